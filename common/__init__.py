@@ -13,20 +13,35 @@ if TYPE_CHECKING:
     from common.config import Config
     from common.errors import UserError
     from common.evaluation import Evaluator, Report
+    from common.export import Exported
     from common.loop import fit
+    from common.notebook import load_model
     from common.task import Task
 
-__all__ = ["Config", "Evaluator", "Examples", "Recipe", "Report", "Task", "UserError", "fit"]
+__all__ = [
+    "Config",
+    "Evaluator",
+    "Examples",
+    "Exported",
+    "Recipe",
+    "Report",
+    "Task",
+    "UserError",
+    "fit",
+    "load_model",
+]
 
 _HOMES = {
     "Config": "config",
     "Evaluator": "evaluation",
     "Examples": "batches",
+    "Exported": "export",
     "Recipe": "cli",
     "Report": "evaluation",
     "Task": "task",
     "UserError": "errors",
     "fit": "loop",
+    "load_model": "notebook",
 }
 
 # `datasets` reads this when it is imported. Without it, loading a local file calls the Hub.

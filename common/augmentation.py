@@ -6,11 +6,14 @@ An example's view depends on its own generator alone, never on what else is in t
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from common.devices import Deferred
 
 LUMA = np.array([0.299, 0.587, 0.114])
 TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
@@ -35,15 +38,32 @@ class Augmentation:
     greyscale: float = 0.0
     blur: float = 0.0
 
-    def __call__(self, images: np.ndarray, generators: Sequence[np.random.Generator]) -> Tensor:
-        """uint8 (batch, side, side, 3) -> uint8 (batch, size, size, 3)."""
+    @property
+    def is_random(self) -> bool:
+        return self != Augmentation(self.size)
+
+    def __call__(
+        self, images: np.ndarray, generators: Sequence[np.random.Generator], defer: bool = False
+    ) -> Any:
+        """uint8 (batch, side, side, 3) -> uint8 (batch, size, size, 3).
+
+        With `defer` only the parameters are drawn here, and the device makes the views.
+        """
         draws = np.stack([generator.random(19) for generator in generators]).T
-        x = torch.from_numpy(images).permute(0, 3, 1, 2).float()
-        x = _resample(x, self._crops(draws[:5]) @ self._warps(draws[5:11]), self.size)
+        maps = self._crops(draws[:5]) @ self._warps(draws[5:11])
+        blurred = np.flatnonzero(draws[17] < self.blur)
+        taps = _gaussians(np.interp(draws[18, blurred], (0, 1), BLUR_SIGMAS), self.size)
+        arrays = images, maps[:, :2], *self._colours(draws[11:17]), blurred, taps
+        tensors = [torch.from_numpy(array) for array in arrays]
+        return Deferred(self._views, tensors) if defer else self._views(*tensors)
+
+    def _views(self, *tensors: Tensor) -> Tensor:
+        images, maps, colours, pull, blurred, taps = tensors
+        x = _resample(images.permute(0, 3, 1, 2).float(), maps.float(), self.size)
         if self.jitter or self.greyscale:
-            x = _recolour(x, *self._colours(draws[11:17]))
-        if len(chosen := np.flatnonzero(draws[17] < self.blur)):
-            x[chosen] = _blur(x[chosen], np.interp(draws[18, chosen], (0, 1), BLUR_SIGMAS))
+            x = _recolour(x, colours.float(), pull)
+        if len(blurred):
+            x[blurred] = _blur(x[blurred], taps.float())
         return x.round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).contiguous()
 
     def _crops(self, draws: np.ndarray) -> np.ndarray:
@@ -80,29 +100,34 @@ class Augmentation:
         return matrices, brightness * (1 - contrast)
 
 
-def _resample(x: Tensor, maps: np.ndarray, size: int) -> Tensor:
-    centres = (2 * torch.arange(size, dtype=torch.float32) + 1) / size - 1
-    by = torch.from_numpy(maps[:, :2]).float()[:, :, None, None]  # (batch, 2, 1, 1, 3)
+def _resample(x: Tensor, maps: Tensor, size: int) -> Tensor:
+    centres = (2 * torch.arange(size, dtype=torch.float32, device=x.device) + 1) / size - 1
+    by = maps[:, :, None, None]  # (batch, 2, 1, 1, 3)
     grid = by[..., 0] * centres + (by[..., 1] * centres[:, None] + by[..., 2])
     return F.grid_sample(x, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False)
 
 
-def _recolour(x: Tensor, matrices: np.ndarray, pull: np.ndarray) -> Tensor:
+def _recolour(x: Tensor, matrices: Tensor, pull: Tensor) -> Tensor:
     # Plain products and sums: a batched matrix product rounds differently with the batch's size.
-    grey = (x.numpy().mean(axis=(2, 3), dtype=np.float64) * LUMA).sum(axis=1)
-    by = torch.from_numpy(matrices).float()[..., None, None]
+    means = x.mean((2, 3), dtype=torch.float64).unbind(1)
+    grey = sum(share * mean for share, mean in zip(LUMA.tolist(), means, strict=True))
+    by = matrices[..., None, None]
     result = by[:, :, 0] * x[:, :1]
     result += by[:, :, 1] * x[:, 1:2]
     result += by[:, :, 2] * x[:, 2:]
-    return result.add_(torch.from_numpy(pull * grey).float()[:, None, None, None])
+    return result.add_((pull * grey).float()[:, None, None, None])
 
 
-def _blur(x: Tensor, sigmas: np.ndarray) -> Tensor:
-    size = x.shape[-1]
+def _gaussians(sigmas: np.ndarray, size: int) -> np.ndarray:
+    """(taps, batch)."""
     radius = math.ceil(3 * BLUR_SIGMAS[1] * size)
     taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / (size * sigmas[:, None])) ** 2)
-    weights = torch.from_numpy(taps / taps.sum(axis=1, keepdims=True)).float().T
-    x = F.pad(x, [radius] * 4, mode="replicate")
+    return (taps / taps.sum(axis=1, keepdims=True)).T
+
+
+def _blur(x: Tensor, weights: Tensor) -> Tensor:
+    size = x.shape[-1]
+    x = F.pad(x, [len(weights) // 2] * 4, mode="replicate")
     for axis in (2, 3):
         total = torch.zeros_like(x.narrow(axis, 0, size))
         for at, weight in enumerate(weights):

@@ -19,6 +19,8 @@ class Examples:
     """Where they stand in the step's whole batch."""
     step: int
     seed: int
+    may_defer: bool = False
+    """A GPU will get the micro-batch, so a `Deferred` may stand in it for a tensor."""
 
     def generators(self, stream: str = "augmentation") -> list[np.random.Generator]:
         """A generator for each example, whose draws do not depend on how the batch was cut."""

@@ -37,6 +37,10 @@ class Progress:
     best_metrics: dict[str, float] = field(default_factory=dict)
     validations_since_best: int = 0
 
+    def is_done(self, steps: int | None, patience: int | None) -> bool:
+        out_of_patience = patience is not None and self.validations_since_best >= patience
+        return out_of_patience or (steps is not None and self.step >= steps)
+
 
 class Damaged(Exception):
     """A checkpoint is not what was written."""

@@ -171,11 +171,15 @@ class RunSettings(Section):
     patience: Annotated[int | None, ADJUSTABLE] = Field(None, gt=0)
     """End the run after this many validations in a row without a new best."""
     init_from: str | None = None
-    """Start from the weights of this run, model folder or safetensors file."""
+    """Start from the weights of this run, model folder, safetensors file or W&B artifact."""
     max_skipped_steps: Annotated[int, ADJUSTABLE] = Field(10, gt=0)
     """Stop with an error after this many updates in a row that are not finite."""
     timeout_seconds: Annotated[float, ADJUSTABLE] = Field(1800.0, ge=1)
     """Stop with an error when a process or a loader worker makes no progress for this long."""
+    shared_disk: Annotated[bool, ADJUSTABLE] = True
+    """Refuse an --output that not all machines see: any of them may be first when it resumes."""
+    profile: Annotated[bool, ADJUSTABLE] = False
+    """Trace a few steps into the run folder, and print where their time goes."""
 
 
 class WandbSettings(Section):
@@ -191,6 +195,8 @@ class WandbSettings(Section):
     """By default WANDB_NAME, else the run folder's name."""
     wandb_tags: Annotated[tuple[str, ...], ADJUSTABLE] = ()
     """By default WANDB_TAGS."""
+    wandb_log_model: Annotated[bool, ADJUSTABLE] = False
+    """Store model/ as an artifact when the run ends or pauses."""
 
 
 class Config(

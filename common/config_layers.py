@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 import yaml
 from pydantic import ValidationError
 
+from common.artifacts import local
 from common.config import INHERITED, PATH, Config, flag
 from common.errors import UserError, suggest
 from common.storage import expanded
@@ -28,7 +29,7 @@ def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -
     given = {**from_file, **flags}
     has_data = any(given.get(name) is not None for name in kind.sources)
     preset = given.get("preset") or ("small" if has_data else "demo")
-    inherited = _inherited(kind, given.get("init_from"))
+    inherited = _inherited(kind, given)
     implied = kind.implied({**inherited, **given, "preset": preset})
 
     values: dict[str, Any] = {}
@@ -54,16 +55,23 @@ def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -
         raise UserError(f"{where} cannot be {value!r}: {reason}.") from None
 
 
-def _inherited(kind: type[Config], source: Any) -> dict[str, Any]:
-    """The network's shape in the `--init-from` run. A wrong source is reported when it is used."""
-    if not source:
+def _inherited(kind: type[Config], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The network's shape in the `--init-from` run. A wrong source is reported when it is used.
+
+    A resume has the shape in its own folder, so it works when that run or artifact is out of reach.
+    """
+    names = [name for name in kind.marked(INHERITED) if name not in given]
+    if not (names and given.get("init_from")):
         return {}
-    path = expanded(str(source))
-    for folder in (path / "model", path, *[path.parent] * path.is_file()):
-        if (folder / "model.json").is_file():
-            with suppress(OSError, yaml.YAMLError, TypeError):
-                stored = yaml.safe_load((folder / "config.yaml").read_bytes())
-                return {name: stored[name] for name in kind.marked(INHERITED) if name in stored}
+    folders = [expanded(str(given["output"]))] if given.get("output") else []
+    if not any((folder / "run.json").is_file() for folder in folders):
+        path = local(str(given["init_from"]))
+        nearby = (path / "model", path, *[path.parent] * path.is_file())
+        folders = [folder for folder in nearby if (folder / "model.json").is_file()]
+    for folder in folders:
+        with suppress(OSError, yaml.YAMLError, TypeError):
+            stored = yaml.safe_load((folder / "config.yaml").read_bytes())
+            return {name: stored[name] for name in names if name in stored}
     return {}
 
 

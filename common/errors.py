@@ -27,6 +27,14 @@ class Stopped(SystemExit):
         super().__init__(128 + signal_number)
 
 
+def unsupported(name: str) -> UserError:
+    return UserError(f"{name} is not supported. Start from a file of `lockstep configs`.")
+
+
+def missing_extra(feature: str, library: str, extra: str) -> UserError:
+    return UserError(f'{feature} needs {library}: pip install "lockstep-recipes[{extra}]"')
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence to append that offers the nearest known word, or nothing if none is near."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)

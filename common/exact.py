@@ -15,6 +15,7 @@ from torch import Tensor
 from common.batches import deal
 from common.gradients import GradientSum, flat_gradients, set_gradients
 from common.loader import Share
+from common.profiling import phase
 
 Subtree = tuple[int, int, Any]
 """The number of its first leaf, its count of leaves, and their sum."""
@@ -55,6 +56,7 @@ class ExactGradientSum(GradientSum):
     def used(self) -> list[bool]:
         return self._used
 
+    @phase("sync")
     def combine(self, share: Share, used: Sequence[bool]) -> None:
         subtrees = self._stack if self.processes.count == 1 else self._exchange(share)
         set_gradients(self.tensors, root(subtrees))

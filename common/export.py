@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import safetensors.torch
 from torch import Tensor, nn
 
+from common.artifacts import local
 from common.config import Config
 from common.config_layers import resolve, to_yaml
 from common.console import notice
@@ -18,7 +19,7 @@ from common.errors import UserError, some
 from common.evaluation import Evaluator
 from common.hardware import default_device
 from common.run_folder import FORMAT, check_origin
-from common.storage import expanded, read_json, write_file, write_json
+from common.storage import read_json, write_file, write_json
 
 C = TypeVar("C", bound=Config)
 M = TypeVar("M", bound=nn.Module)
@@ -68,8 +69,8 @@ def export(
 
 
 def read_export(run: Path, kind: type[C]) -> Exported[C]:
-    """`run` is a run folder or its `model/` folder."""
-    folder = _model_folder(expanded(run))
+    """`run` is a run folder, its `model/` folder, or a W&B artifact."""
+    folder = model_folder(local(run))
     about = read_json(folder / "model.json")
     check_origin(run, about, kind.recipe)
     config = resolve(kind, {}, folder / "config.yaml")
@@ -77,7 +78,7 @@ def read_export(run: Path, kind: type[C]) -> Exported[C]:
     return Exported(config, about["assets"], folder)
 
 
-def _model_folder(run: Path) -> Path:
+def model_folder(run: Path) -> Path:
     for folder in (run / "model", run):
         if (folder / "model.json").is_file():
             return folder
@@ -96,11 +97,14 @@ def read_weights(file: Path) -> dict[str, Tensor]:
 
 def _offered(source: str) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
     """The weights that `--init-from` names, and the assets that were exported with them."""
-    path = expanded(source)
-    file = path if path.is_file() else _model_folder(path) / WEIGHTS
+    path = local(source)
+    file = path if path.is_file() else model_folder(path) / WEIGHTS
     about = file.with_name("model.json")
     has_assets = file.name == WEIGHTS and about.is_file()
-    return read_weights(file), read_json(about).get("assets", {}) if has_assets else {}
+    if not has_assets:
+        return read_weights(file), {}
+    check_origin(path, record := read_json(about))
+    return read_weights(file), record.get("assets", {})
 
 
 def initialise_from(

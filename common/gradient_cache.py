@@ -4,8 +4,12 @@ import torch
 
 from common.learner import Learner
 from common.loader import MicroBatch, Share
+from common.profiling import phase
 from common.randomness import seed_torch
 from common.task import Named
+
+Layout = dict[str, tuple[int, torch.Size, torch.dtype]]
+"""name -> how many rows of it a process has, and a row's shape and type."""
 
 
 class WholeBatch:
@@ -14,25 +18,42 @@ class WholeBatch:
     def __init__(self, learner: Learner, share: Share) -> None:
         self.learner, self.share = learner, share
         self._kept: Named | None = None
-        parts = [part for some in learner.processes.each(self._embed) for part in some]
-        device = learner.processes.device
-        self.outputs = {name: torch.cat([p[name] for p in parts]).to(device) for name in parts[0]}
+        self._parts: list[Named] = []
+        layouts = learner.processes.each(self._embed)
+        self.outputs = self._gather(layouts) if len(layouts) > 1 else _joined(self._parts)
+        self.outputs = {n: t.to(learner.processes.device) for n, t in self.outputs.items()}
         self._leaves: Named = {}
         self.losses: Named = {}
 
-    def _embed(self) -> list[Named]:
+    def _embed(self) -> Layout:
         learner, micro_batches = self.learner, self.share.micro_batches
         if len(micro_batches) == 1:  # its graph fits in memory, so it need not be replayed
             self._kept = learner.forward(micro_batches[0], self.share.step)
-            parts = [self._kept]
+            self._parts = [_detached(self._kept)]
         else:
             # With a graph that is dropped at once: under no_grad some layers take other kernels.
-            parts = [_detached(learner.forward(m, self.share.step)) for m in micro_batches]
+            self._parts = [_detached(learner.forward(m, self.share.step)) for m in micro_batches]
             learner.statistics.undo()
-        travel = learner.processes.count > 1
-        return [
-            {n: t.detach().cpu() if travel else t.detach() for n, t in p.items()} for p in parts
-        ]
+        parts = self._parts
+        return {
+            name: (sum(len(part[name]) for part in parts), first.shape[1:], first.dtype)
+            for name, first in (parts[0].items() if parts else ())
+        }
+
+    def _gather(self, layouts: list[Layout]) -> Named:
+        """From device to device. Shares differ in length, so each is padded to the longest."""
+        processes, outputs = self.learner.processes, {}
+        mine = _joined(self._parts) if self._parts else {}
+        for name, (_, shape, dtype) in layouts[0].items():
+            counts = [layout[name][0] if layout else 0 for layout in layouts]
+            padded = torch.zeros(max(counts), *shape, dtype=dtype, device=processes.device)
+            if mine:
+                padded[: len(mine[name])] = mine[name]
+            # As bytes, since the backends do not know every type.
+            everyone = processes.concatenate(padded.flatten().view(torch.uint8)).view(dtype)
+            shares = zip(everyone.view(len(counts), *padded.shape), counts, strict=True)
+            outputs[name] = torch.cat([rows[:count] for rows, count in shares])
+        return outputs
 
     def take_loss(self) -> None:
         """Every process computes the same loss, and its gradient with respect to the outputs."""
@@ -43,7 +64,8 @@ class WholeBatch:
             for name, output in self.outputs.items()
         }
         seed_torch(learner.processes.device, learner.config.seed, "batch loss", step)
-        self.losses = learner.task.batch_loss(self._leaves, step)
+        with phase("forward"):
+            self.losses = learner.task.batch_loss(self._leaves, step)
         # Parameters of the loss itself, such as a learned temperature, must be counted only once.
         inputs = [leaf for leaf in self._leaves.values() if leaf.requires_grad]
         inputs += learner.parameters if learner.processes.is_main else []
@@ -60,6 +82,10 @@ class WholeBatch:
         torch.autograd.backward(
             [output for output, _ in pairs], [gradient for _, gradient in pairs]
         )
+
+
+def _joined(parts: list[Named]) -> Named:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def _detached(outputs: Named) -> Named:

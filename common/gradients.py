@@ -11,6 +11,7 @@ from torch import Tensor
 
 from common.loader import Share
 from common.processes import Processes
+from common.profiling import phase
 
 
 class GradientSum:
@@ -31,6 +32,7 @@ class GradientSum:
         """Which tensors have a gradient in this process."""
         return [tensor.grad is not None for tensor in self.tensors]
 
+    @phase("sync")
     def combine(self, share: Share, used: Sequence[bool]) -> None:
         """Leave the total in every process. What nobody used gets no gradient, and no update."""
         if self.processes.count > 1 and any(used):

@@ -1,17 +1,14 @@
 """`metrics.jsonl`, and the curves drawn from it."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common.samples import new_figure, to_png
+from common import curves
 from common.storage import json_numbers, write_file, writing
-
-NOT_DRAWN = ("step", "train/epoch", "train/skipped_steps", "train/data_wait")
 
 
 class History:
@@ -38,31 +35,12 @@ class History:
 
     def draw(self) -> None:
         """A panel for each metric, with training and validation together where both have it."""
-        panels: dict[str, dict[str, list[tuple[int, float]]]] = {}
-        for row in read_rows(self.path):
-            for key, value in row.items():
-                if key not in NOT_DRAWN and not key.startswith("test/") and value is not None:
-                    split, _, name = key.partition("/")
-                    panels.setdefault(name, {}).setdefault(split, []).append((row["step"], value))
-        if not panels:
-            return
-        columns = min(4, len(panels))
-        rows = math.ceil(len(panels) / columns)
-        figure = new_figure(3.4 * columns, 2.3 * rows, fit_layout=False)  # fitting takes seconds
-        figure.subplots_adjust(0.2 / columns, 0.2 / rows, 0.98, 1 - 0.14 / rows, 0.3, 0.55)
-        for place, name in enumerate(sorted(panels, key=lambda name: name != "loss"), start=1):
-            axes = figure.add_subplot(rows, columns, place)
-            for split, points in panels[name].items():
-                style = "C0-" if split == "train" and len(points) > 1 else "C0o"
-                axes.plot(
-                    *zip(*points, strict=True), style if split == "train" else "C1o-", label=split
-                )
-            axes.set_title(name, fontsize=10, parse_math=False)
-            axes.set_xlabel("step", fontsize=8, labelpad=1)
-            axes.tick_params(labelsize=8)
-            axes.grid(alpha=0.3)
-            axes.legend(fontsize=8)
-        write_file(self.run / "samples" / "curves.png", to_png(figure))
+        panels: curves.Panels = {}
+        for key, points in curves.curves_of(read_rows(self.path)).items():
+            split, _, name = key.partition("/")
+            panels.setdefault(name, {})[split] = points
+        if panels:
+            write_file(self.run / "samples" / "curves.png", curves.draw(panels))
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

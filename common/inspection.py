@@ -9,11 +9,12 @@ import torch
 from common.batches import Examples
 from common.config import Config
 from common.console import printable
+from common.data.files import check_result
 from common.data.intake import Intake, taking_in
 from common.data.overview import report
 from common.loader import batch_of
 from common.randomness import seed_everything
-from common.storage import check_output, write_file
+from common.storage import write_file
 from common.task import Task
 
 C = TypeVar("C", bound=Config)
@@ -27,9 +28,9 @@ def inspect_data(config: C, build: Callable[[C], Task]) -> None:
     picture = (
         asked if asked.suffix.lower() == ".png" else Path("runs", f"{config.recipe}-batch.png")
     )
-    picture = check_output(picture, ".png", [config.data or ""])
     seed_everything(torch.device("cpu"), config.seed, "build")
     with taking_in(Intake(config.skip_bad_files, config.file_column, True)) as record:
+        picture = check_result(picture, ".png", [config.data or ""])
         task = build(config)
         lines = list(report(record))
     lines.append(f"\nAn epoch has {task.train_size:,} examples.")

@@ -11,8 +11,21 @@ import psutil
 PARENT_PID = os.getppid()
 
 
+def is_set(variable: str, default: bool = False) -> bool:
+    """A switch of the accelerate config, as the launcher hands it on."""
+    return os.environ.get(variable, str(default)).lower() in ("1", "true", "yes")
+
+
 def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def is_first_on_its_machine() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def machine_count() -> int:
+    return int(os.environ.get("GROUP_WORLD_SIZE", 1))
 
 
 def is_launched() -> bool:

@@ -2,21 +2,26 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from common.config import Config
+from common.devices import Carrier
 from common.exact import ExactGradientSum
 from common.gradients import GradientSum
 from common.loader import MicroBatch
 from common.optim import MovingAverage, make_optimizer
 from common.processes import Processes
+from common.profiling import phase
 from common.randomness import seed_torch
 from common.running_statistics import RunningStatistics
 from common.task import Named, Task
+
+if TYPE_CHECKING:
+    from common.sharding import Shards
 
 
 class Learner:
@@ -33,27 +38,57 @@ class Learner:
         self.optimizer = make_optimizer(config, task.model, task.layers, task.decays)
         self.average = MovingAverage(task.model, config.ema, omitted) if config.ema else None
         self.statistics = RunningStatistics(task.model)
+        self.shards: Shards | None = None
+        if processes.shard:
+            from common import sharding  # it takes a second to import
+
+            assert task.blocks
+            self.shards = sharding.Shards(task.blocks, processes)
+        copied = [p for p in self.parameters if not (self.shards and p in self.shards.sharded)]
         summation = ExactGradientSum if config.exact else GradientSum
-        self.gradients = summation([*self.parameters, *self.statistics.starts], processes)
+        self.gradients = summation([*copied, *self.statistics.starts], processes)
         self.scaler: torch.GradScaler = accelerator.scaler or torch.GradScaler("cpu", enabled=False)
         # A scaler sets itself up on first use, which a process without a micro-batch never makes.
         self.scaler.scale(torch.zeros((), device=processes.device))
+        self._carry = Carrier(processes.device)
+        self._whole_optimizer: dict[str, Any] | None = None
 
     def forward(self, micro_batch: MicroBatch, step: int) -> Named:
         """The task's forward pass, with the noise that belongs to this micro-batch of this step."""
-        device = self.processes.device
-        seed_torch(device, self.config.seed, "noise", step, micro_batch.number)
         self.processes.watchdog.beats += 1
-        data = micro_batch.data
-        if device.type != "cpu":
-            data = send_to_device(data, device, non_blocking=device.type == "cuda")
-        return self.task.forward(self.model, data, step)
+        with phase("data"):
+            data = self._carry(micro_batch.data)
+        seed_torch(self.processes.device, self.config.seed, "noise", step, micro_batch.number)
+        with phase("forward"):
+            outputs = self.task.forward(self.model, data, step)
+        return outputs if micro_batch.size else {name: 0 * t for name, t in outputs.items()}
+
+    def norms(self) -> list[float]:
+        """Of the gradient, and of any change to the running statistics: one read of the device."""
+        if self.shards:
+            norms = [self.shards.total_norm(self.parameters)]
+        else:
+            norms = [get_total_norm([p.grad for p in self.parameters if p.grad is not None])]
+        if changes := self.statistics.changes():
+            norms.append(get_total_norm(changes).to(norms[0].device))
+        return torch.stack(norms).tolist()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Inside, the model has the weights that are validated and exported."""
         with self.average.applied() if self.average else nullcontext():
             yield
+
+    @contextmanager
+    def whole(self, with_optimizer: bool = False) -> Iterator[None]:
+        """Inside, nothing is sharded. Every process must enter."""
+        if not self.shards:
+            yield
+            return
+        self._whole_optimizer = self.shards.whole_state(self.optimizer) if with_optimizer else None
+        with self.shards.whole():
+            yield
+        self._whole_optimizer = None
 
     def weights(self) -> dict[str, Tensor]:
         tensors = self.task.model.state_dict().items()
@@ -63,15 +98,19 @@ class Learner:
         state = {"model": self.weights()}
         if self.average:
             state["average"] = on_cpu(self.average.values)
-        optimizer = {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
-        return state | {"optimizer": optimizer}
+        optimizer = self._whole_optimizer or self.optimizer.state_dict()
+        return state | {"optimizer": {"optimizer": optimizer, "scaler": self.scaler.state_dict()}}
 
     def restore(self, state: dict[str, Any]) -> None:
-        load_weights(self.task, state["model"])
+        optimizer = state["optimizer"]["optimizer"]
+        if self.shards:  # whose weights were loaded before they were cut
+            optimizer = self.shards.own_state(self.optimizer, optimizer)
+        else:
+            load_weights(self.task, state["model"])
         if self.average:
             for name, tensor in self.average.values.items():
                 tensor.copy_(state["average"][name])
-        self.optimizer.load_state_dict(state["optimizer"]["optimizer"])
+        self.optimizer.load_state_dict(optimizer)
         if state["optimizer"]["scaler"]:
             self.scaler.load_state_dict(state["optimizer"]["scaler"])
 

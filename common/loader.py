@@ -18,6 +18,8 @@ from common.processes import Processes
 from common.randomness import seed_torch
 from common.task import Task
 
+CPU = torch.device("cpu")
+
 
 class MicroBatch(NamedTuple):
     number: int
@@ -25,6 +27,7 @@ class MicroBatch(NamedTuple):
     start: int
     """The position of its first example in the whole batch."""
     size: int
+    """0 for a filler, which counts for nothing: FSDP needs as many passes in every process."""
     weight: float
     data: Any
 
@@ -55,13 +58,18 @@ class Shares(Dataset[Share]):
         task, seed = self.task, self.config.seed
         batch = batch_of(task, self.config, step)
         runs = cut(len(batch), self.size)
-        mine = []
-        for number in deal(len(runs), self.processes.count, self.processes.rank):
+        count, may_defer = self.processes.count, self.processes.device.type == "cuda"
+
+        def micro_batch(number: int) -> MicroBatch:
             run = runs[number]
-            seed_torch(torch.device("cpu"), seed, "load", step, number)
-            data = task.load(Examples(batch[run.start : run.stop], run, step, seed))
+            seed_torch(CPU, seed, "load", step, number)
+            data = task.load(Examples(batch[run.start : run.stop], run, step, seed, may_defer))
             weight = float(task.weight(data)) if task.weight else len(run)
-            mine.append(MicroBatch(number, run.start, len(run), weight, data))
+            return MicroBatch(number, run.start, len(run), weight, data)
+
+        mine = [micro_batch(number) for number in deal(len(runs), count, self.processes.rank)]
+        if self.processes.shard and len(mine) < len(deal(len(runs), count, 0)):
+            mine.append(micro_batch(0)._replace(size=0, weight=0))
         return Share(step, len(batch), len(runs), mine)
 
 

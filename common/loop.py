@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,15 +18,16 @@ from common.console import notice
 from common.data.intake import Intake, taking_in
 from common.errors import LockstepError, Stopped, some
 from common.evaluation import Evaluator, Interrupted, Report, evaluating
-from common.hardware import describe
+from common.hardware import describe, keep_freed_memory
 from common.learner import Learner, load_weights
 from common.loader import Share, Shares, batch_of, load
 from common.optim import learning_rate, optimizer_class
 from common.processes import OutOfMemory, Processes
+from common.profiling import Profile, phase
 from common.randomness import seed_torch
 from common.recorder import Recorder
-from common.run_folder import RunFolder, new_run_path
-from common.start import build_task, starting_point, with_steps
+from common.run_folder import RunFolder, run_path
+from common.start import build_task, claim, starting_point, with_steps
 from common.step import StepResult, train_step
 from common.task import Task
 
@@ -40,12 +41,11 @@ def fit(config: C, build: Callable[[C], Task]) -> Path:
     processes = Processes(config)
     with ExitStack() as stack:
         stack.callback(processes.watchdog.close)
-        output = processes.on_main(lambda: Path(config.output or new_run_path(config.recipe)))
+        output = processes.on_main(lambda: run_path(config))
         config = config.model_copy(update={"output": str(output)})
         folder = RunFolder(output)
         stack.callback(folder.release)
-        processes.on_main(lambda: folder.claim(config))
-        processes.on_main(lambda: folder.check_settings(config))
+        claim(folder, config, processes)
 
         with taking_in(Intake(config.skip_bad_files, config.file_column)) as intake:
             task = build_task(config, build, processes)
@@ -82,6 +82,10 @@ class _Loop:
         self.saved = (progress.step, progress.reported_step)
         self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
         self.recorder: Recorder | None = None
+        self.profile: Profile | None = None
+        if self.config.profile and self.processes.is_main:
+            last = min(self.steps, self.config.stop_at or self.steps)
+            self.profile = Profile(self.processes.device, progress.step + 1, last)
 
     def run(self) -> None:
         status = 1
@@ -90,7 +94,8 @@ class _Loop:
             with self.processes.watchdog.during("working"):
                 self._train()
             if self._is_done():
-                self._finish()
+                with self.learner.whole():
+                    self._finish()
             else:
                 self._pause()
             status = 0
@@ -98,8 +103,9 @@ class _Loop:
             self._pause()
             status = 128 + self.processes.signal
         finally:
+            self._report_profile()
             if self.recorder:
-                self.recorder.tracker.finish(status)
+                self.recorder.close(status)
         # If one process left early with a status, the launcher would end the others in mid-write.
         self.processes.each(lambda: None)
         if status:
@@ -110,22 +116,12 @@ class _Loop:
         self.processes.each(lambda: action(self.recorder) if self.recorder else None)
 
     def _begin(self) -> None:
-        config, size = self.config, self.progress.micro_batch_size
-        hardware, count = describe(self.processes.accelerator), self.processes.count
-        self.folder.begin(config, hardware, self.task.fingerprint)
-        weights = sum(parameter.numel() for parameter in self.learner.parameters)
-        notice(
-            f"{config.recipe} ({config.preset}): {weights:,} weights, {self.steps:,} steps of "
-            f"{config.batch_size} in micro-batches of {size}, on {count} {hardware['device']} "
-            f"process{'es' * (count > 1)} in {hardware['precision']}, into {self.folder.path}"
-        )
-        if (idle := count - math.ceil(config.batch_size / size)) > 0:
-            notice(f"That leaves {idle} without work. A smaller --micro-batch-size would use all.")
+        hardware = describe(self.processes.accelerator)
+        self.folder.begin(self.config, hardware, self.task.fingerprint)
         self.recorder = Recorder(self.folder, self.learner, self.progress)
 
     def _is_done(self) -> bool:
-        out_of_patience = self.progress.validations_since_best >= (self.config.patience or math.inf)
-        return self.progress.step >= self.steps or out_of_patience
+        return self.progress.is_done(self.steps, self.config.patience)
 
     def _goes_on(self) -> bool:
         if self._is_done():
@@ -137,8 +133,10 @@ class _Loop:
 
     def _train(self) -> None:
         progress = self.progress
+        keep_freed_memory()
         if self.task.evaluate_untrained and not progress.step:
-            self._report_untrained()
+            with self.learner.whole():
+                self._report_untrained()
         with console.progress("Training", self.steps, progress.step) as show:
             if progress.reported_step < progress.step:
                 self._report()
@@ -152,20 +150,29 @@ class _Loop:
     def _step(self, stream: Iterator[Share]) -> StepResult | None:
         """One update, or None where it must be tried again with smaller micro-batches."""
         asked_at = time.monotonic()
-        share = next(stream)
-        loaded_at = time.monotonic()
-        self.processes.wants_pause = loaded_at > self.deadline
-        try:
-            result = train_step(self.learner, share)
-        except OutOfMemory as error:
-            self._halve_micro_batch(error)
-            return None
+        with self.profile.step(self.progress.step + 1) if self.profile else nullcontext():
+            with phase("data"):
+                share = next(stream)
+            loaded_at = time.monotonic()
+            self.processes.wants_pause = loaded_at > self.deadline
+            try:
+                result = train_step(self.learner, share)
+            except OutOfMemory as error:
+                self._halve_micro_batch(error)
+                return None
         self.examples += share.batch_size
         self.waiting_seconds += loaded_at - asked_at
         self.busy_seconds += time.monotonic() - asked_at
         self.progress.step = share.step
         self._count(result)
+        if self.profile and share.step in self.profile.wanted[-1:]:
+            self._report_profile()
         return result
+
+    def _report_profile(self) -> None:
+        profile, self.profile = self.profile, None
+        if profile:
+            profile.report(self.folder.path / "profile" / "trace.json")
 
     def _halve_micro_batch(self, error: OutOfMemory) -> None:
         progress = self.progress
@@ -227,7 +234,7 @@ class _Loop:
         row: dict[str, float] = {}
         report = Report({})
         if self.task.val is not None and (is_last or step % config.eval_every == 0):
-            with self.learner.averaged():
+            with self.learner.whole(), self.learner.averaged():
                 report = self._evaluate(self.task.val)
             self._note_validation(report)
             row |= _prefixed("val", report.metrics)
@@ -281,7 +288,8 @@ class _Loop:
     def _save(self) -> None:
         here = (self.progress.step, self.progress.reported_step)
         if here != self.saved:
-            self._record(Recorder.save)
+            with self.learner.whole(with_optimizer=True):
+                self._record(Recorder.save)
             self.saved = here
 
     def _export(self) -> int:
@@ -308,7 +316,8 @@ class _Loop:
         number = self.processes.signal
         reason = f"Stopped by {signal.Signals(number).name}" if number else "Paused"
         self._record(lambda recorder: recorder.announce_pause(reason))
-        self._export()
+        with self.learner.whole():
+            self._export()
         self._record(lambda recorder: recorder.history.draw())
 
     def _finish(self) -> None:

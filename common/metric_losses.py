@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from common.pairs import Positives, gram, masked_mean, masks
+
 FAR = 1e30
 """Stands in for infinity, whose gradients are NaN."""
 
@@ -26,10 +28,11 @@ def spread(z: Tensor) -> Tensor:
 
 def npair(z: Tensor, labels: Tensor) -> Tensor:
     """log(1 + sum over negatives n of exp(a.n - a.p)), for each pair (a, p) (Sohn 2016)."""
-    positive, negative = _pairs(labels)
-    products = _precise(z) @ _precise(z).T
-    rivals = products.masked_fill(~negative, -FAR).logsumexp(1, keepdim=True)
-    return _mean(F.softplus(rivals - products), positive)
+    pairs, products = Positives(labels), gram(_precise(z))
+    rivals = (products + (pairs.negative.to(products.dtype) - 1).mul_(FAR)).logsumexp(
+        1, keepdim=True
+    )
+    return pairs.mean(F.softplus(pairs.of(rivals) - pairs.of(products)))
 
 
 def l2_penalty(z: Tensor) -> Tensor:
@@ -39,18 +42,18 @@ def l2_penalty(z: Tensor) -> Tensor:
 
 def angular(z: Tensor, labels: Tensor, degrees: float = 45.0) -> Tensor:
     """log(1 + sum over n of exp(4 t (a + p).n - 2 (1 + t) a.p)), t = tan^2 (Wang et al. 2017)."""
-    positive, negative = _pairs(labels)
-    cosines, t = _cosines(z), math.tan(math.radians(degrees)) ** 2
-    # exp(a.n + p.n) factorises, so one matrix product sums over n for all pairs. Cosines are at
-    # most 1, and taking that out is the shift of a log-sum-exp.
-    factors = torch.exp(4 * t * (cosines - 1)) * negative
-    rivals = (factors @ factors.T).clamp(min=1 / FAR).log() + 8 * t
-    return _mean(F.softplus(rivals - 2 * (1 + t) * cosines), positive)
+    pairs, t = Positives(labels), math.tan(math.radians(degrees)) ** 2
+    z = _precise(z)
+    scaled = z * ((4 * t) ** 0.5 / z.norm(dim=1, keepdim=True).clamp(min=1e-12))
+    # Products are now 4 t times cosines. Taking out their limit is the shift of a log-sum-exp.
+    sums, own = pairs.rivals(scaled, shift=4 * t)
+    rivals = sums.clamp(min=1 / FAR).log() + 8 * t
+    return pairs.mean(F.softplus(rivals - (1 + t) / (2 * t) * own))
 
 
 def triplet(z: Tensor, labels: Tensor, margin: float = 0.2) -> Tensor:
     """d(a, p) - d(a, n) + margin, over the triplets where that is above 0 (Hermans et al. 2017)."""
-    positive, negative = _pairs(labels)
+    positive, negative = masks(labels)
     distances = _distances(z)
     # With each anchor's negatives in order, those that violate a pair's margin are the first few.
     ordered = distances.masked_fill(~negative, FAR).sort(1).values
@@ -65,9 +68,11 @@ def contrastive(z: Tensor, labels: Tensor, margin: float = 0.8) -> Tensor:
 
     After Hadsell et al. (2006), with plain distances and each kind of pair averaged by itself.
     """
-    positive, negative = _pairs(labels)
+    positive, negative = masks(labels)
     distances = _distances(z)
-    return _mean(distances, positive) + _mean(margin - distances, negative & (distances < margin))
+    return masked_mean(distances, positive) + masked_mean(
+        margin - distances, negative & (distances < margin)
+    )
 
 
 def multi_similarity(
@@ -79,7 +84,7 @@ def multi_similarity(
     base: float = 0.5,
 ) -> Tensor:
     """Soft maxima over the pairs within `margin` of the other kind's hardest (Wang et al. 2019)."""
-    positive, negative = _pairs(labels)
+    positive, negative = masks(labels)
     cosines = _cosines(z)
     hardest_positive = cosines.masked_fill(~positive, FAR).amin(1, keepdim=True)
     hardest_negative = cosines.masked_fill(~negative, -FAR).amax(1, keepdim=True)
@@ -96,20 +101,10 @@ def _precise(z: Tensor) -> Tensor:
     return z.to(torch.promote_types(z.dtype, torch.float32))
 
 
-def _pairs(labels: Tensor) -> tuple[Tensor, Tensor]:
-    same = labels[:, None] == labels
-    return same & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device), ~same
-
-
 def _cosines(z: Tensor) -> Tensor:
-    unit = F.normalize(_precise(z))
-    return unit @ unit.T
+    return gram(F.normalize(_precise(z)))
 
 
 def _distances(z: Tensor) -> Tensor:
     """Between unit vectors. The floor keeps the root's slope finite where two are equal."""
     return (2 - 2 * _cosines(z)).clamp(min=1e-6).sqrt()
-
-
-def _mean(values: Tensor, chosen: Tensor) -> Tensor:
-    return values.where(chosen, 0).sum() / chosen.sum().clamp(min=1)

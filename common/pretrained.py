@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from common.console import has_terminal, notice
-from common.errors import UserError, gist, some, suggest
+from common.errors import UserError, gist, missing_extra, some, suggest
 from common.storage import expanded
 
 
@@ -18,9 +18,7 @@ def library() -> ModuleType:
     try:
         import transformers
     except ImportError:
-        raise UserError(
-            'Pretrained models need transformers: pip install "lockstep-recipes[pretrained]"'
-        ) from None
+        raise missing_extra("A pretrained model", "transformers", "pretrained") from None
     return transformers
 
 
@@ -100,12 +98,16 @@ def _keep_in_eval_mode(module: nn.Module) -> None:
     module.train = lambda mode=True: module  # type: ignore[method-assign]
 
 
+def blocks_of(module: nn.Module) -> nn.ModuleList | None:
+    """A transformer's layers, or a ResNet's stages: the list that holds the most weights."""
+    lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
+    return max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=None)
+
+
 def layers_of(module: nn.Module) -> list[nn.Module]:
     """From input to output, for `--layer-decay`: the embeddings, each block, and what follows."""
-    lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
-    if not lists:
+    if not (blocks := blocks_of(module)):
         return [module]
-    blocks = max(lists, key=lambda part: sum(p.numel() for p in part.parameters()))
     inside = set(blocks.parameters())
     before, after, passed = nn.ParameterList(), nn.ParameterList(), False
     for parameter in module.parameters():

@@ -10,12 +10,12 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-from accelerate.utils import broadcast_object_list, gather_object
-from torch import Tensor
+from torch import Tensor, distributed
 
 from common.config import Config
 from common.errors import LocalError, LockstepError
-from common.hardware import make_accelerator
+from common.hardware import GROUP_TIMEOUT, make_accelerator, wants_sharding
+from common.profiling import phase
 from common.watchdog import Watchdog, exit_now
 
 T = TypeVar("T")
@@ -49,7 +49,10 @@ class Processes:
         self.rank: int = self.accelerator.process_index
         self.is_main = self.rank == 0
         self.device: torch.device = self.accelerator.device
+        self.shard = wants_sharding()
         if self.count > 1:
+            # Messages stay on the CPU: they neither wait for a GPU nor need its memory.
+            self._messages = distributed.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
             self.watchdog.watch_peers(self.each(os.getpid))
 
     def each(self, function: Callable[[], T]) -> list[T]:
@@ -68,9 +71,11 @@ class Processes:
             if not _is_out_of_memory(error):
                 raise
             failure = OutOfMemory(f"Process {self.rank} ran out of memory on {self.device.type}.")
+            if self.shard:  # the others wait inside FSDP, where no message reaches them
+                raise LocalError(f"{failure} Resume with a smaller --micro-batch-size.") from None
         message = result, failure, self._received[0] if self._received else 0, self.wants_pause
-        with self._talking():
-            messages = gather_object([message]) if self.count > 1 else [message]
+        messages = self._gather(message) if self.count > 1 else [message]
+        self.watchdog.beats += 1
         results, failures, signals, pauses = zip(*messages, strict=True)
         self.signal, self.out_of_time = max(signals), any(pauses)
         for failure in failures:
@@ -82,8 +87,10 @@ class Processes:
         """Run `function` in the main process while the others wait, and give all its result."""
         box: list[Any] = []
         self.each(lambda: box.append(function() if self.is_main else None))
-        with self._talking():
-            return broadcast_object_list(box)[0] if self.count > 1 else box[0]
+        if self.count > 1:
+            with self._talking():
+                distributed.broadcast_object_list(box, 0, self._messages)
+        return box[0]
 
     def main_first(self, function: Callable[[], T]) -> T:
         """Run `function` in the main process, then in the others, which find its caches filled."""
@@ -93,18 +100,27 @@ class Processes:
         return box[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
-        with self._talking():
-            return self.accelerator.reduce(tensor, "sum")
+        """In place, which spares a copy of the gradient."""
+        if self.count > 1:
+            with self._talking():
+                distributed.all_reduce(tensor)
+        return tensor
 
     def concatenate(self, tensor: Tensor) -> Tensor:
         """Every process's tensor, all of one shape, joined along the first axis."""
         with self._talking():
             return self.accelerator.gather(tensor)
 
+    def _gather(self, message: Any) -> list[Any]:
+        messages = [None] * self.count
+        with self._talking():
+            distributed.all_gather_object(messages, message, self._messages)
+        return messages
+
     @contextmanager
     def _talking(self) -> Iterator[None]:
         try:
-            with self.watchdog.during("waiting"):
+            with self.watchdog.during("waiting"), phase("sync"):
                 yield
         except RuntimeError as error:
             if _is_out_of_memory(error):
@@ -127,6 +143,10 @@ class Processes:
             for number, handler in before.items():
                 # After a stop, the launcher's own signal must not cut the exit short.
                 signal.signal(number, signal.SIG_IGN if self._is_echo(number) else handler)
+
+    def was_signalled(self) -> bool:
+        """Whether this process has had a stop signal, of which the others may not know yet."""
+        return bool(self._received)
 
     def _is_echo(self, number: int) -> bool:
         return bool(self.signal) and number == signal.SIGTERM

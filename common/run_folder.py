@@ -6,6 +6,7 @@ import secrets
 import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -24,6 +25,7 @@ from common.storage import PARTIAL, read_json, write_file, write_json, writing
 
 FORMAT = 1
 LOCK, HOLDER = ".lock", ".holder"
+SECONDS_FOR_SHARED_DISK = 5
 LIBRARIES = ("lockstep-recipes", "torch", "accelerate", "datasets", "numpy", "wandb")
 
 
@@ -65,6 +67,15 @@ class RunFolder:
             self.record = read_json(path / "run.json")
             if (path / "config.yaml").exists():
                 self.stored = resolve(type(config), {}, path / "config.yaml")
+
+    def holder(self) -> str | None:
+        """What this machine reads of the claim. A network disk may be slow to show a new file."""
+        for _ in range(SECONDS_FOR_SHARED_DISK):
+            with suppress(OSError):
+                list(self.path.parent.iterdir())  # which refreshes NFS's idea of the folder
+                return (self.path / HOLDER).read_text()
+            time.sleep(1)
+        return None
 
     def release(self) -> None:
         """Give up the folder. A command that failed before it began leaves none behind."""
@@ -148,7 +159,7 @@ class RunFolder:
 
     def storable(self, config: Config) -> Config:
         """The settings as they should be given again: from any folder, and without a pause."""
-        changes: dict[str, Any] = {"stop_at": None, "max_minutes": None}
+        changes: dict[str, Any] = {"stop_at": None, "max_minutes": None, "profile": False}
         if self.stored and config.init_from is None:
             changes["init_from"] = self.stored.init_from
         for name in config.marked(PATH):
@@ -157,20 +168,29 @@ class RunFolder:
         return config.model_copy(update=changes)
 
 
+def run_path(config: Config) -> Path:
+    """A sweep's trial has a folder by its W&B id, so one that is queued again resumes."""
+    trial = os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")
+    if not trial:
+        return Path(config.output or new_run_path(config.recipe))
+    parent = Path(config.output or Path("runs", f"{config.recipe}-{os.environ['WANDB_SWEEP_ID']}"))
+    return parent if parent.name == trial else parent / trial
+
+
 def new_run_path(recipe: str) -> Path:
-    """The random end keeps apart commands that start in the same second, as a sweep's do."""
+    """The random end keeps apart commands that start in the same second."""
     return Path("runs", f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
 
 
-def check_origin(path: Path, record: Any, recipe: str) -> None:
-    """Check that run.json or model.json is ours, of a known format, and of this recipe."""
+def check_origin(path: Path, record: Any, recipe: str | None = None) -> None:
+    """Check that run.json or model.json is ours, of a known format, and of any given recipe."""
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise UserError(f"{path} holds something other than a Lockstep run. Choose another folder.")
     if record["format"] > FORMAT:
         raise UserError(
             f"{path} has format {record['format']}, newer than this Lockstep reads. Upgrade it."
         )
-    if record.get("recipe") != recipe:
+    if recipe and record.get("recipe") != recipe:
         raise UserError(f"{path} is a run of the {record.get('recipe')} recipe, not of {recipe}.")
 
 

@@ -48,6 +48,6 @@ class RunningStatistics:
         if not self._values:
             return
         torch._foreach_add_(self._values, self.changes())
-        for counter, norm in zip(self._counters, self._norms, strict=True):
-            if norm.training:
-                counter += 1
+        pairs = zip(self._counters, self._norms, strict=True)
+        if counting := [counter for counter, norm in pairs if norm.training]:
+            torch._foreach_add_(counting, 1)

@@ -15,6 +15,7 @@ from common.config import Config
 from common.console import notice
 from common.errors import UserError
 from common.export import initialise_from
+from common.launcher import machine_count
 from common.learner import on_cpu
 from common.processes import Processes
 from common.randomness import seed_everything
@@ -24,6 +25,19 @@ from common.task import Task
 C = TypeVar("C", bound=Config)
 
 EXACT_MICRO_BATCHES = 4
+
+
+def claim(folder: RunFolder, config: Config, processes: Processes) -> None:
+    processes.on_main(lambda: folder.claim(config))
+    if machine_count() > 1 and config.shared_disk:
+        holders = processes.each(folder.holder)
+        if apart := [rank for rank, holder in enumerate(holders) if holder != holders[0]]:
+            raise UserError(
+                f"Process {apart[0]} does not see the {folder.path} of process 0. Put --output on "
+                "a disk that all machines share, or pass --no-shared-disk and always resume with "
+                "the same machine first."
+            )
+    processes.on_main(lambda: folder.check_settings(config))
 
 
 def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> Task:
@@ -40,8 +54,27 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
     if task.train_size < 1:
         raise UserError("There is no example to train on. Check --data and --val-fraction.")
     if config.patience and (task.val is None or task.best_by is None):
-        raise UserError("--patience needs validation. Give --val-data, or a larger --val-fraction.")
+        what = (
+            "validation" if task.val is None else "more validation examples, to tell what is best"
+        )
+        raise UserError(f"--patience needs {what}. Give --val-data, or a larger --val-fraction.")
+    if processes.shard:
+        _check_sharding(config, task)
     return task
+
+
+def _check_sharding(config: Config, task: Task) -> None:
+    obstacles = {
+        f"the {config.recipe} recipe, which has no blocks to shard": not task.blocks,
+        "a loss over the whole batch": task.batch_loss,
+        "--exact": config.exact,
+        "--ema": config.ema,
+        f"--optimizer {config.optimizer}, which needs whole matrices": config.optimizer.lower()
+        in ("adafactor", "muon"),
+    }
+    for what, is_there in obstacles.items():
+        if is_there:
+            raise UserError(f"FSDP is not supported with {what}. Use multi_gpu.yaml instead.")
 
 
 def _frozen_digest(task: Task) -> str:

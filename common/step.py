@@ -5,12 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
-from torch.nn.utils import get_total_norm
 
 from common.gradient_cache import WholeBatch
 from common.learner import Learner
 from common.loader import Share
 from common.optim import learning_rate
+from common.profiling import phase
 from common.randomness import seed_torch
 from common.task import Named
 
@@ -27,6 +27,7 @@ class StepResult:
     """Something was not finite, so nothing was changed."""
 
 
+@phase("optimizer")
 def train_step(learner: Learner, share: Share) -> StepResult:
     """Raises `OutOfMemory` in all processes, before any weight changes, if one of them runs out."""
     task, step = learner.task, share.step
@@ -43,26 +44,24 @@ def train_step(learner: Learner, share: Share) -> StepResult:
     # The loss is a mean over the whole batch, whose total weight is known only now.
     sums = [part for parts, _ in reports for part in parts]
     total_weight = sum(weight for weight, _ in sums) or 1.0
-    losses = _numbers(whole.losses) if whole else _means(sums, total_weight)
+    losses = _numbers([whole.losses])[0] if whole else _means(sums, total_weight)
     factor = 1.0 if whole else share.batch_size / total_weight
-    gradients = [p.grad for p in learner.parameters if p.grad is not None]
-    norm = factor * float(get_total_norm(gradients))
+    norm, *other_norms = learner.norms()
+    norm *= factor
 
-    checks = (losses["loss"], norm, float(get_total_norm(learner.statistics.changes())))
-    finite = all(math.isfinite(value) for value in checks)
+    finite = all(math.isfinite(value) for value in (losses["loss"], norm, *other_norms))
     if finite:
         if 0 < learner.config.clip_norm < norm:
             factor *= learner.config.clip_norm / norm
-        if factor != 1:
-            torch._foreach_mul_(gradients, factor)
-        _update(learner, step, whole.outputs if whole else {})
+        _update(learner, step, factor, whole.outputs if whole else {})
     learner.scaler.update()
     return StepResult(losses, norm, skipped=not finite)
 
 
+@phase("backward")
 def _backward(learner: Learner, share: Share, whole: WholeBatch | None) -> tuple[Sums, list[bool]]:
     """This process's loss sums, and which gradients it has."""
-    sums = []
+    sums: list[Named] = []
     if whole:
         whole.take_loss()
     for micro_batch in share.micro_batches:
@@ -71,13 +70,18 @@ def _backward(learner: Learner, share: Share, whole: WholeBatch | None) -> tuple
         else:
             losses = learner.forward(micro_batch, share.step)
             learner.scaler.scale(losses["loss"] / share.batch_size).backward()
-            sums.append((micro_batch.weight, {n: value.detach() for n, value in losses.items()}))
+            sums.append({name: value.detach() for name, value in losses.items()})
         learner.statistics.set_aside(micro_batch.size / share.batch_size)
         learner.gradients.add(micro_batch.number)
-    return [(weight, _numbers(losses)) for weight, losses in sums], learner.gradients.used()
+    if learner.shards:
+        learner.shards.take_gradients()
+    weights = (micro_batch.weight for micro_batch in share.micro_batches)
+    return list(zip(weights, _numbers(sums), strict=False)), learner.gradients.used()
 
 
-def _update(learner: Learner, step: int, outputs: Named) -> None:
+def _update(learner: Learner, step: int, factor: float, outputs: Named) -> None:
+    if factor != 1:
+        torch._foreach_mul_([p.grad for p in learner.parameters if p.grad is not None], factor)
     rate = learning_rate(learner.config, step)
     for group in learner.optimizer.param_groups:
         group["lr"] = rate * group["lr_scale"]
@@ -91,8 +95,13 @@ def _update(learner: Learner, step: int, outputs: Named) -> None:
         learner.average.update(step)
 
 
-def _numbers(losses: Named) -> dict[str, float]:
-    return {name: value.item() for name, value in losses.items()}
+def _numbers(parts: list[Named]) -> list[dict[str, float]]:
+    """All in one read of the device."""
+    values = [
+        v.detach().reshape(()).to(part["loss"].device) for part in parts for v in part.values()
+    ]
+    numbers = iter(torch.stack(values).tolist() if values else ())
+    return [{name: next(numbers) for name in part} for part in parts]
 
 
 def _means(sums: Sums, total_weight: float) -> dict[str, float]:

@@ -60,6 +60,8 @@ class Task:
     """What `--init-from` does with its value. By default, `export.initialise_from`."""
     frozen: tuple[str, ...] = ()
     """Name prefixes of weights that `build` loads and nothing changes. Checkpoints omit them."""
+    blocks: nn.ModuleList | None = None
+    """Large parts of the model that FSDP may shard. Every forward pass must call each, in order."""
     exported: tuple[str, ...] = ("",)
     """Name prefixes of the weights that go into `model/`. By default, all."""
 

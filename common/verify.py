@@ -1,13 +1,14 @@
 """Trains a few steps in several ways, and compares the weights after every step.
 
   processes  one process against several: those of your accelerate config, else two on the CPU
-  resume     an unbroken run against one that is paused half way and resumed
+  resume     an unbroken run against one that is resumed from half way
 
 It exits with 1 if they differ by more than rounding, or after a resume by a single bit.
 """
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.commands.config import default_config_file, load_config_from_file
 
 from common.checkpoint import Checkpoints
 from common.config import Config
@@ -24,6 +24,7 @@ from common.config_layers import to_yaml
 from common.console import notice, printable
 from common.errors import LockstepError, UserError
 from common.history import read_rows
+from common.launching import default_config_file, read_config
 from common.start import asked_micro_batch_size
 from common.storage import read_json
 
@@ -63,6 +64,7 @@ def verify(file: Path, config: Config) -> bool:
             **dict.fromkeys(("patience", "test_data", "output")),
             **dict.fromkeys(("steps", "keep", "eval_every"), STEPS),
             **dict.fromkeys(("log_every", "save_every"), 1),
+            "profile": False,
         }
     )
     plain = config if config.exact else config.model_copy(update=PLAIN_SGD)
@@ -71,8 +73,8 @@ def verify(file: Path, config: Config) -> bool:
     with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as scratch:
         unbroken, resumed, one, several = (Path(scratch, name) for name in "abcd")
         _train("an unbroken run", file, config, unbroken, setup, 1)
-        _train("a paused run", file, config, resumed, setup, 1, "--stop-at", str(STEPS // 2))
-        _train("its resume", file, config, resumed, setup, 1)
+        _cut_short(unbroken, resumed)
+        _train("its second half again, as a resume", file, config, resumed, setup, 1)
         if plain is config:
             one = unbroken
         else:
@@ -88,31 +90,23 @@ def verify(file: Path, config: Config) -> bool:
     return all(held)
 
 
+def _cut_short(run: Path, copy: Path) -> None:
+    """What a kill half way would have left."""
+    later = [Checkpoints(run).path(step).name for step in range(STEPS // 2 + 1, STEPS + 1)]
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("results.json", "model", *later))
+
+
 def _setup() -> Setup:
-    if Path(default_config_file).is_file():
-        own = load_config_from_file(default_config_file)
-        if (
-            own.distributed_type not in ("NO", "MULTI_CPU")
-            and own.num_machines == 1
-            and own.num_processes > 1
-        ):
-            flags = ["--config_file", str(default_config_file)]
-            return Setup(flags, {}, own.num_processes, own.mixed_precision not in (None, "no"))
-    flags = [
-        "--multi_gpu",
-        "--num_machines",
-        "1",
-        "--mixed_precision",
-        "no",
-        "--dynamo_backend",
-        "no",
-    ]
+    own = read_config()
+    has_several = own and own.distributed_type not in ("NO", "MULTI_CPU") and own.num_processes > 1
+    if has_several and own.num_machines == 1:
+        flags = ["--config_file", str(default_config_file)]
+        return Setup(flags, {}, own.num_processes, own.mixed_precision not in (None, "no"))
+    flags = ["--multi_gpu", "--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no"]
     return Setup(flags, {"ACCELERATE_USE_CPU": "true"}, 2, False)
 
 
-def _train(
-    title: str, file: Path, config: Config, run: Path, setup: Setup, processes: int, *flags: str
-) -> None:
+def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, processes: int) -> None:
     notice(f"Training {STEPS} steps: {title}")
     settings = run.with_suffix(".yaml")
     settings.write_text(to_yaml(config), encoding="utf-8")
@@ -132,11 +126,13 @@ def _train(
     # Kernels round differently with other thread counts, which is no fault of the recipe.
     environment = {
         "OMP_NUM_THREADS": "1",
+        "NVIDIA_TF32_OVERRIDE": "0",  # TF32 would turn a last bit into a thousandth
         **os.environ,
         **setup.environment,
         "WANDB_MODE": "disabled",
+        "WANDB_SWEEP_ID": "",
     }
-    done = subprocess.run([*command, *flags], env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         if "Error: " in done.stderr and done.returncode == UserError.status:
             raise UserError(done.stderr.partition("Error: ")[2].strip())

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import torch
 from pydantic import Field
 from torch import nn
 from typer import Option
 
-from common import Config, Examples, Recipe, Task
+from common import Config, Examples, Exported, Recipe, Task
 from common.captions.clips import Clip, ClipReader, sound_batch
 from common.captions.judging import Writer
 from common.captions.losses import keyword_loss, token_losses
@@ -35,7 +34,7 @@ from common.export import initialise_from, read_export
 from common.models.captioner import Captioner
 from common.models.masked import unpadded
 from common.optim import is_matrix
-from common.pretrained import freeze
+from common.pretrained import blocks_of, freeze
 from common.samples import Sample, Spectrograms, write_samples
 from common.sequence_augmentation import spec_augment, vary_sound
 from common.storage import expanded
@@ -124,13 +123,13 @@ def build(config: Settings) -> Task:
             mels = vary_sound(mels[rng.integers(1 + min(16, len(mels) // 20)) :], distortion, rng)
         return spec_augment(mels, config.spec_augment, rng) if config.spec_augment else mels
 
-    def load(examples: Examples) -> Named:
+    def load(examples: Examples) -> dict[str, Any]:
         clips = [owners[index] for index in examples.indices]
         sounds = list(map(augmented, (train[clip] for clip in clips), examples.generators()))
         text = teacher_forced(vocabulary, [captions[index] for index in examples.indices])
-        return {"clips": torch.tensor(clips), **sound_batch(sounds), **text}
+        return {"clips": clips, **sound_batch(sounds), **text}
 
-    def forward(model: Captioner, batch: Named, step: int) -> Named:
+    def forward(model: Captioner, batch: dict[str, Any], step: int) -> Named:
         sound, mask = batch["sound"], batch["mask"]
         if memory:
             sound, mask = memory.listen(batch["clips"], sound, mask)
@@ -161,6 +160,7 @@ def build(config: Settings) -> Task:
         decays=is_matrix,
         initialise=partial(initialise_from, model=model, unfit=unfit, needed=(*fixed.values(),)),
         frozen=tuple(name for part, name in fixed.items() if getattr(config, part) != SMALL),
+        blocks=blocks_of(model.decoder),
         exported=("encoder.", "bridge.", "decoder."),
         assets={
             "encoder": encoder.assets,
@@ -189,7 +189,12 @@ def build(config: Settings) -> Task:
     )
 
 
-recipe = Recipe(Settings, build)
+def restore(saved: Exported[Settings]) -> Captioner:
+    encoder = saved.config.audio_encoder(saved.assets)
+    return saved.load_into(saved.config.captioner(encoder, assets=saved.assets)[0])
+
+
+recipe = Recipe(Settings, build, restore)
 
 Data = Annotated[str, Option(help="A recording, or a folder or zip of them, as for training.")]
 Beams = Annotated[int | None, Option(min=1, help="The beam's width. 1 is greedy search.")]

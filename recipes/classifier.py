@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from typer import Option
 
-from common import Config, Examples, Recipe, Task
+from common import Config, Examples, Exported, Recipe, Task
 from common.classifying.judging import judge, predicted
 from common.classifying.modalities import Modality, open_modality
 from common.classifying.settings import InputSettings
@@ -25,15 +25,17 @@ from common.cli import Run
 from common.console import notice
 from common.csv_output import write_csv
 from common.data.cache import fingerprints
+from common.data.files import check_result
 from common.data.labelled import Labelled
 from common.data.sources import choose_split
 from common.evaluation import Evaluator, print_metrics
 from common.export import initialise_from, read_export
+from common.memory import Encodings, has_room_for
 from common.models.masked import unpadded
 from common.optim import is_matrix
 from common.pretrained import freeze
 from common.samples import Sample, write_samples
-from common.storage import check_output, expanded
+from common.storage import expanded
 from common.task import Named
 from common.vision.settings import is_pretrained
 
@@ -88,6 +90,9 @@ class Classifier(nn.Module):
     def forward(self, values: Tensor, **mask: Tensor) -> Tensor:
         return self.head(self.encoder(self.standardise(values), **mask))
 
+    def encode_one(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.encoder(self.standardise((values if mask is None else values[mask])[None]))
+
 
 def build(config: Settings) -> Task:
     modality = open_modality(config, config.data)
@@ -97,6 +102,10 @@ def build(config: Settings) -> Task:
     model = Classifier(modality, len(scheme.classes), train)
     if config.freeze_backbone:
         freeze(model.encoder)
+    sees_alike = config.freeze_backbone and not modality.augments(train)
+    memory = (
+        Encodings() if sees_alike and has_room_for(len(train) * model.head.in_features) else None
+    )
 
     is_multi, smoothing = scheme.mode == "multi", config.label_smoothing
     if smoothing is None:
@@ -110,13 +119,18 @@ def build(config: Settings) -> Task:
 
     def load(examples: Examples) -> dict[str, Any]:
         rows = list(examples.indices)
-        inputs = modality.batch(train.take(rows), examples.generators())
-        return {"inputs": inputs, "targets": targets[rows], "weights": weights[rows]}
+        inputs = modality.batch(train.take(rows), examples.generators(), examples.may_defer)
+        weighting = {"weights": weights[rows], "class_weights": class_weights}
+        return {"rows": rows, "inputs": inputs, "targets": targets[rows], **weighting}
 
     def forward(model: Classifier, batch: dict[str, Any], step: int) -> Named:
-        logits = model(**batch["inputs"])
+        if memory:
+            known = memory.of(batch["rows"], model.encode_one, *batch["inputs"].values())
+            logits = model.head(torch.stack(known))
+        else:
+            logits = model(**batch["inputs"])
         if is_multi:
-            losses = sigmoid_loss(logits, batch["targets"], smoothing, class_weights.to(logits))
+            losses = sigmoid_loss(logits, batch["targets"], smoothing, batch["class_weights"])
         else:
             losses = kl_divergence(logits, batch["targets"], smoothing)
         return {"loss": (batch["weights"] * losses).sum()}
@@ -159,7 +173,12 @@ def build(config: Settings) -> Task:
     )
 
 
-recipe = Recipe(Settings, build)
+def restore(saved: Exported[Settings]) -> Classifier:
+    modality = open_modality(saved.config, None, saved.assets)
+    return saved.load_into(Classifier(modality, len(saved.assets["classes"])))
+
+
+recipe = Recipe(Settings, build, restore)
 
 Data = Annotated[str, Option(help="Data of the kind that the run was trained on.")]
 InputKey = Annotated[str | None, Option(help="The array or columns that hold the series.")]
@@ -188,7 +207,7 @@ def predict(
     label_key: LabelKey = None,
 ) -> None:
     """Write each example's predicted label and the probability of every class."""
-    output = check_output(output, ".csv", [data])
+    output = check_result(output, ".csv", [data])
     modality, scheme, model, evaluator, parts = open_run(run, data, input_key, label_key)
     items = Labelled(item for part in parts.values() for item in part)
     scheme.report_unseen(items, "the examples")

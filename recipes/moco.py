@@ -17,7 +17,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch.nn import functional as F
 from typer import Option
 
-from common import Evaluator, Examples, Recipe, Report, Task, UserError
+from common import Evaluator, Examples, Exported, Recipe, Report, Task, UserError
 from common.cli import Run
 from common.console import notice
 from common.data.digits import digit_rows
@@ -212,7 +212,11 @@ def build(config: Settings) -> Task:
     )
 
 
-recipe = Recipe(Settings, build)
+def restore(saved: Exported[Settings]) -> ImageEncoder:
+    return saved.load_into(saved.config.image_encoder(saved.assets), "encoder.")
+
+
+recipe = Recipe(Settings, build, restore)
 
 Data = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
 
@@ -221,7 +225,7 @@ Data = Annotated[str, Option(help="An image, or a folder or zip of them, as for 
 def embed(run: Run, data: Data, output: Annotated[Path, Option(help="A .npz file.")]) -> None:
     """Write each image's name and its features from before the head."""
     output, saved = check_output(output, ".npz"), read_export(run, Settings)
-    encoder = saved.load_into(saved.config.image_encoder(saved.assets), "encoder.")
+    encoder = restore(saved)
     images = saved.config.image_reader(encoder).for_other_data().read_all(data)
     features = embed_images(encoder, images, saved.evaluator)
     write_embeddings(output, images.names, features, saved.digest)
@@ -238,7 +242,7 @@ def evaluate(
 ) -> None:
     """Print the features' spread and, with classes, kNN and linear accuracy as JSON."""
     saved = read_export(run, Settings)
-    encoder = saved.load_into(saved.config.image_encoder(saved.assets), "encoder.")
+    encoder = restore(saved)
     reader = saved.config.image_reader(encoder).for_other_data(label_column)
     teachers = images = reader.read(data)
     if known:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from typer import Option
 
-from common import Config, Examples, Recipe, Task
+from common import Config, Examples, Exported, Recipe, Task
 from common import metric_losses as losses
 from common.batches import class_batch
 from common.cli import Run
@@ -27,6 +27,7 @@ from common.data.digits import number_rows
 from common.data.splits import hold_out_classes
 from common.evaluation import print_metrics
 from common.export import initialise_from, read_export
+from common.memory import Encodings, has_room_for
 from common.models.embedder import Embedder, Pooling
 from common.pretrained import freeze
 from common.storage import check_output
@@ -139,10 +140,19 @@ def build(config: Settings) -> Task:
         model.add_module("classes", nn.Linear(config.embedding_size, len(train.classes)))
     if config.freeze_backbone:
         freeze(encoder)
+    sees_alike = config.freeze_backbone and not augment.is_random
+    memory = Encodings() if sees_alike and has_room_for(len(train) * model.seen_size) else None
 
-    def load(examples: Examples) -> Named:
-        pixels = augment(train.stored(examples.indices), examples.generators())
-        return {"pixels": pixels, "labels": torch.from_numpy(train.numbers[examples.indices])}
+    def load(examples: Examples) -> dict[str, Any]:
+        rows = list(examples.indices)
+        pixels = augment(train.stored(rows), examples.generators(), examples.may_defer)
+        return {"rows": rows, "pixels": pixels, "labels": torch.from_numpy(train.numbers[rows])}
+
+    def forward(embed: Embedder, batch: dict[str, Any], step: int) -> Named:
+        x = batch["pixels"]
+        if memory:
+            x = torch.stack(memory.of(batch["rows"], lambda one: model.see(one[None]), x))
+        return {"z": embed(x, seen=bool(memory)), "labels": batch["labels"]}
 
     def preview(examples: Examples) -> Sheet:
         notes = [f"{train.names[index]}\n{train.labels[index]}" for index in examples.indices]
@@ -168,7 +178,7 @@ def build(config: Settings) -> Task:
         batches=partial(class_batch, members, config.batch_size, config.per_class, config.seed),
         load=load,
         preview=preview,
-        forward=lambda model, batch, _: {"z": model(batch["pixels"]), "labels": batch["labels"]},
+        forward=forward,
         batch_loss=batch_loss,
         evaluate=judge,
         evaluate_untrained=True,
@@ -185,7 +195,11 @@ def build(config: Settings) -> Task:
     )
 
 
-recipe = Recipe(Settings, build)
+def restore(saved: Exported[Settings]) -> Embedder:
+    return saved.load_into(make_model(saved.config, saved.assets))
+
+
+recipe = Recipe(Settings, build, restore)
 
 Data = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
 Centre = Annotated[bool, Option("--centre", "--center", help="Subtract the gallery's mean.")]
@@ -195,7 +209,7 @@ Qe = Annotated[int, Option(min=0, help="Average each query with this many hits, 
 
 def open_run(run: Path, label_column: str | None = None) -> Searcher:
     saved = read_export(run, Settings)
-    model = saved.load_into(make_model(saved.config, saved.assets))
+    model = restore(saved)
     reader = saved.config.image_reader(model.encoder).for_other_data(label_column)
     return Searcher(model, saved.digest, reader, saved.evaluator)
 

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 from typer import Option
 
-from common import Config, Evaluator, Recipe, Report, Task
+from common import Config, Evaluator, Exported, Recipe, Report, Task
 from common.batches import cut
 from common.cli import Run
 from common.config import ADJUSTABLE
@@ -124,14 +124,17 @@ def loss_sums(config: Settings, model: AdainVC, batch: Named, step: int) -> Name
     """Each part of the loss, summed over the real frames of a micro-batch."""
     mels, mask = batch["mels"], batch["mask"]  # (batch, frames, mels), (batch, frames)
     heard = disguise(mels, batch["disguise"], config.disguise if model.training else 0)
-    pitch, voiced = model.pitch(mels)
-    harmonics = model.pitch.harmonics(pitch, voiced)
+    harmonics = None
+    if model.guided:
+        pitch, voiced = model.pitch(mels)
+        harmonics = model.pitch.harmonics(pitch, voiced)
     output, code, mean, log_variance, voice = model(heard, batch["reference"], harmonics)
     target, envelope = model.space(mels), slice(model.space.content_size)
+    smoothed = output if config.lambda_spread else output.detach()  # then it is only logged
     parts = {
         "reconstruction": masked_l1(output, target, mask),
         "kl": gaussian_kl(mean, log_variance),
-        "spread": spread_l1(output[..., envelope], target[..., envelope], mask),
+        "spread": spread_l1(smoothed[..., envelope], target[..., envelope], mask),
     }
     parts["loss"] = (
         config.lambda_rec * parts["reconstruction"]
@@ -207,7 +210,11 @@ def build(config: Settings) -> Task:
     )
 
 
-recipe = Recipe(Settings, build)
+def restore(saved: Exported[Settings]) -> AdainVC:
+    return saved.load_into(make_model(saved.config))
+
+
+recipe = Recipe(Settings, build, restore)
 
 
 @recipe.command
@@ -222,8 +229,7 @@ def convert(
 ) -> None:
     """Say the source's words in the target's voice."""
     saved = read_export(run, Settings)
-    model = saved.load_into(make_model(saved.config))
-    convert_files(make_converter(saved.config, model, vocoder), source, target, output)
+    convert_files(make_converter(saved.config, restore(saved), vocoder), source, target, output)
 
 
 @recipe.command
@@ -237,9 +243,8 @@ def evaluate(
     """Print the loss, and how well conversion works, as JSON."""
     saved = read_export(run, Settings)
     config = saved.config.model_copy(update={"pairs": pairs})
-    model = saved.load_into(make_model(config))
     speech = config.reader.for_other_data(speaker_column, words_column).read(data)
-    print_metrics(assess(config, model, saved.evaluator, speech))
+    print_metrics(assess(config, restore(saved), saved.evaluator, speech))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from hypothesis import settings
 HOME = Path(tempfile.mkdtemp(prefix="lockstep-tests-"))
 for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERATE_"))]:
     del os.environ[name]
+USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ.update(
     HF_HOME=str(HOME / "huggingface"),
     HF_HUB_OFFLINE="1",
@@ -45,6 +48,19 @@ def real_data():
     if not folder:
         pytest.skip("LOCKSTEP_TEST_DATA does not name the folder of real recordings")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def on_gpus():
+    """The environment in which a launched process sees the GPUs, and how many there are."""
+    import torch
+
+    seen = {name: v for name, v in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    seen |= {} if USERS_GPUS is None else {"CUDA_VISIBLE_DEVICES": USERS_GPUS}
+    count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    if not torch.version.cuda or not (found := int(subprocess.check_output(count, env=seen))):
+        pytest.skip("there is no CUDA device")
+    return {"CUDA_VISIBLE_DEVICES": USERS_GPUS, "ACCELERATE_USE_CPU": None}, found
 
 
 @pytest.fixture

@@ -10,12 +10,13 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import safetensors.torch
 
 from common import fit
-from common.command import load_recipe
+from common.command import load_recipe, main
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests/programs/toy.py"
@@ -24,6 +25,13 @@ MOCO, RETRIEVAL = ROOT / "recipes/moco.py", ROOT / "recipes/retrieval.py"
 CLASSIFIER, CAPTIONING = ROOT / "recipes/classifier.py", ROOT / "recipes/captioning.py"
 BIN = Path(sys.executable).parent
 TINY_VAE = "--channels 8 --segment-frames 16 --batch-size 4 --steps 4 --pairs 4"
+# Each recipe's demo, made lighter where that changes nothing of kind.
+LIGHTER = {
+    "moco": "--width 8 --round-size 33 --passes 2 --queue-size 40 --group-size 2",
+    "retrieval": "--width 8 --per-class 3 --cross-entropy-weight 0.3 --attention",
+    "classifier": "--width 8 --class-weights balanced",
+    "captioning": "--width 8 --decoder-width 32 --decoder-layers 1 --dropout 0.1",
+}
 TIMINGS = ("train/examples_per_second", "train/data_wait")
 
 
@@ -34,9 +42,10 @@ def words(*parts):
     ]
 
 
-def launcher(processes):
-    config = ROOT / "accelerate_configs" / ("cpu.yaml" if processes == 1 else "multi_cpu.yaml")
-    return words(BIN / "accelerate", "launch --config_file", config, "--num_processes", processes)
+def launcher(processes, config=None, *flags):
+    config = ROOT / "accelerate_configs" / (config or ("cpu.yaml", "multi_cpu.yaml")[processes > 1])
+    start = words(BIN / "accelerate", "launch --config_file", config)
+    return start + words("--num_processes", processes, *flags)
 
 
 class Job:
@@ -111,16 +120,16 @@ def launch(processes, script, run, *flags, **environment):
     return output
 
 
-def launch_many(processes, jobs, folder):
-    """`jobs` is a list of (recipe, run, flags, whether in fp64)."""
+def launch_many(processes, jobs, folder, *how, **environment):
+    """`jobs` is a list of (recipe, run, flags, whether in fp64). `how` goes to `launcher`."""
     plan = folder / f"{uuid.uuid4().hex}.json"
     entries = [
         {"recipe": str(recipe), "flags": words(flags, "--output", run), "double": double}
         for recipe, run, flags, double in jobs
     ]
     plan.write_text(json.dumps(entries))
-    command = launcher(processes) + words(ROOT / "tests/programs/many.py", plan)
-    status, output = finish(command, folder, seconds=900)
+    command = launcher(processes, *how) + words(ROOT / "tests/programs/many.py", plan)
+    status, output = finish(command, folder, seconds=900, **environment)
     assert status == 0, output
     assert [process_counts(run)[-1] for _, run, _, _ in jobs] == [processes] * len(jobs)
     return output
@@ -135,6 +144,16 @@ def call(script, *arguments):
     """A recipe's command line, in this process; returns the exit status."""
     try:
         load_recipe(str(script))[0].main(words(*arguments), "recipe")
+    except SystemExit as end:
+        return end.code
+    return 0
+
+
+def tool(*arguments):
+    """The `lockstep` command, in this process; returns the exit status."""
+    try:
+        with mock.patch.object(sys, "argv", ["lockstep", *words(*arguments)]):
+            main()
     except SystemExit as end:
         return end.code
     return 0

@@ -1,6 +1,7 @@
 """The classifier recipe: its losses, networks, splits and commands."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from harness import (
     read,
     read_csv,
     train,
+    write_table,
 )
 from sklearn import metrics
 from torch.nn import functional as F
@@ -166,3 +168,34 @@ def test_images_and_audio_in_class_folders(request, run, kind, flags):
     train(CLASSIFIER, run, "--data", data, TINY, flags, "--steps 100")
     assert call(CLASSIFIER, "predict", run, "--data", data, "--output", output) == 0
     assert np.mean([row["name"].split("/")[0] == row["label"] for row in read_csv(output)]) > 0.7
+
+
+def test_predict_never_replaces_a_file_that_it_reads(tmp_path, run, pictures, capsys):
+    data = shutil.copytree(pictures, tmp_path / "data")
+    train(CLASSIFIER, run, "--data", data, "--steps 1 --width 4")
+    rows = [(file.relative_to(data), file.parent.name) for file in data.glob("*/*")]
+    labels = write_table(data / "labels.csv", ("file_name", "label"), *rows)
+    before = labels.read_bytes()
+    assert call(CLASSIFIER, "predict", run, "--data", data, "--output", labels) == 2
+    picture = data / rows[0][0]
+    assert call(CLASSIFIER, "inspect --data", data, "--output", picture) == 2
+    assert capsys.readouterr().err.count("would replace the data") == 2
+    assert (labels.read_bytes(), picture.read_bytes()) == (
+        before,
+        (pictures / rows[0][0]).read_bytes(),
+    )
+    for _ in range(2):  # its own last result is no part of the data
+        assert call(CLASSIFIER, "predict", run, "--data", data, "--output", data / "said.csv") == 0
+
+
+def test_predict_never_replaces_a_series_in_its_folder(tmp_path, run):
+    rows = [
+        (label, *(n + t**power for t in range(9)))
+        for power, label in enumerate("ab")
+        for n in range(3)
+    ]
+    files = [write_table(tmp_path / "data" / f"{name}.csv", *rows) for name in ("train", "test")]
+    train(CLASSIFIER, run, "--data", tmp_path / "data", "--steps 1 --width 4")
+    before = files[0].read_bytes()
+    assert call(CLASSIFIER, "predict", run, "--data", tmp_path / "data", "--output", files[0]) == 2
+    assert files[0].read_bytes() == before

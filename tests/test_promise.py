@@ -1,7 +1,16 @@
 """The same experiment on 1, 2 and 3 processes, for the toy and for every file in recipes/."""
 
 import pytest
-from harness import TOY, assert_identical, distance, history, launch_many, process_counts, weights
+from harness import (
+    LIGHTER,
+    TOY,
+    assert_identical,
+    distance,
+    history,
+    launch_many,
+    process_counts,
+    weights,
+)
 
 from common.command import recipe_files
 
@@ -11,14 +20,6 @@ SGD = (
     "--warmup-steps 2 --clip-norm 5 --log-every 3 --eval-every 20 --val-fraction 0.03 --keep 9"
 )
 EXACT = f"{SGD} --exact --optimizer adam --lr 0.002 --ema 0.9 --micro-batch-size 2"
-
-# Each recipe runs its demo, made lighter where that changes nothing of kind.
-LIGHTER = {
-    "moco": "--width 8 --round-size 33 --passes 2 --queue-size 40 --group-size 2",
-    "retrieval": "--width 8 --per-class 3 --cross-entropy-weight 0.3 --attention",
-    "classifier": "--width 8 --class-weights balanced",
-    "captioning": "--width 8 --decoder-width 32 --decoder-layers 1 --dropout 0.1",
-}
 
 SUBJECTS = {
     "tokens": (TOY, ""),

@@ -1,6 +1,7 @@
 """Real W&B: offline runs read back, a closed port on loopback, and a service that dies."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -8,7 +9,22 @@ import sys
 
 import psutil
 import pytest
-from harness import BIN, TINY_VAE, TOY, VAE, Job, checkpoints, history, launch, read, words
+from harness import (
+    BIN,
+    TINY_VAE,
+    TOY,
+    VAE,
+    Job,
+    checkpoints,
+    history,
+    launch,
+    read,
+    tool,
+    train,
+    words,
+)
+
+from common.command import recipe_files
 
 
 def read_back(run, *what):
@@ -32,6 +48,44 @@ def test_without_a_key_two_processes_log_one_offline_run(run):
     assert folder.name.endswith(read(run, "run.json")["id"])
     assert len(list(folder.glob("files/media/audio/samples/*.wav"))) == 4
     assert len(list(folder.glob("files/media/images/samples/*.png"))) == 1
+
+
+def test_a_killed_and_resumed_run_is_one_offline_run_with_every_step_once(run, monkeypatch):
+    flags = "--log-every 1 --steps 30 --overfits"
+    command = [sys.executable, *words(TOY, "--output", run, flags)]
+    team = {"WANDB_PROJECT": "voices", "WANDB_RUN_GROUP": "g", "WANDB_TAGS": "a,b"}
+    fault = words("--fault forward:hang --fault-steps 15")
+    with Job(command + fault, run.parent / "log", WANDB_MODE="offline", **team) as job:
+        job.until((run / "hanging").exists)
+    assert (checkpoints(run)[-1], history(run)[-1]["step"]) == (12, 14)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    train(TOY, run, flags, "--stop-at 21")
+    assert read_back(run, "summary")["summary"]["status"] == "paused"
+    train(TOY, run, flags)
+
+    logged = read_back(run, "history --keys train/*,val/*")
+    rows = [{k: v for k, v in row.items() if not k.startswith("_")} for row in logged["rows"]]
+    assert rows == history(run, timings=True)
+    assert [row["step"] for row in rows] == list(range(1, 31))
+    assert logged["source"]["project"] == "voices"
+    summary = read_back(run, "summary")["summary"]
+    best = min((row for row in rows if "val/loss" in row), key=lambda row: row["val/loss"])
+    assert best["step"] < 30
+    assert summary["val/loss"] == summary["best/loss"] == best["val/loss"]
+    assert (summary["best/step"], summary["status"]) == (best["step"], "finished")
+
+
+@pytest.mark.parametrize("name", recipe_files())
+def test_every_panel_names_a_metric_that_a_run_logs(run, name, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    tiny = TINY_VAE if name == "vae" else "--width 4 --batch-size 8 --steps 2 --val-fraction 0.2"
+    train(name, run, tiny)
+    logged = set(read_back(run, "summary")["summary"])
+    assert tool("dashboard --dry-run") == 0
+    (view,) = (text for text in capsys.readouterr().out.split("\n\n") if f"== '{name}'" in text)
+    shown = set(re.findall(r"\b(?:train|val|samples)/\w+", view))
+    assert len(shown) > 10
+    assert shown - logged == set()
 
 
 def test_a_server_that_cannot_be_reached_does_not_stop_training(run):

@@ -10,10 +10,10 @@ from common.task import Named
 
 def token_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Named:
     """Smoothing mixes in the cross-entropy with a uniform target (Szegedy et al. 2016)."""
-    real = targets != IGNORED
-    logits, targets = logits[real], targets[real]
+    logits, targets = logits.flatten(0, -2), targets.flatten()
     chances = _log_chances(logits)
-    cross_entropy, uniform = F.nll_loss(chances, targets, reduction="sum"), -chances.mean(1).sum()
+    cross_entropy = F.nll_loss(chances, targets, ignore_index=IGNORED, reduction="sum")
+    uniform = -chances.mean(1).where(targets != IGNORED, 0).sum()
     return {
         "loss": (1 - smoothing) * cross_entropy + smoothing * uniform,
         "cross_entropy": cross_entropy,
@@ -26,7 +26,9 @@ def keyword_loss(logits: Tensor, targets: Tensor, end: int, smoothing: float) ->
     """One guess for a clip, (batch, vocabulary), must cover all its words, in any order."""
     chances, is_word = _log_chances(logits), (targets != IGNORED) & (targets != end)
     own = chances.gather(1, targets.clamp(min=0))
-    return -((1 - smoothing) * own + smoothing * chances.mean(1, keepdim=True))[is_word].sum()
+    return (
+        -((1 - smoothing) * own + smoothing * chances.mean(1, keepdim=True)).where(is_word, 0).sum()
+    )
 
 
 def _log_chances(logits: Tensor) -> Tensor:

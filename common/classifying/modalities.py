@@ -48,7 +48,10 @@ class Modality(Protocol):
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         """What standardises the values, and the encoder behind it."""
 
-    def batch(self, items: Labelled, generators: Generators) -> Named: ...
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named: ...
+
+    def augments(self, train: Labelled) -> bool:
+        """Whether an example may look different each time."""
 
     def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample: ...
 
@@ -78,11 +81,14 @@ class SeriesModality:
         encoder = SeriesEncoder(config.network, 2 * channels, config.width, self.assets["halvings"])
         return standardiser, encoder
 
-    def batch(self, items: Labelled, generators: Generators) -> Named:
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named:
         series = [self._level(item.values) for item in items]
         if generators and (strength := self.config.distortion):
             series = [distort(s, strength, rng) for s, rng in zip(series, generators, strict=True)]
         return padded(series)
+
+    def augments(self, train: Labelled) -> bool:
+        return bool(self.config.distortion)
 
     def _level(self, values: np.ndarray) -> np.ndarray:
         if self.config.standardise == "training":
@@ -116,11 +122,14 @@ class ImageModality:
             self.encoder.adapt(self.batch(train.take(spaced(len(train), 256)), None)["values"])
         return nn.Identity(), self.encoder
 
-    def batch(self, items: Labelled, generators: Generators) -> Named:
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named:
         stored = np.stack([item.values for item in items])
         if generators:
-            return {"values": self.augment(stored, generators)}
+            return {"values": self.augment(stored, generators, defer)}
         return {"values": torch.from_numpy(self.framing.middle(stored))}
+
+    def augments(self, train: Labelled) -> bool:
+        return self.augment.is_random
 
     def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample:
         return Sheet([[Tile(pixels)] for pixels in examples], notes=titles)
@@ -135,6 +144,7 @@ class AudioModality:
     def __init__(self, config: InputSettings, assets: Mapping[str, Any] | None) -> None:
         self.config = config
         self.assets: dict[str, Any] = {"modality": "audio"}
+        self.frames = max(1, round(config.crop_seconds * EVERYDAY_SOUND.frames_per_second))
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
         decode, settings = partial(log_mels, EVERYDAY_SOUND), EVERYDAY_IDENTITY
@@ -144,13 +154,16 @@ class AudioModality:
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         return nn.Identity(), SoundEncoder(EVERYDAY_SOUND.mels, self.config.width)
 
-    def batch(self, items: Labelled, generators: Generators) -> Named:
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named:
         if not generators:
             return padded([item.values for item in items])
         return padded([self._varied(i.values, r) for i, r in zip(items, generators, strict=True)])
 
+    def augments(self, train: Labelled) -> bool:
+        return bool(self.config.distortion) or any(len(i.values) > self.frames for i in train)
+
     def _varied(self, mels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        frames = max(1, round(self.config.crop_seconds * EVERYDAY_SOUND.frames_per_second))
+        frames = self.frames
         mels = mels[rng.integers(max(1, len(mels) - frames + 1)) :][:frames]
         if strength := self.config.distortion:
             mels = np.roll(mels, rng.integers(len(mels)) * (len(mels) > frames // 2), axis=0)

@@ -5,7 +5,7 @@ import os
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from stat import S_ISDIR, S_ISREG
 
 from common.data.intake import intake
 from common.errors import UserError
+from common.storage import check_output
 
 ZIP_ERRORS = (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 LITTER = "hidden or system files"
@@ -65,9 +66,23 @@ def local_file(path: Path, name: str) -> File:
     except OSError as error:
         stamp = f"unreadable: {error.errno}"  # reported only if the file turns out to be wanted
     else:
-        stamp = f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+        real = path.resolve()
+        if flag := intake().results.get(real):  # no cache has this stamp, so any use reads it
+            return File(name, str(path), "a result", partial(_refuse_result, flag, path))
+        stamp = f"{real}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
         is_plain = S_ISREG(stat.st_mode) or S_ISDIR(stat.st_mode)
     return File(name, str(path), stamp, partial(_read, path.read_bytes if is_plain else _refuse))
+
+
+def check_result(path: Path, suffix: str, inputs: Iterable[str], flag: str = "--output") -> Path:
+    """`check_output`, and from now on the command fails if that file turns out to be its data."""
+    path = check_output(path, suffix, inputs, flag)
+    intake().results[path.resolve()] = flag
+    return path
+
+
+def _refuse_result(flag: str, path: Path) -> bytes:
+    raise UserError(f"{flag} {path} would replace the data. Choose another name.")
 
 
 def _refuse() -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from common.console import notice
@@ -29,6 +30,8 @@ class Intake:
     skipped: dict[str, str] = field(default_factory=dict)
     """Where a file is -> a sentence on why it cannot be used."""
     listings: dict[str, "Listing"] = field(default_factory=dict)
+    results: dict[Path, str] = field(default_factory=dict)
+    """A file that the command will write -> its flag. It must not be read as data."""
 
     def set_aside(self, problems: Mapping[str, str], has_others: bool) -> None:
         """Refuse these files all together or, where the user allows it, go on without them."""

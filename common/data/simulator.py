@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from common.data.image_files import Framing
-from common.errors import UserError, gist
+from common.errors import UserError, gist, missing_extra
 from common.randomness import key, seed_everything
 
 SMALLEST_PICTURE = 16
@@ -59,7 +59,7 @@ class Simulator:
         try:
             import gymnasium
         except ImportError:
-            raise UserError('--env needs Gymnasium: pip install "lockstep-recipes[envs]"') from None
+            raise missing_extra("--env", "Gymnasium", "envs") from None
         options = json.loads(self.options)
         try:
             environment = gymnasium.make(self.name, **options)

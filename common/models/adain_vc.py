@@ -6,6 +6,7 @@ run fastest, and the layout of the spectrograms themselves.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,8 @@ class TimeConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = self.weight.shape[1]
+        if kernel == self.stride == 1:
+            return F.linear(x, self.weight.flatten(1), self.bias)
         y = F.conv2d(
             x.unsqueeze(1).permute(0, 3, 1, 2),
             self.weight.unsqueeze(1).permute(0, 3, 1, 2),
@@ -54,11 +57,32 @@ class TimeConv(nn.Module):
         return y if kernel % 2 else y[:, : -(-x.shape[1] // self.stride)]
 
 
-def instance_norm(x: Tensor) -> Tensor:
-    """Give each channel of each example zero mean and unit variance over time."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    x = x - x.mean(1, keepdim=True)
-    return x * torch.rsqrt((x * x).mean(1, keepdim=True) + 1e-5)
+def instance_norm(x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
+    """Give each channel of each example zero mean and unit variance over time.
+
+    With `scale` and `shift`, (batch, 1, channels), it is adaptive (Huang and Belongie 2017).
+    """
+    normed = _InstanceNorm.apply(x.to(torch.promote_types(x.dtype, torch.float32)))
+    return normed if scale is None or shift is None else torch.addcmul(shift, normed, 1 + scale)
+
+
+class _InstanceNorm(torch.autograd.Function):
+    """Written out, its gradient takes a third of the passes over memory that autograd's does."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        y = x - x.mean(1, keepdim=True)
+        inverse = (y * y).mean(1, keepdim=True).add_(1e-5).rsqrt_()
+        context.save_for_backward(y.mul_(inverse), inverse)
+        return y
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        y, inverse = context.saved_tensors
+        along = (gradient * y).mean(1, keepdim=True)
+        return (
+            (gradient - gradient.mean(1, keepdim=True)).addcmul_(y, along, value=-1).mul_(inverse)
+        )
 
 
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
@@ -146,9 +170,9 @@ class DecoderBlock(nn.Module):
 
     def forward(self, x: Tensor, speaker: Tensor) -> Tensor:
         scale_1, shift_1, scale_2, shift_2 = self.style(speaker).unsqueeze(1).chunk(4, dim=2)
-        y = self.activate(instance_norm(self.first(x)) * (1 + scale_1) + shift_1)
+        y = self.activate(instance_norm(self.first(x), scale_1, shift_1))
         y = pixel_shuffle(self.second(y), self.factor)
-        y = self.activate(instance_norm(y) * (1 + scale_2) + shift_2)
+        y = self.activate(instance_norm(y, scale_2, shift_2))
         return y + (x.repeat_interleave(self.factor, dim=1) if self.factor > 1 else x)
 
 
@@ -239,17 +263,19 @@ class AdainVC(nn.Module):
         octaves = self.pitch_head(self.speaker.embed(summary[:, : -self.space.size]))
         return STEPS_PER_OCTAVE * (1 + 0.25 * octaves)
 
-    def decode(self, code: Tensor, summary: Tensor, harmonics: Tensor) -> Tensor:
+    def decode(self, code: Tensor, summary: Tensor, harmonics: Tensor | None) -> Tensor:
         """(batch, frames, mels), in `space`."""
         pooled, average = summary.tensor_split([-self.space.size], dim=1)
         output = self.decoder(code, self.speaker.embed(pooled))
-        if self.average_share is None:
+        if self.average_share is None or harmonics is None:
             return output
         envelope, depth = output.chunk(2, dim=2)
         ripple = ((0.7 + 0.3 * depth) * harmonics) @ self.space.matrix
         return envelope + ripple + self.average_share * average.unsqueeze(1)
 
-    def forward(self, source: Tensor, reference: Tensor, harmonics: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, source: Tensor, reference: Tensor, harmonics: Tensor | None
+    ) -> tuple[Tensor, ...]:
         """The output in `space`; the code, its mean and log-variance; and the voice's summary."""
         mean, log_variance = self.encode(source)
         code = mean + torch.randn_like(mean) * (log_variance / 2).exp() if self.training else mean

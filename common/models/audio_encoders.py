@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from common import pretrained
 from common.data.audio import EVERYDAY_IDENTITY, decode_audio, log_mels
 from common.errors import UserError
+from common.models.masked import is_all_real
 from common.models.sound_encoder import SoundEncoder
 from common.spectrogram import EVERYDAY_SOUND
 
@@ -36,6 +37,10 @@ class AudioEncoder(nn.Module):
         """A file's (time, mels), in half precision."""
         raise NotImplementedError
 
+    def frames_in(self, inputs: int) -> int:
+        """How many frames of a clip of this length are real."""
+        return -(-inputs // round(self.inputs_per_second / self.frames_per_second))
+
     def layers(self) -> list[nn.Module]:
         raise NotImplementedError
 
@@ -53,7 +58,7 @@ class SmallAudioEncoder(AudioEncoder):
         return log_mels(EVERYDAY_SOUND, content)
 
     def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
-        frames, _ = self.network.frames(values, None if mask.all() else mask)
+        frames, _ = self.network.frames(values, None if is_all_real(mask) else mask)
         return frames, mask[:, ::16]
 
     def layers(self) -> list[nn.Module]:
@@ -120,7 +125,7 @@ class WhisperAudioEncoder(HubAudioEncoder):
         x = F.gelu(network.conv1(values.to(positions.dtype).transpose(1, 2))) * real[:, None]
         x, real = F.gelu(network.conv2(x)).transpose(1, 2), real[:, ::2]
         x = x + positions[: x.shape[1]]
-        barred = None if real.all() else ~real[:, None, None] * x.new_tensor(-1e4)
+        barred = None if is_all_real(real) else -1e4 * (~real[:, None, None]).to(x.dtype)
         for layer in network.layers:
             x = layer(x, barred)
         return network.layer_norm(x).reshape(clips, -1, self.features), real.reshape(clips, -1)
@@ -149,6 +154,14 @@ class SpectrogramTransformer(HubAudioEncoder):
         frames = patches.unflatten(1, (bands, times)).mean(1)
         real = real[:, :: config.time_stride][:, :times]
         return frames.reshape(clips, -1, self.features), real.reshape(clips, -1)
+
+    def frames_in(self, inputs: int) -> int:
+        config = self.network.config
+        (full, rest), (_, times) = (
+            divmod(inputs, config.max_length),
+            self.network.embeddings.get_shape(config),
+        )
+        return full * times + min(times, -(-rest // config.time_stride))
 
 
 KINDS: dict[str, type[HubAudioEncoder]] = {

@@ -37,15 +37,15 @@ class Captioner(nn.Module):
     def listen(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """A summary of the whole clip, then one of each stretch of `stride` frames."""
         frames, real = self.encoder(values, mask)
+        longest = self.encoder.frames_in(values.shape[1])
+        frames, real = frames[:, :longest], real[:, :longest]
         extra = -frames.shape[1] % self.stride
         stretches = F.pad(frames, (0, 0, 0, extra)).reshape(-1, self.stride, frames.shape[2])
         inside = F.pad(real, (0, extra)).reshape(-1, self.stride).clone()
         inside[:, 0] = True  # a stretch of mere padding would divide by zero
         parts = summarised(stretches, inside).unflatten(0, (len(frames), -1))
         sound = torch.cat([summarised(frames, real)[:, None], parts], dim=1)
-        mask = F.pad(real[:, :: self.stride], (1, 0), value=True)
-        used = int(mask.sum(1).max())
-        return sound[:, :used], mask[:, :used]
+        return sound, F.pad(real[:, :: self.stride], (1, 0), value=True)
 
     def read(
         self, prefix: Tensor, mask: Tensor, tokens: Tensor, cache: Cache | None = None

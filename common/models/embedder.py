@@ -15,14 +15,24 @@ class Embedder(nn.Module):
 
     def __init__(self, encoder: ImageEncoder, size: int, attention: bool, pooling: Pooling) -> None:
         super().__init__()
-        self.encoder, self.flattens = encoder, pooling == "flatten"
+        self.encoder, self.attends, self.flattens = encoder, attention, pooling == "flatten"
         self.attention = SelfAttention(encoder.features) if attention else nn.Identity()
         places = encoder.place_count if self.flattens else 1
         self.projection = nn.Linear(places * encoder.features, size)
+        self.seen_size = encoder.features * (encoder.place_count if attention else places)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        places = self.attention(self.encoder.unpooled(pixels))
-        return self.projection(places.flatten(1) if self.flattens else self.encoder.pool(places))
+    def forward(self, pixels: Tensor, seen: bool = False) -> Tensor:
+        """With `seen`, `pixels` is from `see`."""
+        x = pixels if seen else self.see(pixels)
+        return self.projection(self._pool(self.attention(x)) if self.attends else x)
+
+    def see(self, pixels: Tensor) -> Tensor:
+        """As far as the encoder's weights alone decide."""
+        places = self.encoder.unpooled(pixels)
+        return places if self.attends else self._pool(places)
+
+    def _pool(self, places: Tensor) -> Tensor:
+        return places.flatten(1) if self.flattens else self.encoder.pool(places)
 
 
 class SelfAttention(nn.Module):

@@ -47,6 +47,8 @@ class FeatureSpace(nn.Module):
         self.inverse.copy_(torch.from_numpy((basis / gain).T))
 
     def forward(self, mels: Tensor) -> Tensor:
+        if not self.cepstra:
+            return (mels - self.mean) * self.matrix.diagonal()
         with torch.autocast(mels.device.type, enabled=False):  # bf16 would round off the detail
             return (mels - self.mean) @ self.matrix
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.devices import is_free_to_read
+
 
 def padded(sequences: Sequence[np.ndarray]) -> dict[str, Tensor]:
     """(time, channels) arrays -> `values` (batch, time, channels), and a `mask` if they differ."""
@@ -26,6 +28,11 @@ def padded(sequences: Sequence[np.ndarray]) -> dict[str, Tensor]:
 
 def unpadded(values: Tensor, mask: Tensor | None = None) -> list[np.ndarray]:
     return [(row if mask is None else row[mask[at]]).numpy() for at, row in enumerate(values)]
+
+
+def is_all_real(mask: Tensor) -> bool:
+    """For a shortcut only: on a GPU the answer is no, since asking would stall it."""
+    return is_free_to_read(mask) and bool(mask.all())
 
 
 def zeroed(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -45,11 +52,28 @@ class MaskedNorm(nn.BatchNorm2d):
             return zeroed(F.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps), mask)
         if mask is None:
             return super().forward(x)
+        if not is_free_to_read(mask):
+            return self._by_weights(x, mask)
         frames = x.permute(0, 3, 2, 1).flatten(0, 1)  # (batch x time, bands, channels)
         real = mask.flatten().nonzero()[:, 0]
         normed = super().forward(frames.index_select(0, real)[None].permute(0, 3, 1, 2))
         frames = torch.zeros_like(frames).index_copy(0, real, normed.permute(0, 2, 3, 1)[0])
         return frames.unflatten(0, mask.shape).permute(0, 3, 2, 1)
+
+    def _by_weights(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The same without picking the real frames out, whose count the host would wait for."""
+        wide = x.to(self.weight.dtype)
+        count = x.shape[2] * mask.sum().to(wide.dtype)
+        mean = zeroed(wide, mask).sum((0, 2, 3)) / count
+        centred = zeroed(wide - mean[:, None, None], mask)
+        variance = centred.square().sum((0, 2, 3)) / count
+        assert self.running_mean is not None and self.running_var is not None and self.momentum
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked.add_(1)
+        self.running_mean.lerp_(mean.detach(), self.momentum)
+        self.running_var.lerp_(variance.detach() * count / (count - 1).clamp(min=1), self.momentum)
+        scale = self.weight * (variance + self.eps).rsqrt()
+        return zeroed(centred * scale[:, None, None] + self.bias[:, None, None], mask).to(x.dtype)
 
 
 class NormedConv(nn.Module):

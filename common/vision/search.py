@@ -10,13 +10,14 @@ from torch.nn import functional as F
 
 from common.console import notice
 from common.csv_output import write_csv
+from common.data.files import check_result
 from common.data.images import ImageReader, Images
 from common.errors import UserError
 from common.evaluation import Evaluator, Report
 from common.metrics.retrieval import retrieval_metrics
 from common.models.embedder import Embedder
 from common.neighbours import nearest_in_chunks, refine
-from common.storage import check_output, expanded, write_file
+from common.storage import expanded, write_file
 from common.vision.embedding import embed_images, read_embeddings
 from common.vision.sheets import NEIGHBOURS, neighbour_sheet, sample_neighbours, spaced
 
@@ -65,8 +66,8 @@ class Searcher:
     def search(
         self, gallery: str, query: str, top: int, how: Refinement, output: Path, sheet: Path | None
     ) -> None:
-        output = check_output(output, ".csv", [gallery, query])
-        sheet = sheet and check_output(sheet, ".png", [gallery, query], "--sheet")
+        output = check_result(output, ".csv", [gallery, query])
+        sheet = sheet and check_result(sheet, ".png", [gallery, query], "--sheet")
         (asked, askers, embed_queries), (names, images, embed) = map(self._open, (query, gallery))
         if sheet and not (askers and images):
             raise UserError("--sheet needs the images. Give them in place of the .npz file.")

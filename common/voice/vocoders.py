@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from common.errors import UserError, gist
+from common.errors import UserError, gist, missing_extra
 from common.hardware import default_device
 from common.models.pitch import PitchTracker, to_hertz
 from common.spectrogram import LogMel
@@ -67,7 +67,7 @@ def load_vocoder(name: str, features: LogMel) -> Vocoder:
     try:
         from transformers import AutoConfig, SpeechT5HifiGan, SpeechT5HifiGanConfig
     except ImportError:
-        raise UserError('--vocoder needs transformers: pip install -e ".[pretrained]"') from None
+        raise missing_extra("--vocoder", "transformers", "pretrained") from None
     source = str(expanded(name))
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)

@@ -21,6 +21,7 @@ class Settings(Config):
     loss: Literal["tokens", "coupled"] = "tokens"
     noisy: bool = True
     """Dropout, sampled noise and BatchNorm."""
+    loss_factor: float = 1.0
     train_size: int = 23
     val_size: int = 7
     test_size: int = 0
@@ -87,7 +88,7 @@ def embed(model, batch):
 
 def contrast(model, outputs):
     logits = outputs["z"] @ torch.cat([outputs["key"], model.queue]).T * model.temperature
-    return F.cross_entropy(logits, torch.arange(len(logits)))
+    return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
 
 
 def build(config):
@@ -120,9 +121,12 @@ def build(config):
             outputs = embed(model, batch)
         else:
             errors = token_errors(model, batch)
-            outputs = {"loss": errors.sum(), "root": errors.detach().sqrt().sum()}
+            outputs = {
+                "loss": config.loss_factor * errors.sum(),
+                "root": errors.detach().sqrt().sum(),
+            }
         if fault == "memory" and len(batch["x"]) > config.fits:
-            torch.empty(2**60, dtype=torch.uint8)
+            torch.empty(2**50, dtype=torch.uint8, device=batch["x"].device)
         if fault == "nan-gradient":
             outputs["loss"] = outputs["loss"] + (model.temperature * 0).sqrt()
         if fault == "unkeyed":
@@ -139,7 +143,7 @@ def build(config):
         strikes("evaluate", config.fault_steps[0])
 
         def score(index):
-            batch = examples_at([index])
+            batch = {name: t.to(evaluator.device) for name, t in examples_at([index]).items()}
             batch["y"] *= -10 if config.overfits else 1
             errors = token_errors(model, batch).sum().item()
             return index, errors, batch["mask"].sum().item(), torch.rand(()).item()

@@ -1,0 +1,52 @@
+"""Getting a micro-batch to its device, and working there, without making the host wait."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply, send_to_device
+from torch import Tensor
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether code may branch on its values. That stalls a GPU, and splits a compiled graph."""
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Stands in a micro-batch for `function(*tensors)`, which is computed on the device."""
+
+    function: Callable[..., Tensor]
+    tensors: Sequence[Tensor]
+
+    def pin_memory(self) -> "Deferred":
+        return Deferred(self.function, [tensor.pin_memory() for tensor in self.tensors])
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> Tensor:
+        return self.function(*(t.to(device, non_blocking=non_blocking) for t in self.tensors))
+
+
+class Carrier:
+    """On CUDA it copies from pinned memory on a stream of its own.
+
+    The host runs ahead of the GPU, so a copy overlaps the last micro-batch or the last update.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self, data: Any) -> Any:
+        if self._stream is None:
+            return data if self.device.type == "cpu" else send_to_device(data, self.device)
+        pinned = recursively_apply(
+            lambda part: part.pin_memory(), data, test_type=lambda part: hasattr(part, "pin_memory")
+        )
+        with torch.cuda.stream(self._stream):
+            moved = send_to_device(pinned, self.device, non_blocking=True)
+        computing = torch.cuda.current_stream(self.device)
+        computing.wait_stream(self._stream)
+        recursively_apply(lambda tensor: tensor.record_stream(computing), moved)
+        return moved

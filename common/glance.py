@@ -1,0 +1,70 @@
+"""`--help` and a mistyped flag, answered in less time than importing torch takes.
+
+A recipe's flags follow from its settings and its commands' signatures, and from nothing that the
+heavy libraries compute. So a child process reads the recipe with stand-ins for those. Whatever else
+happens in the child, the command then runs as usual.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+HEAVY = (
+    *("torch", "accelerate", "safetensors", "datasets", "pyarrow", "huggingface_hub"),
+    *("numpy", "scipy", "sklearn", "matplotlib", "soundfile", "soxr"),
+)
+NOT_ANSWERED = 100
+
+
+def glance(check_flags: Callable[[], None]) -> None:
+    """Exit as `check_flags` does, if it does so in the child."""
+    if not hasattr(os, "fork"):
+        return
+    if child := os.fork():
+        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) in (0, 2):
+            sys.exit(status)
+        return
+    status = NOT_ANSWERED
+    try:
+        sys.meta_path.insert(0, _StandIns())
+        check_flags()
+    except SystemExit as answer:
+        sys.stdout.flush()
+        status = answer.code if isinstance(answer.code, int) else NOT_ANSWERED
+    finally:
+        os._exit(status)
+
+
+class _Anything(ModuleType):
+    """It serves as a module, a base class, a decorator, a type and a constant."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (type("Base", (), {}),)
+
+    def _itself(self, *_: object, **__: object) -> Any:
+        return self
+
+    __call__ = __getitem__ = __or__ = __ror__ = _itself
+    __iter__ = None  # or `__getitem__` would make it endless
+
+
+class _StandIns:
+    """A finder and a loader, in the sense of importlib."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        loader: Any = self
+        return ModuleSpec(name, loader, is_package=True) if name.split(".")[0] in HEAVY else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Anything(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """There is nothing to run."""

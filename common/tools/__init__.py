@@ -1,0 +1,1 @@
+"""The commands of `lockstep` that belong to no recipe."""

@@ -1,0 +1,88 @@
+"""Installed outside the checkout, from a built wheel and from a git URL.
+
+Each goes into a fresh environment that borrows only the dependencies from this one.
+"""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from harness import ROOT, TINY_VAE, finish, history, process_counts, read, words
+
+PACKAGED = "common recipes accelerate_configs configs sweeps templates pyproject.toml README.md"
+PIP = "-m pip --quiet --disable-pip-version-check"
+OFFLINE = "--no-deps --no-index --no-build-isolation"
+
+
+def check(*command, folder):
+    subprocess.run(words(*command), cwd=folder, check=True)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """source -> the environment's folder."""
+    folder = tmp_path_factory.mktemp("install")
+    (source := folder / "source").mkdir()
+    for name in [*PACKAGED.split(), ".gitignore"]:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    for step in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
+        check("git -c commit.gpgsign=false", step, *["--quiet"] * (step != "add ."), folder=source)
+    check(Path(sys.executable), PIP, "wheel", OFFLINE, source, folder=folder)
+
+    sources = {"wheel": next(folder.glob("*.whl")), "git": f"git+{source.as_uri()}"}
+    for name, what in sources.items():
+        venv.create(folder / name, symlinks=True)
+        (packages,) = (folder / name).glob("lib/*/site-packages")
+        (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+        check(
+            folder / name / "bin/python",
+            PIP,
+            "install --ignore-installed",
+            OFFLINE,
+            what,
+            folder=folder,
+        )
+    shutil.rmtree(source)
+    return {name: folder / name for name in sources}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_and_the_shipped_files_are_at_hand(installed, source, tmp_path):
+    def run(program, *arguments):
+        status, output = finish(words(installed[source] / "bin" / program, *arguments), tmp_path)
+        assert status == 0, output
+        return output
+
+    package = Path(run("python", "-c 'import common; print(common.__path__[0])'").strip())
+    assert installed[source] in package.parents
+    assert (package / "py.typed").is_file()
+    assert "Finished at step 4" in run("lockstep", "vae", TINY_VAE, "--val-fraction 0")
+    run("lockstep", "configs")
+    for folder in ("accelerate_configs", "sweeps"):
+        copied, ours = (
+            {f.name: f.read_bytes() for f in (r / folder).iterdir()} for r in (tmp_path, ROOT)
+        )
+        assert copied == ours
+
+
+def test_a_new_recipe_trains_resumes_logs_and_passes_verify(installed, tmp_path):
+    def run(*arguments, **environment):
+        status, output = finish(
+            words(installed["wheel"] / "bin/python", *arguments), tmp_path, **environment
+        )
+        assert status == 0, output
+        return output
+
+    run("-m common.command new mine")
+    launch = "-m accelerate.commands.launch mine.py --steps 300 --output run"
+    run(launch, "--stop-at 100", WANDB_MODE="offline")
+    assert "Resuming run from step 100" in run(launch, WANDB_MODE="offline")
+    folder = tmp_path / "run"
+    assert process_counts(folder) == [1, 1]
+    assert read(folder, "results.json")["val/loss"] < history(folder)[0]["train/loss"] / 2
+    assert len(list(folder.glob("wandb/offline-run-*"))) == 1
+    assert "The promise holds." in run("-m common.command verify ./mine.py")
