@@ -19,9 +19,9 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 # This script runs on the first node, where the process that holds the run folder is. Signalled
 # directly, it has all the time that is left to save; the launcher would give it 30 s.
-stopping=""
+signalled="" requeues=""
 stop() {
-    stopping=yes
+    signalled=yes requeues=yes
     if read -r _ pid _ host _ < <(cat "$run/.holder" 2>/dev/null; echo) \
         && [[ $host == "$(hostname)" ]] && kill -USR1 "$pid"; then
         return
@@ -29,6 +29,8 @@ stop() {
     scancel --signal=TERM "$SLURM_JOB_ID"
 }
 trap stop USR1
+# At a preemption or a scancel the run has its own SIGTERM. It must not lose this script meanwhile.
+trap signalled=yes TERM
 
 # The quotes leave SLURM_NODEID for each node's own shell to fill in.
 srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' _ \
@@ -41,12 +43,12 @@ srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' _ \
 step=$!
 wait $step
 status=$?
-while [[ $stopping ]] && kill -0 $step 2>/dev/null; do  # a signal ends a wait early
+while [[ $signalled ]] && kill -0 $step 2>/dev/null; do  # a signal ends a wait early
     wait $step
     status=$?
 done
 
-if [[ $stopping && ! -e $run/results.json ]]; then
+if [[ $requeues && ! -e $run/results.json ]]; then
     exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status

@@ -58,14 +58,11 @@ def _verify(arguments: Sequence[str]) -> None:
 
 def _run(name: str, arguments: Sequence[str]) -> None:
     program, known = f"lockstep {name}", recipe_files()
+    commands = [*known, *TOOLS, "verify"]
+    if name not in known and "." not in name and (hint := suggest(name, commands)):
+        raise UserError(f"There is no recipe {name}.{hint}")
     if name in known and arguments and not is_launched():
         glance(lambda: load_recipe(name)[0].check_flags(arguments, program))
-    elif (
-        name not in known
-        and "." not in name
-        and (hint := suggest(name, [*known, *TOOLS, "verify"]))
-    ):
-        raise UserError(f"There is no recipe {name}.{hint}")
     recipe, file = load_recipe(name)
     if not (recipe.is_command(arguments) or is_launched()):
         from common.launching import launch, needs_launcher

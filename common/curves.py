@@ -29,13 +29,10 @@ def draw(panels: Panels) -> bytes:
     rows, legend = math.ceil(len(panels) / columns), 0.25 * math.ceil(len(labels) / columns)
     height = 2.3 * rows + legend
     figure = new_figure(3.4 * columns, height, fit_layout=False)  # fitting takes seconds
-    figure.subplots_adjust(
-        0.2 / columns, 0.46 / height, 0.98, 1 - (0.36 + legend) / height, 0.3, 0.55
-    )
-    lines = {}
-    for place, title in enumerate(
-        sorted(panels, key=lambda t: t.split("/")[-1] != "loss"), start=1
-    ):
+    bottom, top = 0.46 / height, 1 - (0.36 + legend) / height
+    figure.subplots_adjust(0.2 / columns, bottom, 0.98, top, 0.3, 0.55)
+    lines, titles = {}, sorted(panels, key=lambda title: title.split("/")[-1] != "loss")
+    for place, title in enumerate(titles, start=1):
         axes = figure.add_subplot(rows, columns, place)
         for label, points in panels[title].items():
             style = f"C{labels.index(label) % 10}{'o' * (len(points) < 15)}-"
@@ -44,13 +41,8 @@ def draw(panels: Panels) -> bytes:
         axes.set_xlabel("step", fontsize=8, labelpad=1)
         axes.tick_params(labelsize=8)
         axes.grid(alpha=0.3)
-    shown = figure.legend(
-        [lines[label] for label in labels],
-        ["?"] * len(labels),
-        loc="upper center",
-        ncols=columns,
-        frameon=False,
-    )
+    keys = [lines[label] for label in labels]
+    shown = figure.legend(keys, ["?"] * len(keys), loc="upper center", ncols=columns, frameon=False)
     # Set afterwards, since a legend drops labels that start with an underscore.
     for text, label in zip(shown.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)

@@ -24,7 +24,7 @@ def glance(check_flags: Callable[[], None]) -> None:
     if not hasattr(os, "fork"):
         return
     if child := os.fork():
-        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) in (0, 2):
+        if 0 <= (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < NOT_ANSWERED:
             sys.exit(status)
         return
     status = NOT_ANSWERED

@@ -37,7 +37,7 @@ class GradientSum:
         """Leave the total in every process. What nobody used gets no gradient, and no update."""
         if self.processes.count > 1 and any(used):
             tensors = [tensor for tensor, flag in zip(self.tensors, used, strict=True) if flag]
-            set_gradients(tensors, self.processes.sum(flat_gradients(tensors)))
+            set_gradients(tensors, self.processes.sum(flat_gradients(tensors), in_place=True))
 
 
 def flat_gradients(tensors: Sequence[Tensor]) -> Tensor:

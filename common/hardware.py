@@ -61,6 +61,8 @@ def _refuse_unsupported() -> None:
 
 def make_accelerator(exact: bool) -> Accelerator:
     _refuse_unsupported()
+    # With this, transformers may load real weights in one process only.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     if exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)

@@ -99,8 +99,8 @@ class Processes:
             self.each(lambda: box.append(function()) if turn else None)  # noqa: B023
         return box[0]
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """In place, which spares a copy of the gradient."""
+    def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor:
+        tensor = tensor if in_place else tensor.clone()
         if self.count > 1:
             with self._talking():
                 distributed.all_reduce(tensor)

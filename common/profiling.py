@@ -1,5 +1,6 @@
 """`--profile`: a trace of a few steps, and where their time goes."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager
@@ -33,6 +34,7 @@ class Profile:
         self.steps: list[int] = []
         self._open: list[tuple[str, Any]] = []
         self._since = 0.0
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces its start and its stop
         self._profiler = torch.profiler.profile(record_shapes=True)
 
     @contextmanager

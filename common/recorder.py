@@ -65,12 +65,10 @@ class Recorder:
 
     def _track(self, row: Mapping[str, float], files: Mapping[str, Path]) -> None:
         progress, config = self.progress, self.learner.config
-        awaits_test = row["step"] == progress.step and progress.is_done(
-            config.steps, config.patience
-        )
-        self.tracker.log(
-            row, {f"samples/{name}": path for name, path in files.items()}, awaits_test
-        )
+        # The last step's row stays open for the test's metrics.
+        is_last = progress.is_done(config.steps, config.patience) and row["step"] == progress.step
+        samples = {f"samples/{name}": path for name, path in files.items()}
+        self.tracker.log(row, samples, more=is_last)
         if row["step"] == progress.best_step:
             best = {"step": progress.best_step, **progress.best_metrics}
             self.tracker.summarise({f"best/{name}": value for name, value in best.items()})

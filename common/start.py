@@ -64,13 +64,13 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
 
 
 def _check_sharding(config: Config, task: Task) -> None:
+    needs_matrices = config.optimizer.lower() in ("adafactor", "muon")
     obstacles = {
         f"the {config.recipe} recipe, which has no blocks to shard": not task.blocks,
         "a loss over the whole batch": task.batch_loss,
         "--exact": config.exact,
         "--ema": config.ema,
-        f"--optimizer {config.optimizer}, which needs whole matrices": config.optimizer.lower()
-        in ("adafactor", "muon"),
+        f"--optimizer {config.optimizer}, which needs whole matrices": needs_matrices,
     }
     for what, is_there in obstacles.items():
         if is_there:

@@ -97,10 +97,8 @@ def _update(learner: Learner, step: int, factor: float, outputs: Named) -> None:
 
 def _numbers(parts: list[Named]) -> list[dict[str, float]]:
     """All in one read of the device."""
-    values = [
-        v.detach().reshape(()).to(part["loss"].device) for part in parts for v in part.values()
-    ]
-    numbers = iter(torch.stack(values).tolist() if values else ())
+    values = [value.detach().reshape(()) for part in parts for value in part.values()]
+    numbers = iter(torch.stack([v.to(values[0].device) for v in values]).tolist() if values else ())
     return [{name: next(numbers) for name in part} for part in parts]
 
 

@@ -113,14 +113,13 @@ class Tracker:
             self._submit(close)
             self._calls.put(None)
         waiting, since = self._calls.qsize(), time.monotonic()
-        while self.is_on and time.monotonic() - since < (
-            PATIENCE_SECONDS if is_hurried() else self._patience
-        ):
+        while self.is_on:
+            if time.monotonic() - since > (PATIENCE_SECONDS if is_hurried() else self._patience):
+                notice("W&B does not answer, so it is left behind. metrics.jsonl has every row.")
+                break
             self._thread.join(0.5)
             if waiting != self._calls.qsize():
                 waiting, since = self._calls.qsize(), time.monotonic()
-        if self.is_on:
-            notice("W&B does not answer, so it is left behind. metrics.jsonl has every row.")
         for service in self._services:  # one that is stuck would hold up the interpreter's exit
             with suppress(psutil.Error):
                 service.kill()

@@ -114,15 +114,7 @@ def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, proc
     launcher += ["--num_processes", str(processes)]
     if processes == 1 and setup.environment:
         launcher = []  # the CPU set-up has nothing to pass on, and --multi_gpu refuses one process
-    command = [
-        sys.executable,
-        *launcher,
-        str(file),
-        "--config",
-        str(settings),
-        "--output",
-        str(run),
-    ]
+    command = [sys.executable, *launcher, str(file), f"--config={settings}", f"--output={run}"]
     # Kernels round differently with other thread counts, which is no fault of the recipe.
     environment = {
         "OMP_NUM_THREADS": "1",

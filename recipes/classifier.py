@@ -193,9 +193,8 @@ def open_run(
     config = saved.config.model_copy(update={name: key for name, key in keys.items() if key})
     modality = open_modality(config, None, saved.assets)
     scheme = Scheme(saved.assets["classes"], saved.assets["labels"])
-    model = saved.load_into(Classifier(modality, len(scheme.classes)))
     hints = replace(config.hints(scheme.classes), required=[k for k in keys.values() if k])
-    return modality, scheme, model, saved.evaluator, modality.read(data, hints)
+    return modality, scheme, restore(saved), saved.evaluator, modality.read(data, hints)
 
 
 @recipe.command

@@ -101,14 +101,14 @@ def test_configs_replaces_no_file(tmp_path):
 
 
 def test_a_new_recipe_learns_a_table_and_load_model_finds_it(tmp_path, run):
-    assert tool("new prices") == 0
-    assert len((tmp_path / "prices.py").read_text().splitlines()) < 80
+    assert tool("new rents") == 0
+    assert len((tmp_path / "rents.py").read_text().splitlines()) < 80
     x = np.random.default_rng(0).uniform(0, 100, (300, 2))
     rows = np.column_stack([x, 5000 + 30 * x[:, 0] - 10 * x[:, 1]])
-    train("prices.py", run, "--steps 400 --data", write_table(tmp_path / "t.csv", "aby", *rows))
+    train("rents.py", run, "--steps 400 --data", write_table(tmp_path / "t.csv", "aby", *rows))
     assert read(run, "results.json")["val/loss"] < 0.01
     assert load_model(run)(torch.tensor([[50.0, 20.0]])).item() == pytest.approx(6300, abs=100)
-    (tmp_path / "prices.py").write_text("raise SystemExit('a script that is no recipe')")
+    (tmp_path / "rents.py").write_text("raise SystemExit('a script that is no recipe')")
     with pytest.raises(UserError, match="Give load_model that recipe's file"):
         load_model(run)
 

@@ -157,10 +157,8 @@ class SpectrogramTransformer(HubAudioEncoder):
 
     def frames_in(self, inputs: int) -> int:
         config = self.network.config
-        (full, rest), (_, times) = (
-            divmod(inputs, config.max_length),
-            self.network.embeddings.get_shape(config),
-        )
+        full, rest = divmod(inputs, config.max_length)
+        _, times = self.network.embeddings.get_shape(config)
         return full * times + min(times, -(-rest // config.time_stride))
 
 

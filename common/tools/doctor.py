@@ -16,13 +16,12 @@ from common.errors import UserError
 from common.tools.new import hides_a_module
 
 SECONDS_TO_WAIT = 300
+NO_KEY = "offline, for want of a key"
+
+ConfigFile = Annotated[Path | None, Option(help="By default, that of `accelerate config`.")]
 
 
-def doctor(
-    config_file: Annotated[
-        Path | None, Option(help="By default, that of `accelerate config`.")
-    ] = None,
-) -> None:
+def doctor(config_file: ConfigFile = None) -> None:
     """Print the processes, devices, precision, threads and W&B mode that a run would get."""
     from common.launching import default_config_file, read_config
 
@@ -39,15 +38,14 @@ def doctor(
         "Precision": found["precision"] + " with TF32" * (found["device"] == "cuda"),
         "Threads": f"{found['threads']} for each process, of {found['cores']} cores",
         "Compilation": found["compilation"],
-        "Sharding": "FSDP2, for captioning's decoder; other recipes refuse it"
-        if found["sharded"]
-        else "none",
+        "Sharding": "FSDP2, for recipes that have blocks to shard" if found["sharded"] else "none",
         "W&B": online,
-        "Stop signals": f"the launcher kills after {30 if found['elastic'] else 5} s; "
-        "a step and a save must fit in that",
+        "Stop signals": f"the launcher gives a step and a save {30 if found['elastic'] else 5} s",
     }
     print(printable("\n".join(f"{name:<14}{value}" for name, value in facts.items())))
     warnings = [*_about_config(config, found), *_about_surroundings(found)]
+    if online == NO_KEY:
+        warnings.append("A launched run cannot ask for a W&B key. Run `wandb login` first.")
     print(printable("\n" + ("\n".join(f"Warning: {text}" for text in warnings) or "No warnings.")))
 
 
@@ -84,11 +82,15 @@ def _wandb_mode() -> str:
         return f"online, to {'/'.join(filter(None, project))} (the key has not been tried)"
     if (mode := os.environ.get("WANDB_MODE")) in ("offline", "dryrun", "disabled"):
         return f"{mode}, by WANDB_MODE"
-    return "offline, since there is no key and a launched run cannot ask. `wandb login` gives one"
+    return NO_KEY
 
 
 def _about_config(config: Any, found: dict[str, Any]) -> Iterator[str]:
     if config is None:
+        yield (
+            "Without a config the launcher guesses the processes, and sets OMP_NUM_THREADS=1, "
+            "which Lockstep overrules. `accelerate config` makes one."
+        )
         return
     kind, on_cpu = config.distributed_type.value, found["device"] == "cpu"
     if config.num_processes // config.num_machines > found["processes"]:

@@ -1,0 +1,149 @@
+"""The manual's commands and Python, run page by page and in order on generated data.
+
+Trainings are cut to two steps in this process, after the real launcher's parser has read the line.
+"""
+
+import json
+import pickle
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from accelerate.commands.launch import launch_command_parser
+from harness import ROOT, call, tool, write_table
+from wandb_stand_in import StandIn
+
+from common import recorder
+from common.command import load_recipe, recipe_files
+from common.launching import read_config
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatch")
+SHORT = "--steps 2 --batch-size 4"
+HUB = {
+    "openai/whisper-tiny": "whisper",
+    "distilbert/distilgpt2": "gpt2",
+    "facebook/dinov2-small": "dinov2",
+}
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch, recordings, pictures, sounds, tiny_model):
+    """A clone's files, and what the pages call their data. A Hub id names a tiny model's folder."""
+    monkeypatch.chdir(tmp_path)
+    folders = {name: ROOT / name for name in ("recipes", "accelerate_configs", "configs", "sweeps")}
+    folders |= dict.fromkeys(("speech", "other_speech"), recordings)
+    folders |= dict.fromkeys(
+        ("images", "new_images", "test_images", "labelled", "gallery"), pictures
+    )
+    folders |= dict.fromkeys(("products", "other_products"), pictures)
+    for name, source in (folders | {name: tiny_model(kind) for name, kind in HUB.items()}).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(source)
+    for name, source in zip(("words.wav", "voice.wav"), recordings.glob("*/*.wav"), strict=False):
+        shutil.copy(source, name)
+    shutil.copy(next(pictures.glob("*/*")), "photo.jpg")
+
+    clips = sorted(sounds.glob("*.wav"))
+    for split, some in (("development", clips[:8]), ("evaluation", clips[8:])):
+        rows = [(clip.name, "a tone", "a noise") for clip in some]
+        write_table(
+            Path(f"clotho/clotho_captions_{split}.csv"),
+            ("file_name", "caption_1", "caption_2"),
+            *rows,
+        )
+        Path("clotho", split).mkdir()
+        for clip in some:
+            shutil.copy(clip, Path("clotho", split))
+
+    rng = np.random.default_rng(0)
+    for name in ("traces", "later", "new", "other", "mine"):
+        np.savez(name, x=rng.normal(size=(12, 30)), y=np.arange(12) % 2)
+        Path(name).mkdir()
+        shutil.copy(f"{name}.npz", name)
+    mels = {f"p{n % 2}_{n}.wav": rng.normal(size=(140, 16)).astype(np.float32) for n in range(4)}
+    Path("train.pkl").write_bytes(pickle.dumps(mels))
+    Path("attr.pkl").write_bytes(pickle.dumps({"mean": np.full(16, 0.5), "std": np.full(16, 0.1)}))
+    Path("train_samples_128.json").write_text(json.dumps([[name, 3] for name in mels]))
+    monkeypatch.setattr(recorder.History, "draw", lambda _: None)  # a second a run
+
+
+def train_or_use(script, *arguments):
+    if arguments and not arguments[0].startswith("-"):
+        return call(script, *map(shlex.quote, arguments))
+    lighter = "--pairs 4 --workers 0" if "vae" in script else ""
+    lighter = "--round-size 8 --walk-length 8" if "moco" in script else lighter
+    return call(script, *map(shlex.quote, arguments), SHORT, lighter)
+
+
+def run_command(program, *arguments):
+    """Its exit status. What takes minutes or a cluster is checked here, and run by other tests."""
+    match program, *arguments:
+        case "accelerate", "launch", *rest:
+            parsed = launch_command_parser().parse_args(rest)
+            read_config(parsed.config_file and Path(parsed.config_file))
+            return train_or_use(parsed.training_script, *parsed.training_script_args)
+        case "lockstep", "verify", recipe, *flags:
+            load_recipe(recipe)[0].parse(flags)
+        case "lockstep", name, *rest if name in recipe_files():
+            return train_or_use(name, *rest)
+        case "lockstep", *rest:
+            return tool(*map(shlex.quote, rest))
+        case "python", script, *rest if script.startswith("recipes/"):
+            return train_or_use(script, *rest)
+        case "python", script, *rest:
+            source = (ROOT / script).read_text()
+            assert all(
+                word.strip("-").replace("-", "_") in source for word in rest if not word.isdigit()
+            )
+        case "pip", "install", "-e", what:
+            extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+                "optional-dependencies"
+            ]
+            assert set(re.findall(r"\w+", what)) <= set(extras)
+        case "sbatch", script, run, *rest:
+            assert Path(script).is_file()
+            parsed = launch_command_parser().parse_args(rest)
+            recipe, _ = load_recipe(parsed.training_script.removeprefix("recipes."))
+            recipe.parse([*parsed.training_script_args, "--output", run])
+        case "wandb", "sweep", file:
+            assert yaml.safe_load(Path(file).read_text())["parameters"]
+        case _:
+            assert (program, *arguments[:1]) in (("pytest",), ("wandb", "agent"))
+    return 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
+    if page.stem == "classifier":
+        assert train_or_use("classifier", "--data", "other.npz", "--output", "runs/ecg") == 0
+    if page.stem == "promise":
+        assert tool("new my_recipe") == 0
+    with StandIn() as service:
+        for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M):
+            if language == "python" and "aac_metrics" not in block:  # which needs Java
+                exec(block, {})
+            for line in [] if language else block.replace(" && ", "\n").splitlines():
+                if line.partition(" ")[0] in PROGRAMS:
+                    with monkeypatch.context() as patch:
+                        online = service.environment | {"WANDB_RUN_ID": "3f9a1c7be204"}
+                        for name, value in online.items() if "wandb" in line else ():
+                            patch.setenv(name, value)
+                        status = run_command(*shlex.split(line, comments=True))
+                    assert status == 0, f"{line}\n{capsys.readouterr().err}"
+        service.shutdown()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.is_file()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+        assert not anchor or anchor in anchors, f"{file}#{anchor}"
