@@ -58,7 +58,7 @@ class Recorder:
         for row in read_rows(self.history.path):
             files = {path.stem: path for path in self._samples(row["step"]).glob("[!.]*")}
             self._track({n: math.nan if v is None else v for n, v in row.items()}, files)
-        self.tracker.drop_offline_copies(earlier)
+        self.tracker.retire_offline_copies(earlier)
 
     def _samples(self, step: float) -> Path:
         return self.run / "samples" / f"step-{step:08d}"

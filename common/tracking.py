@@ -73,15 +73,24 @@ class Tracker:
     def summarise(self, results: Mapping[str, Any]) -> None:
         self._submit(lambda: self._tracker.run.summary.update(dict(results)))
 
-    def drop_offline_copies(self, folders: list[Path]) -> None:
-        """Once this launch has been given their rows, which syncing them too would double."""
+    def retire_offline_copies(self, folders: list[Path]) -> None:
+        """Once this launch has been given their rows, which syncing them too would double.
 
-        def drop() -> None:
+        Each one's log is kept where `wandb sync` does not look. It alone has the system metrics,
+        and whatever a recipe sent to W&B by itself.
+        """
+
+        def retire() -> None:
             for folder in folders:
                 if not folder.samefile(Path(self._tracker.run.dir).parent):
-                    shutil.rmtree(folder, ignore_errors=True)
+                    with suppress(OSError):
+                        kept = folder.with_name("replaced")
+                        kept.mkdir(exist_ok=True)
+                        log = folder / f"run-{self.identity['id']}.wandb"
+                        log.replace(kept / f"{folder.name.removeprefix('offline-run-')}.bak")
+                        shutil.rmtree(folder)
 
-        self._submit(drop)
+        self._submit(retire)
 
     def store_model(self, folder: Path, step: int, patience_seconds: float) -> None:
         def store() -> None:

@@ -61,7 +61,9 @@ def test_a_killed_and_resumed_run_is_one_offline_run_with_every_step_once(run, m
     monkeypatch.setenv("WANDB_MODE", "offline")
     train(TOY, run, flags, "--stop-at 21")
     assert read_back(run, "summary")["summary"]["status"] == "paused"
+    (paused,) = (log.read_bytes() for log in run.rglob("*.wandb"))
     train(TOY, run, flags)
+    assert paused in [log.read_bytes() for log in run.glob("wandb/replaced/*")]
 
     logged = read_back(run, "history --keys train/*,val/*")
     rows = [{k: v for k, v in row.items() if not k.startswith("_")} for row in logged["rows"]]
