@@ -13,6 +13,7 @@ from hypothesis import settings
 HOME = Path(tempfile.mkdtemp(prefix="lockstep-tests-"))
 for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERATE_"))]:
     del os.environ[name]
+STARTUP = str(Path(__file__).parent / "startup")
 USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ.update(
     HF_HOME=str(HOME / "huggingface"),
@@ -29,6 +30,7 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     ACCELERATE_USE_CPU="true",
     OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")])),
 )
 
 # A shell's background job ignores Ctrl-C, and the launchers that tests start would inherit that.

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.signal import lfilter
 
 from common.data.files import File
 from common.data.rows import Row
@@ -67,6 +66,8 @@ def _wav(voice: str, word: str, take: int) -> bytes:
 
 def speak(voice: Voice, word: str, rng: np.random.Generator) -> np.ndarray:
     """Glottal pulses or noise, through three resonators that glide from sound to sound."""
+    from scipy.signal import lfilter  # slow to import, and only the demo needs it
+
     hops = rng.integers(14, 22, len(word))
     samples = int(hops.sum()) * HOP
 
