@@ -14,6 +14,12 @@ def is_free_to_read(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
+def convolves_faster_than_it_multiplies() -> bool:
+    """On AMD's CPUs, torch's matrix products (MKL) have half the speed of its convolutions."""
+    described: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return "AMD" in described.get("cpu_name", "")
+
+
 @dataclass(frozen=True)
 class Deferred:
     """Stands in a micro-batch for `function(*tensors)`, which is computed on the device."""

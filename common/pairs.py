@@ -32,11 +32,18 @@ class Positives:
         return table[self.listed] if table.shape[1] > 1 else table[self.listed[0], 0]
 
     def rivals(self, x: Tensor, shift: float) -> tuple[Tensor, Tensor]:
-        """For each pair: the sum over negatives n of exp(a.n - shift) exp(p.n - shift), and a.p."""
-        if self.listed:
-            return _ListedRivals.apply(x, shift, self.negative, *self.listed)
-        products = gram(x)
-        return gram((products - shift).exp() * self.negative), products
+        """For each pair: the sum over negatives n of exp(a.n - shift) exp(p.n - shift), and a.p.
+
+        Neither depends on a pair's direction, so of a list only one direction is returned.
+        """
+        if not self.listed:
+            products = gram(x)
+            return gram((products - shift).exp() * self.negative), products
+        forward = self.listed[0] < self.listed[1]
+        anchors, partners = (side[forward] for side in self.listed)
+        a, p = x.index_select(0, anchors), x.index_select(0, partners)
+        terms = ((a + p) @ x.T).sub_(2 * shift).exp_() * self.negative.index_select(0, anchors)
+        return terms.sum(1), (a * p).sum(1)
 
     def mean(self, values: Tensor) -> Tensor:
         return values.sum() / max(len(values), 1) if self.listed else masked_mean(values, self.mask)
@@ -53,32 +60,6 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         return (gradient + gradient.T) @ context.saved_tensors[0]
-
-
-class _ListedRivals(torch.autograd.Function):
-    """Written out to work in place: autograd's tables cost more to allocate than to compute.
-
-    The list must hold each pair in both directions, sorted by anchor.
-    """
-
-    @staticmethod
-    def forward(
-        context: Any, x: Tensor, shift: float, negative: Tensor, anchors: Tensor, partners: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        table = x @ x.T
-        own = table[anchors, partners]
-        table.sub_(shift).exp_().mul_(negative)
-        terms = table.index_select(0, anchors).mul_(table.index_select(0, partners))
-        context.save_for_backward(x, terms, anchors, partners)
-        return terms.sum(1), own
-
-    @staticmethod
-    def backward(context: Any, of_sums: Tensor, of_own: Tensor) -> tuple[Tensor | None, ...]:
-        x, terms, anchors, partners = context.saved_tensors
-        both = of_sums + of_sums[partners.argsort(stable=True)]  # that of (a, p) and of (p, a)
-        table = x.new_zeros(len(x), len(x)).index_add_(0, anchors, both[:, None] * terms)
-        table[anchors, partners] = of_own
-        return (table @ x).addmm_(table.T, x), None, None, None, None
 
 
 def masks(labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -84,8 +84,10 @@ def test_griffin_lim_gives_a_periodic_sound_with_the_same_spectrogram(features):
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (1, 2), (2, 1), (4, 2), (5, 1), (5, 2)])
-def test_the_channels_last_convolution_is_conv1d(kernel, stride):
+@pytest.mark.parametrize("convolves_on_cpu", [False, True])
+def test_the_channels_last_convolution_is_conv1d(kernel, stride, convolves_on_cpu):
     conv, x = TimeConv(3, 4, kernel, stride), torch.randn(2, 10, 3)
+    conv.convolves_on_cpu = convolves_on_cpu
     padded = F.pad(x.mT, (kernel // 2, (kernel - 1) // 2))
     torch.testing.assert_close(conv(x), F.conv1d(padded, conv.weight.mT, conv.bias, stride).mT)
 

@@ -1,6 +1,7 @@
 """A step of the VAE's `paper` model, against the same networks written with `nn.Conv1d`."""
 
 import time
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -146,15 +147,20 @@ def check() -> float:
 
 
 def matmul_peak() -> float:
-    """FLOPs a second of the fastest of some large products, in the precision that training has."""
+    """FLOPs a second of the fastest of some large products, in the precision that training has.
+
+    torch multiplies with one library and convolves with another, and either may be the faster.
+    """
     torch.set_float32_matmul_precision("high" if default_device().type == "cuda" else "highest")
-    size = 1536 if default_device().type == "cpu" else 8192
+    size = 1024 if default_device().type == "cpu" else 8192
     a, b, product = torch.randn(3, size, size, device=default_device())
-    seconds, end = [], time.monotonic() + 2
+    images, kernels = a.view(16, 1, -1, size).permute(0, 3, 1, 2), b.view(size, size, 1, 1)
+    seconds, end = [], time.monotonic() + 3
     while time.monotonic() < end:
-        started = now()
-        torch.mm(a, b, out=product)
-        seconds.append(now() - started)
+        for multiply in (partial(torch.mm, a, b, out=product), partial(F.conv2d, images, kernels)):
+            started = now()
+            multiply()
+            seconds.append(now() - started)
     return 2 * size**3 / min(seconds)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.devices import convolves_faster_than_it_multiplies
 from common.models.feature_space import FeatureSpace
 from common.models.pitch import STEPS_PER_OCTAVE, PitchTracker
 
@@ -41,10 +42,11 @@ class TimeConv(nn.Module):
         initial = nn.Conv1d(inputs, outputs, kernel, bias=bias)
         self.weight = nn.Parameter(initial.weight.detach().transpose(1, 2).contiguous())
         self.bias = initial.bias
+        self.convolves_on_cpu = inputs * outputs >= 2**16 and convolves_faster_than_it_multiplies()
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = self.weight.shape[1]
-        if kernel == self.stride == 1:
+        if kernel == self.stride == 1 and not (x.is_cpu and self.convolves_on_cpu):
             return F.linear(x, self.weight.flatten(1), self.bias)
         y = F.conv2d(
             x.unsqueeze(1).permute(0, 3, 1, 2),

@@ -48,7 +48,7 @@ class FeatureSpace(nn.Module):
 
     def forward(self, mels: Tensor) -> Tensor:
         if not self.cepstra:
-            return (mels - self.mean) * self.matrix.diagonal()
+            return (mels - self.mean) * self.matrix.diagonal().contiguous()
         with torch.autocast(mels.device.type, enabled=False):  # bf16 would round off the detail
             return (mels - self.mean) @ self.matrix
 
