@@ -138,6 +138,14 @@ def test_a_bad_table_of_numbers_names_its_line(tmp_path, text, message):
         read_numbers("t.csv")
 
 
+@pytest.mark.parametrize(
+    "text", ["a,b,c,\n1,2,3,\n4,5,6,\n", "a;;b;c\n1;;2;3\n4;;5;6\n", "0,1,2\n1,2,3\n4,5,6\n"]
+)
+def test_empty_columns_and_pandas_numbered_header_are_no_data(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text)
+    assert read_numbers("t.csv").tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
 def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):
     for library in ("wandb_workspaces", "transformers", "gymnasium"):
         monkeypatch.setitem(sys.modules, library, None)

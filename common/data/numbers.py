@@ -1,6 +1,7 @@
 """A CSV of numbers, which the recipe of `lockstep new` trains on."""
 
 from collections.abc import Callable
+from itertools import dropwhile
 
 import numpy as np
 import torch
@@ -17,22 +18,33 @@ from common.storage import expanded
 
 
 def read_numbers(source: str) -> np.ndarray:
-    """(rows, columns). Lines above the first that holds a number are a header."""
+    """(rows, columns). Lines above the first that holds a number are a header.
+
+    Columns that are empty throughout are left out.
+    """
     if not (path := expanded(source)).exists():
         raise UserError(missing(source))
     text = decode_text(local_file(path, path.name).content(), source)
     last_line = text.rstrip().rpartition("\n")[2]
     delimiter = next((mark for mark in "\t;|" if mark in last_line), ",")
+    lines = list(dropwhile(_is_header, read_lines(text, delimiter, source)))
+    used = sorted({at for _, cells in lines for at, cell in enumerate(cells) if cell})
     rows: list[list[float]] = []
-    for number, cells in read_lines(text, delimiter, source):
-        if rows or any(cell and is_number(cell) for cell in cells):
-            where = f"{source}, line {number},"
-            rows.append([to_number(cell, where) for cell in cells])
-            if len(rows[-1]) != len(rows[0]) or not np.isfinite(rows[-1]).all():
-                raise UserError(f"{where} must have {len(rows[0])} finite numbers. Correct it.")
+    for number, cells in lines:
+        where = f"{source}, line {number},"
+        rows.append([to_number(cells[at], where) for at in used if at < len(cells)])
+        if len(rows[-1]) != len(used) or not np.isfinite(rows[-1]).all():
+            raise UserError(f"{where} must have {len(used)} finite numbers. Correct it.")
     if len(rows) < 2 or len(rows[0]) < 2:
         raise UserError(f"{source} must be a CSV with two or more rows and columns of numbers.")
     return np.array(rows)
+
+
+def _is_header(line: tuple[int, list[str]]) -> bool:
+    number, cells = line
+    pandas_names = [str(n) for n in range(len(cells))]
+    is_numbered = number == 1 and len(cells) > 2 and cells == pandas_names
+    return is_numbered or not any(cell and is_number(cell) for cell in cells)
 
 
 def split_table(
