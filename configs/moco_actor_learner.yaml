@@ -1,5 +1,5 @@
 # MoCo with the plain actor-learner optimizer:
-#   accelerate launch recipes/moco.py --config configs/moco_actor_learner.yaml --env CartPole-v1
+#   lockstep moco --config configs/moco_actor_learner.yaml --env CartPole-v1
 actors: 2
 passes: 4
 optimizer: sgd

@@ -184,7 +184,7 @@ def build(config: Settings) -> Task:
         next_command=(
             "lockstep captioning caption {run} --data SOUNDS/ --output captions.csv"
             if config.data
-            else "accelerate launch recipes/captioning.py --data SOUNDS/  # with a metadata.csv"
+            else "lockstep captioning --data SOUNDS/  # with a metadata.csv"
         ),
     )
 

@@ -168,7 +168,7 @@ def build(config: Settings) -> Task:
         next_command=(
             "lockstep classifier predict {run} --data NEW_DATA --output predictions.csv"
             if config.data
-            else "accelerate launch recipes/classifier.py --data traces.npz  # arrays x and y"
+            else "lockstep classifier --data traces.npz  # arrays x and y"
         ),
     )
 

@@ -207,7 +207,7 @@ def build(config: Settings) -> Task:
         next_command=(
             "lockstep moco embed {run} --data IMAGES/ --output features.npz"
             if config.data or config.env
-            else "accelerate launch recipes/moco.py --data IMAGES/  # no labels needed"
+            else "lockstep moco --data IMAGES/  # no labels needed"
         ),
     )
 

@@ -190,7 +190,7 @@ def build(config: Settings) -> Task:
         next_command=(
             "lockstep retrieval search {run} --gallery GALLERY/ --query a.jpg --output hits.csv"
             if config.data
-            else "accelerate launch recipes/retrieval.py --data IMAGES/  # a folder for each class"
+            else "lockstep retrieval --data IMAGES/  # a folder for each class"
         ),
     )
 

@@ -205,7 +205,7 @@ def build(config: Settings) -> Task:
         next_command=(
             "lockstep vae convert {run} --source words.wav --target voice.wav --output new.wav"
             if config.data
-            else "accelerate launch recipes/vae.py --data YOUR_SPEECH/  # a folder for each speaker"
+            else "lockstep vae --data YOUR_SPEECH/  # a folder for each speaker"
         ),
     )
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import yaml
 from accelerate.commands.launch import launch_command_parser
-from harness import ROOT, call, tool, write_table
+from harness import LIGHTER, ROOT, TINY_VAE, build, call, tool, write_table
 from wandb_stand_in import StandIn
 
 from common import recorder
@@ -137,6 +137,14 @@ def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
                         status = run_command(*shlex.split(line, comments=True))
                     assert status == 0, f"{line}\n{capsys.readouterr().err}"
         service.shutdown()
+
+
+@pytest.mark.parametrize("name", recipe_files())
+def test_a_demo_suggests_a_command_that_needs_no_clone(name):
+    task = build(name, LIGHTER.get(name, TINY_VAE))
+    program, recipe, *flags = shlex.split(task.next_command, comments=True)
+    assert (program, recipe) == ("lockstep", name)
+    load_recipe(recipe)[0].check_flags(flags, program)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
