@@ -16,7 +16,7 @@ from accelerate.utils import patch_environment
 
 from common.console import notice
 from common.errors import UserError, unsupported
-from common.launcher import is_set, machine_count, threads_were_chosen
+from common.launcher import is_compiled, is_set, machine_count, threads_were_chosen
 
 UNSUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
@@ -55,7 +55,7 @@ def _refuse_unsupported() -> None:
             raise unsupported("FSDP before fsdp_version 2")
         if precision == "fp16":
             raise unsupported("FSDP in fp16")
-        if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
+        if is_compiled():
             raise unsupported("FSDP with torch.compile")
 
 

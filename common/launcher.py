@@ -16,6 +16,10 @@ def is_set(variable: str, default: bool = False) -> bool:
     return os.environ.get(variable, str(default)).lower() in ("1", "true", "yes")
 
 
+def is_compiled() -> bool:
+    return os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+
+
 def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 

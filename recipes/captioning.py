@@ -31,6 +31,7 @@ from common.data.cache import fingerprints
 from common.data.sources import choose_split
 from common.evaluation import Evaluator, print_metrics
 from common.export import initialise_from, read_export
+from common.launcher import is_compiled
 from common.models.captioner import Captioner
 from common.models.masked import unpadded
 from common.optim import is_matrix
@@ -116,6 +117,7 @@ def build(config: Settings) -> Task:
     distortion = config.distortion if config.encoder == SMALL else 0
     hears_alike = config.freeze_encoder and not (config.spec_augment or distortion)
     memory = Memory(model) if hears_alike else None
+    pads_coarsely = is_compiled() and config.encoder == SMALL
 
     def augmented(clip: Clip, rng: np.random.Generator) -> np.ndarray:
         mels = clip.values
@@ -127,7 +129,7 @@ def build(config: Settings) -> Task:
         clips = [owners[index] for index in examples.indices]
         sounds = list(map(augmented, (train[clip] for clip in clips), examples.generators()))
         text = teacher_forced(vocabulary, [captions[index] for index in examples.indices])
-        return {"clips": clips, **sound_batch(sounds), **text}
+        return {"clips": clips, **sound_batch(sounds, pads_coarsely), **text}
 
     def forward(model: Captioner, batch: dict[str, Any], step: int) -> Named:
         sound, mask = batch["sound"], batch["mask"]

@@ -83,6 +83,20 @@ def test_a_step_number_or_loss_weight_causes_no_recompiling(task):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("name", ["classifier", "captioning"])
+def test_under_compilation_batches_have_few_lengths_and_the_same_loss(name, monkeypatch):
+    lengths, losses = {}, {}
+    for backend in ("no", "inductor"):
+        monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", backend)
+        torch.manual_seed(0)
+        task = build(name, LIGHTER[name], "--dropout 0" * (name == "captioning"))
+        batches = [first_batch(task, indices=range(at, at + 8), step=at) for at in range(0, 96, 8)]
+        lengths[backend] = {batch.get("inputs", batch)["mask"].shape[1] for batch in batches}
+        losses[backend] = [losses_of(task, task.model, batch)["loss"] for batch in batches[:4]]
+    assert len(lengths["inductor"]) <= 3 < len(lengths["no"])
+    torch.testing.assert_close(losses["inductor"], losses["no"], rtol=1e-5, atol=0)
+
+
 def test_forward_and_backward_never_read_the_device(task, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
     batch = Carrier(META)(first_batch(task, may_defer=True))

@@ -128,8 +128,8 @@ class ClipReader:
         return Listing(summary, [c.name for c in clips], [c.digest for c in clips], sizes=sizes)
 
 
-def sound_batch(spectrograms: Sequence[np.ndarray]) -> Named:
+def sound_batch(spectrograms: Sequence[np.ndarray], coarsely: bool = False) -> Named:
     """`sound` (batch, time, mels) and its `mask`."""
-    batch = padded(spectrograms)
+    batch = padded(spectrograms, coarsely)
     whole = torch.ones(batch["values"].shape[:2], dtype=torch.bool)
     return {"sound": batch["values"], "mask": batch.get("mask", whole)}

@@ -22,6 +22,7 @@ from common.data.series.reader import SERIES, read_series
 from common.data.series.traces import Hints
 from common.data.sources import all_rows, read_source
 from common.errors import UserError
+from common.launcher import is_compiled
 from common.models.masked import padded
 from common.models.series_encoders import SeriesEncoder, Standardiser, halvings_for
 from common.models.sound_encoder import SoundEncoder
@@ -85,7 +86,7 @@ class SeriesModality:
         series = [self._level(item.values) for item in items]
         if generators and (strength := self.config.distortion):
             series = [distort(s, strength, rng) for s, rng in zip(series, generators, strict=True)]
-        return padded(series)
+        return padded(series, coarsely=is_compiled())
 
     def augments(self, train: Labelled) -> bool:
         return bool(self.config.distortion)
@@ -157,7 +158,8 @@ class AudioModality:
     def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named:
         if not generators:
             return padded([item.values for item in items])
-        return padded([self._varied(i.values, r) for i, r in zip(items, generators, strict=True)])
+        varied = [self._varied(i.values, r) for i, r in zip(items, generators, strict=True)]
+        return padded(varied, coarsely=is_compiled())
 
     def augments(self, train: Labelled) -> bool:
         return bool(self.config.distortion) or any(len(i.values) > self.frames for i in train)

@@ -14,15 +14,22 @@ from torch.nn import functional as F
 from common.devices import is_free_to_read
 
 
-def padded(sequences: Sequence[np.ndarray]) -> dict[str, Tensor]:
-    """(time, channels) arrays -> `values` (batch, time, channels), and a `mask` if they differ."""
+def padded(sequences: Sequence[np.ndarray], coarsely: bool = False) -> dict[str, Tensor]:
+    """(time, channels) arrays -> `values` (batch, time, channels), and a `mask` if they differ.
+
+    `coarsely` pads those that differ to one of four lengths in an octave. That is for a compiled
+    network that halves time, which torch would compile again for almost every length.
+    """
     lengths = np.array([len(sequence) for sequence in sequences])
-    values = np.zeros((len(sequences), lengths.max(), sequences[0].shape[1]), np.float32)
+    length = int(lengths.max())
+    if coarsely and lengths.min() < length:
+        length += -length % 2 ** max(0, length.bit_length() - 3)
+    values = np.zeros((len(sequences), length, sequences[0].shape[1]), np.float32)
     for row, sequence in zip(values, sequences, strict=True):
         row[: len(sequence)] = sequence
     batch = {"values": torch.from_numpy(values)}
-    if lengths.min() < lengths.max():
-        batch["mask"] = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
+    if lengths.min() < length:
+        batch["mask"] = torch.from_numpy(np.arange(length) < lengths[:, None])
     return batch
 
 
