@@ -14,12 +14,28 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 from statistics import median
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from running import ROOT, print_row
 
+if TYPE_CHECKING:
+    from contests.timing import Row
+
 CONTESTS = "engine vae moco losses series captioning processes startup costs".split()  # noqa: SIM905
+
+
+def print_table(rows: "list[Row]") -> None:
+    print_row("Work", "Against", "Lockstep", "Peer", "Ratio (range)", "Target", "Note")
+    print_row(*["---"] * 7)
+    for row in rows:
+        ratio, target = "", ""
+        if row.ratios:
+            middle, low, high = (pick(row.ratios) for pick in (median, min, max))
+            ratio = f"{middle:.2f} ({low:.2f} to {high:.2f})"
+        if row.target:
+            target = f"{row.target:g}" + ", missed" * row.is_missed
+        print_row(row.work, row.against, row.ours, row.theirs, ratio, target, row.note)
 
 
 def main(
@@ -47,20 +63,14 @@ def main(
     tests = [sys.executable, "-m", "pytest", "-m", "gpu", "--numprocesses", "0"]
     failed = gpu_tests and subprocess.run(tests, cwd=ROOT).returncode != 0
 
-    print(f"On {found}, with {threads} CPU thread(s). Medians of {repeats} interleaved turns.\n")
-    print_row("Work", "Against", "Lockstep", "Peer", "Ratio (range)", "Target", "Note")
-    print_row(*["---"] * 7)
-    for name in contests or CONTESTS:
-        for row in import_module(f"contests.{name}").run(repeats):
-            ratio, target = "", ""
-            if row.ratios:
-                middle, low, high = (pick(row.ratios) for pick in (median, min, max))
-                ratio = f"{middle:.2f} ({low:.2f} to {high:.2f})"
-            if row.target:
-                target = f"{row.target:g}" + ", missed" * (middle < row.target)
-                failed |= middle < row.target
-            print_row(row.work, row.against, row.ours, row.theirs, ratio, target, row.note)
-    raise typer.Exit(int(failed))
+    rows: list[Row] = []
+    try:
+        for name in contests or CONTESTS:
+            rows += import_module(f"contests.{name}").run(repeats)
+    finally:  # below all that the sides print, and with what there is if one of them fails
+        print(f"\nOn {found}, {threads} CPU thread(s). Medians of {repeats} interleaved turns.\n")
+        print_table(rows)
+    raise typer.Exit(int(failed or any(row.is_missed for row in rows)))
 
 
 if __name__ == "__main__":

@@ -37,6 +37,10 @@ class Row:
     target: float | None = None
     note: str = ""
 
+    @property
+    def is_missed(self) -> bool:
+        return self.target is not None and median(self.ratios) < self.target
+
 
 def row(
     work: str, against: str, turns: Turns, unit: str, target: float | None = None, note: str = ""
