@@ -12,7 +12,7 @@ from pathlib import Path
 
 from running import choose, command, data, print_row, train
 
-from common.captions.scoring import score_files
+from common.methods.captioning.scoring import score_files
 
 
 def captions(run: Path, source: Path) -> dict[str, str]:

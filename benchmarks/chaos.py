@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 import typer
 
-from common.verify import TIMINGS
+from common.commands.verify import TIMINGS
 
 ROOT = Path(__file__).parent.parent
 FLAGS = (

@@ -9,8 +9,8 @@ from statistics import mean
 import numpy as np
 from running import choose, data, print_row, train, zips
 
-from common.data.series.generated import EVENTS, generated_traces
-from common.data.series.traces import stacked
+from common.methods.classifier.demo import EVENTS, generated_traces
+from common.methods.classifier.series.traces import stacked
 
 # The means of several ResNet runs in Ismail Fawaz et al. (2019), on the same splits.
 PUBLISHED = {

@@ -55,7 +55,7 @@ def main(
     os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_MACHINE_INFO="true")
     if device == "cpu":
         os.environ["ACCELERATE_USE_CPU"] = "true"
-    from common.hardware import default_device  # torch reads the environment when it is imported
+    from common.core.devices import default_device
 
     found = default_device().type
     if (wanted := "cuda" if gpu_tests else device or found) != found:

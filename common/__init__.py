@@ -7,16 +7,18 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from common import _moved
+
 if TYPE_CHECKING:
-    from common.batches import Examples
-    from common.cli import Recipe
-    from common.config import Config
-    from common.errors import UserError
-    from common.evaluation import Evaluator, Report
-    from common.export import Exported
-    from common.loop import fit
-    from common.notebook import load_model
-    from common.task import Task
+    from common.commands.recipe import Recipe
+    from common.core.batches import Examples
+    from common.core.config import Config
+    from common.core.errors import UserError
+    from common.core.evaluation import Evaluator, Report
+    from common.inference import load_model
+    from common.run.export import Exported
+    from common.training.loop import fit
+    from common.training.task import Task
 
 __all__ = [
     "Config",
@@ -32,23 +34,27 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Config": "config",
-    "Evaluator": "evaluation",
-    "Examples": "batches",
-    "Exported": "export",
-    "Recipe": "cli",
-    "Report": "evaluation",
-    "Task": "task",
-    "UserError": "errors",
-    "fit": "loop",
-    "load_model": "notebook",
+    "Config": "core.config",
+    "Evaluator": "core.evaluation",
+    "Examples": "core.batches",
+    "Exported": "run.export",
+    "Recipe": "commands.recipe",
+    "Report": "core.evaluation",
+    "Task": "training.task",
+    "UserError": "core.errors",
+    "fit": "training.loop",
+    "load_model": "inference",
 }
 
 # `datasets` reads this when it is imported. Without it, loading a local file calls the Hub.
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 
+_moved.install()
+
 
 def __getattr__(name: str) -> Any:
+    if _moved.is_earlier_path(f"common.{name}"):
+        return import_module(f"common.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'common' has no attribute {name!r}")
     return getattr(import_module(f"common.{_HOMES[name]}"), name)

@@ -15,31 +15,31 @@ from torch import nn
 from typer import Option
 
 from common import Config, Examples, Exported, Recipe, Task
-from common.captions.clips import Clip, ClipReader, sound_batch
-from common.captions.judging import Writer
-from common.captions.losses import keyword_loss, token_losses
-from common.captions.memory import Memory
-from common.captions.scoring import check_candidates_file, score_files
-from common.captions.search import shortest_unrepeated
-from common.captions.settings import SMALL, CaptionerSettings
-from common.captions.vocabulary import IGNORED, teacher_forced
-from common.cli import Run
-from common.config import FALSE, Fraction
-from common.console import notice
-from common.csv_output import write_csv
+from common.audio.augmentation import spec_augment, vary_sound
+from common.commands.recipe import Run
+from common.core.batches import Named
+from common.core.config import FALSE, Fraction
+from common.core.console import notice
+from common.core.csv_output import write_csv
+from common.core.environment import is_compiled
+from common.core.evaluation import Evaluator, print_metrics
+from common.core.samples import Sample, Spectrograms, write_samples
+from common.core.storage import expanded
 from common.data.cache import fingerprints
 from common.data.sources import choose_split
-from common.evaluation import Evaluator, print_metrics
-from common.export import initialise_from, read_export
-from common.launcher import is_compiled
-from common.models.captioner import Captioner
+from common.methods.captioning.beam_search import shortest_unrepeated
+from common.methods.captioning.dataset import Clip, ClipReader, sound_batch
+from common.methods.captioning.evaluation import Writer
+from common.methods.captioning.losses import keyword_loss, token_losses
+from common.methods.captioning.memory import Memory
+from common.methods.captioning.model import Captioner
+from common.methods.captioning.scoring import check_candidates_file, score_files
+from common.methods.captioning.settings import SMALL, CaptionerSettings
+from common.methods.captioning.vocabulary import IGNORED, teacher_forced
 from common.models.masked import unpadded
-from common.optim import is_matrix
-from common.pretrained import blocks_of, freeze
-from common.samples import Sample, Spectrograms, write_samples
-from common.sequence_augmentation import spec_augment, vary_sound
-from common.storage import expanded
-from common.task import Named
+from common.models.pretrained import blocks_of, freeze
+from common.run.export import initialise_from, read_export
+from common.training.optim import is_matrix
 
 DEMO = dict(
     width=16, decoder_width=64, bridge_seconds=0.32, dropout=0, spec_augment=0.5,

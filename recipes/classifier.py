@@ -16,27 +16,28 @@ from torch import Tensor, nn
 from typer import Option
 
 from common import Config, Examples, Exported, Recipe, Task
-from common.classifying.judging import judge, predicted
-from common.classifying.modalities import Modality, open_modality
-from common.classifying.settings import InputSettings
-from common.classifying.splitting import FEWEST_TO_CHOOSE_BY, read_parts, split
-from common.classifying.targets import Scheme, kl_divergence, sigmoid_loss
-from common.cli import Run
-from common.console import notice
-from common.csv_output import write_csv
+from common.commands.recipe import Run
+from common.core.batches import Named
+from common.core.console import notice
+from common.core.csv_output import write_csv
+from common.core.evaluation import Evaluator, print_metrics
+from common.core.samples import Sample, write_samples
+from common.core.storage import expanded
 from common.data.cache import fingerprints
 from common.data.files import check_result
-from common.data.labelled import Labelled
 from common.data.sources import choose_split
-from common.evaluation import Evaluator, print_metrics
-from common.export import initialise_from, read_export
-from common.memory import Encodings, has_room_for
+from common.methods.classifier.dataset import Labelled
+from common.methods.classifier.evaluation import judge, predicted
+from common.methods.classifier.losses import kl_divergence, sigmoid_loss
+from common.methods.classifier.modalities import Modality, open_modality
+from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.splitting import FEWEST_TO_CHOOSE_BY, read_parts, split
+from common.methods.classifier.targets import Scheme
+from common.models.feature_cache import Encodings, has_room_for
 from common.models.masked import unpadded
-from common.optim import is_matrix
-from common.pretrained import freeze
-from common.samples import Sample, write_samples
-from common.storage import expanded
-from common.task import Named
+from common.models.pretrained import freeze
+from common.run.export import initialise_from, read_export
+from common.training.optim import is_matrix
 from common.vision.settings import is_pretrained
 
 DEMO = dict(width=16, steps=800, val_fraction=0.2, eval_every=200)

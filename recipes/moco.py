@@ -18,25 +18,25 @@ from torch.nn import functional as F
 from typer import Option
 
 from common import Evaluator, Examples, Exported, Recipe, Report, Task, UserError
-from common.cli import Run
-from common.console import notice
-from common.data.digits import digit_rows
-from common.data.images import Images
-from common.data.simulator import Simulator
+from common.commands.recipe import Run
+from common.core.batches import Named
+from common.core.console import notice
+from common.core.evaluation import print_metrics
+from common.core.randomness import generator
+from common.core.storage import check_output
 from common.data.splits import hold_out
-from common.evaluation import print_metrics
-from common.export import initialise_from, read_export
-from common.metric_losses import info_nce_logits, spread
-from common.models.image_encoders import ImageEncoder
-from common.models.moco import MoCo
-from common.randomness import generator
-from common.rounds import ActorConfig
-from common.storage import check_output
-from common.task import Named
+from common.distributed.rounds import ActorConfig
+from common.methods.moco.evaluation import KNN, LINEAR, match_views, probe
+from common.methods.moco.losses import info_nce_logits, spread
+from common.methods.moco.model import MoCo
+from common.methods.moco.simulator import Simulator
+from common.methods.moco.views import Source, from_images, from_simulator, pair_rounds, show_pairs
+from common.run.export import initialise_from, read_export
+from common.vision.dataset import Images
+from common.vision.demo import digit_rows
 from common.vision.embedding import embed_images, write_embeddings
-from common.vision.probing import KNN, LINEAR, match_views, probe
+from common.vision.encoders import ImageEncoder
 from common.vision.settings import ImageSettings, is_pretrained
-from common.vision.views import Source, from_images, from_simulator, pair_rounds, show_pairs
 
 DEMO = dict(
     image_size=16, view_scale=1, width=24, min_crop=0.7, flip=0, warp=1, queue_size=512,

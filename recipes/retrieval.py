@@ -17,23 +17,22 @@ from torch.nn import functional as F
 from typer import Option
 
 from common import Config, Examples, Exported, Recipe, Task
-from common import metric_losses as losses
-from common.batches import class_batch
-from common.cli import Run
-from common.config import INHERITED
-from common.console import notice
+from common.commands.recipe import Run
+from common.core.batches import Named, class_batch
+from common.core.config import INHERITED
+from common.core.console import notice
+from common.core.evaluation import print_metrics
+from common.core.storage import check_output
 from common.data.cache import fingerprints
-from common.data.digits import number_rows
 from common.data.splits import hold_out_classes
-from common.evaluation import print_metrics
-from common.export import initialise_from, read_export
-from common.memory import Encodings, has_room_for
-from common.models.embedder import Embedder, Pooling
-from common.pretrained import freeze
-from common.storage import check_output
-from common.task import Named
+from common.methods.retrieval import losses
+from common.methods.retrieval.model import Embedder, Pooling
+from common.methods.retrieval.search import Refinement, Searcher, judge, searchable, unit_embeddings
+from common.models.feature_cache import Encodings, has_room_for
+from common.models.pretrained import freeze
+from common.run.export import initialise_from, read_export
+from common.vision.demo import number_rows
 from common.vision.embedding import write_embeddings
-from common.vision.search import Refinement, Searcher, judge, searchable, unit_embeddings
 from common.vision.settings import FreezingSettings, is_pretrained
 from common.vision.sheets import Sheet, Tile
 

@@ -15,25 +15,24 @@ from torch import nn
 from typer import Option
 
 from common import Config, Evaluator, Exported, Recipe, Report, Task
-from common.batches import cut
-from common.cli import Run
-from common.config import ADJUSTABLE
+from common.audio.pitch import STEPS_PER_OCTAVE, PitchTracker
+from common.audio.vocoders import GRIFFIN_LIM, load_vocoder
+from common.commands.recipe import Run
+from common.core.batches import Named, cut
+from common.core.config import ADJUSTABLE
+from common.core.evaluation import print_metrics
+from common.core.randomness import generator
 from common.data.cache import digest_of
-from common.data.speech import Speech
-from common.evaluation import print_metrics
-from common.export import read_export
-from common.losses import gaussian_kl, masked_l1, pitch_l1, spread_l1
-from common.models.adain_vc import AdainVC, Shape
-from common.models.feature_space import FeatureSpace
-from common.models.pitch import STEPS_PER_OCTAVE, PitchTracker
-from common.randomness import generator
-from common.task import Named
-from common.voice.conversion import Converter
-from common.voice.convert_files import convert_files
-from common.voice.judging import judge, listen
-from common.voice.segments import Reference, Segments, disguise
-from common.voice.settings import SpeechSettings
-from common.voice.vocoders import GRIFFIN_LIM, load_vocoder
+from common.methods.vae.conversion import Converter
+from common.methods.vae.convert_files import convert_files
+from common.methods.vae.dataset import Speech
+from common.methods.vae.evaluation import judge, listen
+from common.methods.vae.feature_space import FeatureSpace
+from common.methods.vae.losses import gaussian_kl, masked_l1, pitch_l1, spread_l1
+from common.methods.vae.model import AdainVC, Shape
+from common.methods.vae.segments import Reference, Segments, disguise
+from common.methods.vae.settings import SpeechSettings
+from common.run.export import read_export
 
 DEMO = dict(
     channels=48, subsampling=(1, 2, 1), segment_frames=40,

@@ -16,7 +16,8 @@ import psutil
 import safetensors.torch
 
 from common import fit
-from common.command import load_recipe, main
+from common.commands.catalogue import load_recipe
+from common.commands.main import main
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests/programs/toy.py"

@@ -18,9 +18,9 @@ from accelerate.commands.launch import launch_command_parser
 from harness import LIGHTER, ROOT, TINY_VAE, build, call, tool, write_table
 from wandb_stand_in import StandIn
 
-from common import recorder
-from common.command import load_recipe, recipe_files
-from common.launching import read_config
+from common.commands.catalogue import load_recipe, recipe_files
+from common.commands.launch import read_config
+from common.training import recorder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatch")

@@ -12,7 +12,7 @@ import torch
 from harness import ROOT, call, distance, exported, history, read, tool
 
 from common import UserError, load_model
-from common.command import recipe_files
+from common.commands.catalogue import recipe_files
 
 STORED = ROOT / "tests/format_1"
 DATA = {"vae": "sounds", "captioning": "sounds", "classifier": "series.csv"}

@@ -77,7 +77,7 @@ def test_a_new_recipe_trains_resumes_logs_and_passes_verify(installed, tmp_path)
         assert status == 0, output
         return output
 
-    run("-m common.command new mine")
+    run("-m common.commands.main new mine")
     launch = "-m accelerate.commands.launch mine.py --steps 300 --output run"
     run(launch, "--stop-at 100", WANDB_MODE="offline")
     assert "Resuming run from step 100" in run(launch, WANDB_MODE="offline")
@@ -85,4 +85,4 @@ def test_a_new_recipe_trains_resumes_logs_and_passes_verify(installed, tmp_path)
     assert process_counts(folder) == [1, 1]
     assert read(folder, "results.json")["val/loss"] < history(folder)[0]["train/loss"] / 2
     assert len(list(folder.glob("wandb/offline-run-*"))) == 1
-    assert "The promise holds." in run("-m common.command verify ./mine.py")
+    assert "The promise holds." in run("-m common.commands.main verify ./mine.py")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common import Examples
-from common.hardware import default_device
+from common.core.devices import default_device
 from contests.timing import (
     Clock,
     Row,

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from common.history import read_rows
+from common.run.history import read_rows
 from contests import moco
 from contests.timing import Clock, Row, interleaved, recipe_task, row, timed_fit
 

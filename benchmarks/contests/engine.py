@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from common import Config, Task
-from common.hardware import default_device
+from common.core.devices import default_device
 from contests.timing import Clock, Row, alone, interleaved, require_same, row, timed_fit
 
 BATCH, BATCHES, LOG_EVERY, RATE = 32, 128, 50, 1e-3

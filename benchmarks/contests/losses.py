@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from common import metric_losses
-from common.hardware import default_device
+from common.core.devices import default_device
+from common.methods.retrieval import losses as metric_losses
 from contests.timing import Row, alone, interleaved, now, require_same, row
 
 PEER = "pytorch-metric-learning"

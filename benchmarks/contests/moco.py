@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
-from common.hardware import default_device
-from common.history import read_rows
+from common.core.devices import default_device
+from common.run.history import read_rows
 from contests.engine import endless
 from contests.timing import (
     Clock,

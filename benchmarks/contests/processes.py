@@ -10,9 +10,9 @@ from statistics import median
 import torch
 from running import ROOT
 
-from common.hardware import default_device
-from common.history import read_rows
-from common.storage import read_json
+from common.core.devices import default_device
+from common.core.storage import read_json
+from common.run.history import read_rows
 from contests.timing import Row, interleaved, row
 
 SMALL = "--preset small --steps 70 --log-every 10"

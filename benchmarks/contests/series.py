@@ -18,11 +18,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from common import fit
-from common.classifying.targets import kl_divergence
-from common.data.series.reader import read_series
-from common.data.series.traces import Hints
-from common.hardware import default_device
-from common.storage import read_json
+from common.core.devices import default_device
+from common.core.storage import read_json
+from common.methods.classifier.hints import Hints
+from common.methods.classifier.losses import kl_divergence
+from common.methods.classifier.series.reader import read_series
 from contests.timing import Row, alone, now, recipe_task, require_same, row
 
 PEER = "the published ResNet as a plain loop"

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import torch
 
 from common import Config, Task, fit
-from common.command import load_recipe
-from common.hardware import default_device
+from common.commands.catalogue import load_recipe
+from common.core.devices import default_device
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Config)
@@ -57,7 +57,9 @@ def row(
 def alone(function: Callable[[], T]) -> T:
     """Call it in a new process and an empty folder, so that no side sees another's settings."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["common.loop", "datasets", "sklearn.metrics", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["common.training.loop", "datasets", "sklearn.metrics", "torch._dynamo"]
+    )
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_inside, scratch, function).result()
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from common import Examples
-from common.hardware import default_device
+from common.core.devices import default_device
 from contests.engine import endless
 from contests.timing import (
     Clock,

@@ -1,0 +1,1 @@
+"""Finding and reading users' data, whatever kind it is."""

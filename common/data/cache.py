@@ -15,13 +15,13 @@ import pyarrow as pa
 from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
 
-from common.batches import cut
-from common.console import progress
+from common.core.batches import cut
+from common.core.console import progress
+from common.core.errors import UserError
+from common.core.storage import expanded, replacing, writing
 from common.data.files import File, Unreadable
 from common.data.intake import Intake, intake
 from common.data.texts import Texts
-from common.errors import UserError
-from common.storage import expanded, replacing, writing
 
 Decode = Callable[[bytes], np.ndarray]
 

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from stat import S_ISDIR, S_ISREG
 
+from common.core.errors import UserError
+from common.core.storage import check_output
 from common.data.intake import intake
-from common.errors import UserError
-from common.storage import check_output
 
 ZIP_ERRORS = (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 LITTER = "hidden or system files"

@@ -12,12 +12,12 @@ import datasets
 import pyarrow as pa
 from huggingface_hub import constants, dataset_info, snapshot_download
 
-from common.console import has_terminal
+from common.core.console import has_terminal
+from common.core.errors import UserError, gist, some
 from common.data.cache import cache_folder
 from common.data.files import File, Unreadable, list_files, local_file
 from common.data.rows import FILE_COLUMNS, SPLITS, Kind, Row, Splits, file_columns, split_in_path
 from common.data.tables import Header, as_text, find_column
-from common.errors import UserError, gist, some
 
 LONGEST_LIST = 1000
 """A column of longer lists holds features, not labels or captions, and is not read."""

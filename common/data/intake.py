@@ -3,20 +3,29 @@
 It is ambient, so that every reader of every recipe obeys the same flags without being handed them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from common.console import notice
-from common.errors import UserError
-
-if TYPE_CHECKING:
-    from common.data.overview import Listing
+from common.core.console import notice
+from common.core.errors import UserError
 
 MOST_LISTED = 50
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One split, with an entry for each example in `names`, `digests` and `groups`."""
+
+    summary: str
+    names: Sequence[str]
+    digests: Sequence[str]
+    groups: Sequence[Iterable[str]] = ()
+    """Its classes or its speaker."""
+    sizes: Callable[[], Iterable[str]] = tuple
+    """Lines on durations or sizes, which only `inspect` asks for."""
 
 
 @dataclass
@@ -29,7 +38,7 @@ class Intake:
     """Where a file is -> why it is no part of the data."""
     skipped: dict[str, str] = field(default_factory=dict)
     """Where a file is -> a sentence on why it cannot be used."""
-    listings: dict[str, "Listing"] = field(default_factory=dict)
+    listings: dict[str, Listing] = field(default_factory=dict)
     results: dict[Path, str] = field(default_factory=dict)
     """A file that the command will write -> its flag. It must not be read as data."""
 

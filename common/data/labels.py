@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 
+from common.core.errors import UserError
 from common.data.tables import Header, as_list, column_key, find_column, is_number, to_number
-from common.errors import UserError
 
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "target")
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.config import Config
+from common.core.config import Config
+from common.core.errors import UserError
+from common.core.storage import expanded
 from common.data.cache import digest_of
 from common.data.files import local_file
 from common.data.sources import missing, read_splits
 from common.data.splits import hold_out
 from common.data.tables import decode_text, is_number, read_lines, to_number
-from common.errors import UserError
-from common.storage import expanded
 
 
 def read_numbers(source: str) -> np.ndarray:

@@ -1,30 +1,16 @@
 """What a recipe is about to train on: the warnings that training prints, and `inspect`'s report."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from common.console import notice
-from common.data.intake import Intake, intake
-from common.errors import some
+from common.core.console import notice
+from common.core.errors import some
+from common.data.intake import Intake, Listing, intake
 
 ORDER = ("train", "val", "test")
 MOST_GROUPS, MOST_NAMED = 40, 20
-
-
-@dataclass(frozen=True)
-class Listing:
-    """One split, with an entry for each example in `names`, `digests` and `groups`."""
-
-    summary: str
-    names: Sequence[str]
-    digests: Sequence[str]
-    groups: Sequence[Iterable[str]] = ()
-    """Its classes or its speaker."""
-    sizes: Callable[[], Iterable[str]] = tuple
-    """Lines on durations or sizes, which only `inspect` asks for."""
 
 
 def extent(what: str, values: Sequence[float], unit: str = "") -> str:

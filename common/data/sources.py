@@ -9,15 +9,15 @@ from pathlib import Path, PurePosixPath
 from posixpath import normpath
 from typing import TypeVar
 
-from common.config import Config
-from common.console import notice
+from common.core.config import Config
+from common.core.console import notice
+from common.core.errors import UserError, some, suggest
+from common.core.storage import expanded
 from common.data import hub
 from common.data.files import File, canonical, list_files
 from common.data.intake import intake
 from common.data.rows import SPLITS, Kind, Row, Splits, file_columns
 from common.data.tables import NoSuchColumn, column_key, find_column, read_table
-from common.errors import UserError, some, suggest
-from common.storage import expanded
 
 Part = TypeVar("Part")
 

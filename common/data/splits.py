@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from common.console import notice
-from common.randomness import key
+from common.core.console import notice
+from common.core.randomness import key
 
 FEWEST_TO_HOLD_OUT = 300
 

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from common.errors import UserError
+from common.core.errors import UserError
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null", "none")
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.devices import is_free_to_read
+from common.core.devices import is_free_to_read
 
 
 def padded(sequences: Sequence[np.ndarray], coarsely: bool = False) -> dict[str, Tensor]:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.batches import cut
-from common.console import notice
-from common.data.images import Images
-from common.errors import UserError, gist
-from common.evaluation import Evaluator
-from common.storage import replacing
+from common.core.batches import cut
+from common.core.console import notice
+from common.core.errors import UserError, gist
+from common.core.evaluation import Evaluator
+from common.core.storage import replacing
+from common.vision.dataset import Images
 
 PIXELS_AT_ONCE = 1 << 16
 

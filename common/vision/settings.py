@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from common import pretrained
-from common.augmentation import Augmentation
-from common.config import ADJUSTABLE, INHERITED, TRUE, Section
-from common.data.images import ImageReader
-from common.models.hub_image_encoder import HubImageEncoder
-from common.models.image_encoders import ImageEncoder, ResNet, SmallResNet
+from common.core.config import ADJUSTABLE, INHERITED, TRUE, Section
+from common.models import pretrained
+from common.vision.augmentation import Augmentation
+from common.vision.dataset import ImageReader
+from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
+from common.vision.hub_encoder import HubImageEncoder
 
 BUILT_IN = ("small", "resnet18", "resnet50")
 

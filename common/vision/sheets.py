@@ -10,9 +10,9 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from common.console import printable
-from common.data.images import Images
-from common.neighbours import nearest
+from common.core.console import printable
+from common.vision.dataset import Images
+from common.vision.neighbours import nearest
 
 TILE, GAP, FRAME, NOTE_WIDTH = 72, 6, 4, 480
 RIGHT, WRONG = "#1a9850", "#d73027"

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from common import fit, recorder
-from common.command import load_recipe
+from common import fit
+from common.commands.catalogue import load_recipe
+from common.training import recorder
 
 # Pictures would take as long as the training, and no weight or metric depends on them.
 recorder.History.draw = lambda history: None

@@ -10,14 +10,14 @@ import numpy as np
 import psutil
 
 from common import Config, UserError
-from common.config_layers import resolve
-from common.data.audio import decode_audio
+from common.audio.files import decode_audio
 from common.data.cache import decode_cached
-from common.data.features import contents
 from common.data.files import Unreadable, list_files
-from common.data.image_files import open_image
-from common.data.series.reader import read_series
-from common.data.series.traces import Hints
+from common.methods.classifier.hints import Hints
+from common.methods.classifier.series.reader import read_series
+from common.methods.vae.adain_features import contents
+from common.run.config_layers import resolve
+from common.vision.files import open_image
 
 READERS = {
     ".png": lambda path: open_image(path.read_bytes()),

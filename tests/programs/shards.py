@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from common import UserError
-from common.command import load_recipe
-from common.learner import Learner
-from common.loader import Shares
-from common.processes import Processes
-from common.start import build_task
-from common.step import train_step
+from common.commands.catalogue import load_recipe
+from common.distributed.processes import Processes
+from common.training.learner import Learner
+from common.training.loader import Shares
+from common.training.start import build_task
+from common.training.step import train_step
 
 recipe, _ = load_recipe("captioning")
 config = recipe.parse(["--batch-size", "4"])

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from common import Config, Recipe, Report, Task
-from common.config import ADJUSTABLE
-from common.randomness import generator
+from common.core.config import ADJUSTABLE
+from common.core.randomness import generator
 
 
 class Settings(Config):

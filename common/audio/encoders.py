@@ -1,0 +1,176 @@
+"""Encoders from a recording to a row of frames: a small one, Whisper's, and AST.
+
+Each turns a file into its own spectrogram, and a padded batch of those into frames that do not
+depend on the padding.
+"""
+
+import json
+from collections.abc import Mapping
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.audio.files import EVERYDAY_IDENTITY, decode_audio, log_mels
+from common.audio.small_encoder import SoundEncoder
+from common.audio.spectrogram import EVERYDAY_SOUND
+from common.core.errors import UserError
+from common.models import pretrained
+from common.models.masked import is_all_real
+
+
+class AudioEncoder(nn.Module):
+    """(batch, time, mels) and its mask -> (batch, frames, features) and theirs."""
+
+    features: int
+    inputs_per_second: float
+    frames_per_second: float
+    assets: dict[str, Any]
+    """What it takes to make this encoder again without a download."""
+    identity: str
+    """Names all that `spectrogram` depends on."""
+
+    def spectrogram(self, content: bytes) -> np.ndarray:
+        """A file's (time, mels), in half precision."""
+        raise NotImplementedError
+
+    def frames_in(self, inputs: int) -> int:
+        """How many frames of a clip of this length are real."""
+        return -(-inputs // round(self.inputs_per_second / self.frames_per_second))
+
+    def layers(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+
+class SmallAudioEncoder(AudioEncoder):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.network = SoundEncoder(EVERYDAY_SOUND.mels, width)
+        self.features, self.assets = self.network.frame_features, {}
+        self.inputs_per_second = EVERYDAY_SOUND.frames_per_second
+        self.frames_per_second = self.inputs_per_second / 16
+        self.identity = EVERYDAY_IDENTITY
+
+    def spectrogram(self, content: bytes) -> np.ndarray:
+        return log_mels(EVERYDAY_SOUND, content)
+
+    def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
+        frames, _ = self.network.frames(values, None if is_all_real(mask) else mask)
+        return frames, mask[:, ::16]
+
+    def layers(self) -> list[nn.Module]:
+        return self.network.layers()
+
+
+class HubAudioEncoder(AudioEncoder):
+    """A clip that is longer than the model's window is heard one window at a time."""
+
+    inputs_per_second = 100.0
+
+    def __init__(self, whole: Any, extractor: Any) -> None:
+        super().__init__()
+        self.extractor, described = extractor, json.loads(extractor.to_json_string())
+        self.assets = {"model": pretrained.describe_model(whole), "extractor": described}
+        self.identity = f"hub audio 1 {sorted(described.items())}"
+        self.network = whole
+
+    @staticmethod
+    def load(name: str) -> "HubAudioEncoder":
+        with pretrained.loading(name, "--encoder") as transformers:
+            kind = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+            if kind not in KINDS:
+                raise UserError(f"--encoder {name} is a {kind} model. Give a Whisper or an AST.")
+            extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+            return KINDS[kind](pretrained.load_model(transformers.AutoModel, name), extractor)
+
+    @staticmethod
+    def remake(assets: Mapping[str, Any]) -> "HubAudioEncoder":
+        kind = getattr(pretrained.library(), assets["extractor"]["feature_extractor_type"])
+        whole = pretrained.remake_model("AutoModel", assets["model"])
+        extractor = kind.from_dict(dict(assets["extractor"]))
+        return KINDS[assets["model"]["model_type"]](whole, extractor)
+
+    def wave(self, content: bytes) -> np.ndarray:
+        """At least one analysis window long."""
+        wave = decode_audio(content, self.extractor.sampling_rate)
+        return np.pad(wave, (0, max(0, 400 - len(wave))))
+
+    def layers(self) -> list[nn.Module]:
+        return pretrained.layers_of(self.network)
+
+
+class WhisperAudioEncoder(HubAudioEncoder):
+    """Radford et al. (2023). Only as much of the position table is used as the clip needs."""
+
+    frames_per_second = 50.0
+
+    def __init__(self, whole: Any, extractor: Any) -> None:
+        super().__init__(whole, extractor)
+        self.network, self.features = whole.encoder, whole.config.d_model
+        self.network.embed_positions.requires_grad_(False)
+
+    def spectrogram(self, content: bytes) -> np.ndarray:
+        rate = self.extractor.sampling_rate
+        options = {"padding": "longest", "truncation": False, "return_tensors": "np"}
+        made = self.extractor(self.wave(content), sampling_rate=rate, **options)
+        return made["input_features"][0].T.astype(np.float16)
+
+    def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        network, clips = self.network, len(values)
+        positions = network.embed_positions.weight
+        values, real = _windows(values, mask, min(values.shape[1], 2 * len(positions)), 0.0)
+        x = F.gelu(network.conv1(values.to(positions.dtype).transpose(1, 2))) * real[:, None]
+        x, real = F.gelu(network.conv2(x)).transpose(1, 2), real[:, ::2]
+        x = x + positions[: x.shape[1]]
+        barred = None if is_all_real(real) else -1e4 * (~real[:, None, None]).to(x.dtype)
+        for layer in network.layers:
+            x = layer(x, barred)
+        return network.layer_norm(x).reshape(clips, -1, self.features), real.reshape(clips, -1)
+
+
+class SpectrogramTransformer(HubAudioEncoder):
+    """AST (Gong et al. 2021). Its window has one length, to which it pads as it was trained."""
+
+    def __init__(self, whole: Any, extractor: Any) -> None:
+        super().__init__(whole, extractor)
+        self.features = whole.config.hidden_size
+        self.frames_per_second = self.inputs_per_second / whole.config.time_stride
+
+    def spectrogram(self, content: bytes) -> np.ndarray:
+        wave, extractor = self.wave(content), copy(self.extractor)
+        extractor.max_length = 1 + (len(wave) - 400) // 160
+        made = extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="np")
+        return made["input_values"][0].astype(np.float16)
+
+    def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        config, extractor, clips = self.network.config, self.extractor, len(values)
+        blank = -extractor.mean / (2 * extractor.std) if extractor.do_normalize else 0.0
+        values, real = _windows(values, mask, config.max_length, blank)
+        bands, times = self.network.embeddings.get_shape(config)
+        patches = self.network(values.to(self.network.dtype)).last_hidden_state[:, 2:]
+        frames = patches.unflatten(1, (bands, times)).mean(1)
+        real = real[:, :: config.time_stride][:, :times]
+        return frames.reshape(clips, -1, self.features), real.reshape(clips, -1)
+
+    def frames_in(self, inputs: int) -> int:
+        config = self.network.config
+        full, rest = divmod(inputs, config.max_length)
+        _, times = self.network.embeddings.get_shape(config)
+        return full * times + min(times, -(-rest // config.time_stride))
+
+
+KINDS: dict[str, type[HubAudioEncoder]] = {
+    "whisper": WhisperAudioEncoder,
+    "audio-spectrogram-transformer": SpectrogramTransformer,
+}
+
+
+def _windows(values: Tensor, mask: Tensor, size: int, blank: float) -> tuple[Tensor, Tensor]:
+    """-> (batch x windows, size, mels) and its mask."""
+    extra = -values.shape[1] % size
+    mask = F.pad(mask, (0, extra))
+    values = torch.where(mask[..., None], F.pad(values, (0, 0, 0, extra)), blank)
+    return values.reshape(-1, size, values.shape[2]), mask.reshape(-1, size)

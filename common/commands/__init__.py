@@ -1,0 +1,1 @@
+"""The command lines of the recipes and of `lockstep`."""

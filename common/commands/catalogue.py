@@ -1,0 +1,45 @@
+"""Finding the recipes, and the other files that Lockstep ships."""
+
+import importlib.util
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from common.commands.recipe import Recipe
+from common.core.errors import UserError, suggest
+
+PACKAGE = Path(__file__).parent.parent
+
+
+def shipped(folder: str) -> Path:
+    """A folder at the top of the checkout. A wheel has it inside the package."""
+    return (
+        PACKAGE / "shipped" / folder if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / folder
+    )
+
+
+def recipe_files() -> dict[str, Path]:
+    """The shipped recipes, found without importing them."""
+    spec = importlib.util.find_spec("recipes")
+    folders = list(spec.submodule_search_locations or []) if spec else []
+    return {m.name: Path(folders[0], f"{m.name}.py") for m in pkgutil.iter_modules(folders[:1])}
+
+
+def load_recipe(name: str) -> tuple[Recipe[Any], Path]:
+    """`name` is a shipped recipe's, or the path of a file."""
+    known = recipe_files()
+    file = known.get(name, Path(name))
+    if file.suffix != ".py" or not file.is_file():
+        hint = suggest(name, known) or f" Choose from {', '.join(known)}, or give a file."
+        raise UserError(f"There is no recipe {name}.{hint}")
+    if name not in known:
+        sys.path.insert(0, str(file.absolute().parent))  # as when Python runs it as a script
+    spec = importlib.util.spec_from_file_location(f"_recipe_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    recipe = getattr(module, "recipe", None)
+    if not isinstance(recipe, Recipe):
+        raise UserError(f"{file} is not a recipe. It needs `recipe = Recipe(Settings, build)`.")
+    return recipe, file

@@ -1,0 +1,42 @@
+"""`inspect`: what a recipe would train on, without training."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from common.core.batches import Examples
+from common.core.config import Config
+from common.core.console import printable
+from common.core.randomness import seed_everything
+from common.core.storage import write_file
+from common.data.files import check_result
+from common.data.intake import Intake, taking_in
+from common.data.overview import report
+from common.training.loader import batch_of
+from common.training.task import Task
+
+C = TypeVar("C", bound=Config)
+
+EXAMPLES_SHOWN = 12
+
+
+def inspect_data(config: C, build: Callable[[C], Task]) -> None:
+    """A run's folder as `--output` is left alone, so that training's own flags can be reused."""
+    asked = Path(config.output or "")
+    picture = (
+        asked if asked.suffix.lower() == ".png" else Path("runs", f"{config.recipe}-batch.png")
+    )
+    seed_everything(torch.device("cpu"), config.seed, "build")
+    with taking_in(Intake(config.skip_bad_files, config.file_column, True)) as record:
+        picture = check_result(picture, ".png", [config.data or ""])
+        task = build(config)
+        lines = list(report(record))
+    lines.append(f"\nAn epoch has {task.train_size:,} examples.")
+    if task.preview:
+        indices = list(batch_of(task, config, 1))[:EXAMPLES_SHOWN]
+        sample = task.preview(Examples(indices, range(len(indices)), 1, config.seed))
+        write_file(picture, sample.render())
+        lines.append(f"The start of the first batch, with its augmentation: {picture}")
+    print(printable("\n".join(lines).lstrip()))

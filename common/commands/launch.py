@@ -1,0 +1,66 @@
+"""Starting a script under the user's accelerate config, as the `lockstep` command does."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from subprocess import CalledProcessError
+from typing import Any
+
+import torch
+from accelerate.commands.config import default_config_file, load_config_from_file
+
+from common.core.errors import LockstepError, UserError, gist, unsupported
+
+UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "A TPU"}
+
+
+def read_config(file: Path | None = None) -> Any:
+    """That file, else the user's own config, else None. What would run wrongly is refused."""
+    if file is None and not Path(default_config_file).is_file():
+        return None
+    try:
+        config = load_config_from_file(str(file or default_config_file))
+    except Exception as error:
+        raise UserError(
+            f"{file or default_config_file} is not an accelerate config: {gist(error)}. Run "
+            "`accelerate config`, or start from a file of `lockstep configs`."
+        ) from None
+    if config.compute_environment != "LOCAL_MACHINE":
+        raise unsupported("SageMaker")
+    if name := UNSUPPORTED.get(config.distributed_type.value):
+        raise unsupported(name)
+    return config
+
+
+def needs_launcher() -> bool:
+    return read_config() is not None or torch.accelerator.device_count() > 1
+
+
+def launch(file: Path, arguments: Sequence[str]) -> None:
+    """`accelerate launch`, but ending with the recipe's own status and without a traceback."""
+    from accelerate.commands.launch import launch_command, launch_command_parser
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    try:
+        launch_command(launch_command_parser().parse_args([str(file), *arguments]))
+    except ValueError as error:
+        raise UserError(f"The accelerate config cannot be used: {error}") from None
+    except CalledProcessError as error:
+        _exit_like(0, error.returncode)
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        _exit_like(rank, failure.exitcode)
+
+
+def _exit_like(rank: int, status: int) -> None:
+    if status < 0:
+        raise LockstepError(
+            f"Process {rank} was killed by {signal.Signals(-status).name}. The same command with "
+            "the run's --output resumes from the last checkpoint."
+        ) from None
+    sys.exit(status)

@@ -1,0 +1,136 @@
+"""A recipe's command line: training, its other commands, and exit statuses."""
+
+import atexit
+import gc
+import inspect
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+
+import typer
+
+from common.commands.flags import canonical, invoke, signature_of, with_dashes, with_reading_flags
+from common.core.config import Config
+from common.core.console import say
+from common.core.environment import is_first_on_its_machine, is_first_process
+from common.core.errors import LocalError, LockstepError, UserError, suggest
+from common.run.config_layers import resolve
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from common.run.export import Exported
+    from common.training.task import Task
+
+C = TypeVar("C", bound=Config)
+Command = TypeVar("Command", bound=Callable[..., None])
+Call = tuple[Callable[..., Any], list[str], str]
+"""A function, the arguments that typer reads for it, and what the user typed before those."""
+
+Run = Annotated[Path, typer.Argument(help="A run folder, its model/ folder, or a W&B artifact.")]
+"""The first argument of a recipe's commands."""
+
+SECONDS_FOR_FIRST_PROCESS = 60
+INSPECT = "Take training's flags, and show what it would train on. --output may name a .png."
+
+
+class Recipe(Generic[C]):
+    """Settings and a `build` function. With no command it trains.
+
+    `restore` makes the trained network from an export, without the data, for `load_model`.
+    """
+
+    def __init__(
+        self,
+        settings: type[C],
+        build: Callable[[C], "Task"],
+        restore: "Callable[[Exported[C]], nn.Module] | None" = None,
+    ) -> None:
+        self.settings, self.build, self.restore = settings, build, restore
+        self.commands: dict[str, Callable[..., None]] = {}
+
+    def command(self, function: Command) -> Command:
+        """Add a command, whose arguments typer reads from the function's signature."""
+        self.commands[function.__name__] = function
+        return function
+
+    def main(self, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
+        arguments = sys.argv[1:] if arguments is None else arguments
+        program = program or sys.argv[0]
+        atexit.register(gc.freeze)  # or the exit spends a second sweeping torch's objects
+        with exit_status():
+            if not self.is_command(arguments):
+                config = self.parse(arguments, program)
+                from common.training.loop import fit
+
+                fit(config, self.build)
+            elif is_first_process():
+                config = invoke(*self._read(arguments, program))
+                if arguments[0] not in self.commands:
+                    from common.commands.inspection import inspect_data
+
+                    inspect_data(config, self.build)
+
+    def check_flags(self, arguments: Sequence[str], program: str) -> None:
+        """Exit at `--help`, or at a flag or command that does not exist. Nothing is run."""
+        with exit_status():
+            invoke(*self._read(arguments, program), only_check=True)
+
+    def is_command(self, arguments: Sequence[str]) -> bool:
+        if not arguments or arguments[0].startswith("-"):
+            return False
+        if arguments[0] not in (known := [*self.commands, "inspect"]):
+            hint = suggest(arguments[0], known) or " To train on data, give it as --data."
+            raise UserError(f"{self.settings.recipe} has no command {arguments[0]}.{hint}")
+        return True
+
+    def parse(self, arguments: Sequence[str], program: str = "lockstep") -> C:
+        """The settings that training flags ask for. `--help` prints and exits."""
+        return invoke(*self._settings_call(arguments, program, self._help(program)))
+
+    def _read(self, arguments: Sequence[str], program: str) -> Call:
+        if not self.is_command(arguments):
+            return self._settings_call(arguments, program, self._help(program))
+        name, *rest = arguments
+        if name in self.commands:
+            return with_reading_flags(self.commands[name]), with_dashes(rest), f"{program} {name}"
+        return self._settings_call(rest, f"{program} {name}", INSPECT)
+
+    def _help(self, program: str) -> str:
+        about = {"inspect": INSPECT} | {name: f.__doc__ for name, f in self.commands.items()}
+        return inspect.cleandoc(self.settings.__doc__ or "") + "".join(
+            f"\n\n{program} {name}: {text.splitlines()[0]}" for name, text in about.items() if text
+        )
+
+    def _settings_call(self, arguments: Sequence[str], program: str, help_text: str) -> Call:
+        def train(config: Path | None, **flags: Any) -> C:
+            given = {name: value for name, value in flags.items() if value is not None}
+            return resolve(self.settings, given, config)
+
+        train.__signature__ = signature_of(self.settings)  # type: ignore[attr-defined]
+        train.__annotations__, train.__doc__ = {}, help_text
+        return train, canonical(self.settings, arguments), program
+
+
+@contextmanager
+def exit_status() -> Iterator[None]:
+    """Turn our own errors into one message and their exit status."""
+    try:
+        yield
+    except LockstepError as error:
+        where = ""
+        if not is_first_on_its_machine() and not isinstance(error, LocalError):
+            # The first process usually has the same error. Its exit makes the launcher end this
+            # one in its sleep, so the message appears once; an error of this one's own still shows.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(SECONDS_FOR_FIRST_PROCESS)
+            where = f" in process {os.environ['RANK']}"
+        say(f"Error{where}: {error}")
+        sys.exit(error.status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

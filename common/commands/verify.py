@@ -1,0 +1,177 @@
+"""Trains a few steps in several ways, and compares the weights after every step.
+
+  processes  one process against several: those of your accelerate config, else two on the CPU
+  resume     an unbroken run against one that is resumed from half way
+
+It exits with 1 if they differ by more than rounding, or after a resume by a single bit.
+"""
+
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.commands.launch import default_config_file, read_config
+from common.core.config import Config
+from common.core.console import notice, printable
+from common.core.errors import LockstepError, UserError
+from common.core.storage import read_json
+from common.run.checkpoint import Checkpoints
+from common.run.config_layers import to_yaml
+from common.run.history import read_rows
+from common.training.start import asked_micro_batch_size
+
+STEPS = 6
+TIMINGS = ("train/examples_per_second", "train/data_wait")
+# Adam divides by the gradient's size, which blows rounding noise up until it hides real faults.
+PLAIN_SGD: dict[str, Any] = {
+    "optimizer": "sgd",
+    "lr": 0.02,
+    "momentum": 0.0,
+    "betas": None,
+    "amsgrad": False,
+    "schedule": "constant",
+    "warmup_steps": 0,
+    "clip_norm": 5.0,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How several processes are launched. One process differs in nothing but the count."""
+
+    flags: list[str]
+    environment: dict[str, str]
+    processes: int
+    reduced_precision: bool
+
+
+def verify(file: Path, config: Config) -> bool:
+    setup = _setup()
+    asked = asked_micro_batch_size(config, setup.processes)
+    config = config.model_copy(
+        update={
+            # More micro-batches than processes, so that accumulation is tried too.
+            "micro_batch_size": asked or math.ceil(config.batch_size / (setup.processes + 1)),
+            **dict.fromkeys(("epochs", "gradient_accumulation_steps", "stop_at", "max_minutes")),
+            **dict.fromkeys(("patience", "test_data", "output")),
+            **dict.fromkeys(("steps", "keep", "eval_every"), STEPS),
+            **dict.fromkeys(("log_every", "save_every"), 1),
+            "profile": False,
+        }
+    )
+    plain = config if config.exact else config.model_copy(update=PLAIN_SGD)
+    tolerance = 0.0 if config.exact else 1e-3 if setup.reduced_precision else 1e-5
+
+    with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as scratch:
+        unbroken, resumed, one, several = (Path(scratch, name) for name in "abcd")
+        _train("an unbroken run", file, config, unbroken, setup, 1)
+        _cut_short(unbroken, resumed)
+        _train("its second half again, as a resume", file, config, resumed, setup, 1)
+        if plain is config:
+            one = unbroken
+        else:
+            _train("one process with SGD", file, plain, one, setup, 1)
+        _train(f"{setup.processes} processes", file, plain, several, setup, setup.processes)
+        how = f"{plain.optimizer}, micro-batches of {plain.micro_batch_size}"
+        title = f"1 process against {setup.processes} ({how})"
+        held = [
+            _compare(title, one, several, tolerance),
+            _compare(f"Unbroken against resumed ({config.optimizer})", unbroken, resumed, 0.0),
+        ]
+    print("The promise holds." if all(held) else "The promise is broken.")
+    return all(held)
+
+
+def _cut_short(run: Path, copy: Path) -> None:
+    """What a kill half way would have left."""
+    later = [Checkpoints(run).path(step).name for step in range(STEPS // 2 + 1, STEPS + 1)]
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("results.json", "model", *later))
+
+
+def _setup() -> Setup:
+    own = read_config()
+    has_several = own and own.distributed_type not in ("NO", "MULTI_CPU") and own.num_processes > 1
+    if has_several and own.num_machines == 1:
+        flags = ["--config_file", str(default_config_file)]
+        return Setup(flags, {}, own.num_processes, own.mixed_precision not in (None, "no"))
+    flags = ["--multi_gpu", "--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no"]
+    return Setup(flags, {"ACCELERATE_USE_CPU": "true"}, 2, False)
+
+
+def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, processes: int) -> None:
+    notice(f"Training {STEPS} steps: {title}")
+    settings = run.with_suffix(".yaml")
+    settings.write_text(to_yaml(config), encoding="utf-8")
+    launcher = ["-m", "accelerate.commands.launch", *setup.flags, "--main_process_port", "0"]
+    launcher += ["--num_processes", str(processes)]
+    if processes == 1 and setup.environment:
+        launcher = []  # the CPU set-up has nothing to pass on, and --multi_gpu refuses one process
+    command = [sys.executable, *launcher, str(file), f"--config={settings}", f"--output={run}"]
+    # Kernels round differently with other thread counts, which is no fault of the recipe.
+    environment = {
+        "OMP_NUM_THREADS": "1",
+        "NVIDIA_TF32_OVERRIDE": "0",  # TF32 would turn a last bit into a thousandth
+        **os.environ,
+        **setup.environment,
+        "WANDB_MODE": "disabled",
+        "WANDB_SWEEP_ID": "",
+    }
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        if "Error: " in done.stderr and done.returncode == UserError.status:
+            raise UserError(done.stderr.partition("Error: ")[2].strip())
+        raise LockstepError(f"Training failed ({title}):\n{done.stderr.strip()}")
+    joined = read_json(run / "run.json")["hardware"]["processes"]
+    if joined != processes:
+        raise LockstepError(
+            f"The launcher started {joined} processes where {processes} were asked."
+        )
+
+
+def _compare(title: str, first: Path, second: Path, tolerance: float) -> bool:
+    """Print how far two runs lie apart, and return whether that is within `tolerance`."""
+    weights = [
+        (_distance(tensor, theirs[name]), name, step)
+        for step in range(1, STEPS + 1)
+        for ours, theirs in [[Checkpoints(run).load(step)[0]["model"] for run in (first, second)]]
+        for name, tensor in ours.items()
+    ]
+    histories = (read_rows(run / "metrics.jsonl") for run in (first, second))
+    metrics = [
+        (_distance(_tensor(value), _tensor(theirs.get(name))), name, ours["step"])
+        for ours, theirs in zip(*histories, strict=True)
+        for name, value in ours.items()
+        # Other metrics may count votes, and a vote can flip on the last bit of a weight.
+        if name not in TIMINGS and (tolerance == 0 or name.endswith("/loss"))
+    ]
+    lines, held = [], True
+    for kind, found, limit in (("tensor", weights, tolerance), ("metric", metrics, 10 * tolerance)):
+        distance, name, step = max(found)
+        where = f"{name}, step {step}" if distance else "bit-identical"
+        lines.append(f"  largest {kind} difference: {distance:.2g} ({where}); allowed {limit:g}")
+        if distance > limit:
+            distance, name, step = next(entry for entry in found if entry[0] > limit)
+            lines.append(f"  first {kind} to diverge: {name}, by {distance:.2g} at step {step}")
+            held = False
+    print(printable("\n".join([f"{title}: {'same' if held else 'DIFFERENT'}", *lines])), flush=True)
+    return held
+
+
+def _tensor(value: float | None) -> torch.Tensor:
+    return torch.tensor(math.nan if value is None else value, dtype=torch.float64)
+
+
+def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    """The largest difference: absolute for values up to 1, relative for larger ones."""
+    ours, theirs = ours.double(), theirs.double()
+    apart = ((ours - theirs).abs() / ours.abs().clamp(min=1)).nan_to_num(nan=math.inf)
+    apart = apart.where((ours != theirs) & ~(ours.isnan() & theirs.isnan()), 0)
+    return float(apart.max()) if apart.numel() else 0.0

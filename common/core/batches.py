@@ -1,0 +1,93 @@
+"""Which examples a step takes, how they are cut into micro-batches, and who computes each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from common.core.randomness import generator
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Named = dict[str, "Tensor"]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The examples of one micro-batch, as `Task.load` receives them."""
+
+    indices: Sequence[int]
+    """Which examples of the training data these are."""
+    positions: range
+    """Where they stand in the step's whole batch."""
+    step: int
+    seed: int
+    may_defer: bool = False
+    """A GPU will get the micro-batch, so a `Deferred` may stand in it for a tensor."""
+
+    def generators(self, stream: str = "augmentation") -> list[np.random.Generator]:
+        """A generator for each example, whose draws do not depend on how the batch was cut."""
+        return [generator(self.seed, stream, self.step, at) for at in self.positions]
+
+
+def shuffled_batch(size: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """The step's slice of an endless row of epochs, each a new permutation of `range(size)`.
+
+    A batch may straddle two epochs, so every batch is full and no example is ever dropped.
+    """
+    start, stop = (step - 1) * batch_size, step * batch_size
+    batch: list[int] = []
+    while start < stop:
+        epoch, offset = divmod(start, size)
+        part = _permutation(size, seed, epoch)[offset : offset + stop - start]
+        batch += part.tolist()
+        start += len(part)
+    return batch
+
+
+@lru_cache(maxsize=2)
+def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+    return generator(seed, "order", epoch).permutation(size)
+
+
+def cut(count: int, size: int) -> list[range]:
+    """`range(count)` in runs of `size`; the last may be shorter."""
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def of_like_size(sizes: Sequence[int], most: int, most_values: int) -> list[list[int]]:
+    """Indices in batches that need little padding, and hold no more than `most_values` with it."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__):
+        count = len(batches[-1]) if batches else most
+        if count == most or (count + 1) * sizes[index] > most_values:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+def deal(count: int, processes: int, rank: int) -> range:
+    """This process's run of `count` things. Shares differ by at most one, and may be empty."""
+    each, extra = divmod(count, processes)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+def class_batch(
+    members: Sequence[np.ndarray], batch_size: int, per_class: int, seed: int, step: int
+) -> list[int]:
+    """P classes x K examples, where `members` lists each class's examples.
+
+    With too few classes, all take part and share the batch. A class with too few examples gives
+    each once before it gives any twice.
+    """
+    rng = generator(seed, "classes", step)
+    count = min(len(members), max(2, batch_size // per_class))
+    batch: list[int] = []
+    for turn, chosen in enumerate(rng.choice(len(members), count, replace=False)):
+        own, share = members[chosen], len(deal(batch_size, count, turn))
+        batch += np.resize(rng.choice(own, min(share, len(own)), replace=False), share).tolist()
+    return batch

@@ -1,0 +1,70 @@
+"""Getting a micro-batch to its device, and working there, without making the host wait."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply, send_to_device
+from torch import Tensor
+
+from common.core.environment import is_set
+
+
+def default_device() -> torch.device:
+    """The accelerator, unless there is none or Accelerate's config asks for the CPU."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if found is None or is_set("ACCELERATE_USE_CPU") or (several and found.type == "mps"):
+        return torch.device("cpu")
+    return found
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether code may branch on its values. That stalls a GPU, and splits a compiled graph."""
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def convolves_faster_than_it_multiplies() -> bool:
+    """On AMD's CPUs, torch's matrix products (MKL) have half the speed of its convolutions."""
+    described: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return "AMD" in described.get("cpu_name", "")
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Stands in a micro-batch for `function(*tensors)`, which is computed on the device."""
+
+    function: Callable[..., Tensor]
+    tensors: Sequence[Tensor]
+
+    def pin_memory(self) -> "Deferred":
+        return Deferred(self.function, [tensor.pin_memory() for tensor in self.tensors])
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> Tensor:
+        return self.function(*(t.to(device, non_blocking=non_blocking) for t in self.tensors))
+
+
+class Carrier:
+    """On CUDA it copies from pinned memory on a stream of its own.
+
+    The host runs ahead of the GPU, so a copy overlaps the last micro-batch or the last update.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self, data: Any) -> Any:
+        if self._stream is None:
+            return data if self.device.type == "cpu" else send_to_device(data, self.device)
+        pinned = recursively_apply(
+            lambda part: part.pin_memory(), data, test_type=lambda part: hasattr(part, "pin_memory")
+        )
+        with torch.cuda.stream(self._stream):
+            moved = send_to_device(pinned, self.device, non_blocking=True)
+        computing = torch.cuda.current_stream(self.device)
+        computing.wait_stream(self._stream)
+        recursively_apply(lambda tensor: tensor.record_stream(computing), moved)
+        return moved

@@ -1,0 +1,114 @@
+"""Things for a person to look at or listen to. Only the main process renders them."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+import numpy as np
+
+from common.core.csv_output import to_csv
+from common.core.storage import write_file
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Sample(Protocol):
+    suffix: ClassVar[str]
+
+    def render(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Sound:
+    wave: np.ndarray
+    sample_rate: int
+    suffix: ClassVar[str] = ".wav"
+
+    def render(self) -> bytes:
+        import soundfile
+
+        file = io.BytesIO()
+        wave = np.nan_to_num(self.wave).clip(-1, 1)
+        soundfile.write(file, wave, self.sample_rate, "PCM_16", format="WAV")
+        return file.getvalue()
+
+
+@dataclass(frozen=True)
+class Spectrograms:
+    """Titled (frames, mels) arrays, one above the other, on one colour scale."""
+
+    panels: Mapping[str, np.ndarray]
+    frames_per_second: float
+    suffix: ClassVar[str] = ".png"
+
+    def render(self) -> bytes:
+        figure = new_figure(7, 1.7 * len(self.panels))
+        everything = np.concatenate(list(self.panels.values()), dtype=np.float32)
+        low, high = np.nan_to_num(everything).min(), np.nan_to_num(everything).max()
+        for row, (title, mels) in enumerate(self.panels.items(), start=1):
+            axes = figure.add_subplot(len(self.panels), 1, row)
+            extent = (0, len(mels) / self.frames_per_second, 0, mels.shape[1])
+            axes.imshow(
+                mels.T, "magma", origin="lower", aspect="auto", extent=extent, clim=(low, high)
+            )
+            axes.set_title(title, loc="left", fontsize=10, parse_math=False)
+            axes.set_ylabel("mel")
+        figure.supxlabel("seconds", fontsize=10)
+        return to_png(figure)
+
+
+@dataclass(frozen=True)
+class Traces:
+    """Titled (time, channels) arrays, two to a row."""
+
+    panels: Mapping[str, np.ndarray]
+    suffix: ClassVar[str] = ".png"
+
+    def render(self) -> bytes:
+        rows = -(-len(self.panels) // 2)
+        figure = new_figure(10, 1.9 * rows, fit_layout=False)
+        figure.subplots_adjust(0.06, 0.15 / rows, 0.98, 1 - 0.16 / rows, 0.15, 0.55)
+        for place, (title, values) in enumerate(self.panels.items(), start=1):
+            axes = figure.add_subplot(rows, 2, place)
+            axes.plot(values, linewidth=1)
+            axes.set_title(title[:70], loc="left", fontsize=9, parse_math=False)
+            axes.tick_params(labelsize=8)
+        return to_png(figure)
+
+
+@dataclass(frozen=True)
+class Table:
+    """In W&B, a cell that names another sample's file, such as `clip-1.wav`, shows that sample."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    suffix: ClassVar[str] = ".csv"
+
+    def render(self) -> bytes:
+        return to_csv(self.header, self.rows).encode(errors="backslashreplace")
+
+
+def write_samples(folder: Path, samples: Mapping[str, Sample]) -> dict[str, Path]:
+    files = {title: folder / f"{title}{sample.suffix}" for title, sample in samples.items()}
+    for title, path in files.items():
+        write_file(path, samples[title].render())
+    return files
+
+
+def new_figure(width_inches: float, height_inches: float, fit_layout: bool = True) -> "Figure":
+    """A figure that needs no screen and leaves pyplot's state alone."""
+    from matplotlib.figure import Figure
+
+    return Figure((width_inches, height_inches), 100, layout="constrained" if fit_layout else None)
+
+
+def to_png(figure: "Figure") -> bytes:
+    file = io.BytesIO()
+    with warnings.catch_warnings():  # a class name may be in a script that the font lacks
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(file, format="png")
+    return file.getvalue()

@@ -1,0 +1,102 @@
+"""Writing files so that a kill or a full disk leaves the old version or the new, never a part."""
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from common.core.errors import LockstepError, UserError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def writing(path: Path, kind: type[LockstepError] = LockstepError) -> Iterator[None]:
+    """Turn the system's refusal to write into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(
+            f"Cannot write {path}: {error.strerror or error}. Nothing saved before is harmed. "
+            "Make room there, or choose a place that can be written to."
+        ) from None
+
+
+def expanded(path: str | Path) -> Path:
+    """With `~` as the home folder. A name such as `~old.csv`, at which pathlib raises, stays."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a rename survive a power cut. Windows cannot open a folder."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, kind: type[LockstepError] = LockstepError) -> Iterator[Path]:
+    """Yield a name to write to, which becomes `path` only if all goes well."""
+    partial = partial_name(path)
+    with writing(path, kind):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def check_output(
+    path: Path, suffix: str, inputs: Iterable[str] = (), flag: str = "--output"
+) -> Path:
+    """Refuse a result file before the work, and before a slip replaces one of the inputs."""
+    path = expanded(path)
+    for source in (expanded(source).resolve() for source in inputs):
+        is_its_table = path.name.lower() == "metadata.csv" and source in path.resolve().parents
+        if path.resolve() == source or is_its_table:
+            raise UserError(f"{flag} {path} would replace the data. Choose another name.")
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise UserError(f"{flag} cannot be {path}: it must name a {suffix} file.")
+    with writing(path, UserError):
+        tempfile.TemporaryFile(dir=next(p for p in path.absolute().parents if p.exists())).close()
+    return path
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    with replacing(path) as partial:
+        write_synced(partial, content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
+
+
+def json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -1,0 +1,123 @@
+"""The `Accelerator`, set up around the launcher's silent traps."""
+
+import atexit
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate.utils import patch_environment
+
+from common.core.console import notice
+from common.core.devices import default_device
+from common.core.environment import is_compiled, is_set, machine_count, threads_were_chosen
+from common.core.errors import UserError, unsupported
+
+UNSUPPORTED = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor or context parallelism (parallelism_config)",
+    "FSDP_OFFLOAD_PARAMS": "FSDP's fsdp_offload_params",
+    "FSDP_ACTIVATION_CHECKPOINTING": "FSDP's fsdp_activation_checkpointing",
+}
+GROUP_TIMEOUT = timedelta(days=7)
+"""The watchdog keeps the real timeout. This one must outlast one process preparing a corpus."""
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def wants_sharding() -> bool:
+    return is_set("ACCELERATE_USE_FSDP") and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def _refuse_unsupported() -> None:
+    for variable, name in UNSUPPORTED.items():
+        if is_set(variable):
+            raise unsupported(name)
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if precision == "fp8":
+        raise unsupported("fp8")
+    if is_set("ACCELERATE_USE_FSDP"):
+        if os.environ.get("FSDP_VERSION") != "2":
+            raise unsupported("FSDP before fsdp_version 2")
+        if precision == "fp16":
+            raise unsupported("FSDP in fp16")
+        if is_compiled():
+            raise unsupported("FSDP with torch.compile")
+
+
+def make_accelerator(exact: bool) -> Accelerator:
+    _refuse_unsupported()
+    # With this, transformers may load real weights in one process only.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    if exact:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+    on_cpu, here = default_device().type == "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not on_cpu and here > (devices := torch.accelerator.device_count()):
+        raise UserError(
+            f"The launcher started {here} processes on a machine with {devices} "
+            f"GPU{'s' * (devices > 1)}. Lower its --num_processes."
+        )
+    group = InitProcessGroupKwargs("gloo" if on_cpu else None, timeout=GROUP_TIMEOUT)
+    several = "LOCAL_RANK" in os.environ
+    # Accelerate's FSDP wraps the whole model, and on a CPU does nothing. See `sharding`.
+    with patch_environment(accelerate_use_fsdp="false"):
+        accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[group] if several else [])
+    atexit.register(accelerator.state.destroy_process_group)
+
+    if accelerator.distributed_type == DistributedType.XLA:
+        raise unsupported("A TPU")
+    if accelerator.num_processes != (started := int(os.environ.get("WORLD_SIZE", 1))):
+        raise UserError(
+            f"The launcher started {started} processes, but {accelerator.num_processes} joined. "
+            "Start from a file of `lockstep configs`."
+        )
+    if accelerator.mixed_precision == "fp16" and on_cpu:
+        notice("A CPU has no fp16 mode, so this run is in fp32. bf16 works on a CPU.")
+    if not threads_were_chosen():
+        # Rounding depends on the thread count, so --exact must not derive it from the processes.
+        torch.set_num_threads(1 if exact else max(1, usable_cores() // here))
+    if accelerator.device.type == "cuda":
+        torch.backends.cudnn.deterministic = True  # or a resume would part from the unbroken run
+        torch.set_float32_matmul_precision("highest" if exact else "high")  # the latter is TF32
+    return accelerator
+
+
+def keep_freed_memory() -> None:
+    """Or glibc gives a step's activations back to the system, and every step faults them in."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
+def usable_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # a container may see many cores and be allowed few
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
+
+def describe(accelerator: Accelerator) -> dict[str, Any]:
+    device = accelerator.device
+    return {
+        "processes": accelerator.num_processes,
+        "machines": machine_count(),
+        "sharded": wants_sharding(),
+        "device": device.type,
+        "device_name": torch.cuda.get_device_name()
+        if device.type == "cuda"
+        else platform.machine(),
+        "precision": accelerator.mixed_precision if accelerator.native_amp else "fp32",
+        "threads": torch.get_num_threads(),
+        "platform": platform.platform(),
+    }

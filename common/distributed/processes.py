@@ -1,0 +1,175 @@
+"""The processes of a run, and the few ways in which they talk to each other."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from common.core.config import Config
+from common.core.errors import LocalError, LockstepError
+from common.core.profiling import phase
+from common.distributed.accelerator import GROUP_TIMEOUT, make_accelerator, wants_sharding
+from common.distributed.watchdog import Watchdog, exit_now
+
+T = TypeVar("T")
+
+STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+
+
+class OutOfMemory(LockstepError):
+    """Some process ran out of memory. All of them raise this at the same point."""
+
+
+class Processes:
+    """Every process must make the same calls in the same order."""
+
+    def __init__(self, config: Config) -> None:
+        self.signal = 0
+        """The stop signal that any process had at the last exchange. All agree on it."""
+        self.out_of_time = False
+        """Whether any process had set `wants_pause` at the last exchange."""
+        self.wants_pause = False
+        self._received: list[int] = []
+        self._stops_gently = False
+
+        self.watchdog = Watchdog(config.timeout_seconds, self._on_orphaned)
+        try:
+            self.accelerator = make_accelerator(config.exact)
+        except BaseException:
+            self.watchdog.close()
+            raise
+        self.count: int = self.accelerator.num_processes
+        self.rank: int = self.accelerator.process_index
+        self.is_main = self.rank == 0
+        self.device: torch.device = self.accelerator.device
+        self.shard = wants_sharding()
+        if self.count > 1:
+            # Messages stay on the CPU: they neither wait for a GPU nor need its memory.
+            self._messages = distributed.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
+            self.watchdog.watch_peers(self.each(os.getpid))
+
+    def each(self, function: Callable[[], T]) -> list[T]:
+        """Run `function` in every process, and give all of them all results, in rank order.
+
+        If it raises one of our errors or runs out of memory anywhere, it raises everywhere.
+        """
+        result, failure = None, None
+        try:
+            result = function()
+        except LocalError:
+            raise
+        except LockstepError as error:
+            failure = type(error)(str(error))
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            failure = OutOfMemory(f"Process {self.rank} ran out of memory on {self.device.type}.")
+            if self.shard:  # the others wait inside FSDP, where no message reaches them
+                raise LocalError(f"{failure} Resume with a smaller --micro-batch-size.") from None
+        message = result, failure, self._received[0] if self._received else 0, self.wants_pause
+        messages = self._gather(message) if self.count > 1 else [message]
+        self.watchdog.beats += 1
+        results, failures, signals, pauses = zip(*messages, strict=True)
+        self.signal, self.out_of_time = max(signals), any(pauses)
+        for failure in failures:
+            if failure:
+                raise failure
+        return list(results)
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Run `function` in the main process while the others wait, and give all its result."""
+        box: list[Any] = []
+        self.each(lambda: box.append(function() if self.is_main else None))
+        if self.count > 1:
+            with self._talking():
+                distributed.broadcast_object_list(box, 0, self._messages)
+        return box[0]
+
+    def main_first(self, function: Callable[[], T]) -> T:
+        """Run `function` in the main process, then in the others, which find its caches filled."""
+        box: list[T] = []
+        for turn in (self.is_main, not self.is_main):
+            self.each(lambda: box.append(function()) if turn else None)  # noqa: B023
+        return box[0]
+
+    def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor:
+        tensor = tensor if in_place else tensor.clone()
+        if self.count > 1:
+            with self._talking():
+                distributed.all_reduce(tensor)
+        return tensor
+
+    def concatenate(self, tensor: Tensor) -> Tensor:
+        """Every process's tensor, all of one shape, joined along the first axis."""
+        with self._talking():
+            return self.accelerator.gather(tensor)
+
+    def _gather(self, message: Any) -> list[Any]:
+        messages = [None] * self.count
+        with self._talking():
+            distributed.all_gather_object(messages, message, self._messages)
+        return messages
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            with self.watchdog.during("waiting"), phase("sync"):
+                yield
+        except RuntimeError as error:
+            if _is_out_of_memory(error):
+                raise
+            raise LocalError(
+                f"Process {self.rank} lost contact with the others; the launcher names the one "
+                f"that ended. The same command resumes from the last checkpoint.\n  ({error})"
+            ) from None
+
+    @contextmanager
+    def stopping_gently(self) -> Iterator[None]:
+        """Inside, a stop signal only shows in `signal`, so that all can save at one step."""
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        before = {s: signal.signal(s, self._on_signal) for s in STOP_SIGNALS if in_main_thread}
+        self._stops_gently = True
+        try:
+            yield
+        finally:
+            self._stops_gently = False
+            for number, handler in before.items():
+                # After a stop, the launcher's own signal must not cut the exit short.
+                signal.signal(number, signal.SIG_IGN if self._is_echo(number) else handler)
+
+    def was_signalled(self) -> bool:
+        """Whether this process has had a stop signal, of which the others may not know yet."""
+        return bool(self._received)
+
+    def _is_echo(self, number: int) -> bool:
+        return bool(self.signal) and number == signal.SIGTERM
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        # It writes past Python's buffers, which the interrupted code may be holding. The launcher
+        # of one process follows a Ctrl-C with a SIGTERM; that of several turns a second into one.
+        impatient = number == signal.SIGINT or (number == signal.SIGTERM and self.count > 1)
+        if impatient and signal.SIGINT in self._received:
+            with suppress(OSError):
+                os.write(2, b"\x1b[?25h\n" * sys.stdout.isatty())  # the bar had hidden the cursor
+            exit_now(128 + signal.SIGINT)
+        if number == signal.SIGINT and self.is_main:
+            with suppress(OSError):
+                os.write(2, b"\nStopping after this step. Ctrl-C again stops without saving.\n")
+        self._received.append(number)
+
+    def _on_orphaned(self) -> bool:
+        self._received.append(signal.SIGTERM)
+        return self._stops_gently
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("can't allocate memory", "not enough memory", "out of memory")
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(phrase in str(error) for phrase in phrases)

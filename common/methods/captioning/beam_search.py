@@ -1,0 +1,83 @@
+"""Beam search over a batch of clips, with a key-value cache. One beam is greedy search."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from common.methods.captioning.model import Captioner
+from common.methods.captioning.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Search:
+    beams: int
+    max_tokens: int
+    no_repeat: int
+    """No run of this many tokens is said twice. 0 allows any."""
+    length_penalty: float = 1.0
+    """A caption's log-probability is divided by its length to this power."""
+
+
+def shortest_unrepeated(captions: Sequence[Sequence[int]]) -> int:
+    """The least `no_repeat`, from 3 up, that forbids no more than one in 100 of these captions."""
+
+    def repeats(caption: Sequence[int], size: int) -> bool:
+        runs = [tuple(caption[at : at + size]) for at in range(len(caption) - size + 1)]
+        return len(set(runs)) < len(runs)
+
+    size = 3
+    while sum(repeats(caption, size) for caption in captions) > len(captions) / 100:
+        size += 1
+    return size
+
+
+def beam_search(
+    model: Captioner, prefix: Tensor, mask: Tensor, vocabulary: Vocabulary, search: Search
+) -> list[list[int]]:
+    """Each clip's best caption. A clip drops out once no open beam scores better than that."""
+    device, end, cache = prefix.device, vocabulary.end, model.decoder.new_cache()
+    clips = torch.arange(len(prefix), device=device)
+    best: list[list[int]] = [[] for _ in clips]
+    best_scores = torch.full((len(clips),), -torch.inf, device=device)
+    scores = torch.zeros(len(clips), 1, device=device)  # (open clips, beams)
+    tokens = torch.full((len(clips), 1), vocabulary.start, device=device)  # a row for each beam
+    logits = model.read(prefix, mask, tokens, cache)
+    for length in range(1, search.max_tokens + 2):
+        chances = logits[:, -1].float().log_softmax(1).nan_to_num(nan=-1e9)
+        chances[:, list(vocabulary.never_said)] = -torch.inf
+        _forbid_repeats(chances, tokens[:, 1:], search.no_repeat)
+        totals = scores[..., None] + chances.unflatten(0, scores.shape)
+        ended, ender = totals[..., end].max(1)
+        totals[..., end] = -torch.inf
+        width, size = totals.shape[1:]
+        scores, picks = totals.flatten(1).topk(min(search.beams, width * size))
+        first_rows = torch.arange(len(clips), device=device) * width
+
+        # An ending competes for a beam like any other token, but no caption is empty.
+        is_last, scale = length > search.max_tokens, length**search.length_penalty
+        competes = ((ended >= scores[:, -1]) & (length > 1)) | is_last
+        better = competes & (ended / scale > best_scores[clips])
+        best_scores[clips[better]] = ended[better] / scale
+        winners = tokens[(first_rows + ender)[better], 1:].tolist()
+        for clip, caption in zip(clips[better].tolist(), winners, strict=True):
+            best[clip] = caption
+
+        is_open = scores[:, 0] / scale > best_scores[clips]
+        if is_last or not is_open.any():
+            break
+        rows = (first_rows[:, None] + picks // size)[is_open].flatten()
+        clips, scores, mask = clips[is_open], scores[is_open], mask[rows]
+        tokens = torch.cat([tokens[rows], (picks % size)[is_open].view(-1, 1)], dim=1)
+        cache.reorder_cache(rows)
+        logits = model.read_on(mask, tokens, cache)
+    return best
+
+
+def _forbid_repeats(chances: Tensor, said: Tensor, size: int) -> None:
+    if 0 < size <= said.shape[1]:
+        runs = said.unfold(1, size, 1)  # (rows, runs, size)
+        begun = said[:, None, said.shape[1] - size + 1 :]
+        rows, places = (runs[..., :-1] == begun).all(2).nonzero(as_tuple=True)
+        chances[rows, runs[rows, places, -1]] = -torch.inf

@@ -1,0 +1,87 @@
+"""Spectrogram -> audio encoder -> bridge -> text decoder, which reads the sound as a prefix."""
+
+from itertools import zip_longest
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.audio.encoders import AudioEncoder
+from common.methods.captioning.decoders import Cache, TextDecoder
+from common.models.masked import summarised
+
+
+class Captioner(nn.Module):
+    """Masks are True where a place is real. A clip's real places come before its padding."""
+
+    def __init__(
+        self, encoder: AudioEncoder, decoder: TextDecoder, bridge_seconds: float, dropout: float
+    ) -> None:
+        super().__init__()
+        self.stride = max(1, round(bridge_seconds * encoder.frames_per_second))
+        self.encoder = encoder
+        self.bridge = Bridge(2 * encoder.features, decoder.width, dropout)
+        self.decoder = decoder
+
+    def forward(
+        self, sound: Tensor, mask: Tensor, tokens: Tensor, heard: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The logits of what follows each token, and each clip's summary.
+
+        With `heard`, `sound` is from `listen`.
+        """
+        if not heard:
+            sound, mask = self.listen(sound, mask)
+        return self.read(self.bridge(sound), mask, tokens), sound[:, 0]
+
+    def listen(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """A summary of the whole clip, then one of each stretch of `stride` frames."""
+        frames, real = self.encoder(values, mask)
+        longest = self.encoder.frames_in(values.shape[1])
+        frames, real = frames[:, :longest], real[:, :longest]
+        extra = -frames.shape[1] % self.stride
+        stretches = F.pad(frames, (0, 0, 0, extra)).reshape(-1, self.stride, frames.shape[2])
+        inside = F.pad(real, (0, extra)).reshape(-1, self.stride).clone()
+        inside[:, 0] = True  # a stretch of mere padding would divide by zero
+        parts = summarised(stretches, inside).unflatten(0, (len(frames), -1))
+        sound = torch.cat([summarised(frames, real)[:, None], parts], dim=1)
+        return sound, F.pad(real[:, :: self.stride], (1, 0), value=True)
+
+    def read(
+        self, prefix: Tensor, mask: Tensor, tokens: Tensor, cache: Cache | None = None
+    ) -> Tensor:
+        """(batch, tokens, vocabulary). Padding after a text is harmless: nothing real follows."""
+        text = self.decoder.embed(tokens)
+        x, count = torch.cat([prefix.to(text.dtype), text], dim=1), tokens.shape[1]
+        positions = torch.cat([mask.cumsum(1) - 1, self._text_positions(mask, count)], dim=1)
+        return self.decoder(x, F.pad(mask, (0, count), value=True), positions, count, cache)
+
+    def read_on(self, mask: Tensor, tokens: Tensor, cache: Cache) -> Tensor:
+        """Like `read`, for the last token alone. The cache holds the prefix and the others."""
+        count = tokens.shape[1]
+        x, position = self.decoder.embed(tokens[:, -1:]), self._text_positions(mask, count)[:, -1:]
+        return self.decoder(x, F.pad(mask, (0, count), value=True), position, 1, cache)
+
+    def _text_positions(self, mask: Tensor, count: int) -> Tensor:
+        first = mask.sum(1, keepdim=True) * (not self.decoder.counts_text_apart)
+        return first + torch.arange(count, device=mask.device)
+
+    def layers(self) -> list[nn.Module]:
+        """Encoder and decoder each count depth from their own top, and the bridge is above both."""
+        levels = zip_longest(self.encoder.layers()[::-1], self.decoder.layers()[::-1])
+        paired = [nn.ModuleList(part for part in level if part is not None) for level in levels]
+        return [*paired[::-1], self.bridge]
+
+
+class Bridge(nn.Module):
+    """Turns the summaries of `Captioner.listen` into vectors that the decoder can read."""
+
+    def __init__(self, features: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.norm, self.dropout = nn.LayerNorm(features), nn.Dropout(dropout)
+        self.whole, self.part = nn.Linear(features, width), nn.Linear(features, width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, sound: Tensor) -> Tensor:
+        x = self.dropout(self.norm(sound))
+        return self.output(F.gelu(torch.cat([self.whole(x[:, :1]), self.part(x[:, 1:])], dim=1)))

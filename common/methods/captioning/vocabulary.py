@@ -1,0 +1,108 @@
+"""Between text and tokens: the training captions' words, or a pretrained model's tokenizer."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from common.core.batches import Named
+from common.core.errors import UserError
+from common.methods.captioning.metrics import words
+from common.models import pretrained
+
+IGNORED = -100
+
+
+class Vocabulary(Protocol):
+    start: int
+    end: int
+    never_said: Sequence[int]
+    assets: dict[str, Any]
+
+    def __len__(self) -> int: ...
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class Words:
+    """Lower-case words, without the punctuation around them. `it's` and `hi-hat` stay whole."""
+
+    start = end = 0
+    UNKNOWN = 1
+    never_said: Sequence[int] = (UNKNOWN,)
+
+    def __init__(self, known: Sequence[str]) -> None:
+        self.words, self.assets = ["", "", *known], {"words": list(known)}
+        self._tokens = {word: token for token, word in enumerate(self.words)}
+
+    @classmethod
+    def of(cls, captions: Iterable[str]) -> "Words":
+        return cls(sorted({word for caption in captions for word in cls._split(caption)}))
+
+    @staticmethod
+    def _split(text: str) -> list[str]:
+        text = unicodedata.normalize("NFC", text).lower()
+        marks = "".join(letter for letter in set(text) if not words(letter))
+        return [bare for word in text.split() if (bare := word.strip(marks))]
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def encode(self, text: str) -> list[int]:
+        return [self._tokens.get(word, self.UNKNOWN) for word in self._split(text)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return " ".join(self.words[token] for token in tokens)
+
+
+class Subwords:
+    def __init__(self, tokenizer: str, start: int, end: int) -> None:
+        pretrained.library()
+        from tokenizers import Tokenizer
+
+        self.start, self.end = start, end
+        self.assets = {"tokenizer": tokenizer, "start": start, "end": end}
+        self._tokenizer = Tokenizer.from_str(tokenizer)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = True  # a caption that spells one out is just text
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        self.never_said: Sequence[int] = [t for t, about in added if about.special and t != end]
+
+    @classmethod
+    def load(cls, name: str) -> "Subwords":
+        with pretrained.loading(name, "--decoder") as transformers:
+            found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        start, end = found.bos_token_id, found.eos_token_id
+        if end is None or not hasattr(found, "backend_tokenizer") or len(found) < 10:
+            raise UserError(
+                f"--decoder {name} has no tokenizer.json with an end-of-text token. Save the "
+                "model's tokenizer beside it."
+            )
+        return cls(found.backend_tokenizer.to_str(), end if start is None else start, end)
+
+    def __len__(self) -> int:
+        return self._tokenizer.get_vocab_size()
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return " ".join(self._tokenizer.decode(list(tokens)).split())
+
+
+def teacher_forced(vocabulary: Vocabulary, captions: Sequence[Sequence[int]]) -> Named:
+    """The `tokens` that the decoder reads, and the `targets` that follow them.
+
+    Padding is told by place and not by token, so the end of text is learned though it also pads.
+    """
+    shape = len(captions), 1 + max(map(len, captions))
+    tokens, targets = np.full(shape, vocabulary.end), np.full(shape, IGNORED)
+    for row, caption in enumerate(captions):
+        tokens[row, : len(caption) + 1] = [vocabulary.start, *caption]
+        targets[row, : len(caption) + 1] = [*caption, vocabulary.end]
+    return {"tokens": torch.from_numpy(tokens), "targets": torch.from_numpy(targets)}

@@ -1,0 +1,1 @@
+"""The classifier for series, images and sounds."""

@@ -1,0 +1,74 @@
+"""Examples of any kind with their labels, as the classifier takes them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+import numpy as np
+
+from common.data.cache import Arrays, Decode, decode_usable, digest_of
+from common.data.files import File
+from common.data.intake import intake
+from common.data.labels import Label, LabelColumns
+from common.data.rows import Row
+from common.data.sources import columns_of
+from common.methods.classifier.hints import Hints
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    label: Label
+    group: str
+    _arrays: Arrays | Sequence[np.ndarray]
+    _index: int
+    file: File | None = None
+    """Held only for `inspect`."""
+
+    @property
+    def values(self) -> np.ndarray:
+        return self._arrays[self._index]
+
+    @property
+    def digest(self) -> str:
+        if isinstance(self._arrays, Arrays):
+            return self._arrays.digests[self._index]
+        return sha256(self.values.tobytes()).hexdigest()[:16]
+
+
+class Labelled(list[Item]):
+    def take(self, indices: Sequence[int]) -> "Labelled":
+        return Labelled(self[index] for index in indices)
+
+    def fingerprint(self) -> str:
+        content = digest_of([(item.digest, sorted(item.label.items())) for item in self])
+        return f"{len(self)} examples, {content}"
+
+
+def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label, str]]:
+    """A file's label and group: from its row of the table, else from its sub-folder."""
+    columns = columns_of(rows)
+    labels = LabelColumns(columns, hints.label_key, hints.separators)
+    if not labels.used:
+        hints.key("--label-key", hints.label_key, columns, (), "the data")
+        labels = LabelColumns(columns, None, hints.separators)
+    group = hints.key("--group-column", hints.group_column, columns, (), "the data")
+
+    def read(row: Row) -> tuple[Label, str]:
+        label: Label = {row.folder: 1.0} if row.folder and not labels.weights else {}
+        if labels.used and row.columns:
+            label = labels.read(row.columns, f"The row of {row.file.where}")
+        return label, row.columns.get(group, "") if group else ""
+
+    return read
+
+
+def from_rows(rows: Sequence[Row], hints: Hints, decode: Decode, settings: str) -> Labelled:
+    """Files, in the order of their table."""
+    rows, about = sorted(rows, key=lambda row: row.place), row_labels(rows, hints)
+    rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings)
+    is_inspected = intake().is_inspected
+    return Labelled(
+        Item(row.listed_name, *about(row), arrays, at, row.file if is_inspected else None)
+        for at, row in enumerate(rows)
+    )

@@ -1,0 +1,102 @@
+"""A classifier's predictions, its metrics, and the pictures and tables that explain them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import nn
+
+from common.core.batches import of_like_size
+from common.core.evaluation import Evaluator, Report
+from common.core.samples import Sample, Table, new_figure, to_png
+from common.methods.classifier import metrics as scoring
+from common.methods.classifier.dataset import Labelled
+from common.methods.classifier.modalities import Modality
+from common.methods.classifier.targets import Scheme
+
+VALUES_AT_ONCE = 1 << 19
+EXAMPLES_AT_ONCE = 64
+MISTAKES_LISTED, MISTAKES_SHOWN = 50, 8
+MOST_CLASSES_NAMED = 40
+
+
+def predicted(
+    modality: Modality, scheme: Scheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> np.ndarray:
+    """(examples, classes) probabilities. Examples of like length go together, in bounded memory."""
+    batches = of_like_size([item.values.size for item in items], EXAMPLES_AT_ONCE, VALUES_AT_ONCE)
+
+    def predict(indices: list[int]) -> np.ndarray:
+        batch = modality.batch(items.take(indices), None)
+        logits = model(**{name: tensor.to(evaluator.device) for name, tensor in batch.items()})
+        return scheme.probabilities(logits.cpu().double()).numpy()
+
+    return np.concatenate(evaluator.map(predict, batches))[np.argsort(np.concatenate(batches))]
+
+
+def judge(
+    modality: Modality, scheme: Scheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> Report:
+    """A label that training never saw gets a class of its own, whose probability is always 0."""
+    unseen, independent = scheme.unseen(items), scheme.mode == "multi"
+    names, truth = [*scheme.classes, *unseen], scheme.truth(items, unseen)
+    guesses = predicted(modality, scheme, model, evaluator, items)
+    guesses = np.pad(np.nan_to_num(guesses), ((0, 0), (0, len(unseen))))
+    score = scoring.independent_metrics if independent else scoring.exclusive_metrics
+    metrics = score(truth, guesses, len(scheme.classes))
+    has, says = (scoring.decisions(values, independent) for values in (truth, guesses))
+    lists_classes = all(weight in (0, 1) for item in items for weight in item.label.values())
+    if independent or (lists_classes and (truth > 0).sum(1).max() > 1):
+        present = has if independent else truth > 0
+        metrics["mean_average_precision"] = scoring.mean_average_precision(present, guesses)
+    if unseen:
+        metrics["unseen_labels"] = int(truth[:, len(scheme.classes) :].any(1).sum())
+
+    samples: dict[str, Sample] = {
+        "classes": Table(scoring.PER_CLASS, list(scoring.per_class(names, has, says, guesses))),
+        "confusion": Confusion(names, _confusion(has, says)),
+    }
+    errors = np.square(truth - guesses).sum(1)
+    wrong = [at for at in np.argsort(-errors, kind="stable") if (has[at] != says[at]).any()]
+    rows = [
+        (items[at].name, scheme.named(truth[at], unseen), scheme.named(guesses[at]), errors[at])
+        for at in wrong[:MISTAKES_LISTED]
+    ]
+    samples["mistakes"] = Table(("name", "label", "predicted", "squared_error"), rows)
+    if titles := [f"{n}: {label}, taken for {guess or 'none'}" for n, label, guess, _ in rows]:
+        titles = [f"{rank}. {title}" for rank, title in enumerate(titles[:MISTAKES_SHOWN], start=1)]
+        samples["worst"] = modality.show(
+            [items[at].values for at in wrong[:MISTAKES_SHOWN]], titles
+        )
+    return Report(metrics, samples)
+
+
+def _confusion(has: np.ndarray, says: np.ndarray) -> np.ndarray:
+    """Hits on the diagonal; off it, how often a class was missed while another was wrongly said."""
+    missed, invented = (has & ~says).astype(float), (says & ~has).astype(float)
+    return (missed.T @ invented).astype(int) + np.diag((has & says).sum(0))
+
+
+@dataclass(frozen=True)
+class Confusion:
+    names: Sequence[str]
+    counts: np.ndarray
+    suffix: ClassVar[str] = ".png"
+
+    def render(self) -> bytes:
+        count = len(self.names)
+        side = min(12, 3 + 0.35 * count)
+        figure = new_figure(side, side)
+        axes = figure.add_subplot(xlabel="predicted", ylabel="true")
+        shares = self.counts / self.counts.sum(1, keepdims=True).clip(min=1)
+        axes.imshow(shares, "Blues", clim=(0, 1))
+        if count <= MOST_CLASSES_NAMED:
+            names = [name[:30] for name in self.names]
+            axes.set_xticks(range(count), names, rotation=45, ha="right", parse_math=False)
+            axes.set_yticks(range(count), names, parse_math=False)
+            for row, column in zip(*self.counts.nonzero(), strict=True):
+                colour = "white" if shares[row, column] > 0.5 else "black"
+                number = str(self.counts[row, column])
+                axes.text(column, row, number, color=colour, ha="center", va="center", size=8)
+        return to_png(figure)

@@ -1,0 +1,31 @@
+"""What the user has told the classifier's readers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from common.core.errors import UserError, some
+from common.data.tables import column_key, find_column
+
+
+@dataclass(frozen=True)
+class Hints:
+    input_key: str | None = None
+    label_key: str | None = None
+    group_column: str | None = None
+    separators: str = ";|,"
+    channel_axis: str = "auto"
+    classes: Sequence[str] = ()
+    """A trained model's. With them a file need not have the keys above..."""
+    required: Sequence[str] = ()
+    """...other than these."""
+
+    def key(
+        self, flag: str, named: str | None, keys: Sequence[str], usual: Sequence[str], where: str
+    ) -> str | None:
+        """The key that `flag` names, else the first of the usual ones."""
+        if named and column_key(named) in keys:
+            return column_key(named)
+        if named and (named in self.required or not self.classes):
+            there = f"only {some(keys, 10)}" if keys else "and no names at all"
+            raise UserError(f"{flag} cannot be {named}: {where} has nothing so named, {there}.")
+        return find_column(keys, usual)

@@ -1,0 +1,145 @@
+"""Series in a table with a row for each: in a column for each moment, or as lists in cells."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from common.core.errors import UserError, gist, some
+from common.data.labels import LABEL_COLUMNS, LabelColumns, from_weights
+from common.data.tables import Header, as_text, column_key, find_column, is_number, to_number
+from common.methods.classifier.hints import Hints
+from common.methods.classifier.series.traces import (
+    GROUP_KEYS,
+    INPUT_KEYS,
+    LABEL_KEYS,
+    NAME_KEYS,
+    Trace,
+    stacked,
+)
+
+NOT_VALUES = (*NAME_KEYS, *GROUP_KEYS, *LABEL_COLUMNS, "", "unnamed:_0")
+NUMBERED = re.compile(r"(.*?)(\d+(?:[.,]\d+)?)_?[a-zµ]{0,2}")
+"""A column's stem, moment and unit, as in `t12` or `0.5 s`."""
+
+Cells = Mapping[str, Any]
+
+
+def read_parquet(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
+    from datasets import Features
+    from pyarrow import parquet
+
+    try:
+        table = parquet.read_table(pa.BufferReader(content))
+        features = Features.from_arrow_schema(table.schema)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{where} is not whole Parquet ({gist(error)}). Write it again.") from None
+    columns: dict[str, list[Any]] = {}
+    for name in (name for name in table.column_names if not name.startswith("__")):
+        cells = columns[Header(name)] = table[name].to_pylist()
+        if classes := getattr(getattr(features[name], "feature", features[name]), "names", None):
+            cells[:] = [_class_names(cell, classes) for cell in cells]
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return read_rows([(f"{where}, row {n},", row) for n, row in enumerate(rows)], where, hints)
+
+
+def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> Iterator[Trace]:
+    """`rows` pairs how a message names each row with its cells."""
+    if not rows:
+        return
+    columns, cells = list(rows[0][1]), [row for _, row in rows]
+    labels = LabelColumns(columns, hints.label_key, hints.separators)
+    if not labels.used:
+        named = hints.key("--label-key", hints.label_key, columns, LABEL_KEYS, where)
+        labels = LabelColumns(columns, named, hints.separators)
+    group = hints.key("--group-column", hints.group_column, columns, (), where) or ""
+    name = find_column(columns, NAME_KEYS) or ""
+    free = [column for column in columns if column not in (*labels.used, group, *NOT_VALUES)]
+    channels = _channels(free, cells, where, hints)
+    vectors = _label_vectors([row.get(labels.column or "") for row in cells])
+    for index, (here, row) in enumerate(rows):
+        parts = [_channel([row[column] for column in channel], here) for channel in channels]
+        may_turn = len(parts) == 1 and parts[0].ndim == 2
+        if not may_turn and any(values.ndim != 1 for values in parts):
+            raise UserError(f"{here} has lists nested too deep. Name one column with --input-key.")
+        text = {column: as_text(row[column]) for column in (*labels.used, group, name) if column}
+        if vectors is None:
+            label = labels.read(text, here)
+        else:
+            label = from_weights([str(n) for n in range(vectors.shape[1])], vectors[index], here)
+        values = parts[0] if may_turn else stacked(parts)
+        yield Trace(here, values, label, text.get(name, ""), text.get(group, ""), "", may_turn)
+
+
+def _channels(
+    columns: list[str], rows: Sequence[Cells], where: str, hints: Hints
+) -> list[list[str]]:
+    """The columns of each channel: `a0, a1, ..., b0, b1, ...` are two."""
+    lists = [column for column in columns if any(_holds_list(row[column]) for row in rows[:20])]
+    runs: dict[str, list[tuple[float, str]]] = {}
+    for column in columns:
+        if column not in lists and (numbered := NUMBERED.fullmatch(column)):
+            moment = float(numbered[2].replace(",", "."))
+            runs.setdefault(numbered[1].strip("_"), []).append((moment, column))
+    found = {column: [column] for column in lists}
+    found = found or {s: [c for _, c in sorted(run)] for s, run in runs.items() if len(run) > 1}
+    if hints.input_key:
+        keys = [column_key(key).strip("_") for key in hints.input_key.split(",")]
+        chosen = [hints.key("--input-key", key, list(found), (), where) for key in keys]
+        if all(chosen):
+            return [found[key] for key in chosen if key]
+    if usual := find_column(lists, INPUT_KEYS[1:]):
+        return [[usual]]
+    if len({len(run) for run in found.values()}) != 1:
+        raise UserError(
+            f"{where} does not show which columns hold the series, among {some(columns, 8)}. "
+            "Number them, such as t0, t1, t2, and give that stem as --input-key."
+        )
+    return list(found.values())
+
+
+def _holds_list(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return len(items := _items(cell)) > 2 and all(map(is_number, items))
+    return isinstance(cell, list) and not any(isinstance(item, str) for item in cell)
+
+
+def _items(cell: str) -> list[str]:
+    inside = cell.strip("[] ")
+    return inside.split(";") if ";" in inside else re.split(r"\s*,\s*|\s+", inside)
+
+
+def _channel(cells: Sequence[Any], where: str) -> np.ndarray:
+    """From a cell for each moment, or from one cell with a list."""
+    if len(cells) == 1 and not isinstance(cells[0], str):
+        cells = cells[0] or []
+    elif len(cells) == 1:
+        cells = _items(cells[0])
+    try:
+        return np.array([to_number(c, where) if isinstance(c, str) else c for c in cells], float)
+    except (ValueError, TypeError):
+        raise UserError(f"{where} has a cell that is not an even array of numbers.") from None
+
+
+def _label_vectors(cells: Sequence[Any]) -> np.ndarray | None:
+    """(rows, classes), where the cells hold a weight for each class and not classes' numbers."""
+    if not all(isinstance(cell, list) and len(cell) == len(cells[0]) > 1 for cell in cells):
+        return None
+    try:
+        vectors = np.array(cells)
+    except ValueError:
+        return None
+    is_hot = vectors.dtype.kind in "iub" and np.isin(vectors, (0, 1)).all()
+    return (
+        vectors.astype(float)
+        if vectors.ndim == 2 and (is_hot or vectors.dtype.kind == "f")
+        else None
+    )
+
+
+def _class_names(cell: Any, classes: Sequence[str]) -> Any:
+    if isinstance(cell, list):
+        return [_class_names(item, classes) for item in cell]
+    return classes[cell] if cell is not None and 0 <= cell < len(classes) else None

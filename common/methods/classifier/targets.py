@@ -1,0 +1,135 @@
+"""From labels as they were written to what the network learns, and the loss on that."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from common.core.console import notice
+from common.core.errors import UserError, some
+from common.data.labels import Label
+from common.methods.classifier.dataset import Labelled
+
+Mode = Literal["hard", "soft", "multi"]
+
+ONE, DISTRIBUTION, SEVERAL = "one class", "a distribution", "several classes"
+EXPLAINED = {
+    "hard": "the most likely class, by cross-entropy",
+    "soft": "distributions, by KL divergence",
+    "multi": "each class by a sigmoid of its own",
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    classes: Sequence[str]
+    mode: Mode
+
+    @classmethod
+    def choose(cls, train: Labelled, asked: Mode | Literal["auto"]) -> "Scheme":
+        labels = [item.label for item in train]
+        classes = list(dict.fromkeys(name for label in labels for name in label))
+        if not any(list(label) == classes for label in labels):  # no columns to give an order
+            classes.sort(key=_natural)
+        if len(classes) < 2:
+            has = f"only the class {classes[0]}" if classes else "no labels"
+            raise UserError(
+                f"The training data has {has}. Give two or more classes, and name their column or "
+                "array with --label-key."
+            )
+        if len(train) > 20 and len(classes) > 0.9 * len(train) and all(len(x) < 2 for x in labels):
+            raise UserError(
+                f"The {len(train):,} training examples have {len(classes):,} classes, such as "
+                f"{some(classes, 3)}. Those look like names or measurements. Check --label-key."
+            )
+        found = _kind(labels)
+        usual: dict[str, Mode] = {ONE: "hard", DISTRIBUTION: "soft", SEVERAL: "multi"}
+        mode = usual[found] if asked == "auto" else asked
+        notice(
+            f"labels: found {found} for each example, among {len(classes):,} "
+            f"({some(classes, 12)}). Learning {EXPLAINED[mode]} (--labels {mode})."
+        )
+        return cls(classes, mode)
+
+    def usable(self, items: Labelled, what: str) -> Labelled:
+        """Those with a label. For sigmoids, having none of the classes is a label too."""
+        lists_all = any(0 in item.label.values() for item in items)
+        keeps_empty = self.mode == "multi" and not lists_all and any(item.label for item in items)
+
+        def is_usable(label: Label) -> bool:
+            return (bool(label) or keeps_empty) if self.mode == "multi" else any(label.values())
+
+        if not (kept := Labelled(item for item in items if is_usable(item.label))):
+            raise UserError(f"No example of {what} has a label. Name them with --label-key.")
+        if bare := [item.name for item in items if not is_usable(item.label)]:
+            notice(f"Warning: left out {len(bare):,} of {what} without a label: {some(bare)}.")
+        self.report_unseen(kept, what)
+        return kept
+
+    def unseen(self, items: Labelled) -> list[str]:
+        names = {name for item in items for name, weight in item.label.items() if weight}
+        return sorted(names - set(self.classes), key=_natural)
+
+    def report_unseen(self, items: Labelled, what: str) -> None:
+        if unseen := self.unseen(items):
+            count = sum(any(item.label.get(name) for name in unseen) for item in items)
+            notice(
+                f"Warning: {count:,} of {what} have a label that training never saw, and that "
+                f"cannot be predicted: {some(unseen, 12)}."
+            )
+
+    def truth(self, items: Labelled, extra: Sequence[str] = ()) -> np.ndarray:
+        """(examples, classes): distributions, or for sigmoids each class's own probability."""
+        column = {name: number for number, name in enumerate([*self.classes, *extra])}
+        truth = np.zeros((len(items), len(column)))
+        for row, item in zip(truth, items, strict=True):
+            for name, weight in item.label.items():
+                if weight:
+                    row[column[name]] = weight
+        return truth.clip(max=1) if self.mode == "multi" else truth / truth.sum(1, keepdims=True)
+
+    def targets(self, items: Labelled) -> np.ndarray:
+        truth = self.truth(items)
+        return np.eye(len(self.classes))[truth.argmax(1)] if self.mode == "hard" else truth
+
+    def class_weights(self, asked: Sequence[str], targets: np.ndarray) -> np.ndarray:
+        """`balanced`, or `NAME=WEIGHT` for the classes whose weight is not 1."""
+        if list(asked) == ["balanced"]:
+            shares = targets.mean(0).clip(min=1 / len(targets))
+            return (1 - shares).clip(min=1e-3) / shares if self.mode == "multi" else 1 / shares
+        weights = dict.fromkeys(self.classes, 1.0)
+        for entry in asked:
+            name, _, weight = entry.rpartition("=")
+            if name not in weights or not re.fullmatch(r"\d+\.?\d*|\.\d+", weight):
+                raise UserError(
+                    f"--class-weights cannot hold {entry}. Give `balanced`, or NAME=WEIGHT for "
+                    f"some of {some(self.classes, 12)}."
+                )
+            weights[name] = float(weight)
+        return np.array(list(weights.values()))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.mode == "multi" else logits.softmax(1)
+
+    def named(self, row: np.ndarray, extra: Sequence[str] = ()) -> str:
+        """What a row of probabilities says, in words."""
+        names = [*self.classes, *extra]
+        chosen = np.flatnonzero(row >= 0.5) if self.mode == "multi" else [row.argmax()]
+        return ";".join(names[number] for number in chosen)
+
+
+def _kind(labels: Sequence[Label]) -> str:
+    rows = [weights for label in labels if (weights := [w for w in label.values() if w])]
+    if all(weight == 1 for row in rows for weight in row):
+        return SEVERAL if any(len(row) > 1 for row in rows) else ONE
+    are_votes = any(weight > 1 for row in rows for weight in row)
+    return DISTRIBUTION if are_votes or all(abs(sum(row) - 1) < 0.06 for row in rows) else SEVERAL
+
+
+def _natural(name: str) -> tuple[bool, float, str]:
+    """Numbers first and by their value, so that 2 comes before 10."""
+    is_number = bool(re.fullmatch(r"[+-]?\d+(\.\d*)?", name))
+    return not is_number, float(name) if is_number else 0, name

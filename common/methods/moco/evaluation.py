@@ -1,0 +1,82 @@
+"""Judging features that were learned without labels."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from common.core.batches import cut
+from common.core.evaluation import Evaluator, Report
+from common.core.randomness import generator
+from common.methods.moco.losses import spread
+from common.methods.moco.metrics import knn_accuracy, linear_accuracy
+from common.methods.moco.model import MoCo
+from common.methods.moco.views import two_views
+from common.vision.augmentation import Augmentation
+from common.vision.dataset import Images
+from common.vision.embedding import embed_images
+from common.vision.encoders import ImageEncoder
+from common.vision.sheets import Sheet, Tile, sample_neighbours, spaced
+
+MOST_KNOWN = 10_000
+MOST_PAIRS = 2048
+
+Probe = Callable[[Tensor, Sequence[str], Tensor, Sequence[str]], float]
+KNN: dict[str, Probe] = {"knn_accuracy": knn_accuracy}
+LINEAR: dict[str, Probe] = {"linear_accuracy": linear_accuracy}
+
+
+def probe(
+    probes: dict[str, Probe],
+    known: Images,
+    encoder: ImageEncoder,
+    evaluator: Evaluator,
+    images: Images,
+) -> Report:
+    """Classify `images` from `known` ones, where the two share classes."""
+    features, known = embed_images(encoder, images, evaluator), known.labelled()
+    known = known.take(spaced(len(known), MOST_KNOWN))
+    metrics = {"feature_spread": spread(F.normalize(features)).item()}
+    if len(known.classes) > 1 and set(known.classes) & set(images.classes):
+        vectors, asked = embed_images(encoder, known, evaluator), torch.tensor(images.numbers >= 0)
+        labels = [label for label in images.labels if label]
+        metrics |= {n: f(vectors, known.labels, features[asked], labels) for n, f in probes.items()}
+    return Report(metrics, {"neighbours": sample_neighbours(images, features)})
+
+
+def match_views(
+    augment: Augmentation, temperature: float, model: MoCo, evaluator: Evaluator, images: Images
+) -> Report:
+    """InfoNCE between two fixed views of each image, with the other images as negatives.
+
+    The query encoder makes both sides, so the figure does not depend on the queue's age.
+    """
+    chosen = spaced(len(images), MOST_PAIRS)
+
+    def views(indices: Sequence[int]) -> np.ndarray:
+        generators = [generator(evaluator.seed, "match", index) for index in indices]
+        return two_views(augment, images.stored(indices), generators)
+
+    def embed(run: range) -> np.ndarray:
+        pixels = torch.from_numpy(views(chosen[run.start : run.stop])).to(evaluator.device)
+        z = F.normalize(model.head(model.encoder(pixels.flatten(0, 1))))
+        return z.unflatten(0, (-1, 2)).cpu().numpy()
+
+    z = torch.from_numpy(np.concatenate(evaluator.map(embed, cut(len(chosen), 32))))
+    logits, own = z[:, 0] @ z[:, 1].T / temperature, torch.arange(len(z))
+    metrics = {
+        "loss": F.cross_entropy(logits, own).item(),
+        "positive_first": (logits.argmax(1) == own).double().mean().item(),
+        "spread": spread(z[:, 0]).item(),
+    }
+    shown = spaced(len(images), 24)
+    tiles = [
+        Tile(pixels)
+        for plain, pair in zip(images.plain(shown), views(shown), strict=True)
+        for pixels in (plain, *pair)
+    ]
+    return Report(
+        metrics, {"views": Sheet([tiles[at : at + 9] for at in range(0, len(tiles), 9)], 3)}
+    )

@@ -1,0 +1,38 @@
+"""How well classes can be read from features that were learned without them."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from common.vision.neighbours import nearest
+
+VOTERS = 20
+
+
+def knn_accuracy(
+    known: Tensor, known_labels: Sequence[str], features: Tensor, labels: Sequence[str]
+) -> float:
+    """A vote of the 20 nearest by cosine. A tie goes to the class that has the nearest of them."""
+    right = 0
+    for label, voters in zip(labels, nearest(features, known, VOTERS)[1].tolist(), strict=True):
+        votes: dict[str, int] = defaultdict(int)
+        for voter in voters:
+            votes[known_labels[voter]] += 1
+        right += max(votes, key=votes.__getitem__) == label
+    return right / len(labels)
+
+
+def linear_accuracy(
+    known: Tensor, known_labels: Sequence[str], features: Tensor, labels: Sequence[str]
+) -> float:
+    """A logistic regression on standardised features."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=300))
+    with warnings.catch_warnings(action="ignore"):  # of slow convergence, or of many classes
+        probe.fit(known.numpy(), known_labels)
+    return float(probe.score(features.numpy(), labels))

@@ -1,0 +1,62 @@
+"""MoCo's two encoders and its queue (He et al. 2020), with v2's MLP head (Chen et al. 2020)."""
+
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.vision.encoders import ImageEncoder
+
+FEWEST_FOR_STATISTICS = 8
+
+
+class MoCo(nn.Module):
+    queue: Tensor
+    """(queue size, embedding size): the newest keys, oldest first."""
+
+    def __init__(
+        self,
+        encoder: ImageEncoder,
+        head_width: int,
+        size: int,
+        queue_size: int,
+        group_size: int,
+        head_norm: bool,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.group_size = encoder, group_size
+        self.head = nn.Sequential(
+            _Standardise(encoder.features, affine=False) if head_norm else nn.Identity(),
+            nn.Linear(encoder.features, head_width),
+            nn.SiLU() if head_norm else nn.ReLU(),
+            nn.Linear(head_width, size),
+        )
+        self.key = deepcopy(nn.Sequential(encoder, self.head)).requires_grad_(False)
+        self.register_buffer("queue", F.normalize(torch.randn(queue_size, size)))
+
+    def forward(self, query_views: Tensor, key_views: Tensor) -> tuple[Tensor, Tensor]:
+        """Unit vectors. BatchNorm sees groups of `group_size`, as it saw one GPU's in the paper."""
+        groups = max(1, len(query_views) // self.group_size)
+        queries = [self.head(self.encoder(views)) for views in query_views.tensor_split(groups)]
+        keys = [self.key(views) for views in key_views.tensor_split(groups)]
+        return F.normalize(torch.cat(queries)), F.normalize(torch.cat(keys))
+
+    @torch.no_grad()
+    def follow(self, momentum: float) -> None:
+        """key <- momentum x key + (1 - momentum) x query."""
+        query: list[Tensor] = [*self.encoder.parameters(), *self.head.parameters()]
+        torch._foreach_lerp_(list(self.key.parameters()), query, 1 - momentum)
+
+    def enqueue(self, keys: Tensor) -> None:
+        self.queue.copy_(torch.cat([self.queue, keys])[-len(self.queue) :])
+
+
+class _Standardise(nn.BatchNorm1d):
+    """A few examples say little of a mean and a spread, so they use the running ones."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and len(x) < FEWEST_FOR_STATISTICS:
+            assert self.running_mean is not None and self.running_var is not None
+            return (x - self.running_mean) / (self.running_var + self.eps).sqrt()
+        return super().forward(x)

@@ -1,0 +1,117 @@
+"""Where pairs of views come from: a set of images, or a simulator."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from common.core.batches import Examples, shuffled_batch
+from common.core.console import notice
+from common.core.randomness import generator
+from common.data.cache import fingerprints
+from common.distributed.rounds import ActorConfig, Rounds, collect
+from common.methods.moco.simulator import Simulator
+from common.vision.augmentation import Augmentation
+from common.vision.dataset import Images
+from common.vision.sheets import Sheet, Tile
+
+PIXELS_IN_A_PIECE = 1 << 17
+PROBE_FRAMES = 16
+VALIDATION_WALKS = 4
+
+
+@dataclass(frozen=True)
+class Source:
+    frames: Callable[[int, range], Iterator[np.ndarray]]
+    """(round, slots) -> their stored images in order, a few at a time."""
+    piece_size: int
+    size: int
+    name_of: Callable[[int], str]
+    fingerprint: Mapping[str, str]
+    sample: Images
+    """Training images, or else some frames like them."""
+    val: Images | None
+    test: Images | None
+
+
+def from_images(
+    config: ActorConfig, train: Images, val: Images | None, test: Images | None
+) -> Source:
+    """The rounds' slots run through shuffled epochs of the images."""
+
+    def chosen(round_: int) -> list[int]:
+        return shuffled_batch(len(train), config.slots, config.seed + 1, round_ + 1)
+
+    def frames(round_: int, slots: range) -> Iterator[np.ndarray]:
+        yield train.stored(chosen(round_)[slots.start : slots.stop])
+
+    def name_of(example: int) -> str:
+        return train.names[chosen(example // config.slots)[example % config.slots]]
+
+    piece_size = max(8, PIXELS_IN_A_PIECE // train.framing.side**2)
+    marks = fingerprints(train, val)
+    return Source(frames, piece_size, len(train), name_of, marks, train, val, test)
+
+
+def from_simulator(
+    config: ActorConfig, simulator: Simulator, walk_length: int, others: Mapping[str, Images]
+) -> Source:
+    """Each run of `walk_length` slots is one walk. `others` may hold `val` and `test` images."""
+    framing = simulator.framing
+    shape = (framing.side, framing.side, 3)
+    probes = collect(
+        config, lambda _: simulator.walk(PROBE_FRAMES, "probe"), (2, PROBE_FRAMES, *shape)
+    )
+    if not np.array_equal(*probes):
+        notice(
+            f"Warning: {simulator.name} gives other frames from the same seed. Training works, but "
+            "a resume or another number of actors will not give the same weights."
+        )
+
+    def walks(stream: str, count: int) -> Images:
+        length = ceil(count / VALIDATION_WALKS)
+        size = (VALIDATION_WALKS, length, *shape)
+        found = collect(config, lambda walk: simulator.walk(length, stream, walk), size)
+        return Images.unlabelled(found.reshape(-1, *shape), framing)
+
+    val = others.get("val")
+    marks = {"training": simulator.name, "validation": val.fingerprint() if val else "frames"}
+    if val is None and config.val_fraction:
+        val = walks("validation", max(8, round(config.val_fraction * config.slots)))
+    notice(f"train: frames of {simulator.name}, in rounds of {config.slots:,}")
+    return Source(
+        lambda round_, slots: simulator.walk(len(slots), "round", round_, slots.start),
+        walk_length,
+        config.slots,
+        lambda example: "round {} slot {}".format(*divmod(example, config.slots)),
+        marks,
+        walks("sample", min(config.slots, 128)),
+        val,
+        others.get("test"),
+    )
+
+
+def pair_rounds(config: ActorConfig, source: Source, augment: Augmentation) -> Rounds:
+    """Rounds whose slots each hold two views of one image."""
+
+    def fill(round_: int, slots: range) -> Iterator[np.ndarray]:
+        for stored in source.frames(round_, slots):
+            these, slots = slots[: len(stored)], slots[len(stored) :]
+            yield two_views(
+                augment, stored, [generator(config.seed, "views", round_, s) for s in these]
+            )
+
+    return Rounds(config, fill, (2, augment.size, augment.size, 3), source.piece_size)
+
+
+def show_pairs(source: Source, rounds: Rounds, examples: Examples) -> Sheet:
+    rows = [list(map(Tile, pair)) for pair in rounds.peek(examples.indices)]
+    return Sheet(rows, 2, [source.name_of(example) for example in examples.indices])
+
+
+def two_views(
+    augment: Augmentation, stored: np.ndarray, generators: list[np.random.Generator]
+) -> np.ndarray:
+    """uint8 (batch, 2, size, size, 3)."""
+    return np.stack([augment(stored, generators).numpy() for _ in range(2)], axis=1)

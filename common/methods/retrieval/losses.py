@@ -1,0 +1,100 @@
+"""Losses that compare every embedding of a batch with every other. Each returns one mean.
+
+`z` is (batch, size) and `labels` is (batch,). None needs more memory than batch x batch, and each
+is 0 where the batch has no pair to learn from.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from common.methods.retrieval.pairs import Positives, gram, masked_mean, masks
+
+FAR = 1e30
+"""Stands in for infinity, whose gradients are NaN."""
+
+
+def npair(z: Tensor, labels: Tensor) -> Tensor:
+    """log(1 + sum over negatives n of exp(a.n - a.p)), for each pair (a, p) (Sohn 2016)."""
+    pairs, products = Positives(labels), gram(_precise(z))
+    rivals = (products + (pairs.negative.to(products.dtype) - 1).mul_(FAR)).logsumexp(
+        1, keepdim=True
+    )
+    return pairs.mean(F.softplus(pairs.of(rivals) - pairs.of(products)))
+
+
+def l2_penalty(z: Tensor) -> Tensor:
+    """|a|^2 + |p|^2 for an average pair. N-pair has no other limit to its embeddings' length."""
+    return 2 * _precise(z).square().sum(1).mean()
+
+
+def angular(z: Tensor, labels: Tensor, degrees: float = 45.0) -> Tensor:
+    """log(1 + sum over n of exp(4 t (a + p).n - 2 (1 + t) a.p)), t = tan^2 (Wang et al. 2017)."""
+    pairs, t = Positives(labels), math.tan(math.radians(degrees)) ** 2
+    z = _precise(z)
+    scaled = z * ((4 * t) ** 0.5 / z.norm(dim=1, keepdim=True).clamp(min=1e-12))
+    # Products are now 4 t times cosines. Taking out their limit is the shift of a log-sum-exp.
+    sums, own = pairs.rivals(scaled, shift=4 * t)
+    rivals = sums.clamp(min=1 / FAR).log() + 8 * t
+    return pairs.mean(F.softplus(rivals - (1 + t) / (2 * t) * own))
+
+
+def triplet(z: Tensor, labels: Tensor, margin: float = 0.2) -> Tensor:
+    """d(a, p) - d(a, n) + margin, over the triplets where that is above 0 (Hermans et al. 2017)."""
+    positive, negative = masks(labels)
+    distances = _distances(z)
+    # With each anchor's negatives in order, those that violate a pair's margin are the first few.
+    ordered = distances.masked_fill(~negative, FAR).sort(1).values
+    reach = distances + margin
+    violators = torch.searchsorted(ordered.detach(), reach.detach()) * positive
+    sums = F.pad(ordered.cumsum(1), (1, 0)).gather(1, violators)
+    return (violators * reach - sums).sum() / violators.sum().clamp(min=1)
+
+
+def contrastive(z: Tensor, labels: Tensor, margin: float = 0.8) -> Tensor:
+    """The mean distance of positives, plus how far negatives inside the margin have come in.
+
+    After Hadsell et al. (2006), with plain distances and each kind of pair averaged by itself.
+    """
+    positive, negative = masks(labels)
+    distances = _distances(z)
+    return masked_mean(distances, positive) + masked_mean(
+        margin - distances, negative & (distances < margin)
+    )
+
+
+def multi_similarity(
+    z: Tensor,
+    labels: Tensor,
+    margin: float = 0.1,
+    alpha: float = 2.0,
+    beta: float = 50.0,
+    base: float = 0.5,
+) -> Tensor:
+    """Soft maxima over the pairs within `margin` of the other kind's hardest (Wang et al. 2019)."""
+    positive, negative = masks(labels)
+    cosines = _cosines(z)
+    hardest_positive = cosines.masked_fill(~positive, FAR).amin(1, keepdim=True)
+    hardest_negative = cosines.masked_fill(~negative, -FAR).amax(1, keepdim=True)
+
+    def soft_maximum(values: Tensor, mined: Tensor, sharpness: float) -> Tensor:
+        return F.softplus((sharpness * values).masked_fill(~mined, -FAR).logsumexp(1)) / sharpness
+
+    pull = soft_maximum(base - cosines, positive & (cosines - margin < hardest_negative), alpha)
+    push = soft_maximum(cosines - base, negative & (cosines + margin > hardest_positive), beta)
+    return (pull + push).mean()
+
+
+def _precise(z: Tensor) -> Tensor:
+    return z.to(torch.promote_types(z.dtype, torch.float32))
+
+
+def _cosines(z: Tensor) -> Tensor:
+    return gram(F.normalize(_precise(z)))
+
+
+def _distances(z: Tensor) -> Tensor:
+    """Between unit vectors. The floor keeps the root's slope finite where two are equal."""
+    return (2 - 2 * _cosines(z)).clamp(min=1e-6).sqrt()

@@ -1,0 +1,1 @@
+"""Voice conversion by a VAE with adaptive instance norm."""

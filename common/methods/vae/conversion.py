@@ -1,0 +1,138 @@
+"""Converting a recording of any length, in windows like those that the model was trained on."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.audio.pitch import median_pitch
+from common.audio.spectrogram import SILENCE, LogMel, is_silent
+from common.audio.vocoders import Vocoder
+from common.methods.vae.model import AdainVC
+from common.methods.vae.segments import looped, padded
+from common.methods.vae.timbre import Timbre, match_timbre, trust
+
+WINDOWS_AT_ONCE = 64
+CHUNK_FRAMES = 1024
+OVERLAP_FRAMES = 64
+
+
+class Voice(NamedTuple):
+    summary: Tensor
+    pitch: float | None
+    timbre: Timbre
+
+
+@dataclass(frozen=True)
+class Converter:
+    model: AdainVC
+    features: LogMel
+    window_frames: int
+    vocoder: Vocoder
+
+    @torch.no_grad()
+    def voice(self, recordings: Iterable[np.ndarray]) -> Voice:
+        """One voice from all the frames of several recordings."""
+        total, pitches, count = torch.zeros(()), torch.zeros(()), 0
+        timbre = Timbre(np.zeros((3, self.features.mels)))
+        for mels in recordings:
+            timbre += Timbre.of(mels)
+            size = self.window_frames
+            windows = [looped(mels[at : at + size], size) for at in self._starts(len(mels))]
+            for batch in self._tensor(np.stack(windows)).split(WINDOWS_AT_ONCE):
+                total = total + self.model.summarise(batch).sum(0)
+                count += len(batch)
+            pitches = pitches + self.model.pitch.histogram(self._tensor(mels))
+        summary, pitch = total[None] / count, None
+        if self.model.guided:
+            pitch, measured = self.model.usual_pitch(summary).item(), median_pitch(pitches)
+            if measured is not None:
+                pitch += trust(timbre.frames / self.features.frames_per_second) * (measured - pitch)
+        return Voice(summary, pitch, timbre)
+
+    @torch.no_grad()
+    def code(self, mels: np.ndarray) -> Tensor:
+        """The content code of each window, (windows, codes, code_size)."""
+        return torch.cat([self.model.encode(batch)[0] for batch in self._windows(mels)])
+
+    @torch.no_grad()
+    def mels(self, source: np.ndarray, voice: Voice) -> np.ndarray:
+        """(frames, mels) -> the same frames in `voice`, with the source's melody at its pitch."""
+        model, size = self.model, self.window_frames
+        own = median_pitch(model.pitch.histogram(self._tensor(source)))
+        steps = 0 if own is None or voice.pitch is None else round(np.nan_to_num(voice.pitch) - own)
+
+        def convert(batch: Tensor) -> Tensor:
+            pitch, voiced = model.pitch(batch)
+            harmonics = model.pitch.harmonics(pitch + steps, voiced)
+            return model.decode(model.encode(batch)[0], voice.summary, harmonics)
+
+        windows = model.space.to_mels(
+            torch.cat([convert(batch) for batch in self._windows(source)])
+        )
+        fade = np.hanning(size + 2)[1:-1, None] ** 2
+        total = np.zeros((max(len(source), size), source.shape[1]))
+        weight = np.zeros((len(total), 1))
+        for at, window in zip(self._starts(len(source)), windows.cpu().numpy(), strict=True):
+            total[at : at + size] += fade * window
+            weight[at : at + size] += fade
+        output = (total / weight)[(len(total) - len(source)) // 2 :][: len(source)]
+        if model.guided:
+            output = match_timbre(output, voice.timbre, self.features.frames_per_second)
+        # Instance norm leaves nothing of a window of pure silence, so the model cannot know it.
+        return np.where(is_silent(source)[:, None], source, output).astype(np.float32)
+
+    def stream(self, blocks: Iterable[np.ndarray], voice: Voice) -> Iterator[np.ndarray]:
+        """Samples in, as many samples out, in memory that does not grow with their number."""
+
+        def convert(wave: np.ndarray) -> np.ndarray:
+            source = np.maximum(self.features(wave), SILENCE)
+            return self.vocoder(self.mels(source, voice))[: len(wave)]
+
+        hop = self.features.hop_size
+        return in_chunks(convert, blocks, CHUNK_FRAMES * hop, OVERLAP_FRAMES * hop)
+
+    def _starts(self, frames: int) -> list[int]:
+        last = max(frames - self.window_frames, 0)
+        return [*range(0, last, max(1, self.window_frames // 2)), last]
+
+    def _windows(self, mels: np.ndarray) -> tuple[Tensor, ...]:
+        """Batches of windows that overlap by half. A short clip stands in the middle of one."""
+        size = self.window_frames
+        offset = max(size - len(mels), 0) // 2
+        windows = [padded(mels[at : at + size], size, offset)[0] for at in self._starts(len(mels))]
+        return self._tensor(np.stack(windows)).split(WINDOWS_AT_ONCE)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array).to(self.model.space.mean)
+
+
+def in_chunks(
+    function: Callable[[np.ndarray], np.ndarray],
+    blocks: Iterable[np.ndarray],
+    size: int,
+    overlap: int,
+) -> Iterator[np.ndarray]:
+    """Apply a length-keeping function to overlapping chunks, and join them in mid-overlap.
+
+    The fade is short, since two chunks' phases differ and a long one would sound like a chorus.
+    """
+    fade = ((np.arange(overlap) / overlap - 0.5) * 32 + 0.5).clip(0, 1).astype(np.float32)
+    waiting = np.zeros(0, np.float32)
+    tail: np.ndarray | None = None
+
+    def joined(chunk: np.ndarray) -> np.ndarray:
+        if tail is None:
+            return chunk
+        return np.concatenate([tail * (1 - fade) + chunk[:overlap] * fade, chunk[overlap:]])
+
+    for block in blocks:
+        waiting = np.concatenate([waiting, block])
+        while len(waiting) > size:
+            chunk = joined(function(waiting[:size]))
+            tail, waiting = chunk[-overlap:], waiting[size - overlap :]
+            yield chunk[:-overlap]
+    yield joined(function(waiting))

@@ -1,0 +1,113 @@
+"""The files of `convert`: finding and checking them all first, then writing each WAV whole."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import soundfile
+
+from common.audio.files import AUDIO, LONGEST_HOURS, decode_audio, stream_audio
+from common.audio.spectrogram import SILENCE, is_silent
+from common.core.console import notice, progress
+from common.core.errors import LockstepError, UserError
+from common.core.storage import expanded, replacing
+from common.data.files import File, Unreadable, list_files
+from common.data.intake import intake
+from common.data.sources import files_of_kind
+from common.methods.vae.conversion import Converter, Voice
+
+
+def convert_files(
+    converter: Converter, source: Path, targets: Sequence[Path], output: Path
+) -> None:
+    source, output = expanded(source), expanded(output)
+    sources = _find(source, "--source")
+    references = [file for target in targets for file in _find(expanded(target), "--target")]
+    outputs = _destinations(source, sources, output)
+    inputs = {Path(file.where).resolve() for file in (*sources, *references)}
+    if clash := next((path for path in outputs if path.resolve() in inputs), None):
+        raise UserError(f"--output would overwrite the recording {clash}. Choose another.")
+    bad = _problems(sources, references, converter.features.sample_rate)
+    outputs = [path for file, path in zip(sources, outputs, strict=True) if file.where not in bad]
+    sources, references = ([f for f in own if f.where not in bad] for own in (sources, references))
+    intake().set_aside(bad, has_others=bool(sources and references))
+
+    voice = converter.voice(_reference_mels(references, converter))
+    with progress("Converting", len(sources)) as show:
+        for done, (file, path) in enumerate(zip(sources, outputs, strict=True), start=1):
+            _write(converter, file, voice, path)
+            show(done, "files")
+    notice(
+        f"Wrote {outputs[0]}" if len(outputs) == 1 else f"Wrote {len(outputs):,} files to {output}"
+    )
+
+
+def _find(path: Path, flag: str) -> list[File]:
+    if not path.exists():
+        raise UserError(f"{flag} {path} does not exist. Give a recording, or a folder of them.")
+    return files_of_kind(path, list_files(path), AUDIO)
+
+
+def _content(file: File) -> bytes | Path:
+    """A file on disk is streamed from there. A zip's member is read whole."""
+    return Path(file.where) if Path(file.where).is_file() else file.read()
+
+
+def _destinations(source: Path, files: list[File], output: Path) -> list[Path]:
+    is_one = source.is_file() and source.suffix.lower() != ".zip"
+    if is_one and output.suffix and not output.is_dir():
+        if output.suffix.lower() != ".wav":
+            raise UserError(f"--output {output} must end in .wav, or be a folder.")
+        return [output]
+    if output.is_file() or (output.suffix.lower() == ".wav" and not output.is_dir()):
+        raise UserError(f"--output {output} must be a folder for --source {source}.")
+    taken: dict[Path, File] = {}
+    for file in files:
+        name = PurePosixPath(file.name)
+        if name.is_absolute() or ".." in name.parts or ":" in name.parts[0][:2]:
+            raise UserError(f"{file.where} would be written outside {output}. Rename it.")
+        path = output / (name if file.suffix == ".wav" else name.with_suffix(".wav"))
+        if taken.setdefault(path, file) is not file:
+            raise UserError(
+                f"{taken[path].where} and {file.where} would both be {path}. Rename one."
+            )
+    return list(taken)
+
+
+def _problems(sources: Sequence[File], references: Sequence[File], rate: int) -> dict[str, str]:
+    """A source is streamed, so only a reference can be too long."""
+    hours = {f.where: math.inf for f in sources} | {f.where: LONGEST_HOURS for f in references}
+    problems = {}
+    for where, file in {file.where: file for file in (*sources, *references)}.items():
+        try:
+            for _ in stream_audio(_content(file), rate, hours[where]):
+                pass
+        except Unreadable as error:
+            problems[where] = f"{where} {error}"
+    return problems
+
+
+def _reference_mels(files: Sequence[File], converter: Converter) -> Iterator[np.ndarray]:
+    heard = False
+    for file in files:
+        mels = converter.features(decode_audio(_content(file), converter.features.sample_rate))
+        if len(sounding := mels[~is_silent(mels)]):
+            heard = True
+            yield np.maximum(sounding, SILENCE)
+    if not heard:
+        raise UserError(f"--target {files[0].where} is silent. Give a recording of the speaker.")
+
+
+def _write(converter: Converter, file: File, voice: Voice, path: Path) -> None:
+    rate = converter.features.sample_rate
+    with replacing(path, UserError) as partial:
+        partial.touch()  # Python says why a path cannot be written; libsndfile does not
+        try:
+            with soundfile.SoundFile(partial, "w", rate, 1, "PCM_16", format="WAV") as sound:
+                for wave in converter.stream(stream_audio(_content(file), rate), voice):
+                    sound.write(wave.clip(-1, 1))
+        except soundfile.LibsndfileError as error:
+            raise LockstepError(
+                f"Cannot write {path}: {error.error_string} Is the disk full?"
+            ) from None

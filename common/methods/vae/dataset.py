@@ -1,0 +1,147 @@
+"""Recordings with their speakers, as log-mel spectrograms."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from common.audio.files import AUDIO, log_mels
+from common.audio.spectrogram import LogMel
+from common.core.config import Config
+from common.data.cache import Arrays, decode_usable, digest_of
+from common.data.intake import Listing
+from common.data.overview import announce, extent
+from common.data.rows import Row, Splits
+from common.data.sources import choose_column, choose_split, columns_of, read_source, read_splits
+from common.data.splits import hold_out
+from common.data.tables import column_key
+from common.methods.vae.adain_features import (
+    FEATURES_STAMP,
+    decode_features,
+    feature_rows,
+    is_features,
+)
+from common.methods.vae.demo import generated_rows
+
+SPEAKER_COLUMNS = ("speaker", "speaker_id", "speaker_name", "spk", "spk_id", "client_id")
+WORDS_COLUMNS = ("word", "words", "keyword", "command", "digit")
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str
+    speaker: str
+    """Empty where it is not known."""
+    words: str
+    """A label for what is said, or empty."""
+    _arrays: Arrays
+    _index: int
+
+    @property
+    def mels(self) -> np.ndarray:
+        """(frames, mels) in half precision, mapped from the cache."""
+        return self._arrays[self._index]
+
+    @property
+    def digest(self) -> str:
+        return self._arrays.digests[self._index]
+
+
+class Speech(list[Recording]):
+    @cached_property
+    def voices(self) -> list[list[int]]:
+        """Which recordings share a speaker. One whose speaker is unknown stands alone."""
+        found: dict[str | int, list[int]] = {}
+        for index, recording in enumerate(self):
+            found.setdefault(recording.speaker or index, []).append(index)
+        return list(found.values())
+
+    def sample(self, most: int) -> list[Recording]:
+        """Evenly spaced recordings, for statistics that need not read a whole corpus."""
+        return self[:: -(-len(self) // most)]
+
+    def fingerprint(self) -> str:
+        digests = [recording.digest for recording in self]
+        return f"{len(self)} recordings, {digest_of(digests, self.voices)}"
+
+    def listing(self, features: LogMel, source: str) -> Listing:
+        def sizes() -> list[str]:
+            return [
+                extent("duration", [len(r.mels) / features.frames_per_second for r in self], " s")
+            ]
+
+        names, digests = [r.name for r in self], [r.digest for r in self]
+        return Listing(
+            self.describe(features) + source, names, digests, [(r.speaker,) for r in self], sizes
+        )
+
+    def describe(self, features: LogMel) -> str:
+        minutes = sum(len(r.mels) for r in self) / features.frames_per_second / 60
+        speakers = Counter(recording.speaker for recording in self)
+        unknown = speakers.pop("", 0)
+        rest = f" ({unknown:,} of unknown speakers)" if unknown else ""
+        return f"{len(self):,} recordings{rest}, {len(speakers):,} speakers, {minutes:.1f} min"
+
+
+@dataclass(frozen=True)
+class SpeechReader:
+    features: LogMel
+    speaker_column: str | None = None
+    words_column: str | None = None
+    usual_speaker_columns: Sequence[str] = SPEAKER_COLUMNS
+    usual_words_columns: Sequence[str] = WORDS_COLUMNS
+
+    def for_other_data(
+        self, speaker_column: str | None, words_column: str | None
+    ) -> "SpeechReader":
+        """This reader's columns come first among the usual ones, but need not be there."""
+        speakers = (column_key(self.speaker_column or "speaker"), *SPEAKER_COLUMNS)
+        words = (column_key(self.words_column or "word"), *WORDS_COLUMNS)
+        return SpeechReader(self.features, speaker_column, words_column, speakers, words)
+
+    def splits(self, config: Config) -> tuple[Speech, Speech | None, Speech | None]:
+        """Training, validation and test data. A flag goes before a split found in --data."""
+        rows = read_splits(config, self._find, generated_rows)
+        parts = {split: self._decode(part) for split, part in rows.items()}
+        if "val" not in parts:
+            whole = parts["train"]
+            kept, held = hold_out([r.speaker for r in whole], config.val_fraction, config.seed)
+            parts["train"], parts["val"] = (Speech(whole[i] for i in at) for at in (kept, held))
+        notes = {} if config.data else {"train": " of generated speech"}
+        listings = {n: p.listing(self.features, notes.get(n, "")) for n, p in parts.items() if p}
+        announce(listings, bool(config.data))
+        return parts["train"], parts["val"] or None, parts.get("test")
+
+    def read(self, source: str) -> Speech:
+        """Data to evaluate on: its test split, where it has several."""
+        return self._decode(choose_split(self._find(source), "test", source))
+
+    def _find(self, source: str) -> Splits:
+        if is_features(source):
+            return {"train": feature_rows(source, self.features)}
+        return read_source(source, AUDIO)
+
+    def _decode(self, rows: Sequence[Row]) -> Speech:
+        columns = columns_of(rows)
+        speaker = choose_column(
+            columns, "--speaker-column", self.speaker_column, self.usual_speaker_columns
+        )
+        words = choose_column(
+            columns, "--words-column", self.words_column, self.usual_words_columns
+        )
+        is_made = rows[0].file.stamp.startswith(FEATURES_STAMP)
+        decode = decode_features if is_made else partial(log_mels, self.features)
+        settings = f"speech 1 {self.features}"
+        rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings)
+        return Speech(
+            Recording(
+                row.file.name,
+                row.columns.get(speaker, row.folder) if speaker else row.folder,
+                row.columns.get(words, "") if words else "",
+                arrays,
+                index,
+            )
+            for index, row in enumerate(rows)
+        )

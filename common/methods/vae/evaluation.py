@@ -1,0 +1,165 @@
+"""Whether conversion works, as heard by classifiers that were fitted on real recordings only."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.fft import dct
+
+from common.audio.spectrogram import SILENCE
+from common.core.evaluation import Evaluator
+from common.core.randomness import generator
+from common.core.samples import Sample, Sound, Spectrograms
+from common.methods.vae.conversion import Converter
+from common.methods.vae.dataset import Speech
+
+CLIP_SECONDS = 3.0
+SAMPLE_SECONDS = 6.0
+MOST_SPEAKERS = 50
+MOST_CLIPS_A_SPEAKER = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    mels: np.ndarray
+    speaker: int
+    words: str
+
+
+class Pair(NamedTuple):
+    source: Clip
+    target: Clip
+
+
+def judge(
+    converter: Converter, evaluator: Evaluator, speech: Speech, pairs: int
+) -> dict[str, float]:
+    """Nothing, where the data has fewer than two speakers to tell apart."""
+    rng = generator(evaluator.seed, "judging")
+    known, tried = _clips(speech, int(CLIP_SECONDS * converter.features.frames_per_second), rng)
+    speakers = [clip.speaker for clip in known]
+    if len(set(speakers)) < 2 or not pairs:
+        return {}
+    trials = _pairs(tried, pairs, rng)
+    sources, targets = zip(*trials, strict=True)
+
+    def hear(pair: Pair) -> np.ndarray:
+        """The conversion as sound, so that the vocoder is judged too."""
+        mels = converter.mels(pair.source.mels, converter.voice([pair.target.mels]))
+        heard = converter.features(converter.vocoder(mels).clip(-1, 1))
+        return _statistics(np.maximum(heard[: len(mels)], SILENCE))
+
+    def code_statistics(clip: Clip) -> np.ndarray:
+        code = converter.code(clip.mels).flatten(0, 1).cpu().numpy()
+        return np.r_[
+            code.mean(axis=0), code.std(axis=0), np.abs(np.diff(code, axis=0)).mean(axis=0)
+        ]
+
+    converted = evaluator.map(hear, trials)
+    fitted, real = ([_statistics(clip.mels) for clip in clips] for clips in (known, sources))
+    codes, source_codes = (evaluator.map(code_statistics, clips) for clips in (known, sources))
+    who, probe = _Classifier(fitted, speakers, _VOICE), _Classifier(codes, speakers)
+    source_speakers = [clip.speaker for clip in sources]
+    metrics = {
+        "target_speaker_accuracy": who.score(converted, [clip.speaker for clip in targets]),
+        "source_speaker_accuracy": who.score(converted, source_speakers),
+        "real_speaker_accuracy": who.score(real, source_speakers),
+        "content_speaker_accuracy": probe.score(source_codes, source_speakers),
+        "chance_speaker_accuracy": 1 / len(set(speakers)),
+    }
+    words, source_words = [clip.words for clip in known], [clip.words for clip in sources]
+    if all(words + source_words) and 1 < len(set(words)) <= len(words) / 2:
+        what = _Classifier(fitted, words)
+        metrics["words_accuracy"] = what.score(converted, source_words)
+        metrics["real_words_accuracy"] = what.score(real, source_words)
+    return metrics
+
+
+def listen(converter: Converter, speech: Speech, seed: int) -> dict[str, Sample]:
+    """One source, a target, the reconstruction and the conversion: the same pair every time."""
+    features = converter.features
+    most = int(SAMPLE_SECONDS * features.frames_per_second)
+    clips = [
+        Clip(speech[index].mels[:most], speaker, speech[index].words)
+        for speaker, voice in enumerate(speech.voices[:MOST_SPEAKERS])
+        for index in voice[:MOST_CLIPS_A_SPEAKER]
+    ]
+    source, target = _pairs(clips, 1, generator(seed, "listening"))[0]
+    mels = {"source": source.mels, "target": target.mels}
+    for name, voice in (("reconstruction", source), ("conversion", target)):
+        mels[name] = converter.mels(source.mels, converter.voice([voice.mels]))
+    mels = {name: array.astype(np.float32) for name, array in mels.items()}
+    sounds = {name: Sound(converter.vocoder(m), features.sample_rate) for name, m in mels.items()}
+    return {**sounds, "spectrograms": Spectrograms(mels, features.frames_per_second)}
+
+
+def _clips(speech: Speech, frames: int, rng: np.random.Generator) -> tuple[list[Clip], list[Clip]]:
+    """Clips to fit the classifiers on, and clips to convert, which share no sound.
+
+    They come from different recordings, or from the two halves of a speaker's only one.
+    """
+    known: list[Clip] = []
+    tried: list[Clip] = []
+    for speaker in rng.permutation(len(speech.voices))[:MOST_SPEAKERS]:
+        recordings = [speech[index] for index in rng.permutation(speech.voices[speaker])]
+        recordings.sort(key=lambda recording: recording.words)  # both sides get every word
+        parts = [(recording.mels, recording.words) for recording in recordings]
+        if len(parts) == 1 and len(parts[0][0]) > 1:
+            parts = [(half, "") for half in np.array_split(parts[0][0], 2)]
+        for side, own in ((known, parts[::2]), (tried, parts[1::2])) if len(parts) > 1 else ():
+            clips = [
+                Clip(piece, int(speaker), words if len(mels) <= frames else "")
+                for mels, words in own
+                for piece in np.array_split(mels, -(-len(mels) // frames))
+            ]
+            side += [clips[at] for at in rng.permutation(len(clips))[:MOST_CLIPS_A_SPEAKER]]
+    return known, tried
+
+
+def _pairs(clips: list[Clip], count: int, rng: np.random.Generator) -> list[Pair]:
+    """Sources in turn, each with another speaker who, where words are known, says other words."""
+    pairs = []
+    for index in np.resize(rng.permutation(len(clips)), min(count, 5 * len(clips))):
+        source = clips[index]
+        others = [clip for clip in clips if clip.speaker != source.speaker] or clips
+        others = [clip for clip in others if clip.words != source.words] or others
+        pairs.append(Pair(source, others[rng.integers(len(others))]))
+    return pairs
+
+
+_CEPSTRA = 20
+_VOICE = slice(2 * _CEPSTRA)
+
+
+def _statistics(mels: np.ndarray) -> np.ndarray:
+    """Cepstral means and spreads, which tell the voice; then the means of four quarters."""
+    cepstra = dct(mels.astype(np.float32), n=max(_CEPSTRA, mels.shape[1]), norm="ortho")[
+        :, :_CEPSTRA
+    ]
+    quarters = np.array_split(cepstra.repeat(4, axis=0)[:, :13], 4)
+    return np.concatenate([cepstra.mean(0), cepstra.std(0), *(part.mean(0) for part in quarters)])
+
+
+class _Classifier:
+    """Logistic regression on standardised `columns`."""
+
+    def __init__(
+        self, rows: Sequence[np.ndarray], labels: Sequence[Any], columns: slice = slice(None)
+    ):
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+
+        self.columns = columns
+        self.model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            self.model.fit(self._table(rows), labels)
+
+    def _table(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        return np.nan_to_num(np.stack(rows)[:, self.columns].astype(np.float64), posinf=0, neginf=0)
+
+    def score(self, rows: Sequence[np.ndarray], labels: Sequence[Any]) -> float:
+        return float(np.mean(self.model.predict(self._table(rows)) == np.array(labels)))

@@ -1,0 +1,130 @@
+"""Training examples for voice conversion: a segment to rebuild, and a reference of its speaker."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.audio.spectrogram import SILENCE
+from common.core.batches import Examples
+from common.core.samples import Sample, Spectrograms
+from common.methods.vae.dataset import Speech
+
+Reference = Literal["other", "same"]
+
+EQUALISER_TERMS = 7
+
+
+class Segments:
+    """A recording gives one example for each segment of its length, so an epoch hears all once.
+
+    With `starts`, the examples are its rows instead: a recording, and a frame to start at.
+    """
+
+    def __init__(
+        self, speech: Speech, frames: int, reference: Reference, starts: np.ndarray | None = None
+    ) -> None:
+        self.speech, self.frames, self.reference, self.starts = speech, frames, reference, starts
+        self._counts = np.array([max(1, round(len(r.mels) / frames)) for r in speech])
+        self._ends = self._counts.cumsum()
+        self._voice_of = {index: at for at, voice in enumerate(speech.voices) for index in voice}
+
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if self.starts is None else len(self.starts)
+
+    def name_of(self, example: int) -> str:
+        return self.speech[self._locate(example)[0]].name
+
+    def load(
+        self, examples: Sequence[int], rngs: Sequence[np.random.Generator]
+    ) -> dict[str, Tensor]:
+        """`mels` and `reference` (batch, frames, mels), `mask`, `speaker`, `disguise`'s draws."""
+        rows = [self._draw(example, rng) for example, rng in zip(examples, rngs, strict=True)]
+        columns = (torch.from_numpy(np.stack(column)) for column in zip(*rows, strict=True))
+        names, dtype = ("mels", "mask", "reference", "disguise"), torch.get_default_dtype()
+        batch = {name: column.to(dtype) for name, column in zip(names, columns, strict=True)}
+        speakers = [self._voice_of[self._locate(example)[0]] for example in examples]
+        return batch | {"speaker": torch.tensor(speakers)}
+
+    def preview(self, examples: Examples, strength: float, frames_per_second: float) -> Sample:
+        """What the content encoder hears."""
+        batch = self.load(examples.indices, examples.generators())
+        heard = disguise(batch["mels"], batch["disguise"], strength).numpy()
+        titles = (f"{n}. {self.name_of(at)}" for n, at in enumerate(examples.indices[:6], start=1))
+        return Spectrograms(dict(zip(titles, heard, strict=False)), frames_per_second)
+
+    def _locate(self, example: int) -> tuple[int, int]:
+        """Its recording, and its number among that one's segments or its given start."""
+        if self.starts is not None:
+            return int(self.starts[example, 0]), int(self.starts[example, 1])
+        index = int(self._ends.searchsorted(example, side="right"))
+        return index, int(example - self._ends[index] + self._counts[index])
+
+    def _draw(self, example: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        index, part = self._locate(example)
+        mels, frames = self.speech[index].mels, self.frames
+        spare = len(mels) - frames
+        start = int((part + rng.random()) / self._counts[index] * (max(spare, 0) + 1))
+        if self.starts is not None:
+            start = min(part, max(spare, 0))
+        piece = mels[start : start + frames]
+        segment, mask = padded(piece, frames, int(rng.integers(max(-spare, 0) + 1)))
+        if self.reference == "other":
+            piece = self._other_speech(index, start, rng)
+        draws = np.r_[rng.uniform(-1, 1), rng.standard_normal(EQUALISER_TERMS)]
+        return segment, mask, looped(piece, frames), draws
+
+    def _other_speech(self, index: int, start: int, rng: np.random.Generator) -> np.ndarray:
+        """Another recording of the speaker or, with none, another part of this one.
+
+        A speaker encoder that hears the very segment being rebuilt learns to carry its words.
+        """
+        voice, mels = self.speech.voices[self._voice_of[index]], self.speech[index].mels
+        if len(voice) > 1:
+            other = voice[rng.integers(len(voice) - 1)]
+            mels = self.speech[voice[-1] if other == index else other].mels
+        elif len(mels) >= 1.5 * self.frames:
+            before, after = mels[:start], mels[start + self.frames :]
+            odds = [len(side) * (len(side) >= self.frames // 4) for side in (before, after)]
+            mels = before if rng.random() * sum(odds) < odds[0] else after
+        if len(mels) < self.frames:
+            return np.roll(mels, rng.integers(len(mels)), axis=0)
+        return mels[rng.integers(len(mels) - self.frames + 1) :][: self.frames]
+
+
+def padded(mels: np.ndarray, frames: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
+    """A short clip at `offset` in silence, and which frames are its own.
+
+    Against silence, instance norm keeps the clip's average spectrum, which is much of a word.
+    """
+    segment, mask = np.full((frames, mels.shape[1]), SILENCE, np.float32), np.zeros(frames, bool)
+    segment[offset : offset + len(mels)], mask[offset : offset + len(mels)] = mels, True
+    return segment, mask
+
+
+def looped(mels: np.ndarray, frames: int) -> np.ndarray:
+    """A short clip repeated, which leaves its time average as it is."""
+    return mels[np.arange(frames) % len(mels)].astype(np.float32)
+
+
+def disguise(mels: Tensor, draws: Tensor, strength: float) -> Tensor:
+    """Stretch the frequency axis, and change the tone and the level, as another voice might.
+
+    The content encoder hears this while the decoder must rebuild the original, so the code gains
+    nothing from the voice. The idea is that of NANSY (Choi et al. 2021).
+    """
+    if not strength:
+        return mels
+    count = mels.shape[2]
+    band = torch.arange(count, device=mels.device, dtype=mels.dtype)
+    height, below_lowest = band / (count - 1), count / 27
+    stretch = torch.exp(0.1 * strength * draws[:, :1] * (1 - height / 2))
+    source = ((band + below_lowest) * stretch - below_lowest).clamp(0, count - 1)
+    mels = mels @ (1 - (source[:, None, :] - band[:, None]).abs()).clamp(min=0)
+
+    terms = torch.arange(EQUALISER_TERMS, device=mels.device, dtype=mels.dtype)[:, None]
+    curves = torch.cos(torch.pi * terms * height) * (0.1 + 0.2 * (terms == 0))
+    gain = (strength * draws[:, 1:] @ curves).unsqueeze(1)
+    return (mels + gain * (mels - SILENCE).clamp(0, 1)).clamp(min=SILENCE)

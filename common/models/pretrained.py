@@ -1,0 +1,134 @@
+"""Loading transformers' models from the Hub or a folder, and making them again offline."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from common.core.console import has_terminal, notice
+from common.core.errors import UserError, gist, missing_extra, some, suggest
+from common.core.storage import expanded
+
+
+def library() -> ModuleType:
+    try:
+        import transformers
+    except ImportError:
+        raise missing_extra("A pretrained model", "transformers", "pretrained") from None
+    return transformers
+
+
+def locate(name: str, flag: str, built_in: tuple[str, ...]) -> str:
+    """A folder or a Hub id. A mistyped built-in name is refused without asking the Hub."""
+    path = expanded(name)
+    if path.is_dir():
+        return str(path)
+    if name.count("/") != 1 or name.startswith((".", "~", "/")):
+        raise UserError(
+            f"{flag} cannot be {name}: it must be {', '.join(built_in)}, a Hub id such as "
+            f"OWNER/MODEL, or a model's folder.{suggest(name, built_in)}"
+        )
+    return name
+
+
+@contextmanager
+def loading(name: str, flag: str) -> Iterator[ModuleType]:
+    """Yield transformers, kept quiet, and turn its failures into one message."""
+    transformers = library()
+    logging = transformers.utils.logging
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not has_terminal():
+        logging.disable_progress_bar()
+    try:
+        yield transformers
+    except (OSError, ValueError, KeyError, ImportError) as error:
+        raise UserError(
+            f"{flag} {name} cannot be loaded: {gist(error)}. Check the name and the connection, "
+            "or give the folder of a model saved with save_pretrained."
+        ) from None
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def load_model(kind: Any, name: str) -> Any:
+    """In full precision whatever the file holds, and without running a repository's own code."""
+    model, found = kind.from_pretrained(
+        name, dtype=torch.get_default_dtype(), trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
+        notice(f"Warning: {name} has no weights for {some(missing)}. They start at random.")
+    return model
+
+
+def describe_model(model: Any) -> dict[str, Any]:
+    """What `remake_model` needs, as JSON values."""
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    config.pop("_name_or_path", None)
+    return config
+
+
+def remake_model(kind: str, described: Mapping[str, Any]) -> Any:
+    """The same architecture with fresh weights. `kind` names an auto class, such as AutoModel."""
+    transformers = library()
+    config = transformers.CONFIG_MAPPING[described["model_type"]].from_dict(dict(described))
+    return getattr(transformers, kind).from_config(config, dtype=torch.get_default_dtype())
+
+
+def freeze(module: nn.Module) -> None:
+    """No gradient, and eval mode for good: no dropout, and BatchNorm's statistics stand still."""
+    _keep_in_eval_mode(module.requires_grad_(False))
+
+
+def freeze_statistics(module: nn.Module) -> None:
+    """BatchNorm goes on normalising as it was trained to. Its gains and biases still learn."""
+    for part in module.modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm):
+            _keep_in_eval_mode(part)
+
+
+def _keep_in_eval_mode(module: nn.Module) -> None:
+    module.eval()
+    module.train = lambda mode=True: module  # type: ignore[method-assign]
+
+
+def blocks_of(module: nn.Module) -> nn.ModuleList | None:
+    """A transformer's layers, or a ResNet's stages: the list that holds the most weights."""
+    lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
+    return max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=None)
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """From input to output, for `--layer-decay`: the embeddings, each block, and what follows."""
+    if not (blocks := blocks_of(module)):
+        return [module]
+    inside = set(blocks.parameters())
+    before, after, passed = nn.ParameterList(), nn.ParameterList(), False
+    for parameter in module.parameters():
+        passed |= parameter in inside
+        if parameter not in inside:
+            (after if passed else before).append(parameter)
+    return [before, *blocks[:-1], nn.ModuleList([blocks[-1], after])]
+
+
+def store_tied_weights_once(module: nn.Module) -> None:
+    """A language model's output layer is often its embedding, and a large part of its size."""
+    first = {parameter: name for name, parameter in module.named_parameters()}
+    every = module.named_parameters(remove_duplicate=False)
+    twins = {name: first[parameter] for name, parameter in every if name != first[parameter]}
+
+    def leave_out(_: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for twin in twins:
+            del state[prefix + twin]
+
+    def put_back(_: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state |= {prefix + t: state[prefix + n] for t, n in twins.items() if prefix + n in state}
+
+    module.register_state_dict_post_hook(leave_out)
+    module.register_load_state_dict_pre_hook(put_back)

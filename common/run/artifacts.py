@@ -1,0 +1,52 @@
+"""`model/` as a W&B artifact, and references to one wherever a run may be named."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from common.core.console import notice
+from common.core.storage import expanded
+from common.run.wandb_account import asking_wandb
+
+# pathlib makes one slash of a scheme's two.
+REFERENCE = re.compile(
+    r"(?P<scheme>wandb(-artifact)?:/+)?(?P<name>([^/:]+/){1,2}[\w.-]+(:[\w.-]+)?)"
+)
+
+
+def log_model(run: Any, folder: Path, step: int) -> str:
+    """Returns the reference. Each run has one artifact, with a version for each export."""
+    import wandb
+
+    name = re.sub(r"[^\w.-]", "-", f"model-{run.id}", flags=re.ASCII)
+    artifact = wandb.Artifact(name, "model", metadata={"recipe": run.job_type, "step": step})
+    artifact.add_dir(str(folder))
+    run.log_artifact(artifact, aliases=["latest", f"step-{step}"])
+    if not run.offline:
+        artifact.wait()  # which raises if the upload failed
+    return f"wandb://{run.entity or 'ENTITY'}/{run.project}/{name}:latest"
+
+
+def local(source: str | Path) -> Path:
+    """`source` as a path. `wandb://ENTITY/PROJECT/NAME:ALIAS` is downloaded first.
+
+    Where no file has that name, either the scheme or the alias may be left out.
+    """
+    path, match = expanded(source), REFERENCE.fullmatch(str(source))
+    if path.exists() or not match or not (match["scheme"] or ":" in match["name"]):
+        return path
+    return _download(match["name"] + ":latest" * (":" not in match["name"]))
+
+
+@cache
+def _download(name: str) -> Path:
+    from common.data.cache import cache_folder, digest_of, locked
+
+    with asking_wandb(f"fetch the W&B artifact {name}") as wandb:
+        artifact = wandb.Api(timeout=30).artifact(name, type="model")
+        folder = cache_folder() / f"model-{digest_of(artifact.digest)}"
+        with locked(folder):
+            artifact.download(str(folder))  # which checks, and keeps, the files that are there
+        notice(f"Using {name}, which is version {artifact.version}.")
+    return folder

@@ -1,0 +1,162 @@
+"""Checkpoints: each a folder that is whole or absent, and that proves it by checksums."""
+
+import io
+import json
+import re
+import shutil
+from dataclasses import asdict, dataclass, field
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from common.core.console import notice
+from common.core.errors import UserError
+from common.core.storage import PARTIAL, partial_name, sync_folder, write_synced, writing
+
+MANIFEST = "manifest.json"
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the learner's state, it is all that a resume needs."""
+
+    micro_batch_size: int
+    asked_micro_batch_size: int | None = None
+    """What the settings asked for, before any halving."""
+    step: int = 0
+    reported_step: int = 0
+    """The last step whose logging and validation are done. A signal may come in between."""
+    window: dict[str, list[float]] = field(default_factory=dict)
+    """name -> [sum, count] since the last logged row."""
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    best_step: int | None = None
+    best_metrics: dict[str, float] = field(default_factory=dict)
+    validations_since_best: int = 0
+
+    def is_done(self, steps: int | None, patience: int | None) -> bool:
+        out_of_patience = patience is not None and self.validations_since_best >= patience
+        return out_of_patience or (steps is not None and self.step >= steps)
+
+
+class Damaged(Exception):
+    """A checkpoint is not what was written."""
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        found = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in found if match)
+
+    def save(self, state: dict[str, Any], progress: Progress, keep: int) -> None:
+        """Write beside the final name, sync, rename. Old checkpoints go only afterwards."""
+        final = self.path(progress.step)
+        partial = partial_name(final)
+        with writing(final):
+            if final.exists():  # saved before its validation: the weights are the same
+                self._update_progress(final, progress)
+            else:
+                shutil.rmtree(partial, ignore_errors=True)
+                try:
+                    _write(partial, state, progress)
+                    partial.rename(final)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+            sync_folder(self.folder)
+            self.prune(keep, progress.best_step)
+
+    def _update_progress(self, final: Path, progress: Progress) -> None:
+        manifest = json.loads((final / MANIFEST).read_bytes())
+        partial = partial_name(final / MANIFEST)
+        write_synced(partial, _manifest(manifest["files"], progress))
+        partial.replace(final / MANIFEST)
+
+    def prune(self, keep: int, best_step: int | None) -> None:
+        for step in self.steps()[:-keep]:
+            if step != best_step:  # renamed first, or a kill could leave half a checkpoint
+                self.path(step).rename(self.folder / f".old-{step}{PARTIAL}")
+        for leftover in self.folder.glob(f".*{PARTIAL}"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def load(self, step: int) -> tuple[dict[str, Any], Progress]:
+        folder, state = self.path(step), dict[str, Any]()
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            progress = Progress(**manifest["progress"])
+            if (
+                json.loads(_manifest(manifest["files"], progress))["checksum"]
+                != manifest["checksum"]
+            ):
+                raise Damaged(f"{MANIFEST} does not match its own checksum")
+            for name, checksum in manifest["files"].items():
+                content = (folder / name).read_bytes()
+                if sha256(content).hexdigest() != checksum:
+                    raise Damaged(f"{name} does not match its checksum")
+                state[Path(name).stem] = _decode(name, content)
+        except FileNotFoundError as error:
+            raise Damaged(f"{Path(error.filename).name} is missing") from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"it cannot be read ({error})") from None
+        return state, progress
+
+    def load_newest(self) -> tuple[dict[str, Any], Progress]:
+        """The newest whole checkpoint. Damaged ones that are newer are set aside, not deleted."""
+        damaged = []
+        for step in reversed(self.steps()):
+            try:
+                found = self.load(step)
+            except Damaged as error:
+                notice(f"Warning: {self.path(step)} is damaged: {error}.")
+                damaged.append(self.path(step))
+                continue
+            for path in damaged:
+                aside = path.with_name(f"damaged-{path.name}")
+                with writing(aside):
+                    shutil.rmtree(aside, ignore_errors=True)
+                    path.rename(aside)
+            return found
+        raise UserError(
+            f"{self.folder} holds no usable checkpoint, though the run has saved some. Restore one "
+            "from a copy, or start again with another --output."
+        )
+
+
+def _write(folder: Path, state: dict[str, Any], progress: Progress) -> None:
+    folder.mkdir(parents=True)
+    files = {}
+    for part, value in state.items():
+        name = f"{part}.pt" if part == "optimizer" else f"{part}.safetensors"
+        content = _encode(name, value)
+        files[name] = sha256(content).hexdigest()
+        write_synced(folder / name, content)
+    write_synced(folder / MANIFEST, _manifest(files, progress))
+    sync_folder(folder)
+
+
+def _manifest(files: dict[str, str], progress: Progress) -> bytes:
+    manifest: dict[str, Any] = {"progress": asdict(progress), "files": files}
+    manifest["checksum"] = sha256(json.dumps(manifest).encode()).hexdigest()
+    return json.dumps(manifest, indent=2).encode()
+
+
+def _encode(name: str, value: Any) -> bytes:
+    if name.endswith(".safetensors"):
+        return safetensors.torch.save(value)
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def _decode(name: str, content: bytes) -> Any:
+    if name.endswith(".safetensors"):
+        return safetensors.torch.load(content)
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)

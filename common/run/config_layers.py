@@ -1,0 +1,139 @@
+"""From defaults, a preset, a YAML file and flags to one checked `Config`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic import ValidationError
+
+from common.core.config import INHERITED, PATH, Config, flag
+from common.core.errors import UserError, suggest
+from common.core.storage import expanded
+from common.run.artifacts import local
+
+C = TypeVar("C", bound=Config)
+
+# Two ways to say one thing. Giving one of them cancels what a lower layer said of the other.
+ALTERNATIVES = (("steps", "epochs"), ("micro_batch_size", "gradient_accumulation_steps"))
+MOST_BYTES = 2**18
+
+
+def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -> C:
+    """The recipe's defaults < the preset < what other settings imply < `file` < `flags`."""
+    from_file = read_config_file(kind, file) if file else {}
+    for first, second in ALTERNATIVES:
+        if flags.get(first) is not None and flags.get(second) is not None:
+            raise UserError(f"Give either {flag(first)} or {flag(second)}, not both.")
+    given = {**from_file, **flags}
+    has_data = any(given.get(name) is not None for name in kind.sources)
+    preset = given.get("preset") or ("small" if has_data else "demo")
+    inherited = _inherited(kind, given)
+    implied = kind.implied({**inherited, **given, "preset": preset})
+
+    values: dict[str, Any] = {}
+    for layer in (kind.presets.get(str(preset), {}), implied, inherited, from_file, flags):
+        for pair in ALTERNATIVES:
+            if any(layer.get(name) is not None for name in pair):
+                values |= dict.fromkeys(pair)
+        values |= layer
+    values = {name: _tidy(kind, name, value) for name, value in values.items()}
+    try:
+        return kind(**values | {"preset": preset})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise UserError(f"{reason}.") from None
+        name = str(problem["loc"][0])
+        where = f"{name} in {file}" if name in from_file and name not in flags else flag(name)
+        value = given.get(name, values.get(name))
+        if problem["type"] == "missing":
+            reason = "it needs more values"
+        reason = reason.replace("Input should", "it must")
+        raise UserError(f"{where} cannot be {value!r}: {reason}.") from None
+
+
+def _inherited(kind: type[Config], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The network's shape in the `--init-from` run. A wrong source is reported when it is used.
+
+    A resume has the shape in its own folder, so it works when that run or artifact is out of reach.
+    """
+    names = [name for name in kind.marked(INHERITED) if name not in given]
+    if not (names and given.get("init_from")):
+        return {}
+    folders = [expanded(str(given["output"]))] if given.get("output") else []
+    if not any((folder / "run.json").is_file() for folder in folders):
+        path = local(str(given["init_from"]))
+        nearby = (path / "model", path, *[path.parent] * path.is_file())
+        folders = [folder for folder in nearby if (folder / "model.json").is_file()]
+    for folder in folders:
+        with suppress(OSError, yaml.YAMLError, TypeError):
+            stored = yaml.safe_load((folder / "config.yaml").read_bytes())
+            return {name: stored[name] for name in names if name in stored}
+    return {}
+
+
+def takes_list(kind: type[Config], name: str) -> bool:
+    annotation = kind.model_fields[name].annotation
+    return any(get_origin(part) in (tuple, list) for part in (annotation, *get_args(annotation)))
+
+
+def _tidy(kind: type[Config], name: str, value: Any) -> Any:
+    """Read a value as people and sweeps type it."""
+    field = kind.model_fields[name]
+    if value in ("None", "none", "null") and type(None) in get_args(field.annotation):
+        return None
+    if takes_list(kind, name) and isinstance(value, str | int | float):
+        items = (item.strip(" '\"") for item in str(value).strip("[]()").split(","))
+        return [item for item in items if item]
+    if PATH in field.metadata and isinstance(value, str):
+        if not value.strip():
+            raise UserError(f"{flag(name)} is empty. Give it a path, or leave it out.")
+        return str(expanded(value)) if value.startswith("~") else value
+    return value
+
+
+def read_config_file(kind: type[Config], file: Path) -> dict[str, Any]:
+    """The settings of a YAML file, whose keys may have dashes or underscores."""
+    try:
+        with expanded(file).open("rb") as stream:
+            source = stream.read(MOST_BYTES + 1)
+        if len(source) > MOST_BYTES:
+            raise UserError(f"{file} is larger than 256 kB. --config takes a file of settings.")
+        root = yaml.compose(source, yaml.SafeLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read the config file {file}: {error.strerror}.") from None
+    except RecursionError:
+        raise UserError(
+            f"{file} is nested too deep. A setting is a value or a flat list."
+        ) from None
+    except yaml.YAMLError as error:
+        reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise UserError(f"{file} is not valid YAML: {reason}") from None
+    if root is None or root.tag.endswith(":null"):
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{file} must hold settings, one a line, such as `lr: 0.001`.")
+
+    settings: dict[str, Any] = {}
+    for key, node in root.value:
+        name, where = str(key.value).replace("-", "_"), f"{file}, line {key.start_mark.line + 1}"
+        if name not in kind.model_fields:
+            hint = suggest(name, kind.model_fields)
+            raise UserError(f"{where}: there is no setting {key.value}.{hint}")
+        if name in settings:
+            raise UserError(f"{where}: {name} is set twice. Remove one.")
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UserError(f"{where}: {name} must be a value or a flat list.")
+        # Values stay text until pydantic reads them, like flags: YAML would make 007 the number 7.
+        texts = [None if item.tag.endswith(":null") else item.value for item in items]
+        settings[name] = texts if isinstance(node, yaml.SequenceNode) else texts[0]
+    return settings
+
+
+def to_yaml(config: Config) -> str:
+    """Every setting, in the order of `--help`."""
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

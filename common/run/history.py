@@ -1,0 +1,52 @@
+"""`metrics.jsonl`, and the curves drawn from it."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from common.core.storage import json_numbers, write_file, writing
+from common.run import curves
+
+
+class History:
+    """One row a step at most. Opening it drops what a killed run logged after its checkpoint."""
+
+    def __init__(self, run: Path, last_step: int) -> None:
+        self.run, self.path = run, run / "metrics.jsonl"
+        rows = [row for row in read_rows(self.path) if last_step and row["step"] <= last_step]
+        write_file(self.path, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def append(self, row: Mapping[str, float]) -> None:
+        with writing(self.path), self.path.open("a") as file:
+            file.write(json.dumps(json_numbers(row)) + "\n")
+
+    def sync(self) -> None:
+        """Called before a checkpoint, which must never be ahead of the rows on disk."""
+        with writing(self.path), self.path.open("a") as file:
+            os.fsync(file.fileno())
+
+    def untrained(self) -> dict[str, float]:
+        """What was measured before the first step, if anything."""
+        row = next((row for row in read_rows(self.path) if row["step"] == 0), {})
+        return {name: value for name, value in row.items() if "/" in name and value is not None}
+
+    def draw(self) -> None:
+        """A panel for each metric, with training and validation together where both have it."""
+        panels: curves.Panels = {}
+        for key, points in curves.curves_of(read_rows(self.path)).items():
+            split, _, name = key.partition("/")
+            panels.setdefault(name, {})[split] = points
+        if panels:
+            write_file(self.run / "samples" / "curves.png", curves.draw(panels))
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The whole rows of a file whose last line may be torn."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows

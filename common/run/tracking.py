@@ -1,0 +1,227 @@
+"""W&B, through Accelerate's tracker. It never prompts, and its troubles never stop a run.
+
+`metrics.jsonl` is the record, and W&B a copy of it. Each launch first sends the rows that W&B
+lacks, and never a step that it has. So a resume, even after a kill, loses and doubles nothing.
+"""
+
+import csv
+import os
+import queue
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from accelerate.tracking import WandBTracker
+
+from common.core.config import Config
+from common.core.console import notice
+from common.core.csv_output import unguarded
+from common.core.errors import gist
+from common.run.artifacts import log_model
+from common.run.wandb_account import is_online
+
+PATIENCE_SECONDS = 30.0
+
+
+class Tracker:
+    """All calls into W&B are made by one thread, so one that blocks holds up only that thread."""
+
+    def __init__(self, config: Config, run: Path, record: Mapping[str, Any]) -> None:
+        self.where = ""
+        """How to reach the dashboard, for the closing message."""
+        self.identity = _identity(config, run, record)
+        """Which W&B run this is. It is kept in run.json, so that a resume needs no flag."""
+        self._patience = PATIENCE_SECONDS
+        self._next_step = 0
+        self._tracker: Any = None
+        self._services: list[psutil.Process] = []
+        self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
+        if os.environ.get("WANDB_MODE") == "disabled":
+            return
+        # Waiting for the start keeps loader workers from being forked in the middle of an import.
+        self._started = threading.Event()
+        before = psutil.Process().children()
+        self._calls.put(lambda: self._start(config, run, record))
+        self._thread.start()
+        self._started.wait(3 * PATIENCE_SECONDS)
+        self._services = [child for child in psutil.Process().children() if child not in before]
+
+    @property
+    def is_on(self) -> bool:
+        return self._thread.is_alive()
+
+    def log(self, row: Mapping[str, float], files: Mapping[str, Path], more: bool = False) -> None:
+        """With `more`, the next call adds to the same step's row."""
+
+        def send() -> None:
+            if (step := int(row["step"])) < self._next_step:
+                return
+            try:
+                self._tracker.log({**row, **_media(files)}, step, commit=not more)
+            except Exception as error:
+                self._tracker.log(dict(row), step, commit=not more)
+                notice(f"W&B did not take the samples of step {step} ({gist(error)}).")
+
+        self._submit(send)
+
+    def summarise(self, results: Mapping[str, Any]) -> None:
+        self._submit(lambda: self._tracker.run.summary.update(dict(results)))
+
+    def retire_offline_copies(self, folders: list[Path]) -> None:
+        """Once this launch has been given their rows, which syncing them too would double.
+
+        Each one's log is kept where `wandb sync` does not look. It alone has the system metrics,
+        and whatever a recipe sent to W&B by itself.
+        """
+
+        def retire() -> None:
+            for folder in folders:
+                if not folder.samefile(Path(self._tracker.run.dir).parent):
+                    with suppress(OSError):
+                        kept = folder.with_name("replaced")
+                        kept.mkdir(exist_ok=True)
+                        log = folder / f"run-{self.identity['id']}.wandb"
+                        log.replace(kept / f"{folder.name.removeprefix('offline-run-')}.bak")
+                        shutil.rmtree(folder)
+
+        self._submit(retire)
+
+    def store_model(self, folder: Path, step: int, patience_seconds: float) -> None:
+        def store() -> None:
+            try:
+                reference = log_model(self._tracker.run, folder, step)
+                when = "Once the run is synced, its" if self._tracker.run.offline else "The"
+                notice(f"{when} model is in W&B as {reference}")
+            except Exception as error:
+                notice(f"Warning: W&B did not take {folder} ({gist(error)}).")
+
+        self._patience = max(self._patience, patience_seconds)
+        self._submit(store)
+
+    def finish(
+        self, exit_code: int, status: str = "", is_hurried: Callable[[], bool] = bool
+    ) -> None:
+        """It waits for as long as W&B makes progress, and longer for a model unless hurried."""
+
+        def close() -> None:
+            import wandb
+
+            if status == "preempted":
+                self._tracker.run.mark_preempting()
+            self._tracker.run.finish(exit_code=exit_code)
+            wandb.teardown(exit_code)
+
+        if self.is_on:
+            self.summarise({"status": status} if status else {})
+            self._submit(close)
+            self._calls.put(None)
+        waiting, since = self._calls.qsize(), time.monotonic()
+        while self.is_on:
+            if time.monotonic() - since > (PATIENCE_SECONDS if is_hurried() else self._patience):
+                notice("W&B does not answer, so it is left behind. metrics.jsonl has every row.")
+                break
+            self._thread.join(0.5)
+            if waiting != self._calls.qsize():
+                waiting, since = self._calls.qsize(), time.monotonic()
+        for service in self._services:  # one that is stuck would hold up the interpreter's exit
+            with suppress(psutil.Error):
+                service.kill()
+
+    def _submit(self, call: Callable[[], None]) -> None:
+        if self.is_on:
+            self._calls.put(call)
+
+    def _work(self) -> None:
+        try:
+            while call := self._calls.get():
+                call()
+        except Exception as error:
+            notice(f"W&B failed ({gist(error)}). Training goes on; metrics.jsonl has every row.")
+        finally:
+            self._started.set()
+
+    def _start(self, config: Config, run: Path, record: Mapping[str, Any]) -> None:
+        os.environ.setdefault("WANDB_SILENT", "true")
+        import wandb
+
+        if is_online():
+            try:
+                self._open(config, run, record, mode="online", resume="allow")
+                self._next_step = self._tracker.run.step
+                self.where = self._tracker.run.url
+                self.identity["entity"] = self._tracker.run.entity
+            except Exception as error:
+                notice(f"W&B cannot be reached ({gist(error)}), so it logs offline.")
+                wandb.teardown()
+        if not self.where:
+            self._open(config, run, record, mode="offline")
+            self.identity["offline"] = str(Path(self._tracker.run.dir).parent)
+            self.where = f"offline; upload with `wandb sync {self.identity['offline']}`"
+        self._tracker.run.summary["status"] = "running"
+        self._started.set()
+
+    def _open(self, config: Config, run: Path, record: Mapping[str, Any], **options: Any) -> None:
+        import wandb
+
+        patience = float(os.environ.get("WANDB_INIT_TIMEOUT", PATIENCE_SECONDS))
+        self._tracker = WandBTracker(
+            self.identity["project"],
+            **{name: self.identity[name] for name in ("id", "name", "entity", "group", "tags")},
+            job_type=os.environ.get("WANDB_JOB_TYPE") or config.recipe,
+            dir=os.environ.get("WANDB_DIR") or run,
+            settings=wandb.Settings(console="off", init_timeout=patience),
+            **options,
+        )
+        self._tracker.start()
+        facts = {name: record[name] for name in ("recipe", "git", "hardware")}
+        self._tracker.store_init_configuration(config.model_dump(mode="json") | facts)
+        self._tracker.run.define_metric("step")
+        self._tracker.run.define_metric("*", step_metric="step")
+
+
+def _identity(config: Config, run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags and YAML, then the `WANDB_*` variables, then what the last launch used."""
+    variable, last = os.environ.get, record.get("wandb", {})
+    tags = config.wandb_tags or [tag for tag in variable("WANDB_TAGS", "").split(",") if tag]
+    asked = {
+        "id": variable("WANDB_RUN_ID"),
+        "project": config.wandb_project or variable("WANDB_PROJECT"),
+        "entity": config.wandb_entity or variable("WANDB_ENTITY"),
+        "group": config.wandb_group or variable("WANDB_RUN_GROUP"),
+        "name": config.wandb_name or variable("WANDB_NAME"),
+        "tags": list(tags),
+    }
+    usual = {"id": record["id"], "project": "lockstep", "name": run.absolute().name}
+    return {name: value or last.get(name) or usual.get(name) for name, value in asked.items()}
+
+
+def offline_copies(run: Path, record: Mapping[str, Any]) -> list[Path]:
+    """The offline folders of this run's earlier launches, also where WANDB_DIR put one."""
+    last = record.get("wandb", {})
+    folders = {*run.glob("wandb/offline-run-*"), Path(last.get("offline", run))}
+    own = f"run-{last.get('id', record['id'])}.wandb"
+    return [f for f in folders if f.name.startswith("offline-run-") and (f / own).is_file()]
+
+
+def _media(files: Mapping[str, Path]) -> dict[str, Any]:
+    """W&B's objects for sample files. One that a table shows is not logged beside it too."""
+    import wandb
+
+    kinds: dict[str, Any] = {".wav": wandb.Audio, ".png": wandb.Image}
+    shown = {p.name: kinds[p.suffix](str(p)) for p in files.values() if p.suffix in kinds}
+    tables, in_tables = {}, set()
+    for name, path in files.items():
+        if path.suffix == ".csv":
+            with path.open(encoding="utf-8", newline="") as file:
+                header, *rows = csv.reader(file)
+            in_tables |= {cell for row in rows for cell in row}
+            cells = [[shown.get(cell) or unguarded(cell) for cell in row] for row in rows]
+            tables[name] = wandb.Table(list[Any](header), cells, allow_mixed_types=True)
+    alone = shown.keys() - in_tables
+    return tables | {name: shown[path.name] for name, path in files.items() if path.name in alone}

@@ -1,1 +1,0 @@
-"""The commands of `lockstep` that belong to no recipe."""

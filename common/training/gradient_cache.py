@@ -1,0 +1,92 @@
+"""A loss over the whole batch, in the memory of one micro-batch (Gao et al. 2021)."""
+
+import torch
+
+from common.core.batches import Named
+from common.core.profiling import phase
+from common.core.randomness import seed_torch
+from common.training.learner import Learner
+from common.training.loader import MicroBatch, Share
+
+Layout = dict[str, tuple[int, torch.Size, torch.dtype]]
+"""name -> how many rows of it a process has, and a row's shape and type."""
+
+
+class WholeBatch:
+    """Gathers every example's outputs, takes the loss, and hands each micro-batch its gradient."""
+
+    def __init__(self, learner: Learner, share: Share) -> None:
+        self.learner, self.share = learner, share
+        self._kept: Named | None = None
+        self._parts: list[Named] = []
+        layouts = learner.processes.each(self._embed)
+        self.outputs = self._gather(layouts) if len(layouts) > 1 else _joined(self._parts)
+        self.outputs = {n: t.to(learner.processes.device) for n, t in self.outputs.items()}
+        self._leaves: Named = {}
+        self.losses: Named = {}
+
+    def _embed(self) -> Layout:
+        learner, micro_batches = self.learner, self.share.micro_batches
+        if len(micro_batches) == 1:  # its graph fits in memory, so it need not be replayed
+            self._kept = learner.forward(micro_batches[0], self.share.step)
+            self._parts = [_detached(self._kept)]
+        else:
+            # With a graph that is dropped at once: under no_grad some layers take other kernels.
+            self._parts = [_detached(learner.forward(m, self.share.step)) for m in micro_batches]
+            learner.statistics.undo()
+        parts = self._parts
+        return {
+            name: (sum(len(part[name]) for part in parts), first.shape[1:], first.dtype)
+            for name, first in (parts[0].items() if parts else ())
+        }
+
+    def _gather(self, layouts: list[Layout]) -> Named:
+        """From device to device. Shares differ in length, so each is padded to the longest."""
+        processes, outputs = self.learner.processes, {}
+        mine = _joined(self._parts) if self._parts else {}
+        for name, (_, shape, dtype) in layouts[0].items():
+            counts = [layout[name][0] if layout else 0 for layout in layouts]
+            padded = torch.zeros(max(counts), *shape, dtype=dtype, device=processes.device)
+            if mine:
+                padded[: len(mine[name])] = mine[name]
+            # As bytes, since the backends do not know every type.
+            everyone = processes.concatenate(padded.flatten().view(torch.uint8)).view(dtype)
+            shares = zip(everyone.view(len(counts), *padded.shape), counts, strict=True)
+            outputs[name] = torch.cat([rows[:count] for rows, count in shares])
+        return outputs
+
+    def take_loss(self) -> None:
+        """Every process computes the same loss, and its gradient with respect to the outputs."""
+        learner, step = self.learner, self.share.step
+        assert learner.task.batch_loss
+        self._leaves = {
+            name: output.detach().requires_grad_(output.is_floating_point())
+            for name, output in self.outputs.items()
+        }
+        seed_torch(learner.processes.device, learner.config.seed, "batch loss", step)
+        with phase("forward"):
+            self.losses = learner.task.batch_loss(self._leaves, step)
+        # Parameters of the loss itself, such as a learned temperature, must be counted only once.
+        inputs = [leaf for leaf in self._leaves.values() if leaf.requires_grad]
+        inputs += learner.parameters if learner.processes.is_main else []
+        learner.scaler.scale(self.losses["loss"]).backward(inputs=inputs)
+
+    def backward(self, micro_batch: MicroBatch) -> None:
+        outputs = self._kept or self.learner.forward(micro_batch, self.share.step)
+        rows = slice(micro_batch.start, micro_batch.start + micro_batch.size)
+        pairs = [
+            (output, gradient[rows])
+            for name, output in outputs.items()
+            if output.requires_grad and (gradient := self._leaves[name].grad) is not None
+        ]
+        torch.autograd.backward(
+            [output for output, _ in pairs], [gradient for _, gradient in pairs]
+        )
+
+
+def _joined(parts: list[Named]) -> Named:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _detached(outputs: Named) -> Named:
+    return {name: output.detach() for name, output in outputs.items()}

@@ -1,0 +1,151 @@
+"""This process's share of each step, loaded here or ahead of time by worker processes."""
+
+import os
+import signal
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from common.core.batches import Examples, cut, deal, shuffled_batch
+from common.core.config import Config
+from common.core.errors import LocalError
+from common.core.randomness import seed_torch
+from common.distributed.forking import deaf_to_stop_signals, die_with, fork_context, one_thread
+from common.distributed.processes import Processes
+from common.training.task import Task
+
+CPU = torch.device("cpu")
+
+
+class MicroBatch(NamedTuple):
+    number: int
+    """Its place among all micro-batches of the step."""
+    start: int
+    """The position of its first example in the whole batch."""
+    size: int
+    """0 for a filler, which counts for nothing: FSDP needs as many passes in every process."""
+    weight: float
+    data: Any
+
+
+class Share(NamedTuple):
+    """What one process computes of one step."""
+
+    step: int
+    batch_size: int
+    micro_batch_count: int
+    """Over all processes."""
+    micro_batches: list[MicroBatch]
+
+
+def batch_of(task: Task, config: Config, step: int) -> Sequence[int]:
+    if task.batches:
+        return task.batches(step)
+    return shuffled_batch(task.train_size, config.batch_size, config.seed, step)
+
+
+class Shares(Dataset[Share]):
+    """step -> this process's share. It holds no state, so any worker may load any step."""
+
+    def __init__(self, task: Task, config: Config, size: int, processes: Processes) -> None:
+        self.task, self.config, self.size, self.processes = task, config, size, processes
+
+    def __getitem__(self, step: int) -> Share:
+        task, seed = self.task, self.config.seed
+        batch = batch_of(task, self.config, step)
+        runs = cut(len(batch), self.size)
+        count, may_defer = self.processes.count, self.processes.device.type == "cuda"
+
+        def micro_batch(number: int) -> MicroBatch:
+            run = runs[number]
+            seed_torch(CPU, seed, "load", step, number)
+            data = task.load(Examples(batch[run.start : run.stop], run, step, seed, may_defer))
+            weight = float(task.weight(data)) if task.weight else len(run)
+            return MicroBatch(number, run.start, len(run), weight, data)
+
+        mine = [micro_batch(number) for number in deal(len(runs), count, self.processes.rank)]
+        if self.processes.shard and len(mine) < len(deal(len(runs), count, 0)):
+            mine.append(micro_batch(0)._replace(size=0, weight=0))
+        return Share(step, len(batch), len(runs), mine)
+
+
+def load(shares: Shares, steps: range) -> Generator[Share, None, None]:
+    """The shares of `steps`, in order. Close the iterator to end its workers."""
+    rounds = shares.task.rounds
+    if shares.config.workers and not rounds:
+        yield from _load_in_workers(shares, steps)
+        return
+    with rounds.feeding(shares.processes, steps) if rounds else nullcontext() as prepare:
+        for step in steps:
+            if prepare:
+                prepare(step)
+            with one_thread():
+                share = shares[step]
+            yield share
+
+
+def _load_in_workers(shares: Shares, steps: range) -> Iterator[Share]:
+    config, processes = shares.config, shares.processes
+    parent = os.getpid()
+    loader = DataLoader(
+        shares,
+        sampler=steps,
+        batch_size=None,
+        collate_fn=lambda share: share,
+        num_workers=config.workers,
+        multiprocessing_context=fork_context("--workers"),
+        worker_init_fn=lambda _: die_with(parent),
+        pin_memory=processes.device.type == "cuda",
+        timeout=config.timeout_seconds,
+        generator=torch.Generator(),
+    )
+    with deaf_to_stop_signals():
+        iterator: Any = iter(loader)
+
+    def blame(number: int, what: str) -> LocalError:
+        pid = iterator._workers[number].pid
+        return LocalError(f"Loader worker {number} (pid {pid}) of process {processes.rank} {what}")
+
+    def check_workers(*_: object) -> None:
+        for number, worker in enumerate(iterator._workers):
+            if worker.exitcode is not None:
+                advice = "If it ran out of memory, resume with fewer --workers."
+                raise blame(number, f"died with status {worker.exitcode}. {advice}") from None
+
+    try:
+        with _on_child_exit(check_workers):
+            for turn, step in enumerate(steps):
+                try:
+                    with processes.watchdog.during("unbounded"):  # the loader has its own timeout
+                        share = next(iterator)
+                except RuntimeError as error:
+                    check_workers()
+                    if not str(error).startswith("DataLoader timed out"):
+                        raise
+                    raise blame(
+                        turn % config.workers,
+                        f"did not deliver step {step} in {config.timeout_seconds:g} s. If loading "
+                        "is only slow, raise --timeout-seconds.",
+                    ) from None
+                yield share
+    finally:
+        with processes.watchdog.during("unbounded"), _on_child_exit(signal.SIG_DFL):
+            iterator._shutdown_workers()
+            for worker in iterator._workers:
+                worker.kill()
+
+
+@contextmanager
+def _on_child_exit(handler: Any) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGCHLD, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, before)

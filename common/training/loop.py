@@ -1,0 +1,247 @@
+"""`fit`: the training loop, with its logging, validation, checkpoints and ways to end."""
+
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, nullcontext
+from pathlib import Path
+from typing import TypeVar
+
+from common.core import console
+from common.core.config import Config
+from common.core.console import notice
+from common.core.errors import Stopped
+from common.core.evaluation import Interrupted, Report
+from common.core.profiling import Profile, phase
+from common.data.intake import Intake, taking_in
+from common.distributed.accelerator import describe, keep_freed_memory
+from common.distributed.processes import OutOfMemory, Processes
+from common.run.checkpoint import Progress
+from common.run.folder import RunFolder, run_path
+from common.training.learner import Learner, load_weights
+from common.training.loader import Share, Shares, load
+from common.training.optim import learning_rate, optimizer_class
+from common.training.recorder import Recorder
+from common.training.recovery import count_skipped, halve_micro_batch
+from common.training.start import build_task, claim, starting_point, with_steps
+from common.training.step import StepResult, train_step
+from common.training.task import Task
+from common.training.validation import Validator, prefixed
+
+C = TypeVar("C", bound=Config)
+
+
+def fit(config: C, build: Callable[[C], Task]) -> Path:
+    """Train until the run ends or pauses, and return its folder. Every process calls this."""
+    started = time.monotonic()
+    optimizer_class(config.optimizer)
+    processes = Processes(config)
+    with ExitStack() as stack:
+        stack.callback(processes.watchdog.close)
+        output = processes.on_main(lambda: run_path(config))
+        config = config.model_copy(update={"output": str(output)})
+        folder = RunFolder(output)
+        stack.callback(folder.release)
+        claim(folder, config, processes)
+
+        with taking_in(Intake(config.skip_bad_files, config.file_column)) as intake:
+            task = build_task(config, build, processes)
+        folder.skipped_files = intake.skipped
+        config = with_steps(config, task)
+        processes.on_main(lambda: folder.check_data(config, task.fingerprint))
+        if processes.on_main(lambda: folder.is_finished(config)):
+            notice(f"{output} is already finished: see its results.json. More --steps extend it.")
+            return output
+
+        state, progress = processes.on_main(
+            lambda: starting_point(config, task, folder, processes.count)
+        )
+        omitted = load_weights(task, state["model"])
+        sizes = {"micro_batch_size": progress.micro_batch_size, "gradient_accumulation_steps": None}
+        learner = Learner(config.model_copy(update=sizes), task, processes, omitted)
+        if progress.step:
+            learner.restore(state)
+        del state
+        with processes.stopping_gently():
+            _Loop(learner, progress, folder, started).run()
+    return output
+
+
+class _Loop:
+    """Every process runs it, and takes each decision from values that all of them share."""
+
+    def __init__(self, learner: Learner, progress: Progress, folder: RunFolder, started: float):
+        self.learner, self.progress, self.folder = learner, progress, folder
+        self.config, self.task, self.processes = learner.config, learner.task, learner.processes
+        assert self.config.steps is not None
+        self.steps = self.config.steps
+        self.deadline = started + 60 * (self.config.max_minutes or math.inf)
+        self.saved = (progress.step, progress.reported_step)
+        self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
+        self.validator = Validator(learner, progress)
+        self.recorder: Recorder | None = None
+        self.profile: Profile | None = None
+        if self.config.profile and self.processes.is_main:
+            last = min(self.steps, self.config.stop_at or self.steps)
+            self.profile = Profile(self.processes.device, progress.step + 1, last)
+
+    def run(self) -> None:
+        status = 1
+        try:
+            self.processes.on_main(self._begin)
+            with self.processes.watchdog.during("working"):
+                self._train()
+            if self._is_done():
+                self._finish()
+            else:
+                self._pause()
+            status = 0
+        except Interrupted:
+            self._pause()
+            status = 128 + self.processes.signal
+        finally:
+            self._report_profile()
+            if self.recorder:
+                self.recorder.close(status)
+        # If one process left early with a status, the launcher would end the others in mid-write.
+        self.processes.each(lambda: None)
+        if status:
+            raise Stopped(self.processes.signal)
+
+    def _record(self, action: Callable[[Recorder], None]) -> None:
+        """Have the main process write something. If it cannot, all processes fail together."""
+        self.processes.each(lambda: action(self.recorder) if self.recorder else None)
+
+    def _begin(self) -> None:
+        hardware = describe(self.processes.accelerator)
+        self.folder.begin(self.config, hardware, self.task.fingerprint)
+        self.recorder = Recorder(self.folder, self.learner, self.progress)
+
+    def _is_done(self) -> bool:
+        return self.progress.is_done(self.steps, self.config.patience)
+
+    def _goes_on(self) -> bool:
+        if self._is_done():
+            return False
+        if self.processes.signal:
+            raise Interrupted
+        paused = self.progress.step >= (self.config.stop_at or math.inf)
+        return not (paused or self.processes.out_of_time)
+
+    def _train(self) -> None:
+        progress = self.progress
+        keep_freed_memory()
+        is_new = self.task.evaluate_untrained and not progress.step
+        if is_new and (row := self.validator.untrained()):
+            self._record(lambda recorder: recorder.log({"step": 0, **row}, {}))
+        with console.progress("Training", self.steps, progress.step) as show:
+            if progress.reported_step < progress.step:
+                self._report()
+            while self._goes_on():
+                shares = Shares(self.task, self.config, progress.micro_batch_size, self.processes)
+                with closing(load(shares, range(progress.step + 1, self.steps + 1))) as stream:
+                    while self._goes_on() and (result := self._step(stream)):
+                        self._report()
+                        show(progress.step, f"loss {result.losses['loss']:.3f}")
+
+    def _step(self, stream: Iterator[Share]) -> StepResult | None:
+        """One update, or None where it must be tried again with smaller micro-batches."""
+        asked_at = time.monotonic()
+        with self.profile.step(self.progress.step + 1) if self.profile else nullcontext():
+            with phase("data"):
+                share = next(stream)
+            loaded_at = time.monotonic()
+            self.processes.wants_pause = loaded_at > self.deadline
+            try:
+                result = train_step(self.learner, share)
+            except OutOfMemory as error:
+                halve_micro_batch(self.learner, self.progress, error)
+                self._record(Recorder.store_settings)
+                return None
+        self.examples += share.batch_size
+        self.waiting_seconds += loaded_at - asked_at
+        self.busy_seconds += time.monotonic() - asked_at
+        self.progress.step = share.step
+        self._count(result)
+        if self.profile and share.step in self.profile.wanted[-1:]:
+            self._report_profile()
+        return result
+
+    def _report_profile(self) -> None:
+        profile, self.profile = self.profile, None
+        if profile:
+            profile.report(self.folder.path / "profile" / "trace.json")
+
+    def _count(self, result: StepResult) -> None:
+        progress = self.progress
+        if result.skipped:
+            count_skipped(self.learner, progress, result)
+            return
+        progress.skipped_in_a_row = 0
+        for name, value in (*result.losses.items(), ("grad_norm", result.gradient_norm)):
+            total, count = progress.window.get(name, (0.0, 0))
+            progress.window[name] = [total + value, count + 1]
+
+    def _report(self) -> None:
+        """Log, validate and save, where this step is due for it."""
+        config, progress, step = self.config, self.progress, self.progress.step
+        report = Report({})
+        if self.task.val is not None and (step == self.steps or step % config.eval_every == 0):
+            report = self.validator.validate()
+            if self._is_done() and step < self.steps:
+                name = f"val/{self.task.best_by}"
+                notice(f"No better {name} in {config.patience} validations, so the run ends.")
+        is_due = self._is_done() or step % config.log_every == 0
+        row = {**(self._training_row() if is_due else {}), **report.metrics}
+        progress.reported_step = step
+        if row:
+            self._record(lambda recorder: recorder.log({"step": step, **row}, report.samples))
+        if self._is_done() or step % config.save_every == 0 or step == progress.best_step:
+            self._save()
+
+    def _training_row(self) -> dict[str, float]:
+        progress, step = self.progress, self.progress.step
+        row = {name: total / count for name, (total, count) in progress.window.items()}
+        row |= self.task.coefficients(step) if self.task.coefficients else {}
+        busy = self.busy_seconds or math.inf
+        row |= {
+            "lr": learning_rate(self.config, step),
+            "epoch": step * self.config.batch_size / self.task.train_size,
+            "skipped_steps": progress.skipped_steps,
+            "examples_per_second": self.examples / busy,
+            "data_wait": max(self.processes.each(lambda: self.waiting_seconds / busy)),
+        }
+        progress.window = {}
+        self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
+        return prefixed("train", row)
+
+    def _save(self) -> None:
+        here = (self.progress.step, self.progress.reported_step)
+        if here != self.saved:
+            with self.learner.whole(with_optimizer=True):
+                self._record(Recorder.save)
+            self.saved = here
+
+    def _export(self) -> int:
+        """Put the best weights into `model/` and into the model, and return their step."""
+        run = self.folder.path
+        weights, step = self.processes.on_main(lambda: self.validator.best_weights(run))
+        load_weights(self.task, weights)
+        self._record(lambda recorder: recorder.export(step))
+        return step
+
+    def _pause(self) -> None:
+        self._save()
+        number = self.processes.signal
+        reason = f"Stopped by {signal.Signals(number).name}" if number else "Paused"
+        self._record(lambda recorder: recorder.announce_pause(reason))
+        with self.learner.whole():
+            self._export()
+        self._record(lambda recorder: recorder.history.draw())
+
+    def _finish(self) -> None:
+        with self.learner.whole():
+            report = self.validator.results(self._export())
+        self._record(lambda recorder: recorder.finish(dict(report.metrics), report.samples))
+        self._record(lambda recorder: recorder.announce_end(report.metrics))

@@ -1,0 +1,82 @@
+"""Evaluating a run on its splits, and keeping track of its best step."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from common.core.console import notice
+from common.core.evaluation import Evaluator, Report, evaluating
+from common.core.randomness import seed_torch
+from common.run.checkpoint import Checkpoints, Damaged, Progress
+from common.training.learner import Learner
+
+
+class Validator:
+    """Every process calls it, and gets the same metrics, named as they are logged."""
+
+    def __init__(self, learner: Learner, progress: Progress) -> None:
+        self.learner, self.progress, self.task = learner, progress, learner.task
+        splits = {"val": self.task.val, "test": self.task.test}
+        self.splits = {name: split for name, split in splits.items() if split is not None}
+
+    def untrained(self) -> dict[str, float]:
+        with self.learner.whole():
+            return self._all_splits(self.task.evaluate)
+
+    def validate(self) -> Report:
+        with self.learner.whole(), self.learner.averaged():
+            report = self._evaluate(self.task.evaluate, self.task.val)
+        progress, name = self.progress, self.task.best_by
+        sign = 1 if self.task.higher_is_better else -1
+        best = sign * progress.best_metrics[name] if name and progress.best_step else -math.inf
+        if name is None or sign * report.metrics[name] > best:
+            progress.best_step, progress.best_metrics = progress.step, dict(report.metrics)
+            progress.validations_since_best = 0
+        else:
+            progress.validations_since_best += 1
+        return Report(prefixed("val", report.metrics), report.samples)
+
+    def best_weights(self, run: Path) -> tuple[dict[str, Tensor], int]:
+        """What to export, and its step. Only the main process calls this."""
+        best = self.progress.best_step
+        if self.task.best_by and best is not None and best != self.progress.step:
+            try:
+                state, _ = Checkpoints(run).load(best)
+                return state["model"] | state.get("average", {}), best
+            except Damaged as error:
+                notice(f"Warning: exporting the last weights; the best, of step {best}: {error}.")
+        with self.learner.averaged():
+            return self.learner.weights(), self.progress.step
+
+    def results(self, model_step: int) -> Report:
+        """At the end, once the model holds the exported weights."""
+        task, progress = self.task, self.progress
+        results: dict[str, float] = {"step": progress.step, "model_step": model_step}
+        if model_step == progress.best_step:
+            results |= prefixed("val", progress.best_metrics)
+        test = Report({}) if task.test is None else self._evaluate(task.evaluate, task.test)
+        results |= prefixed("test", test.metrics)
+        results |= self._all_splits(task.evaluate_at_end) if task.evaluate_at_end else {}
+        return Report(results, test.samples)
+
+    def _all_splits(self, evaluate: Any) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, split in self.splits.items():
+            metrics |= prefixed(name, self._evaluate(evaluate, split).metrics)
+        return metrics
+
+    def _evaluate(self, evaluate: Any, split: Any) -> Report:
+        assert evaluate, "a task with `val` or `test` needs `evaluate`"
+        processes, model, seed = self.learner.processes, self.task.model, self.learner.config.seed
+        seed_torch(processes.device, seed, "evaluation")
+        with evaluating(model):
+            report = evaluate(model, Evaluator(processes.device, seed, processes), split)
+        metrics = processes.on_main(lambda: {n: float(v) for n, v in report.metrics.items()})
+        return Report(metrics, report.samples)
+
+
+def prefixed(split: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"{split}/{name}": value for name, value in metrics.items()}

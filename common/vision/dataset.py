@@ -1,0 +1,160 @@
+"""Sets of images with their classes, decoded once into the cache."""
+
+import sys
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import ceil
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.core.config import Config
+from common.data.cache import Arrays, decode_usable, digest_of
+from common.data.files import File
+from common.data.intake import Listing, intake
+from common.data.labels import LABEL_COLUMNS
+from common.data.overview import announce, extent
+from common.data.rows import Row
+from common.data.sources import (
+    all_rows,
+    choose_column,
+    choose_split,
+    columns_of,
+    read_source,
+    read_splits,
+)
+from common.data.tables import column_key
+from common.data.texts import Texts
+from common.vision.files import IMAGES, Framing, decode_image, open_image
+
+PIXELS_IN_A_SAMPLE = 1 << 19
+MOST_MEASURED = 100
+
+HoldOut = Callable[[Sequence[str]], tuple[list[int], list[int]]]
+"""Each image's class -> the indices for training, and those for validation."""
+
+
+@dataclass(frozen=True)
+class Images:
+    names: Sequence[str]
+    labels: Sequence[str]
+    """Empty where the class is not known."""
+    framing: Framing
+    _stored: Arrays | np.ndarray
+    _places: Sequence[int]
+    _files: Sequence[File] = ()
+    """Held only for `inspect`."""
+
+    @classmethod
+    def unlabelled(cls, stored: np.ndarray, framing: Framing) -> "Images":
+        places = range(len(stored))
+        return cls([str(place) for place in places], [""] * len(stored), framing, stored, places)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def stored(self, indices: Sequence[int]) -> np.ndarray:
+        """uint8 (batch, side, side, 3), to be augmented."""
+        return np.stack([self._stored[self._places[index]] for index in indices])
+
+    def plain(self, indices: Sequence[int]) -> np.ndarray:
+        """uint8 (batch, size, size, 3), as a network sees them outside training."""
+        return self.framing.middle(self.stored(indices))
+
+    def sample(self) -> Tensor:
+        """Evenly spaced plain images, for statistics that need not read them all."""
+        stride = ceil(len(self) * self.framing.size**2 / PIXELS_IN_A_SAMPLE)
+        return torch.from_numpy(self.plain(range(0, len(self), stride)))
+
+    def take(self, indices: Sequence[int]) -> "Images":
+        return replace(
+            self,
+            names=Texts.of([self.names[index] for index in indices]),
+            labels=[self.labels[index] for index in indices],
+            _places=array("q", (self._places[index] for index in indices)),
+        )
+
+    def labelled(self) -> "Images":
+        return self.take([index for index, label in enumerate(self.labels) if label])
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return sorted(set(self.labels) - {""})
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """Each image's place in `classes`, or -1."""
+        number = {name: place for place, name in enumerate(self.classes)}
+        return np.array([number.get(label, -1) for label in self.labels], np.int64)
+
+    def digests(self) -> list[str]:
+        assert isinstance(self._stored, Arrays)
+        every = list(self._stored.digests)
+        return [every[place] for place in self._places]
+
+    def listing(self, source: str = "") -> Listing:
+        sizes = partial(picture_sizes, [self._files[p] for p in self._places if self._files])
+        groups = [(label,) for label in self.labels]
+        return Listing(self.describe() + source, self.names, self.digests(), groups, sizes)
+
+    def fingerprint(self) -> str:
+        return f"{len(self)} images, {digest_of(self.digests(), self.numbers.tolist())}"
+
+    def describe(self) -> str:
+        unknown = self.labels.count("")
+        classes = f", {len(self.classes):,} classes" if self.classes else ", no classes"
+        rest = f" ({unknown:,} without a class)" if unknown and self.classes else ""
+        return f"{len(self):,} images{rest}{classes}"
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    framing: Framing
+    label_column: str | None = None
+    usual_columns: Sequence[str] = LABEL_COLUMNS
+
+    def for_other_data(self, label_column: str | None = None) -> "ImageReader":
+        """This reader's column comes first among the usual ones, but need not be there."""
+        usual = (column_key(self.label_column or "label"), *LABEL_COLUMNS)
+        return ImageReader(self.framing, label_column, usual)
+
+    def splits(
+        self, config: Config, demo: Callable[[], list[Row]], hold_out: HoldOut
+    ) -> tuple[Images, Images | None, Images | None]:
+        """Training, validation and test data."""
+        rows = read_splits(config, partial(read_source, kind=IMAGES), demo)
+        parts = {split: self.decode(part) for split, part in rows.items()}
+        if "val" not in parts:
+            parts["train"], parts["val"] = map(parts["train"].take, hold_out(parts["train"].labels))
+        demo_note = {} if config.data else {"train": ", from scikit-learn's digits"}
+        listings = {n: part.listing(demo_note.get(n, "")) for n, part in parts.items() if part}
+        announce(listings, bool(config.data))
+        return parts["train"], parts["val"] or None, parts.get("test")
+
+    def read(self, source: str, split: str = "test") -> Images:
+        """That split, where the data has several."""
+        return self.decode(choose_split(read_source(source, IMAGES), split, source))
+
+    def read_all(self, source: str) -> Images:
+        return self.decode(all_rows(read_source(source, IMAGES)))
+
+    def decode(self, rows: Sequence[Row]) -> Images:
+        flag = "--label-column"
+        column = choose_column(columns_of(rows), flag, self.label_column, self.usual_columns)
+        decode = partial(decode_image, framing=self.framing)
+        rows, stored = decode_usable(rows, lambda row: row.file, decode, self.framing.identity)
+        labels = [row.columns.get(column, row.folder) if column else row.folder for row in rows]
+        names, labels = Texts.of([row.file.name for row in rows]), list(map(sys.intern, labels))
+        files = [row.file for row in rows] if intake().is_inspected else ()
+        return Images(names, labels, self.framing, stored, range(len(rows)), files)
+
+
+def picture_sizes(files: Sequence[File]) -> list[str]:
+    """As they are on disk, upright. The cache has them only at the training size."""
+    some_files = files[:: ceil(len(files) / MOST_MEASURED)]
+    widths, heights = zip(*(open_image(file.read()).size for file in some_files), strict=True)
+    among = f" (of {len(some_files)} of them)" * (len(some_files) < len(files))
+    return [extent("width", widths, " px") + among, extent("height", heights, " px") + among]

@@ -1,0 +1,166 @@
+"""Networks from pixels to features, which the image recipes share."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.vision.files import Framing
+
+
+class ImageEncoder(nn.Module):
+    """uint8 (batch, height, width, 3) -> (batch, features)."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(
+        self, framing: Framing, mean: float | Sequence[float], spread: float | Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.framing = framing
+        self.features = self.place_count = 0
+        self.assets: Mapping[str, Any] = {}
+        """What it takes to make this encoder again without a download."""
+        for name, value in (("mean", mean), ("spread", spread)):
+            self.register_buffer(name, 255.0 * torch.tensor(value), persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.pool(self.unpooled(pixels))
+
+    def unpooled(self, pixels: Tensor) -> Tensor:
+        """-> (batch, places, features)."""
+        # The permutation leaves the memory channels-last, in which convolutions are fastest.
+        return self.places(((pixels - self.mean) / self.spread).permute(0, 3, 1, 2))
+
+    def places(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def pool(self, places: Tensor) -> Tensor:
+        return places.mean(1)
+
+    def layers(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def adapt(self, pixels: Tensor) -> None:
+        """Take what the network needs to know of the training images from a sample of them."""
+
+    def measure(self) -> None:
+        """Learn the output's shape from a blank image, once the network is whole."""
+        with torch.no_grad():
+            blank = torch.zeros(1, self.framing.size, self.framing.size, 3, dtype=torch.uint8)
+            _, self.place_count, self.features = self.eval().unpooled(blank).shape
+        self.train()
+
+
+class _Stages(ImageEncoder):
+    def __init__(self, size: int, stages: Sequence[nn.Module]) -> None:
+        super().__init__(Framing(size, size), 0.5, 0.25)
+        self.stages = nn.Sequential(*stages)
+        self.stages.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.measure()
+
+    def places(self, x: Tensor) -> Tensor:
+        return self.stages(x).flatten(2).transpose(1, 2)
+
+    def layers(self) -> list[nn.Module]:
+        return list(self.stages)
+
+
+class SmallResNet(_Stages):
+    """Three stages that each halve the image and double the channels, then a residual block.
+
+    Larger images get a further halving for each doubling of 32 pixels. Nothing in it has a corner,
+    as ReLU and max-pooling do, at which rounding differences between machines would grow.
+    """
+
+    def __init__(self, size: int, width: int) -> None:
+        extra = max(0, (size // 24).bit_length() - 1)
+        widths = [*[width] * extra, width, 2 * width, 4 * width]
+        convs: list[nn.Module] = [WhitenedConv(width)]
+        convs += [nn.Conv2d(*sizes, 3, padding=1, bias=False) for sizes in pairwise(widths)]
+        stages = [
+            nn.Sequential(
+                conv, nn.SiLU(), nn.AvgPool2d(2, ceil_mode=True), nn.BatchNorm2d(after), nn.SiLU()
+            )
+            for conv, after in zip(convs, widths, strict=True)
+        ]
+        wide, narrow = 4 * width, 2 * width
+        branch = nn.Sequential(_normed(wide, narrow, 3), nn.SiLU(), _normed(narrow, wide, 1))
+        super().__init__(size, [*stages, Residual(branch, nn.Identity())])
+
+    def adapt(self, pixels: Tensor) -> None:
+        first = next(part for part in self.modules() if isinstance(part, WhitenedConv))
+        first.fit(((pixels - self.mean) / self.spread).permute(0, 3, 1, 2))
+
+
+class WhitenedConv(nn.Module):
+    """A 3 x 3 convolution whose filters are learned over whitened patches.
+
+    Neighbouring pixels are so alike that plain filters are slow to find the edges between them.
+    """
+
+    whitening: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(channels, 27) / 9)
+        self.register_buffer("whitening", torch.eye(27))
+
+    def fit(self, x: Tensor) -> None:
+        patches = F.unfold(x, 3, stride=2).transpose(1, 2).flatten(0, 1).double()
+        variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
+        self.whitening.copy_(axes / (variances + 0.01).sqrt() @ axes.T)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, (self.weight @ self.whitening).view(-1, 3, 3, 3), padding=1)
+
+
+class Residual(nn.Module):
+    def __init__(self, branch: nn.Module, activation: nn.Module, shortcut: nn.Module | None = None):
+        super().__init__()
+        self.branch, self.activation, self.shortcut = branch, activation, shortcut or nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.shortcut(x) + self.branch(x))
+
+
+class ResNet(_Stages):
+    """ResNet-18 or -50 (He et al. 2016). Up to 64 pixels the stem keeps the resolution."""
+
+    def __init__(self, size: int, depth: int) -> None:
+        stem = nn.Sequential(_normed(3, 64, 3) if size <= 64 else _normed(3, 64, 7, 2), nn.ReLU())
+        stages: list[nn.Module] = [stem if size <= 64 else stem.append(nn.MaxPool2d(3, 2, 1))]
+        before = 64
+        for stage, blocks in enumerate({18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}[depth]):
+            width = 64 << stage
+            for block in range(blocks):
+                stride = 2 if stage and not block else 1
+                if depth == 18:
+                    after = width
+                    branch = [
+                        _normed(before, width, 3, stride),
+                        nn.ReLU(),
+                        _normed(width, after, 3),
+                    ]
+                else:
+                    after = 4 * width
+                    branch = [
+                        _normed(before, width, 1),
+                        nn.ReLU(),
+                        _normed(width, width, 3, stride),
+                    ]
+                    branch += [nn.ReLU(), _normed(width, after, 1)]
+                fits = before == after and stride == 1
+                shortcut = None if fits else _normed(before, after, 1, stride)
+                stages.append(Residual(nn.Sequential(*branch), nn.ReLU(), shortcut))
+                before = after
+        super().__init__(size, stages)
+
+
+def _normed(before: int, after: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(after))

@@ -1,0 +1,96 @@
+"""Image files of any size and mode, as upright RGB squares."""
+
+import io
+import warnings
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from common.core.errors import gist
+from common.data.files import Unreadable, diagnose
+from common.data.rows import Kind
+
+READABLE = (".jpg", ".png", ".webp", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".avif")
+PORTABLE = (".ppm", ".pgm", ".pbm")
+# These count as images too, so that they are reported and not silently left out.
+NEEDS_CONVERTING = (".heic", ".heif")
+IMAGES = Kind("image", READABLE + PORTABLE + NEEDS_CONVERTING)
+# Pillow would also hand PostScript to another program, whatever the file is called.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+MOST_PIXELS = 250_000_000
+# Pillow's own limit would refuse a phone's 200 megapixels.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """An image is stored as a square of `side`. Unaugmented, a network sees its middle `size`."""
+
+    size: int
+    side: int
+    fit: Literal["squash", "crop"] = "squash"
+    resample: int = Image.Resampling.BICUBIC.value
+
+    @property
+    def identity(self) -> str:
+        """For the cache: all that `decode_image` depends on, its version included."""
+        return f"images 1 {self}"
+
+    def store(self, image: Image.Image) -> np.ndarray:
+        """-> uint8 (side, side, 3)."""
+        shortest, side = min(image.size), self.side
+        if self.fit == "squash":
+            return np.asarray(image.resize((side, side), self.resample))
+        width, height = (int(side * length / shortest) for length in image.size)
+        # These margins put the middle `size` where transformers' centre crop has it.
+        left, top = ((length - self.size) // 2 - self._margin for length in (width, height))
+        scales = (image.width / width, image.height / height) * 2
+        box = np.multiply((left, top, left + side, top + side), scales).clip(0, image.size * 2)
+        return np.asarray(image.resize((side, side), self.resample, tuple(box)))
+
+    def middle(self, stored: np.ndarray) -> np.ndarray:
+        """(batch, side, side, 3) -> (batch, size, size, 3)."""
+        inside = slice(self._margin, self._margin + self.size)
+        return np.ascontiguousarray(stored[:, inside, inside])
+
+    @property
+    def _margin(self) -> int:
+        return (self.side - self.size) // 2
+
+
+def decode_image(content: bytes, framing: Framing) -> np.ndarray:
+    return framing.store(open_image(content, at_least=4 * framing.side))
+
+
+def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
+    """The first frame. A large JPEG is decoded faster, at a fraction that keeps `at_least`."""
+    Image.init()
+    try:
+        image = Image.open(io.BytesIO(content), formats=[f for f in FORMATS if f in Image.OPEN])
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        return _as_rgb(ImageOps.exif_transpose(image))
+    except UnidentifiedImageError:
+        if content[4:8] == b"ftyp":
+            raise Unreadable("is HEIC, which Pillow cannot read (export it as JPEG)") from None
+        raise Unreadable(diagnose(content[:64], "an image")) from None
+    except Image.DecompressionBombError:
+        raise Unreadable(f"has more than {MOST_PIXELS // 10**6} million pixels") from None
+    except Exception as error:  # Pillow's decoders raise errors of many kinds
+        raise Unreadable(f"is damaged or cut short ({gist(error)})") from None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+        low, high = min(0, values.min()), max(1 if image.mode == "F" else 65535, values.max())
+        image = Image.fromarray(((values - low) * 255 / (high - low)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,82 @@
+"""A vision model of transformers as an image encoder, with its own preprocessing."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from common.core.errors import UserError, gist
+from common.models import pretrained
+from common.vision.encoders import ImageEncoder
+from common.vision.files import Framing
+
+
+class HubImageEncoder(ImageEncoder):
+    def __init__(self, network: Any, preprocessing: Mapping[str, Any], size: int | None) -> None:
+        normalises = preprocessing.get("do_normalize", True)
+        mean, spread = (preprocessing.get(name, 0.5) for name in ("image_mean", "image_std"))
+        super().__init__(_framing(preprocessing, size), *((mean, spread) if normalises else (0, 1)))
+        if any(name.startswith("pooler.") for name, _ in network.named_parameters()):
+            network.pooler = None  # unused here, and random where the file has none
+        self.network = network
+        self.assets = {"model": pretrained.describe_model(network), "preprocessing": preprocessing}
+        resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
+        resizes |= network.config.model_type.startswith(("clip", "siglip"))
+        self._options = {"interpolate_pos_encoding": True} if resizes else {}
+        names = [name.rpartition(".")[2] for name, _ in network.named_parameters()]
+        self._has_class_token = bool({"cls_token", "class_embedding"} & set(names))
+        self.measure()
+
+    @classmethod
+    def load(cls, name: str, size: int | None) -> "HubImageEncoder":
+        with pretrained.loading(name, "--backbone") as transformers:
+            network = pretrained.load_model(transformers.AutoModel, name)
+            network = getattr(network, "vision_model", network)  # CLIP and its kin have two towers
+            if network.main_input_name != "pixel_values":
+                raise UserError(f"--backbone {name} is not an image model. Choose one that is.")
+            # The processor's class would need torchvision; its settings say all that matters.
+            preprocessing, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+        try:
+            return cls(network, preprocessing, size)
+        except (RuntimeError, ValueError) as error:
+            raise UserError(
+                f"--backbone {name} cannot take these images: {gist(error)}. Try its own size, "
+                "by leaving out --image-size."
+            ) from None
+
+    @classmethod
+    def remake(cls, assets: Mapping[str, Any], size: int | None) -> "HubImageEncoder":
+        network = pretrained.remake_model("AutoModel", assets["model"])
+        return cls(network, assets["preprocessing"], size)
+
+    def places(self, x: Tensor) -> Tensor:
+        hidden = self.network(pixel_values=x, **self._options).last_hidden_state
+        return hidden.flatten(2).transpose(1, 2) if hidden.ndim == 4 else hidden
+
+    def pool(self, places: Tensor) -> Tensor:
+        return places[:, 0] if self._has_class_token else places.mean(1)
+
+    def layers(self) -> list[nn.Module]:
+        return pretrained.layers_of(self.network)
+
+
+def _framing(preprocessing: Mapping[str, Any], size: int | None) -> Framing:
+    """The processor's resize and centre crop, scaled to `size` if one is asked for."""
+
+    def pixels(value: Any) -> int:
+        is_number = isinstance(value, int)
+        return value if is_number else value.get("shortest_edge") or value.get("height") or 224
+
+    resize = preprocessing.get("size", 224)
+    side = own = pixels(resize)
+    crops = isinstance(resize, dict) and "shortest_edge" in resize
+    if share := preprocessing.get("crop_pct"):  # ConvNeXt's way, which ResNet shares
+        crops = own < 384
+        side = int(own / share) if crops else own
+    elif preprocessing.get("do_center_crop") and "crop_size" in preprocessing:
+        own = min(side, pixels(preprocessing["crop_size"]))
+        crops = crops or isinstance(resize, int)
+    size = size or own
+    resample = preprocessing.get("resample", 2)
+    return Framing(size, round(side * size / own), "crop" if crops else "squash", resample)

@@ -1,0 +1,123 @@
+"""Real W&B: offline runs read back, a closed port on loopback, and a service that dies."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from harness import (
+    BIN,
+    TINY_VAE,
+    TOY,
+    VAE,
+    Job,
+    checkpoints,
+    history,
+    launch,
+    read,
+    tool,
+    train,
+    words,
+)
+
+from common.commands.catalogue import recipe_files
+
+
+def read_back(run, *what):
+    (folder,) = run.glob("wandb/offline-run-*")
+    command = words(BIN / "wandb", "leet", *what, folder)
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def test_without_a_key_two_processes_log_one_offline_run(run):
+    flags = f"{TINY_VAE} --log-every 2 --wandb-project voices"
+    output = launch(2, VAE, run, flags, WANDB_MODE=None, WANDB_BASE_URL="http://127.0.0.1:9")
+    assert f"wandb sync {run}/wandb/offline-run-" in output
+    logged = read_back(run, "history --keys train/*,val/*")
+    rows = [{k: v for k, v in row.items() if not k.startswith("_")} for row in logged["rows"]]
+    assert rows == history(run, timings=True)
+    assert set(logged["axes"].values()) == {"step"}
+    assert (logged["source"]["project"], logged["exit_code"]) == ("voices", 0)
+    config = read_back(run, "summary")["config"]
+    assert (config["channels"], config["hardware"]["processes"]) == (8, 2)
+    (folder,) = run.glob("wandb/offline-run-*")
+    assert folder.name.endswith(read(run, "run.json")["id"])
+    assert len(list(folder.glob("files/media/audio/samples/*.wav"))) == 4
+    assert len(list(folder.glob("files/media/images/samples/*.png"))) == 1
+
+
+def test_a_killed_and_resumed_run_is_one_offline_run_with_every_step_once(run, monkeypatch):
+    flags = "--log-every 1 --steps 30 --overfits"
+    command = [sys.executable, *words(TOY, "--output", run, flags)]
+    team = {"WANDB_PROJECT": "voices", "WANDB_RUN_GROUP": "g", "WANDB_TAGS": "a,b"}
+    fault = words("--fault forward:hang --fault-steps 15")
+    with Job(command + fault, run.parent / "log", WANDB_MODE="offline", **team) as job:
+        job.until((run / "hanging").exists)
+    assert (checkpoints(run)[-1], history(run)[-1]["step"]) == (12, 14)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    train(TOY, run, flags, "--stop-at 21")
+    assert read_back(run, "summary")["summary"]["status"] == "paused"
+    (paused,) = (log.read_bytes() for log in run.rglob("*.wandb"))
+    train(TOY, run, flags)
+    assert paused in [log.read_bytes() for log in run.glob("wandb/replaced/*")]
+
+    logged = read_back(run, "history --keys train/*,val/*")
+    rows = [{k: v for k, v in row.items() if not k.startswith("_")} for row in logged["rows"]]
+    assert rows == history(run, timings=True)
+    assert [row["step"] for row in rows] == list(range(1, 31))
+    assert logged["source"]["project"] == "voices"
+    summary = read_back(run, "summary")["summary"]
+    best = min((row for row in rows if "val/loss" in row), key=lambda row: row["val/loss"])
+    assert best["step"] < 30
+    assert summary["val/loss"] == summary["best/loss"] == best["val/loss"]
+    assert (summary["best/step"], summary["status"]) == (best["step"], "finished")
+
+
+@pytest.mark.parametrize("name", recipe_files())
+def test_every_panel_names_a_metric_that_a_run_logs(run, name, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    tiny = TINY_VAE if name == "vae" else "--width 4 --batch-size 8 --steps 2 --val-fraction 0.2"
+    train(name, run, tiny)
+    logged = set(read_back(run, "summary")["summary"])
+    assert tool("dashboard --dry-run") == 0
+    (view,) = (text for text in capsys.readouterr().out.split("\n\n") if f"== '{name}'" in text)
+    shown = set(re.findall(r"\b(?:train|val|samples)/\w+", view))
+    assert len(shown) > 10
+    assert shown - logged == set()
+
+
+def test_a_server_that_cannot_be_reached_does_not_stop_training(run):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        output = launch(
+            1,
+            TOY,
+            run,
+            WANDB_MODE="online",
+            WANDB_API_KEY="0" * 40,
+            WANDB_BASE_URL=f"http://127.0.0.1:{closed.getsockname()[1]}",
+            WANDB_INIT_TIMEOUT=2,
+        )
+    assert "W&B cannot be reached" in output
+    assert [row["step"] for row in read_back(run, "history --keys val/loss")["rows"]] == [10, 20]
+    assert read(run, "results.json")["step"] == 20
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_service_that_dies_or_freezes_does_not_stop_training(run, number):
+    command = [sys.executable, *words(TOY, "--output", run, "--steps 1000000")]
+    with Job(command, run.parent / "log", WANDB_MODE="offline") as job:
+        job.until_step(run, 8)
+        (service,) = (p for p in psutil.Process(job.process.pid).children() if "wandb" in p.name())
+        service.send_signal(number)
+        job.until_step(run, checkpoints(run)[-1] + 200)
+        job.process.terminate()
+        assert job.wait() == 143, job.output
+    # The last step's own row may be missing: a signal cuts its validation short.
+    last = checkpoints(run)[-1]
+    due = [step for step in range(1, last) if step % 3 == 0 or step % 10 == 0]
+    assert [row["step"] for row in history(run) if row["step"] < last] == due
