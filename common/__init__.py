@@ -18,17 +18,22 @@ if TYPE_CHECKING:
     from common.inference import load_model
     from common.run.export import Exported
     from common.training.loop import fit
-    from common.training.task import Task
+    from common.training.task import Evaluation, Export, Objective, Task, TrainingData, Weights
 
 __all__ = [
     "Config",
+    "Evaluation",
     "Evaluator",
     "Examples",
+    "Export",
     "Exported",
+    "Objective",
     "Recipe",
     "Report",
     "Task",
+    "TrainingData",
     "UserError",
+    "Weights",
     "fit",
     "load_model",
 ]
@@ -41,6 +46,11 @@ _HOMES = {
     "Recipe": "commands.recipe",
     "Report": "core.evaluation",
     "Task": "training.task",
+    "TrainingData": "training.task",
+    "Evaluation": "training.task",
+    "Export": "training.task",
+    "Objective": "training.task",
+    "Weights": "training.task",
     "UserError": "core.errors",
     "fit": "training.loop",
     "load_model": "inference",

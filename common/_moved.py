@@ -21,7 +21,7 @@ MODULES = {
     "common.captions.clips": "common.methods.captioning.dataset",
     "common.captions.judging": "common.methods.captioning.evaluation",
     "common.captions.losses": "common.methods.captioning.losses",
-    "common.captions.memory": "common.methods.captioning.memory",
+    "common.captions.memory": "common.legacy.caption_memory",
     "common.captions.scoring": "common.methods.captioning.scoring",
     "common.captions.search": "common.methods.captioning.beam_search",
     "common.captions.settings": "common.methods.captioning.settings",
@@ -145,11 +145,99 @@ NAMES = {
         "KNOTS": "common.methods.classifier.series.augmentation:KNOTS",
         "distort": "common.methods.classifier.series.augmentation:distort",
     },
+    "common.audio.small_encoder": {
+        "LEVEL": "MEAN",
+        "SPREAD": "STD",
+    },
+    "common.commands.fast_help": {
+        "glance": "answer_without_torch",
+    },
+    "common.commands.flags": {
+        "canonical": "normalise_flags",
+    },
+    "common.core.batches": {
+        "cut": "chunks",
+        "of_like_size": "batches_by_size",
+        "deal": "shard",
+    },
+    "common.core.csv_output": {
+        "guarded": "escape_cell",
+        "unguarded": "unescape_cell",
+    },
+    "common.core.devices": {
+        "Carrier": "DeviceTransfer",
+    },
+    "common.core.errors": {
+        "some": "first_few",
+        "gist": "first_line",
+    },
+    "common.core.randomness": {
+        "undisturbed": "preserved_random_state",
+    },
+    "common.core.storage": {
+        "expanded": "expand_home",
+    },
+    "common.data.cache": {
+        "decode_cached": "common.legacy.cache:decode_cached",
+        "raise_for": "common.legacy.cache:raise_for",
+    },
+    "common.data.files": {
+        "canonical": "normalise_path",
+    },
+    "common.data.intake": {
+        "MOST_LISTED": "common.data.reading:MOST_LISTED",
+    },
+    "common.data.numbers": {
+        "split_table": "common.legacy.splits:split_table",
+    },
     "common.data.overview": {
-        "Listing": "common.data.intake:Listing",
+        "Listing": "common.data.reading:Listing",
+        "extent": "describe_range",
+    },
+    "common.data.sources": {
+        "missing": "missing_path_message",
     },
     "common.distributed.accelerator": {
         "default_device": "common.core.devices:default_device",
+    },
+    "common.distributed.forking": {
+        "deaf_to_stop_signals": "stop_signals_blocked",
+        "die_with": "exit_with_parent",
+    },
+    "common.distributed.rounds": {
+        "ActorConfig.start_actors": "common.distributed.rounds:start_actors",
+    },
+    "common.methods.captioning.dataset": {
+        "ClipReader.splits": "common.legacy.splits:clip_splits",
+    },
+    "common.methods.captioning.evaluation": {
+        "Writer": "CaptionWriter",
+        "CaptionWriter.judge": "evaluate",
+    },
+    "common.methods.captioning.metrics": {
+        "words": "split_words",
+    },
+    "common.methods.captioning.model": {
+        "Captioner.listen": "encode",
+        "Captioner.read": "decode",
+        "Captioner.read_on": "decode_step",
+    },
+    "common.methods.captioning.settings": {
+        "Assets": "common.methods.captioning.build:Assets",
+        "CaptionerSettings.frozen": "common.methods.captioning.build:frozen_parts()",
+        "CaptionerSettings.audio_encoder": "common.methods.captioning.build:make_audio_encoder",
+        "CaptionerSettings.clip_reader": "common.methods.captioning.build:make_clip_reader",
+        "CaptionerSettings.captioner": "common.methods.captioning.build:make_captioner",
+        "CaptionerSettings.search": "common.methods.captioning.build:make_search",
+    },
+    "common.methods.captioning.vocabulary": {
+        "Vocabulary.never_said": "suppressed_tokens",
+        "Words.never_said": "suppressed_tokens",
+        "Subwords.never_said": "suppressed_tokens",
+    },
+    "common.methods.classifier.evaluation": {
+        "predicted": "predict_probabilities",
+        "judge": "evaluate_classifier",
     },
     "common.methods.classifier.series.npz": {
         "Named": "NamedArrays",
@@ -157,16 +245,108 @@ NAMES = {
     "common.methods.classifier.series.traces": {
         "Hints": "common.methods.classifier.hints:Hints",
     },
+    "common.methods.classifier.settings": {
+        "InputSettings.hints": "common.methods.classifier.build:make_hints",
+    },
+    "common.methods.classifier.splitting": {
+        "split": "common.legacy.splits:split",
+    },
     "common.methods.classifier.targets": {
+        "Scheme": "LabelScheme",
         "kl_divergence": "common.methods.classifier.losses:kl_divergence",
         "sigmoid_loss": "common.methods.classifier.losses:sigmoid_loss",
     },
+    "common.methods.moco.model": {
+        "MoCo.follow": "momentum_update",
+    },
+    "common.methods.moco.views": {
+        "Source": "ViewSource",
+    },
     "common.methods.retrieval.losses": {
         "info_nce_logits": "common.methods.moco.losses:info_nce_logits",
-        "spread": "common.methods.moco.losses:spread",
+        "spread": "common.methods.moco.losses:dispersion",
+    },
+    "common.methods.retrieval.model": {
+        "Embedder.see": "encode",
+        "Embedder.seen_size": "encoded_size",
+    },
+    "common.methods.retrieval.search": {
+        "judge": "evaluate_retrieval",
+    },
+    "common.methods.vae.dataset": {
+        "SpeechReader.splits": "common.legacy.splits:speech_splits",
+    },
+    "common.methods.vae.evaluation": {
+        "judge": "conversion_metrics",
+        "listen": "conversion_samples",
+    },
+    "common.methods.vae.losses": {
+        "spread_l1": "global_variance_l1",
+    },
+    "common.methods.vae.segments": {
+        "padded": "pad_segment",
+        "looped": "repeat_to_length",
+    },
+    "common.methods.vae.settings": {
+        "SpeechSettings.starts": "common.methods.vae.build:indexed_segments",
+        "SpeechSettings.features": "common.methods.vae.build:make_features()",
+        "SpeechSettings.reader": "common.methods.vae.build:make_speech_reader()",
+    },
+    "common.methods.vae.timbre": {
+        "Timbre.mean_and_spread": "mean_and_std",
+    },
+    "common.models.feature_cache": {
+        "Encodings": "FeatureCache",
+    },
+    "common.models.masked": {
+        "padded": "pad_batch",
+        "unpadded": "unpad_batch",
+        "zeroed": "zero_padding",
+        "halved": "halve_mask",
+        "summarised": "pool_over_time",
+    },
+    "common.run.artifacts": {
+        "local": "local_path",
+    },
+    "common.training.gradient_cache": {
+        "WholeBatch": "GradientCache",
+    },
+    "common.training.loader": {
+        "Share": "LocalBatch",
+        "Shares": "LocalBatches",
+    },
+    "common.training.start": {
+        "EXACT_MICRO_BATCHES": "common.training.micro_batch:EXACT_MICRO_BATCHES",
+        "asked_micro_batch_size": "common.training.micro_batch:asked_micro_batch_size",
     },
     "common.training.task": {
-        "Named": "common.core.batches:Named",
+        "Named": "common.core.batches:TensorDict",
+    },
+    "common.vision.dataset": {
+        "ImageReader.splits": "common.legacy.splits:image_splits",
+    },
+    "common.vision.settings": {
+        "ImageSettings.augmentation": "common.vision.build:make_augmentation",
+        "ImageSettings.image_encoder": "common.vision.build:make_image_encoder",
+        "ImageSettings.image_reader": "common.vision.build:make_image_reader",
+        "FreezingSettings.frozen": "common.vision.build:frozen_prefixes()",
+    },
+    "common.vision.sheets": {
+        "spaced": "common.core.batches:evenly_spaced",
+    },
+    "recipes.captioning": {
+        "Data": "DataPath",
+    },
+    "recipes.classifier": {
+        "Classifier": "common.methods.classifier.model:Classifier",
+        "Data": "DataPath",
+    },
+    "recipes.moco": {
+        "open_source": "load_data",
+        "Data": "DataPath",
+    },
+    "recipes.retrieval": {
+        "Data": "DataPath",
     },
 }
 """Today's module -> an earlier name in it -> what stands for that name now.

@@ -7,12 +7,12 @@ from common.commands.catalogue import load_recipe, recipe_files
 from common.commands.recipe import Recipe
 from common.core.errors import UserError
 from common.core.storage import read_json
-from common.run.artifacts import local
+from common.run.artifacts import local_path
 from common.run.export import model_folder, read_export
 
 
 def load_model(run: str | Path, recipe: Recipe[Any] | str | Path | None = None) -> Any:
-    """The network of a run folder, `model/` folder or W&B artifact, ready for inference.
+    """Return the network of a run folder, `model/` folder or W&B artifact, in eval mode.
 
     Its attribute `exported` has the run's `config`, and `assets` such as the classes. For a recipe
     of your own, give `recipe` or its file, unless that is NAME.py in the current folder.
@@ -27,7 +27,7 @@ def load_model(run: str | Path, recipe: Recipe[Any] | str | Path | None = None) 
 
 
 def _recipe_of(run: str | Path) -> str | Path:
-    about = read_json(model_folder(local(run)) / "model.json")
+    about = read_json(model_folder(local_path(run)) / "model.json")
     name = str(about.get("recipe") if isinstance(about, dict) else None)
     if name in recipe_files():
         return name

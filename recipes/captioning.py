@@ -1,10 +1,10 @@
 """Audio captioning: a sentence about a recording.
 
-An encoder hears the spectrogram, a bridge shortens what it heard to a few vectors, and a language
-model that has read those writes the caption. Each end is small and new, or pretrained.
+An encoder turns the spectrogram into frames, a bridge pools those into a few vectors, and a
+language model writes the caption after that prefix. Each end is small and new, or pretrained.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,29 +14,50 @@ from pydantic import Field
 from torch import nn
 from typer import Option
 
-from common import Config, Examples, Exported, Recipe, Task
+from common import (
+    Config,
+    Evaluation,
+    Examples,
+    Export,
+    Exported,
+    Objective,
+    Recipe,
+    Task,
+    TrainingData,
+    Weights,
+)
 from common.audio.augmentation import spec_augment, vary_sound
+from common.audio.encoders import AudioEncoder
 from common.commands.recipe import Run
-from common.core.batches import Named
+from common.core.batches import TensorDict
 from common.core.config import FALSE, Fraction
 from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.environment import is_compiled
 from common.core.evaluation import Evaluator, print_metrics
 from common.core.samples import Sample, Spectrograms, write_samples
-from common.core.storage import expanded
+from common.core.storage import expand_home
 from common.data.cache import fingerprints
+from common.data.loading import DataSplits, training_reading
+from common.data.reading import Reading
 from common.data.sources import choose_split
 from common.methods.captioning.beam_search import shortest_unrepeated
-from common.methods.captioning.dataset import Clip, ClipReader, sound_batch
-from common.methods.captioning.evaluation import Writer
+from common.methods.captioning.build import (
+    frozen_parts,
+    make_audio_encoder,
+    make_captioner,
+    make_clip_reader,
+    make_search,
+)
+from common.methods.captioning.dataset import Clip, ClipReader, Clips, load_clips, sound_batch
+from common.methods.captioning.evaluation import CaptionWriter
 from common.methods.captioning.losses import keyword_loss, token_losses
-from common.methods.captioning.memory import Memory
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.scoring import check_candidates_file, score_files
 from common.methods.captioning.settings import SMALL, CaptionerSettings
-from common.methods.captioning.vocabulary import IGNORED, teacher_forced
-from common.models.masked import unpadded
+from common.methods.captioning.vocabulary import IGNORED, Vocabulary, teacher_forced
+from common.models.feature_cache import CachedEncoder
+from common.models.masked import unpad_batch
 from common.models.pretrained import blocks_of, freeze
 from common.run.export import initialise_from, read_export
 from common.training.optim import is_matrix
@@ -59,6 +80,8 @@ class Settings(CaptionerSettings, Config):
     title = "Loss and augmentation"
     recipe = "captioning"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    help_example = "--data clotho/ --output runs/captions"
+    help_settings = ("caption_column", "encoder", "decoder")
 
     label_smoothing: Fraction = 0.1
     """The share of each target that is spread over the whole vocabulary."""
@@ -85,7 +108,9 @@ class Settings(CaptionerSettings, Config):
         tuned = [part for part in parts if str(given.get(f"freeze_{part}")).lower() in FALSE]
         found: dict[str, Any] = {f"freeze_{part}": True for part in parts}
         if "encoder" in parts:
-            found |= {"distortion": 0} | ({} if "encoder" in tuned else {"spec_augment": 0})
+            found["distortion"] = 0
+            if "encoder" not in tuned:
+                found["spec_augment"] = 0
         if parts and not preset:
             found |= {"lr": 1e-4 if tuned else 1e-3, "batch_size": 16, "warmup_steps": 20}
             found |= {"bridge_seconds": 1.0, "log_every": 10, "eval_every": 250, "save_every": 250}
@@ -93,30 +118,46 @@ class Settings(CaptionerSettings, Config):
 
 
 def usual_steps(config: Settings, captions: int) -> int:
-    """20 epochs, within what a CPU can do. Little data gets more epochs, but at most 250."""
-    usual, epoch = 1500 if config.decoder == SMALL else 300, captions / config.batch_size
+    """Return the steps of 20 epochs, within what a CPU can do. Little data gets up to 250."""
+    usual = 1500 if config.decoder == SMALL else 300
+    epoch = captions / config.batch_size
     return round(min(4 * usual, max(300, 20 * epoch, min(usual, 250 * epoch))))
 
 
+def load_data(config: Settings, encoder: AudioEncoder) -> DataSplits[Clips]:
+    return load_clips(config, make_clip_reader(config, encoder, training_reading(config)))
+
+
+def uses_keywords(config: Settings) -> bool:
+    """Whether a keyword head teaches the encoder, which learns slowly through the decoder alone."""
+    return bool(config.keyword_weight) and config.decoder == SMALL and not config.freeze_encoder
+
+
+def make_model(
+    config: Settings, encoder: AudioEncoder, texts: Sequence[str]
+) -> tuple[Captioner, Vocabulary]:
+    model, vocabulary = make_captioner(config, encoder, texts)
+    for part in frozen_parts(config):
+        freeze(model.get_submodule(part))
+    if uses_keywords(config):
+        model.add_module("keywords", nn.Linear(2 * encoder.features, len(vocabulary)))
+    return model, vocabulary
+
+
 def build(config: Settings) -> Task:
-    encoder = config.audio_encoder()
-    train, val, test = config.clip_reader(encoder).splits(config)
+    encoder = make_audio_encoder(config)
+    data = load_data(config, encoder)
+    train, val, test = data.train, data.val, data.test
+    # An example is one caption. `owners` gives the clip that each belongs to.
     owners = [number for number, clip in enumerate(train) for _ in clip.captions]
     texts = [text for clip in train for text in clip.captions]
-    model, vocabulary = config.captioner(encoder, texts)
+    model, vocabulary = make_model(config, encoder, texts)
     captions = [vocabulary.encode(text) for text in texts]
     usual = {"no_repeat": shortest_unrepeated(captions), "max_tokens": max(map(len, captions))}
-    writer = Writer(vocabulary, config.search(usual), config.label_smoothing)
+    writer = CaptionWriter(vocabulary, make_search(config, usual), config.label_smoothing)
     writer.check_room(model, [*train, *(val or ()), *(test or ())])
-    for part in config.frozen:
-        freeze(model.get_submodule(part))
-    # Through the decoder alone, a new encoder learns slowly and holds on to accidents.
-    has_keywords = config.keyword_weight and config.decoder == SMALL and not config.freeze_encoder
-    if has_keywords:
-        model.add_module("keywords", nn.Linear(2 * encoder.features, len(vocabulary)))
     distortion = config.distortion if config.encoder == SMALL else 0
-    hears_alike = config.freeze_encoder and not (config.spec_augment or distortion)
-    memory = Memory(model) if hears_alike else None
+    cached = CachedEncoder(model, config.freeze_encoder, bool(config.spec_augment or distortion))
     pads_coarsely = is_compiled() and config.encoder == SMALL
 
     def augmented(clip: Clip, rng: np.random.Generator) -> np.ndarray:
@@ -127,18 +168,17 @@ def build(config: Settings) -> Task:
 
     def load(examples: Examples) -> dict[str, Any]:
         clips = [owners[index] for index in examples.indices]
-        sounds = list(map(augmented, (train[clip] for clip in clips), examples.generators()))
+        generators = examples.generators()
+        sounds = [augmented(train[clip], rng) for clip, rng in zip(clips, generators, strict=True)]
         text = teacher_forced(vocabulary, [captions[index] for index in examples.indices])
         return {"clips": clips, **sound_batch(sounds, pads_coarsely), **text}
 
-    def forward(model: Captioner, batch: dict[str, Any], step: int) -> Named:
-        sound, mask = batch["sound"], batch["mask"]
-        if memory:
-            sound, mask = memory.listen(batch["clips"], sound, mask)
-        logits, summary = model(sound, mask, batch["tokens"], heard=bool(memory))
+    def forward(model: Captioner, batch: dict[str, Any], step: int) -> TensorDict:
+        inputs = cached(batch["clips"], {"sound": batch["sound"], "mask": batch["mask"]})
+        logits, summary = model(**inputs, tokens=batch["tokens"])
         targets, smoothing = batch["targets"], config.label_smoothing
         parts = token_losses(logits, targets, smoothing)
-        if has_keywords:
+        if uses_keywords(config):
             guess = model.get_submodule("keywords")(summary.to(model.bridge.norm.weight.dtype))
             parts["keywords"] = keyword_loss(guess, targets, vocabulary.end, smoothing)
             parts["loss"] = parts["loss"] + config.keyword_weight * parts["keywords"]
@@ -147,84 +187,102 @@ def build(config: Settings) -> Task:
     def preview(examples: Examples) -> Sample:
         batch, shown = load(examples), enumerate(examples.indices[:6], start=1)
         titles = (f"{n}. {vocabulary.decode(captions[index])[:80]}" for n, index in shown)
-        panels = dict(zip(titles, unpadded(batch["sound"], batch["mask"]), strict=False))
+        panels = dict(zip(titles, unpad_batch(batch["sound"], batch["mask"]), strict=False))
         return Spectrograms(panels, encoder.inputs_per_second)
 
-    def unfit(theirs: Mapping[str, Any]) -> tuple[str, ...]:
-        """An embedding of the right size may be for other words."""
-        same_words = theirs.get("vocabulary", vocabulary.assets) == vocabulary.assets
+    def unfit(their_assets: Mapping[str, Any]) -> tuple[str, ...]:
+        """Leave out another run's embedding unless it is for the same words."""
+        same_words = their_assets.get("vocabulary", vocabulary.assets) == vocabulary.assets
         return () if same_words else ("decoder.embedding",)
 
-    fixed = {part: f"{part}." for part in config.frozen}
+    frozen = tuple(f"{part}." for part in frozen_parts(config))
+    names = {"encoder.": config.encoder, "decoder.": config.decoder}
+    next_command = "lockstep captioning caption {run} --data SOUNDS/ --output captions.csv"
+    if not config.data:
+        next_command = "lockstep captioning --data SOUNDS/  # with a metadata.csv"
+
     return Task(
         model=model,
-        layers=model.layers(),
-        decays=is_matrix,
-        initialise=partial(initialise_from, model=model, unfit=unfit, needed=(*fixed.values(),)),
-        frozen=tuple(name for part, name in fixed.items() if getattr(config, part) != SMALL),
-        blocks=blocks_of(model.decoder),
-        exported=("encoder.", "bridge.", "decoder."),
-        assets={
-            "encoder": encoder.assets,
-            "decoder": model.decoder.assets,
-            "vocabulary": vocabulary.assets,
-            "search": usual,
-        },
         train_size=len(captions),
-        steps=usual_steps(config, len(captions)),
-        name_of=lambda index: train[owners[index]].name,
         load=load,
-        preview=preview,
-        weight=lambda batch: (batch["targets"] != IGNORED).sum().item(),
         forward=forward,
-        evaluate=writer.judge,
-        val=val,
-        test=test,
-        best_by="cider_d" if len(val or ()) > 1 else None,  # of a single clip it is always 0
-        higher_is_better=True,
-        fingerprint=fingerprints(train, val),
-        next_command=(
-            "lockstep captioning caption {run} --data SOUNDS/ --output captions.csv"
-            if config.data
-            else "lockstep captioning --data SOUNDS/  # with a metadata.csv"
+        steps=usual_steps(config, len(captions)),
+        data=TrainingData(
+            name_of=lambda index: train[owners[index]].name,
+            preview=preview,
+            fingerprint=fingerprints(train, val),
+            reading=data.reading,
+        ),
+        objective=Objective(weight=lambda batch: (batch["targets"] != IGNORED).sum().item()),
+        weights=Weights(
+            layers=model.layers(),
+            decays=is_matrix,
+            initialise=partial(initialise_from, model=model, unfit=unfit, needed=frozen),
+            frozen=tuple(prefix for prefix in frozen if names[prefix] != SMALL),
+            blocks=blocks_of(model.decoder),
+        ),
+        evaluation=Evaluation(
+            evaluate=writer.evaluate,
+            val=val,
+            test=test,
+            best_by="cider_d" if val and len(val) > 1 else None,  # of one clip it is always 0
+            higher_is_better=True,
+        ),
+        export=Export(
+            exported=("encoder.", "bridge.", "decoder."),
+            assets={
+                "encoder": encoder.assets,
+                "decoder": model.decoder.assets,
+                "vocabulary": vocabulary.assets,
+                "search": usual,
+            },
+            next_command=next_command,
         ),
     )
 
 
 def restore(saved: Exported[Settings]) -> Captioner:
-    encoder = saved.config.audio_encoder(saved.assets)
-    return saved.load_into(saved.config.captioner(encoder, assets=saved.assets)[0])
+    encoder = make_audio_encoder(saved.config, saved.assets)
+    model, _ = make_captioner(saved.config, encoder, assets=saved.assets)
+    return saved.load_into(model)
 
 
 recipe = Recipe(Settings, build, restore)
 
-Data = Annotated[str, Option(help="A recording, or a folder or zip of them, as for training.")]
+DataPath = Annotated[str, Option(help="A recording, or a folder or zip of them, as for training.")]
 Beams = Annotated[int | None, Option(min=1, help="The beam's width. 1 is greedy search.")]
 NoRepeat = Annotated[int | None, Option(min=0, help="No run of so many tokens is said twice.")]
 Seconds = Annotated[float | None, Option(min=0.1, help="A longer clip is cut to this.")]
 
 
-def open_run(run: Path, **changes: object) -> tuple[Captioner, Writer, ClipReader, Evaluator]:
-    saved = read_export(run, Settings)
+def open_run(
+    run: Path, reading: Reading | None = None, **changes: object
+) -> tuple[Captioner, CaptionWriter, ClipReader, Evaluator]:
+    saved = read_export(run, Settings, reading)
     config = saved.config.model_copy(update={n: v for n, v in changes.items() if v is not None})
-    model, vocabulary = config.captioner(config.audio_encoder(saved.assets), assets=saved.assets)
-    writer = Writer(vocabulary, config.search(saved.assets["search"]), config.label_smoothing)
-    return saved.load_into(model), writer, config.clip_reader(model.encoder), saved.evaluator
+    encoder = make_audio_encoder(config, saved.assets)
+    model, vocabulary = make_captioner(config, encoder, assets=saved.assets)
+    writer = CaptionWriter(
+        vocabulary, make_search(config, saved.assets["search"]), config.label_smoothing
+    )
+    reader = make_clip_reader(config, encoder, reading)
+    return saved.load_into(model), writer, reader, saved.evaluator
 
 
 @recipe.command
 def caption(
     run: Run,
-    data: Data,
+    data: DataPath,
     output: Annotated[Path, Option(help="A .csv file.")],
     beams: Beams = None,
     no_repeat: NoRepeat = None,
     max_seconds: Seconds = None,
+    reading: Reading | None = None,
 ) -> None:
     """Write a caption for each recording, in the form that DCASE asks for."""
     output = check_candidates_file(output, data)
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
-    model, writer, reader, evaluator = open_run(run, **changes)
+    model, writer, reader, evaluator = open_run(run, reading, **changes)
     clips = reader.each_once(data)
     rows = zip((clip.name for clip in clips), writer.captions(model, evaluator, clips), strict=True)
     write_csv(output, ("file_name", "caption_predicted"), rows)
@@ -243,20 +301,23 @@ def score(
 @recipe.command
 def evaluate(
     run: Run,
-    data: Data,
+    data: DataPath,
     caption_column: Annotated[str | None, Option(help="The captions' column.")] = None,
     beams: Beams = None,
     no_repeat: NoRepeat = None,
     max_seconds: Seconds = None,
     samples: Annotated[Path | None, Option(help="A folder for a table of captions.")] = None,
+    reading: Reading | None = None,
 ) -> None:
     """Caption the recordings, and print the loss and the caption metrics as JSON."""
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
-    model, writer, reader, evaluator = open_run(run, caption_column=caption_column, **changes)
+    model, writer, reader, evaluator = open_run(
+        run, reading, caption_column=caption_column, **changes
+    )
     clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
-    report = writer.judge(model, evaluator, clips)
+    report = writer.evaluate(model, evaluator, clips)
     if samples:
-        write_samples(expanded(samples), report.samples)
+        write_samples(expand_home(samples), report.samples)
     print_metrics(report)
 
 

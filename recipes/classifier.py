@@ -12,32 +12,47 @@ from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
 from typer import Option
 
-from common import Config, Examples, Exported, Recipe, Task
+from common import (
+    Config,
+    Evaluation,
+    Examples,
+    Export,
+    Exported,
+    Objective,
+    Recipe,
+    Task,
+    TrainingData,
+    Weights,
+)
 from common.commands.recipe import Run
-from common.core.batches import Named
+from common.core.batches import TensorDict
 from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.evaluation import Evaluator, print_metrics
 from common.core.samples import Sample, write_samples
-from common.core.storage import expanded
+from common.core.storage import expand_home
 from common.data.cache import fingerprints
 from common.data.files import check_result
+from common.data.loading import DataSplits, training_reading
+from common.data.reading import Reading
 from common.data.sources import choose_split
+from common.methods.classifier.build import make_hints
 from common.methods.classifier.dataset import Labelled
-from common.methods.classifier.evaluation import judge, predicted
+from common.methods.classifier.evaluation import evaluate_classifier, predict_probabilities
 from common.methods.classifier.losses import kl_divergence, sigmoid_loss
 from common.methods.classifier.modalities import Modality, open_modality
+from common.methods.classifier.model import Classifier
 from common.methods.classifier.settings import InputSettings
-from common.methods.classifier.splitting import FEWEST_TO_CHOOSE_BY, read_parts, split
-from common.methods.classifier.targets import Scheme
-from common.models.feature_cache import Encodings, has_room_for
-from common.models.masked import unpadded
+from common.methods.classifier.splitting import FEWEST_TO_CHOOSE_BY, load_labelled, read_parts
+from common.methods.classifier.targets import LabelScheme
+from common.models.feature_cache import CachedEncoder
+from common.models.masked import unpad_batch
 from common.models.pretrained import freeze
 from common.run.export import initialise_from, read_export
 from common.training.optim import is_matrix
+from common.vision.build import frozen_prefixes
 from common.vision.settings import is_pretrained
 
 DEMO = dict(width=16, steps=800, val_fraction=0.2, eval_every=200)
@@ -57,6 +72,8 @@ class Settings(InputSettings, Config):
     title = "Labels and loss"
     recipe = "classifier"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    help_example = "--data traces.npz --test-data later.npz --output runs/traces"
+    help_settings = ("label_column", "group_column", "labels", "backbone")
 
     labels: Literal["auto", "hard", "soft", "multi"] = "auto"
     """Learn the most likely class, a distribution, or each class by itself. `auto` looks."""
@@ -78,98 +95,119 @@ class Settings(InputSettings, Config):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        fine_tunes = is_pretrained(given.get("backbone"))
-        return PRETRAINED | ({"lr": 1e-3} if cls.freezes(given) else {}) if fine_tunes else {}
+        if not is_pretrained(given.get("backbone")):
+            return {}
+        return PRETRAINED | {"lr": 1e-3} if cls.freezes(given) else PRETRAINED
 
 
-class Classifier(nn.Module):
-    def __init__(self, modality: Modality, classes: int, train: Labelled | None = None) -> None:
-        super().__init__()
-        self.standardise, self.encoder = modality.networks(train)
-        self.head = nn.Linear(self.encoder.features, classes)
-
-    def forward(self, values: Tensor, **mask: Tensor) -> Tensor:
-        return self.head(self.encoder(self.standardise(values), **mask))
-
-    def encode_one(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.encoder(self.standardise((values if mask is None else values[mask])[None]))
+def load_data(config: Settings) -> tuple[Modality, LabelScheme, DataSplits[Labelled]]:
+    """Read the examples, and find out what kind they and their labels are."""
+    reading = training_reading(config)
+    modality = open_modality(config, config.data, reading=reading)
+    parts = read_parts(config, modality, make_hints(config, reading=reading))
+    scheme = LabelScheme.choose(parts["train"], config.labels)
+    by_group = bool(config.group_column)
+    return modality, scheme, load_labelled(config, modality, parts, scheme, by_group, reading)
 
 
-def build(config: Settings) -> Task:
-    modality = open_modality(config, config.data)
-    parts = read_parts(config, modality, config.hints())
-    scheme = Scheme.choose(parts["train"], config.labels)
-    train, val, test = split(config, modality, parts, scheme, by_group=bool(config.group_column))
+def make_model(
+    config: Settings, modality: Modality, scheme: LabelScheme, train: Labelled
+) -> Classifier:
     model = Classifier(modality, len(scheme.classes), train)
     if config.freeze_backbone:
         freeze(model.encoder)
-    sees_alike = config.freeze_backbone and not modality.augments(train)
-    memory = (
-        Encodings() if sees_alike and has_room_for(len(train) * model.head.in_features) else None
+    return model
+
+
+def usual_steps(config: Settings, modality: Modality, train_size: int) -> int:
+    """Return the steps of `EPOCHS` epochs, kept from one to five times the modality's usual."""
+    steps = EPOCHS * train_size // config.batch_size
+    return min(5 * modality.usual_steps, max(modality.usual_steps, steps))
+
+
+def build(config: Settings) -> Task:
+    modality, scheme, data = load_data(config)
+    train, val = data.train, data.val
+    model = make_model(config, modality, scheme, train)
+    is_augmented = not config.freeze_backbone or modality.augments(train)
+    cached = CachedEncoder(
+        model, config.freeze_backbone, is_augmented, len(train) * model.head.in_features
     )
 
-    is_multi, smoothing = scheme.mode == "multi", config.label_smoothing
+    smoothing = config.label_smoothing
     if smoothing is None:
         smoothing = 0.05 if scheme.mode == "hard" else 0.0
-    wanted = scheme.targets(train)
-    targets, class_weights = (
-        torch.from_numpy(array).to(torch.get_default_dtype())
-        for array in (wanted, scheme.class_weights(config.class_weights, wanted))
+    dtype = torch.get_default_dtype()
+    target_rows = scheme.targets(train)  # (examples, classes)
+    targets = torch.from_numpy(target_rows).to(dtype)
+    class_weights = torch.from_numpy(scheme.class_weights(config.class_weights, target_rows)).to(
+        dtype
     )
-    weights = torch.ones(len(train)) if is_multi else targets @ class_weights
+    weights = torch.ones(len(train)) if scheme.mode == "multi" else targets @ class_weights
 
     def load(examples: Examples) -> dict[str, Any]:
         rows = list(examples.indices)
-        inputs = modality.batch(train.take(rows), examples.generators(), examples.may_defer)
-        weighting = {"weights": weights[rows], "class_weights": class_weights}
-        return {"rows": rows, "inputs": inputs, "targets": targets[rows], **weighting}
+        return {
+            "rows": rows,
+            "inputs": modality.batch(train.take(rows), examples.generators(), examples.may_defer),
+            "targets": targets[rows],
+            "weights": weights[rows],
+            "class_weights": class_weights,
+        }
 
-    def forward(model: Classifier, batch: dict[str, Any], step: int) -> Named:
-        if memory:
-            known = memory.of(batch["rows"], model.encode_one, *batch["inputs"].values())
-            logits = model.head(torch.stack(known))
-        else:
-            logits = model(**batch["inputs"])
-        if is_multi:
+    def forward(model: Classifier, batch: dict[str, Any], step: int) -> TensorDict:
+        logits = model(**cached(batch["rows"], batch["inputs"]))
+        if scheme.mode == "multi":
             losses = sigmoid_loss(logits, batch["targets"], smoothing, batch["class_weights"])
         else:
             losses = kl_divergence(logits, batch["targets"], smoothing)
         return {"loss": (batch["weights"] * losses).sum()}
 
     def preview(examples: Examples) -> Sample:
-        rows = enumerate(examples.indices, start=1)
-        titles = [f"{n}. {train[at].name}: {scheme.named(wanted[at])}" for n, at in rows]
-        return modality.show(unpadded(**load(examples)["inputs"]), titles)
+        titles = [
+            f"{number}. {train[index].name}: {scheme.named(target_rows[index])}"
+            for number, index in enumerate(examples.indices, start=1)
+        ]
+        return modality.show(unpad_batch(**load(examples)["inputs"]), titles)
 
-    def unfit(theirs: Mapping[str, Any]) -> tuple[str, ...]:
-        """Statistics belong to the data, and a head of the right size may mean other classes."""
-        same_classes = theirs.get("classes", scheme.classes) == scheme.classes
+    def unfit(their_assets: Mapping[str, Any]) -> tuple[str, ...]:
+        """Leave out another run's statistics, and its head unless it has the same classes."""
+        same_classes = their_assets.get("classes", scheme.classes) == scheme.classes
         return ("standardise.",) if same_classes else ("standardise.", "head.")
 
-    usual = modality.usual_steps
+    frozen = frozen_prefixes(config)
+    next_command = "lockstep classifier predict {run} --data NEW_DATA --output predictions.csv"
+    if not config.data:
+        next_command = "lockstep classifier --data traces.npz  # arrays x and y"
+
     return Task(
         model=model,
-        layers=[*model.encoder.layers(), model.head],
-        decays=is_matrix,
-        initialise=partial(initialise_from, model=model, unfit=unfit, needed=config.frozen),
-        frozen=config.frozen if is_pretrained(config.backbone) else (),
-        assets=modality.assets | {"classes": scheme.classes, "labels": scheme.mode},
         train_size=len(train),
-        steps=min(5 * usual, max(usual, EPOCHS * len(train) // config.batch_size)),
-        name_of=lambda index: train[index].name,
         load=load,
-        preview=preview,
-        weight=lambda batch: batch["weights"].sum().item(),
         forward=forward,
-        evaluate=partial(judge, modality, scheme),
-        val=val,
-        test=test,
-        best_by="brier" if len(val or ()) >= FEWEST_TO_CHOOSE_BY else None,
-        fingerprint=fingerprints(train, val),
-        next_command=(
-            "lockstep classifier predict {run} --data NEW_DATA --output predictions.csv"
-            if config.data
-            else "lockstep classifier --data traces.npz  # arrays x and y"
+        steps=usual_steps(config, modality, len(train)),
+        data=TrainingData(
+            name_of=lambda index: train[index].name,
+            preview=preview,
+            fingerprint=fingerprints(train, val),
+            reading=data.reading,
+        ),
+        objective=Objective(weight=lambda batch: batch["weights"].sum().item()),
+        weights=Weights(
+            layers=[*model.encoder.layers(), model.head],
+            decays=is_matrix,
+            initialise=partial(initialise_from, model=model, unfit=unfit, needed=frozen),
+            frozen=frozen if is_pretrained(config.backbone) else (),
+        ),
+        evaluation=Evaluation(
+            evaluate=partial(evaluate_classifier, modality, scheme),
+            val=val,
+            test=data.test,
+            best_by="brier" if val and len(val) >= FEWEST_TO_CHOOSE_BY else None,
+        ),
+        export=Export(
+            assets=modality.assets | {"classes": scheme.classes, "labels": scheme.mode},
+            next_command=next_command,
         ),
     )
 
@@ -181,37 +219,44 @@ def restore(saved: Exported[Settings]) -> Classifier:
 
 recipe = Recipe(Settings, build, restore)
 
-Data = Annotated[str, Option(help="Data of the kind that the run was trained on.")]
+DataPath = Annotated[str, Option(help="Data of the kind that the run was trained on.")]
 InputKey = Annotated[str | None, Option(help="The array or columns that hold the series.")]
 LabelKey = Annotated[str | None, Option(help="The array or column of the labels.")]
 
 
 def open_run(
-    run: Path, data: str, input_key: str | None, label_key: str | None
-) -> tuple[Modality, Scheme, Classifier, Evaluator, dict[str, Labelled]]:
-    saved = read_export(run, Settings)
+    run: Path,
+    data: str,
+    input_key: str | None,
+    label_key: str | None,
+    reading: Reading | None = None,
+) -> tuple[Modality, LabelScheme, Classifier, Evaluator, dict[str, Labelled]]:
+    saved = read_export(run, Settings, reading)
     keys = {"input_key": input_key, "label_key": label_key}
     config = saved.config.model_copy(update={name: key for name, key in keys.items() if key})
     modality = open_modality(config, None, saved.assets)
-    scheme = Scheme(saved.assets["classes"], saved.assets["labels"])
-    hints = replace(config.hints(scheme.classes), required=[k for k in keys.values() if k])
+    scheme = LabelScheme(saved.assets["classes"], saved.assets["labels"])
+    hints = replace(
+        make_hints(config, scheme.classes, reading), required=[key for key in keys.values() if key]
+    )
     return modality, scheme, restore(saved), saved.evaluator, modality.read(data, hints)
 
 
 @recipe.command
 def predict(
     run: Run,
-    data: Data,
+    data: DataPath,
     output: Annotated[Path, Option(help="A .csv file.")],
     input_key: InputKey = None,
     label_key: LabelKey = None,
+    reading: Reading | None = None,
 ) -> None:
     """Write each example's predicted label and the probability of every class."""
-    output = check_result(output, ".csv", [data])
-    modality, scheme, model, evaluator, parts = open_run(run, data, input_key, label_key)
+    output = check_result(output, ".csv", [data], reading=reading)
+    modality, scheme, model, evaluator, parts = open_run(run, data, input_key, label_key, reading)
     items = Labelled(item for part in parts.values() for item in part)
     scheme.report_unseen(items, "the examples")
-    rows = zip(items, predicted(modality, scheme, model, evaluator, items), strict=True)
+    rows = zip(items, predict_probabilities(modality, scheme, model, evaluator, items), strict=True)
     header = ("name", "label", *(f"p_{name}" for name in scheme.classes))
     write_csv(output, header, ((item.name, scheme.named(row), *row) for item, row in rows))
     notice(f"Wrote {len(items):,} predictions to {output}.")
@@ -220,19 +265,20 @@ def predict(
 @recipe.command
 def evaluate(
     run: Run,
-    data: Data,
+    data: DataPath,
     input_key: InputKey = None,
     label_key: LabelKey = None,
     samples: Annotated[
         Path | None, Option(help="A folder for the per-class table, confusion matrix and mistakes.")
     ] = None,
+    reading: Reading | None = None,
 ) -> None:
     """Print accuracy and the other metrics as JSON."""
-    modality, scheme, model, evaluator, parts = open_run(run, data, input_key, label_key)
+    modality, scheme, model, evaluator, parts = open_run(run, data, input_key, label_key, reading)
     items = scheme.usable(choose_split(parts, "test", data), f"the examples of {data}")
-    report = judge(modality, scheme, model, evaluator, items)
+    report = evaluate_classifier(modality, scheme, model, evaluator, items)
     if samples:
-        write_samples(expanded(samples), report.samples)
+        write_samples(expand_home(samples), report.samples)
     print_metrics(report)
 
 

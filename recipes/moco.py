@@ -17,22 +17,44 @@ from pydantic import Field, PositiveInt, model_validator
 from torch.nn import functional as F
 from typer import Option
 
-from common import Evaluator, Examples, Exported, Recipe, Report, Task, UserError
+from common import (
+    Evaluation,
+    Evaluator,
+    Examples,
+    Export,
+    Exported,
+    Objective,
+    Recipe,
+    Report,
+    Task,
+    TrainingData,
+    UserError,
+    Weights,
+)
 from common.commands.recipe import Run
-from common.core.batches import Named
+from common.core.batches import TensorDict
 from common.core.console import notice
 from common.core.evaluation import print_metrics
 from common.core.randomness import generator
 from common.core.storage import check_output
+from common.data.loading import training_reading
+from common.data.reading import Reading
 from common.data.splits import hold_out
 from common.distributed.rounds import ActorConfig
 from common.methods.moco.evaluation import KNN, LINEAR, match_views, probe
-from common.methods.moco.losses import info_nce_logits, spread
+from common.methods.moco.losses import dispersion, info_nce_logits
 from common.methods.moco.model import MoCo
 from common.methods.moco.simulator import Simulator
-from common.methods.moco.views import Source, from_images, from_simulator, pair_rounds, show_pairs
+from common.methods.moco.views import (
+    ViewSource,
+    from_images,
+    from_simulator,
+    pair_rounds,
+    show_pairs,
+)
 from common.run.export import initialise_from, read_export
-from common.vision.dataset import Images
+from common.vision.build import make_augmentation, make_image_encoder, make_image_reader
+from common.vision.dataset import Images, load_images
 from common.vision.demo import digit_rows
 from common.vision.embedding import embed_images, write_embeddings
 from common.vision.encoders import ImageEncoder
@@ -60,6 +82,8 @@ class Settings(ImageSettings, ActorConfig):
     recipe = "moco"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
     sources = ("data", "env")
+    help_example = "--data images/ --output runs/features"
+    help_settings = ("env", "backbone", "image_size")
 
     env: str | None = None
     """A Gymnasium environment to take frames from, instead of --data: ID, or MODULE:ID."""
@@ -114,27 +138,44 @@ class Settings(ImageSettings, ActorConfig):
         raise ValueError("--env-options must be a JSON object, such as '{\"size\": 8}'")
 
 
-def open_source(config: Settings, encoder: ImageEncoder) -> Source:
-    reader = config.image_reader(encoder)
+def make_model(config: Settings, encoder: ImageEncoder) -> MoCo:
+    return MoCo(
+        encoder,
+        head_width=config.head_width,
+        size=config.embedding_size,
+        queue_size=config.queue_size,
+        group_size=config.group_size,
+        head_norm=config.head_norm,
+    )
+
+
+def load_data(
+    config: Settings, encoder: ImageEncoder, reading: Reading | None = None
+) -> ViewSource:
+    """Open the images of `--data`, or the simulator of `--env`."""
+    reader = make_image_reader(config, encoder, reading)
     if not config.env:
         split = partial(hold_out, fraction=config.val_fraction, seed=config.seed)
-        return from_images(config, *reader.splits(config, digit_rows, split))
-    given = {"val": config.val_data, "test": config.test_data}
-    others = {name: reader.read(path, name) for name, path in given.items() if path}
-    options = config.env_options, config.frame_skip, encoder.framing, config.seed
-    return from_simulator(config, Simulator(config.env, *options), config.walk_length, others)
+        data = load_images(config, reader, digit_rows, split)
+        return from_images(config, data.train, data.val, data.test)
+    paths = {"val": config.val_data, "test": config.test_data}
+    others = {name: reader.read(path, name) for name, path in paths.items() if path}
+    simulator = Simulator(
+        config.env, config.env_options, config.frame_skip, encoder.framing, config.seed
+    )
+    return from_simulator(config, simulator, config.walk_length, others)
 
 
 def build(config: Settings) -> Task:
-    encoder = config.image_encoder()
-    source = open_source(config, encoder)
+    encoder = make_image_encoder(config)
+    reading = training_reading(config)
+    source = load_data(config, encoder, reading)
     encoder.adapt(source.sample.sample())
-    augment = config.augmentation(round(config.view_scale * encoder.framing.size))
+    augment = make_augmentation(config, round(config.view_scale * encoder.framing.size))
     rounds = pair_rounds(config, source, augment)
-    sizes = config.head_width, config.embedding_size, config.queue_size, config.group_size
-    model = MoCo(encoder, *sizes, config.head_norm)
+    model = make_model(config, encoder)
 
-    def load(examples: Examples) -> Named:
+    def load(examples: Examples) -> TensorDict:
         # A micro-batch makes the keys of other examples than its queries. Otherwise the two would
         # share BatchNorm statistics, and a query could find its key by those.
         regrouped = generator(config.seed, "keys", examples.step).permutation(config.batch_size)
@@ -146,26 +187,26 @@ def build(config: Settings) -> Task:
             "owner": torch.from_numpy(owners),
         }
 
-    def forward(model: MoCo, batch: Named, step: int) -> Named:
+    def forward(model: MoCo, batch: TensorDict, step: int) -> TensorDict:
         queries, keys = model(batch["query"], batch["key"])
         return {"query": queries, "key": keys, "owner": batch["owner"]}
 
-    def keys_in_order(outputs: Named) -> torch.Tensor:
+    def keys_in_order(outputs: TensorDict) -> torch.Tensor:
         return outputs["key"].detach()[outputs["owner"].argsort()]
 
-    def batch_loss(outputs: Named, step: int) -> Named:
+    def batch_loss(outputs: TensorDict, step: int) -> TensorDict:
         queries = outputs["query"]
         logits = info_nce_logits(queries, keys_in_order(outputs), model.queue, config.temperature)
         return {
             "loss": F.cross_entropy(logits, torch.zeros_like(outputs["owner"])),
             "positive_first": (logits.argmax(1) == 0).to(logits.dtype).mean(),
-            "spread": spread(queries.detach()),
+            "spread": dispersion(queries.detach()),
         }
 
-    def after_step(outputs: Named, step: int) -> None:
-        model.follow(config.key_momentum)
+    def after_step(outputs: TensorDict, step: int) -> None:
+        model.momentum_update(config.key_momentum)
         model.enqueue(keys_in_order(outputs))
-        if step % config.log_every == 0 and spread(outputs["query"]) < COLLAPSED:
+        if step % config.log_every == 0 and dispersion(outputs["query"]) < COLLAPSED:
             warn_of_collapse()
 
     @cache
@@ -177,56 +218,68 @@ def build(config: Settings) -> Task:
 
     def initialise(run: str) -> None:
         initialise_from(run, model)
-        model.follow(0)
+        model.momentum_update(0)
 
     def assess(model: MoCo, evaluator: Evaluator, images: Images) -> Report:
         matched = match_views(augment, config.temperature, model, evaluator, images)
         return matched | probe(KNN, source.sample, model.encoder, evaluator, images)
 
+    def linear_probe(model: MoCo, evaluator: Evaluator, images: Images) -> Report:
+        return probe(LINEAR, source.sample, model.encoder, evaluator, images)
+
+    next_command = "lockstep moco embed {run} --data IMAGES/ --output features.npz"
+    if not (config.data or config.env):
+        next_command = "lockstep moco --data IMAGES/  # no labels needed"
+
     return Task(
         model=model,
-        layers=[*encoder.layers(), model.head],
-        initialise=initialise,
-        exported=("encoder.",),
-        assets={"backbone": encoder.assets},
         train_size=source.size,
-        name_of=source.name_of,
-        rounds=rounds,
-        batches=rounds.batch,
         load=load,
-        preview=partial(show_pairs, source, rounds),
         forward=forward,
-        batch_loss=batch_loss,
-        after_step=after_step,
-        evaluate=assess,
-        evaluate_at_end=lambda model, *rest: probe(LINEAR, source.sample, model.encoder, *rest),
-        evaluate_untrained=True,
-        val=source.val,
-        test=source.test,
-        fingerprint=source.fingerprint,
-        next_command=(
-            "lockstep moco embed {run} --data IMAGES/ --output features.npz"
-            if config.data or config.env
-            else "lockstep moco --data IMAGES/  # no labels needed"
+        data=TrainingData(
+            rounds=rounds,
+            batches=rounds.batch,
+            name_of=source.name_of,
+            preview=partial(show_pairs, source, rounds),
+            fingerprint=source.fingerprint,
+            reading=reading,
+        ),
+        objective=Objective(batch_loss=batch_loss, after_step=after_step),
+        weights=Weights(layers=[*encoder.layers(), model.head], initialise=initialise),
+        evaluation=Evaluation(
+            evaluate=assess,
+            evaluate_at_end=linear_probe,
+            evaluate_untrained=True,
+            val=source.val,
+            test=source.test,
+        ),
+        export=Export(
+            exported=("encoder.",), assets={"backbone": encoder.assets}, next_command=next_command
         ),
     )
 
 
 def restore(saved: Exported[Settings]) -> ImageEncoder:
-    return saved.load_into(saved.config.image_encoder(saved.assets), "encoder.")
+    return saved.load_into(make_image_encoder(saved.config, saved.assets), "encoder.")
 
 
 recipe = Recipe(Settings, build, restore)
 
-Data = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
+DataPath = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
 
 
 @recipe.command
-def embed(run: Run, data: Data, output: Annotated[Path, Option(help="A .npz file.")]) -> None:
+def embed(
+    run: Run,
+    data: DataPath,
+    output: Annotated[Path, Option(help="A .npz file.")],
+    reading: Reading | None = None,
+) -> None:
     """Write each image's name and its features from before the head."""
-    output, saved = check_output(output, ".npz"), read_export(run, Settings)
+    output = check_output(output, ".npz")
+    saved = read_export(run, Settings, reading)
     encoder = restore(saved)
-    images = saved.config.image_reader(encoder).for_other_data().read_all(data)
+    images = make_image_reader(saved.config, encoder, reading).for_other_data().read_all(data)
     features = embed_images(encoder, images, saved.evaluator)
     write_embeddings(output, images.names, features, saved.digest)
 
@@ -234,24 +287,26 @@ def embed(run: Run, data: Data, output: Annotated[Path, Option(help="A .npz file
 @recipe.command
 def evaluate(
     run: Run,
-    data: Data,
+    data: DataPath,
     known: Annotated[
         str | None, Option(help="Labelled images to classify from. By default, half of --data.")
     ] = None,
     label_column: Annotated[str | None, Option(help="The column that names the class.")] = None,
+    reading: Reading | None = None,
 ) -> None:
     """Print the features' spread and, with classes, kNN and linear accuracy as JSON."""
-    saved = read_export(run, Settings)
+    saved = read_export(run, Settings, reading)
     encoder = restore(saved)
-    reader = saved.config.image_reader(encoder).for_other_data(label_column)
-    teachers = images = reader.read(data)
+    reader = make_image_reader(saved.config, encoder, reading).for_other_data(label_column)
+    train = images = reader.read(data)
     if known:
-        teachers = reader.read(known, "train")
-        if not set(teachers.classes) & set(images.classes):
+        train = reader.read(known, "train")
+        if not set(train.classes) & set(images.classes):
             raise UserError(f"--known {known} shares no class with {data}. Give images that do.")
     elif len(images.classes) > 1:
-        teachers, images = map(images.take, hold_out(images.labels, 0.5, saved.config.seed))
-    print_metrics(probe(KNN | LINEAR, teachers, encoder, saved.evaluator, images))
+        first_half, second_half = hold_out(images.labels, 0.5, saved.config.seed)
+        train, images = images.take(first_half), images.take(second_half)
+    print_metrics(probe(KNN | LINEAR, train, encoder, saved.evaluator, images))
 
 
 if __name__ == "__main__":

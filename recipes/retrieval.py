@@ -4,7 +4,8 @@ A network maps images to vectors. Each batch holds a few images of each of many 
 loss draws a class together and pushes the others away. Classes never seen then lie apart too.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,23 +17,50 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from typer import Option
 
-from common import Config, Examples, Exported, Recipe, Task
+from common import (
+    Config,
+    Evaluation,
+    Examples,
+    Export,
+    Exported,
+    Objective,
+    Recipe,
+    Task,
+    TrainingData,
+    Weights,
+)
 from common.commands.recipe import Run
-from common.core.batches import Named, class_batch
+from common.core.batches import TensorDict, class_batch
 from common.core.config import INHERITED
 from common.core.console import notice
 from common.core.evaluation import print_metrics
 from common.core.storage import check_output
 from common.data.cache import fingerprints
+from common.data.loading import DataSplits, training_reading
+from common.data.reading import Reading
 from common.data.splits import hold_out_classes
 from common.methods.retrieval import losses
 from common.methods.retrieval.model import Embedder, Pooling
-from common.methods.retrieval.search import Refinement, Searcher, judge, searchable, unit_embeddings
-from common.models.feature_cache import Encodings, has_room_for
+from common.methods.retrieval.search import (
+    Refinement,
+    Searcher,
+    evaluate_retrieval,
+    searchable,
+    unit_embeddings,
+)
+from common.models.feature_cache import CachedEncoder
 from common.models.pretrained import freeze
 from common.run.export import initialise_from, read_export
+from common.vision.build import (
+    frozen_prefixes,
+    make_augmentation,
+    make_image_encoder,
+    make_image_reader,
+)
+from common.vision.dataset import Images, load_images
 from common.vision.demo import number_rows
 from common.vision.embedding import write_embeddings
+from common.vision.encoders import ImageEncoder
 from common.vision.settings import FreezingSettings, is_pretrained
 from common.vision.sheets import Sheet, Tile
 
@@ -60,6 +88,8 @@ class Settings(FreezingSettings, Config):
     title = "Model and loss"
     recipe = "retrieval"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    help_example = "--data products/ --output runs/products"
+    help_settings = ("backbone", "image_size", "loss")
 
     embedding_size: Annotated[PositiveInt, INHERITED] = 128
     """The length of an embedding."""
@@ -92,8 +122,9 @@ class Settings(FreezingSettings, Config):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        fine_tunes = is_pretrained(given.get("backbone")) and given["preset"] != "paper"
-        return PRETRAINED | ({"lr": 1e-3} if cls.freezes(given) else {}) if fine_tunes else {}
+        if not is_pretrained(given.get("backbone")) or given["preset"] == "paper":
+            return {}
+        return PRETRAINED | {"lr": 1e-3} if cls.freezes(given) else PRETRAINED
 
     @model_validator(mode="after")
     def _batch_has_pairs(self) -> Self:
@@ -102,94 +133,125 @@ class Settings(FreezingSettings, Config):
         return self
 
 
+PAIR_LOSSES: dict[str, Callable[..., Tensor]] = {
+    "multi_similarity": losses.multi_similarity,
+    "triplet": losses.triplet,
+    "contrastive": losses.contrastive,
+}
+
+
 def make_model(config: Settings, assets: Mapping[str, Any] | None = None) -> Embedder:
-    encoder = config.image_encoder(assets)
+    encoder = make_image_encoder(config, assets)
     return Embedder(encoder, config.embedding_size, config.attention, config.pooling)
 
 
-def metric_loss(config: Settings, z: Tensor, labels: Tensor) -> Named:
-    """The chosen loss over a whole batch, and its parts."""
-    parts: Named = {}
-    if "npair" in config.loss:
+def load_data(config: Settings, encoder: ImageEncoder) -> DataSplits[Images]:
+    """Read the images that have a class.
+
+    Validation takes whole classes, which training never sees.
+    """
+    reader = make_image_reader(config, encoder, training_reading(config))
+    hold_out = partial(hold_out_classes, fraction=config.val_fraction, seed=config.seed)
+    data = load_images(config, reader, number_rows, hold_out)
+    train = searchable(data.train, "the training data", least_classes=2)
+    if config.val_fraction and not data.val:
+        notice("There are too few classes to hold two out, so nothing is validated.")
+    return replace(data, train=train)
+
+
+def metric_loss(config: Settings, z: Tensor, labels: Tensor) -> TensorDict:
+    """Return the chosen loss over a whole batch, and its parts."""
+    if config.loss == "angular":
+        angular = losses.angular(z, labels, config.angle)
+        return {"loss": angular, "angular": angular}
+    if config.loss in ("npair", "npair-angular"):
         parts = {"npair": losses.npair(z, labels), "l2": losses.l2_penalty(z)}
         total = parts["npair"] + config.l2_weight * parts["l2"]
-    if "angular" in config.loss:
-        parts["angular"] = angular = losses.angular(z, labels, config.angle)
-        total = (total + 2 * angular) / 3 if "npair" in parts else angular
-    if not parts:
-        name = config.loss.replace("-", "_")
-        margin = {"margin": config.margin} if config.margin else {}
-        parts[name] = total = getattr(losses, name)(z, labels, **margin)
-    return {"loss": total, **parts}
+        if config.loss == "npair-angular":
+            parts["angular"] = losses.angular(z, labels, config.angle)
+            total = (total + 2 * parts["angular"]) / 3
+        return {"loss": total, **parts}
+    name = config.loss.replace("-", "_")
+    margin = {"margin": config.margin} if config.margin else {}
+    total = PAIR_LOSSES[name](z, labels, **margin)
+    return {"loss": total, name: total}
 
 
 def build(config: Settings) -> Task:
     model = make_model(config)
-    encoder, share = model.encoder, config.cross_entropy_weight
-    hold_out = partial(hold_out_classes, fraction=config.val_fraction, seed=config.seed)
-    train, val, test = config.image_reader(encoder).splits(config, number_rows, hold_out)
-    train = searchable(train, "the training data", least_classes=2)
-    if config.val_fraction and not val:
-        notice("There are too few classes to hold two out, so nothing is validated.")
+    encoder = model.encoder
+    data = load_data(config, encoder)
+    train, val, test = data.train, data.val, data.test
     encoder.adapt(train.sample())
     by_class = np.argsort(train.numbers, kind="stable")
     members = np.split(by_class, np.bincount(train.numbers).cumsum()[:-1])
-    augment = config.augmentation(encoder.framing.size)
-    if share:
+    augment = make_augmentation(config, encoder.framing.size)
+    if config.cross_entropy_weight:
         model.add_module("classes", nn.Linear(config.embedding_size, len(train.classes)))
     if config.freeze_backbone:
         freeze(encoder)
-    sees_alike = config.freeze_backbone and not augment.is_random
-    memory = Encodings() if sees_alike and has_room_for(len(train) * model.seen_size) else None
+    cached = CachedEncoder(
+        model, config.freeze_backbone, augment.is_random, len(train) * model.encoded_size
+    )
 
     def load(examples: Examples) -> dict[str, Any]:
         rows = list(examples.indices)
         pixels = augment(train.stored(rows), examples.generators(), examples.may_defer)
         return {"rows": rows, "pixels": pixels, "labels": torch.from_numpy(train.numbers[rows])}
 
-    def forward(embed: Embedder, batch: dict[str, Any], step: int) -> Named:
-        x = batch["pixels"]
-        if memory:
-            x = torch.stack(memory.of(batch["rows"], lambda one: model.see(one[None]), x))
-        return {"z": embed(x, seen=bool(memory)), "labels": batch["labels"]}
+    def forward(model: Embedder, batch: dict[str, Any], step: int) -> TensorDict:
+        z = model(**cached(batch["rows"], {"pixels": batch["pixels"]}))
+        return {"z": z, "labels": batch["labels"]}
+
+    def batch_loss(outputs: TensorDict, step: int) -> TensorDict:
+        z, labels = outputs["z"], outputs["labels"]
+        parts = metric_loss(config, z, labels)
+        if weight := config.cross_entropy_weight:
+            parts["cross_entropy"] = F.cross_entropy(model.get_submodule("classes")(z), labels)
+            parts["loss"] = (1 - weight) * parts["loss"] + weight * parts["cross_entropy"]
+        return parts
 
     def preview(examples: Examples) -> Sheet:
         notes = [f"{train.names[index]}\n{train.labels[index]}" for index in examples.indices]
         return Sheet([[Tile(view)] for view in load(examples)["pixels"].numpy()], notes=notes)
 
-    def batch_loss(outputs: Named, step: int) -> Named:
-        z, labels = outputs["z"], outputs["labels"]
-        parts = metric_loss(config, z, labels)
-        if share:
-            parts["cross_entropy"] = F.cross_entropy(model.get_submodule("classes")(z), labels)
-            parts["loss"] = (1 - share) * parts["loss"] + share * parts["cross_entropy"]
-        return parts
+    frozen = frozen_prefixes(config)
+    next_command = (
+        "lockstep retrieval search {run} --gallery GALLERY/ --query a.jpg --output hits.csv"
+    )
+    if not config.data:
+        next_command = "lockstep retrieval --data IMAGES/  # a folder for each class"
 
     return Task(
         model=model,
-        layers=[*encoder.layers(), nn.ModuleList([model.attention, model.projection])],
-        initialise=partial(initialise_from, model=model, needed=config.frozen),
-        frozen=config.frozen if is_pretrained(config.backbone) else (),
-        exported=("encoder.", "attention.", "projection."),
-        assets={"backbone": encoder.assets},
         train_size=len(train),
-        name_of=train.names.__getitem__,
-        batches=partial(class_batch, members, config.batch_size, config.per_class, config.seed),
         load=load,
-        preview=preview,
         forward=forward,
-        batch_loss=batch_loss,
-        evaluate=judge,
-        evaluate_untrained=True,
-        val=val and searchable(val, "the validation data"),
-        test=test and searchable(test, "the test data"),
-        best_by="map_at_r",
-        higher_is_better=True,
-        fingerprint=fingerprints(train, val),
-        next_command=(
-            "lockstep retrieval search {run} --gallery GALLERY/ --query a.jpg --output hits.csv"
-            if config.data
-            else "lockstep retrieval --data IMAGES/  # a folder for each class"
+        data=TrainingData(
+            batches=partial(class_batch, members, config.batch_size, config.per_class, config.seed),
+            name_of=lambda index: train.names[index],
+            preview=preview,
+            fingerprint=fingerprints(train, val),
+            reading=data.reading,
+        ),
+        objective=Objective(batch_loss=batch_loss),
+        weights=Weights(
+            layers=[*encoder.layers(), nn.ModuleList([model.attention, model.projection])],
+            initialise=partial(initialise_from, model=model, needed=frozen),
+            frozen=frozen if is_pretrained(config.backbone) else (),
+        ),
+        evaluation=Evaluation(
+            evaluate=evaluate_retrieval,
+            evaluate_untrained=True,
+            val=searchable(val, "the validation data") if val else None,
+            test=searchable(test, "the test data") if test else None,
+            best_by="map_at_r",
+            higher_is_better=True,
+        ),
+        export=Export(
+            exported=("encoder.", "attention.", "projection."),
+            assets={"backbone": encoder.assets},
+            next_command=next_command,
         ),
     )
 
@@ -200,23 +262,31 @@ def restore(saved: Exported[Settings]) -> Embedder:
 
 recipe = Recipe(Settings, build, restore)
 
-Data = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
+DataPath = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
 Centre = Annotated[bool, Option("--centre", "--center", help="Subtract the gallery's mean.")]
 Dba = Annotated[int, Option(min=0, help="Mix each gallery vector with this many neighbours.")]
 Qe = Annotated[int, Option(min=0, help="Average each query with this many hits, and ask again.")]
 
 
-def open_run(run: Path, label_column: str | None = None) -> Searcher:
-    saved = read_export(run, Settings)
+def open_run(
+    run: Path, label_column: str | None = None, reading: Reading | None = None
+) -> Searcher:
+    saved = read_export(run, Settings, reading)
     model = restore(saved)
-    reader = saved.config.image_reader(model.encoder).for_other_data(label_column)
+    reader = make_image_reader(saved.config, model.encoder, reading).for_other_data(label_column)
     return Searcher(model, saved.digest, reader, saved.evaluator)
 
 
 @recipe.command
-def embed(run: Run, data: Data, output: Annotated[Path, Option(help="A .npz file.")]) -> None:
+def embed(
+    run: Run,
+    data: DataPath,
+    output: Annotated[Path, Option(help="A .npz file.")],
+    reading: Reading | None = None,
+) -> None:
     """Write each image's name and embedding, of unit length."""
-    output, opened = check_output(output, ".npz"), open_run(run)
+    output = check_output(output, ".npz")
+    opened = open_run(run, reading=reading)
     images = opened.reader.read_all(data)
     embeddings = unit_embeddings(opened.model, images, opened.evaluator)
     write_embeddings(output, images.names, embeddings, opened.digest)
@@ -233,24 +303,29 @@ def search(
     dba: Dba = 0,
     qe: Qe = 0,
     sheet: Annotated[Path | None, Option(help="A .png file to show the hits in.")] = None,
+    reading: Reading | None = None,
 ) -> None:
     """Find each query's nearest images in a gallery."""
-    open_run(run).search(gallery, query, top, Refinement(centre, dba, qe), output, sheet)
+    searcher = open_run(run, reading=reading)
+    searcher.search(gallery, query, top, Refinement(centre, dba, qe), output, sheet)
 
 
 @recipe.command
 def evaluate(
     run: Run,
-    data: Data,
+    data: DataPath,
     label_column: Annotated[str | None, Option(help="The column that names the class.")] = None,
     centre: Centre = False,
     dba: Dba = 0,
     qe: Qe = 0,
+    reading: Reading | None = None,
 ) -> None:
     """Let every image search the others, and print recall and MAP@R as JSON."""
-    opened = open_run(run, label_column)
+    opened = open_run(run, label_column, reading)
     images = searchable(opened.reader.read(data), data)
-    print_metrics(judge(opened.model, opened.evaluator, images, Refinement(centre, dba, qe)))
+    print_metrics(
+        evaluate_retrieval(opened.model, opened.evaluator, images, Refinement(centre, dba, qe))
+    )
 
 
 if __name__ == "__main__":

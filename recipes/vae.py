@@ -4,7 +4,6 @@ A content encoder, whose instance norm strips the voice, says what is spoken. A 
 who speaks. A decoder learns to rebuild speech from the two, and converts when they are mixed.
 """
 
-from dataclasses import fields
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -14,21 +13,36 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 from typer import Option
 
-from common import Config, Evaluator, Exported, Recipe, Report, Task
+from common import (
+    Config,
+    Evaluation,
+    Evaluator,
+    Export,
+    Exported,
+    Objective,
+    Recipe,
+    Report,
+    Task,
+    TrainingData,
+    Weights,
+)
 from common.audio.pitch import STEPS_PER_OCTAVE, PitchTracker
 from common.audio.vocoders import GRIFFIN_LIM, load_vocoder
 from common.commands.recipe import Run
-from common.core.batches import Named, cut
+from common.core.batches import TensorDict, chunks
 from common.core.config import ADJUSTABLE
 from common.core.evaluation import print_metrics
 from common.core.randomness import generator
 from common.data.cache import digest_of
+from common.data.loading import DataSplits, training_reading
+from common.data.reading import Reading
+from common.methods.vae.build import indexed_segments, make_features, make_speech_reader
 from common.methods.vae.conversion import Converter
 from common.methods.vae.convert_files import convert_files
-from common.methods.vae.dataset import Speech
-from common.methods.vae.evaluation import judge, listen
+from common.methods.vae.dataset import Speech, load_speech
+from common.methods.vae.evaluation import conversion_metrics, conversion_samples
 from common.methods.vae.feature_space import FeatureSpace
-from common.methods.vae.losses import gaussian_kl, masked_l1, pitch_l1, spread_l1
+from common.methods.vae.losses import gaussian_kl, global_variance_l1, masked_l1, pitch_l1
 from common.methods.vae.model import AdainVC, Shape
 from common.methods.vae.segments import Reference, Segments, disguise
 from common.methods.vae.settings import SpeechSettings
@@ -56,6 +70,8 @@ class Settings(SpeechSettings, Config):
     title = "Model and loss"
     recipe = "vae"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    help_example = "--data speech/ --output runs/voices"
+    help_settings = ("speaker_column",)
 
     channels: PositiveInt = 80
     """The width of all three networks."""
@@ -110,30 +126,47 @@ class Settings(SpeechSettings, Config):
 
 
 def make_model(config: Settings) -> AdainVC:
-    space, pitch = FeatureSpace(config.mels, config.cepstra), PitchTracker(config.features)
-    shape = Shape(**{field.name: getattr(config, field.name) for field in fields(Shape)})
-    return AdainVC(space, pitch, shape, config.guided, config.lambda_adversary > 0)
+    shape = Shape(
+        channels=config.channels,
+        code_size=config.code_size,
+        bank_size=config.bank_size,
+        kernel_size=config.kernel_size,
+        subsampling=config.subsampling,
+        activation=config.activation,
+    )
+    return AdainVC(
+        FeatureSpace(config.mels, config.cepstra),
+        PitchTracker(make_features(config)),
+        shape,
+        guided=config.guided,
+        with_adversary=config.lambda_adversary > 0,
+    )
+
+
+def load_data(config: Settings) -> DataSplits[Speech]:
+    return load_speech(config, make_speech_reader(config, training_reading(config)))
 
 
 def annealed(config: Settings, step: int) -> float:
+    """Return the share of the KL and adversary weights that applies at this step."""
     return min(1.0, step / max(config.annealing_steps, 1))
 
 
-def loss_sums(config: Settings, model: AdainVC, batch: Named, step: int) -> Named:
-    """Each part of the loss, summed over the real frames of a micro-batch."""
+def loss_sums(config: Settings, model: AdainVC, batch: TensorDict, step: int) -> TensorDict:
+    """Return each part of the loss, summed over the real frames of a micro-batch."""
     mels, mask = batch["mels"], batch["mask"]  # (batch, frames, mels), (batch, frames)
-    heard = disguise(mels, batch["disguise"], config.disguise if model.training else 0)
+    disguised = disguise(mels, batch["disguise"], config.disguise if model.training else 0)
     harmonics = None
     if model.guided:
         pitch, voiced = model.pitch(mels)
         harmonics = model.pitch.harmonics(pitch, voiced)
-    output, code, mean, log_variance, voice = model(heard, batch["reference"], harmonics)
+    output, code, mean, log_variance, voice = model(disguised, batch["reference"], harmonics)
     target, envelope = model.space(mels), slice(model.space.content_size)
     smoothed = output if config.lambda_spread else output.detach()  # then it is only logged
     parts = {
         "reconstruction": masked_l1(output, target, mask),
         "kl": gaussian_kl(mean, log_variance),
-        "spread": spread_l1(smoothed[..., envelope], target[..., envelope], mask),
+        "spread": global_variance_l1(smoothed[..., envelope], target[..., envelope], mask),
     }
     parts["loss"] = (
         config.lambda_rec * parts["reconstruction"]
@@ -146,66 +179,76 @@ def loss_sums(config: Settings, model: AdainVC, batch: Named, step: int) -> Name
         parts["loss"] = parts["loss"] + parts["pitch"]
     if model.adversary and model.training:
         reversal = config.lambda_adversary * annealed(config, step)
-        parts["adversary"] = guess = model.adversary(code, batch["speaker"], mask, reversal)
+        parts["adversary"] = model.adversary(code, batch["speaker"], mask, reversal)
         # Only its gradient joins the loss: its value rises as the code improves.
-        parts["loss"] = parts["loss"] + (guess - guess.detach())
+        parts["loss"] = parts["loss"] + (parts["adversary"] - parts["adversary"].detach())
     return {name: (part * mask.sum(1)).sum() for name, part in parts.items()}
 
 
 def assess(config: Settings, model: AdainVC, evaluator: Evaluator, speech: Speech) -> Report:
-    """The loss at its final KL weight, whether conversion works, and something to listen to."""
+    """Measure the loss at its final KL weight and how well conversion works, and make samples."""
     segments = Segments(speech, config.segment_frames, config.reference)
 
     def batch_sums(examples: range) -> dict[str, float]:
         batch = segments.load(examples, [generator(config.seed, "assess", i) for i in examples])
         batch = {name: tensor.to(evaluator.device) for name, tensor in batch.items()}
         sums = loss_sums(config, model, batch, config.annealing_steps + 1)
-        return {
-            name: value.item() for name, value in (sums | {"frames": batch["mask"].sum()}).items()
-        }
+        sums["frames"] = batch["mask"].sum()
+        return {name: value.item() for name, value in sums.items()}
 
-    parts = evaluator.map(batch_sums, cut(len(segments), 16))
+    parts = evaluator.map(batch_sums, chunks(len(segments), 16))
     frames = sum(part.pop("frames") for part in parts)
     losses = {name: sum(part[name] for part in parts) / frames for name in parts[0]}
     converter = make_converter(config, model, GRIFFIN_LIM)
-    verdict = judge(converter, evaluator, speech, config.pairs)
-    return Report(losses | verdict, listen(converter, speech, config.seed))
+    metrics = conversion_metrics(converter, evaluator, speech, config.pairs)
+    return Report(losses | metrics, conversion_samples(converter, speech, config.seed))
 
 
 def make_converter(config: Settings, model: AdainVC, vocoder: str) -> Converter:
-    features = config.features
+    features = make_features(config)
     return Converter(model, features, config.segment_frames, load_vocoder(vocoder, features))
 
 
 def build(config: Settings) -> Task:
-    train, val, test = config.reader.splits(config)
-    starts, rate = config.starts(train, val), config.features.frames_per_second
-    segments = Segments(train, config.segment_frames, config.reference, starts)
+    data = load_data(config)
+    starts = indexed_segments(config, data.train, data.val)
+    segments = Segments(data.train, config.segment_frames, config.reference, starts)
     model = make_model(config)
-    model.space.fit(recording.mels for recording in train.sample(2000))
+    model.space.fit(recording.mels for recording in data.train.sample(2000))
+
+    fingerprint = {
+        "training": data.train.fingerprint(),
+        "validation": (data.val or Speech()).fingerprint(),
+    }
+    if starts is not None:
+        fingerprint["index"] = digest_of(starts.tobytes())
+    frames_per_second = make_features(config).frames_per_second
+    next_command = (
+        "lockstep vae convert {run} --source words.wav --target voice.wav --output new.wav"
+    )
+    if not config.data:
+        next_command = "lockstep vae --data YOUR_SPEECH/  # a folder for each speaker"
+
     return Task(
         model=model,
-        layers=[nn.ModuleList([model.speaker, model.content]), *model.decoder.layers()],
         train_size=len(segments),
-        name_of=segments.name_of,
         load=lambda examples: segments.load(examples.indices, examples.generators()),
-        preview=lambda examples: segments.preview(examples, config.disguise, rate),
-        weight=lambda batch: batch["mask"].sum().item(),
         forward=partial(loss_sums, config),
-        coefficients=lambda step: {"kl_weight": config.lambda_kl * annealed(config, step)},
-        evaluate=partial(assess, config),
-        val=val,
-        test=test,
-        fingerprint={
-            "training": train.fingerprint(),
-            "validation": (val or Speech()).fingerprint(),
-            **({} if starts is None else {"index": digest_of(starts.tobytes())}),
-        },
-        next_command=(
-            "lockstep vae convert {run} --source words.wav --target voice.wav --output new.wav"
-            if config.data
-            else "lockstep vae --data YOUR_SPEECH/  # a folder for each speaker"
+        data=TrainingData(
+            name_of=segments.name_of,
+            preview=lambda examples: segments.preview(examples, config.disguise, frames_per_second),
+            fingerprint=fingerprint,
+            reading=data.reading,
         ),
+        objective=Objective(
+            weight=lambda batch: batch["mask"].sum().item(),
+            coefficients=lambda step: {"kl_weight": config.lambda_kl * annealed(config, step)},
+        ),
+        weights=Weights(
+            layers=[nn.ModuleList([model.speaker, model.content]), *model.decoder.layers()]
+        ),
+        evaluation=Evaluation(evaluate=partial(assess, config), val=data.val, test=data.test),
+        export=Export(next_command=next_command),
     )
 
 
@@ -225,10 +268,12 @@ def convert(
     vocoder: Annotated[
         str, Option(help="Or a SpeechT5 HiFi-GAN's Hub id or folder.")
     ] = GRIFFIN_LIM,
+    reading: Reading | None = None,
 ) -> None:
     """Say the source's words in the target's voice."""
-    saved = read_export(run, Settings)
-    convert_files(make_converter(saved.config, restore(saved), vocoder), source, target, output)
+    saved = read_export(run, Settings, reading)
+    converter = make_converter(saved.config, restore(saved), vocoder)
+    convert_files(converter, source, target, output, reading)
 
 
 @recipe.command
@@ -238,11 +283,13 @@ def evaluate(
     speaker_column: Annotated[str | None, Option(help="The column that names the speaker.")] = None,
     words_column: Annotated[str | None, Option(help="The column that labels what is said.")] = None,
     pairs: Annotated[int, Option(min=0, help="How many conversions to judge.")] = 500,
+    reading: Reading | None = None,
 ) -> None:
     """Print the loss, and how well conversion works, as JSON."""
-    saved = read_export(run, Settings)
+    saved = read_export(run, Settings, reading)
     config = saved.config.model_copy(update={"pairs": pairs})
-    speech = config.reader.for_other_data(speaker_column, words_column).read(data)
+    reader = make_speech_reader(config, reading).for_other_data(speaker_column, words_column)
+    speech = reader.read(data)
     print_metrics(assess(config, restore(saved), saved.evaluator, speech))
 
 

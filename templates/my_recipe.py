@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from common import Config, Evaluator, Exported, Recipe, Report, Task
-from common.data.numbers import split_table
+from common.data.numbers import load_table, table_fingerprint
 
 
 class Settings(Config):
@@ -21,15 +21,15 @@ class Settings(Config):
 
 
 class Model(nn.Module):
-    def __init__(self, width: int, mean: list[float], spread: list[float]) -> None:
+    def __init__(self, width: int, mean: list[float], std: list[float]) -> None:
         super().__init__()
-        self.mean, self.spread = nn.Buffer(torch.tensor(mean)), nn.Buffer(torch.tensor(spread))
+        self.mean, self.std = nn.Buffer(torch.tensor(mean)), nn.Buffer(torch.tensor(std))
         hidden = nn.Linear(len(mean) - 1, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
         self.layers = nn.Sequential(*hidden, nn.Linear(width, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.layers((x - self.mean[:-1]) / self.spread[:-1])[:, 0]
-        return y * self.spread[-1] + self.mean[-1]
+        y = self.layers((x - self.mean[:-1]) / self.std[:-1])[:, 0]
+        return y * self.std[-1] + self.mean[-1]
 
 
 def generated() -> np.ndarray:
@@ -38,11 +38,11 @@ def generated() -> np.ndarray:
 
 
 def build(config: Settings) -> Task:
-    train, val, test, fingerprint = split_table(config, generated)
-    scale = {"mean": train.mean(0).tolist(), "spread": (train.std(0) + 1e-6).tolist()}
+    data = load_table(config, generated)
+    scale = {"mean": data.train.mean(0).tolist(), "std": (data.train.std(0) + 1e-6).tolist()}
 
     def forward(model: Model, rows: Tensor, step: int) -> dict[str, Tensor]:
-        errors = (model(rows[:, :-1]) - rows[:, -1]) / scale["spread"][-1]
+        errors = (model(rows[:, :-1]) - rows[:, -1]) / scale["std"][-1]
         return {"loss": errors.square().sum()}  # a sum: Lockstep divides by the whole batch
 
     def evaluate(model: Model, evaluator: Evaluator, rows: Tensor) -> Report:
@@ -53,13 +53,13 @@ def build(config: Settings) -> Task:
 
     return Task(
         model=Model(config.width, **scale),
-        train_size=len(train),
-        load=lambda examples: train[examples.indices],  # augment with examples.generators()
+        train_size=len(data.train),
+        load=lambda examples: data.train[examples.indices],  # augment with examples.generators()
         forward=forward,
         evaluate=evaluate,
-        val=val,
-        test=test,
-        fingerprint=fingerprint,  # a resume on other data is refused
+        val=data.val,
+        test=data.test,
+        fingerprint=table_fingerprint(data),  # a resume on other data is refused
         assets=scale,  # stored in model/, for `restore`
     )
 

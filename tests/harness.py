@@ -18,6 +18,7 @@ import safetensors.torch
 from common import fit
 from common.commands.catalogue import load_recipe
 from common.commands.main import main
+from common.data.cache import decode_usable
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests/programs/toy.py"
@@ -215,3 +216,7 @@ def assert_identical(run, reference):
     assert distance(exported(run), exported(reference)) == 0
     assert history(run) == history(reference)
     assert read(run, "results.json") == read(reference, "results.json")
+
+
+def decode_files(files, decode, settings):
+    return decode_usable(files, lambda file: file, decode, settings)[1]

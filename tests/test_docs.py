@@ -6,9 +6,11 @@ Trainings are cut to two steps in this process, after the real launcher's parser
 import json
 import pickle
 import re
+import runpy
 import shlex
 import shutil
 import tomllib
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +20,11 @@ from accelerate.commands.launch import launch_command_parser
 from harness import LIGHTER, ROOT, TINY_VAE, build, call, tool, write_table
 from wandb_stand_in import StandIn
 
+import common
 from common.commands.catalogue import load_recipe, recipe_files
 from common.commands.launch import read_config
 from common.training import recorder
+from common.training.task import GROUP_OF
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatch")
@@ -114,16 +118,20 @@ def run_command(program, *arguments):
         case "wandb", "sweep", file:
             assert yaml.safe_load(Path(file).read_text())["parameters"]
         case _:
-            assert (program, *arguments[:1]) in (("pytest",), ("wandb", "agent"))
+            assert (program, *arguments[:1]) in (("pytest",), ("pytest", "-m"), ("wandb", "agent"))
     return 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
     if page.stem == "classifier":
         assert train_or_use("classifier", "--data", "other.npz", "--output", "runs/ecg") == 0
     if page.stem == "promise":
         assert tool("new my_recipe") == 0
+    if page.stem == "api":
+        assert tool("new prices") == 0
+        assert train_or_use("prices.py", "--output", "runs/prices") == 0
     with StandIn() as service:
         for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M):
             if language == "python" and "aac_metrics" not in block:  # which needs Java
@@ -155,3 +163,20 @@ def test_every_link_leads_somewhere(page):
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
         anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
         assert not anchor or anchor in anchors, f"{file}#{anchor}"
+
+
+def test_the_settings_page_is_what_the_code_gives():
+    generator = runpy.run_path(str(ROOT / "docs/make_settings.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "run docs/make_settings.py"
+
+
+def test_the_api_page_names_every_public_name_and_field():
+    text = (ROOT / "docs/api.md").read_text()
+    for name in (*common.__all__, *GROUP_OF, *(field.name for field in fields(common.Task))):
+        assert re.search(rf"`{name}\b", text), name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_file_that_a_page_names_exists(page):
+    for name in re.findall(r"`((?:common|recipes|tests|benchmarks)/[\w/.]*)`", page.read_text()):
+        assert (ROOT / name).exists() or name == "common/shipped/", name

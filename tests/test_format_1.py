@@ -29,6 +29,7 @@ def run(name, tmp_path, monkeypatch):
     return tmp_path / name
 
 
+@pytest.mark.slow
 def test_it_resumes_as_its_own_release_did(run, name):
     assert call(name, "--config", run / "config.yaml") == 0
     assert read(run, "results.json")["step"] == 4

@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 from harness import ROOT, TINY_VAE, finish, history, process_counts, read, words
 
+pytestmark = pytest.mark.slow
+
 PACKAGED = "common recipes accelerate_configs configs sweeps templates pyproject.toml README.md"
 PIP = "-m pip --quiet --disable-pip-version-check"
 OFFLINE = "--no-deps --no-index --no-build-isolation"

@@ -102,14 +102,18 @@ def tokens_a_second(is_ours: bool) -> float:
         )
         examples: Any = plain_examples(task, waves)
         Trainer(PlainCaptioner(task.model, timer), arguments, train_dataset=examples).train()
-    return BATCH * task.weight(task.load(Examples([0], range(1), 1, 0))) * timer.steps_a_second
+    return (
+        BATCH
+        * task.objective.weight(task.load(Examples([0], range(1), 1, 0)))
+        * timer.steps_a_second
+    )
 
 
 def check() -> None:
     """On a clip of 30 s, where there is no padding for Whisper to attend to."""
     _, task, waves = captioning_task(1, 30)
     batch, (example,) = task.load(Examples([0], range(1), 1, 0)), plain_examples(task, waves)
-    ours = task.forward(task.model.eval(), batch, 1)["loss"] / task.weight(batch)
+    ours = task.forward(task.model.eval(), batch, 1)["loss"] / task.objective.weight(batch)
     theirs = PlainCaptioner(task.model, clock())(**{n: t[None] for n, t in example.items()})
     require_same("the caption loss", ours.item(), theirs["loss"].item())
 

@@ -163,7 +163,9 @@ def check(size: int) -> None:
     outputs = task.forward(ours, {"query": first, "key": second[order], "owner": order}, 1)
     views = standardised(first), standardised(second)
     their_loss, _ = plain_loss(theirs, theirs, ours.queue, *views, order)
-    require_same("MoCo's loss", task.batch_loss(outputs, 1)["loss"].item(), their_loss.item())
+    require_same(
+        "MoCo's loss", task.objective.batch_loss(outputs, 1)["loss"].item(), their_loss.item()
+    )
 
 
 def run(repeats: int) -> list[Row]:

@@ -65,7 +65,7 @@ def lockstep(seed: int) -> tuple[float, float]:
         times.extend([] if times else [now()])
         return task.load(examples)
 
-    run = fit(config, lambda _: replace(task, load=load))
+    run = fit(config, lambda _: replace(task, load=load), owns_process=True)
     return now() - times[0], read_json(run / "results.json")["test/accuracy"]
 
 

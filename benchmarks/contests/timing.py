@@ -18,6 +18,7 @@ import torch
 from common import Config, Task, fit
 from common.commands.catalogue import load_recipe
 from common.core.devices import default_device
+from common.training.task import Evaluation
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Config)
@@ -123,5 +124,9 @@ def timed_fit(config: C, task: Task, clock: Clock) -> Path:
         clock.begin(step)
         return task.forward(model, batch, step)
 
-    timed = replace(task, forward=forward, val=None, test=None)
-    return fit(config.model_copy(update={"steps": clock.steps, "epochs": None}), lambda _: timed)
+    timed = replace(task, forward=forward, evaluation=Evaluation())
+    return fit(
+        config.model_copy(update={"steps": clock.steps, "epochs": None}),
+        lambda _: timed,
+        owns_process=True,
+    )

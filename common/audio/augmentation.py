@@ -1,4 +1,4 @@
-"""Random changes to one (time, channels) array: a series, or a log-mel spectrogram."""
+"""Random changes to a log-mel spectrogram of (time, mels)."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from common.audio.spectrogram import SILENCE
 
 
 def spec_augment(mels: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
-    """Two stripes in time and two in frequency go (Park et al. 2019): at 1, up to 10 % each."""
+    """Mask two stripes in time and two in frequency (Park et al. 2019), at 1 up to 10 % each."""
     mels = mels.astype(np.float32)
     level = mels.mean()
     for view in (mels, mels.T, mels, mels.T):
@@ -17,7 +17,7 @@ def spec_augment(mels: np.ndarray, strength: float, rng: np.random.Generator) ->
 
 
 def vary_sound(mels: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
-    """At 1, up to 10 dB louder or softer, a few dB of tilt, and a shift of up to two bands."""
+    """Vary loudness, tilt and pitch: at 1 by up to 10 dB, a few dB and two bands."""
     bands = np.arange(mels.shape[1])
     shifted = (bands + round(2 * strength * rng.uniform(-1, 1))).clip(0, bands[-1])
     gain = strength * (rng.uniform(-0.5, 0.5) + rng.uniform(-0.4, 0.4) * (bands / bands[-1] - 0.5))

@@ -23,7 +23,7 @@ from common.models.masked import is_all_real
 
 
 class AudioEncoder(nn.Module):
-    """(batch, time, mels) and its mask -> (batch, frames, features) and theirs."""
+    """Encodes (batch, time, mels) and its mask into (batch, frames, features) and theirs."""
 
     features: int
     inputs_per_second: float
@@ -34,11 +34,11 @@ class AudioEncoder(nn.Module):
     """Names all that `spectrogram` depends on."""
 
     def spectrogram(self, content: bytes) -> np.ndarray:
-        """A file's (time, mels), in half precision."""
+        """Decode a file into (time, mels), in half precision."""
         raise NotImplementedError
 
     def frames_in(self, inputs: int) -> int:
-        """How many frames of a clip of this length are real."""
+        """Return how many frames of a clip of this length are real."""
         return -(-inputs // round(self.inputs_per_second / self.frames_per_second))
 
     def layers(self) -> list[nn.Module]:
@@ -66,7 +66,7 @@ class SmallAudioEncoder(AudioEncoder):
 
 
 class HubAudioEncoder(AudioEncoder):
-    """A clip that is longer than the model's window is heard one window at a time."""
+    """A pretrained encoder. A clip that is longer than its window is encoded in windows."""
 
     inputs_per_second = 100.0
 
@@ -94,7 +94,7 @@ class HubAudioEncoder(AudioEncoder):
         return KINDS[assets["model"]["model_type"]](whole, extractor)
 
     def wave(self, content: bytes) -> np.ndarray:
-        """At least one analysis window long."""
+        """Decode a file, padded to at least one analysis window."""
         wave = decode_audio(content, self.extractor.sampling_rate)
         return np.pad(wave, (0, max(0, 400 - len(wave))))
 
@@ -103,7 +103,7 @@ class HubAudioEncoder(AudioEncoder):
 
 
 class WhisperAudioEncoder(HubAudioEncoder):
-    """Radford et al. (2023). Only as much of the position table is used as the clip needs."""
+    """Whisper's encoder (Radford et al. 2023), with only as many positions as the clip needs."""
 
     frames_per_second = 50.0
 
@@ -169,7 +169,7 @@ KINDS: dict[str, type[HubAudioEncoder]] = {
 
 
 def _windows(values: Tensor, mask: Tensor, size: int, blank: float) -> tuple[Tensor, Tensor]:
-    """-> (batch x windows, size, mels) and its mask."""
+    """Cut a batch into (batch x windows, size, mels), and its mask likewise."""
     extra = -values.shape[1] % size
     mask = F.pad(mask, (0, extra))
     values = torch.where(mask[..., None], F.pad(values, (0, 0, 0, extra)), blank)

@@ -46,7 +46,7 @@ def decode_audio(source: bytes | Path, sample_rate: int) -> np.ndarray:
 
 
 def log_mels(features: LogMel, content: bytes) -> np.ndarray:
-    """(frames, mels) in half precision, as the cache holds them."""
+    """Decode a file into (frames, mels) in half precision, as the cache holds them."""
     mels = features(decode_audio(content, features.sample_rate))
     return np.maximum(mels, SILENCE).astype(np.float16)
 
@@ -54,7 +54,7 @@ def log_mels(features: LogMel, content: bytes) -> np.ndarray:
 def stream_audio(
     source: bytes | Path, sample_rate: int, most_hours: float = math.inf
 ) -> Iterator[np.ndarray]:
-    """Blocks of a recording that together last as long as it does, and at least one sample."""
+    """Yield a recording in blocks that together last as long as it does."""
     read = made = 0
     try:
         with (

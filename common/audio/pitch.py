@@ -21,7 +21,7 @@ def to_hertz(pitch: Tensor) -> Tensor:
 
 
 class PitchTracker(nn.Module):
-    """It learns nothing: its tables follow from the features."""
+    """Finds each frame's pitch. It learns nothing: its tables follow from the features."""
 
     combs: Tensor
     ripple_of: Tensor
@@ -63,16 +63,16 @@ class PitchTracker(nn.Module):
         return pitch, ((strength - 0.3) / 0.2).clamp(0, 1)
 
     def harmonics(self, pitch: Tensor, voiced: Tensor) -> Tensor:
-        """What that pitch adds to a smooth log-mel envelope: (..., frames, mels)."""
+        """Return what that pitch adds to a smooth log-mel envelope: (..., frames, mels)."""
         return self.combs[pitch.clamp(0, PITCHES - 1)] * voiced.unsqueeze(-1)
 
     def histogram(self, mels: Tensor) -> Tensor:
-        """How much clearly voiced speech there is at each pitch. Recordings' histograms add up."""
+        """Measure how much clearly voiced speech there is at each pitch."""
         pitch, voiced = self(mels)
         return pitch.flatten().cpu().bincount(voiced.flatten().cpu() ** 4, PITCHES)
 
 
 def median_pitch(histogram: Tensor) -> int | None:
-    """None where there is hardly any voice."""
+    """Return the histogram's median, or None where there is hardly any voice."""
     total = histogram.sum()
     return int((histogram.cumsum(0) < total / 2).sum()) if total >= 0.5 else None

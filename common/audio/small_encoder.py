@@ -5,9 +5,9 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.models.masked import NormedConv, halved, summarised, zeroed
+from common.models.masked import NormedConv, halve_mask, pool_over_time, zero_padding
 
-LEVEL, SPREAD = -2.5, 1.25
+MEAN, STD = -2.5, 1.25
 """Where log10 mel magnitudes of everyday sound lie."""
 
 
@@ -24,14 +24,14 @@ class SoundEncoder(nn.Module):
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         """(batch, time, mels) -> (batch, features)."""
-        return summarised(*self.frames(values, mask))
+        return pool_over_time(*self.frames(values, mask))
 
     def frames(self, values: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """-> (batch, time / 16, frame features), and its mask."""
-        x = (values.to(self.mixer.conv.weight.dtype) - LEVEL) / SPREAD
-        x = zeroed(x.transpose(1, 2).contiguous()[..., None].permute(0, 3, 1, 2), mask)
+        """Return (batch, time / 16, frame features), and its mask."""
+        x = (values.to(self.mixer.conv.weight.dtype) - MEAN) / STD
+        x = zero_padding(x.transpose(1, 2).contiguous()[..., None].permute(0, 3, 1, 2), mask)
         for stage in self.stages:
-            mask = halved(mask)
+            mask = halve_mask(mask)
             x = F.silu(stage(x, mask))
         x = F.silu(self.mixer(x.flatten(1, 2)[:, :, None], mask))
         return x[:, :, 0].transpose(1, 2), mask

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from common.audio.pitch import PitchTracker, to_hertz
 from common.audio.spectrogram import LogMel
 from common.core.devices import default_device
-from common.core.errors import UserError, gist, missing_extra
-from common.core.storage import expanded
+from common.core.errors import UserError, first_line, missing_extra
+from common.core.storage import expand_home
 
 Vocoder = Callable[[np.ndarray], np.ndarray]
 
@@ -28,12 +28,12 @@ def griffin_lim(features: LogMel, log_mels: np.ndarray, iterations: int = 8) -> 
     """
     frames = torch.from_numpy(log_mels).float().nan_to_num().clamp(max=3)
     target = 10 ** torch.cat([frames, frames[-1:]]).T
-    spread = (features.filters / features.filters.sum(dim=0).clamp(min=1e-12)).T
+    mel_to_bins = (features.filters / features.filters.sum(dim=0).clamp(min=1e-12)).T
     sizes = features.fft_size, features.hop_size, features.window_size
     wave = _excitation(features, frames)
     for _ in range(1 + iterations):
         spectrum = features.stft(F.pad(wave, (features.fft_size // 2,) * 2))
-        spectrum *= spread @ (target / (features.filters @ spectrum.abs() + 1e-6))
+        spectrum *= mel_to_bins @ (target / (features.filters @ spectrum.abs() + 1e-6))
         wave = torch.istft(spectrum, *sizes, features.window, length=len(wave))
     return wave.numpy()
 
@@ -44,7 +44,7 @@ def _tracker(features: LogMel) -> PitchTracker:
 
 
 def _excitation(features: LogMel, frames: Tensor) -> Tensor:
-    """Band-limited pulses at the pitch of voiced frames, and noise elsewhere, at unit power."""
+    """Make band-limited pulses at the pitch of voiced frames, and noise elsewhere."""
     at = np.arange(len(frames) * features.hop_size) / features.hop_size
     pitch, voicing = _tracker(features)(frames)
     hertz, voiced = (np.interp(at, range(len(frames)), x) for x in (to_hertz(pitch), voicing))
@@ -56,7 +56,7 @@ def _excitation(features: LogMel, frames: Tensor) -> Tensor:
 
 
 def load_vocoder(name: str, features: LogMel) -> Vocoder:
-    """`name` is `griffin-lim`, or the Hub id or folder of a SpeechT5 HiFi-GAN."""
+    """Return `griffin-lim`, or the SpeechT5 HiFi-GAN of a Hub id or folder."""
     if name == GRIFFIN_LIM:
         return partial(griffin_lim, features)
     if features != LogMel():
@@ -68,7 +68,7 @@ def load_vocoder(name: str, features: LogMel) -> Vocoder:
         from transformers import AutoConfig, SpeechT5HifiGan, SpeechT5HifiGanConfig
     except ImportError:
         raise missing_extra("--vocoder", "transformers", "pretrained") from None
-    source = str(expanded(name))
+    source = str(expand_home(name))
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         fits = isinstance(config, SpeechT5HifiGanConfig) and (
@@ -80,7 +80,7 @@ def load_vocoder(name: str, features: LogMel) -> Vocoder:
         network: torch.nn.Module = SpeechT5HifiGan.from_pretrained(source, config=config)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Cannot load --vocoder {name}: {gist(error)}. Give a Hub "
+            f"Cannot load --vocoder {name}: {first_line(error)}. Give a Hub "
             f"id such as microsoft/speecht5_hifigan, its folder, or {GRIFFIN_LIM}."
         ) from None
     device = default_device()

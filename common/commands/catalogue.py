@@ -13,21 +13,21 @@ PACKAGE = Path(__file__).parent.parent
 
 
 def shipped(folder: str) -> Path:
-    """A folder at the top of the checkout. A wheel has it inside the package."""
+    """Return a folder at the top of the checkout, or its copy inside an installed wheel."""
     return (
         PACKAGE / "shipped" / folder if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / folder
     )
 
 
 def recipe_files() -> dict[str, Path]:
-    """The shipped recipes, found without importing them."""
+    """Return the shipped recipes' files by name, without importing them."""
     spec = importlib.util.find_spec("recipes")
     folders = list(spec.submodule_search_locations or []) if spec else []
     return {m.name: Path(folders[0], f"{m.name}.py") for m in pkgutil.iter_modules(folders[:1])}
 
 
 def load_recipe(name: str) -> tuple[Recipe[Any], Path]:
-    """`name` is a shipped recipe's, or the path of a file."""
+    """Import a shipped recipe by its name, or any recipe by the path of its file."""
     known = recipe_files()
     file = known.get(name, Path(name))
     if file.suffix != ".py" or not file.is_file():

@@ -9,8 +9,8 @@ import yaml
 from typer import Argument, Option
 
 from common.core.console import notice, printable
-from common.core.errors import UserError, gist
-from common.core.storage import check_output, expanded, read_json, write_file
+from common.core.errors import UserError, first_line
+from common.core.storage import check_output, expand_home, read_json, write_file
 from common.run import curves
 from common.run.folder import check_origin
 from common.run.history import read_rows
@@ -35,7 +35,7 @@ def compare(
     runs = [run for run in dict.fromkeys(runs) if not (run.suffix == ".png" and run.is_file())]
     names = [run.absolute().name for run in runs]
     labels = names if len(set(names)) == len(names) else [str(run) for run in runs]
-    found = {label: _read(expanded(run)) for label, run in zip(labels, runs, strict=True)}
+    found = {label: _read(expand_home(run)) for label, run in zip(labels, runs, strict=True)}
 
     settings = _side_by_side([run.settings for run in found.values()], "{}")
     differing = [row for row in settings if len(set(row[1:])) > 1 and row[0] != "output"]
@@ -74,7 +74,9 @@ def _read(run: Path) -> Summary:
         is_finished = (run / "results.json").is_file()
         results |= read_json(run / "results.json") if is_finished else {}
     except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError, ValueError) as error:
-        raise UserError(f"{run} is damaged ({gist(error)}). Restore it from a copy.") from None
+        raise UserError(
+            f"{run} is damaged ({first_line(error)}). Restore it from a copy."
+        ) from None
     results = {name: v for name, v in results.items() if not name.startswith("untrained/")}
     return Summary(settings | facts, {"finished": "yes" if is_finished else "no"} | results, rows)
 

@@ -9,7 +9,7 @@ from typer import Argument
 from common.commands.catalogue import shipped
 from common.core.console import printable
 from common.core.errors import UserError
-from common.core.storage import expanded, writing
+from common.core.storage import expand_home, writing
 
 FOLDERS = ("accelerate_configs", "sweeps", "configs")
 
@@ -20,7 +20,7 @@ def configs(folder: Annotated[Path, Argument(help="Where to put them.")] = Path(
         for source in sorted(shipped(name).iterdir()):
             if source.name == "dashboard.yaml":  # which `lockstep dashboard` reads where it is
                 continue
-            copy = expanded(folder) / name / source.name
+            copy = expand_home(folder) / name / source.name
             if is_new := not copy.exists():
                 with writing(copy, UserError):
                     copy.parent.mkdir(parents=True, exist_ok=True)

@@ -31,11 +31,16 @@ def doctor(config_file: ConfigFile = None) -> None:
         raise UserError(f"{config.num_processes} processes do not divide over {machines} machines.")
     found = _probe(config_file, config.num_processes // machines if machines > 1 else None)
     online = _wandb_mode()
+    processes, precision = str(found["processes"]), found["precision"]
+    if machines > 1:
+        processes += f" on each of {machines} machines"
+    if found["device"] == "cuda":
+        precision += " with TF32"
     facts = {
         "Config": str(config_file or default_config_file) if config else "none",
-        "Processes": f"{found['processes']}" + f" on each of {machines} machines" * (machines > 1),
+        "Processes": processes,
         "Devices": f"{found['device']} ({found['device_name']})",
-        "Precision": found["precision"] + " with TF32" * (found["device"] == "cuda"),
+        "Precision": precision,
         "Threads": f"{found['threads']} for each process, of {found['cores']} cores",
         "Compilation": found["compilation"],
         "Sharding": "FSDP2, for recipes that have blocks to shard" if found["sharded"] else "none",
@@ -50,7 +55,7 @@ def doctor(config_file: ConfigFile = None) -> None:
 
 
 def _probe(file: Path | None, processes_here: int | None) -> dict[str, Any]:
-    """Of several machines, only this one's share is started."""
+    """Launch the config once and return what it got. Of several machines only this one starts."""
     notice("Launching the config once, to see what it gives.")
     command = [sys.executable, "-m", "accelerate.commands.launch"]
     command += ["--config_file", str(file)] if file else []
@@ -62,13 +67,13 @@ def _probe(file: Path | None, processes_here: int | None) -> dict[str, Any]:
         command += ["-m", "common.commands.probe", str(answer)]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
             try:
-                said = launcher.communicate(timeout=SECONDS_TO_WAIT)[1]
+                errors_text = launcher.communicate(timeout=SECONDS_TO_WAIT)[1]
             except subprocess.TimeoutExpired:
                 launcher.terminate()
-                said = f"its processes did not meet in {SECONDS_TO_WAIT} s"
+                errors_text = f"its processes did not meet in {SECONDS_TO_WAIT} s"
         if not answer.exists():
-            errors = [line for line in said.splitlines() if "Error: " in line]
-            reason = (errors or said.strip().splitlines()[-1:] or ["it said nothing"])[0]
+            errors = [line for line in errors_text.splitlines() if "Error: " in line]
+            reason = (errors or errors_text.strip().splitlines()[-1:] or ["it said nothing"])[0]
             raise UserError(f"This config cannot start: {reason.removeprefix('Error: ')}")
         return json.loads(answer.read_bytes())
 

@@ -19,8 +19,8 @@ HEAVY = (
 NOT_ANSWERED = 100
 
 
-def glance(check_flags: Callable[[], None]) -> None:
-    """Exit as `check_flags` does, if it does so in the child."""
+def answer_without_torch(check_flags: Callable[[], None]) -> None:
+    """Run `check_flags` in a child process, and exit with its status if it exits."""
     if not hasattr(os, "fork"):
         return
     if child := os.fork():
@@ -39,7 +39,7 @@ def glance(check_flags: Callable[[], None]) -> None:
 
 
 class _Anything(ModuleType):
-    """It serves as a module, a base class, a decorator, a type and a constant."""
+    """A stand-in that serves as a module, a base class, a decorator, a type and a constant."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -67,4 +67,4 @@ class _StandIns:
         return _Anything(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """There is nothing to run."""
+        """Do nothing: a stand-in has no code."""

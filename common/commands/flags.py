@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from common.core.config import FALSE, TRUE, Config, flag
+from common.commands.help import MAIN_SECTION, help_text
+from common.core.config import FALSE, MAIN_SETTINGS, PATH, TRUE, Config, flag
 from common.core.errors import UserError, suggest
 from common.data.intake import Intake, taking_in
+from common.data.reading import Reading
 from common.run.config_layers import takes_list
 
 READING = {
@@ -20,7 +22,16 @@ READING = {
 
 
 def with_reading_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags of `ReadOptions` to a command.
+
+    A command that has a parameter named `reading` gets them there, as a `Reading`.
+    """
     own = inspect.signature(function, eval_str=True)
+    takes_reading = "reading" in own.parameters and own.parameters["reading"].annotation in (
+        Reading,
+        Reading | None,
+    )
+    kept = [p for p in own.parameters.values() if not (takes_reading and p.name == "reading")]
     added = [
         inspect.Parameter(
             name,
@@ -33,11 +44,13 @@ def with_reading_flags(function: Callable[..., None]) -> Callable[..., None]:
     ]
 
     def command(**arguments: Any) -> None:
-        with taking_in(Intake(**{option.name: arguments.pop(option.name) for option in added})):
+        options = {option.name: arguments.pop(option.name) for option in added}
+        with taking_in(Intake(**options)) as default:
+            if takes_reading:
+                arguments["reading"] = default.reading()
             function(**arguments)
 
-    signature = own.replace(parameters=[*own.parameters.values(), *added])
-    command.__signature__ = signature  # type: ignore[attr-defined]
+    command.__signature__ = own.replace(parameters=[*kept, *added])  # type: ignore[attr-defined]
     command.__annotations__, command.__doc__ = {}, function.__doc__
     return command
 
@@ -45,7 +58,8 @@ def with_reading_flags(function: Callable[..., None]) -> Callable[..., None]:
 def invoke(
     function: Callable[..., Any], arguments: list[str], program: str, only_check: bool = False
 ) -> Any:
-    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help"]})
+    """Call a function with the arguments that typer reads for it from a command line."""
+    app = typer.Typer(add_completion=False, context_settings={"help_option_names": []})
     app.command()(function)
     command = typer.main.get_command(app)
     known = [name for p in command.params for name in (*p.opts, *p.secondary_opts)] + ["--help"]
@@ -55,6 +69,9 @@ def invoke(
             hint = suggest(name[2:], (option[2:] for option in known if option[:2] == "--"))
             hint = hint.replace("mean ", "mean --") or f" See `{program} --help`."
             raise UserError(f"There is no flag {name}.{hint}")
+    if "--help" in arguments:
+        print(help_text(command, program))
+        sys.exit(0)
     try:
         with command.make_context(program, arguments) as context:
             return None if only_check else command.invoke(context)
@@ -65,19 +82,22 @@ def invoke(
 
 
 def signature_of(settings: type[Config]) -> inspect.Signature:
-    """One typer option a setting. All but switches arrive as text, for pydantic to check."""
-    file = typer.Option(help="A YAML file of settings, such as a run's config.yaml.")
+    """Make a signature with one typer option for each setting. Pydantic checks the values."""
+    file = typer.Option(
+        help="A YAML file of settings, such as a run's config.yaml.",
+        metavar="PATH",
+        rich_help_panel=MAIN_SECTION,
+    )
     options: dict[str, Any] = {"config": Annotated[Path | None, file]}
     for name, field in settings.model_fields.items():
-        switch, default = field.annotation is bool, field.default
-        if isinstance(default, tuple):
-            default = ",".join(map(str, default))
+        switch = field.annotation is bool
+        is_main = name in (*MAIN_SETTINGS, *settings.help_settings)
         option = typer.Option(
             f"{flag(name)}/--no-{flag(name)[2:]}" if switch else flag(name),
             help=field.description,
-            metavar=None if switch else _metavar(settings, name),
-            show_default=False if default in (None, "") else str(default),
-            rich_help_panel=settings.section_of(name),
+            metavar=None if switch else metavar_of(settings, name),
+            show_default=False if name == "preset" else default_text(field.default) or False,
+            rich_help_panel=MAIN_SECTION if is_main else settings.section_of(name),
         )
         options[name] = Annotated[bool | None, option] if switch else Annotated[str | None, option]
     keyword = inspect.Parameter.KEYWORD_ONLY
@@ -86,23 +106,39 @@ def signature_of(settings: type[Config]) -> inspect.Signature:
     )
 
 
-def _metavar(settings: type[Config], name: str) -> str:
+def default_text(default: Any) -> str:
+    """Return a default as it would be typed, or nothing for one that is off or absent."""
+    if default is None or default is False:
+        return ""
+    if default is True:
+        return "on"
+    return ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
+
+
+def metavar_of(settings: type[Config], name: str) -> str:
+    """Return what stands for a setting's value in the help."""
     annotation: Any = settings.model_fields[name].annotation
     if takes_list(settings, name):
         return "A,B"
     if get_origin(annotation) is Literal:
         return "|".join(map(str, get_args(annotation)))
+    if PATH in settings.model_fields[name].metadata:
+        return "PATH"
     kinds = (annotation, *get_args(annotation))
+    kinds = tuple(get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in kinds)
     return "N" if int in kinds else "X" if float in kinds else "TEXT"
 
 
 def with_dashes(arguments: Sequence[str]) -> list[str]:
-    """`--snake_case=value`, as W&B sweeps write it, becomes `--snake-case=value`."""
-    parts = (word.partition("=") for word in arguments)
-    return [(a.replace("_", "-") if a.startswith("--") else a) + b + c for a, b, c in parts]
+    """Rewrite `--snake_case=value`, as W&B sweeps write it, as `--snake-case=value`."""
+    words = []
+    for word in arguments:
+        name, equals, value = word.partition("=")
+        words.append(name.replace("_", "-") + equals + value if name.startswith("--") else word)
+    return words
 
 
-def canonical(settings: type[Config], arguments: Sequence[str]) -> list[str]:
+def normalise_flags(settings: type[Config], arguments: Sequence[str]) -> list[str]:
     """Rewrite `--switch=True`, `--switch false` and `--list 1 2` in the forms that typer reads."""
     words, result = with_dashes(arguments), []
     lists: dict[str, list[str]] = {}

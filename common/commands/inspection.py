@@ -23,7 +23,7 @@ EXAMPLES_SHOWN = 12
 
 
 def inspect_data(config: C, build: Callable[[C], Task]) -> None:
-    """A run's folder as `--output` is left alone, so that training's own flags can be reused."""
+    """Print the report, and draw the first batch. A run folder as `--output` is left alone."""
     asked = Path(config.output or "")
     picture = (
         asked if asked.suffix.lower() == ".png" else Path("runs", f"{config.recipe}-batch.png")
@@ -31,12 +31,12 @@ def inspect_data(config: C, build: Callable[[C], Task]) -> None:
     seed_everything(torch.device("cpu"), config.seed, "build")
     with taking_in(Intake(config.skip_bad_files, config.file_column, True)) as record:
         picture = check_result(picture, ".png", [config.data or ""])
-        task = build(config)
-        lines = list(report(record))
+        task = build(config.for_inspection(picture))
+    lines = list(report(task.data.reading or record.reading()))
     lines.append(f"\nAn epoch has {task.train_size:,} examples.")
-    if task.preview:
+    if task.data.preview:
         indices = list(batch_of(task, config, 1))[:EXAMPLES_SHOWN]
-        sample = task.preview(Examples(indices, range(len(indices)), 1, config.seed))
+        sample = task.data.preview(Examples(indices, range(len(indices)), 1, config.seed))
         write_file(picture, sample.render())
         lines.append(f"The start of the first batch, with its augmentation: {picture}")
     print(printable("\n".join(lines).lstrip()))

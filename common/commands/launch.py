@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from accelerate.commands.config import default_config_file, load_config_from_file
 
-from common.core.errors import LockstepError, UserError, gist, unsupported
+from common.core.errors import LockstepError, UserError, first_line, unsupported
 
 UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "A TPU"}
 
 
 def read_config(file: Path | None = None) -> Any:
-    """That file, else the user's own config, else None. What would run wrongly is refused."""
+    """Read that accelerate config, else the user's own, if any. An unsupported one is refused."""
     if file is None and not Path(default_config_file).is_file():
         return None
     try:
         config = load_config_from_file(str(file or default_config_file))
     except Exception as error:
         raise UserError(
-            f"{file or default_config_file} is not an accelerate config: {gist(error)}. Run "
+            f"{file or default_config_file} is not an accelerate config: {first_line(error)}. Run "
             "`accelerate config`, or start from a file of `lockstep configs`."
         ) from None
     if config.compute_environment != "LOCAL_MACHINE":
@@ -40,7 +40,7 @@ def needs_launcher() -> bool:
 
 
 def launch(file: Path, arguments: Sequence[str]) -> None:
-    """`accelerate launch`, but ending with the recipe's own status and without a traceback."""
+    """Run `accelerate launch`, but end with the recipe's own status and without a traceback."""
     from accelerate.commands.launch import launch_command, launch_command_parser
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 

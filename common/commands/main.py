@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from common.commands.catalogue import load_recipe, recipe_files
-from common.commands.fast_help import glance
+from common.commands.fast_help import answer_without_torch
 from common.commands.flags import invoke, with_dashes
 from common.commands.recipe import exit_status
 from common.core.environment import is_launched
 from common.core.errors import UserError, suggest
-
-__all__ = ["load_recipe", "main", "recipe_files"]
 
 TOOLS = ("compare", "dashboard", "doctor", "configs", "new")
 USAGE = """\
@@ -62,7 +60,7 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     if name not in known and "." not in name and (hint := suggest(name, commands)):
         raise UserError(f"There is no recipe {name}.{hint}")
     if name in known and arguments and not is_launched():
-        glance(lambda: load_recipe(name)[0].check_flags(arguments, program))
+        answer_without_torch(lambda: load_recipe(name)[0].check_flags(arguments, program))
     recipe, file = load_recipe(name)
     if not (recipe.is_command(arguments) or is_launched()):
         from common.commands.launch import launch, needs_launcher

@@ -33,7 +33,7 @@ def new(name: Annotated[str, Argument(help="The recipe's name, such as house_pri
 
 
 def hides_a_module(name: str) -> bool:
-    """A script's folder comes first on Python's path."""
+    """Whether a script of this name would hide a module, as its folder comes first on the path."""
     elsewhere = [folder for folder in sys.path if Path(folder).absolute() != Path.cwd()]
     spec = PathFinder.find_spec(name, elsewhere)
     return name in (*sys.stdlib_module_names, "common", "recipes") or bool(spec and spec.origin)

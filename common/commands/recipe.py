@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 import typer
 
-from common.commands.flags import canonical, invoke, signature_of, with_dashes, with_reading_flags
+from common.commands.flags import (
+    invoke,
+    normalise_flags,
+    signature_of,
+    with_dashes,
+    with_reading_flags,
+)
+from common.commands.help import help_row
 from common.core.config import Config
 from common.core.console import say
 from common.core.environment import is_first_on_its_machine, is_first_process
@@ -36,13 +43,14 @@ Run = Annotated[Path, typer.Argument(help="A run folder, its model/ folder, or a
 """The first argument of a recipe's commands."""
 
 SECONDS_FOR_FIRST_PROCESS = 60
-INSPECT = "Take training's flags, and show what it would train on. --output may name a .png."
+INSPECT = "Show what training would read. It takes training's flags; --output may name a .png."
 
 
 class Recipe(Generic[C]):
-    """Settings and a `build` function. With no command it trains.
+    """A recipe's command line, made from its settings and its `build` function.
 
-    `restore` makes the trained network from an export, without the data, for `load_model`.
+    With no command it trains. `restore` makes the trained network from an export, without the
+    data, for `load_model`.
     """
 
     def __init__(
@@ -60,6 +68,7 @@ class Recipe(Generic[C]):
         return function
 
     def main(self, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
+        """Train, or run the command that the first argument names."""
         arguments = sys.argv[1:] if arguments is None else arguments
         program = program or sys.argv[0]
         atexit.register(gc.freeze)  # or the exit spends a second sweeping torch's objects
@@ -68,7 +77,7 @@ class Recipe(Generic[C]):
                 config = self.parse(arguments, program)
                 from common.training.loop import fit
 
-                fit(config, self.build)
+                fit(config, self.build, owns_process=True)
             elif is_first_process():
                 config = invoke(*self._read(arguments, program))
                 if arguments[0] not in self.commands:
@@ -82,6 +91,7 @@ class Recipe(Generic[C]):
             invoke(*self._read(arguments, program), only_check=True)
 
     def is_command(self, arguments: Sequence[str]) -> bool:
+        """Whether the arguments start with a command. An unknown one is refused."""
         if not arguments or arguments[0].startswith("-"):
             return False
         if arguments[0] not in (known := [*self.commands, "inspect"]):
@@ -90,7 +100,7 @@ class Recipe(Generic[C]):
         return True
 
     def parse(self, arguments: Sequence[str], program: str = "lockstep") -> C:
-        """The settings that training flags ask for. `--help` prints and exits."""
+        """Return the settings that training flags ask for. `--help` prints and exits."""
         return invoke(*self._settings_call(arguments, program, self._help(program)))
 
     def _read(self, arguments: Sequence[str], program: str) -> Call:
@@ -102,10 +112,14 @@ class Recipe(Generic[C]):
         return self._settings_call(rest, f"{program} {name}", INSPECT)
 
     def _help(self, program: str) -> str:
-        about = {"inspect": INSPECT} | {name: f.__doc__ for name, f in self.commands.items()}
-        return inspect.cleandoc(self.settings.__doc__ or "") + "".join(
-            f"\n\n{program} {name}: {text.splitlines()[0]}" for name, text in about.items() if text
-        )
+        about = {"inspect": INSPECT} | {name: f.__doc__ or "" for name, f in self.commands.items()}
+        rows = [help_row(name, text.partition("\n")[0]) for name, text in about.items()]
+        blocks = [
+            inspect.cleandoc(self.settings.__doc__ or ""),
+            f"Example:\n  {program} {self.settings.help_example}",
+            "\n".join([f"Other commands, as `{program} COMMAND`:", *rows]),
+        ]
+        return "\n\n".join(blocks).strip()
 
     def _settings_call(self, arguments: Sequence[str], program: str, help_text: str) -> Call:
         def train(config: Path | None, **flags: Any) -> C:
@@ -114,7 +128,7 @@ class Recipe(Generic[C]):
 
         train.__signature__ = signature_of(self.settings)  # type: ignore[attr-defined]
         train.__annotations__, train.__doc__ = {}, help_text
-        return train, canonical(self.settings, arguments), program
+        return train, normalise_flags(self.settings, arguments), program
 
 
 @contextmanager

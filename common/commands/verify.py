@@ -26,7 +26,7 @@ from common.core.storage import read_json
 from common.run.checkpoint import Checkpoints
 from common.run.config_layers import to_yaml
 from common.run.history import read_rows
-from common.training.start import asked_micro_batch_size
+from common.training.micro_batch import asked_micro_batch_size
 
 STEPS = 6
 TIMINGS = ("train/examples_per_second", "train/data_wait")
@@ -54,6 +54,7 @@ class Setup:
 
 
 def verify(file: Path, config: Config) -> bool:
+    """Run the checks, print their findings, and return whether the promise holds."""
     setup = _setup()
     asked = asked_micro_batch_size(config, setup.processes)
     config = config.model_copy(
@@ -91,7 +92,7 @@ def verify(file: Path, config: Config) -> bool:
 
 
 def _cut_short(run: Path, copy: Path) -> None:
-    """What a kill half way would have left."""
+    """Copy a run as a kill half way would have left it."""
     later = [Checkpoints(run).path(step).name for step in range(STEPS // 2 + 1, STEPS + 1)]
     shutil.copytree(run, copy, ignore=shutil.ignore_patterns("results.json", "model", *later))
 
@@ -138,12 +139,10 @@ def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, proc
 
 def _compare(title: str, first: Path, second: Path, tolerance: float) -> bool:
     """Print how far two runs lie apart, and return whether that is within `tolerance`."""
-    weights = [
-        (_distance(tensor, theirs[name]), name, step)
-        for step in range(1, STEPS + 1)
-        for ours, theirs in [[Checkpoints(run).load(step)[0]["model"] for run in (first, second)]]
-        for name, tensor in ours.items()
-    ]
+    weights = []
+    for step in range(1, STEPS + 1):
+        ours, theirs = (Checkpoints(run).load(step)[0]["model"] for run in (first, second))
+        weights += [(_distance(tensor, theirs[name]), name, step) for name, tensor in ours.items()]
     histories = (read_rows(run / "metrics.jsonl") for run in (first, second))
     metrics = [
         (_distance(_tensor(value), _tensor(theirs.get(name))), name, ours["step"])
@@ -170,7 +169,7 @@ def _tensor(value: float | None) -> torch.Tensor:
 
 
 def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    """The largest difference: absolute for values up to 1, relative for larger ones."""
+    """Return the largest difference: absolute for values up to 1, relative for larger ones."""
     ours, theirs = ours.double(), theirs.double()
     apart = ((ours - theirs).abs() / ours.abs().clamp(min=1)).nan_to_num(nan=math.inf)
     apart = apart.where((ours != theirs) & ~(ours.isnan() & theirs.isnan()), 0)

@@ -1,4 +1,4 @@
-"""Which examples a step takes, how they are cut into micro-batches, and who computes each."""
+"""Which examples a step takes, and how they are divided among micro-batches and processes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from common.core.randomness import generator
 if TYPE_CHECKING:
     from torch import Tensor
 
-Named = dict[str, "Tensor"]
+TensorDict = dict[str, "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Examples:
     """A GPU will get the micro-batch, so a `Deferred` may stand in it for a tensor."""
 
     def generators(self, stream: str = "augmentation") -> list[np.random.Generator]:
-        """A generator for each example, whose draws do not depend on how the batch was cut."""
+        """Return a generator for each example, whose draws no micro-batch size changes."""
         return [generator(self.seed, stream, self.step, at) for at in self.positions]
 
 
 def shuffled_batch(size: int, batch_size: int, seed: int, step: int) -> list[int]:
-    """The step's slice of an endless row of epochs, each a new permutation of `range(size)`.
+    """Return the step's slice of an endless row of epochs, each a new permutation.
 
     A batch may straddle two epochs, so every batch is full and no example is ever dropped.
     """
@@ -53,13 +53,13 @@ def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
     return generator(seed, "order", epoch).permutation(size)
 
 
-def cut(count: int, size: int) -> list[range]:
-    """`range(count)` in runs of `size`; the last may be shorter."""
+def chunks(count: int, size: int) -> list[range]:
+    """Split `range(count)` into consecutive ranges of `size`. The last may be shorter."""
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def of_like_size(sizes: Sequence[int], most: int, most_values: int) -> list[list[int]]:
-    """Indices in batches that need little padding, and hold no more than `most_values` with it."""
+def batches_by_size(sizes: Sequence[int], most: int, most_values: int) -> list[list[int]]:
+    """Group indices into batches that need little padding and hold at most `most_values`."""
     batches: list[list[int]] = []
     for index in sorted(range(len(sizes)), key=sizes.__getitem__):
         count = len(batches[-1]) if batches else most
@@ -69,17 +69,24 @@ def of_like_size(sizes: Sequence[int], most: int, most_values: int) -> list[list
     return batches
 
 
-def deal(count: int, processes: int, rank: int) -> range:
-    """This process's run of `count` things. Shares differ by at most one, and may be empty."""
+def evenly_spaced(count: int, most: int = 10) -> list[int]:
+    """Return at most `most` indices, evenly spaced over `range(count)`."""
+    taken = min(count, most)
+    return [turn * count // taken for turn in range(taken)]
+
+
+def shard(count: int, processes: int, rank: int) -> range:
+    """Return this process's part of `range(count)`. Parts differ by at most one, or are empty."""
     each, extra = divmod(count, processes)
     start = rank * each + min(rank, extra)
-    return range(start, start + each + (rank < extra))
+    size = each + 1 if rank < extra else each
+    return range(start, start + size)
 
 
 def class_batch(
     members: Sequence[np.ndarray], batch_size: int, per_class: int, seed: int, step: int
 ) -> list[int]:
-    """P classes x K examples, where `members` lists each class's examples.
+    """Draw a batch of P classes with K examples each. `members` lists each class's examples.
 
     With too few classes, all take part and share the batch. A class with too few examples gives
     each once before it gives any twice.
@@ -88,6 +95,6 @@ def class_batch(
     count = min(len(members), max(2, batch_size // per_class))
     batch: list[int] = []
     for turn, chosen in enumerate(rng.choice(len(members), count, replace=False)):
-        own, share = members[chosen], len(deal(batch_size, count, turn))
-        batch += np.resize(rng.choice(own, min(share, len(own)), replace=False), share).tolist()
+        own, wanted = members[chosen], len(shard(batch_size, count, turn))
+        batch += np.resize(rng.choice(own, min(wanted, len(own)), replace=False), wanted).tolist()
     return batch

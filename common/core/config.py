@@ -5,9 +5,10 @@ A setting is declared once. Its flag, its YAML key, its help and its entry in W&
 
 from collections.abc import Mapping
 from copy import copy
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, model_validator
 from pydantic.fields import FieldInfo
 
 ADJUSTABLE = "adjustable"
@@ -19,12 +20,16 @@ PATH = "path"
 INHERITED = "inherited"
 """Marks a setting that shapes the network: its default is the value of the `--init-from` run."""
 
+MAIN_SETTINGS = ("data", "test_data", "output", "preset", "steps", "batch_size", "lr")
+"""What most runs need. `--help` shows these first."""
+
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 def flag(name: str) -> str:
+    """Return a setting's flag, such as `--batch-size` for `batch_size`."""
     return "--" + name.replace("_", "-")
 
 
@@ -216,10 +221,27 @@ class Config(
     """What each preset changes in the class's defaults."""
     sources: ClassVar[tuple[str, ...]] = ("data",)
     """The settings that name data. With none of them given, the preset is `demo`."""
+    help_example: ClassVar[str] = "--data DATA --output runs/first"
+    """The flags of the command with which `--help` opens."""
+    help_settings: ClassVar[tuple[str, ...]] = ()
+    """The recipe's own settings that `--help` shows first, beside `MAIN_SETTINGS`."""
+
+    _inspection_picture: Path | None = PrivateAttr(None)
+
+    @property
+    def inspection_picture(self) -> Path | None:
+        """The picture that `inspect` will draw, or None where the task is built for training."""
+        return self._inspection_picture
+
+    def for_inspection(self, picture: Path) -> Self:
+        """Return a copy that tells the readers to keep what `inspect` reports."""
+        settings = self.model_copy()
+        settings._inspection_picture = picture
+        return settings
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults that follow from other settings, such as a pretrained network's lower rate.
+        """Return the defaults that follow from other settings, such as fine-tuning's lower rate.
 
         `given` is not checked yet. The result goes before the preset, and after file and flags.
         """
@@ -227,10 +249,11 @@ class Config(
 
     @classmethod
     def marked(cls, marker: str) -> list[str]:
+        """Return the names of the settings that carry a marker such as `ADJUSTABLE`."""
         return [name for name, field in cls.model_fields.items() if marker in field.metadata]
 
     @classmethod
     def section_of(cls, name: str) -> str:
-        """The title of the class that first declared a setting."""
+        """Return the title of the class that first declared a setting."""
         sections = (base for base in reversed(cls.__mro__) if issubclass(base, Section))
         return next(base.title for base in sections if name in base.model_fields)

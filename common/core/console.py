@@ -16,7 +16,7 @@ PLAIN_PROGRESS_SECONDS = 10.0
 
 
 def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot drive a terminal."""
+    """Spell out the control characters of users' text, so that it cannot drive a terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
@@ -27,6 +27,7 @@ def say(message: str) -> None:
 
 
 def notice(message: str) -> None:
+    """Print a message from the first process only."""
     if is_first_process():
         say(message)
 

@@ -15,14 +15,15 @@ NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 Cells = Sequence[object]
 
 
-def guarded(cell: object) -> str:
-    """An apostrophe goes before what a spreadsheet would run. Numbers such as -1 stay."""
+def escape_cell(cell: object) -> str:
+    """Put an apostrophe before text that a spreadsheet would run. Numbers such as -1 stay."""
     text = f"{cell:.7g}" if isinstance(cell, float) else str(cell)
     return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
 
 
-def unguarded(text: str) -> str:
-    return text[1:] if text.startswith("'") and guarded(text[1:]) == text else text
+def unescape_cell(text: str) -> str:
+    """Undo `escape_cell`."""
+    return text[1:] if text.startswith("'") and escape_cell(text[1:]) == text else text
 
 
 def to_csv(header: Cells, rows: Iterable[Cells]) -> str:
@@ -41,5 +42,5 @@ def write_csv(path: Path, header: Cells, rows: Iterable[Cells]) -> None:
 
 def _write(file: io.TextIOBase, header: Cells, rows: Iterable[Cells]) -> None:
     writer = csv.writer(file)
-    writer.writerow(map(guarded, header))
-    writer.writerows(map(guarded, row) for row in rows)
+    writer.writerow(map(escape_cell, header))
+    writer.writerows(map(escape_cell, row) for row in rows)

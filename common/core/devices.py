@@ -13,7 +13,7 @@ from common.core.environment import is_set
 
 
 def default_device() -> torch.device:
-    """The accelerator, unless there is none or Accelerate's config asks for the CPU."""
+    """Return the accelerator, or the CPU if there is none or Accelerate's config asks for it."""
     found = torch.accelerator.current_accelerator(check_available=True)
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if found is None or is_set("ACCELERATE_USE_CPU") or (several and found.type == "mps"):
@@ -27,7 +27,7 @@ def is_free_to_read(tensor: Tensor) -> bool:
 
 
 def convolves_faster_than_it_multiplies() -> bool:
-    """On AMD's CPUs, torch's matrix products (MKL) have half the speed of its convolutions."""
+    """Whether the CPU is AMD's, where torch's matrix products (MKL) run at half speed."""
     described: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in described.get("cpu_name", "")
 
@@ -46,8 +46,8 @@ class Deferred:
         return self.function(*(t.to(device, non_blocking=non_blocking) for t in self.tensors))
 
 
-class Carrier:
-    """On CUDA it copies from pinned memory on a stream of its own.
+class DeviceTransfer:
+    """Moves micro-batches to the device: on CUDA from pinned memory, on a stream of its own.
 
     The host runs ahead of the GPU, so a copy overlaps the last micro-batch or the last update.
     """

@@ -12,7 +12,7 @@ PARENT_PID = os.getppid()
 
 
 def is_set(variable: str, default: bool = False) -> bool:
-    """A switch of the accelerate config, as the launcher hands it on."""
+    """Whether a switch of the accelerate config is on, as the launcher hands it over."""
     return os.environ.get(variable, str(default)).lower() in ("1", "true", "yes")
 
 
@@ -77,7 +77,7 @@ def terminal_behind_launcher() -> bool:
 
 
 def resume_command(output: Path) -> str:
-    """The command that the user typed, without its pause and with its run folder."""
+    """Return the command that the user typed, without its pause and with its run folder."""
     words = list(TYPED_COMMAND)
     if len(words) > 1 and Path(words[1]).name in ("accelerate", "lockstep", "torchrun"):
         words = words[1:]

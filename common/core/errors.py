@@ -36,17 +36,17 @@ def missing_extra(feature: str, library: str, extra: str) -> UserError:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence to append that offers the nearest known word, or nothing if none is near."""
+    """Return a sentence that offers the nearest known word, or nothing if none is near."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def some(items: Sequence[object], most: int = 5) -> str:
-    """The first few items and the count of the rest, for a message."""
+def first_few(items: Sequence[object], most: int = 5) -> str:
+    """List the first few items and count the rest, for a message."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
-def gist(error: BaseException) -> str:
-    """The first line of a library's error, to quote in ours."""
+def first_line(error: BaseException) -> str:
+    """Return the first line of a library's error, to quote in ours."""
     return (str(error).splitlines() or [type(error).__name__])[0].rstrip(".")

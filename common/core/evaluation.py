@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import nn
 
-from common.core.batches import cut, deal
+from common.core.batches import chunks, shard
 from common.core.console import progress
 from common.core.randomness import seed_torch
 from common.core.samples import Sample
@@ -24,6 +24,8 @@ ITEMS_BETWEEN_EXCHANGES = 16
 
 @dataclass(frozen=True)
 class Report:
+    """What an evaluation gives: numbers to log, and samples to look at."""
+
     metrics: Mapping[str, float]
     samples: Mapping[str, Sample] = field(default_factory=dict)
 
@@ -46,7 +48,7 @@ class ProcessGroup(Protocol):
 
 
 class Evaluator:
-    """Without `processes` it works alone, as the `evaluate` command does."""
+    """Shares evaluation out over a run's processes. Without `processes` it works alone."""
 
     def __init__(
         self, device: torch.device, seed: int, processes: ProcessGroup | None = None
@@ -55,7 +57,7 @@ class Evaluator:
         self._processes = processes
 
     def map(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
-        """`[function(item) for item in dataset]`, shared out, with all results in every process.
+        """Compute `[function(item) for item in dataset]`, and give every process all results.
 
         To evaluate in batches, make the items batches: `map(function, cut(len(data), 64))`.
         Results travel by pickle, so return numbers, arrays or CPU tensors.
@@ -76,8 +78,8 @@ class Evaluator:
                     results += compute([done])
                     show(done + 1, "")
             return results
-        for run in cut(len(dataset), ITEMS_BETWEEN_EXCHANGES * processes.count):
-            mine = [run[at] for at in deal(len(run), processes.count, processes.rank)]
+        for run in chunks(len(dataset), ITEMS_BETWEEN_EXCHANGES * processes.count):
+            mine = [run[at] for at in shard(len(run), processes.count, processes.rank)]
             results += [
                 result for part in processes.each(partial(compute, mine)) for result in part
             ]
@@ -88,7 +90,7 @@ class Evaluator:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; afterwards train mode, whatever happened inside."""
+    """Put the model into eval mode without gradients, and back into train mode afterwards."""
     model.eval()
     try:
         with torch.no_grad():
@@ -98,5 +100,5 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def print_metrics(report: Report) -> None:
-    """The output of every recipe's `evaluate`: one JSON object."""
+    """Print the metrics as one JSON object, as every recipe's `evaluate` does."""
     print(json.dumps(json_numbers(report.metrics), indent=2))

@@ -23,7 +23,7 @@ WARM_UP_STEPS, STEPS = 3, 5
 
 
 class Profile:
-    """It takes `STEPS` steps after a warm-up, or as many as come before the run ends."""
+    """Traces `STEPS` steps after a warm-up, or as many as come before the run ends."""
 
     running: "Profile | None" = None
 
@@ -58,7 +58,7 @@ class Profile:
         self._open.pop()[1].__exit__(None, None, None)
 
     def _count(self) -> None:
-        """The time since the last change belongs to the innermost phase."""
+        """Add the time since the last change to the innermost phase."""
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
         now = time.perf_counter()

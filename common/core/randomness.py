@@ -10,12 +10,13 @@ import torch
 
 
 def key(seed: int, stream: str, *counters: int) -> int:
-    """64 well-mixed bits for a seed, a named purpose and counters such as the step."""
+    """Hash a seed, a named purpose and counters such as the step into 64 well-mixed bits."""
     text = f"{seed}/{stream}/{'/'.join(str(int(counter)) for counter in counters)}"
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def generator(seed: int, stream: str, *counters: int) -> np.random.Generator:
+    """Return a NumPy generator whose draws depend on these arguments alone."""
     return np.random.Generator(np.random.PCG64(key(seed, stream, *counters)))
 
 
@@ -35,8 +36,8 @@ def seed_everything(device: torch.device, seed: int, stream: str) -> None:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """What is drawn or seeded inside leaves no trace on the CPU's global generators."""
+def preserved_random_state() -> Iterator[None]:
+    """Restore the CPU's global generators afterwards, whatever is drawn or seeded inside."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Sample(Protocol):
+    """Something that can be written as one file of a run's `samples/`."""
+
     suffix: ClassVar[str]
 
     def render(self) -> bytes: ...
@@ -82,7 +84,7 @@ class Traces:
 
 @dataclass(frozen=True)
 class Table:
-    """In W&B, a cell that names another sample's file, such as `clip-1.wav`, shows that sample."""
+    """Rows of cells. In W&B, a cell that names another sample's file shows that sample."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -100,7 +102,7 @@ def write_samples(folder: Path, samples: Mapping[str, Sample]) -> dict[str, Path
 
 
 def new_figure(width_inches: float, height_inches: float, fit_layout: bool = True) -> "Figure":
-    """A figure that needs no screen and leaves pyplot's state alone."""
+    """Make a figure that needs no screen and leaves pyplot's state alone."""
     from matplotlib.figure import Figure
 
     return Figure((width_inches, height_inches), 100, layout="constrained" if fit_layout else None)

@@ -26,8 +26,8 @@ def writing(path: Path, kind: type[LockstepError] = LockstepError) -> Iterator[N
         ) from None
 
 
-def expanded(path: str | Path) -> Path:
-    """With `~` as the home folder. A name such as `~old.csv`, at which pathlib raises, stays."""
+def expand_home(path: str | Path) -> Path:
+    """Expand `~` to the home folder. A name such as `~old.csv`, at which pathlib raises, stays."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -69,8 +69,8 @@ def check_output(
     path: Path, suffix: str, inputs: Iterable[str] = (), flag: str = "--output"
 ) -> Path:
     """Refuse a result file before the work, and before a slip replaces one of the inputs."""
-    path = expanded(path)
-    for source in (expanded(source).resolve() for source in inputs):
+    path = expand_home(path)
+    for source in (expand_home(source).resolve() for source in inputs):
         is_its_table = path.name.lower() == "metadata.csv" and source in path.resolve().parents
         if path.resolve() == source or is_its_table:
             raise UserError(f"{flag} {path} would replace the data. Choose another name.")
@@ -82,6 +82,7 @@ def check_output(
 
 
 def write_file(path: Path, content: bytes | str) -> None:
+    """Write a file whole or not at all."""
     with replacing(path) as partial:
         write_synced(partial, content.encode() if isinstance(content, str) else content)
 
@@ -98,5 +99,5 @@ def read_json(path: Path) -> Any:
 
 
 def json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity, which JSON lacks, by null."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -15,12 +15,13 @@ import pyarrow as pa
 from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
 
-from common.core.batches import cut
+from common.core.batches import chunks
 from common.core.console import progress
 from common.core.errors import UserError
-from common.core.storage import expanded, replacing, writing
+from common.core.storage import expand_home, replacing, writing
 from common.data.files import File, Unreadable
-from common.data.intake import Intake, intake
+from common.data.intake import or_default
+from common.data.reading import Reading
 from common.data.texts import Texts
 
 Decode = Callable[[bytes], np.ndarray]
@@ -32,11 +33,11 @@ FILES_AT_ONCE = 64
 
 def cache_folder() -> Path:
     default = Path(datasets.config.HF_DATASETS_CACHE) / "lockstep"
-    return expanded(os.environ.get("LOCKSTEP_CACHE") or default)
+    return expand_home(os.environ.get("LOCKSTEP_CACHE") or default)
 
 
 def digest_of(*values: object) -> str:
-    """A short digest of plain values, for a data fingerprint."""
+    """Return a short digest of plain values, for a data fingerprint."""
     return sha256(repr(values).encode()).hexdigest()[:16]
 
 
@@ -45,7 +46,7 @@ class Fingerprinted(Protocol):
 
 
 def fingerprints(train: Fingerprinted, val: Fingerprinted | None) -> dict[str, str]:
-    """For `Task.fingerprint`. Test data shapes no run, so it may change."""
+    """Return a task's fingerprint. Test data shapes no run, so it is left out and may change."""
     return {"training": train.fingerprint(), "validation": val.fingerprint() if val else "none"}
 
 
@@ -74,20 +75,19 @@ Found = tuple[Arrays | None, dict[str, str]]
 """The files that could be decoded, if any, and what is wrong with each of the others."""
 
 
-def decode_cached(files: Sequence[File], decode: Decode, settings: str) -> Arrays:
-    """`settings` must name all that the result of `decode` depends on, its version included."""
-    arrays, problems = _cached(files, decode, settings)
-    raise_for(list(problems.values()))
-    assert arrays is not None
-    return arrays
-
-
 def decode_usable(
-    items: Sequence[Item], file_of: Callable[[Item], File], decode: Decode, settings: str
+    items: Sequence[Item],
+    file_of: Callable[[Item], File],
+    decode: Decode,
+    settings: str,
+    reading: Reading | None = None,
 ) -> tuple[list[Item], Arrays]:
-    """Like `decode_cached`, but it obeys `--skip-bad-files`, and returns the items that remain."""
+    """Decode the items' files, or find them in the cache. Return the usable items and the arrays.
+
+    `settings` must name all that the result of `decode` depends on, its version included.
+    """
     arrays, problems = _cached([file_of(item) for item in items], decode, settings)
-    intake().set_aside(problems, has_others=arrays is not None)
+    or_default(reading).set_aside(problems, has_others=arrays is not None)
     assert arrays is not None
     return [items[place] for place in arrays.places.tolist()], arrays
 
@@ -128,7 +128,7 @@ def _cached(files: Sequence[File], decode: Decode, settings: str) -> Found:
 
 
 def _open(path: Path, files: Sequence[File], decode: Decode) -> Found | None:
-    """A table is whole if every file that it lacks still fails. A failure itself is never kept."""
+    """Open a cached table, if every file that it lacks still fails. A failure is never cached."""
     try:
         arrays = Arrays(path)
     except (OSError, pa.ArrowException):
@@ -142,7 +142,7 @@ def _open(path: Path, files: Sequence[File], decode: Decode) -> Found | None:
 
 
 def _decode(file: File, decode: Decode) -> tuple[np.ndarray, str] | str:
-    """The array and the content's digest, or what is wrong."""
+    """Return the array and the content's digest, or a sentence on what is wrong."""
     try:
         content = file.read()
         return decode(content), sha256(content).hexdigest()[:16]
@@ -153,12 +153,12 @@ def _decode(file: File, decode: Decode) -> tuple[np.ndarray, str] | str:
 def _decode_all(
     files: Sequence[File], decode: Decode, problems: dict[str, str]
 ) -> Iterator[pa.Table]:
-    """Threads suffice: the decoders and the FFT release the interpreter's lock."""
+    """Decode the files in threads: the decoders and the FFT release the interpreter's lock."""
     with (
         ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool,
         progress("Decoding", len(files)) as show,
     ):
-        for run in cut(len(files), FILES_AT_ONCE):
+        for run in chunks(len(files), FILES_AT_ONCE):
             results = dict(
                 zip(run, pool.map(lambda at: _decode(files[at], decode), run), strict=True)
             )
@@ -166,11 +166,6 @@ def _decode_all(
             if decoded := [(at, *r) for at, r in results.items() if not isinstance(r, str)]:
                 yield _table(decoded)
             show(run.stop, "files")
-
-
-def raise_for(problems: Sequence[str]) -> None:
-    """One error for all the files that cannot be used."""
-    Intake().set_aside({problem: problem for problem in problems}, has_others=False)
 
 
 def _table(decoded: list[tuple[int, np.ndarray, str]]) -> pa.Table:

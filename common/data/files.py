@@ -14,7 +14,8 @@ from stat import S_ISDIR, S_ISREG
 
 from common.core.errors import UserError
 from common.core.storage import check_output
-from common.data.intake import intake
+from common.data.intake import or_default
+from common.data.reading import Reading
 
 ZIP_ERRORS = (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 LITTER = "hidden or system files"
@@ -23,6 +24,8 @@ ALWAYS_UNPACKED_BYTES, MOST_EXPANSION, LARGEST_MEMBER_BYTES = 10**9, 100, 4 * 10
 
 @dataclass(frozen=True)
 class File:
+    """A file in a folder, an archive or a dataset's column, which is read on demand."""
+
     name: str
     """The path relative to the data, with forward slashes."""
     where: str
@@ -36,30 +39,31 @@ class File:
         return PurePosixPath(self.name).suffix.lower()
 
     def content(self) -> bytes:
-        """Like `read`, where a file that cannot be read is the user's error at once."""
+        """Read the file, and raise a `UserError` at once if it cannot be read."""
         try:
             return self.read()
         except Unreadable as error:
             raise UserError(f"{self.where} {error}.") from None
 
 
-def canonical(name: str) -> str:
-    """One spelling for a path, whichever system wrote it."""
+def normalise_path(name: str) -> str:
+    """Give a path one spelling, whichever system wrote it."""
     return PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/")).as_posix()
 
 
-def list_files(path: Path) -> list[File]:
-    """Hidden files and the litter of operating systems are left out. A zip is never unpacked."""
+def list_files(path: Path, reading: Reading | None = None) -> list[File]:
+    """List a folder's or a zip's files, without hidden ones and the litter of systems."""
+    reading = or_default(reading)
     if path.is_dir():
-        files = list(_walk(path, path, frozenset()))
+        files = list(_walk(path, path, frozenset(), reading))
     elif path.suffix.lower() == ".zip":
-        files = list(_members(path))
+        files = list(_members(path, reading))
     else:
-        files = [local_file(path, path.name)]
-    return sorted(files, key=lambda file: canonical(file.name))
+        files = [local_file(path, path.name, reading)]
+    return sorted(files, key=lambda file: normalise_path(file.name))
 
 
-def local_file(path: Path, name: str) -> File:
+def local_file(path: Path, name: str, reading: Reading | None = None) -> File:
     is_plain = True
     try:
         stat = path.stat()
@@ -67,17 +71,24 @@ def local_file(path: Path, name: str) -> File:
         stamp = f"unreadable: {error.errno}"  # reported only if the file turns out to be wanted
     else:
         real = path.resolve()
-        if flag := intake().results.get(real):  # no cache has this stamp, so any use reads it
+        if flag := or_default(reading).results.get(real):
+            # No cache has this stamp, so any use of the file reads it, and is refused.
             return File(name, str(path), "a result", partial(_refuse_result, flag, path))
         stamp = f"{real}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
         is_plain = S_ISREG(stat.st_mode) or S_ISDIR(stat.st_mode)
     return File(name, str(path), stamp, partial(_read, path.read_bytes if is_plain else _refuse))
 
 
-def check_result(path: Path, suffix: str, inputs: Iterable[str], flag: str = "--output") -> Path:
-    """`check_output`, and from now on the command fails if that file turns out to be its data."""
+def check_result(
+    path: Path,
+    suffix: str,
+    inputs: Iterable[str],
+    flag: str = "--output",
+    reading: Reading | None = None,
+) -> Path:
+    """Call `check_output`, and make the command fail if that file turns out to be its data."""
     path = check_output(path, suffix, inputs, flag)
-    intake().results[path.resolve()] = flag
+    or_default(reading).results[path.resolve()] = flag
     return path
 
 
@@ -101,7 +112,7 @@ class Unreadable(Exception):
 
 
 def diagnose(start: bytes, wanted: str) -> str:
-    """Why a file that begins so is not `wanted`, such as "audio"."""
+    """Say why a file that begins with these bytes is not `wanted`, such as audio."""
     if start.startswith(b"version https://git-lfs"):
         return f"is not {wanted} (it is a Git LFS pointer; `git lfs pull` fetches the file)"
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
@@ -114,10 +125,10 @@ def _is_litter(name: str) -> bool:
     return (name.startswith(".") and name not in (".", "..")) or name.lower() in system
 
 
-def _walk(folder: Path, root: Path, above: frozenset[Path]) -> Iterator[File]:
+def _walk(folder: Path, root: Path, above: frozenset[Path], reading: Reading) -> Iterator[File]:
     real = folder.resolve()
     if real in above:  # a link back to a folder that we are inside
-        intake().ignored[str(folder)] = "links that lead in a circle"
+        reading.ignored[str(folder)] = "links that lead in a circle"
         return
     try:
         entries = list(os.scandir(folder))
@@ -126,15 +137,15 @@ def _walk(folder: Path, root: Path, above: frozenset[Path]) -> Iterator[File]:
     for entry in entries:
         path = Path(entry.path)
         if _is_litter(entry.name):
-            intake().ignored[str(path)] = LITTER
+            reading.ignored[str(path)] = LITTER
         elif path.is_dir():
-            yield from _walk(path, root, above | {real})
+            yield from _walk(path, root, above | {real}, reading)
         else:
-            yield local_file(path, path.relative_to(root).as_posix())
+            yield local_file(path, path.relative_to(root).as_posix(), reading)
 
 
 def check_unpacked_size(archive: zipfile.ZipFile, packed_bytes: int, where: str) -> None:
-    """From the archive's directory alone, so the refusal is quick."""
+    """Refuse an archive that unpacks to too much, from its directory alone."""
     sizes = [member.file_size for member in archive.infolist()]
     is_too_dense = sum(sizes) > max(ALWAYS_UNPACKED_BYTES, MOST_EXPANSION * packed_bytes)
     if is_too_dense or max(sizes, default=0) > LARGEST_MEMBER_BYTES:
@@ -145,7 +156,7 @@ def check_unpacked_size(archive: zipfile.ZipFile, packed_bytes: int, where: str)
         )
 
 
-def _members(path: Path) -> Iterator[File]:
+def _members(path: Path, reading: Reading) -> Iterator[File]:
     try:
         archive = zipfile.ZipFile(path)  # it stays open for as long as its files are held
     except (OSError, *ZIP_ERRORS) as error:
@@ -155,14 +166,14 @@ def _members(path: Path) -> Iterator[File]:
         if (name := _name_of(member)).endswith("/"):
             continue
         if any(map(_is_litter, name.split("/"))):
-            intake().ignored[f"{path}/{name}"] = LITTER
+            reading.ignored[f"{path}/{name}"] = LITTER
         else:
             read = partial(_read, partial(_unpack, archive, member))
             yield File(name, f"{path}/{name}", f"{member.file_size}:{member.CRC}", read)
 
 
 def _name_of(member: zipfile.ZipInfo) -> str:
-    """Many archivers write UTF-8 without the flag that says so."""
+    """Return a member's name. Many archivers write UTF-8 without the flag that says so."""
     name = member.filename
     if not member.flag_bits & 0x800:
         with suppress(UnicodeError):

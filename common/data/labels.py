@@ -14,7 +14,7 @@ Label = Mapping[str, float]
 
 
 def from_cell(text: str, separators: str) -> Label:
-    """`cat`, or several names such as `cat;dog` or `['cat', 'dog']`."""
+    """Read a label such as `cat`, or several names such as `cat;dog` or `['cat', 'dog']`."""
     names = as_list(text.strip())
     if names and len(names) > 1 and all(map(is_number, names)) and _are_weights(names):
         weights = [to_number(name, "") for name in names]
@@ -25,12 +25,12 @@ def from_cell(text: str, separators: str) -> Label:
 
 
 def _are_weights(numbers: Sequence[str]) -> bool:
-    """`[0.2, 0.8]` and `[0, 0, 1]` are a weight for each class, and `[0, 3]` names two classes."""
+    """Whether a list gives each class a weight, as `[0.2, 0.8]` does and `[0, 3]` does not."""
     return any("." in number for number in numbers) or len(set(numbers)) < len(numbers)
 
 
 def from_weights(classes: Sequence[str], weights: Iterable[float], where: str) -> Label:
-    """A multi-hot row or a distribution. A row of only missing values has no label."""
+    """Read a multi-hot row or a distribution. A row of only missing values has no label."""
     weights = list(weights)
     if any(weight < 0 or weight == float("inf") for weight in weights):
         raise UserError(f"{where} has a label weight that is negative or infinite. Correct it.")

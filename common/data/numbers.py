@@ -9,22 +9,24 @@ from torch import Tensor
 
 from common.core.config import Config
 from common.core.errors import UserError
-from common.core.storage import expanded
+from common.core.storage import expand_home
 from common.data.cache import digest_of
 from common.data.files import local_file
-from common.data.sources import missing, read_splits
+from common.data.loading import DataSplits, load_splits, training_reading
+from common.data.reading import Reading
+from common.data.sources import missing_path_message, read_splits
 from common.data.splits import hold_out
 from common.data.tables import decode_text, is_number, read_lines, to_number
 
 
-def read_numbers(source: str) -> np.ndarray:
-    """(rows, columns). Lines above the first that holds a number are a header.
+def read_numbers(source: str, reading: Reading | None = None) -> np.ndarray:
+    """Read a table as (rows, columns). Lines above the first with a number are a header.
 
     Columns that are empty throughout are left out.
     """
-    if not (path := expanded(source)).exists():
-        raise UserError(missing(source))
-    text = decode_text(local_file(path, path.name).content(), source)
+    if not (path := expand_home(source)).exists():
+        raise UserError(missing_path_message(source))
+    text = decode_text(local_file(path, path.name, reading).content(), source)
     last_line = text.rstrip().rpartition("\n")[2]
     delimiter = next((mark for mark in "\t;|" if mark in last_line), ",")
     lines = list(dropwhile(_is_header, read_lines(text, delimiter, source)))
@@ -47,21 +49,31 @@ def _is_header(line: tuple[int, list[str]]) -> bool:
     return is_numbered or not any(cell and is_number(cell) for cell in cells)
 
 
-def split_table(
-    config: Config, demo: Callable[[], np.ndarray]
-) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, str]]:
-    """The training, validation and test rows that the settings ask for, and their fingerprint."""
-    parts = read_splits(config, lambda source: {"train": read_numbers(source)}, demo)
-    whole = parts["train"]
-    for name, part in parts.items():
-        if part.shape[1] != whole.shape[1]:
-            raise UserError(
-                f"--{name}-data must have {whole.shape[1]} columns, as the training data."
-            )
-    if "val" not in parts:
-        sides = hold_out([0] * len(whole), config.val_fraction, config.seed)
-        parts["train"], parts["val"] = (whole[list(side)] for side in sides)
-    rows = {name: torch.tensor(part).float() for name, part in parts.items() if len(part)}
-    marks = {"training": rows["train"], "validation": rows.get("val", torch.empty(0))}
-    fingerprint = {name: digest_of(part.numpy().tobytes()) for name, part in marks.items()}
-    return rows["train"], rows.get("val"), rows.get("test"), fingerprint
+def load_table(config: Config, demo: Callable[[], np.ndarray]) -> DataSplits[Tensor]:
+    """Return the training, validation and test rows that the settings ask for."""
+    reading = training_reading(config)
+    found = read_splits(config, lambda source: {"train": read_numbers(source, reading)}, demo)
+    width = found["train"].shape[1]
+
+    def to_tensor(rows: np.ndarray, split: str) -> Tensor:
+        if rows.shape[1] != width:
+            raise UserError(f"--{split}-data must have {width} columns, as the training data.")
+        return torch.tensor(rows).float()
+
+    return load_splits(
+        config,
+        found,
+        reading,
+        decode=to_tensor,
+        hold_out=lambda rows: hold_out([0] * len(rows), config.val_fraction, config.seed),
+        take=lambda rows, indices: rows[indices],
+    )
+
+
+def table_fingerprint(data: DataSplits[Tensor]) -> dict[str, str]:
+    """Return the digests by which a resume on other rows is refused."""
+    val = torch.empty(0) if data.val is None else data.val
+    return {
+        "training": digest_of(data.train.numpy().tobytes()),
+        "validation": digest_of(val.numpy().tobytes()),
+    }

@@ -6,41 +6,49 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from common.core.console import notice
-from common.core.errors import some
-from common.data.intake import Intake, Listing, intake
+from common.core.errors import first_few
+from common.data.intake import or_default
+from common.data.reading import Listing, Reading
 
 ORDER = ("train", "val", "test")
 MOST_GROUPS, MOST_NAMED = 40, 20
 
 
-def extent(what: str, values: Sequence[float], unit: str = "") -> str:
+def describe_range(what: str, values: Sequence[float], unit: str = "") -> str:
     least, middle, most = (f"{value:.4g}" for value in np.percentile(values, (0, 50, 100)))
     return f"{what}: " + (
         least + unit if least == most else f"{least} to {most}{unit}, median {middle}"
     )
 
 
-def announce(listings: Mapping[str, Listing], is_users: bool) -> None:
+def announce(
+    listings: Mapping[str, Listing], is_users: bool, reading: Reading | None = None
+) -> None:
     """Print the short form, or keep the listings for `inspect`."""
-    record, listings = intake(), {name: listings[name] for name in ORDER if name in listings}
+    record = or_default(reading)
+    listings = {name: listings[name] for name in ORDER if name in listings}
     if record.is_inspected:
-        record.listings = listings
+        record.listings.update(listings)
         return
     for split, listing in listings.items():
         notice(f"{split}: {listing.summary}")
     for reason, places in _by_reason(record.ignored).items():
-        notice(f"Ignored {reason} ({len(places):,}): {some(places, 3)}.")
-    for title, pairs in _repeats(listings) if is_users else ():
-        notice(f"Warning: {title} ({len(pairs):,}): {some(pairs, 2)}. `inspect` lists more.")
+        notice(f"Ignored {reason} ({len(places):,}): {first_few(places, 3)}.")
+    if not is_users:
+        return
+    for title, pairs in _repeats(listings):
+        notice(f"Warning: {title} ({len(pairs):,}): {first_few(pairs, 2)}. `inspect` lists more.")
 
 
-def report(record: Intake) -> Iterator[str]:
+def report(record: Reading) -> Iterator[str]:
+    """Yield the lines of `inspect`'s report."""
     for split, listing in record.listings.items():
         yield f"{split}: {listing.summary}"
         yield from (f"  {line}" for line in listing.sizes())
     yield from _counts(record.listings)
     sections = [(f"ignored {why}", places) for why, places in _by_reason(record.ignored).items()]
-    sections += [("files that cannot be used", [*record.skipped.values()])] * bool(record.skipped)
+    if record.skipped:
+        sections.append(("files that cannot be used", list(record.skipped.values())))
     repeats = list(_repeats(record.listings))
     for title, lines in (*sections, *repeats):
         yield f"\n{title.capitalize()} ({len(lines):,}):"
@@ -59,27 +67,27 @@ def _by_reason(ignored: Mapping[str, str]) -> dict[str, list[str]]:
 
 
 def _repeats(listings: Mapping[str, Listing]) -> Iterator[tuple[str, list[str]]]:
-    """Examples with the same bytes, within a split and between training and another."""
-    taught: dict[str, str] = {}
+    """Find examples with the same bytes, within a split and between training and another."""
+    train_names: dict[str, str] = {}
     for split, listing in listings.items():
         seen: dict[str, str] = {}
         twins, leaks = [], []
         for name, digest in zip(listing.names, listing.digests, strict=True):
             if digest in seen:
                 twins.append(f"{name} = {seen[digest]}")
-            if digest in taught:
-                leaks.append(f"{name} = {taught[digest]}")
+            if digest in train_names:
+                leaks.append(f"{name} = {train_names[digest]}")
             seen.setdefault(digest, name)
         if twins:
             yield f"duplicates in {split}", twins
         if leaks:
             yield f"examples of {split} that are trained on too", leaks
         if split == "train":
-            taught = seen
+            train_names = seen
 
 
 def _counts(listings: Mapping[str, Listing]) -> Iterator[str]:
-    """A row for each class or speaker. Of many, the largest and the smallest."""
+    """Yield a line for each class or speaker. Of many, only the largest and the smallest."""
     counts = {
         split: Counter(group or "(none)" for own in listing.groups for group in own)
         for split, listing in listings.items()

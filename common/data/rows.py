@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from common.data.files import File
-from common.data.intake import intake
+from common.data.intake import or_default
+from common.data.reading import Reading
 from common.data.tables import column_key, find_column
 
 FILE_COLUMNS = ("file_name", "filename", "file", "path", "file_path", "filepath")
@@ -17,9 +18,12 @@ SPLITS = {
 }
 
 
-def file_columns(usual: Sequence[str] = FILE_COLUMNS) -> Sequence[str]:
-    """The one that `--file-column` names comes first."""
-    return (column_key(named), *usual) if (named := intake().file_column) else usual
+def file_columns(
+    usual: Sequence[str] = FILE_COLUMNS, reading: Reading | None = None
+) -> Sequence[str]:
+    """Return the columns that may name a file, with that of `--file-column` first."""
+    named = or_default(reading).options.file_column
+    return (column_key(named), *usual) if named else usual
 
 
 @dataclass(frozen=True)
@@ -28,28 +32,34 @@ class Kind:
 
     name: str
     suffixes: Collection[str]
+    is_on_hub: bool = True
+    """Whether a Hugging Face dataset can hold such files in a column."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """A file, with what its table and its folder say about it."""
+
     file: File
     columns: Mapping[str, str]
     folder: str = ""
     """Its first sub-folder below the split and any wrapping folders: its speaker or class."""
     place: int = 0
     """Where the metadata table lists it."""
+    name_in_table: str = ""
 
     @property
     def listed_name(self) -> str:
         """As the data's own table names it, else its path relative to the data."""
-        return self.columns.get(find_column(self.columns, file_columns()) or "") or self.file.name
+        column = find_column(self.columns, FILE_COLUMNS) or ""
+        return self.name_in_table or self.columns.get(column) or self.file.name
 
 
 Splits = dict[str, list[Row]]
 
 
 def split_in_path(name: str) -> str:
-    """A folder that is named for a split, else such a word in the file's name or its folders'."""
+    """Return the split that a folder is named for, else one that a word of the path names."""
     *folders, file = name.lower().split("/")
     words = (re.split(r"[^a-z]+", part) for part in (file, *folders[::-1]))
     return next((SPLITS[word] for word in chain(folders, *words) if word in SPLITS), "")

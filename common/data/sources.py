@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from posixpath import normpath
@@ -11,11 +11,12 @@ from typing import TypeVar
 
 from common.core.config import Config
 from common.core.console import notice
-from common.core.errors import UserError, some, suggest
-from common.core.storage import expanded
+from common.core.errors import UserError, first_few, suggest
+from common.core.storage import expand_home
 from common.data import hub
-from common.data.files import File, canonical, list_files
-from common.data.intake import intake
+from common.data.files import File, list_files, normalise_path
+from common.data.intake import or_default
+from common.data.reading import Reading
 from common.data.rows import SPLITS, Kind, Row, Splits, file_columns
 from common.data.tables import NoSuchColumn, column_key, find_column, read_table
 
@@ -25,32 +26,49 @@ METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 LABELS_NAMES = ("labels.csv", "labels.tsv")
 
 
-def read_source(source: str, kind: Kind) -> Splits:
-    """The rows of each split. Data without splits is all `train`."""
-    path = expanded(source)
+@dataclass(frozen=True)
+class Source:
+    """What `--data` names, opened: either loose files, or the rows of a Hugging Face dataset."""
+
+    name: str
+    path: Path
+    files: list[File] = field(default_factory=list)
+    """All files of a folder or zip, or the one file that was named."""
+    dataset: Splits | None = None
+    """The rows of Parquet files, a saved dataset or a Hub dataset."""
+
+
+def open_source(name: str, kind: Kind, reading: Reading | None = None) -> Source:
+    """Decide what form of data `name` is, and open it. Nothing else makes that decision."""
+    path = expand_home(name)
     if not path.exists():
-        if not _may_be_hub_id(source):
-            raise UserError(missing(source))
-        found = hub.read_hub(source, kind, missing(source))
+        if not (kind.is_on_hub and _may_be_hub_id(name)):
+            raise UserError(missing_path_message(name))
+        found = hub.read_hub(name, kind, missing_path_message(name), reading)
         if not isinstance(found, Path):
-            return found
+            return Source(name, path, dataset=found)
         path = found
-    if hub.is_saved_dataset(path):
-        return hub.read_saved(path, kind)
-    files = list_files(path)
+    if kind.is_on_hub and hub.is_saved_dataset(path):
+        return Source(name, path, dataset=hub.read_saved(path, kind, reading))
+    files = list_files(path, reading)
     parquet = [file for file in files if file.suffix == ".parquet"]
-    if (
-        parquet
-        and path.suffix.lower() != ".zip"
-        and not any(f.suffix in kind.suffixes for f in files)
-    ):
-        return hub.read_parquet(parquet, kind, source)
-    wanted = files_of_kind(path, files, kind)
-    return into_splits(with_metadata(wanted, files), source)
+    has_loose_files = any(file.suffix in kind.suffixes for file in files)
+    if kind.is_on_hub and parquet and not has_loose_files and path.suffix.lower() != ".zip":
+        return Source(name, path, files, hub.read_parquet(parquet, kind, name, reading))
+    return Source(name, path, files)
 
 
-def missing(source: str) -> str:
-    path = expanded(source)
+def read_source(source: str, kind: Kind, reading: Reading | None = None) -> Splits:
+    """Return the rows of each split. Data without splits is all `train`."""
+    opened = open_source(source, kind, reading)
+    if opened.dataset:
+        return opened.dataset
+    wanted = files_of_kind(opened.path, opened.files, kind, reading)
+    return into_splits(with_metadata(wanted, opened.files, reading), source)
+
+
+def missing_path_message(source: str) -> str:
+    path = expand_home(source)
     near = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     return f"{source} does not exist.{suggest(path.name, near) or ' Check the path.'}"
 
@@ -58,7 +76,7 @@ def missing(source: str) -> str:
 def read_splits(
     config: Config, read: Callable[[str], Mapping[str, Part]], demo: Callable[[], Part]
 ) -> dict[str, Part]:
-    """`train`, and any `val` and `test`. A flag goes before a split found in --data."""
+    """Find `train`, and any `val` and `test`. A flag goes before a split found in --data."""
     found = read(config.data) if config.data else {"train": demo()}
     parts = {"train": choose_split(found, "train", config.data or "")}
     for split, source in (("val", config.val_data), ("test", config.test_data)):
@@ -70,7 +88,7 @@ def read_splits(
 
 
 def all_rows(splits: Splits) -> list[Row]:
-    """The rows of every split, in the order of the data's own table where it has one."""
+    """Join the rows of every split, in the order of the data's own table where it has one."""
     return [row for rows in splits.values() for row in sorted(rows, key=lambda row: row.place)]
 
 
@@ -81,35 +99,39 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
 def choose_column(
     columns: Sequence[str], flag: str, named: str | None, usual: Sequence[str]
 ) -> str | None:
-    """The column that `flag` names, which must exist, else the first of the usual ones."""
+    """Return the column that `flag` names, which must exist, else the first of the usual ones."""
     if named and column_key(named) not in columns:
-        there = f"It has {some(columns, 10)}." if columns else "It has no metadata.csv."
+        there = f"It has {first_few(columns, 10)}." if columns else "It has no metadata.csv."
         raise UserError(f"{flag} cannot be {named}: the data has no such column. {there}")
     return column_key(named) if named else find_column(columns, usual)
 
 
 def choose_split(splits: Mapping[str, Part], wanted: str, source: str) -> Part:
-    """The split of that name, or the only one."""
+    """Return the split of that name, or the only one."""
     if wanted in splits:
         return splits[wanted]
     if len(splits) == 1:
         return next(iter(splits.values()))
-    raise UserError(f"{source} has no {wanted} split, only {some(list(splits))}. Point to one.")
+    raise UserError(
+        f"{source} has no {wanted} split, only {first_few(list(splits))}. Point to one."
+    )
 
 
-def files_of_kind(path: Path, files: Sequence[File], kind: Kind) -> list[File]:
-    """A file named on its own counts whatever its suffix: decoding will tell."""
+def files_of_kind(
+    path: Path, files: Sequence[File], kind: Kind, reading: Reading | None = None
+) -> list[File]:
+    """Pick the files of a kind by their suffixes. A file that is named on its own always counts."""
     if path.is_file() and path.suffix.lower() != ".zip":
         return list(files)
     wanted = [file for file in files if file.suffix in kind.suffixes]
     if not wanted:
-        holds = f"only {some([file.name for file in files], 3)}" if files else "it is empty"
+        holds = f"only {first_few([file.name for file in files], 3)}" if files else "it is empty"
         raise UserError(
             f"{path} holds no {kind.name} files: {holds}. Give a folder or zip with files such as "
             f"{', '.join(list(kind.suffixes)[:3])}."
         )
     others = (file.where for file in files if file.suffix not in kind.suffixes)
-    intake().ignored |= dict.fromkeys(others, f"files that are not {kind.name} files")
+    or_default(reading).ignored |= dict.fromkeys(others, f"files that are not {kind.name} files")
     return wanted
 
 
@@ -121,33 +143,42 @@ def _may_be_hub_id(source: str) -> bool:
     )
 
 
-def _tables(files: Sequence[File]) -> list[tuple[File, list[dict[str, str]]]]:
-    """The metadata tables or, without any, those tables of labels that have a column of files."""
+def _tables(
+    files: Sequence[File], file_keys: Sequence[str]
+) -> list[tuple[File, list[dict[str, str]]]]:
+    """Read the metadata tables or, without any, those of labels that have a column of files."""
 
     def named(names: Sequence[str]) -> list[File]:
         return [file for file in files if PurePosixPath(file.name).name.lower() in names]
 
     def rows_of(table: File) -> list[dict[str, str]]:
-        return read_table(table.content(), table.where, file_columns())
+        return read_table(table.content(), table.where, file_keys)
 
     tables = [(table, rows_of(table)) for table in named(METADATA_NAMES)]
-    for table in [] if tables else named(LABELS_NAMES):
+    if tables:
+        return tables
+    for table in named(LABELS_NAMES):
         with suppress(NoSuchColumn):
             tables.append((table, rows_of(table)))
     return tables
 
 
-def with_metadata(wanted: list[File], files: list[File]) -> list[Row]:
-    """Each file with its row of the metadata table above it."""
+def with_metadata(
+    wanted: list[File], files: list[File], reading: Reading | None = None
+) -> list[Row]:
+    """Pair each file with its row of the metadata table above it."""
     columns: dict[str, dict[str, str]] = {}
-    present = {canonical(file.name) for file in wanted}
-    tables = [] if wanted == files else _tables(files)
+    present = {normalise_path(file.name) for file in wanted}
+    file_keys = file_columns(reading=reading)
+    tables = [] if wanted == files else _tables(files, file_keys)
     for table, rows in tables:
-        intake().ignored.pop(table.where, None)
+        or_default(reading).ignored.pop(table.where, None)
         lost = []
         for row in rows:
-            listed = row[find_column(row, file_columns()) or ""]
-            name = normpath(PurePosixPath(canonical(table.name)).parent / canonical(listed))
+            listed = row[find_column(row, file_keys) or ""]
+            name = normpath(
+                PurePosixPath(normalise_path(table.name)).parent / normalise_path(listed)
+            )
             if name not in present:
                 lost.append(listed)
             elif columns.setdefault(name, row) != row:
@@ -158,15 +189,21 @@ def with_metadata(wanted: list[File], files: list[File]) -> list[Row]:
                 "relative to its own folder."
             )
         if lost:
-            notice(f"Warning: {len(lost):,} rows of {table.where} have no file: {some(lost)}.")
-    if tables and (bare := [file.name for file in wanted if canonical(file.name) not in columns]):
-        notice(f"Warning: {len(bare):,} files have no row in {tables[0][0].where}: {some(bare)}.")
+            notice(f"Warning: {len(lost):,} rows of {table.where} have no file: {first_few(lost)}.")
+    if tables and (
+        bare := [file.name for file in wanted if normalise_path(file.name) not in columns]
+    ):
+        notice(
+            f"Warning: {len(bare):,} files have no row in {tables[0][0].where}: {first_few(bare)}."
+        )
     places = {name: place for place, name in enumerate(columns)}
-    return [
-        Row(file, columns.get(name, {}), place=places.get(name, len(places)))
-        for file in wanted
-        for name in [canonical(file.name)]
-    ]
+    found = []
+    for file in wanted:
+        name = normalise_path(file.name)
+        row = columns.get(name, {})
+        listed = row.get(find_column(row, file_keys) or "", "")
+        found.append(Row(file, row, place=places.get(name, len(places)), name_in_table=listed))
+    return found
 
 
 def into_splits(rows: list[Row], source: str) -> Splits:
@@ -176,8 +213,8 @@ def into_splits(rows: list[Row], source: str) -> Splits:
         return {"train": _in_folders(rows)}
     if strays := sorted({top or "files at the top" for top in tops if top.lower() not in SPLITS}):
         raise UserError(
-            f"{source} has split folders, and beside them {some(strays)}. Move those into a split, "
-            "or point to one split's folder."
+            f"{source} has split folders, and beside them {first_few(strays)}. Move those into a "
+            f"split, or point to one split's folder."
         )
     splits: Splits = {}
     for row, top in zip(rows, tops, strict=True):
@@ -191,7 +228,7 @@ def _in_folders(rows: list[Row]) -> list[Row]:
 
 
 def _top_folders(rows: list[Row]) -> list[str]:
-    """Each row's first folder below those that all rows share."""
-    folders = [canonical(row.file.name).split("/")[:-1] for row in rows]
+    """Return each row's first folder below those that all rows share."""
+    folders = [normalise_path(row.file.name).split("/")[:-1] for row in rows]
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))))
     return [folder[shared] if len(folder) > shared else "" for folder in folders]

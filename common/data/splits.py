@@ -10,7 +10,7 @@ FEWEST_TO_HOLD_OUT = 300
 
 
 def usual_fraction(count: int, things: str, has_test: bool) -> float:
-    """What to hold out where the user has not said: nothing of a set that needs every example."""
+    """Return the share to hold out where the user has not said: none of a small set."""
     if count >= FEWEST_TO_HOLD_OUT:
         return 0.1
     if not has_test:
@@ -22,7 +22,7 @@ def usual_fraction(count: int, things: str, has_test: bool) -> float:
 
 
 def hold_out(groups: Sequence[Hashable], fraction: float, seed: int) -> tuple[list[int], list[int]]:
-    """Indices for training and for validation, with each group shared in proportion.
+    """Return indices for training and for validation, with each group shared in proportion.
 
     A fraction above 0 holds out at least one example, and never the last one.
     """
@@ -40,7 +40,7 @@ def hold_out(groups: Sequence[Hashable], fraction: float, seed: int) -> tuple[li
 def hold_out_classes(
     labels: Sequence[str], fraction: float, seed: int
 ) -> tuple[list[int], list[int]]:
-    """Like `hold_out`, but whole classes: at least two, each with something to find.
+    """Hold out whole classes: at least two, each with two or more examples.
 
     Nothing is held out unless two such classes remain too.
     """
@@ -55,7 +55,9 @@ def hold_out_classes(
 def hold_out_groups(
     labels: Sequence[Hashable], groups: Sequence[str], fraction: float, seed: int
 ) -> tuple[list[int], list[int]]:
-    """Like `hold_out`, but a group stays on one side, and training keeps some of every class."""
+    """Hold out whole groups, such as patients, so that training keeps some of every class."""
+    if not fraction:
+        return list(range(len(labels))), []
     members: dict[str, Counter[Hashable]] = {}
     for label, group in zip(labels, groups, strict=True):
         members.setdefault(group, Counter())[label] += 1
@@ -67,13 +69,13 @@ def hold_out_groups(
     names = sorted(members)
     order = [names[at] for at in _shuffled(len(names), seed)]
     spare = [name for name in order if all(n < sizes[c] for c, n in members[name].items())]
-    for name in spare if fraction else ():
+    for name in spare:
         own = members[name]
         after = Counter({label: taken[label] + count for label, count in own.items()})
         if all(after[c] < sizes[c] for c in own) and mismatch(after, own) < mismatch(taken, own):
             taken.update(own)
             held.add(name)
-    if fraction and not held and spare:
+    if not held and spare:
         held.add(min(spare, key=lambda name: members[name].total()))
     return _sides([group in held for group in groups])
 

@@ -36,7 +36,7 @@ class Header(str):
 
 
 def column_key(name: str) -> str:
-    """`File Name ` and `file_name` are one column."""
+    """Normalise a column's name, so that `File Name ` and `file_name` are one column."""
     name = name.strip()
     if name[:2].lower() == "p_":  # a class's name follows, and -1 is not 1, nor A a
         return "p_" + name[2:]
@@ -49,7 +49,7 @@ def find_column(columns: Iterable[str], usual_names: Sequence[str]) -> str | Non
 
 
 def is_number(cell: str) -> bool:
-    """Or a missing one."""
+    """Whether a cell is a number or a missing value."""
     with suppress(UserError):
         to_number(cell, "")
         return True
@@ -57,7 +57,7 @@ def is_number(cell: str) -> bool:
 
 
 def to_number(cell: str, where: str) -> float:
-    """NaN for a missing value. A decimal comma works."""
+    """Read a cell as a number, or as NaN if it is missing. A decimal comma works."""
     try:
         return float(cell.replace(",", ".", 1))
     except ValueError:
@@ -67,7 +67,7 @@ def to_number(cell: str, where: str) -> float:
 
 
 def read_table(content: bytes, where: str, key_names: Sequence[str]) -> list[dict[str, str]]:
-    """The rows under the first line that has one of `key_names`, which also shows the delimiter."""
+    """Read the rows under the first line that has one of `key_names`."""
     text = decode_text(content, where)
     if where.lower().endswith(".jsonl"):
         return _json_lines(text, where, key_names)
@@ -82,7 +82,7 @@ def read_table(content: bytes, where: str, key_names: Sequence[str]) -> list[dic
 
 
 def read_lines(text: str, delimiter: str, where: str) -> Iterator[tuple[int, list[str]]]:
-    """Each line that is not empty, with its number."""
+    """Yield the number and the cells of each line that is not empty."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for raw in reader:
@@ -108,14 +108,14 @@ def under_header(
 
 
 def as_text(value: object) -> str:
-    """A cell of a typed table. A list becomes JSON."""
+    """Turn a cell of a typed table into text. A list becomes JSON."""
     if isinstance(value, list):
         return json.dumps(value, ensure_ascii=False)
     return "" if value is None else str(value).strip()
 
 
 def as_list(cell: str) -> list[str] | None:
-    """The items, where a cell is a list of texts or numbers in JSON's or Python's notation."""
+    """Return the items of a cell that holds a list in JSON's or Python's notation, else None."""
     if cell.startswith("[") and cell.endswith("]"):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -126,7 +126,8 @@ def as_list(cell: str) -> list[str] | None:
 
 def decode_text(content: bytes, where: str) -> str:
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_wide else ("utf-8-sig", "cp1252"):
+    encodings = ("utf-16",) if is_wide else ("utf-8-sig", "cp1252")
+    for encoding in encodings:
         try:
             return content.decode(encoding)
         except UnicodeDecodeError:

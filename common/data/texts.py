@@ -7,14 +7,14 @@ import pyarrow as pa
 
 
 class Texts(Sequence[str]):
-    """Python's own strings would lie scattered among those of the reading, and pin its memory."""
+    """A compact list of texts. Python's own strings would pin the memory that reading used."""
 
     def __init__(self, column: pa.Array | pa.ChunkedArray) -> None:
         self._column = column
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Texts":
-        """Kept as bytes, since a file's name need not be valid Unicode."""
+        """Store the texts as bytes, since a file's name need not be valid Unicode."""
         return cls(pa.array([t.encode(errors="surrogatepass") for t in texts], pa.large_binary()))
 
     def __len__(self) -> int:

@@ -52,6 +52,7 @@ def _refuse_unsupported() -> None:
 
 
 def make_accelerator(exact: bool) -> Accelerator:
+    """Make the `Accelerator`, check that all processes joined, and set threads and precision."""
     _refuse_unsupported()
     # With this, transformers may load real weights in one process only.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
@@ -63,7 +64,7 @@ def make_accelerator(exact: bool) -> Accelerator:
     if not on_cpu and here > (devices := torch.accelerator.device_count()):
         raise UserError(
             f"The launcher started {here} processes on a machine with {devices} "
-            f"GPU{'s' * (devices > 1)}. Lower its --num_processes."
+            f"{'GPU' if devices == 1 else 'GPUs'}. Lower its --num_processes."
         )
     group = InitProcessGroupKwargs("gloo" if on_cpu else None, timeout=GROUP_TIMEOUT)
     several = "LOCAL_RANK" in os.environ
@@ -91,7 +92,7 @@ def make_accelerator(exact: bool) -> Accelerator:
 
 
 def keep_freed_memory() -> None:
-    """Or glibc gives a step's activations back to the system, and every step faults them in."""
+    """Stop glibc from returning freed memory, which every step would have to fault in again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 20)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
@@ -108,6 +109,7 @@ def usable_cores() -> int:
 
 
 def describe(accelerator: Accelerator) -> dict[str, Any]:
+    """Return the facts about the hardware that run.json records."""
     device = accelerator.device
     return {
         "processes": accelerator.num_processes,

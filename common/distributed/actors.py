@@ -19,7 +19,7 @@ import torch
 
 from common.core.console import say
 from common.core.errors import LockstepError, UserError
-from common.distributed.forking import deaf_to_stop_signals, die_with, fork_context
+from common.distributed.forking import exit_with_parent, fork_context, stop_signals_blocked
 
 Work = Callable[[int], Iterable[object]]
 """Does the job of that number, and yields now and then as a sign of life. It may be repeated."""
@@ -28,7 +28,7 @@ LONGEST_TICK_SECONDS = 1.0
 
 
 def shared_bytes(*shape: int) -> np.ndarray:
-    """Memory that processes forked later share with this one.
+    """Allocate memory that processes forked later share with this one.
 
     It has no name, so nothing is left when they end, and the size of /dev/shm does not limit it.
     """
@@ -47,7 +47,7 @@ class _Actor:
 
 
 class Actors:
-    """Results travel through `shared_bytes`, which must exist before the actors do."""
+    """A pool of actors. Results travel through `shared_bytes`, which must exist before it does."""
 
     def __init__(self, work: Work, count: int, timeout_seconds: float, max_restarts: int) -> None:
         self.work, self.timeout_seconds, self.max_restarts = work, timeout_seconds, max_restarts
@@ -67,7 +67,10 @@ class Actors:
             _assign(actor, jobs[number :: len(self._actors)])
 
     def wait(self, seconds: float) -> bool:
-        """Whether all jobs are done, waiting at most this long. Raises what ended an actor."""
+        """Wait at most this long, and return whether all jobs are done.
+
+        Raises what ended an actor.
+        """
         if busy := [actor for actor in self._actors if actor.jobs and not self.failure]:
             wait([*(a.pipe for a in busy), *(a.process.sentinel for a in busy)], seconds)
         self.tend()
@@ -82,7 +85,7 @@ class Actors:
         tick, self._checked_at = min(now - self._checked_at, LONGEST_TICK_SECONDS), now
         for number, actor in enumerate(self._actors):
             status = actor.process.exitcode  # first, so that an actor's last words are read
-            self._listen(number, actor)
+            self._take_reports(number, actor)
             beats = int(actor.beats[0])
             is_silent = bool(actor.jobs) and beats == actor.seen_beats
             actor.seen_beats = beats
@@ -100,7 +103,7 @@ class Actors:
             _end(actor)
         self._actors = []
 
-    def _listen(self, number: int, actor: _Actor) -> None:
+    def _take_reports(self, number: int, actor: _Actor) -> None:
         with suppress(EOFError, OSError):
             while actor.pipe.poll():
                 report = actor.pipe.recv()
@@ -113,17 +116,17 @@ class Actors:
 
     def _replace(self, number: int, what: str) -> None:
         old = self._actors[number]
-        news = f"Actor {number} (pid {old.process.pid}) {what}"
+        event = f"Actor {number} (pid {old.process.pid}) {what}"
         _end(old)
         if self.restarts >= self.max_restarts:
             self.failure = LockstepError(
-                f"{news}, after {self.restarts} replacements. The same command resumes from the "
+                f"{event}, after {self.restarts} replacements. The same command resumes from the "
                 "last checkpoint. If the work is only slow, raise --actor-timeout-seconds; if it "
                 "fails now and then, raise --max-actor-restarts."
             )
             return
         self.restarts += 1
-        say(f"Warning: {news}. Another takes over, and the result stays the same.")
+        say(f"Warning: {event}. Another takes over, and the result stays the same.")
         self._actors[number] = self._start()
         _assign(self._actors[number], old.jobs)
 
@@ -131,7 +134,7 @@ class Actors:
         context, beats = fork_context("--actors"), shared_bytes(8).view(np.int64)
         ours, theirs = context.Pipe()
         process = context.Process(target=_act, args=(self.work, theirs, beats, os.getpid()))
-        with deaf_to_stop_signals():
+        with stop_signals_blocked():
             process.start()
         theirs.close()
         return _Actor(process, ours, beats)
@@ -144,19 +147,19 @@ def _assign(actor: _Actor, jobs: range) -> None:
 
 
 def _end(actor: _Actor) -> None:
-    """Kill it, with whatever its simulator has started."""
-    with suppress(psutil.Error):
-        alive = actor.process.exitcode is None
-        for child in psutil.Process(actor.process.pid).children(recursive=True) if alive else ():
-            with suppress(psutil.Error):
-                child.kill()
+    """Kill an actor, with whatever its simulator has started."""
+    if actor.process.exitcode is None:
+        with suppress(psutil.Error):
+            for child in psutil.Process(actor.process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    child.kill()
     actor.process.kill()
     actor.process.join(5)
     actor.pipe.close()
 
 
 def _act(work: Work, pipe: Connection, beats: np.ndarray, parent: int) -> None:
-    die_with(parent)
+    exit_with_parent(parent)
     torch.set_num_threads(1)
     sys.stderr = sys.__stderr__  # the progress bar's stand-in may have been locked at the fork
     try:

@@ -20,15 +20,15 @@ PR_SET_PDEATHSIG = 1
 
 
 def fork_context(flag: str) -> ForkContext:
-    """A task's functions are closures, which no other way of starting a process can carry."""
+    """Return the context that forks: a task's functions are closures, which cannot be pickled."""
     if "fork" not in multiprocessing.get_all_start_methods():
         raise UserError(f"{flag} needs a system that can fork processes. Use {flag} 0.")
     return multiprocessing.get_context("fork")
 
 
 @contextmanager
-def deaf_to_stop_signals() -> Iterator[None]:
-    """Children forked inside outlive a stop signal sent to the whole group, so the step can end."""
+def stop_signals_blocked() -> Iterator[None]:
+    """Block stop signals for children forked inside, so that the step can end after one."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -36,7 +36,7 @@ def deaf_to_stop_signals() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def die_with(parent: int) -> None:
+def exit_with_parent(parent: int) -> None:
     """End this process soon after its parent, even in the middle of work that hangs."""
 
     def follow() -> None:

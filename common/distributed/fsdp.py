@@ -20,7 +20,7 @@ from common.distributed.processes import Processes
 
 
 class Shards:
-    """Every process must make the same calls, and run as many passes as the others."""
+    """The sharded blocks. Every process must make the same calls, and run as many passes."""
 
     def __init__(self, blocks: nn.ModuleList, processes: Processes) -> None:
         self.blocks, self.processes = blocks, processes
@@ -45,14 +45,17 @@ class Shards:
             sharded.grad = None
 
     def total_norm(self, parameters: list[nn.Parameter]) -> Tensor:
-        """Of the whole gradient. What is not sharded is in every process, and counts once."""
+        """Return the norm of the whole gradient. What every process holds is counted once."""
         own = [p for p in parameters if self.processes.is_main or p in self.sharded]
         norm = nn.utils.get_total_norm([p.grad for p in own if p.grad is not None])
         return self.processes.sum(norm.to(parameters[0]).square()).sqrt()
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        """Inside, plain blocks with all their weights stand in. Changes to those are not kept."""
+        """Swap in plain blocks with all their weights for a while.
+
+        Changes to those are not kept.
+        """
         sharded, plain = list(self.blocks), deepcopy(self._hollow)
         parameters: dict[str, Any] = dict(self.blocks.named_parameters())
         weights = {name: p.detach().full_tensor() for name, p in parameters.items()}
@@ -68,29 +71,30 @@ class Shards:
             self.blocks[place] = block
 
     def whole_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """The `state_dict` that an unsharded optimizer would have, in the main process."""
+        """Gather, in the main process, the `state_dict` that an unsharded optimizer would have."""
         state = optimizer.state_dict()
         for values, name, like in self._moments(optimizer, state):
             layout = like.device_mesh, like.placements
-            spread = DTensor.from_local(
+            distributed = DTensor.from_local(
                 values[name], *layout, shape=like.shape, stride=like.stride()
             )
-            whole = spread.full_tensor()
+            whole = distributed.full_tensor()
             values[name] = whole.cpu() if self.processes.is_main else None
         return state
 
     def own_state(self, optimizer: torch.optim.Optimizer, whole: dict[str, Any]) -> dict[str, Any]:
+        """Cut this process's slices out of an unsharded optimizer's `state_dict`."""
         state = dict(whole)
         for values, name, like in self._moments(optimizer, state):
             layout = like.device_mesh, like.placements
-            spread = distribute_tensor(values[name], *layout, src_data_rank=None)
-            values[name] = spread.to_local().clone()
+            distributed = distribute_tensor(values[name], *layout, src_data_rank=None)
+            values[name] = distributed.to_local().clone()
         return state
 
     def _moments(
         self, optimizer: torch.optim.Optimizer, state: dict[str, Any]
     ) -> Iterator[tuple[dict[str, Any], str, DTensor]]:
-        """Where a copy of `state` has a value for each weight of a sharded parameter."""
+        """Yield the places in `state` that have a value for each weight of a sharded parameter."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         state["state"] = {number: dict(values) for number, values in state["state"].items()}
         for number, values in sorted(state["state"].items()):

@@ -28,7 +28,7 @@ class OutOfMemory(LockstepError):
 
 
 class Processes:
-    """Every process must make the same calls in the same order."""
+    """This process's view of all processes. Each must make the same calls in the same order."""
 
     def __init__(self, config: Config) -> None:
         self.signal = 0
@@ -95,11 +95,12 @@ class Processes:
     def main_first(self, function: Callable[[], T]) -> T:
         """Run `function` in the main process, then in the others, which find its caches filled."""
         box: list[T] = []
-        for turn in (self.is_main, not self.is_main):
-            self.each(lambda: box.append(function()) if turn else None)  # noqa: B023
+        self.each(lambda: box.append(function()) if self.is_main else None)
+        self.each(lambda: None if self.is_main else box.append(function()))
         return box[0]
 
     def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor:
+        """Return the sum of this tensor over all processes."""
         tensor = tensor if in_place else tensor.clone()
         if self.count > 1:
             with self._talking():
@@ -107,7 +108,7 @@ class Processes:
         return tensor
 
     def concatenate(self, tensor: Tensor) -> Tensor:
-        """Every process's tensor, all of one shape, joined along the first axis."""
+        """Join every process's tensor, all of one shape, along the first axis."""
         with self._talking():
             return self.accelerator.gather(tensor)
 
@@ -132,7 +133,7 @@ class Processes:
 
     @contextmanager
     def stopping_gently(self) -> Iterator[None]:
-        """Inside, a stop signal only shows in `signal`, so that all can save at one step."""
+        """Make a stop signal only show in `signal`, so that all processes can save at one step."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         before = {s: signal.signal(s, self._on_signal) for s in STOP_SIGNALS if in_main_thread}
         self._stops_gently = True
@@ -157,7 +158,8 @@ class Processes:
         impatient = number == signal.SIGINT or (number == signal.SIGTERM and self.count > 1)
         if impatient and signal.SIGINT in self._received:
             with suppress(OSError):
-                os.write(2, b"\x1b[?25h\n" * sys.stdout.isatty())  # the bar had hidden the cursor
+                if sys.stdout.isatty():
+                    os.write(2, b"\x1b[?25h\n")  # the bar had hidden the cursor
             exit_now(128 + signal.SIGINT)
         if number == signal.SIGINT and self.is_main:
             with suppress(OSError):

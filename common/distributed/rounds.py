@@ -19,7 +19,7 @@ from common.core.batches import shuffled_batch
 from common.core.config import ADJUSTABLE, Config, Section
 from common.core.errors import UserError
 from common.core.evaluation import Interrupted
-from common.core.randomness import seed_everything, undisturbed
+from common.core.randomness import preserved_random_state, seed_everything
 from common.distributed.actors import Actors, Work, shared_bytes
 from common.distributed.forking import one_thread
 from common.distributed.processes import Processes
@@ -52,14 +52,20 @@ class ActorConfig(ActorSettings, Config):
     def slots(self) -> int:
         return ceil(self.round_size / self.batch_size) * self.batch_size
 
-    def start_actors(self, work: Work) -> "Actors | _Alone":
-        count, timeout = self.actors or self.workers, self.actor_timeout_seconds
-        timeout = min(timeout, self.timeout_seconds)
-        return Actors(work, count, timeout, self.max_actor_restarts) if count else _Alone(work)
+
+def start_actors(config: ActorConfig, work: Work) -> "Actors | _InlineActors":
+    """Start the actors that the settings ask for, or a stand-in that works in this process."""
+    count = config.actors or config.workers
+    if not count:
+        return _InlineActors(work)
+    timeout = min(config.actor_timeout_seconds, config.timeout_seconds)
+    return Actors(work, count, timeout, config.max_actor_restarts)
 
 
 class Rounds:
-    """Give a `Task` `rounds=rounds` and `batches=rounds.batch`, and `read` in its `load`.
+    """Two buffers of examples: actors fill one while the learner reads the other.
+
+    Give a `Task` `rounds=rounds` and `batches=rounds.batch`, and `read` in its `load`.
 
     `fill` is asked for `piece_size` slots at a time. Examples are numbered on from round to round.
     """
@@ -88,13 +94,13 @@ class Rounds:
         return [self.round_of(step) * self.size + slot for slot in slots]
 
     def read(self, examples: Sequence[int], *part: int) -> np.ndarray:
-        """A copy of these examples of the current round, or of `example[part]` of each."""
+        """Return a copy of these examples of the current round, or of `example[part]` of each."""
         rounds, slots = np.divmod(examples, self.size)
         assert self._held is not None and (rounds == self._held).all(), "not of the current round"
         return self._buffers[(self._held % 2, slots, *part)]
 
     def peek(self, examples: Sequence[int]) -> list[np.ndarray]:
-        """These examples, made on the spot. It is slow, and needs no actors."""
+        """Make these examples on the spot. It is slow, and needs no actors."""
         found = []
         for round_, slot in (divmod(example, self.size) for example in examples):
             start = slot - slot % self.piece_size
@@ -129,9 +135,11 @@ class Rounds:
             if round_ < last:
                 order(round_ + 1)
 
+        def work(job: int) -> Iterator[None]:
+            return self._fill_piece(*divmod(job, pieces))
+
         try:
-            start = self.config.start_actors
-            with closing(start(lambda job: self._fill_piece(*divmod(job, pieces)))) as actors:
+            with closing(start_actors(self.config, work)) as actors:
                 order(self.round_of(steps[0]))
                 yield prepare
         finally:
@@ -148,9 +156,9 @@ class Rounds:
 def collect(
     config: ActorConfig, make: Callable[[int], Iterable[np.ndarray]], shape: Sequence[int]
 ) -> np.ndarray:
-    """uint8 `[make(0), make(1), ...]`, made by actors like a round, such as for validation."""
+    """Have actors make the uint8 array `[make(0), make(1), ...]`, as for validation."""
     result = shared_bytes(*shape)
-    with closing(config.start_actors(lambda job: _copy(make(job), result[job]))) as actors:
+    with closing(start_actors(config, lambda job: _copy(make(job), result[job]))) as actors:
         actors.submit(range(len(result)))
         while not actors.wait(POLL_SECONDS):
             pass
@@ -172,7 +180,7 @@ def _exchange(buffer: np.ndarray, piece_size: int, processes: Processes) -> None
         turn[...] = processes.concatenate(mine).cpu().numpy().reshape(turn.shape)
 
 
-class _Alone:
+class _InlineActors:
     """Stands in for `Actors` where there are none: the learner does the jobs while it waits."""
 
     def __init__(self, work: Work) -> None:
@@ -182,15 +190,15 @@ class _Alone:
         self.jobs = jobs
 
     def wait(self, seconds: float) -> bool:
-        with one_thread(), undisturbed():
-            for job in self.jobs[:1]:
-                for _ in self.work(job):
+        with one_thread(), preserved_random_state():
+            if self.jobs:
+                for _ in self.work(self.jobs[0]):
                     pass
         self.jobs = self.jobs[1:]
         return not self.jobs
 
     def tend(self) -> None:
-        """There is nobody to look after."""
+        """Do nothing: there is no actor to look after."""
 
     def close(self) -> None:
-        """There is nobody to end."""
+        """Do nothing: there is no actor to end."""

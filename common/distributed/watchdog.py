@@ -23,7 +23,7 @@ State = Literal["working", "waiting", "unbounded"]
 
 
 class Watchdog:
-    """`working` must beat within the timeout. `waiting` is for others, who answer for themselves.
+    """Watches for hangs: a `working` process must beat within the timeout.
 
     Time is counted in ticks, so a sleeping laptop or a suspended job is not taken for a hang.
     """

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from common.core.devices import is_free_to_read
 
 
-def padded(sequences: Sequence[np.ndarray], coarsely: bool = False) -> dict[str, Tensor]:
-    """(time, channels) arrays -> `values` (batch, time, channels), and a `mask` if they differ.
+def pad_batch(sequences: Sequence[np.ndarray], coarsely: bool = False) -> dict[str, Tensor]:
+    """Stack (time, channels) arrays into `values`, with a `mask` if their lengths differ.
 
     `coarsely` pads those that differ to one of four lengths in an octave. That is for a compiled
     network that halves time, which torch would compile again for almost every length.
@@ -33,20 +33,20 @@ def padded(sequences: Sequence[np.ndarray], coarsely: bool = False) -> dict[str,
     return batch
 
 
-def unpadded(values: Tensor, mask: Tensor | None = None) -> list[np.ndarray]:
+def unpad_batch(values: Tensor, mask: Tensor | None = None) -> list[np.ndarray]:
     return [(row if mask is None else row[mask[at]]).numpy() for at, row in enumerate(values)]
 
 
 def is_all_real(mask: Tensor) -> bool:
-    """For a shortcut only: on a GPU the answer is no, since asking would stall it."""
+    """Whether the mask hides nothing, for a shortcut. On a GPU it is False: asking would stall."""
     return is_free_to_read(mask) and bool(mask.all())
 
 
-def zeroed(x: Tensor, mask: Tensor | None) -> Tensor:
+def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else x * mask[:, None, None]
 
 
-def halved(mask: Tensor | None) -> Tensor | None:
+def halve_mask(mask: Tensor | None) -> Tensor | None:
     return None if mask is None else mask[:, ::2]
 
 
@@ -56,7 +56,9 @@ class MaskedNorm(nn.BatchNorm2d):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if not self.training or x[:, 0].numel() == 1:
             statistics = self.running_mean, self.running_var
-            return zeroed(F.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps), mask)
+            return zero_padding(
+                F.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps), mask
+            )
         if mask is None:
             return super().forward(x)
         if not is_free_to_read(mask):
@@ -68,11 +70,11 @@ class MaskedNorm(nn.BatchNorm2d):
         return frames.unflatten(0, mask.shape).permute(0, 3, 2, 1)
 
     def _by_weights(self, x: Tensor, mask: Tensor) -> Tensor:
-        """The same without picking the real frames out, whose count the host would wait for."""
+        """Normalise without picking the real frames out, whose count the host would wait for."""
         wide = x.to(self.weight.dtype)
         count = x.shape[2] * mask.sum().to(wide.dtype)
-        mean = zeroed(wide, mask).sum((0, 2, 3)) / count
-        centred = zeroed(wide - mean[:, None, None], mask)
+        mean = zero_padding(wide, mask).sum((0, 2, 3)) / count
+        centred = zero_padding(wide - mean[:, None, None], mask)
         variance = centred.square().sum((0, 2, 3)) / count
         assert self.running_mean is not None and self.running_var is not None and self.momentum
         assert self.num_batches_tracked is not None
@@ -80,7 +82,9 @@ class MaskedNorm(nn.BatchNorm2d):
         self.running_mean.lerp_(mean.detach(), self.momentum)
         self.running_var.lerp_(variance.detach() * count / (count - 1).clamp(min=1), self.momentum)
         scale = self.weight * (variance + self.eps).rsqrt()
-        return zeroed(centred * scale[:, None, None] + self.bias[:, None, None], mask).to(x.dtype)
+        return zero_padding(centred * scale[:, None, None] + self.bias[:, None, None], mask).to(
+            x.dtype
+        )
 
 
 class NormedConv(nn.Module):
@@ -95,8 +99,8 @@ class NormedConv(nn.Module):
         return self.norm(self.conv(x), mask)
 
 
-def summarised(frames: Tensor, mask: Tensor | None) -> Tensor:
-    """(batch, time, features) -> each feature's mean over time, and its soft maximum."""
+def pool_over_time(frames: Tensor, mask: Tensor | None) -> Tensor:
+    """Reduce (batch, time, features) to each feature's mean over time and its soft maximum."""
     if mask is None:
         mask = frames.new_ones(frames.shape[:2], dtype=torch.bool)
     real = mask[..., None]

@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from common.core.console import has_terminal, notice
-from common.core.errors import UserError, gist, missing_extra, some, suggest
-from common.core.storage import expanded
+from common.core.errors import UserError, first_few, first_line, missing_extra, suggest
+from common.core.storage import expand_home
 
 
 def library() -> ModuleType:
+    """Import transformers, or say how to install it."""
     try:
         import transformers
     except ImportError:
@@ -23,8 +24,8 @@ def library() -> ModuleType:
 
 
 def locate(name: str, flag: str, built_in: tuple[str, ...]) -> str:
-    """A folder or a Hub id. A mistyped built-in name is refused without asking the Hub."""
-    path = expanded(name)
+    """Return a model's folder or Hub id. A mistyped built-in name is refused at once."""
+    path = expand_home(name)
     if path.is_dir():
         return str(path)
     if name.count("/") != 1 or name.startswith((".", "~", "/")):
@@ -48,8 +49,8 @@ def loading(name: str, flag: str) -> Iterator[ModuleType]:
         yield transformers
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise UserError(
-            f"{flag} {name} cannot be loaded: {gist(error)}. Check the name and the connection, "
-            "or give the folder of a model saved with save_pretrained."
+            f"{flag} {name} cannot be loaded: {first_line(error)}. Check the name and the "
+            f"connection, or give the folder of a model saved with save_pretrained."
         ) from None
     finally:
         logging.set_verbosity(level)
@@ -58,36 +59,36 @@ def loading(name: str, flag: str) -> Iterator[ModuleType]:
 
 
 def load_model(kind: Any, name: str) -> Any:
-    """In full precision whatever the file holds, and without running a repository's own code."""
+    """Load a model in full precision, without running a repository's own code."""
     model, found = kind.from_pretrained(
         name, dtype=torch.get_default_dtype(), trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
-        notice(f"Warning: {name} has no weights for {some(missing)}. They start at random.")
+        notice(f"Warning: {name} has no weights for {first_few(missing)}. They start at random.")
     return model
 
 
 def describe_model(model: Any) -> dict[str, Any]:
-    """What `remake_model` needs, as JSON values."""
+    """Return what `remake_model` needs, as JSON values."""
     config = json.loads(model.config.to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
     return config
 
 
 def remake_model(kind: str, described: Mapping[str, Any]) -> Any:
-    """The same architecture with fresh weights. `kind` names an auto class, such as AutoModel."""
+    """Make the same architecture with fresh weights. `kind` names an auto class."""
     transformers = library()
     config = transformers.CONFIG_MAPPING[described["model_type"]].from_dict(dict(described))
     return getattr(transformers, kind).from_config(config, dtype=torch.get_default_dtype())
 
 
 def freeze(module: nn.Module) -> None:
-    """No gradient, and eval mode for good: no dropout, and BatchNorm's statistics stand still."""
+    """Turn off a module's gradient and keep it in eval mode: no dropout, and fixed statistics."""
     _keep_in_eval_mode(module.requires_grad_(False))
 
 
 def freeze_statistics(module: nn.Module) -> None:
-    """BatchNorm goes on normalising as it was trained to. Its gains and biases still learn."""
+    """Keep BatchNorm's statistics as they are. Its gains and biases still learn."""
     for part in module.modules():
         if isinstance(part, nn.modules.batchnorm._BatchNorm):
             _keep_in_eval_mode(part)
@@ -99,13 +100,13 @@ def _keep_in_eval_mode(module: nn.Module) -> None:
 
 
 def blocks_of(module: nn.Module) -> nn.ModuleList | None:
-    """A transformer's layers, or a ResNet's stages: the list that holds the most weights."""
+    """Return the list with the most weights: a transformer's layers, or a ResNet's stages."""
     lists = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
     return max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=None)
 
 
 def layers_of(module: nn.Module) -> list[nn.Module]:
-    """From input to output, for `--layer-decay`: the embeddings, each block, and what follows."""
+    """Return the embeddings, each block and what follows, in order, for `--layer-decay`."""
     if not (blocks := blocks_of(module)):
         return [module]
     inside = set(blocks.parameters())
@@ -118,7 +119,7 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 
 
 def store_tied_weights_once(module: nn.Module) -> None:
-    """A language model's output layer is often its embedding, and a large part of its size."""
+    """Leave tied copies out of the state dict, such as an output layer that is the embedding."""
     first = {parameter: name for name, parameter in module.named_parameters()}
     every = module.named_parameters(remove_duplicate=False)
     twins = {name: first[parameter] for name, parameter in every if name != first[parameter]}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.core.console import notice
-from common.core.storage import expanded
+from common.core.storage import expand_home
 from common.run.wandb_account import asking_wandb
 
 # pathlib makes one slash of a scheme's two.
@@ -16,7 +16,7 @@ REFERENCE = re.compile(
 
 
 def log_model(run: Any, folder: Path, step: int) -> str:
-    """Returns the reference. Each run has one artifact, with a version for each export."""
+    """Store `model/` as a new version of the run's artifact, and return its reference."""
     import wandb
 
     name = re.sub(r"[^\w.-]", "-", f"model-{run.id}", flags=re.ASCII)
@@ -28,15 +28,16 @@ def log_model(run: Any, folder: Path, step: int) -> str:
     return f"wandb://{run.entity or 'ENTITY'}/{run.project}/{name}:latest"
 
 
-def local(source: str | Path) -> Path:
-    """`source` as a path. `wandb://ENTITY/PROJECT/NAME:ALIAS` is downloaded first.
+def local_path(source: str | Path) -> Path:
+    """Return `source` as a path. `wandb://ENTITY/PROJECT/NAME:ALIAS` is downloaded first.
 
     Where no file has that name, either the scheme or the alias may be left out.
     """
-    path, match = expanded(source), REFERENCE.fullmatch(str(source))
+    path, match = expand_home(source), REFERENCE.fullmatch(str(source))
     if path.exists() or not match or not (match["scheme"] or ":" in match["name"]):
         return path
-    return _download(match["name"] + ":latest" * (":" not in match["name"]))
+    name = match["name"]
+    return _download(name if ":" in name else f"{name}:latest")
 
 
 @cache

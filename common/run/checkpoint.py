@@ -47,6 +47,8 @@ class Damaged(Exception):
 
 
 class Checkpoints:
+    """The `checkpoints/` folder of a run."""
+
     def __init__(self, run: Path) -> None:
         self.folder = run / "checkpoints"
 
@@ -58,7 +60,7 @@ class Checkpoints:
         return sorted(int(match[1]) for match in found if match)
 
     def save(self, state: dict[str, Any], progress: Progress, keep: int) -> None:
-        """Write beside the final name, sync, rename. Old checkpoints go only afterwards."""
+        """Write a checkpoint beside its final name, sync it and rename it. Then prune old ones."""
         final = self.path(progress.step)
         partial = partial_name(final)
         with writing(final):
@@ -88,6 +90,7 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def load(self, step: int) -> tuple[dict[str, Any], Progress]:
+        """Read a checkpoint, or raise `Damaged` if it is not what was written."""
         folder, state = self.path(step), dict[str, Any]()
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -109,7 +112,7 @@ class Checkpoints:
         return state, progress
 
     def load_newest(self) -> tuple[dict[str, Any], Progress]:
-        """The newest whole checkpoint. Damaged ones that are newer are set aside, not deleted."""
+        """Read the newest whole checkpoint. Newer, damaged ones are set aside, not deleted."""
         damaged = []
         for step in reversed(self.steps()):
             try:

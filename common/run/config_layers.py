@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from common.core.config import INHERITED, PATH, Config, flag
 from common.core.errors import UserError, suggest
-from common.core.storage import expanded
-from common.run.artifacts import local
+from common.core.storage import expand_home
+from common.run.artifacts import local_path
 
 C = TypeVar("C", bound=Config)
 
@@ -21,7 +21,7 @@ MOST_BYTES = 2**18
 
 
 def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -> C:
-    """The recipe's defaults < the preset < what other settings imply < `file` < `flags`."""
+    """Merge the defaults, the preset, implied values, `file` and `flags`, in that order."""
     from_file = read_config_file(kind, file) if file else {}
     for first, second in ALTERNATIVES:
         if flags.get(first) is not None and flags.get(second) is not None:
@@ -56,17 +56,17 @@ def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -
 
 
 def _inherited(kind: type[Config], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The network's shape in the `--init-from` run. A wrong source is reported when it is used.
+    """Return the network's shape in the `--init-from` run. A wrong source is reported later.
 
     A resume has the shape in its own folder, so it works when that run or artifact is out of reach.
     """
     names = [name for name in kind.marked(INHERITED) if name not in given]
     if not (names and given.get("init_from")):
         return {}
-    folders = [expanded(str(given["output"]))] if given.get("output") else []
+    folders = [expand_home(str(given["output"]))] if given.get("output") else []
     if not any((folder / "run.json").is_file() for folder in folders):
-        path = local(str(given["init_from"]))
-        nearby = (path / "model", path, *[path.parent] * path.is_file())
+        path = local_path(str(given["init_from"]))
+        nearby = [path.parent] if path.is_file() else [path / "model", path]
         folders = [folder for folder in nearby if (folder / "model.json").is_file()]
     for folder in folders:
         with suppress(OSError, yaml.YAMLError, TypeError):
@@ -91,14 +91,14 @@ def _tidy(kind: type[Config], name: str, value: Any) -> Any:
     if PATH in field.metadata and isinstance(value, str):
         if not value.strip():
             raise UserError(f"{flag(name)} is empty. Give it a path, or leave it out.")
-        return str(expanded(value)) if value.startswith("~") else value
+        return str(expand_home(value)) if value.startswith("~") else value
     return value
 
 
 def read_config_file(kind: type[Config], file: Path) -> dict[str, Any]:
-    """The settings of a YAML file, whose keys may have dashes or underscores."""
+    """Read the settings of a YAML file, whose keys may have dashes or underscores."""
     try:
-        with expanded(file).open("rb") as stream:
+        with expand_home(file).open("rb") as stream:
             source = stream.read(MOST_BYTES + 1)
         if len(source) > MOST_BYTES:
             raise UserError(f"{file} is larger than 256 kB. --config takes a file of settings.")
@@ -135,5 +135,5 @@ def read_config_file(kind: type[Config], file: Path) -> dict[str, Any]:
 
 
 def to_yaml(config: Config) -> str:
-    """Every setting, in the order of `--help`."""
+    """Write every setting as YAML, in the order in which they are declared."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

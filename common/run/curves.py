@@ -23,7 +23,7 @@ def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
 
 
 def draw(panels: Panels) -> bytes:
-    """A PNG, with the losses first. A label has one colour throughout, and one legend names all."""
+    """Draw the panels as a PNG, with the losses first and one colour for each label."""
     labels = sorted({label for curves in panels.values() for label in curves})
     columns = min(4, len(panels))
     rows, legend = math.ceil(len(panels) / columns), 0.25 * math.ceil(len(labels) / columns)
@@ -35,7 +35,8 @@ def draw(panels: Panels) -> bytes:
     for place, title in enumerate(titles, start=1):
         axes = figure.add_subplot(rows, columns, place)
         for label, points in panels[title].items():
-            style = f"C{labels.index(label) % 10}{'o' * (len(points) < 15)}-"
+            marker = "o" if len(points) < 15 else ""
+            style = f"C{labels.index(label) % 10}{marker}-"
             (lines[label],) = axes.plot(*zip(*points, strict=True), style, markersize=4)
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.set_xlabel("step", fontsize=8, labelpad=1)

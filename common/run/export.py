@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from common.core.config import Config
 from common.core.console import notice
 from common.core.devices import default_device
-from common.core.errors import UserError, some
+from common.core.errors import UserError, first_few
 from common.core.evaluation import Evaluator
 from common.core.storage import read_json, write_file, write_json
 from common.data.intake import intake
-from common.run.artifacts import local
+from common.data.reading import Reading, inherit_options
+from common.run.artifacts import local_path
 from common.run.config_layers import resolve, to_yaml
 from common.run.folder import FORMAT, check_origin
 
@@ -29,6 +30,8 @@ WEIGHTS = "model.safetensors"
 
 @dataclass(frozen=True)
 class Exported(Generic[C]):
+    """A `model/` folder, opened: the run's settings, its assets, and where its weights lie."""
+
     config: C
     assets: Mapping[str, Any]
     folder: Path
@@ -44,7 +47,7 @@ class Exported(Generic[C]):
             return file_digest(file, "sha256").hexdigest()[:16]
 
     def load_into(self, model: M, prefix: str = "") -> M:
-        """`model` with these weights, in eval mode, on the best device at hand.
+        """Load the weights into `model`, and return it in eval mode on the best device.
 
         `prefix` is what their names began with, where `model` was a part of a larger one.
         """
@@ -68,13 +71,19 @@ def export(
     write_json(folder / "model.json", about)
 
 
-def read_export(run: Path, kind: type[C]) -> Exported[C]:
-    """`run` is a run folder, its `model/` folder, or a W&B artifact."""
-    folder = model_folder(local(run))
+def read_export(run: Path, kind: type[C], reading: Reading | None = None) -> Exported[C]:
+    """Open a run folder, its `model/` folder, or a W&B artifact.
+
+    `reading` takes over how the run read its own data, where the command does not say.
+    """
+    folder = model_folder(local_path(run))
     about = read_json(folder / "model.json")
     check_origin(run, about, kind.recipe)
     config = resolve(kind, {}, folder / "config.yaml")
-    intake().file_column = intake().file_column or config.file_column
+    if reading:
+        inherit_options(reading, config)
+    else:
+        intake().file_column = intake().file_column or config.file_column
     return Exported(config, about["assets"], folder)
 
 
@@ -96,8 +105,8 @@ def read_weights(file: Path) -> dict[str, Tensor]:
 
 
 def _offered(source: str) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
-    """The weights that `--init-from` names, and the assets that were exported with them."""
-    path = local(source)
+    """Read the weights that `--init-from` names, and the assets that were exported with them."""
+    path = local_path(source)
     file = path if path.is_file() else model_folder(path) / WEIGHTS
     about = file.with_name("model.json")
     has_assets = file.name == WEIGHTS and about.is_file()
@@ -113,7 +122,7 @@ def initialise_from(
     unfit: Callable[[Mapping[str, Any]], tuple[str, ...]] = lambda assets: (),
     needed: tuple[str, ...] = (),
 ) -> None:
-    """`--init-from`: load each tensor whose name and shape fit, and say exactly which did.
+    """Load each tensor of `--init-from` whose name and shape fit, and say exactly which did.
 
     `unfit` gives, from the source's assets, the name prefixes of tensors that mean something else
     there. Tensors under a `needed` prefix will be frozen, so they must not start afresh.
@@ -143,7 +152,7 @@ def initialise_from(
 
 
 def _outline(names: Collection[str], among: Iterable[str]) -> str:
-    """The names in short: `head.*` stands for all of a module's tensors."""
+    """List names in short, where `head.*` stands for all of a module's tensors."""
 
     def modules(name: str) -> list[str]:
         return [name[: at + 1] + "*" for at, letter in enumerate(name) if letter == "."]
@@ -151,4 +160,4 @@ def _outline(names: Collection[str], among: Iterable[str]) -> str:
     chosen = set(names)
     mixed = {module for name in among if name not in chosen for module in modules(name)}
     short = (next((m for m in modules(name) if m not in mixed), name) for name in names)
-    return some(list(dict.fromkeys(short)), 40)
+    return first_few(list(dict.fromkeys(short)), 40)

@@ -30,7 +30,7 @@ LIBRARIES = ("lockstep-recipes", "torch", "accelerate", "datasets", "numpy", "wa
 
 
 class RunFolder:
-    """Held by the main process from `claim` to `release`."""
+    """A run's folder, which the main process holds from `claim` to `release`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -43,6 +43,7 @@ class RunFolder:
         self._lock = FileLock(path / LOCK)
 
     def claim(self, config: Config) -> None:
+        """Make and lock the folder, and read what it holds of an earlier launch."""
         path = self.path
         if (path / "run.json").is_file():  # before the lock, which is a write
             check_origin(path, read_json(path / "run.json"), config.recipe)
@@ -69,7 +70,7 @@ class RunFolder:
                 self.stored = resolve(type(config), {}, path / "config.yaml")
 
     def holder(self) -> str | None:
-        """What this machine reads of the claim. A network disk may be slow to show a new file."""
+        """Return the claim as this machine sees it. A network disk may be slow to show it."""
         for _ in range(SECONDS_FOR_SHARED_DISK):
             with suppress(OSError):
                 list(self.path.parent.iterdir())  # which refreshes NFS's idea of the folder
@@ -104,6 +105,7 @@ class RunFolder:
             self._refuse("; ".join(f"{flag(n)} was {was[n]}, now {now[n]}" for n in changed))
 
     def check_data(self, config: Config, fingerprint: Mapping[str, str]) -> None:
+        """Refuse other training or validation data than the run has had."""
         if self.stored is None:
             return
         was, now = self.record["data_fingerprint"], fingerprint
@@ -158,7 +160,7 @@ class RunFolder:
         write_file(self.path / "config.yaml", to_yaml(self.storable(config)))
 
     def storable(self, config: Config) -> Config:
-        """The settings as they should be given again: from any folder, and without a pause."""
+        """Return the settings as they should be given again: from any folder, without a pause."""
         changes: dict[str, Any] = {"stop_at": None, "max_minutes": None, "profile": False}
         if self.stored and config.init_from is None:
             changes["init_from"] = self.stored.init_from
@@ -169,7 +171,7 @@ class RunFolder:
 
 
 def run_path(config: Config) -> Path:
-    """A sweep's trial has a folder by its W&B id, so one that is queued again resumes."""
+    """Return the run's folder. A sweep's trial has one by its W&B id, so that it can resume."""
     trial = os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")
     if not trial:
         return Path(config.output or new_run_path(config.recipe))
@@ -178,7 +180,7 @@ def run_path(config: Config) -> Path:
 
 
 def new_run_path(recipe: str) -> Path:
-    """The random end keeps apart commands that start in the same second."""
+    """Make a new folder's name, with a random end for commands that start in the same second."""
     return Path("runs", f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
 
 
@@ -195,13 +197,13 @@ def check_origin(path: Path, record: Any, recipe: str | None = None) -> None:
 
 
 def _is_empty(path: Path) -> bool:
-    """Nothing, or only what a command leaves that is killed before it writes run.json."""
+    """Whether a folder holds no more than a command leaves that is killed before run.json."""
     ours = (LOCK, HOLDER, f".run.json{PARTIAL}", ".DS_Store")
     return path.is_dir() and all(entry.name in ours for entry in path.iterdir())
 
 
 def _git_state(config: Config) -> dict[str, Any]:
-    """The commit of the checkout that holds the recipe, if one does."""
+    """Return the commit of the checkout that holds the recipe, if one does."""
     try:
         git = ["git", "--no-optional-locks", "-C", str(Path(inspect.getfile(type(config))).parent)]
         commit, changes = (

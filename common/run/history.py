@@ -12,7 +12,7 @@ from common.run import curves
 
 
 class History:
-    """One row a step at most. Opening it drops what a killed run logged after its checkpoint."""
+    """The log of metrics. Opening it drops what a killed run logged after its checkpoint."""
 
     def __init__(self, run: Path, last_step: int) -> None:
         self.run, self.path = run, run / "metrics.jsonl"
@@ -24,17 +24,17 @@ class History:
             file.write(json.dumps(json_numbers(row)) + "\n")
 
     def sync(self) -> None:
-        """Called before a checkpoint, which must never be ahead of the rows on disk."""
+        """Flush the rows to the disk, so that a checkpoint is never ahead of them."""
         with writing(self.path), self.path.open("a") as file:
             os.fsync(file.fileno())
 
     def untrained(self) -> dict[str, float]:
-        """What was measured before the first step, if anything."""
+        """Return what was measured before the first step, if anything."""
         row = next((row for row in read_rows(self.path) if row["step"] == 0), {})
         return {name: value for name, value in row.items() if "/" in name and value is not None}
 
     def draw(self) -> None:
-        """A panel for each metric, with training and validation together where both have it."""
+        """Draw a panel for each metric, with training and validation together."""
         panels: curves.Panels = {}
         for key, points in curves.curves_of(read_rows(self.path)).items():
             split, _, name = key.partition("/")
@@ -44,9 +44,11 @@ class History:
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole rows of a file whose last line may be torn."""
+    """Read the whole rows of a file whose last line may be torn."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in path.read_bytes().splitlines():
         with suppress(ValueError):
             rows.append(json.loads(line))
     return rows

@@ -20,8 +20,8 @@ from accelerate.tracking import WandBTracker
 
 from common.core.config import Config
 from common.core.console import notice
-from common.core.csv_output import unguarded
-from common.core.errors import gist
+from common.core.csv_output import unescape_cell
+from common.core.errors import first_line
 from common.run.artifacts import log_model
 from common.run.wandb_account import is_online
 
@@ -29,7 +29,7 @@ PATIENCE_SECONDS = 30.0
 
 
 class Tracker:
-    """All calls into W&B are made by one thread, so one that blocks holds up only that thread."""
+    """Sends a run to W&B from one thread, so that a call that blocks holds up nothing else."""
 
     def __init__(self, config: Config, run: Path, record: Mapping[str, Any]) -> None:
         self.where = ""
@@ -57,7 +57,7 @@ class Tracker:
         return self._thread.is_alive()
 
     def log(self, row: Mapping[str, float], files: Mapping[str, Path], more: bool = False) -> None:
-        """With `more`, the next call adds to the same step's row."""
+        """Send a row and its samples. With `more`, the next call adds to the same step's row."""
 
         def send() -> None:
             if (step := int(row["step"])) < self._next_step:
@@ -66,7 +66,7 @@ class Tracker:
                 self._tracker.log({**row, **_media(files)}, step, commit=not more)
             except Exception as error:
                 self._tracker.log(dict(row), step, commit=not more)
-                notice(f"W&B did not take the samples of step {step} ({gist(error)}).")
+                notice(f"W&B did not take the samples of step {step} ({first_line(error)}).")
 
         self._submit(send)
 
@@ -74,7 +74,7 @@ class Tracker:
         self._submit(lambda: self._tracker.run.summary.update(dict(results)))
 
     def retire_offline_copies(self, folders: list[Path]) -> None:
-        """Once this launch has been given their rows, which syncing them too would double.
+        """Remove earlier launches' offline folders, whose rows a sync would double.
 
         Each one's log is kept where `wandb sync` does not look. It alone has the system metrics,
         and whatever a recipe sent to W&B by itself.
@@ -99,7 +99,7 @@ class Tracker:
                 when = "Once the run is synced, its" if self._tracker.run.offline else "The"
                 notice(f"{when} model is in W&B as {reference}")
             except Exception as error:
-                notice(f"Warning: W&B did not take {folder} ({gist(error)}).")
+                notice(f"Warning: W&B did not take {folder} ({first_line(error)}).")
 
         self._patience = max(self._patience, patience_seconds)
         self._submit(store)
@@ -107,7 +107,7 @@ class Tracker:
     def finish(
         self, exit_code: int, status: str = "", is_hurried: Callable[[], bool] = bool
     ) -> None:
-        """It waits for as long as W&B makes progress, and longer for a model unless hurried."""
+        """Close the run. It waits as long as W&B makes progress, and longer for a model."""
 
         def close() -> None:
             import wandb
@@ -142,7 +142,9 @@ class Tracker:
             while call := self._calls.get():
                 call()
         except Exception as error:
-            notice(f"W&B failed ({gist(error)}). Training goes on; metrics.jsonl has every row.")
+            notice(
+                f"W&B failed ({first_line(error)}). Training goes on; metrics.jsonl has every row."
+            )
         finally:
             self._started.set()
 
@@ -157,7 +159,7 @@ class Tracker:
                 self.where = self._tracker.run.url
                 self.identity["entity"] = self._tracker.run.entity
             except Exception as error:
-                notice(f"W&B cannot be reached ({gist(error)}), so it logs offline.")
+                notice(f"W&B cannot be reached ({first_line(error)}), so it logs offline.")
                 wandb.teardown()
         if not self.where:
             self._open(config, run, record, mode="offline")
@@ -186,7 +188,7 @@ class Tracker:
 
 
 def _identity(config: Config, run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags and YAML, then the `WANDB_*` variables, then what the last launch used."""
+    """Choose the W&B run by the settings, then the `WANDB_*` variables, then the last launch."""
     variable, last = os.environ.get, record.get("wandb", {})
     tags = config.wandb_tags or [tag for tag in variable("WANDB_TAGS", "").split(",") if tag]
     asked = {
@@ -202,7 +204,7 @@ def _identity(config: Config, run: Path, record: Mapping[str, Any]) -> dict[str,
 
 
 def offline_copies(run: Path, record: Mapping[str, Any]) -> list[Path]:
-    """The offline folders of this run's earlier launches, also where WANDB_DIR put one."""
+    """Return the offline folders of this run's earlier launches, also under WANDB_DIR."""
     last = record.get("wandb", {})
     folders = {*run.glob("wandb/offline-run-*"), Path(last.get("offline", run))}
     own = f"run-{last.get('id', record['id'])}.wandb"
@@ -210,7 +212,7 @@ def offline_copies(run: Path, record: Mapping[str, Any]) -> list[Path]:
 
 
 def _media(files: Mapping[str, Path]) -> dict[str, Any]:
-    """W&B's objects for sample files. One that a table shows is not logged beside it too."""
+    """Make W&B's objects for sample files. One that a table shows is not logged twice."""
     import wandb
 
     kinds: dict[str, Any] = {".wav": wandb.Audio, ".png": wandb.Image}
@@ -221,7 +223,7 @@ def _media(files: Mapping[str, Path]) -> dict[str, Any]:
             with path.open(encoding="utf-8", newline="") as file:
                 header, *rows = csv.reader(file)
             in_tables |= {cell for row in rows for cell in row}
-            cells = [[shown.get(cell) or unguarded(cell) for cell in row] for row in rows]
+            cells = [[shown.get(cell) or unescape_cell(cell) for cell in row] for row in rows]
             tables[name] = wandb.Table(list[Any](header), cells, allow_mixed_types=True)
     alone = shown.keys() - in_tables
     return tables | {name: shown[path.name] for name, path in files.items() if path.name in alone}

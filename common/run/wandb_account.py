@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from common.core.errors import LockstepError, UserError, gist
+from common.core.errors import LockstepError, UserError, first_line
 
 
 def has_key() -> bool:
@@ -34,7 +34,8 @@ def asking_wandb(purpose: str) -> Iterator[Any]:
         raise
     except Exception as error:
         raise UserError(
-            f"Cannot {purpose}: {gist(error)}. Check the name, your access and the connection."
+            f"Cannot {purpose}: {first_line(error)}. Check the name, your access and the "
+            f"connection."
         ) from None
     finally:
         if wandb.run is None:  # a notebook may have a run of its own

@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 
 class RunningStatistics:
-    """Each micro-batch starts from the step's first values, and its change is set aside.
+    """Starts each micro-batch from the step's first statistics, and sets its change aside.
 
     The changes are kept as the `.grad` of `starts`, so they are summed over micro-batches and
     processes along with the real gradients, in the same exchange and the same order.

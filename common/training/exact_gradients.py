@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.core.batches import deal
+from common.core.batches import shard
 from common.core.profiling import phase
 from common.training.gradients import GradientSum, flat_gradients, set_gradients
-from common.training.loader import Share
+from common.training.loader import LocalBatch
 
 Subtree = tuple[int, int, Any]
 """The number of its first leaf, its count of leaves, and their sum."""
@@ -38,11 +38,13 @@ def merged(subtrees: Iterable[Subtree]) -> list[Subtree]:
 
 
 def root(subtrees: Iterable[Subtree]) -> Any:
-    """The whole sum, from subtrees that cover all leaves in order."""
+    """Return the whole sum, from subtrees that cover all leaves in order."""
     return reduce(lambda right, left: left + right, [total for *_, total in merged(subtrees)][::-1])
 
 
 class ExactGradientSum(GradientSum):
+    """A `GradientSum` that adds in the fixed order of the tree."""
+
     def clear(self) -> None:
         super().clear()
         self._stack: list[Subtree] = []
@@ -57,7 +59,7 @@ class ExactGradientSum(GradientSum):
         return self._used
 
     @phase("sync")
-    def combine(self, share: Share, used: Sequence[bool]) -> None:
+    def combine(self, share: LocalBatch, used: Sequence[bool]) -> None:
         subtrees = self._stack if self.processes.count == 1 else self._exchange(share)
         set_gradients(self.tensors, root(subtrees))
         for tensor, flag in zip(self.tensors, used, strict=True):
@@ -65,10 +67,10 @@ class ExactGradientSum(GradientSum):
                 tensor.grad = None
         self._stack = []
 
-    def _exchange(self, share: Share) -> list[Subtree]:
+    def _exchange(self, share: LocalBatch) -> list[Subtree]:
         count = self.processes.count
         layouts = [
-            merged((number, 1, 0) for number in deal(share.micro_batch_count, count, rank))
+            merged((number, 1, 0) for number in shard(share.micro_batch_count, count, rank))
             for rank in range(count)
         ]
         rows = max(len(layout) for layout in layouts)

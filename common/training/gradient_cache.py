@@ -2,30 +2,31 @@
 
 import torch
 
-from common.core.batches import Named
+from common.core.batches import TensorDict
 from common.core.profiling import phase
 from common.core.randomness import seed_torch
 from common.training.learner import Learner
-from common.training.loader import MicroBatch, Share
+from common.training.loader import LocalBatch, MicroBatch
 
 Layout = dict[str, tuple[int, torch.Size, torch.dtype]]
 """name -> how many rows of it a process has, and a row's shape and type."""
 
 
-class WholeBatch:
+class GradientCache:
     """Gathers every example's outputs, takes the loss, and hands each micro-batch its gradient."""
 
-    def __init__(self, learner: Learner, share: Share) -> None:
+    def __init__(self, learner: Learner, share: LocalBatch) -> None:
         self.learner, self.share = learner, share
-        self._kept: Named | None = None
-        self._parts: list[Named] = []
+        self._kept: TensorDict | None = None
+        self._parts: list[TensorDict] = []
         layouts = learner.processes.each(self._embed)
         self.outputs = self._gather(layouts) if len(layouts) > 1 else _joined(self._parts)
         self.outputs = {n: t.to(learner.processes.device) for n, t in self.outputs.items()}
-        self._leaves: Named = {}
-        self.losses: Named = {}
+        self._leaves: TensorDict = {}
+        self.losses: TensorDict = {}
 
     def _embed(self) -> Layout:
+        """Run forward over this process's micro-batches, and return its outputs' layout."""
         learner, micro_batches = self.learner, self.share.micro_batches
         if len(micro_batches) == 1:  # its graph fits in memory, so it need not be replayed
             self._kept = learner.forward(micro_batches[0], self.share.step)
@@ -35,13 +36,15 @@ class WholeBatch:
             self._parts = [_detached(learner.forward(m, self.share.step)) for m in micro_batches]
             learner.statistics.undo()
         parts = self._parts
+        if not parts:
+            return {}
         return {
             name: (sum(len(part[name]) for part in parts), first.shape[1:], first.dtype)
-            for name, first in (parts[0].items() if parts else ())
+            for name, first in parts[0].items()
         }
 
-    def _gather(self, layouts: list[Layout]) -> Named:
-        """From device to device. Shares differ in length, so each is padded to the longest."""
+    def _gather(self, layouts: list[Layout]) -> TensorDict:
+        """Join all processes' outputs on the device. Each part travels padded to the longest."""
         processes, outputs = self.learner.processes, {}
         mine = _joined(self._parts) if self._parts else {}
         for name, (_, shape, dtype) in layouts[0].items():
@@ -51,27 +54,28 @@ class WholeBatch:
                 padded[: len(mine[name])] = mine[name]
             # As bytes, since the backends do not know every type.
             everyone = processes.concatenate(padded.flatten().view(torch.uint8)).view(dtype)
-            shares = zip(everyone.view(len(counts), *padded.shape), counts, strict=True)
-            outputs[name] = torch.cat([rows[:count] for rows, count in shares])
+            by_process = zip(everyone.view(len(counts), *padded.shape), counts, strict=True)
+            outputs[name] = torch.cat([rows[:count] for rows, count in by_process])
         return outputs
 
     def take_loss(self) -> None:
-        """Every process computes the same loss, and its gradient with respect to the outputs."""
+        """Compute the loss, the same in every process, and its gradient at the outputs."""
         learner, step = self.learner, self.share.step
-        assert learner.task.batch_loss
+        assert learner.task.objective.batch_loss
         self._leaves = {
             name: output.detach().requires_grad_(output.is_floating_point())
             for name, output in self.outputs.items()
         }
         seed_torch(learner.processes.device, learner.config.seed, "batch loss", step)
         with phase("forward"):
-            self.losses = learner.task.batch_loss(self._leaves, step)
+            self.losses = learner.task.objective.batch_loss(self._leaves, step)
         # Parameters of the loss itself, such as a learned temperature, must be counted only once.
         inputs = [leaf for leaf in self._leaves.values() if leaf.requires_grad]
         inputs += learner.parameters if learner.processes.is_main else []
         learner.scaler.scale(self.losses["loss"]).backward(inputs=inputs)
 
     def backward(self, micro_batch: MicroBatch) -> None:
+        """Send a micro-batch's rows of that gradient back through the model."""
         outputs = self._kept or self.learner.forward(micro_batch, self.share.step)
         rows = slice(micro_batch.start, micro_batch.start + micro_batch.size)
         pairs = [
@@ -84,9 +88,9 @@ class WholeBatch:
         )
 
 
-def _joined(parts: list[Named]) -> Named:
+def _joined(parts: list[TensorDict]) -> TensorDict:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def _detached(outputs: Named) -> Named:
+def _detached(outputs: TensorDict) -> TensorDict:
     return {name: output.detach() for name, output in outputs.items()}

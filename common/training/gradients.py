@@ -11,7 +11,7 @@ from torch import Tensor
 
 from common.core.profiling import phase
 from common.distributed.processes import Processes
-from common.training.loader import Share
+from common.training.loader import LocalBatch
 
 
 class GradientSum:
@@ -29,11 +29,11 @@ class GradientSum:
         """Take in micro-batch `number`, whose backward pass has just ended."""
 
     def used(self) -> list[bool]:
-        """Which tensors have a gradient in this process."""
+        """Return whether each tensor has a gradient in this process."""
         return [tensor.grad is not None for tensor in self.tensors]
 
     @phase("sync")
-    def combine(self, share: Share, used: Sequence[bool]) -> None:
+    def combine(self, share: LocalBatch, used: Sequence[bool]) -> None:
         """Leave the total in every process. What nobody used gets no gradient, and no update."""
         if self.processes.count > 1 and any(used):
             tensors = [tensor for tensor, flag in zip(self.tensors, used, strict=True) if flag]

@@ -1,4 +1,4 @@
-"""This process's share of each step, loaded here or ahead of time by worker processes."""
+"""Loading this process's part of each batch, here or ahead of time in worker processes."""
 
 import os
 import signal
@@ -10,11 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from common.core.batches import Examples, cut, deal, shuffled_batch
+from common.core.batches import Examples, chunks, shard, shuffled_batch
 from common.core.config import Config
 from common.core.errors import LocalError
 from common.core.randomness import seed_torch
-from common.distributed.forking import deaf_to_stop_signals, die_with, fork_context, one_thread
+from common.distributed.forking import (
+    exit_with_parent,
+    fork_context,
+    one_thread,
+    stop_signals_blocked,
+)
 from common.distributed.processes import Processes
 from common.training.task import Task
 
@@ -32,8 +37,8 @@ class MicroBatch(NamedTuple):
     data: Any
 
 
-class Share(NamedTuple):
-    """What one process computes of one step."""
+class LocalBatch(NamedTuple):
+    """The micro-batches of one step that one process computes."""
 
     step: int
     batch_size: int
@@ -43,39 +48,40 @@ class Share(NamedTuple):
 
 
 def batch_of(task: Task, config: Config, step: int) -> Sequence[int]:
-    if task.batches:
-        return task.batches(step)
+    """Return the examples of a step's whole batch."""
+    if task.data.batches:
+        return task.data.batches(step)
     return shuffled_batch(task.train_size, config.batch_size, config.seed, step)
 
 
-class Shares(Dataset[Share]):
-    """step -> this process's share. It holds no state, so any worker may load any step."""
+class LocalBatches(Dataset[LocalBatch]):
+    """Maps a step to its local batch. It holds no state, so any worker may load any step."""
 
     def __init__(self, task: Task, config: Config, size: int, processes: Processes) -> None:
         self.task, self.config, self.size, self.processes = task, config, size, processes
 
-    def __getitem__(self, step: int) -> Share:
+    def __getitem__(self, step: int) -> LocalBatch:
         task, seed = self.task, self.config.seed
         batch = batch_of(task, self.config, step)
-        runs = cut(len(batch), self.size)
+        pieces = chunks(len(batch), self.size)
         count, may_defer = self.processes.count, self.processes.device.type == "cuda"
 
         def micro_batch(number: int) -> MicroBatch:
-            run = runs[number]
+            run = pieces[number]
             seed_torch(CPU, seed, "load", step, number)
             data = task.load(Examples(batch[run.start : run.stop], run, step, seed, may_defer))
-            weight = float(task.weight(data)) if task.weight else len(run)
+            weight = float(task.objective.weight(data)) if task.objective.weight else len(run)
             return MicroBatch(number, run.start, len(run), weight, data)
 
-        mine = [micro_batch(number) for number in deal(len(runs), count, self.processes.rank)]
-        if self.processes.shard and len(mine) < len(deal(len(runs), count, 0)):
+        mine = [micro_batch(number) for number in shard(len(pieces), count, self.processes.rank)]
+        if self.processes.shard and len(mine) < len(shard(len(pieces), count, 0)):
             mine.append(micro_batch(0)._replace(size=0, weight=0))
-        return Share(step, len(batch), len(runs), mine)
+        return LocalBatch(step, len(batch), len(pieces), mine)
 
 
-def load(shares: Shares, steps: range) -> Generator[Share, None, None]:
-    """The shares of `steps`, in order. Close the iterator to end its workers."""
-    rounds = shares.task.rounds
+def load(shares: LocalBatches, steps: range) -> Generator[LocalBatch, None, None]:
+    """Yield the local batches of `steps`, in order. Close the iterator to end its workers."""
+    rounds = shares.task.data.rounds
     if shares.config.workers and not rounds:
         yield from _load_in_workers(shares, steps)
         return
@@ -88,7 +94,7 @@ def load(shares: Shares, steps: range) -> Generator[Share, None, None]:
             yield share
 
 
-def _load_in_workers(shares: Shares, steps: range) -> Iterator[Share]:
+def _load_in_workers(shares: LocalBatches, steps: range) -> Iterator[LocalBatch]:
     config, processes = shares.config, shares.processes
     parent = os.getpid()
     loader = DataLoader(
@@ -98,12 +104,12 @@ def _load_in_workers(shares: Shares, steps: range) -> Iterator[Share]:
         collate_fn=lambda share: share,
         num_workers=config.workers,
         multiprocessing_context=fork_context("--workers"),
-        worker_init_fn=lambda _: die_with(parent),
+        worker_init_fn=lambda _: exit_with_parent(parent),
         pin_memory=processes.device.type == "cuda",
         timeout=config.timeout_seconds,
         generator=torch.Generator(),
     )
-    with deaf_to_stop_signals():
+    with stop_signals_blocked():
         iterator: Any = iter(loader)
 
     def blame(number: int, what: str) -> LocalError:

@@ -20,7 +20,8 @@ from common.distributed.processes import OutOfMemory, Processes
 from common.run.checkpoint import Progress
 from common.run.folder import RunFolder, run_path
 from common.training.learner import Learner, load_weights
-from common.training.loader import Share, Shares, load
+from common.training.loader import LocalBatch, LocalBatches, load
+from common.training.micro_batch import with_micro_batch_size
 from common.training.optim import learning_rate, optimizer_class
 from common.training.recorder import Recorder
 from common.training.recovery import count_skipped, halve_micro_batch
@@ -32,8 +33,11 @@ from common.training.validation import Validator, prefixed
 C = TypeVar("C", bound=Config)
 
 
-def fit(config: C, build: Callable[[C], Task]) -> Path:
-    """Train until the run ends or pauses, and return its folder. Every process calls this."""
+def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Path:
+    """Train until the run ends or pauses, and return its folder. Every process calls this.
+
+    With `owns_process`, as from the command line, a CPU run may retune the C library's allocator.
+    """
     started = time.monotonic()
     optimizer_class(config.optimizer)
     processes = Processes(config)
@@ -47,9 +51,9 @@ def fit(config: C, build: Callable[[C], Task]) -> Path:
 
         with taking_in(Intake(config.skip_bad_files, config.file_column)) as intake:
             task = build_task(config, build, processes)
-        folder.skipped_files = intake.skipped
+        folder.skipped_files = (task.data.reading or intake.reading()).skipped
         config = with_steps(config, task)
-        processes.on_main(lambda: folder.check_data(config, task.fingerprint))
+        processes.on_main(lambda: folder.check_data(config, task.data.fingerprint))
         if processes.on_main(lambda: folder.is_finished(config)):
             notice(f"{output} is already finished: see its results.json. More --steps extend it.")
             return output
@@ -58,18 +62,20 @@ def fit(config: C, build: Callable[[C], Task]) -> Path:
             lambda: starting_point(config, task, folder, processes.count)
         )
         omitted = load_weights(task, state["model"])
-        sizes = {"micro_batch_size": progress.micro_batch_size, "gradient_accumulation_steps": None}
-        learner = Learner(config.model_copy(update=sizes), task, processes, omitted)
+        # The learner's settings hold no micro-batch size, which would go stale at a halving.
+        learner = Learner(with_micro_batch_size(config, None), task, processes, omitted)
         if progress.step:
             learner.restore(state)
         del state
+        if owns_process and processes.device.type == "cpu":
+            keep_freed_memory()
         with processes.stopping_gently():
             _Loop(learner, progress, folder, started).run()
     return output
 
 
 class _Loop:
-    """Every process runs it, and takes each decision from values that all of them share."""
+    """The loop, which every process runs, taking each decision from values that all share."""
 
     def __init__(self, learner: Learner, progress: Progress, folder: RunFolder, started: float):
         self.learner, self.progress, self.folder = learner, progress, folder
@@ -115,7 +121,8 @@ class _Loop:
 
     def _begin(self) -> None:
         hardware = describe(self.processes.accelerator)
-        self.folder.begin(self.config, hardware, self.task.fingerprint)
+        config = with_micro_batch_size(self.config, self.progress.micro_batch_size)
+        self.folder.begin(config, hardware, self.task.data.fingerprint)
         self.recorder = Recorder(self.folder, self.learner, self.progress)
 
     def _is_done(self) -> bool:
@@ -131,22 +138,23 @@ class _Loop:
 
     def _train(self) -> None:
         progress = self.progress
-        keep_freed_memory()
-        is_new = self.task.evaluate_untrained and not progress.step
+        is_new = self.task.evaluation.evaluate_untrained and not progress.step
         if is_new and (row := self.validator.untrained()):
             self._record(lambda recorder: recorder.log({"step": 0, **row}, {}))
         with console.progress("Training", self.steps, progress.step) as show:
             if progress.reported_step < progress.step:
                 self._report()
             while self._goes_on():
-                shares = Shares(self.task, self.config, progress.micro_batch_size, self.processes)
-                with closing(load(shares, range(progress.step + 1, self.steps + 1))) as stream:
+                batches = LocalBatches(
+                    self.task, self.config, progress.micro_batch_size, self.processes
+                )
+                with closing(load(batches, range(progress.step + 1, self.steps + 1))) as stream:
                     while self._goes_on() and (result := self._step(stream)):
                         self._report()
                         show(progress.step, f"loss {result.losses['loss']:.3f}")
 
-    def _step(self, stream: Iterator[Share]) -> StepResult | None:
-        """One update, or None where it must be tried again with smaller micro-batches."""
+    def _step(self, stream: Iterator[LocalBatch]) -> StepResult | None:
+        """Make one update. Return None if it must be tried again with smaller micro-batches."""
         asked_at = time.monotonic()
         with self.profile.step(self.progress.step + 1) if self.profile else nullcontext():
             with phase("data"):
@@ -164,7 +172,7 @@ class _Loop:
         self.busy_seconds += time.monotonic() - asked_at
         self.progress.step = share.step
         self._count(result)
-        if self.profile and share.step in self.profile.wanted[-1:]:
+        if self.profile and share.step == self.profile.wanted.stop - 1:
             self._report_profile()
         return result
 
@@ -187,10 +195,12 @@ class _Loop:
         """Log, validate and save, where this step is due for it."""
         config, progress, step = self.config, self.progress, self.progress.step
         report = Report({})
-        if self.task.val is not None and (step == self.steps or step % config.eval_every == 0):
+        if self.task.evaluation.val is not None and (
+            step == self.steps or step % config.eval_every == 0
+        ):
             report = self.validator.validate()
             if self._is_done() and step < self.steps:
-                name = f"val/{self.task.best_by}"
+                name = f"val/{self.task.evaluation.best_by}"
                 notice(f"No better {name} in {config.patience} validations, so the run ends.")
         is_due = self._is_done() or step % config.log_every == 0
         row = {**(self._training_row() if is_due else {}), **report.metrics}
@@ -203,7 +213,7 @@ class _Loop:
     def _training_row(self) -> dict[str, float]:
         progress, step = self.progress, self.progress.step
         row = {name: total / count for name, (total, count) in progress.window.items()}
-        row |= self.task.coefficients(step) if self.task.coefficients else {}
+        row |= self.task.objective.coefficients(step) if self.task.objective.coefficients else {}
         busy = self.busy_seconds or math.inf
         row |= {
             "lr": learning_rate(self.config, step),

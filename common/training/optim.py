@@ -18,7 +18,7 @@ UNUSABLE = {"lbfgs": "it repeats the forward pass", "sparseadam": "it needs spar
 
 
 def learning_rate(config: Config, step: int) -> float:
-    """The rate of update `step`, counted from 1. Without a warm-up the first is `config.lr`."""
+    """Return the rate of update `step`, counted from 1."""
     assert config.steps is not None
     done = step - 1
     if done < config.warmup_steps:
@@ -50,7 +50,7 @@ def optimizer_class(name: str) -> type[Optimizer]:
 
 
 def is_matrix(parameter: nn.Parameter) -> bool:
-    """For `Task.decays`: biases and the gains of norms have a single axis."""
+    """Whether a parameter has several axes, unlike a bias or a gain. It suits `Weights.decays`."""
     return parameter.ndim > 1
 
 
@@ -60,7 +60,7 @@ def make_optimizer(
     layers: Sequence[nn.Module],
     decays: Callable[[nn.Parameter], bool] | None = None,
 ) -> Optimizer:
-    """Each parameter group carries `lr_scale`, by which the step multiplies the scheduled rate."""
+    """Make the optimizer. The step multiplies the scheduled rate by each group's `lr_scale`."""
     layers = layers or list(model.children())
     scales = {
         parameter: config.layer_decay**depth

@@ -18,11 +18,14 @@ from common.run.folder import RunFolder
 from common.run.history import History, read_rows
 from common.run.tracking import Tracker, offline_copies
 from common.training.learner import Learner, on_cpu
+from common.training.micro_batch import with_micro_batch_size
 
 SECONDS_BETWEEN_DRAWINGS = 60.0
 
 
 class Recorder:
+    """Writes the run's history, checkpoints and export, and tells W&B and the user."""
+
     def __init__(self, folder: RunFolder, learner: Learner, progress: Progress) -> None:
         self.folder, self.learner, self.progress = folder, learner, progress
         self.run = folder.path
@@ -39,9 +42,12 @@ class Recorder:
         config, size = self.learner.config, self.progress.micro_batch_size
         hardware, count = self.folder.record["hardware"], self.learner.processes.count
         weights = sum(p.numel() for p in self.learner.task.model.parameters() if p.requires_grad)
-        where = f"{count} {hardware['device']} process{'es' * (count > 1)}"
-        where += f" of {hardware['machines']} machines" * (hardware["machines"] > 1)
-        where += f" in {hardware['precision']}" + " with FSDP2" * hardware["sharded"]
+        where = f"{count} {hardware['device']} {'process' if count == 1 else 'processes'}"
+        if hardware["machines"] > 1:
+            where += f" of {hardware['machines']} machines"
+        where += f" in {hardware['precision']}"
+        if hardware["sharded"]:
+            where += " with FSDP2"
         notice(
             f"{config.recipe} ({config.preset}): {weights:,} weights, {config.steps:,} steps of "
             f"{config.batch_size} in micro-batches of {size}, on {where}, into {self.run}"
@@ -74,8 +80,8 @@ class Recorder:
             self.tracker.summarise({f"best/{name}": value for name, value in best.items()})
 
     def _config(self) -> Config:
-        size = {"micro_batch_size": self.progress.micro_batch_size}
-        return self.folder.storable(self.learner.config.model_copy(update=size))
+        config = with_micro_batch_size(self.learner.config, self.progress.micro_batch_size)
+        return self.folder.storable(config)
 
     def store_settings(self) -> None:
         self.folder.store(self._config())
@@ -97,8 +103,8 @@ class Recorder:
     def export(self, step: int) -> None:
         task = self.learner.task
         tensors = task.model.state_dict().items()
-        weights = on_cpu({n: tensor for n, tensor in tensors if n.startswith(task.exported)})
-        export(self.run, self._config(), weights, step, task.assets)
+        weights = on_cpu({n: tensor for n, tensor in tensors if n.startswith(task.export.exported)})
+        export(self.run, self._config(), weights, step, task.export.assets)
         config, is_hurried = self.learner.config, self.learner.processes.signal
         if config.wandb_log_model and not is_hurried:
             self.tracker.store_model(self.run / "model", step, config.timeout_seconds)
@@ -142,7 +148,7 @@ class Recorder:
             places["W&B"] = self.tracker.where
         width = max(map(len, places))
         lines = [f"  {name:<{width}}  {value}" for name, value in places.items()]
-        if command := self.learner.task.next_command:
+        if command := self.learner.task.export.next_command:
             command = command.replace("{run}", shlex.quote(str(self.run)))
             lines += ["Try next:", f"  {command}"]
         notice("\n".join([f"Finished at step {self.progress.step}.", *lines]))

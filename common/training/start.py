@@ -1,7 +1,6 @@
 """From settings to a learner that stands at its first step, or where its run left off."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
@@ -20,14 +19,18 @@ from common.run.checkpoint import Checkpoints, Progress
 from common.run.export import initialise_from
 from common.run.folder import RunFolder
 from common.training.learner import on_cpu
+from common.training.micro_batch import (
+    asked_micro_batch_size,
+    first_micro_batch_size,
+    resume_micro_batch_size,
+)
 from common.training.task import Task
 
 C = TypeVar("C", bound=Config)
 
-EXACT_MICRO_BATCHES = 4
-
 
 def claim(folder: RunFolder, config: Config, processes: Processes) -> None:
+    """Lock the run folder, and refuse settings that would make it another experiment."""
     processes.on_main(lambda: folder.claim(config))
     if machine_count() > 1 and config.shared_disk:
         holders = processes.each(folder.holder)
@@ -41,11 +44,13 @@ def claim(folder: RunFolder, config: Config, processes: Processes) -> None:
 
 
 def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> Task:
+    """Build the task in every process, and check that all have the same data."""
     seed_everything(processes.device, config.seed, "build")
     task = processes.main_first(lambda: build(config))
-    if task.frozen:
-        task = replace(task, fingerprint={**task.fingerprint, "pretrained": _frozen_digest(task)})
-    seen = processes.each(lambda: (task.train_size, dict(task.fingerprint)))
+    if task.weights.frozen:
+        fingerprint = {**task.data.fingerprint, "pretrained": _frozen_digest(task)}
+        task = replace(task, data=replace(task.data, fingerprint=fingerprint))
+    seen = processes.each(lambda: (task.train_size, dict(task.data.fingerprint)))
     for rank, data in enumerate(seen):
         if data != seen[0]:
             raise UserError(
@@ -53,21 +58,28 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
             )
     if task.train_size < 1:
         raise UserError("There is no example to train on. Check --data and --val-fraction.")
-    if config.patience and (task.val is None or task.best_by is None):
-        what = (
-            "validation" if task.val is None else "more validation examples, to tell what is best"
-        )
-        raise UserError(f"--patience needs {what}. Give --val-data, or a larger --val-fraction.")
+    if config.patience:
+        _check_patience(task)
     if processes.shard:
         _check_sharding(config, task)
     return task
 
 
+def _check_patience(task: Task) -> None:
+    remedy = "Give --val-data, or a larger --val-fraction."
+    if task.evaluation.val is None:
+        raise UserError(f"--patience needs validation. {remedy}")
+    if task.evaluation.best_by is None:
+        raise UserError(
+            f"--patience needs more validation examples, to tell what is best. {remedy}"
+        )
+
+
 def _check_sharding(config: Config, task: Task) -> None:
     needs_matrices = config.optimizer.lower() in ("adafactor", "muon")
     obstacles = {
-        f"the {config.recipe} recipe, which has no blocks to shard": not task.blocks,
-        "a loss over the whole batch": task.batch_loss,
+        f"the {config.recipe} recipe, which has no blocks to shard": not task.weights.blocks,
+        "a loss over the whole batch": task.objective.batch_loss,
         "--exact": config.exact,
         "--ema": config.ema,
         f"--optimizer {config.optimizer}, which needs whole matrices": needs_matrices,
@@ -78,16 +90,16 @@ def _check_sharding(config: Config, task: Task) -> None:
 
 
 def _frozen_digest(task: Task) -> str:
-    """Checkpoints omit these weights, so a resume must find the same ones."""
+    """Digest the weights that checkpoints omit, so that a resume can tell if they changed."""
     digest = sha256()
     for name, tensor in task.model.state_dict().items():
-        if name.startswith(task.frozen):
+        if name.startswith(task.weights.frozen):
             digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return f"weights {digest.hexdigest()[:16]}"
 
 
 def with_steps(config: C, task: Task) -> C:
-    """The settings with `steps` worked out from `epochs`."""
+    """Return the settings with `steps` worked out from `epochs`, or taken from the task."""
     if config.epochs is None:
         if not (config.steps or task.steps):
             raise UserError("Give --steps or --epochs.")
@@ -101,62 +113,44 @@ def with_steps(config: C, task: Task) -> C:
     return config.model_copy(update={"steps": max(1, steps)})
 
 
-def asked_micro_batch_size(config: Config, process_count: int) -> int | None:
-    if config.micro_batch_size:
-        return min(config.micro_batch_size, config.batch_size)
-    launchers = int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1))
-    passes = config.gradient_accumulation_steps or (launchers if launchers > 1 else None)
-    return math.ceil(config.batch_size / (passes * process_count)) if passes else None
-
-
 def starting_point(
     config: Config, task: Task, folder: RunFolder, process_count: int
 ) -> tuple[dict[str, Any], Progress]:
-    """The state to start from, in the main process. A new run's holds only the model."""
-    asked = asked_micro_batch_size(config, process_count)
+    """Return the state to start from, in the main process. A new run's holds only the model."""
     checkpoints = Checkpoints(folder.path)
     if checkpoints.steps() or folder.record.get("has_checkpoints"):
         state, progress = checkpoints.load_newest()
         notice(f"Resuming {folder.path} from step {progress.step}.")
-        _adjust(progress, asked, config, folder.stored or config)
+        resume_micro_batch_size(progress, config, process_count)
+        if folder.stored and folder.stored.steps != config.steps:
+            _extend(progress, config, folder.stored)
         return state, progress
 
     if folder.record:
         notice(f"{folder.path} ended before its first checkpoint, so it starts from step 0.")
     weights = _first_weights(task, folder.storable(config).init_from)
-    parts = EXACT_MICRO_BATCHES if config.exact else process_count
     stored = folder.stored.micro_batch_size if folder.stored else None
-    size = asked or stored or math.ceil(config.batch_size / parts)
-    return {"model": weights}, Progress(size, asked)
+    size = first_micro_batch_size(config, process_count, stored)
+    return {"model": weights}, Progress(size, asked_micro_batch_size(config, process_count))
 
 
 def _first_weights(task: Task, source: str | None) -> dict[str, Tensor]:
-    """Without the frozen weights, unless `--init-from` made them other than `build` does."""
+    """Return a new run's weights, without frozen ones that are as `build` made them."""
     own = task.model.state_dict()
-    omitted = {name: tensor for name, tensor in own.items() if name.startswith(task.frozen)}
+    omitted = {name: tensor for name, tensor in own.items() if name.startswith(task.weights.frozen)}
     if source:
         built = on_cpu(omitted)
-        if task.initialise:
-            task.initialise(source)
+        if task.weights.initialise:
+            task.weights.initialise(source)
         else:
             initialise_from(source, task.model)
         omitted = {name: tensor for name, tensor in built.items() if tensor.equal(own[name])}
     return on_cpu({name: tensor for name, tensor in own.items() if name not in omitted})
 
 
-def _adjust(progress: Progress, asked: int | None, config: Config, stored: Config) -> None:
-    """Apply what a resume may change. The micro-batch size stays unless a new one is asked."""
-    if asked not in (None, progress.asked_micro_batch_size, progress.micro_batch_size):
-        assert asked is not None
-        notice(
-            f"The micro-batch size changes from {progress.micro_batch_size} to {asked}. Batches "
-            "and losses stay the same; noise and BatchNorm groups do not."
-        )
-        progress.micro_batch_size = progress.asked_micro_batch_size = asked
-    if config.steps != stored.steps:
-        bend = " That stretches the cosine schedule, so the learning rate rises again."
-        notice(
-            f"Extending the run from {stored.steps} to {config.steps} steps."
-            + bend * (config.schedule == "cosine")
-        )
-        progress.validations_since_best = 0
+def _extend(progress: Progress, config: Config, stored: Config) -> None:
+    message = f"Extending the run from {stored.steps} to {config.steps} steps."
+    if config.schedule == "cosine":
+        message += " That stretches the cosine schedule, so the learning rate rises again."
+    notice(message)
+    progress.validations_since_best = 0

@@ -1,67 +1,76 @@
-"""All that the engine knows of a recipe."""
+"""`Task`: all that the engine knows of a recipe."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from common.core.batches import Examples, Named
+from common.core.batches import Examples, TensorDict
+from common.core.errors import UserError, suggest
 
 if TYPE_CHECKING:
     from common.core.evaluation import Evaluator, Report
     from common.core.samples import Sample
+    from common.data.reading import Reading
     from common.distributed.rounds import Rounds
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
-    """Values and plain functions. Every process builds the same one."""
+class TrainingData:
+    """Where the examples come from, and how they are batched and shown."""
 
-    model: nn.Module
-    """What is trained. Mixed precision and compilation apply to its `forward`."""
-    train_size: int
-    """How many training examples there are: the length of an epoch."""
-    load: Callable[[Examples], Any]
-    """A micro-batch's CPU tensors, in any nesting. Draw from `Examples.generators` only."""
-    forward: Callable[[Any, Any, int], Named]
-    """(model, micro-batch, step) -> named sums over the micro-batch, of which "loss" is minimised.
-
-    With `batch_loss`, it returns outputs with one row for each example instead.
-    """
-    steps: int | None = None
-    """The run's length where the settings leave it open, as when it depends on the data."""
     batches: Callable[[int], Sequence[int]] | None = None
     """step -> the examples of its whole batch. By default, shuffled epochs."""
     rounds: "Rounds | None" = None
     """Examples that actor processes make. When `load` is called, it holds the step's round."""
-    weight: Callable[[Any], float] | None = None
-    """micro-batch -> what its sums count, such as tokens. By default, its examples."""
-    batch_loss: Callable[[Named, int], Named] | None = None
-    """(the whole batch's outputs, step) -> named mean losses, for a loss that couples examples."""
-    after_step: Callable[[Named, int], None] | None = None
-    """(the outputs that `batch_loss` saw, step), after each update that was not skipped.
-
-    The place for state that is not learned by gradient. Keep such state in the model's buffers.
-    """
-    coefficients: Callable[[int], Mapping[str, float]] | None = None
-    """step -> scheduled values to log beside the losses."""
     name_of: Callable[[int], str] | None = None
     """example -> its name in messages. By default, its number."""
     preview: "Callable[[Examples], Sample] | None" = None
-    """A picture of these examples as the model gets them, for `inspect`."""
+    """examples -> a picture of them as the model gets them, for `inspect`."""
+    fingerprint: Mapping[str, str] = field(default_factory=dict)
+    """A digest of each part of the data that shapes the run. A resume must find the same."""
+    reading: "Reading | None" = None
+    """What the readers found and left out, for run.json and `inspect`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """How the outputs of `forward` become the loss of a whole batch."""
+
+    weight: Callable[[Any], float] | None = None
+    """micro-batch -> what its sums count, such as tokens. By default, its examples."""
+    batch_loss: Callable[[TensorDict, int], TensorDict] | None = None
+    """(the whole batch's outputs, step) -> named mean losses, for a loss that couples examples."""
+    after_step: Callable[[TensorDict, int], None] | None = None
+    """(the outputs that `batch_loss` saw, step), called after each update that was not skipped.
+
+    This is the place for state that is not learned by gradient. Keep it in the model's buffers.
+    """
+    coefficients: Callable[[int], Mapping[str, float]] | None = None
+    """step -> scheduled values to log beside the losses."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weights:
+    """How the model's weights are started, optimised and sharded."""
+
     layers: Sequence[nn.Module] = ()
     """The model's parts from input to output, for `--layer-decay`. By default, its children."""
     decays: Callable[[nn.Parameter], bool] | None = None
     """parameter -> whether `--weight-decay` applies to it. By default it applies to all."""
     initialise: Callable[[str], None] | None = None
-    """What `--init-from` does with its value. By default, `export.initialise_from`."""
+    """What `--init-from` does with its value. By default it loads each tensor that fits."""
     frozen: tuple[str, ...] = ()
     """Name prefixes of weights that `build` loads and nothing changes. Checkpoints omit them."""
     blocks: nn.ModuleList | None = None
     """Large parts of the model that FSDP may shard. Every forward pass must call each, in order."""
-    exported: tuple[str, ...] = ("",)
-    """Name prefixes of the weights that go into `model/`. By default, all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """How the model is validated and tested, and which weights are the best."""
 
     evaluate: "Callable[[Any, Evaluator, Any], Report] | None" = None
     """(model, evaluator, `val` or `test`) -> metrics and samples."""
@@ -70,14 +79,129 @@ class Task:
     evaluate_untrained: bool = False
     """Evaluate before the first step too, so that the results show what training gained."""
     val: Any = None
+    """The validation data, in whatever form `evaluate` takes."""
     test: Any = None
+    """The test data, which is evaluated once, at the end."""
     best_by: str | None = "loss"
     """The validation metric that chooses the exported weights. With None they are the last."""
     higher_is_better: bool = False
+    """Whether a higher value of `best_by` is the better one."""
 
-    fingerprint: Mapping[str, str] = field(default_factory=dict)
-    """A digest of each part of the data that shapes the run. A resume must find the same."""
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """What goes into `model/`."""
+
+    exported: tuple[str, ...] = ("",)
+    """Name prefixes of the weights to export. By default, all."""
     assets: Mapping[str, Any] = field(default_factory=dict)
     """What inference needs beside weights and settings, as JSON values."""
     next_command: str = ""
-    """What to suggest when the run ends; `{run}` stands for its folder."""
+    """What to suggest when the run ends. `{run}` stands for its folder."""
+
+
+GROUPS: dict[str, type] = {
+    "data": TrainingData,
+    "objective": Objective,
+    "weights": Weights,
+    "evaluation": Evaluation,
+    "export": Export,
+}
+GROUP_OF = {member.name: name for name, group in GROUPS.items() for member in fields(group)}
+
+
+@dataclass(frozen=True, kw_only=True, init=False)
+class Task:
+    """What to train, as values and plain functions. Every process builds the same one.
+
+    A group's field may also be given and read directly: `Task(..., val=rows).val`.
+    """
+
+    model: nn.Module
+    """What is trained. Mixed precision and compilation apply to its `forward`."""
+    train_size: int
+    """How many training examples there are: the length of an epoch."""
+    load: Callable[[Examples], Any]
+    """examples -> a micro-batch's CPU tensors, in any nesting."""
+    forward: Callable[[Any, Any, int], TensorDict]
+    """(model, micro-batch, step) -> named sums over the micro-batch, of which "loss" is minimised.
+
+    With `batch_loss`, it returns outputs with one row for each example instead.
+    """
+    steps: int | None = None
+    """The run's length where the settings leave it open, as when it depends on the data."""
+    data: TrainingData = field(default_factory=TrainingData)
+    objective: Objective = field(default_factory=Objective)
+    weights: Weights = field(default_factory=Weights)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    export: Export = field(default_factory=Export)
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        train_size: int,
+        load: Callable[[Examples], Any],
+        forward: Callable[[Any, Any, int], TensorDict],
+        steps: int | None = None,
+        data: TrainingData | None = None,
+        objective: Objective | None = None,
+        weights: Weights | None = None,
+        evaluation: Evaluation | None = None,
+        export: Export | None = None,
+        **members: Any,
+    ) -> None:
+        groups: dict[str, Any] = {
+            "data": data or TrainingData(),
+            "objective": objective or Objective(),
+            "weights": weights or Weights(),
+            "evaluation": evaluation or Evaluation(),
+            "export": export or Export(),
+        }
+        for name, group in groups.items():
+            if not isinstance(group, GROUPS[name]):
+                raise UserError(f"Task.{name} must be a common.{GROUPS[name].__name__}.")
+        for name, value in members.items():
+            if name not in GROUP_OF:
+                raise TypeError(f"Task has no field {name}.{suggest(name, GROUP_OF)}")
+            groups[GROUP_OF[name]] = replace(groups[GROUP_OF[name]], **{name: value})
+        vars(self).update(
+            model=model, train_size=train_size, load=load, forward=forward, steps=steps, **groups
+        )
+        _check(self)
+
+    if not TYPE_CHECKING:  # so that mypy still reports a mistyped attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in GROUP_OF:
+                raise AttributeError(f"Task has no field {name}.{suggest(name, GROUP_OF)}")
+            return getattr(getattr(self, GROUP_OF[name]), name)
+
+
+def _check(task: Task) -> None:
+    """Refuse a task whose fault would otherwise show only in the middle of a run."""
+    if not isinstance(task.model, nn.Module):
+        raise UserError(f"Task.model must be a torch.nn.Module, not {type(task.model).__name__}.")
+    for part in (task, *(getattr(task, name) for name in GROUPS)):
+        for member in fields(part):
+            value = getattr(part, member.name)
+            is_left_out = value is None and member.default is None
+            if "Callable[" in str(member.type) and not (callable(value) or is_left_out):
+                raise UserError(
+                    f"Task.{member.name} must be a function, not {type(value).__name__}."
+                )
+
+    evaluation = task.evaluation
+    for name, split in (("val", evaluation.val), ("test", evaluation.test)):
+        if split is not None and evaluation.evaluate is None:
+            raise UserError(
+                f"The task has `{name}` data and no `evaluate` function. Give it "
+                f"evaluate(model, evaluator, data), or leave `{name}` out."
+            )
+    try:
+        json.dumps(dict(task.export.assets))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"Task.assets must hold JSON values, since model/ stores them: {error}. Turn an array "
+            "into a list with .tolist()."
+        ) from None

@@ -15,22 +15,23 @@ from common.training.learner import Learner
 
 
 class Validator:
-    """Every process calls it, and gets the same metrics, named as they are logged."""
+    """Evaluates a run. Every process calls it and gets the same metrics."""
 
     def __init__(self, learner: Learner, progress: Progress) -> None:
         self.learner, self.progress, self.task = learner, progress, learner.task
-        splits = {"val": self.task.val, "test": self.task.test}
+        splits = {"val": self.task.evaluation.val, "test": self.task.evaluation.test}
         self.splits = {name: split for name, split in splits.items() if split is not None}
 
     def untrained(self) -> dict[str, float]:
         with self.learner.whole():
-            return self._all_splits(self.task.evaluate)
+            return self._all_splits(self.task.evaluation.evaluate)
 
     def validate(self) -> Report:
+        """Evaluate on the validation data, and note whether this step is the best so far."""
         with self.learner.whole(), self.learner.averaged():
-            report = self._evaluate(self.task.evaluate, self.task.val)
-        progress, name = self.progress, self.task.best_by
-        sign = 1 if self.task.higher_is_better else -1
+            report = self._evaluate(self.task.evaluation.evaluate, self.task.evaluation.val)
+        progress, name = self.progress, self.task.evaluation.best_by
+        sign = 1 if self.task.evaluation.higher_is_better else -1
         best = sign * progress.best_metrics[name] if name and progress.best_step else -math.inf
         if name is None or sign * report.metrics[name] > best:
             progress.best_step, progress.best_metrics = progress.step, dict(report.metrics)
@@ -40,9 +41,9 @@ class Validator:
         return Report(prefixed("val", report.metrics), report.samples)
 
     def best_weights(self, run: Path) -> tuple[dict[str, Tensor], int]:
-        """What to export, and its step. Only the main process calls this."""
+        """Return the weights to export, and their step. Only the main process calls this."""
         best = self.progress.best_step
-        if self.task.best_by and best is not None and best != self.progress.step:
+        if self.task.evaluation.best_by and best is not None and best != self.progress.step:
             try:
                 state, _ = Checkpoints(run).load(best)
                 return state["model"] | state.get("average", {}), best
@@ -52,14 +53,22 @@ class Validator:
             return self.learner.weights(), self.progress.step
 
     def results(self, model_step: int) -> Report:
-        """At the end, once the model holds the exported weights."""
+        """Return the final results, once the model holds the exported weights."""
         task, progress = self.task, self.progress
         results: dict[str, float] = {"step": progress.step, "model_step": model_step}
         if model_step == progress.best_step:
             results |= prefixed("val", progress.best_metrics)
-        test = Report({}) if task.test is None else self._evaluate(task.evaluate, task.test)
+        test = (
+            Report({})
+            if task.evaluation.test is None
+            else self._evaluate(task.evaluation.evaluate, task.evaluation.test)
+        )
         results |= prefixed("test", test.metrics)
-        results |= self._all_splits(task.evaluate_at_end) if task.evaluate_at_end else {}
+        results |= (
+            self._all_splits(task.evaluation.evaluate_at_end)
+            if task.evaluation.evaluate_at_end
+            else {}
+        )
         return Report(results, test.samples)
 
     def _all_splits(self, evaluate: Any) -> dict[str, float]:

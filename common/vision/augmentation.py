@@ -25,7 +25,7 @@ BLUR_SIGMAS = (0.1 / 224, 2.0 / 224)
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The defaults only resize. `flip`, `greyscale` and `blur` are shares of the examples."""
+    """Makes random views. `flip`, `greyscale` and `blur` are shares of the examples."""
 
     size: int
     min_crop: float = 1.0
@@ -88,7 +88,7 @@ class Augmentation:
         return np.array(rows).transpose(2, 0, 1)
 
     def _colours(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """All changes of colour are linear, so they make one matrix and one pull towards grey."""
+        """Return one matrix and one pull towards grey, which hold all changes of colour."""
         strength = self.jitter * (draws[0] < JITTER_SHARE)
         brightness, contrast, saturation = np.maximum(0, 1 + strength * (2 * draws[1:4] - 1))
         hue = 2 * np.pi * strength / 4 * (2 * draws[4] - 1)
@@ -119,7 +119,7 @@ def _recolour(x: Tensor, matrices: Tensor, pull: Tensor) -> Tensor:
 
 
 def _gaussians(sigmas: np.ndarray, size: int) -> np.ndarray:
-    """(taps, batch)."""
+    """Return blur kernels, (taps, batch)."""
     radius = math.ceil(3 * BLUR_SIGMAS[1] * size)
     taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / (size * sigmas[:, None])) ** 2)
     return (taps / taps.sum(axis=1, keepdims=True)).T

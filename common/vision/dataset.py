@@ -14,10 +14,12 @@ from torch import Tensor
 from common.core.config import Config
 from common.data.cache import Arrays, decode_usable, digest_of
 from common.data.files import File
-from common.data.intake import Listing, intake
+from common.data.intake import or_default
 from common.data.labels import LABEL_COLUMNS
-from common.data.overview import announce, extent
-from common.data.rows import Row
+from common.data.loading import DataSplits, load_splits
+from common.data.overview import describe_range
+from common.data.reading import Listing, Reading
+from common.data.rows import Row, Splits
 from common.data.sources import (
     all_rows,
     choose_column,
@@ -39,6 +41,8 @@ HoldOut = Callable[[Sequence[str]], tuple[list[int], list[int]]]
 
 @dataclass(frozen=True)
 class Images:
+    """A set of decoded images with their names and classes."""
+
     names: Sequence[str]
     labels: Sequence[str]
     """Empty where the class is not known."""
@@ -57,15 +61,15 @@ class Images:
         return len(self.names)
 
     def stored(self, indices: Sequence[int]) -> np.ndarray:
-        """uint8 (batch, side, side, 3), to be augmented."""
+        """Return uint8 (batch, side, side, 3), to be augmented."""
         return np.stack([self._stored[self._places[index]] for index in indices])
 
     def plain(self, indices: Sequence[int]) -> np.ndarray:
-        """uint8 (batch, size, size, 3), as a network sees them outside training."""
+        """Return uint8 (batch, size, size, 3), as a network sees them outside training."""
         return self.framing.middle(self.stored(indices))
 
     def sample(self) -> Tensor:
-        """Evenly spaced plain images, for statistics that need not read them all."""
+        """Return evenly spaced plain images, for statistics that need not read them all."""
         stride = ceil(len(self) * self.framing.size**2 / PIXELS_IN_A_SAMPLE)
         return torch.from_numpy(self.plain(range(0, len(self), stride)))
 
@@ -96,7 +100,9 @@ class Images:
         return [every[place] for place in self._places]
 
     def listing(self, source: str = "") -> Listing:
-        sizes = partial(picture_sizes, [self._files[p] for p in self._places if self._files])
+        sizes = partial(
+            picture_sizes, [self._files[p] for p in self._places] if self._files else []
+        )
         groups = [(label,) for label in self.labels]
         return Listing(self.describe() + source, self.names, self.digests(), groups, sizes)
 
@@ -112,49 +118,66 @@ class Images:
 
 @dataclass(frozen=True)
 class ImageReader:
+    """Finds and decodes images for one framing."""
+
     framing: Framing
     label_column: str | None = None
     usual_columns: Sequence[str] = LABEL_COLUMNS
+    reading: Reading | None = None
 
     def for_other_data(self, label_column: str | None = None) -> "ImageReader":
-        """This reader's column comes first among the usual ones, but need not be there."""
+        """Return a reader that prefers this one's label column, but does not need it."""
         usual = (column_key(self.label_column or "label"), *LABEL_COLUMNS)
-        return ImageReader(self.framing, label_column, usual)
+        return ImageReader(self.framing, label_column, usual, self.reading)
 
-    def splits(
-        self, config: Config, demo: Callable[[], list[Row]], hold_out: HoldOut
-    ) -> tuple[Images, Images | None, Images | None]:
-        """Training, validation and test data."""
-        rows = read_splits(config, partial(read_source, kind=IMAGES), demo)
-        parts = {split: self.decode(part) for split, part in rows.items()}
-        if "val" not in parts:
-            parts["train"], parts["val"] = map(parts["train"].take, hold_out(parts["train"].labels))
-        demo_note = {} if config.data else {"train": ", from scikit-learn's digits"}
-        listings = {n: part.listing(demo_note.get(n, "")) for n, part in parts.items() if part}
-        announce(listings, bool(config.data))
-        return parts["train"], parts["val"] or None, parts.get("test")
+    def find(self, source: str) -> Splits:
+        return read_source(source, IMAGES, self.reading)
 
     def read(self, source: str, split: str = "test") -> Images:
-        """That split, where the data has several."""
-        return self.decode(choose_split(read_source(source, IMAGES), split, source))
+        """Read that split, or the only one."""
+        return self.decode(choose_split(self.find(source), split, source))
 
     def read_all(self, source: str) -> Images:
-        return self.decode(all_rows(read_source(source, IMAGES)))
+        return self.decode(all_rows(self.find(source)))
 
     def decode(self, rows: Sequence[Row]) -> Images:
         flag = "--label-column"
         column = choose_column(columns_of(rows), flag, self.label_column, self.usual_columns)
         decode = partial(decode_image, framing=self.framing)
-        rows, stored = decode_usable(rows, lambda row: row.file, decode, self.framing.identity)
+        rows, stored = decode_usable(
+            rows, lambda row: row.file, decode, self.framing.identity, self.reading
+        )
         labels = [row.columns.get(column, row.folder) if column else row.folder for row in rows]
         names, labels = Texts.of([row.file.name for row in rows]), list(map(sys.intern, labels))
-        files = [row.file for row in rows] if intake().is_inspected else ()
+        files = [row.file for row in rows] if or_default(self.reading).is_inspected else ()
         return Images(names, labels, self.framing, stored, range(len(rows)), files)
 
 
+def load_images(
+    config: Config, reader: ImageReader, demo: Callable[[], list[Row]], hold_out: HoldOut
+) -> DataSplits[Images]:
+    """Return the training, validation and test images that the settings ask for."""
+
+    def describe(images: Images, is_demo: bool) -> Listing:
+        return images.listing(", from scikit-learn's digits" if is_demo else "")
+
+    return load_splits(
+        config,
+        read_splits(config, reader.find, demo),
+        reader.reading,
+        decode=lambda rows, _: reader.decode(rows),
+        hold_out=lambda images: hold_out(images.labels),
+        take=Images.take,
+        describe=describe,
+    )
+
+
 def picture_sizes(files: Sequence[File]) -> list[str]:
-    """As they are on disk, upright. The cache has them only at the training size."""
+    """Describe the sizes of the images on disk. The cache has only the training size."""
     some_files = files[:: ceil(len(files) / MOST_MEASURED)]
     widths, heights = zip(*(open_image(file.read()).size for file in some_files), strict=True)
-    among = f" (of {len(some_files)} of them)" * (len(some_files) < len(files))
-    return [extent("width", widths, " px") + among, extent("height", heights, " px") + among]
+    among = f" (of {len(some_files)} of them)" if len(some_files) < len(files) else ""
+    return [
+        describe_range("width", widths, " px") + among,
+        describe_range("height", heights, " px") + among,
+    ]

@@ -15,13 +15,13 @@ from common.data.rows import Row
 
 
 def digit_rows() -> list[Row]:
-    """1,797 images of ten classes."""
+    """Return 1,797 images of ten classes."""
     _, labels = _digits()
     return [_row(str(label), index, (index,)) for index, label in enumerate(labels)]
 
 
 def number_rows(images_a_class: int = 16) -> list[Row]:
-    """Two digits side by side: a hundred classes, enough to hold some out."""
+    """Return images of two digits side by side: a hundred classes, enough to hold some out."""
     _, labels = _digits()
     rng, members = generator(0, "numbers"), [np.flatnonzero(labels == digit) for digit in range(10)]
     return [

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.core.batches import cut
+from common.core.batches import chunks
 from common.core.console import notice
-from common.core.errors import UserError, gist
+from common.core.errors import UserError, first_line
 from common.core.evaluation import Evaluator
 from common.core.storage import replacing
 from common.vision.dataset import Images
@@ -21,18 +21,18 @@ PIXELS_AT_ONCE = 1 << 16
 def embed_images(
     network: Callable[[Tensor], Tensor], images: Images, evaluator: Evaluator
 ) -> Tensor:
-    """(images, features) on the CPU."""
+    """Return the images' features, (images, features), on the CPU."""
 
     def embed(indices: range) -> np.ndarray:
         pixels = torch.from_numpy(images.plain(indices)).to(evaluator.device)
         return network(pixels).cpu().numpy()
 
-    batches = cut(len(images), max(8, PIXELS_AT_ONCE // images.framing.size**2))
+    batches = chunks(len(images), max(8, PIXELS_AT_ONCE // images.framing.size**2))
     return torch.from_numpy(np.concatenate(evaluator.map(embed, batches)))
 
 
 def write_embeddings(path: Path, names: Sequence[str], embeddings: Tensor, model: str) -> None:
-    """`model` identifies the weights, so that vectors of two models are never compared."""
+    """Write an .npz. `model` names the weights, so that two models are never compared."""
     with replacing(path, UserError) as partial, partial.open("wb") as file:
         np.savez(file, names=np.array(names), embeddings=embeddings.numpy(), model=model)
     notice(f"Wrote {len(names):,} embeddings of size {embeddings.shape[1]} to {path}.")
@@ -45,7 +45,9 @@ def read_embeddings(path: Path, model: str, size: int) -> tuple[list[str], Tenso
             names, vectors = arrays["names"], arrays["embeddings"].astype(np.float32)
             maker = str(arrays.get("model", model))
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} is not a file of embeddings ({gist(error)}). {remedy}") from None
+        raise UserError(
+            f"{path} is not a file of embeddings ({first_line(error)}). {remedy}"
+        ) from None
     if maker != model:
         raise UserError(f"{path} holds the embeddings of another model. {remedy}")
     if not names.size or vectors.shape != (*names.shape, size) or not np.isfinite(vectors).all():

@@ -12,7 +12,7 @@ from common.vision.files import Framing
 
 
 class ImageEncoder(nn.Module):
-    """uint8 (batch, height, width, 3) -> (batch, features)."""
+    """Encodes uint8 (batch, height, width, 3) into (batch, features)."""
 
     mean: Tensor
     spread: Tensor
@@ -32,7 +32,7 @@ class ImageEncoder(nn.Module):
         return self.pool(self.unpooled(pixels))
 
     def unpooled(self, pixels: Tensor) -> Tensor:
-        """-> (batch, places, features)."""
+        """Return the features of each place, (batch, places, features)."""
         # The permutation leaves the memory channels-last, in which convolutions are fastest.
         return self.places(((pixels - self.mean) / self.spread).permute(0, 3, 1, 2))
 

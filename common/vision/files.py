@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from common.core.errors import gist
+from common.core.errors import first_line
 from common.data.files import Unreadable, diagnose
 from common.data.rows import Kind
 
@@ -40,7 +40,7 @@ class Framing:
         return f"images 1 {self}"
 
     def store(self, image: Image.Image) -> np.ndarray:
-        """-> uint8 (side, side, 3)."""
+        """Resize an image to uint8 (side, side, 3)."""
         shortest, side = min(image.size), self.side
         if self.fit == "squash":
             return np.asarray(image.resize((side, side), self.resample))
@@ -66,7 +66,7 @@ def decode_image(content: bytes, framing: Framing) -> np.ndarray:
 
 
 def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
-    """The first frame. A large JPEG is decoded faster, at a fraction that keeps `at_least`."""
+    """Decode the first frame. A large JPEG is decoded at a fraction that keeps `at_least`."""
     Image.init()
     try:
         image = Image.open(io.BytesIO(content), formats=[f for f in FORMATS if f in Image.OPEN])
@@ -82,7 +82,7 @@ def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
     except Image.DecompressionBombError:
         raise Unreadable(f"has more than {MOST_PIXELS // 10**6} million pixels") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds
-        raise Unreadable(f"is damaged or cut short ({gist(error)})") from None
+        raise Unreadable(f"is damaged or cut short ({first_line(error)})") from None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

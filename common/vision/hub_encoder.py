@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from common.core.errors import UserError, gist
+from common.core.errors import UserError, first_line
 from common.models import pretrained
 from common.vision.encoders import ImageEncoder
 from common.vision.files import Framing
@@ -15,8 +15,8 @@ from common.vision.files import Framing
 class HubImageEncoder(ImageEncoder):
     def __init__(self, network: Any, preprocessing: Mapping[str, Any], size: int | None) -> None:
         normalises = preprocessing.get("do_normalize", True)
-        mean, spread = (preprocessing.get(name, 0.5) for name in ("image_mean", "image_std"))
-        super().__init__(_framing(preprocessing, size), *((mean, spread) if normalises else (0, 1)))
+        mean, std = (preprocessing.get(name, 0.5) for name in ("image_mean", "image_std"))
+        super().__init__(_framing(preprocessing, size), *((mean, std) if normalises else (0, 1)))
         if any(name.startswith("pooler.") for name, _ in network.named_parameters()):
             network.pooler = None  # unused here, and random where the file has none
         self.network = network
@@ -41,8 +41,8 @@ class HubImageEncoder(ImageEncoder):
             return cls(network, preprocessing, size)
         except (RuntimeError, ValueError) as error:
             raise UserError(
-                f"--backbone {name} cannot take these images: {gist(error)}. Try its own size, "
-                "by leaving out --image-size."
+                f"--backbone {name} cannot take these images: {first_line(error)}. Try its own "
+                f"size, by leaving out --image-size."
             ) from None
 
     @classmethod
@@ -62,7 +62,7 @@ class HubImageEncoder(ImageEncoder):
 
 
 def _framing(preprocessing: Mapping[str, Any], size: int | None) -> Framing:
-    """The processor's resize and centre crop, scaled to `size` if one is asked for."""
+    """Return the processor's resize and centre crop, scaled to `size` if one is asked for."""
 
     def pixels(value: Any) -> int:
         is_number = isinstance(value, int)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from common.core.batches import cut
+from common.core.batches import chunks
 
 SIMILARITIES_AT_ONCE = 1 << 23
 
@@ -19,8 +19,8 @@ def nearest_in_chunks(
     `own` gives each query's own place in the gallery, which is left out.
     """
     gallery = F.normalize(gallery)
-    count = min(count, len(gallery) - (own is not None))
-    for run in cut(len(queries), max(1, SIMILARITIES_AT_ONCE // len(gallery))):
+    count = min(count, len(gallery) if own is None else len(gallery) - 1)
+    for run in chunks(len(queries), max(1, SIMILARITIES_AT_ONCE // len(gallery))):
         rows = slice(run.start, run.stop)
         similarities = F.normalize(queries[rows]) @ gallery.T
         if own is not None:
@@ -32,7 +32,7 @@ def nearest_in_chunks(
 def nearest(
     queries: Tensor, gallery: Tensor, count: int, own: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Similarities and gallery indices, each (queries, count)."""
+    """Return the similarities and gallery indices of the nearest, each (queries, count)."""
     _, similarities, indices = zip(*nearest_in_chunks(queries, gallery, count, own), strict=True)
     return torch.cat(similarities), torch.cat(indices)
 
@@ -53,7 +53,7 @@ def expand_queries(
 def refine(
     queries: Tensor, gallery: Tensor, centre: bool, dba: int, qe: int, own: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Queries and gallery after centring, database-side augmentation and query expansion."""
+    """Apply centring, database-side augmentation and query expansion, as asked."""
     queries, gallery = F.normalize(queries), F.normalize(gallery)
     if centre:
         middle = gallery.mean(0)

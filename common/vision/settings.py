@@ -1,17 +1,11 @@
 """The settings that the image recipes share: the backbone, and the augmentation."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
 from common.core.config import ADJUSTABLE, INHERITED, TRUE, Section
-from common.models import pretrained
-from common.vision.augmentation import Augmentation
-from common.vision.dataset import ImageReader
-from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
-from common.vision.hub_encoder import HubImageEncoder
 
 BUILT_IN = ("small", "resnet18", "resnet50")
 
@@ -48,38 +42,12 @@ class ImageSettings(Section):
     blur: Share = 0.0
     """The share of views that are blurred."""
 
-    def augmentation(self, size: int) -> Augmentation:
-        names = [field.name for field in fields(Augmentation) if field.name != "size"]
-        return Augmentation(size, **{name: getattr(self, name) for name in names})
-
-    def image_encoder(self, assets: Mapping[str, Any] | None = None) -> ImageEncoder:
-        """With an export's `assets` nothing is downloaded, and the weights are still to load."""
-        if self.backbone == "small":
-            return SmallResNet(self.image_size or 32, self.width)
-        if self.backbone in BUILT_IN:
-            return ResNet(self.image_size or 224, int(self.backbone.removeprefix("resnet")))
-        if assets is not None:
-            return HubImageEncoder.remake(assets["backbone"], self.image_size)
-        name = pretrained.locate(self.backbone, "--backbone", BUILT_IN)
-        encoder = HubImageEncoder.load(name, self.image_size)
-        if self.keep_statistics:
-            pretrained.freeze_statistics(encoder)
-        return encoder
-
-    def image_reader(self, encoder: ImageEncoder) -> ImageReader:
-        return ImageReader(encoder.framing, self.label_column)
-
 
 class FreezingSettings(ImageSettings):
     title = "Images"
 
     freeze_backbone: bool = False
     """Train only what follows the backbone. Its BatchNorm statistics stand still too."""
-
-    @property
-    def frozen(self) -> tuple[str, ...]:
-        """The name prefixes of the frozen weights, in a model that has an `encoder`."""
-        return ("encoder.",) if self.freeze_backbone else ()
 
     @staticmethod
     def freezes(given: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from common.core.batches import evenly_spaced
 from common.core.console import printable
 from common.vision.dataset import Images
 from common.vision.neighbours import nearest
@@ -43,7 +44,7 @@ class Sheet:
         width = left(max(map(len, self.rows)) - 1) + TILE + GAP
         sheet = Image.new(
             "RGB",
-            (width + NOTE_WIDTH * bool(self.notes), GAP + len(self.rows) * (TILE + GAP)),
+            (width + NOTE_WIDTH if self.notes else width, GAP + len(self.rows) * (TILE + GAP)),
             "#dddddd",
         )
         for row, tiles in enumerate(self.rows):
@@ -58,7 +59,7 @@ class Sheet:
 
 
 def neighbour_sheet(queries: Images, gallery: Images, found: Sequence[Sequence[int]]) -> Sheet:
-    """A row for each query: itself, then its neighbours, marked where both classes are known."""
+    """Draw a row for each query: itself, then its neighbours, marked right or wrong."""
     rows = []
     for query, indices in enumerate(found):
         label, others = queries.labels[query], [gallery.labels[index] for index in indices]
@@ -69,16 +70,10 @@ def neighbour_sheet(queries: Images, gallery: Images, found: Sequence[Sequence[i
 
 
 def sample_neighbours(images: Images, embeddings: Tensor) -> Sheet:
-    """A few of the images, each with its nearest among the others."""
-    shown = spaced(len(images))
+    """Draw a few of the images, each with its nearest among the others."""
+    shown = evenly_spaced(len(images), ROWS)
     _, found = nearest(embeddings[shown], embeddings, NEIGHBOURS, torch.tensor(shown))
     return neighbour_sheet(images.take(shown), images, found.tolist())
-
-
-def spaced(count: int, most: int = ROWS) -> list[int]:
-    """At most `most` indices, evenly spread over `range(count)`."""
-    taken = min(count, most)
-    return [turn * count // taken for turn in range(taken)]
 
 
 def _drawn(tile: Tile) -> Image.Image:

@@ -13,6 +13,8 @@ from harness import BIN, ROOT, TINY_VAE, TOY, VAE, call, finish, history, launch
 
 from common.commands.catalogue import recipe_files
 
+pytestmark = pytest.mark.slow
+
 LOCKSTEP = BIN / "lockstep"
 
 

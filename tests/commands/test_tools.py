@@ -1,6 +1,7 @@
 """`compare`, `doctor`, `configs` and `new`, and how quickly a flag is answered."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -54,6 +55,7 @@ def config_file(tmp_path, base, **changes):
     return tmp_path / "accelerate.yaml"
 
 
+@pytest.mark.slow
 def test_doctor_tells_what_a_config_gives_and_not_what_it_asks(tmp_path, capsys, monkeypatch):
     asked = {"distributed_type": "MULTI_CPU", "num_processes": 2, "mixed_precision": "fp16"}
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
@@ -72,6 +74,7 @@ def test_doctor_tells_what_a_config_gives_and_not_what_it_asks(tmp_path, capsys,
         assert words_ in said
 
 
+@pytest.mark.slow
 def test_doctor_starts_this_machines_share_of_several(tmp_path, capsys):
     file = config_file(tmp_path, "multi_node.yaml", num_processes=4, machine_rank=1)
     assert tool("doctor --config-file", file) == 0
@@ -157,12 +160,12 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):
         assert f'pip install "lockstep-recipes[{extra}]"' in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", recipe_files())
 def test_help_and_a_mistyped_flag_need_no_torch(name, tmp_path, capsys, monkeypatch):
     """The answers are those that the recipe gives with the real libraries."""
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     monkeypatch.setenv("COLUMNS", "100")
-    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 100)
     for flags in ("--help", "evaluate --help", "--stesp 3"):
         command = words(BIN / "lockstep", name, flags)
         environment = os.environ | {"PYTHONPATH": str(tmp_path)}
@@ -173,3 +176,14 @@ def test_help_and_a_mistyped_flag_need_no_torch(name, tmp_path, capsys, monkeypa
             end.value.code,
             *capsys.readouterr(),
         )
+
+
+@pytest.mark.parametrize("name", recipe_files())
+def test_help_opens_with_an_example_and_the_main_flags(name, capsys):
+    assert call(name, "--help") == 0
+    text = capsys.readouterr().out
+    example = re.search(r"Example:\n  recipe (.*)", text)
+    load_recipe(name)[0].parse(words(example[1]))
+    assert example.start() < text.index("Main flags:") < text.index("--data PATH")
+    assert text.index("--lr X") < text.index("Data:")
+    assert not re.search(r"<bool>|default: \(|--help", text)

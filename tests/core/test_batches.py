@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.core.batches import Examples, cut, deal, shuffled_batch
+from common.core.batches import Examples, chunks, shard, shuffled_batch
 from common.core.randomness import key
 from common.data.splits import hold_out
 from common.training.exact_gradients import merged, root
@@ -30,8 +30,8 @@ def test_order_differs_by_epoch_and_seed_but_not_by_what_was_asked_before():
 
 @given(counts, counts, st.integers(1, 12))
 def test_dealing_gives_each_position_to_one_process_in_order(batch_size, size, processes):
-    runs = cut(batch_size, size)
-    hands = [deal(len(runs), processes, rank) for rank in range(processes)]
+    runs = chunks(batch_size, size)
+    hands = [shard(len(runs), processes, rank) for rank in range(processes)]
     assert [at for hand in hands for number in hand for at in runs[number]] == [*range(batch_size)]
     assert all(0 < len(run) <= size for run in runs)
     assert max(map(len, hands)) - min(map(len, hands)) <= 1
@@ -44,7 +44,7 @@ def test_augmentation_does_not_depend_on_the_cut(batch_size, size, seed):
         return [g.random() for run in runs for g in Examples(run, run, step, seed).generators()]
 
     whole = draws([range(batch_size)])
-    assert draws(cut(batch_size, size)) == whole
+    assert draws(chunks(batch_size, size)) == whole
     assert len({*whole, *draws([range(batch_size)], step=4)}) == 2 * batch_size
 
 
@@ -64,7 +64,7 @@ def test_the_exact_sum_has_one_bracketing_whoever_computes_the_leaves(leaves, pr
         half = 2 ** ((count - 1).bit_length() - 1)
         return f"({expected(first, half)}+{expected(first + half, count - half)})"
 
-    hands = [deal(leaves, processes, rank) for rank in range(processes)]
+    hands = [shard(leaves, processes, rank) for rank in range(processes)]
     shares = [merged((number, 1, Term(number)) for number in hand) for hand in hands]
     assert root(subtree for share in shares for subtree in share) == expected(0, leaves)
     assert max(map(len, shares)) <= 2 * leaves.bit_length()

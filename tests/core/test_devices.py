@@ -31,7 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import Examples
 from common.commands.catalogue import load_recipe, recipe_files
-from common.core.devices import Carrier, Deferred
+from common.core.devices import Deferred, DeviceTransfer
 from common.core.randomness import generator
 from common.distributed.processes import Processes
 from common.methods.retrieval import losses as metric_losses
@@ -39,7 +39,7 @@ from common.methods.retrieval import pairs
 from common.methods.vae.model import instance_norm
 from common.models import masked
 from common.training.learner import Learner
-from common.training.loader import Shares
+from common.training.loader import LocalBatches
 from common.training.step import train_step
 from common.vision.augmentation import Augmentation
 
@@ -64,6 +64,7 @@ def task(request):
     return build(request.param, LIGHTER.get(request.param, TINY_VAE), "--batch-size 8")
 
 
+@pytest.mark.slow
 def test_losses_are_in_fp32_under_bf16(task, monkeypatch):
     model = task.model
     halved = torch.autocast("cpu", torch.bfloat16)(model.forward)  # as Accelerate wraps it
@@ -75,6 +76,7 @@ def test_losses_are_in_fp32_under_bf16(task, monkeypatch):
     model.zero_grad()
 
 
+@pytest.mark.slow
 def test_a_step_number_or_loss_weight_causes_no_recompiling(task):
     graphs = []
     torch.compiler.reset()
@@ -101,7 +103,7 @@ def test_under_compilation_batches_have_few_lengths_and_the_same_loss(name, monk
 
 def test_forward_and_backward_never_read_the_device(task, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
-    batch = Carrier(META)(first_batch(task, may_defer=True))
+    batch = DeviceTransfer(META)(first_batch(task, may_defer=True))
     losses = losses_of(task, task.model.to(META), batch)
     losses["loss"].backward()
     assert {loss.device for loss in losses.values()} == {META}
@@ -110,7 +112,7 @@ def test_forward_and_backward_never_read_the_device(task, monkeypatch):
 @pytest.mark.parametrize("encoder", ["whisper", "ast"])
 def test_a_pretrained_audio_encoder_never_reads_the_device(tiny_model, sounds, encoder):
     task = build("captioning", "--data", sounds, "--spec-augment 1 --encoder", tiny_model(encoder))
-    task.forward(task.model.to(META), Carrier(META)(first_batch(task)), 1)["loss"].backward()
+    task.forward(task.model.to(META), DeviceTransfer(META)(first_batch(task)), 1)["loss"].backward()
 
 
 @pytest.mark.parametrize("name", ["npair", "angular", "triplet", "contrastive", "multi_similarity"])
@@ -151,7 +153,7 @@ def test_views_made_on_the_device_are_the_same_views():
     )
     assert isinstance(deferred, Deferred)
     assert deferred.to(torch.device("cpu")).equal(views)
-    assert Carrier(META)({"views": deferred})["views"].shape == views.shape
+    assert DeviceTransfer(META)({"views": deferred})["views"].shape == views.shape
 
 
 @pytest.mark.parametrize("loss", ["tokens", "coupled"])
@@ -167,7 +169,7 @@ def test_the_engine_reads_the_device_twice_a_step(loss, monkeypatch):
 
     config = toy.Settings(loss=loss, clip_norm=0.1, ema=0.9, optimizer="adamw", momentum=0)
     task, processes = toy.build(config), Processes(config)
-    learner, share = Learner(config, task, processes), Shares(task, config, 3, processes)[1]
+    learner, share = Learner(config, task, processes), LocalBatches(task, config, 3, processes)[1]
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append("list") or tolist(t))
     with Counting():
         train_step(learner, share)
@@ -175,6 +177,7 @@ def test_the_engine_reads_the_device_twice_a_step(loss, monkeypatch):
     assert [read for read in reads if read != torch.bool] == ["list", "list"]  # the toy branches
 
 
+@pytest.mark.slow
 def test_a_compiled_run_resumes_without_compiling(run, tmp_path):
     flags = f"{TINY_VAE} --optimizer sgd --lr 0.01 --warmup-steps 0 --val-fraction 0"
     jobs = [("vae", run, f"{flags} --stop-at 3", False)]

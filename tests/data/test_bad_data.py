@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import soundfile
-from harness import ROOT, Job, finish
+from harness import ROOT, Job, decode_files, finish
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -20,7 +20,7 @@ from pyarrow import parquet
 
 from common import Config, UserError
 from common.audio.files import decode_audio
-from common.data.cache import decode_cached, decode_usable
+from common.data.cache import decode_usable
 from common.data.files import Unreadable, list_files
 from common.data.intake import Intake, taking_in
 from common.methods.captioning.layouts import read_captioned
@@ -39,6 +39,7 @@ def written(save):
     return file.getvalue()
 
 
+@pytest.mark.slow
 def test_what_is_past_a_limit_is_refused_under_a_cap_on_memory(tmp_path):
     def chunk(kind, body):
         return (
@@ -73,7 +74,7 @@ def test_a_zip_writes_nothing_whatever_its_names(tmp_path):
     with zipfile.ZipFile(tmp_path / "in/a.zip", "w") as archive:
         archive.writestr("../out.png", "x")
     files = list_files(tmp_path / "in/a.zip")
-    assert decode_cached(files, lambda raw: np.frombuffer(raw, "B"), "names")[0].tobytes() == b"x"
+    assert decode_files(files, lambda raw: np.frombuffer(raw, "B"), "names")[0].tobytes() == b"x"
     assert [path.name for path in tmp_path.rglob("*.*")] == ["a.zip"]
 
 
@@ -125,6 +126,7 @@ PIECES = st.binary(max_size=4) | st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WHOLE)
 @settings(max_examples=200)
 @given(
@@ -171,6 +173,7 @@ def test_a_failure_is_not_cached_and_the_rest_is(tmp_path):
     assert load() == [(name, name) for name in "abc"]
 
 
+@pytest.mark.slow
 def test_a_killed_preparation_and_two_at_once_leave_the_right_cache(tmp_path):
     (data := tmp_path / "data").mkdir()
     for number in range(200):

@@ -73,6 +73,7 @@ def test_litter_wrapping_links_and_zips_change_nothing(tmp_path, recipe, suffix)
     assert seen(recipe, tmp_path / "messy") == seen(recipe, tmp_path / "messy.zip") == expected
 
 
+@pytest.mark.slow
 @every_subject
 @pytest.mark.parametrize("val", ["val", "Validation", "dev"])
 def test_split_folders_are_splits_and_never_classes(tmp_path, recipe, suffix, val):
@@ -104,6 +105,7 @@ def test_bad_files_are_listed_together_or_skipped(tmp_path, capsys, recipe, suff
     assert set(intake.skipped) == {str(data / name) for name in bad}
 
 
+@pytest.mark.slow
 @every_subject
 def test_inspect_tells_what_would_be_trained_on(tmp_path, capsys, recipe, suffix):
     data = make(tmp_path / "data", recipe, suffix)

@@ -12,6 +12,8 @@ from harness import MOCO, ROOT, Job, assert_identical, build, launch, train, wor
 from common import UserError
 from common.core.errors import LockstepError
 
+pytestmark = pytest.mark.slow
+
 TINY = "--image-size 16 --width 8 --batch-size 8 --micro-batch-size 4 --queue-size 20 --steps 12"
 WALKS = f"{TINY} --round-size 24 --passes 2 --walk-length 12 --frame-skip 2 --exact"
 DOT = (

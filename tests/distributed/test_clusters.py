@@ -29,6 +29,8 @@ from harness import (
     words,
 )
 
+pytestmark = pytest.mark.slow
+
 EXACT = "--exact --optimizer adam --lr 0.01 --momentum 0 --schedule constant --loss coupled"
 
 # SLURM's commands, as far as the script uses them. Both nodes are this machine.

@@ -9,6 +9,8 @@ from harness import LIGHTER, TOY, assert_identical, distance, history, launch_ma
 
 from common.commands.catalogue import recipe_files
 
+pytestmark = pytest.mark.slow
+
 SGD = (
     "--steps 8 --batch-size 11 --micro-batch-size 3 --optimizer sgd --lr 0.01 --clip-norm 5 "
     "--log-every 2 --val-fraction 0.03"

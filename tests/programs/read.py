@@ -11,7 +11,7 @@ import psutil
 
 from common import Config, UserError
 from common.audio.files import decode_audio
-from common.data.cache import decode_cached
+from common.data.cache import decode_usable
 from common.data.files import Unreadable, list_files
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.reader import read_series
@@ -52,7 +52,7 @@ def cache(folder):
         return np.array([int(raw)])
 
     print("started", flush=True)
-    arrays = decode_cached(list_files(folder), decode, "numbers")
+    arrays = decode_usable(list_files(folder), lambda file: file, decode, "numbers")[1]
     print(f"decoded {len(decoded)}, sum {sum(arrays[at][0] for at in range(len(arrays)))}")
 
 

@@ -9,7 +9,7 @@ from common import UserError
 from common.commands.catalogue import load_recipe
 from common.distributed.processes import Processes
 from common.training.learner import Learner
-from common.training.loader import Shares
+from common.training.loader import LocalBatches
 from common.training.start import build_task
 from common.training.step import train_step
 
@@ -20,7 +20,7 @@ task = build_task(config, recipe.build, processes)
 blocks = list(task.blocks.parameters())
 whole = sum(parameter.numel() for parameter in blocks)
 learner = Learner(config, task, processes)
-assert not train_step(learner, Shares(task, config, 2, processes)[1]).skipped
+assert not train_step(learner, LocalBatches(task, config, 2, processes)[1]).skipped
 held = {
     "weights": [parameter.to_local() for parameter in task.blocks.parameters()],
     "gradients": [parameter.grad for parameter in blocks],

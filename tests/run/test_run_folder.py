@@ -115,6 +115,7 @@ def test_a_finished_run_says_so_and_changes_nothing(unbroken, capsys):
     assert snapshot(unbroken) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("schedule", "bends"), [("constant", False), ("cosine", True)])
 def test_more_steps_extend_a_run(run, tmp_path, capsys, schedule, bends):
     train(TOY, run, "--steps 10 --schedule", schedule)
@@ -181,6 +182,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -203,6 +205,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, run, capsys,
     assert "from step 12" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: shutil.rmtree(path.parent)])
 def test_with_no_usable_checkpoint_the_run_refuses_to_start_over(run, damage):
     train(TOY, run, "--stop-at 14")
@@ -221,6 +224,7 @@ def test_rows_after_the_checkpoint_and_a_torn_line_are_dropped(unbroken, run):
     assert_identical(train(TOY, run), unbroken)
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_write_reaches_the_disk_is_survived(unbroken, tmp_path):
     """A copy of the folder before each sync, rename or removal is what a kill there leaves."""
     live, states = tmp_path / "live", []
@@ -250,6 +254,7 @@ def test_a_kill_before_any_write_reaches_the_disk_is_survived(unbroken, tmp_path
             assert checkpoints(state) == checkpoints(live)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_that_harms_no_checkpoint(unbroken, run):
     train(TOY, run, "--stop-at 7")
     before = snapshot(run / "checkpoints")
@@ -282,6 +287,7 @@ def test_skipped_updates_are_counted_and_several_in_a_row_stop_the_run(run):
     assert all(tensor.isfinite().all() for tensor in weights(run, 4).values())
 
 
+@pytest.mark.slow
 def test_a_halved_micro_batch_is_stored_and_outlives_the_same_command(run, tmp_path):
     train(TOY, run, "--micro-batch-size 11 --fault forward:memory --fault-steps 1 --stop-at 7")
     assert yaml.safe_load((run / "config.yaml").read_text())["micro_batch_size"] == 3

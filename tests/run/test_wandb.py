@@ -26,6 +26,8 @@ from harness import (
 
 from common.commands.catalogue import recipe_files
 
+pytestmark = pytest.mark.slow
+
 
 def read_back(run, *what):
     (folder,) = run.glob("wandb/offline-run-*")

@@ -28,6 +28,8 @@ from common import load_model
 from common.commands.catalogue import load_recipe, recipe_files
 from common.commands.dashboard import layouts
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def service(monkeypatch):

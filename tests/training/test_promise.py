@@ -14,6 +14,8 @@ from harness import (
 
 from common.commands.catalogue import recipe_files
 
+pytestmark = pytest.mark.slow
+
 # 11 examples in micro-batches of 3, 3, 3, 2: uneven in size, and over 3 processes in number.
 SGD = (
     "--steps 20 --batch-size 11 --micro-batch-size 3 --optimizer sgd --lr 0.01 --momentum 0.9 "

@@ -8,10 +8,10 @@ import torch
 from harness import distance
 from programs import toy
 
-from common.core.batches import Examples, cut, shuffled_batch
+from common.core.batches import Examples, chunks, shuffled_batch
 from common.distributed.processes import Processes
 from common.training.learner import Learner
-from common.training.loader import Shares
+from common.training.loader import LocalBatches
 from common.training.step import train_step
 
 
@@ -33,7 +33,7 @@ def make():
         task, processes = change(toy.build(config)), Processes(config)
         made.append(processes)
         processes.accelerator.scaler = scaler
-        return Learner(config, task, processes), Shares(task, config, size, processes)
+        return Learner(config, task, processes), LocalBatches(task, config, size, processes)
 
     yield make_learner
     for processes in made:
@@ -81,7 +81,7 @@ def test_running_statistics_move_once_by_the_mean_over_micro_batches(make, loss)
     learner, shares = make(4, loss=loss)
     model = learner.task.model
     hidden = model.first(whole_batch(learner.task, 1)["x"]).detach()
-    parts = [hidden[run.start : run.stop].flatten(0, 1) for run in cut(11, 4)]
+    parts = [hidden[run.start : run.stop].flatten(0, 1) for run in chunks(11, 4)]
     variance = sum(part.var(0) * len(part) for part in parts) / (11 * 30)
     train_step(learner, shares[1])
     assert torch.allclose(model.norm.running_mean, 0.1 * hidden.mean((0, 1)), atol=1e-14)

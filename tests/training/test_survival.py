@@ -27,6 +27,8 @@ from harness import (
     words,
 )
 
+pytestmark = pytest.mark.slow
+
 # With --exact, one reference serves every process count, and a resume can be made in this process.
 SAME = "--exact --optimizer adam --lr 0.01 --momentum 0 --ema 0.9 --schedule constant"
 ENDLESS = f"{SAME} --steps 1000000"

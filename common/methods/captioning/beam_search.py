@@ -15,13 +15,13 @@ class Search:
     beams: int
     max_tokens: int
     no_repeat: int
-    """No run of this many tokens is said twice. 0 allows any."""
+    """No run of this many tokens occurs twice. 0 allows any."""
     length_penalty: float = 1.0
     """A caption's log-probability is divided by its length to this power."""
 
 
 def shortest_unrepeated(captions: Sequence[Sequence[int]]) -> int:
-    """The least `no_repeat`, from 3 up, that forbids no more than one in 100 of these captions."""
+    """Return the least `no_repeat`, from 3 up, that forbids at most 1 % of these captions."""
 
     def repeats(caption: Sequence[int], size: int) -> bool:
         runs = [tuple(caption[at : at + size]) for at in range(len(caption) - size + 1)]
@@ -36,19 +36,19 @@ def shortest_unrepeated(captions: Sequence[Sequence[int]]) -> int:
 def beam_search(
     model: Captioner, prefix: Tensor, mask: Tensor, vocabulary: Vocabulary, search: Search
 ) -> list[list[int]]:
-    """Each clip's best caption. A clip drops out once no open beam scores better than that."""
+    """Return each clip's best caption. A clip drops out once no open beam can beat that."""
     device, end, cache = prefix.device, vocabulary.end, model.decoder.new_cache()
     clips = torch.arange(len(prefix), device=device)
     best: list[list[int]] = [[] for _ in clips]
     best_scores = torch.full((len(clips),), -torch.inf, device=device)
     scores = torch.zeros(len(clips), 1, device=device)  # (open clips, beams)
     tokens = torch.full((len(clips), 1), vocabulary.start, device=device)  # a row for each beam
-    logits = model.read(prefix, mask, tokens, cache)
+    logits = model.decode(prefix, mask, tokens, cache)
     for length in range(1, search.max_tokens + 2):
-        chances = logits[:, -1].float().log_softmax(1).nan_to_num(nan=-1e9)
-        chances[:, list(vocabulary.never_said)] = -torch.inf
-        _forbid_repeats(chances, tokens[:, 1:], search.no_repeat)
-        totals = scores[..., None] + chances.unflatten(0, scores.shape)
+        log_probs = logits[:, -1].float().log_softmax(1).nan_to_num(nan=-1e9)
+        log_probs[:, list(vocabulary.suppressed_tokens)] = -torch.inf
+        _forbid_repeats(log_probs, tokens[:, 1:], search.no_repeat)
+        totals = scores[..., None] + log_probs.unflatten(0, scores.shape)
         ended, ender = totals[..., end].max(1)
         totals[..., end] = -torch.inf
         width, size = totals.shape[1:]
@@ -71,13 +71,13 @@ def beam_search(
         clips, scores, mask = clips[is_open], scores[is_open], mask[rows]
         tokens = torch.cat([tokens[rows], (picks % size)[is_open].view(-1, 1)], dim=1)
         cache.reorder_cache(rows)
-        logits = model.read_on(mask, tokens, cache)
+        logits = model.decode_step(mask, tokens, cache)
     return best
 
 
-def _forbid_repeats(chances: Tensor, said: Tensor, size: int) -> None:
-    if 0 < size <= said.shape[1]:
-        runs = said.unfold(1, size, 1)  # (rows, runs, size)
-        begun = said[:, None, said.shape[1] - size + 1 :]
+def _forbid_repeats(log_probs: Tensor, hypotheses: Tensor, size: int) -> None:
+    if 0 < size <= hypotheses.shape[1]:
+        runs = hypotheses.unfold(1, size, 1)  # (rows, runs, size)
+        begun = hypotheses[:, None, hypotheses.shape[1] - size + 1 :]
         rows, places = (runs[..., :-1] == begun).all(2).nonzero(as_tuple=True)
-        chances[rows, runs[rows, places, -1]] = -torch.inf
+        log_probs[rows, runs[rows, places, -1]] = -torch.inf

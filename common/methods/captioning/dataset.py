@@ -8,20 +8,22 @@ import numpy as np
 import torch
 
 from common.audio.encoders import AudioEncoder
-from common.core.batches import Named
+from common.core.batches import TensorDict
 from common.core.config import Config
 from common.core.console import notice
-from common.core.errors import UserError, some
+from common.core.errors import UserError, first_few
 from common.data.cache import Arrays, decode_usable, digest_of
 from common.data.files import File
-from common.data.intake import Listing, intake
-from common.data.overview import announce, extent
+from common.data.intake import or_default
+from common.data.loading import DataSplits, load_splits
+from common.data.overview import describe_range
+from common.data.reading import Listing, Reading
 from common.data.sources import read_splits
 from common.data.splits import hold_out, usual_fraction
 from common.methods.captioning.demo import generated_sounds
 from common.methods.captioning.layouts import Captioned, read_captioned
-from common.methods.captioning.metrics import words
-from common.models.masked import padded
+from common.methods.captioning.metrics import split_words
+from common.models.masked import pad_batch
 
 MOST_HELD_OUT = 500
 """Unless the user asks for more. Writing captions is slow."""
@@ -53,39 +55,44 @@ class Clips(list[Clip]):
 
 @dataclass(frozen=True)
 class ClipReader:
+    """Finds captioned recordings, and decodes them for one encoder."""
+
     encoder: AudioEncoder
     max_seconds: float
     caption_column: str | None
+    reading: Reading | None = None
 
     def find(self, source: str) -> dict[str, list[Captioned]]:
-        return read_captioned(source, self.caption_column)
+        return read_captioned(source, self.caption_column, self.reading)
 
     def decode(self, found: Sequence[Captioned]) -> Clips:
         encoder = self.encoder
         found, arrays = decode_usable(
-            found, lambda one: one.file, encoder.spectrogram, encoder.identity
+            found, lambda one: one.file, encoder.spectrogram, encoder.identity, self.reading
         )
         longest = 1 + round(self.max_seconds * encoder.inputs_per_second)
-        if cut := [one.name for at, one in enumerate(found) if len(arrays[at]) > longest]:
+        if too_long := [one.name for at, one in enumerate(found) if len(arrays[at]) > longest]:
             notice(
-                f"Warning: only the first {self.max_seconds:g} s of {len(cut):,} clips are heard: "
-                f"{some(cut)}. A larger --max-seconds takes more."
+                f"Warning: only the first {self.max_seconds:g} s of {len(too_long):,} clips are "
+                f"heard: {first_few(too_long)}. A larger --max-seconds takes more."
             )
         return Clips(
-            Clip(one.name, [c for c in one.captions if words(c)], one.file, arrays, at, longest)
+            Clip(
+                one.name, [c for c in one.captions if split_words(c)], one.file, arrays, at, longest
+            )
             for at, one in enumerate(found)
         )
 
     def each_once(self, source: str) -> Clips:
-        """All splits, with or without captions. Clips that share a name go by their paths."""
+        """Read all splits, with or without captions. Clips that share a name go by their paths."""
         found = [one for part in self.find(source).values() for one in part]
         clips = Clips({(clip.name, clip.digest): clip for clip in self.decode(found)}.values())
         counts = Counter(clip.name for clip in clips)
         return Clips(replace(c, name=c.file.name) if counts[c.name] > 1 else c for c in clips)
 
     def captioned(self, found: Sequence[Captioned], what: str) -> Clips:
-        """Those with a caption. Copies of one recording become one clip with all their captions."""
-        has_words = [any(map(words, one.captions)) for one in found]
+        """Decode the clips that have a caption, and merge copies of one recording."""
+        has_words = [any(map(split_words, one.captions)) for one in found]
         if not any(has_words):
             column = self.caption_column or "caption (or caption_1, caption_2, ...)"
             raise UserError(
@@ -93,43 +100,54 @@ class ClipReader:
                 f"{column} in or beside its folder, or name another column with --caption-column."
             )
         if bare := [one.name for one, has in zip(found, has_words, strict=True) if not has]:
-            notice(f"Warning: left out {len(bare):,} clips without a caption: {some(bare)}.")
+            notice(f"Warning: left out {len(bare):,} clips without a caption: {first_few(bare)}.")
         merged: dict[str, Clip] = {}
         for clip in self.decode([one for one, has in zip(found, has_words, strict=True) if has]):
             if (first := merged.setdefault(clip.digest, clip)) is not clip:
                 merged[clip.digest] = replace(first, captions=[*first.captions, *clip.captions])
-                intake().ignored[clip.file.where] = "copies of a clip, which gets their captions"
+                ignored = or_default(self.reading).ignored
+                ignored[clip.file.where] = "copies of a clip, which gets their captions"
         return Clips(merged.values())
 
-    def splits(self, config: Config) -> tuple[Clips, Clips | None, Clips | None]:
-        """Training, validation and test. Clips are held out whole, with all their captions."""
-        found = read_splits(config, self.find, generated_sounds)
-        parts = {name: self.captioned(part, f"the {name} data") for name, part in found.items()}
-        if "val" not in parts:
-            whole, fraction = parts["train"], config.val_fraction
-            if fraction is None:
-                fraction = usual_fraction(len(whole), "clips", "test" in parts)
-                fraction = min(fraction, MOST_HELD_OUT / len(whole))
-            sides = hold_out([0] * len(whole), fraction, config.seed)
-            parts["train"], parts["val"] = (Clips(whole[at] for at in side) for side in sides)
-        kind = "clips" if config.data else "generated clips"
-        listings = {name: self._listing(part, kind) for name, part in parts.items() if part}
-        announce(listings, bool(config.data))
-        return parts["train"], parts["val"] or None, parts.get("test")
-
-    def _listing(self, clips: Clips, kind: str) -> Listing:
+    def listing(self, clips: Clips, kind: str) -> Listing:
         def sizes() -> Iterator[str]:
             rate = self.encoder.inputs_per_second
-            yield extent("duration", [len(clip.values) / rate for clip in clips], " s")
-            yield extent("captions of a clip", [len(clip.captions) for clip in clips])
-            yield extent("words of a caption", [len(words(t)) for c in clips for t in c.captions])
+            yield describe_range("duration", [len(clip.values) / rate for clip in clips], " s")
+            yield describe_range("captions of a clip", [len(clip.captions) for clip in clips])
+            yield describe_range(
+                "words of a caption", [len(split_words(t)) for c in clips for t in c.captions]
+            )
 
         summary = f"{len(clips):,} {kind} with {sum(len(c.captions) for c in clips):,} captions"
         return Listing(summary, [c.name for c in clips], [c.digest for c in clips], sizes=sizes)
 
 
-def sound_batch(spectrograms: Sequence[np.ndarray], coarsely: bool = False) -> Named:
-    """`sound` (batch, time, mels) and its `mask`."""
-    batch = padded(spectrograms, coarsely)
+def load_clips(config: Config, reader: ClipReader) -> DataSplits[Clips]:
+    """Return the training, validation and test clips. A clip's captions stay on one side."""
+    found = read_splits(config, reader.find, generated_sounds)
+
+    def hold_out_clips(clips: Clips) -> tuple[list[int], list[int]]:
+        fraction = config.val_fraction
+        if fraction is None:
+            fraction = usual_fraction(len(clips), "clips", "test" in found)
+            fraction = min(fraction, MOST_HELD_OUT / len(clips))
+        return hold_out([0] * len(clips), fraction, config.seed)
+
+    return load_splits(
+        config,
+        found,
+        reader.reading,
+        decode=lambda part, name: reader.captioned(part, f"the {name} data"),
+        hold_out=hold_out_clips,
+        take=lambda clips, indices: Clips(clips[index] for index in indices),
+        describe=lambda clips, _: reader.listing(
+            clips, "clips" if config.data else "generated clips"
+        ),
+    )
+
+
+def sound_batch(spectrograms: Sequence[np.ndarray], coarsely: bool = False) -> TensorDict:
+    """Pad spectrograms into `sound` (batch, time, mels) and its `mask`."""
+    batch = pad_batch(spectrograms, coarsely)
     whole = torch.ones(batch["values"].shape[:2], dtype=torch.bool)
     return {"sound": batch["values"], "mask": batch.get("mask", whole)}

@@ -15,7 +15,7 @@ SOUNDS = ("a beep", "a hum", "a hiss", "a siren", "a rising whistle", "some clic
 
 
 def generated_sounds(count: int = 600) -> list[Captioned]:
-    """The sound is made only when a file is read."""
+    """Generate clips with captions. A sound is made only when its file is read."""
     clips = []
     for index in range(count):
         rng, name = generator(0, "sound order", index), f"sounds-{index}.wav"

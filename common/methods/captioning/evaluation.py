@@ -9,7 +9,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from common.audio.files import decode_audio
-from common.core.batches import cut, of_like_size
+from common.core.batches import batches_by_size, chunks
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Sound, Table
@@ -17,7 +17,7 @@ from common.data.files import File
 from common.methods.captioning.beam_search import Search, beam_search
 from common.methods.captioning.dataset import Clip, sound_batch
 from common.methods.captioning.losses import token_losses
-from common.methods.captioning.metrics import caption_metrics, words
+from common.methods.captioning.metrics import caption_metrics, split_words
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.vocabulary import IGNORED, Vocabulary, teacher_forced
 
@@ -26,7 +26,9 @@ CLIPS_LISTED, CLIPS_PLAYED, PLAYING_RATE = 100, 6, 16_000
 
 
 @dataclass(frozen=True)
-class Writer:
+class CaptionWriter:
+    """Writes captions for clips, and scores them against the references."""
+
     vocabulary: Vocabulary
     search: Search
     smoothing: float
@@ -34,7 +36,9 @@ class Writer:
     def check_room(self, model: Captioner, clips: Sequence[Clip]) -> None:
         """Refuse a clip whose sound and text together are more than the decoder can read."""
         encoder, longest = model.encoder, model.decoder.longest
-        for clip in clips if longest < math.inf else ():
+        if longest == math.inf:
+            return
+        for clip in clips:
             frames = len(clip.values) * encoder.frames_per_second / encoder.inputs_per_second
             lengths = [
                 self.search.max_tokens,
@@ -49,14 +53,16 @@ class Writer:
     def captions(self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip]) -> list[str]:
         return self._work(model, evaluator, clips, with_losses=False)[0]
 
-    def judge(self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip]) -> Report:
-        said, sums = self._work(model, evaluator, clips, with_losses=True)
+    def evaluate(self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip]) -> Report:
+        hypotheses, sums = self._work(model, evaluator, clips, with_losses=True)
         tokens = sum(part["tokens"] for part in sums)
         names = ("loss", "cross_entropy", "token_accuracy")
         metrics = {name: sum(part[name] for part in sums) / tokens for name in names}
-        pairs = list(zip(clips, said, strict=True))
-        metrics |= caption_metrics(said, [clip.captions for clip in clips])
-        metrics["exact_match"] = fmean(words(text) in map(words, c.captions) for c, text in pairs)
+        pairs = list(zip(clips, hypotheses, strict=True))
+        metrics |= caption_metrics(hypotheses, [clip.captions for clip in clips])
+        metrics["exact_match"] = fmean(
+            split_words(text) in map(split_words, c.captions) for c, text in pairs
+        )
         return Report(metrics, _samples(pairs))
 
     def _work(
@@ -64,30 +70,32 @@ class Writer:
     ) -> tuple[list[str], list[dict[str, float]]]:
         def work(indices: list[int]) -> tuple[dict[int, str], list[dict[str, float]]]:
             batch = sound_batch([clips[index].values for index in indices])
-            sound, mask = model.listen(*(tensor.to(evaluator.device) for tensor in batch.values()))
+            sound, mask = model.encode(*(tensor.to(evaluator.device) for tensor in batch.values()))
             prefix = model.bridge(sound)
-            said = beam_search(model, prefix, mask, self.vocabulary, self.search)
+            hypotheses = beam_search(model, prefix, mask, self.vocabulary, self.search)
             references = [clips[index].captions if with_losses else () for index in indices]
             sums = self._losses(model, prefix, mask, references)
-            return dict(zip(indices, map(self.vocabulary.decode, said), strict=True)), sums
+            return dict(zip(indices, map(self.vocabulary.decode, hypotheses), strict=True)), sums
 
         self.check_room(model, clips)
-        batches = of_like_size([c.values.size for c in clips], CLIPS_AT_ONCE, VALUES_AT_ONCE)
+        batches = batches_by_size([c.values.size for c in clips], CLIPS_AT_ONCE, VALUES_AT_ONCE)
         results = evaluator.map(work, batches)
-        said = {index: text for texts, _ in results for index, text in texts.items()}
-        return [said[at] for at in range(len(clips))], [s for _, sums in results for s in sums]
+        hypotheses = {index: text for texts, _ in results for index, text in texts.items()}
+        return [hypotheses[at] for at in range(len(clips))], [
+            s for _, sums in results for s in sums
+        ]
 
     def _losses(
         self, model: Captioner, prefix: Tensor, mask: Tensor, references: Sequence[Sequence[str]]
     ) -> list[dict[str, float]]:
         pairs = [(row, text) for row, texts in enumerate(references) for text in texts]
         sums = []
-        for run in cut(len(pairs), CAPTIONS_AT_ONCE):
+        for run in chunks(len(pairs), CAPTIONS_AT_ONCE):
             rows = [pairs[at][0] for at in run]
             encoded = [self.vocabulary.encode(pairs[at][1]) for at in run]
             text = teacher_forced(self.vocabulary, encoded)
             tokens, targets = text["tokens"].to(mask.device), text["targets"].to(mask.device)
-            logits = model.read(prefix[rows], mask[rows], tokens)
+            logits = model.decode(prefix[rows], mask[rows], tokens)
             parts = token_losses(logits, targets, self.smoothing)
             parts["tokens"] = (targets != IGNORED).sum()
             sums.append({name: value.item() for name, value in parts.items()})
@@ -105,13 +113,15 @@ class Recording:
 
 
 def _samples(pairs: Sequence[tuple[Clip, str]]) -> dict[str, Sample]:
-    """The clips with audio come first, from all over the data, which may be sorted by kind."""
+    """Make a table of captions. The clips with audio come first, from all over the data."""
     played = list(range(0, len(pairs), -(-len(pairs) // CLIPS_PLAYED)))
     listed = dict.fromkeys([*played, *range(0, len(pairs), -(-len(pairs) // CLIPS_LISTED))])
     samples: dict[str, Sample] = {}
     rows = []
     for number, (clip, text) in enumerate((pairs[at] for at in listed), start=1):
-        if is_played := number <= len(played):
+        audio = ""
+        if number <= len(played):
+            audio = f"clip-{number}.wav"
             samples[f"clip-{number}"] = Recording(clip.file)
-        rows.append((f"clip-{number}.wav" * is_played, clip.name, text, " | ".join(clip.captions)))
+        rows.append((audio, clip.name, text, " | ".join(clip.captions)))
     return samples | {"captions": Table(("audio", "file_name", "caption", "references"), rows)}

@@ -8,13 +8,12 @@ from posixpath import normpath
 
 from common.audio.files import AUDIO
 from common.core.console import notice
-from common.core.errors import UserError, some
-from common.core.storage import expanded
-from common.data.files import File, canonical, list_files, local_file
-from common.data.hub import is_saved_dataset
-from common.data.intake import intake
-from common.data.rows import FILE_COLUMNS, SPLITS, file_columns
-from common.data.sources import METADATA_NAMES, files_of_kind, read_source
+from common.core.errors import UserError, first_few
+from common.data.files import File, list_files, local_file, normalise_path
+from common.data.intake import or_default
+from common.data.reading import Reading
+from common.data.rows import FILE_COLUMNS, SPLITS, Splits, file_columns
+from common.data.sources import METADATA_NAMES, files_of_kind, open_source
 from common.data.tables import as_list, column_key, find_column, read_table
 
 Cells = Mapping[str, str]
@@ -34,7 +33,7 @@ class Captioned:
 
 
 def caption_columns(columns: Iterable[str], named: str | None = None) -> list[str]:
-    """Those of one name, which may be numbered: `caption`, `caption_1`, `caption_2`."""
+    """Return the columns of one name, which may be numbered: `caption_1`, `caption_2`."""
     present = list(columns)
     patterns = (re.escape(column_key(named)),) if named else CAPTION_COLUMNS
     found = ([c for c in present if re.fullmatch(rf"{p}(_?\d+)?", c)] for p in patterns)
@@ -42,7 +41,7 @@ def caption_columns(columns: Iterable[str], named: str | None = None) -> list[st
 
 
 def captions_in(cells: Cells, columns: Sequence[str]) -> list[str]:
-    """A cell holds one caption, a list of them, or nothing."""
+    """Return a row's captions. A cell holds one caption, a list of them, or nothing."""
     texts = []
     for cell in (cells.get(column, "") for column in columns):
         listed = as_list(cell)
@@ -58,36 +57,36 @@ def read_rows(table: File) -> list[dict[str, str]]:
     return read_table(table.content(), table.where, file_columns(CLIP_COLUMNS))
 
 
-def read_captioned(source: str, column: str | None = None) -> dict[str, list[Captioned]]:
-    """Each split's recordings, in their tables' order. Some may have no caption."""
-    path = expanded(source)
-    if not path.exists() or is_saved_dataset(path):
-        return _from_datasets(source, column)
+def read_captioned(
+    source: str, column: str | None = None, reading: Reading | None = None
+) -> dict[str, list[Captioned]]:
+    """Return each split's recordings, in their tables' order. Some may have no caption."""
+    opened = open_source(source, AUDIO, reading)
+    if opened.dataset:
+        return _from_dataset(opened.dataset, column)
+    path = opened.path
     if path.is_file() and path.suffix.lower() in TABLES:
-        audio = files_of_kind(path.parent, list_files(path.parent), AUDIO)
-        table = local_file(path, path.name)
-        return _matched(audio, [(table, read_rows(table))], column, only_listed=True)
-    files = list_files(path)
-    suffixes = {file.suffix for file in files}
-    if ".parquet" in suffixes and not suffixes & set(AUDIO.suffixes):
-        return _from_datasets(source, column)
-    audio = files_of_kind(path, files, AUDIO)
-    if (tables := _tables(files, column)) or not path.is_dir():
-        return _matched(audio, tables, column)
+        audio = files_of_kind(path.parent, list_files(path.parent, reading), AUDIO, reading)
+        (table,) = opened.files
+        return _matched(audio, [(table, read_rows(table))], column, reading, only_listed=True)
+    audio = files_of_kind(path, opened.files, AUDIO, reading)
+    if (tables := _tables(opened.files, column)) or not path.is_dir():
+        return _matched(audio, tables, column, reading)
     # Clotho and AudioCaps keep a split's table beside its folder.
     folder = path.absolute() if path.name not in ("", "..") else path.resolve()
-    beside = [local_file(file, file.name) for file in sorted(folder.parent.glob("[!.]*.*"))]
-    return _matched(audio, _tables(beside, column), column, below=folder.name)
+    beside = [
+        local_file(file, file.name, reading) for file in sorted(folder.parent.glob("[!.]*.*"))
+    ]
+    return _matched(audio, _tables(beside, column), column, reading, below=folder.name)
 
 
-def _from_datasets(source: str, column: str | None) -> dict[str, list[Captioned]]:
+def _from_dataset(dataset: Splits, column: str | None) -> dict[str, list[Captioned]]:
     splits: dict[str, list[Captioned]] = {}
-    for split, rows in read_source(source, AUDIO).items():
-        splits.setdefault(CLOTHO_SPLITS.get(split, split), []).extend(
-            Captioned(row.file, row.listed_name, captions_in(row.columns, columns))
-            for row in sorted(rows, key=lambda row: row.place)
-            for columns in [caption_columns(row.columns, column)]
-        )
+    for split, rows in dataset.items():
+        clips = splits.setdefault(CLOTHO_SPLITS.get(split, split), [])
+        for row in rows:
+            captions = captions_in(row.columns, caption_columns(row.columns, column))
+            clips.append(Captioned(row.file, row.listed_name, captions))
     return splits
 
 
@@ -111,15 +110,16 @@ def _matched(
     audio: Sequence[File],
     tables: Sequence[tuple[File, list[dict[str, str]]]],
     column: str | None,
+    reading: Reading | None,
     below: str = "",
     only_listed: bool = False,
 ) -> dict[str, list[Captioned]]:
     """`below` is the recordings' folder, where the tables lie beside it and not in it."""
-    files = {canonical(f"{below}/{file.name}" if below else file.name): file for file in audio}
+    files = {normalise_path(f"{below}/{file.name}" if below else file.name): file for file in audio}
     index = _Index(files)
     listed: dict[str, tuple[str | None, Captioned]] = {}
     for table, rows in tables:
-        intake().ignored.pop(table.where, None)
+        or_default(reading).ignored.pop(table.where, None)
         lost, split = [], _split_of_table(table)
         for row in rows:
             if not (path := index.find(row, table, split)):
@@ -130,9 +130,12 @@ def _matched(
             clip.captions.extend(captions_in(row, caption_columns(row, column)))
         if lost and (not below or (split and split == _split_of(f"{below}/file"))):
             lost = list(dict.fromkeys(lost))
-            notice(f"Warning: {len(lost):,} clips of {table.where} have no file: {some(lost)}.")
-    for path, file in () if only_listed else files.items():
-        listed.setdefault(path, (_split_of(path), Captioned(file, file.name)))
+            notice(
+                f"Warning: {len(lost):,} clips of {table.where} have no file: {first_few(lost)}."
+            )
+    if not only_listed:
+        for path, file in files.items():
+            listed.setdefault(path, (_split_of(path), Captioned(file, file.name)))
     if not listed:
         raise UserError(f"{tables[0][0].where} names no recording in or below its own folder.")
     splits: dict[str, list[Captioned]] = {}
@@ -154,8 +157,8 @@ class _Index:
                     self.by_end.setdefault(key, []).append(path)
 
     def find(self, row: Cells, table: File, split: str | None) -> str | None:
-        folder = PurePosixPath(canonical(table.name)).parent
-        if (exact := normpath(folder / canonical(clip_name(row)))) in self.paths:
+        folder = PurePosixPath(normalise_path(table.name)).parent
+        if (exact := normpath(folder / normalise_path(clip_name(row)))) in self.paths:
             return exact
         for spelling in _spellings(row):
             found = [
@@ -166,8 +169,8 @@ class _Index:
             found = [path for path in found if PurePosixPath(path).is_relative_to(folder)] or found
             if len(found) > 1:
                 raise UserError(
-                    f"{table.where} names {clip_name(row)}, which could be any of {some(found)}. "
-                    "Give its path from the table's folder."
+                    f"{table.where} names {clip_name(row)}, which could be any of "
+                    f"{first_few(found)}. Give its path from the table's folder."
                 )
             if found:
                 return found[0]
@@ -176,7 +179,7 @@ class _Index:
 
 def _spellings(row: Cells) -> Iterator[str]:
     """The table's own name, then those that AudioCaps' download tools give a clip."""
-    name = canonical(clip_name(row))
+    name = normalise_path(clip_name(row))
     yield from (name, _without_suffix(name))
     if video := row.get("youtube_id"):
         start = row.get("start_time", "")

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from common.core.batches import Named
+from common.core.batches import TensorDict
 from common.methods.captioning.vocabulary import IGNORED
 
 
-def token_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Named:
-    """Smoothing mixes in the cross-entropy with a uniform target (Szegedy et al. 2016)."""
+def token_losses(logits: Tensor, targets: Tensor, smoothing: float) -> TensorDict:
+    """Return the cross-entropy, smoothed towards a uniform target (Szegedy et al. 2016)."""
     logits, targets = logits.flatten(0, -2), targets.flatten()
-    chances = _log_chances(logits)
-    cross_entropy = F.nll_loss(chances, targets, ignore_index=IGNORED, reduction="sum")
-    uniform = -chances.mean(1).where(targets != IGNORED, 0).sum()
+    log_probs = _log_probs(logits)
+    cross_entropy = F.nll_loss(log_probs, targets, ignore_index=IGNORED, reduction="sum")
+    uniform = -log_probs.mean(1).where(targets != IGNORED, 0).sum()
     return {
         "loss": (1 - smoothing) * cross_entropy + smoothing * uniform,
         "cross_entropy": cross_entropy,
@@ -23,13 +23,15 @@ def token_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Named:
 
 
 def keyword_loss(logits: Tensor, targets: Tensor, end: int, smoothing: float) -> Tensor:
-    """One guess for a clip, (batch, vocabulary), must cover all its words, in any order."""
-    chances, is_word = _log_chances(logits), (targets != IGNORED) & (targets != end)
-    own = chances.gather(1, targets.clamp(min=0))
+    """Return the cross-entropy of one prediction for a clip against all its words."""
+    log_probs, is_word = _log_probs(logits), (targets != IGNORED) & (targets != end)
+    own = log_probs.gather(1, targets.clamp(min=0))
     return (
-        -((1 - smoothing) * own + smoothing * chances.mean(1, keepdim=True)).where(is_word, 0).sum()
+        -((1 - smoothing) * own + smoothing * log_probs.mean(1, keepdim=True))
+        .where(is_word, 0)
+        .sum()
     )
 
 
-def _log_chances(logits: Tensor) -> Tensor:
+def _log_probs(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(1)

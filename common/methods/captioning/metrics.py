@@ -16,8 +16,8 @@ ROUGE_BETA = 1.2
 CIDER_SIGMA = 6.0
 
 
-def words(text: str) -> Words:
-    """In lower case, with punctuation deleted."""
+def split_words(text: str) -> Words:
+    """Split a text into lower-case words, with punctuation deleted."""
     text = unicodedata.normalize("NFC", text).lower()
     marks = (c for c in set(text) if c in string.punctuation or unicodedata.category(c)[0] == "P")
     return tuple(text.translate(dict.fromkeys(map(ord, marks))).split())
@@ -26,13 +26,16 @@ def words(text: str) -> Words:
 def caption_metrics(
     candidates: Sequence[str], references: Sequence[Sequence[str]]
 ) -> dict[str, float]:
-    """Each clip has one candidate, and at least one reference."""
-    said = [words(text) for text in candidates]
-    meant = [[words(text) for text in texts] for texts in references]
-    grams = [_grams(s) for s in said], [[_grams(s) for s in own] for own in meant]
+    """Score one candidate for each clip against that clip's references."""
+    candidate_words = [split_words(text) for text in candidates]
+    reference_words = [[split_words(text) for text in texts] for texts in references]
+    grams = (
+        [_grams(s) for s in candidate_words],
+        [[_grams(s) for s in own] for own in reference_words],
+    )
     return {
         **{f"bleu_{n}": score for n, score in enumerate(_bleu(*grams), start=1)},
-        "rouge_l": fmean(map(_rouge_l, said, meant)),
+        "rouge_l": fmean(map(_rouge_l, candidate_words, reference_words)),
         "cider_d": _cider_d(*grams),
     }
 
@@ -45,7 +48,7 @@ def _grams(sentence: Words) -> Grams:
 
 
 def _bleu(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]]) -> list[float]:
-    """Papineni et al. (2002), with the reference of the closest length."""
+    """Return BLEU-1 to 4 (Papineni et al. 2002), with the reference of the closest length."""
     matched, offered, wanted_length = [0] * ORDERS, [0] * ORDERS, 0
     for candidate, own in zip(candidates, references, strict=True):
         length = candidate[0].total()
@@ -61,7 +64,7 @@ def _bleu(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]]) ->
 
 
 def _rouge_l(candidate: Words, references: Sequence[Words]) -> float:
-    """Lin (2004), from the best precision and the best recall over the references."""
+    """Return ROUGE-L (Lin 2004), from the best precision and recall over the references."""
     common = [_longest_common(candidate, reference) for reference in references]
     if not any(common):
         return 0.0
@@ -80,7 +83,7 @@ def _longest_common(first: Words, second: Words) -> int:
 
 
 def _cider_d(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]]) -> float:
-    """Vedantam et al. (2015). An n-gram weighs more, the fewer clips' references have it."""
+    """Return CIDEr-D (Vedantam et al. 2015), which weighs an n-gram by its rarity."""
     clips = Counter(
         gram for own in references for gram in set[Words]().union(*(c for r in own for c in r))
     )

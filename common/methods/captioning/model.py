@@ -1,18 +1,21 @@
 """Spectrogram -> audio encoder -> bridge -> text decoder, which reads the sound as a prefix."""
 
+from collections.abc import Sequence
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from common.audio.encoders import AudioEncoder
 from common.methods.captioning.decoders import Cache, TextDecoder
-from common.models.masked import summarised
+from common.models.masked import pool_over_time
 
 
 class Captioner(nn.Module):
-    """Masks are True where a place is real. A clip's real places come before its padding."""
+    """The whole model. Masks are True where a place is real, and padding comes last."""
 
     def __init__(
         self, encoder: AudioEncoder, decoder: TextDecoder, bridge_seconds: float, dropout: float
@@ -26,16 +29,16 @@ class Captioner(nn.Module):
     def forward(
         self, sound: Tensor, mask: Tensor, tokens: Tensor, heard: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The logits of what follows each token, and each clip's summary.
+        """Return the logits of what follows each token, and each clip's summary.
 
-        With `heard`, `sound` is from `listen`.
+        With `heard`, `sound` holds the output of `encode` instead of spectrograms.
         """
         if not heard:
-            sound, mask = self.listen(sound, mask)
-        return self.read(self.bridge(sound), mask, tokens), sound[:, 0]
+            sound, mask = self.encode(sound, mask)
+        return self.decode(self.bridge(sound), mask, tokens), sound[:, 0]
 
-    def listen(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """A summary of the whole clip, then one of each stretch of `stride` frames."""
+    def encode(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a summary of the whole clip, then one of each stretch of `stride` frames."""
         frames, real = self.encoder(values, mask)
         longest = self.encoder.frames_in(values.shape[1])
         frames, real = frames[:, :longest], real[:, :longest]
@@ -43,38 +46,52 @@ class Captioner(nn.Module):
         stretches = F.pad(frames, (0, 0, 0, extra)).reshape(-1, self.stride, frames.shape[2])
         inside = F.pad(real, (0, extra)).reshape(-1, self.stride).clone()
         inside[:, 0] = True  # a stretch of mere padding would divide by zero
-        parts = summarised(stretches, inside).unflatten(0, (len(frames), -1))
-        sound = torch.cat([summarised(frames, real)[:, None], parts], dim=1)
+        parts = pool_over_time(stretches, inside).unflatten(0, (len(frames), -1))
+        sound = torch.cat([pool_over_time(frames, real)[:, None], parts], dim=1)
         return sound, F.pad(real[:, :: self.stride], (1, 0), value=True)
 
-    def read(
+    def encode_one(self, sound: Tensor, mask: Tensor) -> Tensor:
+        """Encode one row of a batch without its padding, as a batch of one."""
+        return self.encode(sound[mask][None], mask[mask][None])[0]
+
+    def inputs_from_features(self, features: Sequence[Tensor]) -> dict[str, Any]:
+        masks = [row.new_ones(len(row), dtype=torch.bool) for row in features]
+        return {
+            "sound": pad_sequence(list(features), batch_first=True),
+            "mask": pad_sequence(masks, batch_first=True),
+            "heard": True,
+        }
+
+    def decode(
         self, prefix: Tensor, mask: Tensor, tokens: Tensor, cache: Cache | None = None
     ) -> Tensor:
-        """(batch, tokens, vocabulary). Padding after a text is harmless: nothing real follows."""
+        """Return the logits (batch, tokens, vocabulary) of the texts that follow the prefix."""
         text = self.decoder.embed(tokens)
         x, count = torch.cat([prefix.to(text.dtype), text], dim=1), tokens.shape[1]
         positions = torch.cat([mask.cumsum(1) - 1, self._text_positions(mask, count)], dim=1)
         return self.decoder(x, F.pad(mask, (0, count), value=True), positions, count, cache)
 
-    def read_on(self, mask: Tensor, tokens: Tensor, cache: Cache) -> Tensor:
-        """Like `read`, for the last token alone. The cache holds the prefix and the others."""
+    def decode_step(self, mask: Tensor, tokens: Tensor, cache: Cache) -> Tensor:
+        """Return the logits after the last token. The cache holds the prefix and the others."""
         count = tokens.shape[1]
         x, position = self.decoder.embed(tokens[:, -1:]), self._text_positions(mask, count)[:, -1:]
         return self.decoder(x, F.pad(mask, (0, count), value=True), position, 1, cache)
 
     def _text_positions(self, mask: Tensor, count: int) -> Tensor:
-        first = mask.sum(1, keepdim=True) * (not self.decoder.counts_text_apart)
+        first = mask.sum(1, keepdim=True)
+        if self.decoder.counts_text_apart:
+            first = torch.zeros_like(first)
         return first + torch.arange(count, device=mask.device)
 
     def layers(self) -> list[nn.Module]:
-        """Encoder and decoder each count depth from their own top, and the bridge is above both."""
+        """Return the layers by depth. Encoder and decoder each count from their own top."""
         levels = zip_longest(self.encoder.layers()[::-1], self.decoder.layers()[::-1])
         paired = [nn.ModuleList(part for part in level if part is not None) for level in levels]
         return [*paired[::-1], self.bridge]
 
 
 class Bridge(nn.Module):
-    """Turns the summaries of `Captioner.listen` into vectors that the decoder can read."""
+    """Turns the summaries of `Captioner.encode` into vectors that the decoder can read."""
 
     def __init__(self, features: int, width: int, dropout: float) -> None:
         super().__init__()

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from common.core.batches import Named
+from common.core.batches import TensorDict
 from common.core.errors import UserError
-from common.methods.captioning.metrics import words
+from common.methods.captioning.metrics import split_words
 from common.models import pretrained
 
 IGNORED = -100
@@ -18,7 +18,7 @@ IGNORED = -100
 class Vocabulary(Protocol):
     start: int
     end: int
-    never_said: Sequence[int]
+    suppressed_tokens: Sequence[int]
     assets: dict[str, Any]
 
     def __len__(self) -> int: ...
@@ -33,7 +33,7 @@ class Words:
 
     start = end = 0
     UNKNOWN = 1
-    never_said: Sequence[int] = (UNKNOWN,)
+    suppressed_tokens: Sequence[int] = (UNKNOWN,)
 
     def __init__(self, known: Sequence[str]) -> None:
         self.words, self.assets = ["", "", *known], {"words": list(known)}
@@ -46,7 +46,7 @@ class Words:
     @staticmethod
     def _split(text: str) -> list[str]:
         text = unicodedata.normalize("NFC", text).lower()
-        marks = "".join(letter for letter in set(text) if not words(letter))
+        marks = "".join(letter for letter in set(text) if not split_words(letter))
         return [bare for word in text.split() if (bare := word.strip(marks))]
 
     def __len__(self) -> int:
@@ -60,6 +60,8 @@ class Words:
 
 
 class Subwords:
+    """The tokenizer of a pretrained decoder."""
+
     def __init__(self, tokenizer: str, start: int, end: int) -> None:
         pretrained.library()
         from tokenizers import Tokenizer
@@ -71,7 +73,9 @@ class Subwords:
         self._tokenizer.no_truncation()
         self._tokenizer.encode_special_tokens = True  # a caption that spells one out is just text
         added = self._tokenizer.get_added_tokens_decoder().items()
-        self.never_said: Sequence[int] = [t for t, about in added if about.special and t != end]
+        self.suppressed_tokens: Sequence[int] = [
+            t for t, about in added if about.special and t != end
+        ]
 
     @classmethod
     def load(cls, name: str) -> "Subwords":
@@ -95,8 +99,8 @@ class Subwords:
         return " ".join(self._tokenizer.decode(list(tokens)).split())
 
 
-def teacher_forced(vocabulary: Vocabulary, captions: Sequence[Sequence[int]]) -> Named:
-    """The `tokens` that the decoder reads, and the `targets` that follow them.
+def teacher_forced(vocabulary: Vocabulary, captions: Sequence[Sequence[int]]) -> TensorDict:
+    """Return the `tokens` that the decoder reads, and the `targets` that follow them.
 
     Padding is told by place and not by token, so the end of text is learned though it also pads.
     """

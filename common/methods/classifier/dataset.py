@@ -8,7 +8,7 @@ import numpy as np
 
 from common.data.cache import Arrays, Decode, decode_usable, digest_of
 from common.data.files import File
-from common.data.intake import intake
+from common.data.intake import or_default
 from common.data.labels import Label, LabelColumns
 from common.data.rows import Row
 from common.data.sources import columns_of
@@ -17,6 +17,8 @@ from common.methods.classifier.hints import Hints
 
 @dataclass(frozen=True)
 class Item:
+    """One example, with its label and its group."""
+
     name: str
     label: Label
     group: str
@@ -46,7 +48,7 @@ class Labelled(list[Item]):
 
 
 def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label, str]]:
-    """A file's label and group: from its row of the table, else from its sub-folder."""
+    """Return a function that gives a file's label and group, from its table or its folder."""
     columns = columns_of(rows)
     labels = LabelColumns(columns, hints.label_key, hints.separators)
     if not labels.used:
@@ -64,10 +66,10 @@ def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label
 
 
 def from_rows(rows: Sequence[Row], hints: Hints, decode: Decode, settings: str) -> Labelled:
-    """Files, in the order of their table."""
+    """Decode the rows' files, in the order of their table."""
     rows, about = sorted(rows, key=lambda row: row.place), row_labels(rows, hints)
-    rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings)
-    is_inspected = intake().is_inspected
+    rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings, hints.reading)
+    is_inspected = or_default(hints.reading).is_inspected
     return Labelled(
         Item(row.listed_name, *about(row), arrays, at, row.file if is_inspected else None)
         for at, row in enumerate(rows)

@@ -17,7 +17,7 @@ EVENTS = [f"{shape}_{way}" for shape in SHAPES for way in ("up", "down")]
 
 
 def generated_traces(count: int = 1000, most_events: int = 1, seed: int = 0) -> Labelled:
-    """Twelve classes. A trace has from 1 to `most_events` of them, and 96 to 160 values."""
+    """Generate traces of 96 to 160 values, each with up to `most_events` of twelve classes."""
     traces = Labelled()
     for index in range(count):
         rng = generator(seed, "traces", index)

@@ -7,13 +7,13 @@ from typing import ClassVar
 import numpy as np
 from torch import nn
 
-from common.core.batches import of_like_size
+from common.core.batches import batches_by_size
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
 from common.methods.classifier import metrics as scoring
 from common.methods.classifier.dataset import Labelled
 from common.methods.classifier.modalities import Modality
-from common.methods.classifier.targets import Scheme
+from common.methods.classifier.targets import LabelScheme
 
 VALUES_AT_ONCE = 1 << 19
 EXAMPLES_AT_ONCE = 64
@@ -21,11 +21,13 @@ MISTAKES_LISTED, MISTAKES_SHOWN = 50, 8
 MOST_CLASSES_NAMED = 40
 
 
-def predicted(
-    modality: Modality, scheme: Scheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+def predict_probabilities(
+    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
 ) -> np.ndarray:
-    """(examples, classes) probabilities. Examples of like length go together, in bounded memory."""
-    batches = of_like_size([item.values.size for item in items], EXAMPLES_AT_ONCE, VALUES_AT_ONCE)
+    """Return (examples, classes) probabilities, computed in batches of like length."""
+    batches = batches_by_size(
+        [item.values.size for item in items], EXAMPLES_AT_ONCE, VALUES_AT_ONCE
+    )
 
     def predict(indices: list[int]) -> np.ndarray:
         batch = modality.batch(items.take(indices), None)
@@ -35,32 +37,43 @@ def predicted(
     return np.concatenate(evaluator.map(predict, batches))[np.argsort(np.concatenate(batches))]
 
 
-def judge(
-    modality: Modality, scheme: Scheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+def evaluate_classifier(
+    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
 ) -> Report:
-    """A label that training never saw gets a class of its own, whose probability is always 0."""
+    """Return metrics and samples. A label that training never saw counts as a mistake."""
     unseen, independent = scheme.unseen(items), scheme.mode == "multi"
     names, truth = [*scheme.classes, *unseen], scheme.truth(items, unseen)
-    guesses = predicted(modality, scheme, model, evaluator, items)
-    guesses = np.pad(np.nan_to_num(guesses), ((0, 0), (0, len(unseen))))
+    probabilities = predict_probabilities(modality, scheme, model, evaluator, items)
+    probabilities = np.pad(np.nan_to_num(probabilities), ((0, 0), (0, len(unseen))))
     score = scoring.independent_metrics if independent else scoring.exclusive_metrics
-    metrics = score(truth, guesses, len(scheme.classes))
-    has, says = (scoring.decisions(values, independent) for values in (truth, guesses))
+    metrics = score(truth, probabilities, len(scheme.classes))
+    is_true, is_predicted = (
+        scoring.decisions(values, independent) for values in (truth, probabilities)
+    )
     lists_classes = all(weight in (0, 1) for item in items for weight in item.label.values())
     if independent or (lists_classes and (truth > 0).sum(1).max() > 1):
-        present = has if independent else truth > 0
-        metrics["mean_average_precision"] = scoring.mean_average_precision(present, guesses)
+        present = is_true if independent else truth > 0
+        metrics["mean_average_precision"] = scoring.mean_average_precision(present, probabilities)
     if unseen:
         metrics["unseen_labels"] = int(truth[:, len(scheme.classes) :].any(1).sum())
 
     samples: dict[str, Sample] = {
-        "classes": Table(scoring.PER_CLASS, list(scoring.per_class(names, has, says, guesses))),
-        "confusion": Confusion(names, _confusion(has, says)),
+        "classes": Table(
+            scoring.PER_CLASS, list(scoring.per_class(names, is_true, is_predicted, probabilities))
+        ),
+        "confusion": Confusion(names, _confusion(is_true, is_predicted)),
     }
-    errors = np.square(truth - guesses).sum(1)
-    wrong = [at for at in np.argsort(-errors, kind="stable") if (has[at] != says[at]).any()]
+    errors = np.square(truth - probabilities).sum(1)
+    wrong = [
+        at for at in np.argsort(-errors, kind="stable") if (is_true[at] != is_predicted[at]).any()
+    ]
     rows = [
-        (items[at].name, scheme.named(truth[at], unseen), scheme.named(guesses[at]), errors[at])
+        (
+            items[at].name,
+            scheme.named(truth[at], unseen),
+            scheme.named(probabilities[at]),
+            errors[at],
+        )
         for at in wrong[:MISTAKES_LISTED]
     ]
     samples["mistakes"] = Table(("name", "label", "predicted", "squared_error"), rows)
@@ -72,10 +85,13 @@ def judge(
     return Report(metrics, samples)
 
 
-def _confusion(has: np.ndarray, says: np.ndarray) -> np.ndarray:
-    """Hits on the diagonal; off it, how often a class was missed while another was wrongly said."""
-    missed, invented = (has & ~says).astype(float), (says & ~has).astype(float)
-    return (missed.T @ invented).astype(int) + np.diag((has & says).sum(0))
+def _confusion(is_true: np.ndarray, is_predicted: np.ndarray) -> np.ndarray:
+    """Count hits on the diagonal, and off it a class missed while another was predicted."""
+    missed, invented = (
+        (is_true & ~is_predicted).astype(float),
+        (is_predicted & ~is_true).astype(float),
+    )
+    return (missed.T @ invented).astype(int) + np.diag((is_true & is_predicted).sum(0))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from common.core.errors import UserError, some
+from common.core.errors import UserError, first_few
+from common.data.reading import Reading
 from common.data.tables import column_key, find_column
 
 
@@ -15,17 +16,18 @@ class Hints:
     separators: str = ";|,"
     channel_axis: str = "auto"
     classes: Sequence[str] = ()
-    """A trained model's. With them a file need not have the keys above..."""
+    """A trained model's classes. Where they are given, a file need not have the keys above."""
     required: Sequence[str] = ()
-    """...other than these."""
+    """The keys that a file must have even so, because the command names them."""
+    reading: Reading | None = None
 
     def key(
         self, flag: str, named: str | None, keys: Sequence[str], usual: Sequence[str], where: str
     ) -> str | None:
-        """The key that `flag` names, else the first of the usual ones."""
+        """Return the key that `flag` names, else the first of the usual ones."""
         if named and column_key(named) in keys:
             return column_key(named)
         if named and (named in self.required or not self.classes):
-            there = f"only {some(keys, 10)}" if keys else "and no names at all"
+            there = f"only {first_few(keys, 10)}" if keys else "and no names at all"
             raise UserError(f"{flag} cannot be {named}: {where} has nothing so named, {there}.")
         return find_column(keys, usual)

@@ -14,27 +14,29 @@ PER_CLASS = ("class", "examples", "precision", "recall", "f1", "auroc", "average
 
 
 def exclusive_metrics(truth: np.ndarray, predicted: np.ndarray, known: int) -> dict[str, float]:
-    """For distributions. Classes after the first `known` are ones that the model cannot predict."""
-    labels, guesses = truth.argmax(1), predicted.argmax(1)
+    """Score distributions. Classes after the first `known` are ones that the model lacks."""
+    labels, predictions = truth.argmax(1), predicted.argmax(1)
     seen = ~truth[:, known:].any(1)
     p, q = truth[seen, :known], predicted[seen, :known].clip(FLOOR)
     with warnings.catch_warnings(action="ignore"):  # of classes that one side lacks
         found = {
-            "accuracy": metrics.accuracy_score(labels, guesses),
-            "balanced_accuracy": metrics.balanced_accuracy_score(labels, guesses),
-            "macro_f1": metrics.f1_score(labels, guesses, average="macro", zero_division=0),
+            "accuracy": metrics.accuracy_score(labels, predictions),
+            "balanced_accuracy": metrics.balanced_accuracy_score(labels, predictions),
+            "macro_f1": metrics.f1_score(labels, predictions, average="macro", zero_division=0),
         }
     return found | {
         "auroc": _mean(_ranking(metrics.roc_auc_score, _top(truth), predicted)[:known]),
         "log_loss": _mean(-(p * np.log(q)).sum(1)),
         "kl": _mean(rel_entr(p, q).sum(1)),
         "brier": float(np.square(truth - predicted).sum(1).mean()),
-        "calibration_error": calibration_error(predicted.max(1), truth[range(len(truth)), guesses]),
+        "calibration_error": calibration_error(
+            predicted.max(1), truth[range(len(truth)), predictions]
+        ),
     }
 
 
 def independent_metrics(truth: np.ndarray, predicted: np.ndarray, known: int) -> dict[str, float]:
-    """For sigmoids, each of which says yes from 0.5."""
+    """Score sigmoids, each of which predicts its class from 0.5 up."""
     has, says = truth >= 0.5, predicted >= 0.5
     p, q = truth[:, :known], predicted[:, :known].clip(FLOOR, 1 - FLOOR)
     used = (has | says).any(0)
@@ -51,7 +53,7 @@ def independent_metrics(truth: np.ndarray, predicted: np.ndarray, known: int) ->
 
 
 def mean_average_precision(has: np.ndarray, predicted: np.ndarray) -> float:
-    """Over the classes that some example has."""
+    """Average the average precision over the classes that some example has."""
     classes = np.flatnonzero(has.any(0))
     return _mean([metrics.average_precision_score(has[:, c], predicted[:, c]) for c in classes])
 
@@ -69,7 +71,7 @@ def decisions(values: np.ndarray, independent: bool) -> np.ndarray:
 def per_class(
     names: Sequence[str], has: np.ndarray, says: np.ndarray, predicted: np.ndarray
 ) -> Iterator[tuple[object, ...]]:
-    """Rows under `PER_CLASS`."""
+    """Yield a row of `PER_CLASS` for each class."""
     *scores, counts = metrics.precision_recall_fscore_support(has, says, zero_division=0)
     for score in (metrics.roc_auc_score, metrics.average_precision_score):
         scores.append(_ranking(score, has, predicted))
@@ -81,7 +83,7 @@ def _top(values: np.ndarray) -> np.ndarray:
 
 
 def _ranking(score: Callable[..., float], has: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """A score for each class, or NaN where all examples have it or none does."""
+    """Score each class, with NaN where all examples have it or none does."""
     columns = zip(has.T, values.T, strict=True)
     return np.array([score(y, s) if 0 < y.sum() < len(y) else math.nan for y, s in columns])
 

@@ -1,5 +1,6 @@
 """Series, images and audio: how each is read, batched, encoded and shown."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,34 +14,36 @@ from common.audio.augmentation import spec_augment, vary_sound
 from common.audio.files import AUDIO, EVERYDAY_IDENTITY, log_mels
 from common.audio.small_encoder import SoundEncoder
 from common.audio.spectrogram import EVERYDAY_SOUND
-from common.core.batches import Named
+from common.core.batches import TensorDict, evenly_spaced
 from common.core.environment import is_compiled
 from common.core.errors import UserError
 from common.core.samples import Sample, Spectrograms, Traces
-from common.core.storage import expanded
-from common.data.files import Unreadable, list_files
-from common.data.hub import is_saved_dataset
-from common.data.overview import extent
+from common.core.storage import expand_home
+from common.data.files import Unreadable
+from common.data.intake import or_default
+from common.data.overview import describe_range
+from common.data.reading import Reading
 from common.data.rows import Kind
-from common.data.sources import all_rows, read_source
+from common.data.sources import all_rows, open_source, read_source
 from common.methods.classifier.dataset import Labelled, from_rows
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.augmentation import distort
 from common.methods.classifier.series.encoders import SeriesEncoder, Standardiser, halvings_for
 from common.methods.classifier.series.reader import SERIES, read_series
 from common.methods.classifier.settings import InputSettings
-from common.models.masked import padded
+from common.models.masked import pad_batch
+from common.vision.build import make_augmentation, make_image_encoder
 from common.vision.dataset import picture_sizes
 from common.vision.files import IMAGES, decode_image, open_image
 from common.vision.settings import is_pretrained
-from common.vision.sheets import Sheet, Tile, spaced
+from common.vision.sheets import Sheet, Tile
 
 Generators = Sequence[np.random.Generator] | None
 """One for each example in training, and None otherwise."""
 
 
 class Modality(Protocol):
-    """It is made from the settings, and from an export's assets where there is no training."""
+    """One kind of example, made from the settings and from any export's assets."""
 
     assets: dict[str, Any]
     usual_steps: int
@@ -48,9 +51,9 @@ class Modality(Protocol):
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]: ...
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
-        """What standardises the values, and the encoder behind it."""
+        """Make the module that standardises the values, and the encoder behind it."""
 
-    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named: ...
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict: ...
 
     def augments(self, train: Labelled) -> bool:
         """Whether an example may look different each time."""
@@ -58,7 +61,7 @@ class Modality(Protocol):
     def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample: ...
 
     def sizes(self, items: Labelled) -> list[str]:
-        """For `inspect`."""
+        """Describe the examples' sizes, for `inspect`."""
 
 
 class SeriesModality:
@@ -79,15 +82,17 @@ class SeriesModality:
         config, channels = self.config, self.assets["channels"]
         standardiser = Standardiser(channels)
         if train:
-            standardiser.fit(self._level(train[at].values) for at in spaced(len(train), 2000))
+            standardiser.fit(
+                self._level(train[at].values) for at in evenly_spaced(len(train), 2000)
+            )
         encoder = SeriesEncoder(config.network, 2 * channels, config.width, self.assets["halvings"])
         return standardiser, encoder
 
-    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named:
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
         series = [self._level(item.values) for item in items]
         if generators and (strength := self.config.distortion):
             series = [distort(s, strength, rng) for s, rng in zip(series, generators, strict=True)]
-        return padded(series, coarsely=is_compiled())
+        return pad_batch(series, coarsely=is_compiled())
 
     def augments(self, train: Labelled) -> bool:
         return bool(self.config.distortion)
@@ -95,36 +100,38 @@ class SeriesModality:
     def _level(self, values: np.ndarray) -> np.ndarray:
         if self.config.standardise == "training":
             return values
-        spread = values.std(axis=0)
-        return (values - values.mean(axis=0)) / np.where(spread > 0, spread, 1)
+        std = values.std(axis=0)
+        return (values - values.mean(axis=0)) / np.where(std > 0, std, 1)
 
     def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample:
         return Traces(dict(zip(titles, examples, strict=True)))
 
     def sizes(self, items: Labelled) -> list[str]:
         lengths, channels = zip(*(item.values.shape for item in items), strict=True)
-        return [extent("length", lengths), extent("channels", channels)]
+        return [describe_range("length", lengths), describe_range("channels", channels)]
 
 
 class ImageModality:
     def __init__(self, config: InputSettings, assets: Mapping[str, Any] | None) -> None:
-        self.encoder = config.image_encoder(assets)
+        self.encoder = make_image_encoder(config, assets)
         self.framing = self.encoder.framing
-        self.augment = config.augmentation(self.framing.size)
+        self.augment = make_augmentation(config, self.framing.size)
         self.assets: dict[str, Any] = {"modality": "images", "backbone": self.encoder.assets}
         self.usual_steps = 300 if is_pretrained(config.backbone) else 3000
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
         decode, settings = partial(decode_image, framing=self.framing), self.framing.identity
-        splits = read_source(source, IMAGES).items()
+        splits = read_source(source, IMAGES, hints.reading).items()
         return {split: from_rows(rows, hints, decode, settings) for split, rows in splits}
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         if train:
-            self.encoder.adapt(self.batch(train.take(spaced(len(train), 256)), None)["values"])
+            self.encoder.adapt(
+                self.batch(train.take(evenly_spaced(len(train), 256)), None)["values"]
+            )
         return nn.Identity(), self.encoder
 
-    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named:
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
         stored = np.stack([item.values for item in items])
         if generators:
             return {"values": self.augment(stored, generators, defer)}
@@ -150,17 +157,17 @@ class AudioModality:
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
         decode, settings = partial(log_mels, EVERYDAY_SOUND), EVERYDAY_IDENTITY
-        splits = read_source(source, AUDIO).items()
+        splits = read_source(source, AUDIO, hints.reading).items()
         return {split: from_rows(rows, hints, decode, settings) for split, rows in splits}
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         return nn.Identity(), SoundEncoder(EVERYDAY_SOUND.mels, self.config.width)
 
-    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> Named:
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
         if not generators:
-            return padded([item.values for item in items])
+            return pad_batch([item.values for item in items])
         varied = [self._varied(i.values, r) for i, r in zip(items, generators, strict=True)]
-        return padded(varied, coarsely=is_compiled())
+        return pad_batch(varied, coarsely=is_compiled())
 
     def augments(self, train: Labelled) -> bool:
         return bool(self.config.distortion) or any(len(i.values) > self.frames for i in train)
@@ -169,7 +176,9 @@ class AudioModality:
         frames = self.frames
         mels = mels[rng.integers(max(1, len(mels) - frames + 1)) :][:frames]
         if strength := self.config.distortion:
-            mels = np.roll(mels, rng.integers(len(mels)) * (len(mels) > frames // 2), axis=0)
+            shift = rng.integers(len(mels))
+            if len(mels) > frames // 2:
+                mels = np.roll(mels, shift, axis=0)
             mels = spec_augment(vary_sound(mels, strength, rng), strength, rng)
         return mels
 
@@ -179,7 +188,7 @@ class AudioModality:
 
     def sizes(self, items: Labelled) -> list[str]:
         rate = EVERYDAY_SOUND.frames_per_second
-        return [extent("duration", [len(item.values) / rate for item in items], " s")]
+        return [describe_range("duration", [len(item.values) / rate for item in items], " s")]
 
 
 MODALITIES: dict[str, Callable[..., Modality]] = {
@@ -190,37 +199,40 @@ MODALITIES: dict[str, Callable[..., Modality]] = {
 
 
 def open_modality(
-    config: InputSettings, source: str | None, assets: Mapping[str, Any] | None = None
+    config: InputSettings,
+    source: str | None,
+    assets: Mapping[str, Any] | None = None,
+    reading: Reading | None = None,
 ) -> Modality:
+    """Return the modality of an export's `assets`, else of `--modality`, else of the data."""
     name = assets["modality"] if assets else config.modality
     if name == "auto":
-        name = _modality_of(source) if source else "series"
+        name = _modality_of(source, reading) if source else "series"
     if name != "images" and config.backbone != "small":
         raise UserError(f"--backbone is for images, and this data is {name}. Leave it out.")
     return MODALITIES[name](config, assets)
 
 
-def _modality_of(source: str) -> str:
-    """By the kind of most files, or for Hugging Face's forms by what the first row holds."""
-    path = expanded(source)
-    if path.exists() and not is_saved_dataset(path):
-        suffixes = [file.suffix for file in list_files(path)]
-        kinds = {"images": IMAGES, "audio": AUDIO, "series": SERIES}
-        counts = {name: sum(s in kind.suffixes for s in suffixes) for name, kind in kinds.items()}
-        most = max(counts, key=counts.__getitem__) if any(counts.values()) else "series"
-        if most != "series" or ".parquet" not in suffixes:
-            return most
-    either = Kind("image", (*IMAGES.suffixes, *AUDIO.suffixes))
+def _modality_of(source: str, reading: Reading | None) -> str:
+    """Tell the modality by the kind of most files, or by the first row of a dataset."""
+    media = Kind("image", (*IMAGES.suffixes, *AUDIO.suffixes))
     try:
-        file = all_rows(read_source(source, either))[0].file
+        opened = open_source(source, media, Reading(or_default(reading).options))
     except UserError:
-        if not path.exists():
+        if not expand_home(source).exists():
             raise
+        return "series"  # such as Parquet without a column of files
+    if not opened.dataset:
+        suffixes = Counter(file.suffix for file in opened.files)
+        kinds = {"images": IMAGES, "audio": AUDIO, "series": SERIES}
+        counts = {name: sum(suffixes[s] for s in kind.suffixes) for name, kind in kinds.items()}
+        return max(counts, key=counts.__getitem__) if any(counts.values()) else "series"
+    file = all_rows(opened.dataset)[0].file
+    try:
+        content = file.read()
+    except Unreadable:
         return "series"
     with suppress(Unreadable):
-        open_image(file.read())
+        open_image(content)
         return "images"
-    with suppress(Unreadable):
-        file.read()
-        return "images" if file.suffix in IMAGES.suffixes else "audio"
-    return "series"
+    return "images" if file.suffix in IMAGES.suffixes else "audio"

@@ -1,12 +1,10 @@
 """The settings that say how the classifier's examples are read and encoded."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from common.core.config import ADJUSTABLE, INHERITED
-from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.encoders import Network
 from common.vision.settings import FreezingSettings
 
@@ -34,7 +32,3 @@ class InputSettings(FreezingSettings):
     """How strongly series and sounds are augmented. 0 turns it off."""
     crop_seconds: float = Field(5.0, gt=0)
     """Training hears a random part of a longer clip. Prediction hears all of it."""
-
-    def hints(self, classes: Sequence[str] = ()) -> Hints:
-        keys = self.input_key, self.label_key or self.label_column, self.group_column
-        return Hints(*keys, self.label_separators, self.channel_axis, classes)

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from common.core.console import notice
-from common.core.errors import UserError, some
+from common.core.errors import UserError, first_few
 from common.data.labels import Label
 from common.methods.classifier.dataset import Labelled
 
@@ -24,12 +24,15 @@ EXPLAINED = {
 
 
 @dataclass(frozen=True)
-class Scheme:
+class LabelScheme:
+    """The classes, and whether labels are learned as hard, soft or several."""
+
     classes: Sequence[str]
     mode: Mode
 
     @classmethod
-    def choose(cls, train: Labelled, asked: Mode | Literal["auto"]) -> "Scheme":
+    def choose(cls, train: Labelled, asked: Mode | Literal["auto"]) -> "LabelScheme":
+        """Find the classes and the kind of labels in the training data, and say so."""
         labels = [item.label for item in train]
         classes = list(dict.fromkeys(name for label in labels for name in label))
         if not any(list(label) == classes for label in labels):  # no columns to give an order
@@ -43,19 +46,20 @@ class Scheme:
         if len(train) > 20 and len(classes) > 0.9 * len(train) and all(len(x) < 2 for x in labels):
             raise UserError(
                 f"The {len(train):,} training examples have {len(classes):,} classes, such as "
-                f"{some(classes, 3)}. Those look like names or measurements. Check --label-key."
+                f"{first_few(classes, 3)}. Those look like names or measurements. Check "
+                f"--label-key."
             )
         found = _kind(labels)
         usual: dict[str, Mode] = {ONE: "hard", DISTRIBUTION: "soft", SEVERAL: "multi"}
         mode = usual[found] if asked == "auto" else asked
         notice(
             f"labels: found {found} for each example, among {len(classes):,} "
-            f"({some(classes, 12)}). Learning {EXPLAINED[mode]} (--labels {mode})."
+            f"({first_few(classes, 12)}). Learning {EXPLAINED[mode]} (--labels {mode})."
         )
         return cls(classes, mode)
 
     def usable(self, items: Labelled, what: str) -> Labelled:
-        """Those with a label. For sigmoids, having none of the classes is a label too."""
+        """Keep the examples with a label. For sigmoids, having no class is a label too."""
         lists_all = any(0 in item.label.values() for item in items)
         keeps_empty = self.mode == "multi" and not lists_all and any(item.label for item in items)
 
@@ -65,7 +69,7 @@ class Scheme:
         if not (kept := Labelled(item for item in items if is_usable(item.label))):
             raise UserError(f"No example of {what} has a label. Name them with --label-key.")
         if bare := [item.name for item in items if not is_usable(item.label)]:
-            notice(f"Warning: left out {len(bare):,} of {what} without a label: {some(bare)}.")
+            notice(f"Warning: left out {len(bare):,} of {what} without a label: {first_few(bare)}.")
         self.report_unseen(kept, what)
         return kept
 
@@ -78,11 +82,11 @@ class Scheme:
             count = sum(any(item.label.get(name) for name in unseen) for item in items)
             notice(
                 f"Warning: {count:,} of {what} have a label that training never saw, and that "
-                f"cannot be predicted: {some(unseen, 12)}."
+                f"cannot be predicted: {first_few(unseen, 12)}."
             )
 
     def truth(self, items: Labelled, extra: Sequence[str] = ()) -> np.ndarray:
-        """(examples, classes): distributions, or for sigmoids each class's own probability."""
+        """Return (examples, classes) distributions, or for sigmoids each class's probability."""
         column = {name: number for number, name in enumerate([*self.classes, *extra])}
         truth = np.zeros((len(items), len(column)))
         for row, item in zip(truth, items, strict=True):
@@ -96,7 +100,7 @@ class Scheme:
         return np.eye(len(self.classes))[truth.argmax(1)] if self.mode == "hard" else truth
 
     def class_weights(self, asked: Sequence[str], targets: np.ndarray) -> np.ndarray:
-        """`balanced`, or `NAME=WEIGHT` for the classes whose weight is not 1."""
+        """Return each class's weight, from `balanced` or from `NAME=WEIGHT` entries."""
         if list(asked) == ["balanced"]:
             shares = targets.mean(0).clip(min=1 / len(targets))
             return (1 - shares).clip(min=1e-3) / shares if self.mode == "multi" else 1 / shares
@@ -106,7 +110,7 @@ class Scheme:
             if name not in weights or not re.fullmatch(r"\d+\.?\d*|\.\d+", weight):
                 raise UserError(
                     f"--class-weights cannot hold {entry}. Give `balanced`, or NAME=WEIGHT for "
-                    f"some of {some(self.classes, 12)}."
+                    f"some of {first_few(self.classes, 12)}."
                 )
             weights[name] = float(weight)
         return np.array(list(weights.values()))
@@ -115,7 +119,7 @@ class Scheme:
         return logits.sigmoid() if self.mode == "multi" else logits.softmax(1)
 
     def named(self, row: np.ndarray, extra: Sequence[str] = ()) -> str:
-        """What a row of probabilities says, in words."""
+        """Return the class or classes that a row of probabilities predicts."""
         names = [*self.classes, *extra]
         chosen = np.flatnonzero(row >= 0.5) if self.mode == "multi" else [row.argmax()]
         return ";".join(names[number] for number in chosen)
@@ -130,6 +134,6 @@ def _kind(labels: Sequence[Label]) -> str:
 
 
 def _natural(name: str) -> tuple[bool, float, str]:
-    """Numbers first and by their value, so that 2 comes before 10."""
+    """Sort numbers first and by their value, so that 2 comes before 10."""
     is_number = bool(re.fullmatch(r"[+-]?\d+(\.\d*)?", name))
     return not is_number, float(name) if is_number else 0, name

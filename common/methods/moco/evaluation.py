@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from common.core.batches import cut
+from common.core.batches import chunks, evenly_spaced
 from common.core.evaluation import Evaluator, Report
 from common.core.randomness import generator
-from common.methods.moco.losses import spread
+from common.methods.moco.losses import dispersion
 from common.methods.moco.metrics import knn_accuracy, linear_accuracy
 from common.methods.moco.model import MoCo
 from common.methods.moco.views import two_views
@@ -18,7 +18,7 @@ from common.vision.augmentation import Augmentation
 from common.vision.dataset import Images
 from common.vision.embedding import embed_images
 from common.vision.encoders import ImageEncoder
-from common.vision.sheets import Sheet, Tile, sample_neighbours, spaced
+from common.vision.sheets import Sheet, Tile, sample_neighbours
 
 MOST_KNOWN = 10_000
 MOST_PAIRS = 2048
@@ -37,8 +37,8 @@ def probe(
 ) -> Report:
     """Classify `images` from `known` ones, where the two share classes."""
     features, known = embed_images(encoder, images, evaluator), known.labelled()
-    known = known.take(spaced(len(known), MOST_KNOWN))
-    metrics = {"feature_spread": spread(F.normalize(features)).item()}
+    known = known.take(evenly_spaced(len(known), MOST_KNOWN))
+    metrics = {"feature_spread": dispersion(F.normalize(features)).item()}
     if len(known.classes) > 1 and set(known.classes) & set(images.classes):
         vectors, asked = embed_images(encoder, known, evaluator), torch.tensor(images.numbers >= 0)
         labels = [label for label in images.labels if label]
@@ -53,7 +53,7 @@ def match_views(
 
     The query encoder makes both sides, so the figure does not depend on the queue's age.
     """
-    chosen = spaced(len(images), MOST_PAIRS)
+    chosen = evenly_spaced(len(images), MOST_PAIRS)
 
     def views(indices: Sequence[int]) -> np.ndarray:
         generators = [generator(evaluator.seed, "match", index) for index in indices]
@@ -64,14 +64,14 @@ def match_views(
         z = F.normalize(model.head(model.encoder(pixels.flatten(0, 1))))
         return z.unflatten(0, (-1, 2)).cpu().numpy()
 
-    z = torch.from_numpy(np.concatenate(evaluator.map(embed, cut(len(chosen), 32))))
+    z = torch.from_numpy(np.concatenate(evaluator.map(embed, chunks(len(chosen), 32))))
     logits, own = z[:, 0] @ z[:, 1].T / temperature, torch.arange(len(z))
     metrics = {
         "loss": F.cross_entropy(logits, own).item(),
         "positive_first": (logits.argmax(1) == own).double().mean().item(),
-        "spread": spread(z[:, 0]).item(),
+        "spread": dispersion(z[:, 0]).item(),
     }
-    shown = spaced(len(images), 24)
+    shown = evenly_spaced(len(images), 24)
     tiles = [
         Tile(pixels)
         for plain, pair in zip(images.plain(shown), views(shown), strict=True)

@@ -14,7 +14,7 @@ VOTERS = 20
 def knn_accuracy(
     known: Tensor, known_labels: Sequence[str], features: Tensor, labels: Sequence[str]
 ) -> float:
-    """A vote of the 20 nearest by cosine. A tie goes to the class that has the nearest of them."""
+    """Score a vote of the 20 nearest by cosine. A tie goes to the class of the nearest."""
     right = 0
     for label, voters in zip(labels, nearest(features, known, VOTERS)[1].tolist(), strict=True):
         votes: dict[str, int] = defaultdict(int)
@@ -27,7 +27,7 @@ def knn_accuracy(
 def linear_accuracy(
     known: Tensor, known_labels: Sequence[str], features: Tensor, labels: Sequence[str]
 ) -> float:
-    """A logistic regression on standardised features."""
+    """Score a logistic regression on standardised features."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler

@@ -36,15 +36,15 @@ class MoCo(nn.Module):
         self.register_buffer("queue", F.normalize(torch.randn(queue_size, size)))
 
     def forward(self, query_views: Tensor, key_views: Tensor) -> tuple[Tensor, Tensor]:
-        """Unit vectors. BatchNorm sees groups of `group_size`, as it saw one GPU's in the paper."""
+        """Return unit queries and keys. BatchNorm sees groups of `group_size`, as one GPU's did."""
         groups = max(1, len(query_views) // self.group_size)
         queries = [self.head(self.encoder(views)) for views in query_views.tensor_split(groups)]
         keys = [self.key(views) for views in key_views.tensor_split(groups)]
         return F.normalize(torch.cat(queries)), F.normalize(torch.cat(keys))
 
     @torch.no_grad()
-    def follow(self, momentum: float) -> None:
-        """key <- momentum x key + (1 - momentum) x query."""
+    def momentum_update(self, momentum: float) -> None:
+        """Set key = momentum x key + (1 - momentum) x query, for each weight."""
         query: list[Tensor] = [*self.encoder.parameters(), *self.head.parameters()]
         torch._foreach_lerp_(list(self.key.parameters()), query, 1 - momentum)
 
@@ -53,7 +53,7 @@ class MoCo(nn.Module):
 
 
 class _Standardise(nn.BatchNorm1d):
-    """A few examples say little of a mean and a spread, so they use the running ones."""
+    """A BatchNorm that uses its running statistics where a batch is too small to have its own."""
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training and len(x) < FEWEST_FOR_STATISTICS:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from common.core.errors import UserError, gist, missing_extra
+from common.core.errors import UserError, first_line, missing_extra
 from common.core.randomness import key, seed_everything
 from common.vision.files import Framing
 
@@ -30,7 +30,7 @@ class Simulator:
     seed: int
 
     def walk(self, count: int, stream: str, *counters: int) -> Iterator[np.ndarray]:
-        """`count` stored frames, a few at a time, that depend on the seed and the key alone."""
+        """Yield `count` frames, a few at a time, that depend on the seed and the key alone."""
         seed = key(self.seed, stream, *counters) % 2**31
         seed_everything(torch.device("cpu"), seed, "walk")  # some environments use the global ones
         environment, renders = self._make()  # a new one, since a reset need not forget everything
@@ -52,7 +52,7 @@ class Simulator:
         return self.framing.store(Image.fromarray(pixels).convert("RGB"))
 
     def _make(self) -> tuple[Any, bool]:
-        """The environment, and whether its frames are rendered rather than observed."""
+        """Make the environment, and say if its frames are rendered rather than observed."""
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # frames are drawn in memory
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -77,15 +77,17 @@ class Simulator:
             return environment, True
         except (gymnasium.error.NameNotFound, gymnasium.error.NamespaceNotFound) as error:
             raise UserError(
-                f"--env cannot be {self.name}: {gist(error).rstrip('?')}. For an environment that "
-                "a package or file registers, write MODULE:ID."
+                f"--env cannot be {self.name}: {first_line(error).rstrip('?')}. For an environment "
+                f"that a package or file registers, write MODULE:ID."
             ) from None
         except (gymnasium.error.Error, ImportError) as error:
-            raise UserError(f"--env {self.name} cannot be made: {gist(error)}.") from None
+            raise UserError(f"--env {self.name} cannot be made: {first_line(error)}.") from None
         except TypeError as error:
             if not options:
                 raise
-            raise UserError(f"--env-options do not suit {self.name}: {gist(error)}.") from None
+            raise UserError(
+                f"--env-options do not suit {self.name}: {first_line(error)}."
+            ) from None
 
 
 def _shows_picture(space: Any) -> bool:
@@ -100,7 +102,7 @@ def _has_pixel_range(space: Any) -> bool:
 
 
 def _picture(value: Any, smallest: int) -> np.ndarray | None:
-    """uint8 (height, width) or (height, width, 3) from bytes or floats up to 1, in any layout."""
+    """Return an observation as uint8 (height, width[, 3]), or None if it is no picture."""
     if isinstance(value, dict):
         parts = (_picture(part, SMALLEST_PICTURE) for _, part in sorted(value.items()))
         return next((part for part in parts if part is not None), None)

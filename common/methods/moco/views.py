@@ -22,7 +22,9 @@ VALIDATION_WALKS = 4
 
 
 @dataclass(frozen=True)
-class Source:
+class ViewSource:
+    """The images that views are made of, and those to evaluate on."""
+
     frames: Callable[[int, range], Iterator[np.ndarray]]
     """(round, slots) -> their stored images in order, a few at a time."""
     piece_size: int
@@ -37,8 +39,8 @@ class Source:
 
 def from_images(
     config: ActorConfig, train: Images, val: Images | None, test: Images | None
-) -> Source:
-    """The rounds' slots run through shuffled epochs of the images."""
+) -> ViewSource:
+    """Make a source whose rounds run through shuffled epochs of the images."""
 
     def chosen(round_: int) -> list[int]:
         return shuffled_batch(len(train), config.slots, config.seed + 1, round_ + 1)
@@ -51,13 +53,13 @@ def from_images(
 
     piece_size = max(8, PIXELS_IN_A_PIECE // train.framing.side**2)
     marks = fingerprints(train, val)
-    return Source(frames, piece_size, len(train), name_of, marks, train, val, test)
+    return ViewSource(frames, piece_size, len(train), name_of, marks, train, val, test)
 
 
 def from_simulator(
     config: ActorConfig, simulator: Simulator, walk_length: int, others: Mapping[str, Images]
-) -> Source:
-    """Each run of `walk_length` slots is one walk. `others` may hold `val` and `test` images."""
+) -> ViewSource:
+    """Make a source in which each `walk_length` slots are one walk of the simulator."""
     framing = simulator.framing
     shape = (framing.side, framing.side, 3)
     probes = collect(
@@ -80,7 +82,7 @@ def from_simulator(
     if val is None and config.val_fraction:
         val = walks("validation", max(8, round(config.val_fraction * config.slots)))
     notice(f"train: frames of {simulator.name}, in rounds of {config.slots:,}")
-    return Source(
+    return ViewSource(
         lambda round_, slots: simulator.walk(len(slots), "round", round_, slots.start),
         walk_length,
         config.slots,
@@ -92,8 +94,8 @@ def from_simulator(
     )
 
 
-def pair_rounds(config: ActorConfig, source: Source, augment: Augmentation) -> Rounds:
-    """Rounds whose slots each hold two views of one image."""
+def pair_rounds(config: ActorConfig, source: ViewSource, augment: Augmentation) -> Rounds:
+    """Make rounds whose slots each hold two views of one image."""
 
     def fill(round_: int, slots: range) -> Iterator[np.ndarray]:
         for stored in source.frames(round_, slots):
@@ -105,7 +107,7 @@ def pair_rounds(config: ActorConfig, source: Source, augment: Augmentation) -> R
     return Rounds(config, fill, (2, augment.size, augment.size, 3), source.piece_size)
 
 
-def show_pairs(source: Source, rounds: Rounds, examples: Examples) -> Sheet:
+def show_pairs(source: ViewSource, rounds: Rounds, examples: Examples) -> Sheet:
     rows = [list(map(Tile, pair)) for pair in rounds.peek(examples.indices)]
     return Sheet(rows, 2, [source.name_of(example) for example in examples.indices])
 
@@ -113,5 +115,5 @@ def show_pairs(source: Source, rounds: Rounds, examples: Examples) -> Sheet:
 def two_views(
     augment: Augmentation, stored: np.ndarray, generators: list[np.random.Generator]
 ) -> np.ndarray:
-    """uint8 (batch, 2, size, size, 3)."""
+    """Return two views of each image, uint8 (batch, 2, size, size, 3)."""
     return np.stack([augment(stored, generators).numpy() for _ in range(2)], axis=1)

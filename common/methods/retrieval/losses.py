@@ -26,7 +26,7 @@ def npair(z: Tensor, labels: Tensor) -> Tensor:
 
 
 def l2_penalty(z: Tensor) -> Tensor:
-    """|a|^2 + |p|^2 for an average pair. N-pair has no other limit to its embeddings' length."""
+    """Return |a|^2 + |p|^2 for an average pair, the only limit on N-pair's embeddings."""
     return 2 * _precise(z).square().sum(1).mean()
 
 
@@ -96,5 +96,5 @@ def _cosines(z: Tensor) -> Tensor:
 
 
 def _distances(z: Tensor) -> Tensor:
-    """Between unit vectors. The floor keeps the root's slope finite where two are equal."""
+    """Return distances between unit vectors. The floor keeps the root's slope finite at 0."""
     return (2 - 2 * _cosines(z)).clamp(min=1e-6).sqrt()

@@ -13,7 +13,7 @@ RANKS = (1, 2, 4, 8)
 def retrieval_metrics(
     embeddings: Tensor, labels: Tensor, centre: bool = False, dba: int = 0, qe: int = 0
 ) -> dict[str, float]:
-    """Every image searches all the others. One that is alone in its class only distracts."""
+    """Let every image search all the others. One that is alone in its class only distracts."""
     relevant = torch.bincount(labels)[labels] - 1  # R
     asking = relevant.nonzero().flatten()
     queries, gallery = refine(embeddings[asking], embeddings, centre, dba, qe, asking)

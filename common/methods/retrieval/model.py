@@ -1,7 +1,9 @@
 """An image encoder with what retrieval puts behind it."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -11,7 +13,7 @@ Pooling = Literal["backbone", "flatten"]
 
 
 class Embedder(nn.Module):
-    """uint8 (batch, height, width, 3) -> (batch, size), not yet of unit length."""
+    """Embeds uint8 (batch, height, width, 3) as (batch, size), not yet of unit length."""
 
     def __init__(self, encoder: ImageEncoder, size: int, attention: bool, pooling: Pooling) -> None:
         super().__init__()
@@ -19,24 +21,30 @@ class Embedder(nn.Module):
         self.attention = SelfAttention(encoder.features) if attention else nn.Identity()
         places = encoder.place_count if self.flattens else 1
         self.projection = nn.Linear(places * encoder.features, size)
-        self.seen_size = encoder.features * (encoder.place_count if attention else places)
+        self.encoded_size = encoder.features * (encoder.place_count if attention else places)
 
     def forward(self, pixels: Tensor, seen: bool = False) -> Tensor:
-        """With `seen`, `pixels` is from `see`."""
-        x = pixels if seen else self.see(pixels)
+        """Embed a batch. With `seen`, `pixels` holds the output of `encode` instead."""
+        x = pixels if seen else self.encode(pixels)
         return self.projection(self._pool(self.attention(x)) if self.attends else x)
 
-    def see(self, pixels: Tensor) -> Tensor:
-        """As far as the encoder's weights alone decide."""
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Compute all that depends on the backbone's weights alone."""
         places = self.encoder.unpooled(pixels)
         return places if self.attends else self._pool(places)
+
+    def encode_one(self, pixels: Tensor) -> Tensor:
+        return self.encode(pixels[None])
+
+    def inputs_from_features(self, features: Sequence[Tensor]) -> dict[str, Any]:
+        return {"pixels": torch.stack(list(features)), "seen": True}
 
     def _pool(self, places: Tensor) -> Tensor:
         return places.flatten(1) if self.flattens else self.encoder.pool(places)
 
 
 class SelfAttention(nn.Module):
-    """Every place looks at all others (Wang et al. 2018). It starts out changing nothing."""
+    """A self-attention block over places (Wang et al. 2018), which starts as the identity."""
 
     def __init__(self, features: int) -> None:
         super().__init__()

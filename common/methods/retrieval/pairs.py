@@ -26,13 +26,13 @@ class Positives:
                 self.listed = tuple(map(torch.from_numpy, np.divmod(places, len(labels))))
 
     def of(self, table: Tensor) -> Tensor:
-        """Each pair's entry of a (batch, batch) table, or its anchor's of a (batch, 1) column."""
+        """Pick each pair's entry of a (batch, batch) table, or its anchor's of a column."""
         if not self.listed:
             return table
         return table[self.listed] if table.shape[1] > 1 else table[self.listed[0], 0]
 
     def rivals(self, x: Tensor, shift: float) -> tuple[Tensor, Tensor]:
-        """For each pair: the sum over negatives n of exp(a.n - shift) exp(p.n - shift), and a.p.
+        """Return each pair's sum over negatives n of exp(a.n - shift) exp(p.n - shift), and a.p.
 
         Neither depends on a pair's direction, so of a list only one direction is returned.
         """
@@ -63,7 +63,7 @@ class _Gram(torch.autograd.Function):
 
 
 def masks(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """(batch, batch) each: two examples of one class, and two of different classes."""
+    """Return the (batch, batch) masks of the positive pairs and of the negative ones."""
     same = labels[:, None] == labels
     different = ~same
     return same.fill_diagonal_(False), different

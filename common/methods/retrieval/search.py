@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from common.core.batches import evenly_spaced
 from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
-from common.core.storage import expanded, write_file
+from common.core.storage import expand_home, write_file
 from common.data.files import check_result
 from common.methods.retrieval.metrics import retrieval_metrics
 from common.methods.retrieval.model import Embedder
 from common.vision.dataset import ImageReader, Images
 from common.vision.embedding import embed_images, read_embeddings
 from common.vision.neighbours import nearest_in_chunks, refine
-from common.vision.sheets import NEIGHBOURS, neighbour_sheet, sample_neighbours, spaced
+from common.vision.sheets import NEIGHBOURS, neighbour_sheet, sample_neighbours
 
 QUERIES_ON_A_SHEET = 40
 
@@ -32,7 +33,7 @@ class Refinement:
 
 
 def searchable(images: Images, what: str, least_classes: int = 1) -> Images:
-    """The images that have a class, if there is anything to find among them."""
+    """Return the images that have a class, or refuse if there is nothing to find among them."""
     known = images.labelled()
     if len(known.classes) < least_classes or len(known) == len(known.classes):
         raise UserError(
@@ -44,7 +45,7 @@ def searchable(images: Images, what: str, least_classes: int = 1) -> Images:
     return known
 
 
-def judge(
+def evaluate_retrieval(
     model: Embedder, evaluator: Evaluator, images: Images, how: Refinement | None = None
 ) -> Report:
     embeddings, labels = embed_images(model, images, evaluator), torch.from_numpy(images.numbers)
@@ -66,32 +67,40 @@ class Searcher:
     def search(
         self, gallery: str, query: str, top: int, how: Refinement, output: Path, sheet: Path | None
     ) -> None:
-        output = check_result(output, ".csv", [gallery, query])
-        sheet = sheet and check_result(sheet, ".png", [gallery, query], "--sheet")
-        (asked, askers, embed_queries), (names, images, embed) = map(self._open, (query, gallery))
-        if sheet and not (askers and images):
+        """Write each query's `top` hits in the gallery as CSV, and draw them in any `sheet`."""
+        reading = self.reader.reading
+        output = check_result(output, ".csv", [gallery, query], reading=reading)
+        if sheet:
+            sheet = check_result(sheet, ".png", [gallery, query], "--sheet", reading)
+        query_names, query_images, embed_queries = self._open(query)
+        names, images, embed = self._open(gallery)
+        if sheet and not (query_images and images):
             raise UserError("--sheet needs the images. Give them in place of the .npz file.")
         queries, vectors = refine(embed_queries(), embed(), **vars(how))
         rows = (
             (name, rank, names[index], score)
             for run, scores, found in nearest_in_chunks(queries, vectors, top)
-            for name, *hits in zip(asked[run], found.tolist(), scores.tolist(), strict=True)
+            for name, *hits in zip(query_names[run], found.tolist(), scores.tolist(), strict=True)
             for rank, (index, score) in enumerate(zip(*hits, strict=True), start=1)
         )
         write_csv(output, ("query", "rank", "file_name", "score"), rows)
         best = min(top, len(names))
-        notice(f"Wrote the best {best} of {len(names):,} for {len(asked):,} queries to {output}.")
-        if sheet and askers and images:
-            shown = spaced(len(askers), QUERIES_ON_A_SHEET)
+        notice(
+            f"Wrote the best {best} of {len(names):,} for {len(query_names):,} queries to {output}."
+        )
+        if sheet and query_images and images:
+            shown = evenly_spaced(len(query_images), QUERIES_ON_A_SHEET)
             chunks = nearest_in_chunks(queries[shown], vectors, min(top, 2 * NEIGHBOURS))
             neighbours = [row for *_, found in chunks for row in found.tolist()]
-            write_file(sheet, neighbour_sheet(askers.take(shown), images, neighbours).render())
+            write_file(
+                sheet, neighbour_sheet(query_images.take(shown), images, neighbours).render()
+            )
 
     def _open(self, source: str) -> tuple[list[str], Images | None, Callable[[], Tensor]]:
-        """Names, images if any, and how to get the vectors: both inputs are checked before that."""
+        """Return the names, any images, and a function that computes the vectors later."""
         if source.lower().endswith(".npz"):
             size = self.model.projection.out_features
-            names, vectors = read_embeddings(expanded(source), self.digest, size)
+            names, vectors = read_embeddings(expand_home(source), self.digest, size)
             return names, None, lambda: vectors
         images = self.reader.read_all(source)
         return list(images.names), images, lambda: embed_images(self.model, images, self.evaluator)

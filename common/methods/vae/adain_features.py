@@ -13,12 +13,12 @@ import numpy as np
 
 from common.audio.spectrogram import SILENCE, LogMel
 from common.core.console import notice
-from common.core.errors import UserError, gist, some
-from common.core.storage import expanded, write_json
+from common.core.errors import UserError, first_few, first_line
+from common.core.storage import expand_home, write_json
 from common.data.cache import cache_folder, digest_of, locked
 from common.data.files import File, Unreadable, local_file
 from common.data.rows import Row
-from common.data.sources import missing
+from common.data.sources import missing_path_message
 from common.methods.vae.plain_pickle import load_arrays
 
 # The constants of preprocess/tacotron/ in the code of Chou, Yeh and Lee (2019).
@@ -35,9 +35,9 @@ def is_features(source: object) -> bool:
 
 
 def _file(source: str) -> File:
-    path = expanded(source)
+    path = expand_home(source)
     if not path.is_file():
-        raise UserError(missing(source))
+        raise UserError(missing_path_message(source))
     return local_file(path, path.name)
 
 
@@ -46,7 +46,7 @@ def _load(file: File) -> dict[str, np.ndarray]:
 
 
 def contents(source: str) -> tuple[list[str], int]:
-    """The utterances' names and the number of mels. They are cached: a pickle is read whole."""
+    """Return the utterances' names and the number of mels, cached since a pickle is read whole."""
     file = _file(source)
     path = cache_folder() / f"{digest_of('features 1', file.stamp)}.json"
     with locked(path):
@@ -65,7 +65,7 @@ def contents(source: str) -> tuple[list[str], int]:
 
 
 def feature_rows(source: str, features: LogMel) -> list[Row]:
-    """Each utterance as a file of log-mels. Its speaker is the start of its name: p225_001.wav."""
+    """Present each utterance as a file of log-mels. Its name starts with its speaker."""
     file, (names, mels) = _file(source), contents(source)
     if mels != features.mels:
         raise UserError(f"{source} has {mels} mels, and the run has --mels {features.mels}.")
@@ -97,7 +97,7 @@ def decode_features(content: bytes) -> np.ndarray:
 
 
 def _restoring(path: Path, features: LogMel) -> tuple[Callable[[np.ndarray], np.ndarray], str]:
-    """How their standardised, pre-emphasised decibels become our log-mels, and a stamp of that."""
+    """Return the function that turns their decibels into our log-mels, and a stamp of it."""
     if not path.is_file():
         notice(
             f"Warning: there is no {path}, so the values are taken for log10 mels as they are. "
@@ -121,14 +121,15 @@ def _restoring(path: Path, features: LogMel) -> tuple[Callable[[np.ndarray], np.
 
 
 def read_index(source: str, lengths: dict[str, int], taught: Sequence[str]) -> np.ndarray:
-    """(segments, 2): a place in `taught`, and a start frame. `lengths` covers all utterances."""
+    """Read the segments as (segments, 2): a place in the training recordings, and a start frame."""
     try:
         pairs = json.loads(_file(source).read())
         if not all(type(name) is str and type(start) is int for name, start in pairs):
             raise ValueError("it holds other things")
     except (Unreadable, ValueError, TypeError, RecursionError) as error:
         raise UserError(
-            f"--index {source} is not a JSON list of [name, start frame] pairs: {gist(error)}."
+            f"--index {source} is not a JSON list of [name, start frame] pairs: "
+            f"{first_line(error)}."
         ) from None
     for name, start in pairs:
         if not 0 <= start < lengths.get(name, np.inf):
@@ -137,7 +138,9 @@ def read_index(source: str, lengths: dict[str, int], taught: Sequence[str]) -> n
                 "index that was made for this data."
             )
     if lost := sorted({name for name, _ in pairs} - lengths.keys()):
-        notice(f"Warning: {len(lost):,} utterances of {source} are not in the data: {some(lost)}.")
+        notice(
+            f"Warning: {len(lost):,} utterances of {source} are not in the data: {first_few(lost)}."
+        )
     places = {name: place for place, name in enumerate(taught)}
     if not (kept := [(places[name], start) for name, start in pairs if name in places]):
         raise UserError(f"--index {source} names no training utterance. Give the index of --data.")

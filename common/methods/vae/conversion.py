@@ -12,7 +12,7 @@ from common.audio.pitch import median_pitch
 from common.audio.spectrogram import SILENCE, LogMel, is_silent
 from common.audio.vocoders import Vocoder
 from common.methods.vae.model import AdainVC
-from common.methods.vae.segments import looped, padded
+from common.methods.vae.segments import pad_segment, repeat_to_length
 from common.methods.vae.timbre import Timbre, match_timbre, trust
 
 WINDOWS_AT_ONCE = 64
@@ -28,6 +28,8 @@ class Voice(NamedTuple):
 
 @dataclass(frozen=True)
 class Converter:
+    """Converts speech with a trained model and a vocoder."""
+
     model: AdainVC
     features: LogMel
     window_frames: int
@@ -35,13 +37,15 @@ class Converter:
 
     @torch.no_grad()
     def voice(self, recordings: Iterable[np.ndarray]) -> Voice:
-        """One voice from all the frames of several recordings."""
+        """Pool all the frames of several recordings into one voice."""
         total, pitches, count = torch.zeros(()), torch.zeros(()), 0
         timbre = Timbre(np.zeros((3, self.features.mels)))
         for mels in recordings:
             timbre += Timbre.of(mels)
             size = self.window_frames
-            windows = [looped(mels[at : at + size], size) for at in self._starts(len(mels))]
+            windows = [
+                repeat_to_length(mels[at : at + size], size) for at in self._starts(len(mels))
+            ]
             for batch in self._tensor(np.stack(windows)).split(WINDOWS_AT_ONCE):
                 total = total + self.model.summarise(batch).sum(0)
                 count += len(batch)
@@ -55,12 +59,12 @@ class Converter:
 
     @torch.no_grad()
     def code(self, mels: np.ndarray) -> Tensor:
-        """The content code of each window, (windows, codes, code_size)."""
+        """Return the content code of each window, (windows, codes, code_size)."""
         return torch.cat([self.model.encode(batch)[0] for batch in self._windows(mels)])
 
     @torch.no_grad()
     def mels(self, source: np.ndarray, voice: Voice) -> np.ndarray:
-        """(frames, mels) -> the same frames in `voice`, with the source's melody at its pitch."""
+        """Convert (frames, mels) to `voice`, with the source's melody at the voice's pitch."""
         model, size = self.model, self.window_frames
         own = median_pitch(model.pitch.histogram(self._tensor(source)))
         steps = 0 if own is None or voice.pitch is None else round(np.nan_to_num(voice.pitch) - own)
@@ -86,7 +90,7 @@ class Converter:
         return np.where(is_silent(source)[:, None], source, output).astype(np.float32)
 
     def stream(self, blocks: Iterable[np.ndarray], voice: Voice) -> Iterator[np.ndarray]:
-        """Samples in, as many samples out, in memory that does not grow with their number."""
+        """Convert blocks of samples into as many samples, in bounded memory."""
 
         def convert(wave: np.ndarray) -> np.ndarray:
             source = np.maximum(self.features(wave), SILENCE)
@@ -100,10 +104,12 @@ class Converter:
         return [*range(0, last, max(1, self.window_frames // 2)), last]
 
     def _windows(self, mels: np.ndarray) -> tuple[Tensor, ...]:
-        """Batches of windows that overlap by half. A short clip stands in the middle of one."""
+        """Cut batches of windows that overlap by half. A short clip is centred in one."""
         size = self.window_frames
         offset = max(size - len(mels), 0) // 2
-        windows = [padded(mels[at : at + size], size, offset)[0] for at in self._starts(len(mels))]
+        windows = [
+            pad_segment(mels[at : at + size], size, offset)[0] for at in self._starts(len(mels))
+        ]
         return self._tensor(np.stack(windows)).split(WINDOWS_AT_ONCE)
 
     def _tensor(self, array: np.ndarray) -> Tensor:

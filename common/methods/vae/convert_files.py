@@ -11,27 +11,36 @@ from common.audio.files import AUDIO, LONGEST_HOURS, decode_audio, stream_audio
 from common.audio.spectrogram import SILENCE, is_silent
 from common.core.console import notice, progress
 from common.core.errors import LockstepError, UserError
-from common.core.storage import expanded, replacing
+from common.core.storage import expand_home, replacing
 from common.data.files import File, Unreadable, list_files
-from common.data.intake import intake
+from common.data.intake import or_default
+from common.data.reading import Reading
 from common.data.sources import files_of_kind
 from common.methods.vae.conversion import Converter, Voice
 
 
 def convert_files(
-    converter: Converter, source: Path, targets: Sequence[Path], output: Path
+    converter: Converter,
+    source: Path,
+    targets: Sequence[Path],
+    output: Path,
+    reading: Reading | None = None,
 ) -> None:
-    source, output = expanded(source), expanded(output)
-    sources = _find(source, "--source")
-    references = [file for target in targets for file in _find(expanded(target), "--target")]
+    """Convert every recording of `source` to the pooled voice of `targets`."""
+    source, output = expand_home(source), expand_home(output)
+    sources = _find(source, "--source", reading)
+    references = [
+        file for target in targets for file in _find(expand_home(target), "--target", reading)
+    ]
     outputs = _destinations(source, sources, output)
     inputs = {Path(file.where).resolve() for file in (*sources, *references)}
     if clash := next((path for path in outputs if path.resolve() in inputs), None):
         raise UserError(f"--output would overwrite the recording {clash}. Choose another.")
     bad = _problems(sources, references, converter.features.sample_rate)
     outputs = [path for file, path in zip(sources, outputs, strict=True) if file.where not in bad]
-    sources, references = ([f for f in own if f.where not in bad] for own in (sources, references))
-    intake().set_aside(bad, has_others=bool(sources and references))
+    sources = [file for file in sources if file.where not in bad]
+    references = [file for file in references if file.where not in bad]
+    or_default(reading).set_aside(bad, has_others=bool(sources and references))
 
     voice = converter.voice(_reference_mels(references, converter))
     with progress("Converting", len(sources)) as show:
@@ -43,14 +52,14 @@ def convert_files(
     )
 
 
-def _find(path: Path, flag: str) -> list[File]:
+def _find(path: Path, flag: str, reading: Reading | None) -> list[File]:
     if not path.exists():
         raise UserError(f"{flag} {path} does not exist. Give a recording, or a folder of them.")
-    return files_of_kind(path, list_files(path), AUDIO)
+    return files_of_kind(path, list_files(path, reading), AUDIO, reading)
 
 
 def _content(file: File) -> bytes | Path:
-    """A file on disk is streamed from there. A zip's member is read whole."""
+    """Return the path of a file on disk, which can be streamed, or a zip member's bytes."""
     return Path(file.where) if Path(file.where).is_file() else file.read()
 
 
@@ -76,7 +85,7 @@ def _destinations(source: Path, files: list[File], output: Path) -> list[Path]:
 
 
 def _problems(sources: Sequence[File], references: Sequence[File], rate: int) -> dict[str, str]:
-    """A source is streamed, so only a reference can be too long."""
+    """Find the files that cannot be used. A source is streamed, so it may have any length."""
     hours = {f.where: math.inf for f in sources} | {f.where: LONGEST_HOURS for f in references}
     problems = {}
     for where, file in {file.where: file for file in (*sources, *references)}.items():
@@ -89,13 +98,13 @@ def _problems(sources: Sequence[File], references: Sequence[File], rate: int) ->
 
 
 def _reference_mels(files: Sequence[File], converter: Converter) -> Iterator[np.ndarray]:
-    heard = False
+    has_sound = False
     for file in files:
         mels = converter.features(decode_audio(_content(file), converter.features.sample_rate))
         if len(sounding := mels[~is_silent(mels)]):
-            heard = True
+            has_sound = True
             yield np.maximum(sounding, SILENCE)
-    if not heard:
+    if not has_sound:
         raise UserError(f"--target {files[0].where} is silent. Give a recording of the speaker.")
 
 

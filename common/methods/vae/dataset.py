@@ -11,8 +11,9 @@ from common.audio.files import AUDIO, log_mels
 from common.audio.spectrogram import LogMel
 from common.core.config import Config
 from common.data.cache import Arrays, decode_usable, digest_of
-from common.data.intake import Listing
-from common.data.overview import announce, extent
+from common.data.loading import DataSplits, load_splits
+from common.data.overview import describe_range
+from common.data.reading import Listing, Reading
 from common.data.rows import Row, Splits
 from common.data.sources import choose_column, choose_split, columns_of, read_source, read_splits
 from common.data.splits import hold_out
@@ -50,6 +51,8 @@ class Recording:
 
 
 class Speech(list[Recording]):
+    """A list of recordings."""
+
     @cached_property
     def voices(self) -> list[list[int]]:
         """Which recordings share a speaker. One whose speaker is unknown stands alone."""
@@ -59,7 +62,7 @@ class Speech(list[Recording]):
         return list(found.values())
 
     def sample(self, most: int) -> list[Recording]:
-        """Evenly spaced recordings, for statistics that need not read a whole corpus."""
+        """Return evenly spaced recordings, for statistics that need not read a whole corpus."""
         return self[:: -(-len(self) // most)]
 
     def fingerprint(self) -> str:
@@ -69,7 +72,9 @@ class Speech(list[Recording]):
     def listing(self, features: LogMel, source: str) -> Listing:
         def sizes() -> list[str]:
             return [
-                extent("duration", [len(r.mels) / features.frames_per_second for r in self], " s")
+                describe_range(
+                    "duration", [len(r.mels) / features.frames_per_second for r in self], " s"
+                )
             ]
 
         names, digests = [r.name for r in self], [r.digest for r in self]
@@ -87,43 +92,35 @@ class Speech(list[Recording]):
 
 @dataclass(frozen=True)
 class SpeechReader:
+    """Finds recordings, and decodes them into log-mels."""
+
     features: LogMel
     speaker_column: str | None = None
     words_column: str | None = None
     usual_speaker_columns: Sequence[str] = SPEAKER_COLUMNS
     usual_words_columns: Sequence[str] = WORDS_COLUMNS
+    reading: Reading | None = None
 
     def for_other_data(
         self, speaker_column: str | None, words_column: str | None
     ) -> "SpeechReader":
-        """This reader's columns come first among the usual ones, but need not be there."""
+        """Return a reader that prefers this one's columns, but does not need them."""
         speakers = (column_key(self.speaker_column or "speaker"), *SPEAKER_COLUMNS)
         words = (column_key(self.words_column or "word"), *WORDS_COLUMNS)
-        return SpeechReader(self.features, speaker_column, words_column, speakers, words)
-
-    def splits(self, config: Config) -> tuple[Speech, Speech | None, Speech | None]:
-        """Training, validation and test data. A flag goes before a split found in --data."""
-        rows = read_splits(config, self._find, generated_rows)
-        parts = {split: self._decode(part) for split, part in rows.items()}
-        if "val" not in parts:
-            whole = parts["train"]
-            kept, held = hold_out([r.speaker for r in whole], config.val_fraction, config.seed)
-            parts["train"], parts["val"] = (Speech(whole[i] for i in at) for at in (kept, held))
-        notes = {} if config.data else {"train": " of generated speech"}
-        listings = {n: p.listing(self.features, notes.get(n, "")) for n, p in parts.items() if p}
-        announce(listings, bool(config.data))
-        return parts["train"], parts["val"] or None, parts.get("test")
+        return SpeechReader(
+            self.features, speaker_column, words_column, speakers, words, self.reading
+        )
 
     def read(self, source: str) -> Speech:
-        """Data to evaluate on: its test split, where it has several."""
-        return self._decode(choose_split(self._find(source), "test", source))
+        """Read data to evaluate on: its test split, where it has several."""
+        return self.decode(choose_split(self.find(source), "test", source))
 
-    def _find(self, source: str) -> Splits:
+    def find(self, source: str) -> Splits:
         if is_features(source):
             return {"train": feature_rows(source, self.features)}
-        return read_source(source, AUDIO)
+        return read_source(source, AUDIO, self.reading)
 
-    def _decode(self, rows: Sequence[Row]) -> Speech:
+    def decode(self, rows: Sequence[Row]) -> Speech:
         columns = columns_of(rows)
         speaker = choose_column(
             columns, "--speaker-column", self.speaker_column, self.usual_speaker_columns
@@ -134,7 +131,7 @@ class SpeechReader:
         is_made = rows[0].file.stamp.startswith(FEATURES_STAMP)
         decode = decode_features if is_made else partial(log_mels, self.features)
         settings = f"speech 1 {self.features}"
-        rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings)
+        rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings, self.reading)
         return Speech(
             Recording(
                 row.file.name,
@@ -145,3 +142,24 @@ class SpeechReader:
             )
             for index, row in enumerate(rows)
         )
+
+
+def load_speech(config: Config, reader: SpeechReader) -> DataSplits[Speech]:
+    """Return the training, validation and test recordings that the settings ask for."""
+
+    def hold_out_recordings(speech: Speech) -> tuple[list[int], list[int]]:
+        speakers = [recording.speaker for recording in speech]
+        return hold_out(speakers, config.val_fraction, config.seed)
+
+    def describe(speech: Speech, is_demo: bool) -> Listing:
+        return speech.listing(reader.features, " of generated speech" if is_demo else "")
+
+    return load_splits(
+        config,
+        read_splits(config, reader.find, generated_rows),
+        reader.reading,
+        decode=lambda rows, _: reader.decode(rows),
+        hold_out=hold_out_recordings,
+        take=lambda speech, indices: Speech(speech[index] for index in indices),
+        describe=describe,
+    )

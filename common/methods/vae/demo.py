@@ -47,7 +47,7 @@ VOICES = {
 
 
 def generated_rows(takes: int = 8) -> list[Row]:
-    """Every voice says every word `takes` times. The sound is made only when a file is read."""
+    """Have every voice say every word `takes` times. A sound is made when its file is read."""
     rows = []
     for voice in VOICES:
         for word in WORDS:
@@ -65,7 +65,7 @@ def _wav(voice: str, word: str, take: int) -> bytes:
 
 
 def speak(voice: Voice, word: str, rng: np.random.Generator) -> np.ndarray:
-    """Glottal pulses or noise, through three resonators that glide from sound to sound."""
+    """Synthesise a word: pulses or noise, through three resonators that glide between sounds."""
     from scipy.signal import lfilter  # slow to import, and only the demo needs it
 
     hops = rng.integers(14, 22, len(word))

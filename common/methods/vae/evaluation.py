@@ -1,4 +1,4 @@
-"""Whether conversion works, as heard by classifiers that were fitted on real recordings only."""
+"""Measuring conversion with classifiers that were fitted on real recordings only."""
 
 import warnings
 from collections.abc import Sequence
@@ -33,10 +33,10 @@ class Pair(NamedTuple):
     target: Clip
 
 
-def judge(
+def conversion_metrics(
     converter: Converter, evaluator: Evaluator, speech: Speech, pairs: int
 ) -> dict[str, float]:
-    """Nothing, where the data has fewer than two speakers to tell apart."""
+    """Convert `pairs` clips and classify the results. It needs two or more speakers."""
     rng = generator(evaluator.seed, "judging")
     known, tried = _clips(speech, int(CLIP_SECONDS * converter.features.frames_per_second), rng)
     speakers = [clip.speaker for clip in known]
@@ -45,11 +45,11 @@ def judge(
     trials = _pairs(tried, pairs, rng)
     sources, targets = zip(*trials, strict=True)
 
-    def hear(pair: Pair) -> np.ndarray:
+    def converted_statistics(pair: Pair) -> np.ndarray:
         """The conversion as sound, so that the vocoder is judged too."""
         mels = converter.mels(pair.source.mels, converter.voice([pair.target.mels]))
-        heard = converter.features(converter.vocoder(mels).clip(-1, 1))
-        return _statistics(np.maximum(heard[: len(mels)], SILENCE))
+        resynthesised = converter.features(converter.vocoder(mels).clip(-1, 1))
+        return _statistics(np.maximum(resynthesised[: len(mels)], SILENCE))
 
     def code_statistics(clip: Clip) -> np.ndarray:
         code = converter.code(clip.mels).flatten(0, 1).cpu().numpy()
@@ -57,28 +57,30 @@ def judge(
             code.mean(axis=0), code.std(axis=0), np.abs(np.diff(code, axis=0)).mean(axis=0)
         ]
 
-    converted = evaluator.map(hear, trials)
+    converted = evaluator.map(converted_statistics, trials)
     fitted, real = ([_statistics(clip.mels) for clip in clips] for clips in (known, sources))
     codes, source_codes = (evaluator.map(code_statistics, clips) for clips in (known, sources))
-    who, probe = _Classifier(fitted, speakers, _VOICE), _Classifier(codes, speakers)
+    speaker_judge, probe = _Classifier(fitted, speakers, _VOICE), _Classifier(codes, speakers)
     source_speakers = [clip.speaker for clip in sources]
     metrics = {
-        "target_speaker_accuracy": who.score(converted, [clip.speaker for clip in targets]),
-        "source_speaker_accuracy": who.score(converted, source_speakers),
-        "real_speaker_accuracy": who.score(real, source_speakers),
+        "target_speaker_accuracy": speaker_judge.score(
+            converted, [clip.speaker for clip in targets]
+        ),
+        "source_speaker_accuracy": speaker_judge.score(converted, source_speakers),
+        "real_speaker_accuracy": speaker_judge.score(real, source_speakers),
         "content_speaker_accuracy": probe.score(source_codes, source_speakers),
         "chance_speaker_accuracy": 1 / len(set(speakers)),
     }
     words, source_words = [clip.words for clip in known], [clip.words for clip in sources]
     if all(words + source_words) and 1 < len(set(words)) <= len(words) / 2:
-        what = _Classifier(fitted, words)
-        metrics["words_accuracy"] = what.score(converted, source_words)
-        metrics["real_words_accuracy"] = what.score(real, source_words)
+        words_judge = _Classifier(fitted, words)
+        metrics["words_accuracy"] = words_judge.score(converted, source_words)
+        metrics["real_words_accuracy"] = words_judge.score(real, source_words)
     return metrics
 
 
-def listen(converter: Converter, speech: Speech, seed: int) -> dict[str, Sample]:
-    """One source, a target, the reconstruction and the conversion: the same pair every time."""
+def conversion_samples(converter: Converter, speech: Speech, seed: int) -> dict[str, Sample]:
+    """Make a source, a target, the reconstruction and the conversion, of one fixed pair."""
     features = converter.features
     most = int(SAMPLE_SECONDS * features.frames_per_second)
     clips = [
@@ -96,7 +98,7 @@ def listen(converter: Converter, speech: Speech, seed: int) -> dict[str, Sample]
 
 
 def _clips(speech: Speech, frames: int, rng: np.random.Generator) -> tuple[list[Clip], list[Clip]]:
-    """Clips to fit the classifiers on, and clips to convert, which share no sound.
+    """Return clips to fit the classifiers on, and clips to convert, which share no sound.
 
     They come from different recordings, or from the two halves of a speaker's only one.
     """
@@ -108,7 +110,9 @@ def _clips(speech: Speech, frames: int, rng: np.random.Generator) -> tuple[list[
         parts = [(recording.mels, recording.words) for recording in recordings]
         if len(parts) == 1 and len(parts[0][0]) > 1:
             parts = [(half, "") for half in np.array_split(parts[0][0], 2)]
-        for side, own in ((known, parts[::2]), (tried, parts[1::2])) if len(parts) > 1 else ():
+        if len(parts) < 2:
+            continue
+        for side, own in ((known, parts[::2]), (tried, parts[1::2])):
             clips = [
                 Clip(piece, int(speaker), words if len(mels) <= frames else "")
                 for mels, words in own
@@ -119,7 +123,7 @@ def _clips(speech: Speech, frames: int, rng: np.random.Generator) -> tuple[list[
 
 
 def _pairs(clips: list[Clip], count: int, rng: np.random.Generator) -> list[Pair]:
-    """Sources in turn, each with another speaker who, where words are known, says other words."""
+    """Pair each source with another speaker who, where words are known, says other words."""
     pairs = []
     for index in np.resize(rng.permutation(len(clips)), min(count, 5 * len(clips))):
         source = clips[index]
@@ -134,7 +138,7 @@ _VOICE = slice(2 * _CEPSTRA)
 
 
 def _statistics(mels: np.ndarray) -> np.ndarray:
-    """Cepstral means and spreads, which tell the voice; then the means of four quarters."""
+    """Return cepstral means and deviations, which tell the voice, and four quarters' means."""
     cepstra = dct(mels.astype(np.float32), n=max(_CEPSTRA, mels.shape[1]), norm="ortho")[
         :, :_CEPSTRA
     ]

@@ -39,9 +39,9 @@ class FeatureSpace(nn.Module):
             total += frames.sum(axis=0)
             squares += (frames**2).sum(axis=0)
         # The floor keeps an empty band, as above 4 kHz in telephone speech, from being blown up.
-        spread = np.sqrt((squares / count - (total / count) ** 2).clip(min=1e-4))
-        gain = spread**-WHITENING if self.cepstra else 1 / spread.clip(min=0.2)
-        gain /= np.sqrt(np.mean((gain * spread) ** 2))
+        std = np.sqrt((squares / count - (total / count) ** 2).clip(min=1e-4))
+        gain = std**-WHITENING if self.cepstra else 1 / std.clip(min=0.2)
+        gain /= np.sqrt(np.mean((gain * std) ** 2))
         self.mean.copy_(torch.from_numpy(basis @ total / count))
         self.matrix.copy_(torch.from_numpy(basis * gain))
         self.inverse.copy_(torch.from_numpy((basis / gain).T))

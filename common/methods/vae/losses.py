@@ -1,4 +1,4 @@
-"""Losses, as pure functions of tensors. Each returns one value for each example."""
+"""The VAE's losses, as pure functions of tensors. Each returns one value for each example."""
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -24,8 +24,8 @@ def gaussian_kl(mean: Tensor, log_variance: Tensor) -> Tensor:
     return 0.5 * (log_variance.exp() + mean**2 - 1 - log_variance).flatten(1).mean(1)
 
 
-def spread_l1(output: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """How far each channel's spread over real frames is from the target's.
+def global_variance_l1(output: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    """Measure how far each channel's deviation over time is from the target's.
 
     L1 alone settles for an average that moves too little, and sounds muffled and like nobody. This
     is the global variance of Toda, Black and Tokuda (2007) as a loss, but by the mean absolute
@@ -33,10 +33,10 @@ def spread_l1(output: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     """
     weights = (mask / mask.sum(1, keepdim=True)).unsqueeze(2)
 
-    def spread(x: Tensor) -> Tensor:
+    def mean_deviation(x: Tensor) -> Tensor:
         return (rounded_abs(x - (x * weights).sum(1, keepdim=True)) * weights).sum(1)
 
-    return rounded_abs(spread(output) - spread(target)).mean(1)
+    return rounded_abs(mean_deviation(output) - mean_deviation(target)).mean(1)
 
 
 def pitch_l1(guess: Tensor, pitch: Tensor, voiced: Tensor) -> Tensor:

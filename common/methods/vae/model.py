@@ -124,7 +124,7 @@ class EncoderBlock(nn.Module):
 
 
 class SpeakerEncoder(nn.Module):
-    """Who speaks: `pool` takes (batch, frames, mels) to (batch, channels); `embed` refines that."""
+    """Encodes who speaks. `pool` averages over time, and `embed` refines the result."""
 
     def __init__(self, mels: int, shape: Shape) -> None:
         super().__init__()
@@ -145,7 +145,7 @@ class SpeakerEncoder(nn.Module):
 
 
 class ContentEncoder(nn.Module):
-    """What is said: (batch, frames, mels) -> mean and log-variance, (batch, codes, code_size)."""
+    """Encodes what is said, as a mean and a log-variance of (batch, codes, code_size)."""
 
     def __init__(self, mels: int, shape: Shape) -> None:
         super().__init__()
@@ -218,7 +218,7 @@ class Adversary(nn.Module):
         )
 
     def forward(self, code: Tensor, speakers: Tensor, mask: Tensor, reversal: float) -> Tensor:
-        """Each example's cross-entropy. Its gradient reaches `code` times `-reversal`."""
+        """Return each example's cross-entropy. Its gradient reaches `code` times `-reversal`."""
         logits = self.layers(code.detach() - reversal * (code - code.detach()))
         classes = (speakers % self.CLASSES).view(-1, 1, 1).expand(-1, code.shape[1], 1)
         surprise = -logits.log_softmax(2).gather(2, classes).squeeze(2)  # (batch, codes)
@@ -251,22 +251,22 @@ class AdainVC(nn.Module):
         self.adversary = Adversary(shape.code_size) if with_adversary else None
 
     def encode(self, mels: Tensor) -> tuple[Tensor, Tensor]:
-        """The content code's mean and log-variance."""
+        """Return the content code's mean and log-variance."""
         return self.content(self.space(mels)[..., : self.space.content_size])
 
     def summarise(self, reference: Tensor) -> Tensor:
-        """A voice, as time averages. The mean of several summaries is that of all their speech."""
+        """Return a voice as time averages, so that several summaries can be averaged."""
         features = self.space(reference)
         return torch.cat([self.speaker.pool(features), features.mean(1)], dim=1)
 
     def usual_pitch(self, summary: Tensor) -> Tensor:
-        """A guess at the voice's median pitch, (batch, 1). One word's own pitch may be far off."""
+        """Estimate the voice's median pitch, (batch, 1). One word's own pitch may be far off."""
         assert self.pitch_head
         octaves = self.pitch_head(self.speaker.embed(summary[:, : -self.space.size]))
         return STEPS_PER_OCTAVE * (1 + 0.25 * octaves)
 
     def decode(self, code: Tensor, summary: Tensor, harmonics: Tensor | None) -> Tensor:
-        """(batch, frames, mels), in `space`."""
+        """Return the rebuilt frames, (batch, frames, mels), in `space`."""
         pooled, average = summary.tensor_split([-self.space.size], dim=1)
         output = self.decoder(code, self.speaker.embed(pooled))
         if self.average_share is None or harmonics is None:
@@ -278,7 +278,7 @@ class AdainVC(nn.Module):
     def forward(
         self, source: Tensor, reference: Tensor, harmonics: Tensor | None
     ) -> tuple[Tensor, ...]:
-        """The output in `space`; the code, its mean and log-variance; and the voice's summary."""
+        """Return the output, the code, its mean and log-variance, and the voice's summary."""
         mean, log_variance = self.encode(source)
         code = mean + torch.randn_like(mean) * (log_variance / 2).exp() if self.training else mean
         summary = self.summarise(reference)

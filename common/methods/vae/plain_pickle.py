@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from common.core.errors import UserError, gist
+from common.core.errors import UserError, first_line
 
 
 class _Dtype:
@@ -43,7 +43,7 @@ def _array(content: Any, dtype: _Dtype, shape: Any = (), order: str = "C") -> np
 
 
 def _bytes(text: str = "", _: str = "") -> bytes:
-    """Protocol 2 stores bytes as Latin-1 text."""
+    """Return the bytes that protocol 2 stores as Latin-1 text."""
     return text.encode("latin-1")
 
 
@@ -67,7 +67,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_arrays(content: bytes, where: str) -> dict[str, np.ndarray]:
-    """A pickled dict of name -> array."""
+    """Read a pickled dict of name -> array."""
     try:
         # This pass refuses lengths and numbers that would make the next one reserve memory.
         for count, (code, argument, _) in enumerate(pickletools.genops(content)):
@@ -83,7 +83,7 @@ def load_arrays(content: bytes, where: str) -> dict[str, np.ndarray]:
             raise ValueError("it holds other things")
     except Exception as error:  # a damaged pickle raises errors of every kind
         raise UserError(
-            f"{where} is not a pickle of names and NumPy arrays: {gist(error)}. Nothing in it was "
-            "run. Save it again as a plain dict."
+            f"{where} is not a pickle of names and NumPy arrays: {first_line(error)}. Nothing in "
+            f"it was run. Save it again as a plain dict."
         ) from None
     return arrays

@@ -18,7 +18,7 @@ EQUALISER_TERMS = 7
 
 
 class Segments:
-    """A recording gives one example for each segment of its length, so an epoch hears all once.
+    """The training examples. A recording gives one for each segment of its length.
 
     With `starts`, the examples are its rows instead: a recording, and a frame to start at.
     """
@@ -40,7 +40,7 @@ class Segments:
     def load(
         self, examples: Sequence[int], rngs: Sequence[np.random.Generator]
     ) -> dict[str, Tensor]:
-        """`mels` and `reference` (batch, frames, mels), `mask`, `speaker`, `disguise`'s draws."""
+        """Return `mels` and `reference` (batch, frames, mels), `mask`, `speaker` and `disguise`."""
         rows = [self._draw(example, rng) for example, rng in zip(examples, rngs, strict=True)]
         columns = (torch.from_numpy(np.stack(column)) for column in zip(*rows, strict=True))
         names, dtype = ("mels", "mask", "reference", "disguise"), torch.get_default_dtype()
@@ -49,14 +49,14 @@ class Segments:
         return batch | {"speaker": torch.tensor(speakers)}
 
     def preview(self, examples: Examples, strength: float, frames_per_second: float) -> Sample:
-        """What the content encoder hears."""
+        """Draw the disguised segments that the content encoder gets."""
         batch = self.load(examples.indices, examples.generators())
-        heard = disguise(batch["mels"], batch["disguise"], strength).numpy()
+        disguised = disguise(batch["mels"], batch["disguise"], strength).numpy()
         titles = (f"{n}. {self.name_of(at)}" for n, at in enumerate(examples.indices[:6], start=1))
-        return Spectrograms(dict(zip(titles, heard, strict=False)), frames_per_second)
+        return Spectrograms(dict(zip(titles, disguised, strict=False)), frames_per_second)
 
     def _locate(self, example: int) -> tuple[int, int]:
-        """Its recording, and its number among that one's segments or its given start."""
+        """Return an example's recording, and its number there or its given start."""
         if self.starts is not None:
             return int(self.starts[example, 0]), int(self.starts[example, 1])
         index = int(self._ends.searchsorted(example, side="right"))
@@ -70,16 +70,16 @@ class Segments:
         if self.starts is not None:
             start = min(part, max(spare, 0))
         piece = mels[start : start + frames]
-        segment, mask = padded(piece, frames, int(rng.integers(max(-spare, 0) + 1)))
+        segment, mask = pad_segment(piece, frames, int(rng.integers(max(-spare, 0) + 1)))
         if self.reference == "other":
             piece = self._other_speech(index, start, rng)
         draws = np.r_[rng.uniform(-1, 1), rng.standard_normal(EQUALISER_TERMS)]
-        return segment, mask, looped(piece, frames), draws
+        return segment, mask, repeat_to_length(piece, frames), draws
 
     def _other_speech(self, index: int, start: int, rng: np.random.Generator) -> np.ndarray:
-        """Another recording of the speaker or, with none, another part of this one.
+        """Pick another recording of the speaker or, with none, another part of this one.
 
-        A speaker encoder that hears the very segment being rebuilt learns to carry its words.
+        A speaker encoder that gets the very segment being rebuilt learns to carry its words.
         """
         voice, mels = self.speech.voices[self._voice_of[index]], self.speech[index].mels
         if len(voice) > 1:
@@ -87,15 +87,15 @@ class Segments:
             mels = self.speech[voice[-1] if other == index else other].mels
         elif len(mels) >= 1.5 * self.frames:
             before, after = mels[:start], mels[start + self.frames :]
-            odds = [len(side) * (len(side) >= self.frames // 4) for side in (before, after)]
+            odds = [len(side) if len(side) >= self.frames // 4 else 0 for side in (before, after)]
             mels = before if rng.random() * sum(odds) < odds[0] else after
         if len(mels) < self.frames:
             return np.roll(mels, rng.integers(len(mels)), axis=0)
         return mels[rng.integers(len(mels) - self.frames + 1) :][: self.frames]
 
 
-def padded(mels: np.ndarray, frames: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
-    """A short clip at `offset` in silence, and which frames are its own.
+def pad_segment(mels: np.ndarray, frames: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
+    """Put a short clip at `offset` in silence, and return it with the mask of its own frames.
 
     Against silence, instance norm keeps the clip's average spectrum, which is much of a word.
     """
@@ -104,15 +104,15 @@ def padded(mels: np.ndarray, frames: int, offset: int) -> tuple[np.ndarray, np.n
     return segment, mask
 
 
-def looped(mels: np.ndarray, frames: int) -> np.ndarray:
-    """A short clip repeated, which leaves its time average as it is."""
+def repeat_to_length(mels: np.ndarray, frames: int) -> np.ndarray:
+    """Repeat a short clip, which leaves its time average as it is."""
     return mels[np.arange(frames) % len(mels)].astype(np.float32)
 
 
 def disguise(mels: Tensor, draws: Tensor, strength: float) -> Tensor:
     """Stretch the frequency axis, and change the tone and the level, as another voice might.
 
-    The content encoder hears this while the decoder must rebuild the original, so the code gains
+    The content encoder gets this while the decoder must rebuild the original, so the code gains
     nothing from the voice. The idea is that of NANSY (Choi et al. 2021).
     """
     if not strength:

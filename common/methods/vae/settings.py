@@ -1,16 +1,13 @@
 """The settings that say how speech is read. The defaults are SpeechT5's features."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Annotated, Any, Self
 
-import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from common.audio.spectrogram import LogMel
 from common.core.config import ADJUSTABLE, PATH, Section
-from common.methods.vae.adain_features import THEIR_FEATURES, contents, is_features, read_index
-from common.methods.vae.dataset import Speech, SpeechReader
+from common.methods.vae.adain_features import THEIR_FEATURES, contents, is_features
 
 
 class SpeechSettings(Section):
@@ -42,21 +39,6 @@ class SpeechSettings(Section):
         if not is_features(given.get("data")):
             return {}
         return THEIR_FEATURES | ({} if "mels" in given else {"mels": contents(given["data"])[1]})
-
-    def starts(self, train: Speech, val: Speech | None) -> np.ndarray | None:
-        """The segments of `--index` that lie in the training recordings."""
-        if not self.index:
-            return None
-        lengths = {r.name: len(r.mels) for r in (*(val or ()), *train)}
-        return read_index(self.index, lengths, [recording.name for recording in train])
-
-    @property
-    def features(self) -> LogMel:
-        return LogMel(**{field.name: getattr(self, field.name) for field in fields(LogMel)})
-
-    @property
-    def reader(self) -> SpeechReader:
-        return SpeechReader(self.features, self.speaker_column, self.words_column)
 
     @model_validator(mode="after")
     def _features_exist(self) -> Self:

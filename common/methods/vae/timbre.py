@@ -1,7 +1,7 @@
 """Bringing a conversion's long-term spectrum to the target's, where both are long enough to say.
 
-A model that has heard few speakers lands between a new voice and those it knows. This is the
-classic post-filter on cepstral means and variances, or adaptive instance norm on the output.
+A model that has been trained on few speakers lands between a new voice and those it knows. This is
+the classic post-filter on cepstral means and variances, or adaptive instance norm on the output.
 """
 
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ USUAL_GAIN = 1.2
 
 
 def trust(seconds: float) -> float:
-    """From 0 for speech so short that its averages are a word's, to 1 where they are a voice's."""
+    """Return how far averages over this much speech are a voice's (1) and not a word's (0)."""
     return float(np.interp(seconds, (0.6, 2.0), (0, 1)))
 
 
 @dataclass(frozen=True)
 class Timbre:
+    """The long-term statistics of a voice's cepstra."""
+
     moments: np.ndarray
     """(3, mels): the count, sum and sum of squares of the cepstra of frames with speech."""
 
@@ -39,16 +41,17 @@ class Timbre:
     def frames(self) -> float:
         return self.moments[0, 0]
 
-    def mean_and_spread(self) -> tuple[np.ndarray, np.ndarray]:
+    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
         _, mean, square = self.moments / self.frames
         return mean, np.sqrt((square - mean**2).clip(min=1e-8))
 
 
 def match_timbre(mels: np.ndarray, target: Timbre, frames_per_second: float) -> np.ndarray:
+    """Move the means and deviations of the envelope's cepstra to the target's."""
     own = Timbre.of(mels)
     share = trust(min(own.frames, target.frames) / frames_per_second)
-    (mean, spread), (wanted_mean, wanted_spread) = own.mean_and_spread(), target.mean_and_spread()
-    gain = share * (wanted_spread / spread).clip(0.7, 1.6) + (1 - share) * USUAL_GAIN
+    (mean, std), (wanted_mean, wanted_std) = own.mean_and_std(), target.mean_and_std()
+    gain = share * (wanted_std / std).clip(0.7, 1.6) + (1 - share) * USUAL_GAIN
     gain[0] = 1  # the rise and fall of loudness belongs to the words
     change = share * (wanted_mean - mean) + (gain - 1) * (dct(mels, norm="ortho") - mean)
     change[:, round(ENVELOPE_SHARE * mels.shape[1]) :] = 0

@@ -6,7 +6,7 @@ import math
 import pytest
 from harness import CAPTIONING, call, read_csv, write_table
 
-from common.methods.captioning.metrics import caption_metrics, words
+from common.methods.captioning.metrics import caption_metrics, split_words
 
 
 def score(candidates, references):
@@ -40,7 +40,7 @@ def test_perfect_captions_score_the_most_and_empty_ones_nothing():
 
 
 def test_punctuation_is_deleted_and_not_spaced():
-    assert words("It\u2019s a “High-pitched” beep!") == ("its", "a", "highpitched", "beep")
+    assert split_words("It\u2019s a “High-pitched” beep!") == ("its", "a", "highpitched", "beep")
 
 
 def test_a_clip_missing_on_either_side_is_named(tmp_path, capsys):

@@ -13,10 +13,11 @@ from common.audio.files import decode_audio
 from common.commands.catalogue import load_recipe
 from common.core.samples import Sound
 from common.methods.captioning.beam_search import Search, beam_search, shortest_unrepeated
+from common.methods.captioning.build import make_audio_encoder, make_captioner
 from common.methods.captioning.dataset import sound_batch
 from common.methods.captioning.losses import keyword_loss, token_losses
-from common.methods.captioning.memory import Memory
 from common.methods.captioning.vocabulary import IGNORED, Subwords, Words, teacher_forced
+from common.models.feature_cache import CachedEncoder
 
 PAIRS = [("small", "small"), ("whisper", "gpt2"), ("ast", "llama")]
 
@@ -28,7 +29,7 @@ def make(tiny_model):
         flags = words("--encoder", parts[0], "--decoder", parts[1], "--bridge-seconds 0.5")
         config = load_recipe(str(CAPTIONING))[0].parse(flags)
         torch.manual_seed(1)
-        model, vocabulary = config.captioner(config.audio_encoder(), ["one two three"])
+        model, vocabulary = make_captioner(config, make_audio_encoder(config), ["one two three"])
         return model.eval().requires_grad_(False), vocabulary
 
     return make
@@ -42,19 +43,20 @@ def noise(seconds):
 
 def hear(model, *seconds):
     batch = sound_batch([model.encoder.spectrogram(noise(length)) for length in seconds])
-    sound, mask = model.listen(**dict(zip(("values", "mask"), batch.values(), strict=True)))
+    sound, mask = model.encode(**dict(zip(("values", "mask"), batch.values(), strict=True)))
     return model.bridge(sound), mask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoder", "decoder"), PAIRS)
 def test_nothing_depends_on_the_rest_of_the_batch(make, encoder, decoder):
     model, vocabulary = make(encoder, decoder)
     lengths, search = (0.001, 0.73, 2.0, 4.51), Search(3, 6, 2)  # the last spans several windows
     tokens = torch.tensor([[0, 2, 3]])
-    together = model.read(*hear(model, *lengths), tokens.expand(4, -1))
+    together = model.decode(*hear(model, *lengths), tokens.expand(4, -1))
     said = beam_search(model, *hear(model, *lengths), vocabulary, search)
     for row, length in enumerate(lengths):
-        alone = model.read(*hear(model, length), tokens)[0]
+        alone = model.decode(*hear(model, length), tokens)[0]
         torch.testing.assert_close(together[row], alone, atol=2e-4, rtol=0)
         assert beam_search(model, *hear(model, length), vocabulary, search) == [said[row]]
     assert (together[0] - together[1]).abs().max() > 1e-3
@@ -65,8 +67,8 @@ def test_greedy_search_with_the_cache_is_the_plain_loop(make, encoder, decoder):
     model, vocabulary = make(encoder, decoder)
     prefix, mask, said = *hear(model, 1.0), []
     while len(said) < 8:
-        logits = model.read(prefix, mask, torch.tensor([[vocabulary.start, *said]]))[0, -1]
-        logits[[*vocabulary.never_said, *([] if said else [vocabulary.end])]] = -torch.inf
+        logits = model.decode(prefix, mask, torch.tensor([[vocabulary.start, *said]]))[0, -1]
+        logits[[*vocabulary.suppressed_tokens, *([] if said else [vocabulary.end])]] = -torch.inf
         if (token := logits.argmax().item()) == vocabulary.end:
             break
         said.append(token)
@@ -82,7 +84,7 @@ def test_a_wide_beam_finds_the_best_of_all_captions(make, no_repeat):
     def chance(caption):
         text = teacher_forced(vocabulary, [caption])
         return -F.cross_entropy(
-            model.read(prefix, mask, text["tokens"])[0], text["targets"][0], reduction="sum"
+            model.decode(prefix, mask, text["tokens"])[0], text["targets"][0], reduction="sum"
         )
 
     def is_allowed(caption):
@@ -136,13 +138,12 @@ def test_whisper_hears_a_short_clip_without_padding(make):
 def test_a_remembered_clip_is_the_computed_one(make):
     model, _ = make("whisper", "small")
     spectrograms = [model.encoder.spectrogram(noise(length)) for length in (0.4, 1.7)]
-    memory, forgetful = Memory(model), Memory(model)
-    memory.listen(torch.tensor([0]), *sound_batch(spectrograms[:1]).values())
-    forgetful.room = 0
-    batch = torch.tensor([0, 1]), *sound_batch(spectrograms).values()
-    for ours, theirs in zip(memory.listen(*batch), forgetful.listen(*batch), strict=True):
-        assert ours.equal(theirs)
-    assert (len(memory.heard), len(forgetful.heard)) == (2, 0)
+    cached, full = (CachedEncoder(model, is_frozen=True, is_augmented=False) for _ in range(2))
+    cached([0], sound_batch(spectrograms[:1]))
+    full.cache.room = 0
+    ours, theirs = (encoder([0, 1], sound_batch(spectrograms)) for encoder in (cached, full))
+    assert ours["sound"].equal(theirs["sound"]) and ours["mask"].equal(theirs["mask"])
+    assert (len(cached.cache.known), len(full.cache.known)) == (2, 0)
 
 
 def test_the_end_of_text_is_a_target_though_it_also_pads(tiny_model):

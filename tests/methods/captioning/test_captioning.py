@@ -36,6 +36,7 @@ def trained(sounds, tmp_path_factory):
     return train(CAPTIONING, run, *data, TINY, flags)
 
 
+@pytest.mark.slow
 def test_captions_follow_the_audio_and_not_the_name(trained, sounds, tmp_path):
     rows = read_csv(sounds / "metadata.csv")
     for row, other in zip(rows, rows[::-1], strict=True):
@@ -91,6 +92,7 @@ def test_the_loss_is_the_mean_over_tokens_however_the_batch_is_cut(sounds, tiny_
     assert history(whole) == [pytest.approx(row, rel=1e-5) for row in history(cut)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoder", "decoder"), [("whisper", "gpt2"), ("ast", "llama")])
 @pytest.mark.parametrize("tuned", ["", "encoder", "decoder"])
 def test_pretrained_parts(sounds, tiny_model, tmp_path, capsys, encoder, decoder, tuned):

@@ -25,7 +25,7 @@ from common.core.batches import Examples
 from common.methods.classifier.losses import kl_divergence
 from common.methods.classifier.metrics import calibration_error
 from common.methods.classifier.series.encoders import SeriesEncoder
-from common.models.masked import padded
+from common.models.masked import pad_batch
 
 TINY = "--width 8 --batch-size 12 --warmup-steps 0 --lr 0.02"
 NAMES = np.array(["-1", "007", "NA"])
@@ -91,13 +91,13 @@ def test_padding_changes_nothing(network, training):
     torch.manual_seed(0)
     encoder = SoundEncoder(20, 8) if network == "sound" else SeriesEncoder(network, 20, 8, 3)
     series = [np.random.default_rng(n).normal(size=(n, 20)).astype("f") for n in (1, 17, 50)]
-    batch = padded(series)
+    batch = pad_batch(series)
     encoder(**batch)  # running statistics that are not those of padding
     together = encoder.train(training)(**batch)
     longer = F.pad(batch["values"], (0, 0, 0, 13), value=9), F.pad(batch["mask"], (0, 13))
     torch.testing.assert_close(encoder(*longer), together, atol=1e-4, rtol=0)
     if not training:
-        alone = torch.cat([encoder(**padded([one])) for one in series])
+        alone = torch.cat([encoder(**pad_batch([one])) for one in series])
         torch.testing.assert_close(alone, together, atol=1e-4, rtol=0)
 
 
@@ -162,6 +162,7 @@ def test_init_from_loads_the_body_and_replaces_a_head_for_other_classes(trained,
     assert "Starting afresh: standardise.*, head.*" in notices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "flags"), [("pictures", "--image-size 16"), ("recordings", "")])
 def test_images_and_audio_in_class_folders(request, run, kind, flags):
     data, output = request.getfixturevalue(kind), run.parent / "p.csv"

@@ -12,19 +12,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
-from harness import call
+from harness import call, decode_files
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common import Config, UserError
 from common.audio.files import decode_audio
 from common.audio.spectrogram import LogMel
-from common.data.cache import decode_cached
 from common.data.files import Unreadable, list_files
 from common.data.tables import read_table
-from common.methods.vae.dataset import SpeechReader
+from common.methods.vae.dataset import SpeechReader, load_speech
 
 READER = SpeechReader(LogMel())
+
+
+def splits_of(config):
+    data = load_speech(config, READER)
+    return data.train, data.val, data.test
 
 
 def content(source, reader=READER):
@@ -135,14 +139,14 @@ def test_splits_in_the_data_are_splits(folder, tmp_path, form):
         for path in waves(folder)[rows] if form == "folders" else ():
             (data / name / path.parent.name).mkdir(parents=True, exist_ok=True)
             shutil.copy(path, data / name / path.parent.name)
-    train, val, test = READER.splits(Config(data=str(data)))
+    train, val, test = splits_of(Config(data=str(data)))
     assert [len(part) for part in (train, val, test)] == [7, 3, 2]
     assert [r.speaker for r in val] == ["bass", "child", "child"]
-    assert READER.splits(Config(data=str(data), val_fraction=0))[1] is None
+    assert splits_of(Config(data=str(data), val_fraction=0))[1] is None
 
 
 def test_validation_is_held_out_of_training(folder):
-    train, val, test = READER.splits(Config(data=str(folder), val_fraction=0.25))
+    train, val, test = splits_of(Config(data=str(folder), val_fraction=0.25))
     assert sorted(r.speaker for r in val) == ["alto", "bass", "child"]
     assert len({r.name for r in train + val}) == len(train) + len(val) == 12
     assert test is None
@@ -154,7 +158,7 @@ def test_the_cache_decodes_once_and_notices_changed_files_and_settings(folder):
     def load(settings="one"):
         decoded.clear()
         decode = lambda raw: decoded.append(1) or np.frombuffer(raw[-6:], np.uint8).reshape(2, 3)  # noqa: E731
-        return decode_cached(list_files(folder), decode, settings)[0].tobytes(), len(decoded)
+        return decode_files(list_files(folder), decode, settings)[0].tobytes(), len(decoded)
 
     path = waves(folder)[0]
     raw, stat = path.read_bytes(), path.stat()

@@ -30,6 +30,7 @@ def convert(trained, recordings):
     return run_it
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_to_convert_generated_speech(trained):
     results = read(trained, "results.json")
     assert results["val/target_speaker_accuracy"] > 0.6
@@ -136,6 +137,7 @@ def test_wrong_input_to_convert_writes_nothing(convert, recordings, tmp_path, ca
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
 
 
+@pytest.mark.slow
 def test_evaluate_prints_what_the_run_found_on_its_test_data(recordings, run, capsys):
     train(VAE, run, TINY_VAE, "--data", recordings, "--test-data", recordings, "--val-fraction 0")
     capsys.readouterr()
@@ -155,6 +157,7 @@ def test_moved_data_resumes_and_changed_data_does_not(recordings, run, tmp_path,
     assert "data differs" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[3], [1, 200, 40000], [40000] * 3])
 def test_odd_corpora_train(run, tmp_path, lengths):
     """A single clip, clips of a few samples, pure silence, and no speaker known."""

@@ -16,11 +16,11 @@ from common.audio.spectrogram import SILENCE, LogMel
 from common.audio.vocoders import griffin_lim
 from common.core.evaluation import Evaluator
 from common.methods.vae.conversion import in_chunks
-from common.methods.vae.dataset import Recording, Speech, SpeechReader
+from common.methods.vae.dataset import Recording, Speech, SpeechReader, load_speech
 from common.methods.vae.demo import VOICES, speak
-from common.methods.vae.evaluation import judge
+from common.methods.vae.evaluation import conversion_metrics
 from common.methods.vae.feature_space import FeatureSpace
-from common.methods.vae.losses import gaussian_kl, masked_l1, pitch_l1, spread_l1
+from common.methods.vae.losses import gaussian_kl, global_variance_l1, masked_l1, pitch_l1
 from common.methods.vae.model import Adversary, TimeConv, instance_norm
 from common.methods.vae.segments import Segments, disguise
 from common.methods.vae.timbre import Timbre, match_timbre
@@ -115,7 +115,7 @@ def test_losses_follow_their_formulas_and_ignore_padding():
         ]
         gaps = [size(spread(ours) - spread(theirs)) for ours, theirs in channels]
         assert masked_l1(output, target, mask)[row] == pytest.approx(statistics.mean(errors))
-        assert spread_l1(output, target, mask)[row] == pytest.approx(statistics.mean(gaps))
+        assert global_variance_l1(output, target, mask)[row] == pytest.approx(statistics.mean(gaps))
     normal = torch.distributions.Normal
     expected = torch.distributions.kl_divergence(normal(output, (target / 2).exp()), normal(0, 1))
     torch.testing.assert_close(gaussian_kl(output, target), expected.mean((1, 2)))
@@ -225,8 +225,8 @@ def test_the_judge_tells_a_copy_of_the_source_from_a_copy_of_the_target(gives):
         def vocoder(self, mels):
             return griffin_lim(self.features, mels)
 
-    speech = SpeechReader(LogMel()).splits(Config(val_fraction=0))[0]
-    metrics = judge(Copier(), Evaluator(torch.device("cpu"), 0), speech, 60)
+    speech = load_speech(Config(val_fraction=0), SpeechReader(LogMel())).train
+    metrics = conversion_metrics(Copier(), Evaluator(torch.device("cpu"), 0), speech, 60)
     kept = ["source_speaker_accuracy", "words_accuracy", "content_speaker_accuracy"]
     high, low = (kept, ["target_speaker_accuracy"])[:: 1 if gives == "source" else -1]
     assert min(metrics[name] for name in [*high, "real_speaker_accuracy"]) > 0.85

@@ -6,7 +6,7 @@ KNOTS = 5
 
 
 def distort(values: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
-    """At 1, the pace and each channel's size vary by 10 %, and there is a little noise."""
+    """Vary a series. At 1, the pace and each channel's size vary by 10 %, with a little noise."""
     count = len(values)
     pace = np.exp(0.1 * strength * rng.standard_normal(KNOTS))
     clock = np.interp(np.linspace(0, KNOTS - 1, count), np.arange(KNOTS), pace).cumsum()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.models.masked import MaskedNorm, NormedConv, halved, summarised, zeroed
+from common.models.masked import MaskedNorm, NormedConv, halve_mask, pool_over_time, zero_padding
 
 Network = Literal["residual", "inception"]
 
@@ -18,7 +18,7 @@ SHORTEST_MAP = 24
 
 
 def halvings_for(length: float) -> int:
-    """How often series of about this length are halved on their way through the network."""
+    """Return how often series of about this length are halved in the network."""
     return max(0, int(length // SHORTEST_MAP).bit_length() - 1)
 
 
@@ -36,9 +36,9 @@ class Standardiser(nn.Module):
     def fit(self, series: Iterable[np.ndarray]) -> None:
         both = torch.cat([_with_slopes(torch.from_numpy(s)[None].double())[0] for s in series])
         mean = both.nanmean(0)
-        spread = (both - mean).square().nanmean(0).sqrt()
+        std = (both - mean).square().nanmean(0).sqrt()
         self.mean.copy_(mean.nan_to_num())
-        self.spread.copy_(spread.where(spread > 1e-6 * mean.abs(), 1))
+        self.spread.copy_(std.where(std > 1e-6 * mean.abs(), 1))
 
     def forward(self, values: Tensor) -> Tensor:
         # A channel that is missing altogether stands at its mean.
@@ -58,13 +58,13 @@ class SeriesEncoder(nn.Module):
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         # A 2-D convolution on channels-last memory is faster than a 1-D one.
-        x = F.silu(self.stem(zeroed(values[:, None].permute(0, 3, 1, 2), mask), mask))
+        x = F.silu(self.stem(zero_padding(values[:, None].permute(0, 3, 1, 2), mask), mask))
         for block, halvings in zip(self.blocks, self.halvings, strict=True):
             for _ in range(halvings):
                 x = F.avg_pool2d(F.pad(x, (0, 1)) if x.shape[3] % 2 else x, (1, 2))
-                mask = halved(mask)
+                mask = halve_mask(mask)
             x = block(x, mask)
-        return summarised(x[:, :, 0].transpose(1, 2), mask)
+        return pool_over_time(x[:, :, 0].transpose(1, 2), mask)
 
     def layers(self) -> list[nn.Module]:
         return [self.stem, *self.blocks]

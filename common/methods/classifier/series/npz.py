@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common.core.errors import UserError, gist, some
+from common.core.errors import UserError, first_few, first_line
 from common.data.files import ZIP_ERRORS, check_unpacked_size
 from common.data.labels import Label, from_cell, from_weights
 from common.data.rows import SPLITS
@@ -27,10 +27,13 @@ NamedArrays = dict[str, np.ndarray]
 
 
 def read_npz(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
-    """Keys such as `x_train` and `x_test` are splits, unless `--input-key` names one of them."""
+    """Yield an NPZ's series. Keys such as `x_train` are splits, unless `--input-key` names one."""
     arrays = _arrays(content, where)
     splits: dict[str, NamedArrays] = {}
-    for key in list(arrays) if column_key(hints.input_key or "") not in arrays else ():
+    if column_key(hints.input_key or "") in arrays:
+        yield from _traces(arrays, where, hints, "")
+        return
+    for key in list(arrays):
         words = key.split("_")
         if len(words) > 1 and (word := next((w for w in words if w in SPLITS), None)):
             words.remove(word)
@@ -52,7 +55,7 @@ def _arrays(content: bytes, where: str) -> NamedArrays:
                 "an array of str, and pad series of unequal length with NaN."
             ) from None
         raise UserError(
-            f"{where} is not a whole NPZ file ({gist(error)}). Save it again."
+            f"{where} is not a whole NPZ file ({first_line(error)}). Save it again."
         ) from None
 
 
@@ -106,8 +109,8 @@ def _only_signal(arrays: NamedArrays, keys: Sequence[str], where: str) -> str:
     if len(found) != 1:
         held = [f"{key} {array.shape}" for key, array in arrays.items()]
         raise UserError(
-            f"{where} holds {some(held, 10) or 'nothing'}. Name the signals with --input-key and "
-            "the labels with --label-key."
+            f"{where} holds {first_few(held, 10) or 'nothing'}. Name the signals with --input-key "
+            f"and the labels with --label-key."
         )
     return found[0]
 

@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 import numpy as np
 
 from common.core.errors import UserError
-from common.core.storage import expanded
-from common.data.files import File, list_files
-from common.data.intake import intake
+from common.data.files import File
+from common.data.intake import or_default
+from common.data.reading import Reading
 from common.data.rows import Kind, Row, split_in_path
-from common.data.sources import files_of_kind, into_splits, missing, with_metadata
+from common.data.sources import (
+    Source,
+    files_of_kind,
+    into_splits,
+    open_source,
+    with_metadata,
+)
 from common.methods.classifier.dataset import Item, Labelled, row_labels
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.npz import read_npz
@@ -19,7 +25,7 @@ from common.methods.classifier.series.table import read_parquet
 from common.methods.classifier.series.text import read_text
 from common.methods.classifier.series.traces import Trace
 
-SERIES = Kind("series", (".npz", ".ts", ".tsv", ".csv", ".txt", ".parquet"))
+SERIES = Kind("series", (".npz", ".ts", ".tsv", ".csv", ".txt", ".parquet"), is_on_hub=False)
 ABOUT_THE_DATA = (
     "readme",
     "license",
@@ -34,12 +40,10 @@ READERS = {".npz": read_npz, ".parquet": read_parquet}
 
 
 def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[str, Labelled]:
-    """Each split's series as float32 (time, channels). `channels` is how many they must have."""
-    path = expanded(source)
-    if not path.exists():
-        raise UserError(missing(source))
-    files = list_files(path)
-    rows = with_metadata(_series_files(path, files), files)
+    """Read each split's series as float32 (time, channels), with `channels` channels if given."""
+    reading = or_default(hints.reading)
+    opened = open_source(source, SERIES, reading)
+    rows = with_metadata(_series_files(opened, reading), opened.files, reading)
     rows.sort(key=lambda row: row.place)
     has_table = any(row.columns for row in rows)
     about = row_labels(rows, hints if has_table else Hints())
@@ -55,7 +59,7 @@ def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[
                 if len(rows) == 1:
                     raise
                 problems[row.file.where] = str(error)
-    intake().set_aside(problems, has_others=bool(found))
+    reading.set_aside(problems, has_others=bool(found))
     everything = [trace for *_, traces in found for trace in traces]
     turn = _has_channels_last([t for t in everything if t.may_turn], hints, channels)
     has_own_labels = any(trace.label for trace in everything)
@@ -68,17 +72,20 @@ def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[
                     f"{trace.where} has {values.shape[1]} channels, where {channels} are expected. "
                     "Give all series the same channels, or check --channel-axis."
                 )
-            place = number if len(rows) == 1 else row.listed_name + f":{number}" * (len(traces) > 1)
+            if len(rows) == 1:
+                place = str(number)
+            else:
+                place = f"{row.listed_name}:{number}" if len(traces) > 1 else row.listed_name
             label, group = about(row)
             if has_own_labels:
                 label = trace.label
-            item = Item(trace.name or str(place), label, group or trace.group, [values], 0)
+            item = Item(trace.name or place, label, group or trace.group, [values], 0)
             parts.setdefault(trace.split or split, Labelled()).append(item)
     return parts
 
 
-def _series_files(path: Path, files: list[File]) -> list[File]:
-    files, ignored = files_of_kind(path, files, SERIES), intake().ignored
+def _series_files(source: Source, reading: Reading) -> list[File]:
+    files, ignored = files_of_kind(source.path, source.files, SERIES, reading), reading.ignored
     if len(files) == 1:
         return files
     best: dict[PurePosixPath, File] = {}
@@ -89,11 +96,11 @@ def _series_files(path: Path, files: list[File]) -> list[File]:
         elif best.setdefault(name.with_suffix(""), file) is not file:  # as the archives ship them
             ignored[file.where] = "files that are there in another format too"
     kept = {file.name for file in best.values()}
-    return files_of_kind(path, [file for file in files if file.name in kept], SERIES)
+    return files_of_kind(source.path, [f for f in files if f.name in kept], SERIES, reading)
 
 
 def _by_split(rows: list[Row], source: str) -> dict[str, list[Row]]:
-    """By folders or, as in the archives, by names such as X_TRAIN where all files have one."""
+    """Sort files into splits by their folders, or by names such as X_TRAIN if all have one."""
     splits = into_splits(rows, source)
     names = [split_in_path(PurePosixPath(row.file.name).name) for row in rows]
     if len(splits) > 1 or any(row.folder for row in splits.get("train", ())):
@@ -117,7 +124,7 @@ def _read(file: File, hints: Hints) -> list[Trace]:
 
 
 def _has_channels_last(traces: Sequence[Trace], hints: Hints, channels: int | None) -> bool:
-    """Time is the axis that does not fit the model, else the one that varies, else the longer."""
+    """Whether time is the first axis: the one that misfits the model, varies, or is longer."""
     first, last = ({trace.values.shape[axis] for trace in traces} for axis in (0, 1))
     if hints.channel_axis != "auto" or not traces:
         return hints.channel_axis == "last"
@@ -127,7 +134,7 @@ def _has_channels_last(traces: Sequence[Trace], hints: Hints, channels: int | No
 
 
 def _tidied(values: np.ndarray) -> np.ndarray:
-    """Missing values at the end are padding and go. Those inside are interpolated."""
+    """Drop missing values at the end, which are padding, and interpolate those inside."""
     values = values.astype(np.float32, order="C")
     values = values[: np.flatnonzero(~np.isnan(values).all(axis=1))[-1] + 1]
     for channel in values.T:

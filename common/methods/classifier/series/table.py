@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from common.core.errors import UserError, gist, some
+from common.core.errors import UserError, first_few, first_line
 from common.data.labels import LABEL_COLUMNS, LabelColumns, from_weights
 from common.data.tables import Header, as_text, column_key, find_column, is_number, to_number
 from common.methods.classifier.hints import Hints
@@ -35,7 +35,9 @@ def read_parquet(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
         table = parquet.read_table(pa.BufferReader(content))
         features = Features.from_arrow_schema(table.schema)
     except (pa.ArrowException, OSError, ValueError) as error:
-        raise UserError(f"{where} is not whole Parquet ({gist(error)}). Write it again.") from None
+        raise UserError(
+            f"{where} is not whole Parquet ({first_line(error)}). Write it again."
+        ) from None
     columns: dict[str, list[Any]] = {}
     for name in (name for name in table.column_names if not name.startswith("__")):
         cells = columns[Header(name)] = table[name].to_pylist()
@@ -46,7 +48,7 @@ def read_parquet(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
 
 
 def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> Iterator[Trace]:
-    """`rows` pairs how a message names each row with its cells."""
+    """Yield a series for each row. `rows` pairs how a message names a row with its cells."""
     if not rows:
         return
     columns, cells = list(rows[0][1]), [row for _, row in rows]
@@ -76,7 +78,7 @@ def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> It
 def _channels(
     columns: list[str], rows: Sequence[Cells], where: str, hints: Hints
 ) -> list[list[str]]:
-    """The columns of each channel: `a0, a1, ..., b0, b1, ...` are two."""
+    """Return the columns of each channel: `a0, a1, ..., b0, b1, ...` are two."""
     lists = [column for column in columns if any(_holds_list(row[column]) for row in rows[:20])]
     runs: dict[str, list[tuple[float, str]]] = {}
     for column in columns:
@@ -94,7 +96,7 @@ def _channels(
         return [[usual]]
     if len({len(run) for run in found.values()}) != 1:
         raise UserError(
-            f"{where} does not show which columns hold the series, among {some(columns, 8)}. "
+            f"{where} does not show which columns hold the series, among {first_few(columns, 8)}. "
             "Number them, such as t0, t1, t2, and give that stem as --input-key."
         )
     return list(found.values())
@@ -112,7 +114,7 @@ def _items(cell: str) -> list[str]:
 
 
 def _channel(cells: Sequence[Any], where: str) -> np.ndarray:
-    """From a cell for each moment, or from one cell with a list."""
+    """Read one channel from a cell for each moment, or from one cell with a list."""
     if len(cells) == 1 and not isinstance(cells[0], str):
         cells = cells[0] or []
     elif len(cells) == 1:
@@ -124,7 +126,7 @@ def _channel(cells: Sequence[Any], where: str) -> np.ndarray:
 
 
 def _label_vectors(cells: Sequence[Any]) -> np.ndarray | None:
-    """(rows, classes), where the cells hold a weight for each class and not classes' numbers."""
+    """Return (rows, classes) if the cells hold a weight for each class, else None."""
     if not all(isinstance(cell, list) and len(cell) == len(cells[0]) > 1 for cell in cells):
         return None
     try:

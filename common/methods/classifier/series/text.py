@@ -72,7 +72,7 @@ def _bare_rows(lines: Sequence[tuple[int, list[str]]], where: str, hints: Hints)
 
 
 def _class_name(cell: str) -> str:
-    """The UCR archive's older files write the class 2 as 2.0000000e+00."""
+    """Return a class's name. The UCR archive's older files write the class 2 as 2.0000000e+00."""
     is_written_out = re.fullmatch(r"-?\d\.\d+e[+-]\d\d", cell) and float(cell).is_integer()
     return str(int(float(cell))) if is_written_out else cell
 
@@ -107,7 +107,7 @@ def _is_header(cells: Sequence[str], hints: Hints) -> bool:
 
 
 def _delimiter(text: str) -> str:
-    """A comma may be a decimal one, and a semicolon may join labels, so their counts decide."""
+    """Choose the delimiter by counts: a comma may be decimal, and a semicolon may join labels."""
     sample = re.sub(r'"[^"]*"', "x", text[-1_000_000:])
     tabs, semicolons, commas = (sample.count(mark) for mark in "\t;,")
     spaces = len(re.findall(r"\d +[-\d]", sample))

@@ -28,7 +28,7 @@ class Trace:
 
 
 def stacked(channels: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
-    """Channels of any lengths -> (channels, time)."""
+    """Stack channels of any lengths into (channels, time), padded with NaN."""
     values = np.full((len(channels), max(map(len, channels), default=0)), np.nan)
     for row, channel in zip(values, channels, strict=True):
         row[: len(channel)] = channel

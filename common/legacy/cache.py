@@ -1,0 +1,20 @@
+"""Decoding files without `--skip-bad-files`."""
+
+from collections.abc import Sequence
+
+from common.data.cache import Arrays, Decode, _cached
+from common.data.files import File
+from common.data.reading import Reading
+
+
+def decode_cached(files: Sequence[File], decode: Decode, settings: str) -> Arrays:
+    """`settings` must name all that the result of `decode` depends on, its version included."""
+    arrays, problems = _cached(files, decode, settings)
+    raise_for(list(problems.values()))
+    assert arrays is not None
+    return arrays
+
+
+def raise_for(problems: Sequence[str]) -> None:
+    """One error for all the files that cannot be used."""
+    Reading().set_aside({problem: problem for problem in problems}, has_others=False)

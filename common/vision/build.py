@@ -1,0 +1,52 @@
+"""The parts that the image settings describe: the backbone, the augmentation and the reader."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from common.data.reading import Reading
+from common.models import pretrained
+from common.vision.augmentation import Augmentation
+from common.vision.dataset import ImageReader
+from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
+from common.vision.hub_encoder import HubImageEncoder
+from common.vision.settings import BUILT_IN, FreezingSettings, ImageSettings
+
+
+def make_image_encoder(
+    config: ImageSettings, assets: Mapping[str, Any] | None = None
+) -> ImageEncoder:
+    """Make the backbone. With an export's `assets` nothing is downloaded, and it has no weights."""
+    if config.backbone == "small":
+        return SmallResNet(config.image_size or 32, config.width)
+    if config.backbone in BUILT_IN:
+        return ResNet(config.image_size or 224, int(config.backbone.removeprefix("resnet")))
+    if assets is not None:
+        return HubImageEncoder.remake(assets["backbone"], config.image_size)
+    name = pretrained.locate(config.backbone, "--backbone", BUILT_IN)
+    encoder = HubImageEncoder.load(name, config.image_size)
+    if config.keep_statistics:
+        pretrained.freeze_statistics(encoder)
+    return encoder
+
+
+def make_augmentation(config: ImageSettings, size: int) -> Augmentation:
+    return Augmentation(
+        size,
+        min_crop=config.min_crop,
+        flip=config.flip,
+        warp=config.warp,
+        jitter=config.jitter,
+        greyscale=config.greyscale,
+        blur=config.blur,
+    )
+
+
+def make_image_reader(
+    config: ImageSettings, encoder: ImageEncoder, reading: Reading | None = None
+) -> ImageReader:
+    return ImageReader(encoder.framing, config.label_column, reading=reading)
+
+
+def frozen_prefixes(config: FreezingSettings) -> tuple[str, ...]:
+    """Return the name prefixes of the frozen weights, in a model that has an `encoder`."""
+    return ("encoder.",) if config.freeze_backbone else ()
