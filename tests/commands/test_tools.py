@@ -184,6 +184,6 @@ def test_help_opens_with_an_example_and_the_main_flags(name, capsys):
     text = capsys.readouterr().out
     example = re.search(r"Example:\n  recipe (.*)", text)
     load_recipe(name)[0].parse(words(example[1]))
-    assert example.start() < text.index("Main flags:") < text.index("--data PATH")
-    assert text.index("--lr X") < text.index("Data:")
+    assert example.start() < text.index("─ Main flags") < text.index("--data PATH")
+    assert text.index("--lr X") < text.index("─ Data")
     assert not re.search(r"<bool>|default: \(|--help", text)

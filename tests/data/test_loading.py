@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from common import Config, UserError
-from common.data.reading import training_reading
+from common.data.loading import training_reading
 from common.data.splits import hold_out
 from common.vision.dataset import ImageReader, load_images
 from common.vision.files import Framing
