@@ -91,7 +91,7 @@ def main(
             others = [clip for clip in clips if speaker(clip) != speaker(source)]
             others = [clip for clip in others if corpus != "fsdd" or digit(clip) != digit(source)]
             target, output = others[rng.integers(len(others))], scratch / f"{len(trials)}.wav"
-            vae.convert(run, source, [target], output)
+            vae.convert(run, [source], [target], output)
             trials.append((source, target, output))
         sources, targets, outputs = zip(*trials, strict=True)
         frames = {path: cepstra(path, rate) for path in (*known, *clips, *outputs)}

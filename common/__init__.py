@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from common.core.evaluation import Evaluator, Report
     from common.inference import load_model
     from common.run.export import Exported
-    from common.training.loop import fit
+    from common.training.fit import fit
     from common.training.task import Evaluation, Export, Objective, Task, TrainingData, Weights
 
 __all__ = [
@@ -52,7 +52,7 @@ _HOMES = {
     "Objective": "training.task",
     "Weights": "training.task",
     "UserError": "core.errors",
-    "fit": "training.loop",
+    "fit": "training.fit",
     "load_model": "inference",
 }
 

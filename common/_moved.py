@@ -167,6 +167,9 @@ NAMES = {
     "common.core.devices": {
         "Carrier": "DeviceTransfer",
     },
+    "common.core.environment": {
+        "resume_command": "common.core.console:resume_command",
+    },
     "common.core.errors": {
         "some": "first_few",
         "gist": "first_line",
@@ -272,6 +275,7 @@ NAMES = {
     },
     "common.methods.retrieval.search": {
         "judge": "evaluate_retrieval",
+        "unit_embeddings": "common.legacy.retrieval:unit_embeddings",
     },
     "common.methods.vae.dataset": {
         "SpeechReader.splits": "common.legacy.splits:speech_splits",
@@ -314,6 +318,10 @@ NAMES = {
     "common.training.loader": {
         "Share": "LocalBatch",
         "Shares": "LocalBatches",
+    },
+    "common.training.loop": {
+        "C": "common.training.fit:C",
+        "fit": "common.training.fit:fit",
     },
     "common.training.start": {
         "EXACT_MICRO_BATCHES": "common.training.micro_batch:EXACT_MICRO_BATCHES",

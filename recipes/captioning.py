@@ -5,6 +5,7 @@ language model writes the caption after that prefix. Each end is small and new, 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -40,7 +41,7 @@ from common.core.storage import expand_home
 from common.data.cache import fingerprints
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
-from common.data.sources import choose_split
+from common.data.sources import choose_split, each_source
 from common.methods.captioning.beam_search import shortest_unrepeated
 from common.methods.captioning.build import (
     frozen_parts,
@@ -213,7 +214,9 @@ def build(config: Settings) -> Task:
             fingerprint=fingerprints(train, val),
             reading=data.reading,
         ),
-        objective=Objective(weight=lambda batch: (batch["targets"] != IGNORED).sum().item()),
+        objective=Objective(
+            reduction="sum", weight=lambda batch: (batch["targets"] != IGNORED).sum().item()
+        ),
         weights=Weights(
             layers=model.layers(),
             decays=is_matrix,
@@ -225,7 +228,7 @@ def build(config: Settings) -> Task:
             evaluate=writer.evaluate,
             val=val,
             test=test,
-            best_by="cider_d" if val and len(val) > 1 else None,  # of one clip it is always 0
+            best_by="cider_d" if val and len(val) > 1 else None,
             higher_is_better=True,
         ),
         export=Export(
@@ -249,6 +252,9 @@ def restore(saved: Exported[Settings]) -> Captioner:
 
 recipe = Recipe(Settings, build, restore)
 
+DataPaths = Annotated[
+    list[str], Option(help="A recording, or a folder or zip of them. It may be repeated.")
+]
 DataPath = Annotated[str, Option(help="A recording, or a folder or zip of them, as for training.")]
 Beams = Annotated[int | None, Option(min=1, help="The beam's width. 1 is greedy search.")]
 NoRepeat = Annotated[int | None, Option(min=0, help="No run of so many tokens is said twice.")]
@@ -272,7 +278,7 @@ def open_run(
 @recipe.command
 def caption(
     run: Run,
-    data: DataPath,
+    data: DataPaths,
     output: Annotated[Path, Option(help="A .csv file.")],
     beams: Beams = None,
     no_repeat: NoRepeat = None,
@@ -280,10 +286,16 @@ def caption(
     reading: Reading | None = None,
 ) -> None:
     """Write a caption for each recording, in the form that DCASE asks for."""
-    output = check_candidates_file(output, data)
+    sources = each_source(data)
+    for source, _ in sources:
+        output = check_candidates_file(output, source)
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
     model, writer, reader, evaluator = open_run(run, reading, **changes)
-    clips = reader.each_once(data)
+    clips = [
+        replace(clip, name=prefix + clip.name)
+        for source, prefix in sources
+        for clip in reader.each_once(source)
+    ]
     rows = zip((clip.name for clip in clips), writer.captions(model, evaluator, clips), strict=True)
     write_csv(output, ("file_name", "caption_predicted"), rows)
     notice(f"Wrote {len(clips):,} captions to {output}.")

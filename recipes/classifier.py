@@ -37,7 +37,7 @@ from common.data.cache import fingerprints
 from common.data.files import check_result
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
-from common.data.sources import choose_split
+from common.data.sources import choose_split, each_source
 from common.methods.classifier.build import make_hints
 from common.methods.classifier.dataset import Labelled
 from common.methods.classifier.evaluation import evaluate_classifier, predict_probabilities
@@ -192,7 +192,7 @@ def build(config: Settings) -> Task:
             fingerprint=fingerprints(train, val),
             reading=data.reading,
         ),
-        objective=Objective(weight=lambda batch: batch["weights"].sum().item()),
+        objective=Objective(reduction="sum", weight=lambda batch: batch["weights"].sum().item()),
         weights=Weights(
             layers=[*model.encoder.layers(), model.head],
             decays=is_matrix,
@@ -219,6 +219,9 @@ def restore(saved: Exported[Settings]) -> Classifier:
 
 recipe = Recipe(Settings, build, restore)
 
+DataPaths = Annotated[
+    list[str], Option(help="Data of the kind that the run was trained on. It may be repeated.")
+]
 DataPath = Annotated[str, Option(help="Data of the kind that the run was trained on.")]
 InputKey = Annotated[str | None, Option(help="The array or columns that hold the series.")]
 LabelKey = Annotated[str | None, Option(help="The array or column of the labels.")]
@@ -245,16 +248,23 @@ def open_run(
 @recipe.command
 def predict(
     run: Run,
-    data: DataPath,
+    data: DataPaths,
     output: Annotated[Path, Option(help="A .csv file.")],
     input_key: InputKey = None,
     label_key: LabelKey = None,
     reading: Reading | None = None,
 ) -> None:
     """Write each example's predicted label and the probability of every class."""
-    output = check_result(output, ".csv", [data], reading=reading)
-    modality, scheme, model, evaluator, parts = open_run(run, data, input_key, label_key, reading)
-    items = Labelled(item for part in parts.values() for item in part)
+    sources = each_source(data)
+    output = check_result(output, ".csv", [source for source, _ in sources], reading=reading)
+    items = Labelled()
+    for source, prefix in sources:
+        modality, scheme, model, evaluator, parts = open_run(
+            run, source, input_key, label_key, reading
+        )
+        items += [
+            replace(item, name=prefix + item.name) for part in parts.values() for item in part
+        ]
     scheme.report_unseen(items, "the examples")
     rows = zip(items, predict_probabilities(modality, scheme, model, evaluator, items), strict=True)
     header = ("name", "label", *(f"p_{name}" for name in scheme.classes))

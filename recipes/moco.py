@@ -56,7 +56,7 @@ from common.run.export import initialise_from, read_export
 from common.vision.build import make_augmentation, make_image_encoder, make_image_reader
 from common.vision.dataset import Images, load_images
 from common.vision.demo import digit_rows
-from common.vision.embedding import embed_images, write_embeddings
+from common.vision.embedding import embed_sources, write_embeddings
 from common.vision.encoders import ImageEncoder
 from common.vision.settings import ImageSettings, is_pretrained
 
@@ -170,6 +170,8 @@ def build(config: Settings) -> Task:
     encoder = make_image_encoder(config)
     reading = training_reading(config)
     source = load_data(config, encoder, reading)
+    if source.val and len(source.val) == 1:
+        notice("One validation image gives no loss, so the last weights are exported.")
     encoder.adapt(source.sample.sample())
     augment = make_augmentation(config, round(config.view_scale * encoder.framing.size))
     rounds = pair_rounds(config, source, augment)
@@ -252,6 +254,7 @@ def build(config: Settings) -> Task:
             evaluate_untrained=True,
             val=source.val,
             test=source.test,
+            best_by="loss" if source.val and len(source.val) > 1 else None,
         ),
         export=Export(
             exported=("encoder.",), assets={"backbone": encoder.assets}, next_command=next_command
@@ -265,13 +268,16 @@ def restore(saved: Exported[Settings]) -> ImageEncoder:
 
 recipe = Recipe(Settings, build, restore)
 
+DataPaths = Annotated[
+    list[str], Option(help="An image, or a folder or zip of them. It may be repeated.")
+]
 DataPath = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
 
 
 @recipe.command
 def embed(
     run: Run,
-    data: DataPath,
+    data: DataPaths,
     output: Annotated[Path, Option(help="A .npz file.")],
     reading: Reading | None = None,
 ) -> None:
@@ -279,9 +285,9 @@ def embed(
     output = check_output(output, ".npz")
     saved = read_export(run, Settings, reading)
     encoder = restore(saved)
-    images = make_image_reader(saved.config, encoder, reading).for_other_data().read_all(data)
-    features = embed_images(encoder, images, saved.evaluator)
-    write_embeddings(output, images.names, features, saved.digest)
+    reader = make_image_reader(saved.config, encoder, reading).for_other_data()
+    names, features = embed_sources(encoder, reader, data, saved.evaluator)
+    write_embeddings(output, names, features, saved.digest)
 
 
 @recipe.command

@@ -41,13 +41,7 @@ from common.data.reading import Reading
 from common.data.splits import hold_out_classes
 from common.methods.retrieval import losses
 from common.methods.retrieval.model import Embedder, Pooling
-from common.methods.retrieval.search import (
-    Refinement,
-    Searcher,
-    evaluate_retrieval,
-    searchable,
-    unit_embeddings,
-)
+from common.methods.retrieval.search import Refinement, Searcher, evaluate_retrieval, searchable
 from common.models.feature_cache import CachedEncoder
 from common.models.pretrained import freeze
 from common.run.export import initialise_from, read_export
@@ -59,7 +53,7 @@ from common.vision.build import (
 )
 from common.vision.dataset import Images, load_images
 from common.vision.demo import number_rows
-from common.vision.embedding import write_embeddings
+from common.vision.embedding import embed_sources, write_embeddings
 from common.vision.encoders import ImageEncoder
 from common.vision.settings import FreezingSettings, is_pretrained
 from common.vision.sheets import Sheet, Tile
@@ -262,6 +256,9 @@ def restore(saved: Exported[Settings]) -> Embedder:
 
 recipe = Recipe(Settings, build, restore)
 
+DataPaths = Annotated[
+    list[str], Option(help="An image, or a folder or zip of them. It may be repeated.")
+]
 DataPath = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
 Centre = Annotated[bool, Option("--centre", "--center", help="Subtract the gallery's mean.")]
 Dba = Annotated[int, Option(min=0, help="Mix each gallery vector with this many neighbours.")]
@@ -280,23 +277,27 @@ def open_run(
 @recipe.command
 def embed(
     run: Run,
-    data: DataPath,
+    data: DataPaths,
     output: Annotated[Path, Option(help="A .npz file.")],
     reading: Reading | None = None,
 ) -> None:
     """Write each image's name and embedding, of unit length."""
     output = check_output(output, ".npz")
     opened = open_run(run, reading=reading)
-    images = opened.reader.read_all(data)
-    embeddings = unit_embeddings(opened.model, images, opened.evaluator)
-    write_embeddings(output, images.names, embeddings, opened.digest)
+    names, embeddings = embed_sources(opened.model, opened.reader, data, opened.evaluator)
+    write_embeddings(output, names, F.normalize(embeddings), opened.digest)
 
 
 @recipe.command
 def search(
     run: Run,
-    gallery: Annotated[str, Option(help="The images to search, or their .npz from `embed`.")],
-    query: Annotated[str, Option(help="An image, several, or their .npz.")],
+    gallery: Annotated[
+        list[str],
+        Option(help="The images to search, or their .npz from `embed`. It may be repeated."),
+    ],
+    query: Annotated[
+        list[str], Option(help="An image, several, or their .npz. It may be repeated.")
+    ],
     output: Annotated[Path, Option(help="A .csv file.")],
     top: Annotated[int, Option(min=1, help="Hits for each query.")] = 10,
     centre: Centre = False,

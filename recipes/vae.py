@@ -33,6 +33,7 @@ from common.core.batches import TensorDict, chunks
 from common.core.config import ADJUSTABLE
 from common.core.evaluation import print_metrics
 from common.core.randomness import generator
+from common.core.samples import optional_samples
 from common.data.cache import digest_of
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
@@ -196,12 +197,13 @@ def assess(config: Settings, model: AdainVC, evaluator: Evaluator, speech: Speec
         sums["frames"] = batch["mask"].sum()
         return {name: value.item() for name, value in sums.items()}
 
-    parts = evaluator.map(batch_sums, chunks(len(segments), 16))
+    parts = evaluator.map_batches(batch_sums, chunks(len(segments), 16))
     frames = sum(part.pop("frames") for part in parts)
     losses = {name: sum(part[name] for part in parts) / frames for name in parts[0]}
     converter = make_converter(config, model, GRIFFIN_LIM)
     metrics = conversion_metrics(converter, evaluator, speech, config.pairs)
-    return Report(losses | metrics, conversion_samples(converter, speech, config.seed))
+    samples = optional_samples(lambda: conversion_samples(converter, speech, config.seed))
+    return Report(losses | metrics, samples)
 
 
 def make_converter(config: Settings, model: AdainVC, vocoder: str) -> Converter:
@@ -241,6 +243,7 @@ def build(config: Settings) -> Task:
             reading=data.reading,
         ),
         objective=Objective(
+            reduction="sum",
             weight=lambda batch: batch["mask"].sum().item(),
             coefficients=lambda step: {"kl_weight": config.lambda_kl * annealed(config, step)},
         ),
@@ -262,7 +265,7 @@ recipe = Recipe(Settings, build, restore)
 @recipe.command
 def convert(
     run: Run,
-    source: Annotated[Path, Option(help="What to say: a recording, or a folder of them.")],
+    source: Annotated[list[Path], Option(help="What to say: a recording or a folder. May repeat.")],
     target: Annotated[list[Path], Option(help="The voice: a recording or a folder. May repeat.")],
     output: Annotated[Path, Option(help="A .wav file, or a folder for a folder of sources.")],
     vocoder: Annotated[

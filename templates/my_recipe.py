@@ -49,7 +49,7 @@ def build(config: Settings) -> Task:
         def loss_sum(part: Tensor) -> float:
             return forward(model, part.to(evaluator.device), 0)["loss"].item()
 
-        return Report({"loss": sum(evaluator.map(loss_sum, rows.split(256))) / len(rows)})
+        return Report({"loss": sum(evaluator.map_batches(loss_sum, rows.split(256))) / len(rows)})
 
     return Task(
         model=Model(config.width, **scale),

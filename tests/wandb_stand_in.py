@@ -23,7 +23,7 @@ class StandIn(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs = defaultdict(lambda: {"history": [], "summary": {}, "endings": []})
         self.files, self.views, self.artifacts, self.trials = {}, {}, {}, []
-        self.sweep = None
+        self.sweep, self.stops = None, []
         self.refuses_rows = False
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -189,6 +189,7 @@ class StandIn(ThreadingHTTPServer):
     def on_Heartbeat(self, given):
         is_idle = not any(json.loads(given.get("runState") or "{}").values())
         commands = [self.trials.pop(0)] if is_idle and self.trials else []
+        commands, self.stops = commands + self.stops, []
         return {"agentHeartbeat": {"agent": {"id": "agent"}, "commands": json.dumps(commands)}}
 
 

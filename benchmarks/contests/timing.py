@@ -59,7 +59,7 @@ def alone(function: Callable[[], T]) -> T:
     """Call it in a new process and an empty folder, so that no side sees another's settings."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["common.training.loop", "datasets", "sklearn.metrics", "torch._dynamo"]
+        ["common.training.fit", "datasets", "sklearn.metrics", "torch._dynamo"]
     )
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_inside, scratch, function).result()

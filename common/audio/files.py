@@ -35,6 +35,8 @@ AUDIO = Kind("audio", READABLE + NEEDS_CONVERTING)
 BLOCK_FRAMES = 1 << 16
 LONGEST_HOURS = 6
 LOWEST_RATE = 100
+LOUDEST = 1e10
+"""Samples usually stay within 1, and some tools write floats on the scale of 32-bit integers."""
 UNKNOWN_LENGTH = 2**62
 """libsndfile announces more frames than this for a stream that does not give its length."""
 EVERYDAY_IDENTITY = f"sound 1 {EVERYDAY_SOUND}"
@@ -72,6 +74,8 @@ def stream_audio(
             while len(block := file.read(BLOCK_FRAMES, "float32", always_2d=True)):
                 if not np.isfinite(block).all():
                     raise Unreadable("holds samples that are not numbers")
+                if (peak := np.abs(block).max()) > LOUDEST:
+                    raise Unreadable(f"holds the sample {peak:.3g}, which is no sound")
                 if (read := read + len(block)) > most:
                     raise too_long
                 made += len(wave := resampler.resample_chunk(block.mean(axis=1)))

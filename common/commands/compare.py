@@ -12,6 +12,7 @@ from common.core.console import notice, printable
 from common.core.errors import UserError, first_line
 from common.core.storage import check_output, expand_home, read_json, write_file
 from common.run import curves
+from common.run.checkpoint import Checkpoints
 from common.run.folder import check_origin
 from common.run.history import read_rows
 
@@ -71,6 +72,8 @@ def _read(run: Path) -> Summary:
         results = {
             n: v for n, v in results.items() if n in ("step", "train/loss") or n[:4] == "val/"
         }
+        if saved := Checkpoints(run).steps():  # a run may stop between two logged rows
+            results["step"] = max(results.get("step", 0), saved[-1])
         is_finished = (run / "results.json").is_file()
         results |= read_json(run / "results.json") if is_finished else {}
     except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError, ValueError) as error:

@@ -10,7 +10,8 @@ import typer
 
 from common.commands.help import MAIN_SECTION, help_text
 from common.core.config import FALSE, MAIN_SETTINGS, PATH, TRUE, Config, flag
-from common.core.errors import UserError, suggest
+from common.core.console import notice
+from common.core.errors import UserError, first_few, suggest
 from common.data.intake import Intake, taking_in
 from common.data.reading import Reading
 from common.run.config_layers import takes_list
@@ -72,6 +73,8 @@ def invoke(
     if "--help" in arguments:
         print(help_text(command, program))
         sys.exit(0)
+    if not only_check:
+        _warn_of_repeats(command, arguments)
     try:
         with command.make_context(program, arguments) as context:
             return None if only_check else command.invoke(context)
@@ -79,6 +82,23 @@ def invoke(
         sys.exit(done.exit_code)
     except typer.TyperException as error:
         raise UserError(f"{error.format_message()} See `{program} --help`.") from None
+
+
+def _warn_of_repeats(command: Any, arguments: Sequence[str]) -> None:
+    """Warn where a flag that names one file is repeated. Repeating a number is a usual override."""
+    values: dict[str, list[str]] = {}
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        values.setdefault(name, []).append(value if equals else following)
+    for option in command.params:
+        name = option.opts[0]
+        is_single = option.param_type_name == "option" and not (option.multiple or option.is_flag)
+        if is_single and option.metavar in (None, "PATH") and len(set(values.get(name, ()))) > 1:
+            *dropped, last = values[name]
+            notice(
+                f"Warning: {name} takes one value, so {last} is used and {first_few(dropped)} is "
+                f"not."
+            )
 
 
 def signature_of(settings: type[Config]) -> inspect.Signature:

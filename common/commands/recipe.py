@@ -22,10 +22,12 @@ from common.commands.flags import (
     with_reading_flags,
 )
 from common.commands.help import help_row
+from common.commands.launcher_output import bypass_launchers_pipe, end_launcher_quietly
 from common.core.config import Config
 from common.core.console import say
 from common.core.environment import is_first_on_its_machine, is_first_process
-from common.core.errors import LocalError, LockstepError, UserError, suggest
+from common.core.errors import LocalError, LockstepError, Stopped, UserError, suggest
+from common.core.streams import surviving_lost_output
 from common.run.config_layers import resolve
 
 if TYPE_CHECKING:
@@ -72,10 +74,11 @@ class Recipe(Generic[C]):
         arguments = sys.argv[1:] if arguments is None else arguments
         program = program or sys.argv[0]
         atexit.register(gc.freeze)  # or the exit spends a second sweeping torch's objects
+        bypass_launchers_pipe()
         with exit_status():
             if not self.is_command(arguments):
                 config = self.parse(arguments, program)
-                from common.training.loop import fit
+                from common.training.fit import fit
 
                 fit(config, self.build, owns_process=True)
             elif is_first_process():
@@ -135,7 +138,8 @@ class Recipe(Generic[C]):
 def exit_status() -> Iterator[None]:
     """Turn our own errors into one message and their exit status."""
     try:
-        yield
+        with surviving_lost_output():
+            yield
     except LockstepError as error:
         where = ""
         if not is_first_on_its_machine() and not isinstance(error, LocalError):
@@ -144,7 +148,14 @@ def exit_status() -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(SECONDS_FOR_FIRST_PROCESS)
             where = f" in process {os.environ['RANK']}"
-        say(f"Error{where}: {error}")
+        with surviving_lost_output():
+            say(f"Error{where}: {error}")
+        if isinstance(error, UserError):
+            end_launcher_quietly()
         sys.exit(error.status)
+    except Stopped as stop:
+        if not stop.reached_launcher:
+            end_launcher_quietly()
+        raise
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -2,31 +2,38 @@
 
   processes  one process against several: those of your accelerate config, else two on the CPU
   resume     an unbroken run against one that is resumed from half way
+  size       one micro-batch size against another, if there is no dropout, noise or BatchNorm
 
 It exits with 1 if they differ by more than rounding, or after a resume by a single bit.
 """
 
+import io
 import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from common.commands.catalogue import load_recipe
 from common.commands.launch import default_config_file, read_config
 from common.core.config import Config
 from common.core.console import notice, printable
+from common.core.devices import default_device
 from common.core.errors import LockstepError, UserError
 from common.core.storage import read_json
 from common.run.checkpoint import Checkpoints
 from common.run.config_layers import to_yaml
 from common.run.history import read_rows
-from common.training.micro_batch import asked_micro_batch_size
+from common.training.dry_run import MEAN_ADVICE, depends_on_micro_batches, looks_like_mean
+from common.training.micro_batch import asked_micro_batch_size, with_micro_batch_size
 
 STEPS = 6
 TIMINGS = ("train/examples_per_second", "train/data_wait")
@@ -83,12 +90,76 @@ def verify(file: Path, config: Config) -> bool:
         _train(f"{setup.processes} processes", file, plain, several, setup, setup.processes)
         how = f"{plain.optimizer}, micro-batches of {plain.micro_batch_size}"
         title = f"1 process against {setup.processes} ({how})"
-        held = [
-            _compare(title, one, several, tolerance),
-            _compare(f"Unbroken against resumed ({config.optimizer})", unbroken, resumed, 0.0),
-        ]
-    print("The promise holds." if all(held) else "The promise is broken.")
-    return all(held)
+        hardware = read_json(unbroken / "run.json")["hardware"]
+        print(f"Device: {hardware['device']} ({hardware['device_name']}), {hardware['precision']}")
+        held = {
+            "processes": _compare(title, one, several, tolerance),
+            "resume": _compare(
+                f"Unbroken against resumed ({config.optimizer})", unbroken, resumed, 0.0
+            ),
+        }
+        is_mean, obstacle = _dry_run(file, config)
+        if obstacle:
+            print(f"Micro-batch sizes are not compared, since {obstacle}.")
+        else:
+            held["size"] = _compare_sizes(file, config, one, Path(scratch), setup)
+    if is_mean:
+        print(f"Likely cause: {MEAN_ADVICE}.")
+    elif not all(held.values()):
+        print(f"Likely cause: {_likely_cause(held)}.")
+    holds = all(held.values()) and not is_mean
+    print("The promise holds." if holds else "The promise is broken.")
+    return holds
+
+
+def _dry_run(file: Path, config: Config) -> tuple[bool, str | None]:
+    """Return whether the loss is an undeclared mean, and why micro-batch sizes may differ."""
+    assert config.micro_batch_size
+    with redirect_stderr(io.StringIO()):  # the runs have said all that there is to say
+        task = load_recipe(str(file))[0].build(config)
+    device = default_device()
+    is_mean = task.objective.reduction != "mean" and looks_like_mean(
+        task, config, config.micro_batch_size, device
+    )
+    if config.batch_size == 1:
+        return is_mean, "the batch has one example"
+    return is_mean, depends_on_micro_batches(task, config, device)
+
+
+def _compare_sizes(file: Path, config: Config, one: Path, scratch: Path, setup: Setup) -> bool:
+    """Train with another micro-batch size, and compare. `one` has SGD unless it is `--exact`."""
+    plain, size = config.model_copy(update=PLAIN_SGD), config.micro_batch_size
+    assert size
+    if config.exact:
+        one = scratch / "e"
+        _train("one process with SGD", file, plain, one, setup, 1)
+    other = math.ceil(size / 2) if size > 1 else 2
+    _train(
+        f"micro-batches of {other}",
+        file,
+        with_micro_batch_size(plain, other),
+        scratch / "f",
+        setup,
+        1,
+    )
+    tolerance = 1e-3 if setup.reduced_precision else 1e-5
+    return _compare(f"Micro-batches of {size} against {other}", one, scratch / "f", tolerance)
+
+
+def _likely_cause(held: dict[str, bool]) -> str:
+    if not held["processes"] and not held["resume"]:
+        return (
+            "random numbers that are not keyed, such as those of a generator made in build, or "
+            "state outside the model that changes from step to step"
+        )
+    if not held["resume"]:
+        return "state that a checkpoint does not hold. Keep it in the model's buffers"
+    if not held["processes"]:
+        return "state that forward changes in each process. Change it in after_step instead"
+    return (
+        "a loss that is no sum over examples. One that couples examples belongs in batch_loss, and "
+        "a mean over tokens needs a weight that counts them"
+    )
 
 
 def _cut_short(run: Path, copy: Path) -> None:
@@ -127,7 +198,8 @@ def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, proc
     }
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
-        if "Error: " in done.stderr and done.returncode == UserError.status:
+        # The launcher ends with SIGTERM's status after wrong input; see `end_launcher_quietly`.
+        if "Error: " in done.stderr and done.returncode in (UserError.status, 128 + signal.SIGTERM):
             raise UserError(done.stderr.partition("Error: ")[2].strip())
         raise LockstepError(f"Training failed ({title}):\n{done.stderr.strip()}")
     joined = read_json(run / "run.json")["hardware"]["processes"]

@@ -1,23 +1,50 @@
 """Notices and progress bars, on standard error and from the first process only."""
 
 import os
+import shlex
+import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 from rich import progress as bars
 from rich.console import Console
 
-from common.core.environment import is_first_process, terminal_behind_launcher
+from common.core.environment import TYPED_COMMAND, is_first_process, terminal_behind_launcher
 
 PLAIN_PROGRESS_SECONDS = 10.0
+LINES_FOR_PACE = 3
+"""The time left follows the pace over this many of the latest lines."""
 
 
 def printable(text: str) -> str:
     """Spell out the control characters of users' text, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    return "".join(c if _is_harmless(c) or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def shell_word(word: object) -> str:
+    """Quote a word so that it still means the same once it is printed and pasted into a shell."""
+    text = str(word)
+    if all(map(_is_harmless, text)):
+        return shlex.quote(text)
+    escaped = (
+        c if _is_harmless(c) and c not in "\\'" else "".join(f"\\x{b:02x}" for b in os.fsencode(c))
+        for c in text
+    )
+    return f"$'{''.join(escaped)}'"
+
+
+def shell_command(words: Iterable[object]) -> str:
+    return " ".join(map(shell_word, words))
+
+
+def _is_harmless(character: str) -> bool:
+    return character.isprintable() or unicodedata.category(character) == "Zs"
 
 
 def say(message: str) -> None:
@@ -62,15 +89,33 @@ def progress(
 
 
 def _plain_progress(label: str, total: int, first: int) -> Callable[[int, str], None]:
-    started = shown = time.monotonic()
+    recent = deque([(time.monotonic(), first)], maxlen=LINES_FOR_PACE)
 
     def show(done: int, detail: str) -> None:
-        nonlocal shown
         now = time.monotonic()
-        if now - shown >= PLAIN_PROGRESS_SECONDS and done > first:
-            shown = now
-            left = timedelta(seconds=round((now - started) * (total - done) / (done - first)))
+        since, done_since = recent[0]
+        if now - recent[-1][0] >= PLAIN_PROGRESS_SECONDS and done > done_since:
+            recent.append((now, done))
+            left = timedelta(seconds=round((now - since) * (total - done) / (done - done_since)))
             bar = ("#" * (20 * done // total)).ljust(20, "-")
             notice(f"{label} [{bar}] {done}/{total}  {detail}  {left} left")
 
     return show
+
+
+def resume_command(output: Path) -> str:
+    """Return the command that the user typed, without its pause and with its run folder."""
+    words = list(TYPED_COMMAND)
+    if len(words) > 1 and Path(words[1]).name in ("accelerate", "lockstep", "torchrun"):
+        words = words[1:]
+    is_python = Path(words[0]).name.startswith("python")  # which must be this very environment's
+    kept, dropping = [words[0] if is_python else Path(words[0]).name], False
+    for word in words[1:]:
+        if word.startswith("--"):
+            dropping = word.partition("=")[0].replace("_", "-") in ("--stop-at", "--output")
+        if not dropping:
+            kept.append(word)
+    command = shell_command([*kept, "--output", output])
+    if shutil.which(kept[0]) is None:
+        return f"{command}\n  (with {shell_word(Path(words[0]).absolute().parent)} on your PATH)"
+    return command

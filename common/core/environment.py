@@ -1,14 +1,15 @@
 """What a process can learn about the launcher that started it."""
 
 import os
-import shlex
 import sys
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
 
 PARENT_PID = os.getppid()
+SECONDS_FOR_AGENT = 0.5
 
 
 def is_set(variable: str, default: bool = False) -> bool:
@@ -76,19 +77,29 @@ def terminal_behind_launcher() -> bool:
         return sys.stdout.isatty()
 
 
-def resume_command(output: Path) -> str:
-    """Return the command that the user typed, without its pause and with its run folder."""
-    words = list(TYPED_COMMAND)
-    if len(words) > 1 and Path(words[1]).name in ("accelerate", "lockstep", "torchrun"):
-        words = words[1:]
-    kept, dropping = [Path(words[0]).name], False
-    for word in words[1:]:
-        if word.startswith("--"):
-            dropping = word.partition("=")[0].replace("_", "-") in ("--stop-at", "--output")
-        if not dropping:
-            kept.append(word)
-    return shlex.join([*kept, "--output", str(output)])
+def sweep_agent_is_gone() -> bool:
+    """Whether the `wandb agent` that started this run has ended, as when both are preempted."""
+    if _SWEEP_AGENT is None:
+        return False
+    with suppress(psutil.Error):
+        _SWEEP_AGENT.wait(SECONDS_FOR_AGENT)
+    try:
+        return not _SWEEP_AGENT.is_running() or _SWEEP_AGENT.status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return True
 
 
-# Read at once: by the time it is needed, the launcher may be dead.
+def _find_sweep_agent() -> psutil.Process | None:
+    if not os.environ.get("WANDB_SWEEP_ID"):
+        return None
+    with suppress(psutil.Error):
+        for process in psutil.Process().parents():
+            words = [Path(word).name for word in process.cmdline()]
+            if ("wandb", "agent") in pairwise(words):
+                return process
+    return None
+
+
+# Read at once: by the time it is needed, the launcher or the agent may be dead.
 TYPED_COMMAND = (is_launched() and launcher_command()) or list(sys.orig_argv)
+_SWEEP_AGENT = _find_sweep_agent()

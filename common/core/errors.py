@@ -23,8 +23,9 @@ class LocalError(LockstepError):
 class Stopped(SystemExit):
     """A signal ended the run after a checkpoint was saved."""
 
-    def __init__(self, signal_number: int) -> None:
+    def __init__(self, signal_number: int, reached_launcher: bool = False) -> None:
         super().__init__(128 + signal_number)
+        self.reached_launcher = reached_launcher
 
 
 def unsupported(name: str) -> UserError:
@@ -49,4 +50,5 @@ def first_few(items: Sequence[object], most: int = 5) -> str:
 
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, to quote in ours."""
-    return (str(error).splitlines() or [type(error).__name__])[0].rstrip(".")
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0].strip().rstrip(".")

@@ -1,18 +1,22 @@
 """Evaluating every example exactly once, on any number of processes."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
 from common.core.batches import chunks, shard
-from common.core.console import progress
-from common.core.randomness import seed_torch
+from common.core.console import notice, progress
+from common.core.errors import LockstepError, first_few
+from common.core.memory import Halving
+from common.core.randomness import seed_everything
 from common.core.samples import Sample
 from common.core.storage import json_numbers
 
@@ -55,18 +59,18 @@ class Evaluator:
     ) -> None:
         self.device, self.seed = device, seed
         self._processes = processes
+        self.halving = Halving()
 
     def map(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
         """Compute `[function(item) for item in dataset]`, and give every process all results.
 
-        To evaluate in batches, make the items batches: `map(function, cut(len(data), 64))`.
         Results travel by pickle, so return numbers, arrays or CPU tensors.
         """
 
         def compute(indices: Sequence[int]) -> list[Result]:
             results = []
             for index in indices:
-                seed_torch(self.device, self.seed, "evaluation", index)
+                seed_everything(self.device, self.seed, "evaluation", index)
                 results.append(function(dataset[index]))
             return results
 
@@ -87,6 +91,31 @@ class Evaluator:
                 raise Interrupted
         return results
 
+    def map_batches(
+        self, function: Callable[[Any], Result], batches: Sequence[Any]
+    ) -> list[Result]:
+        """Like `map` over batches, such as `rows.split(256)`, but halve one that does not fit.
+
+        So there may be more results than batches: add them up, or concatenate them.
+        """
+        nested = self.map(partial(self.halving.apply, function), batches)
+        return [result for results in nested for result in results]
+
+    def check_finite(self, outputs: np.ndarray, names: Sequence[str]) -> None:
+        """Refuse a command's outputs unless all are finite. There is a row for each name.
+
+        Training only warns, since later weights may do better.
+        """
+        rows = np.flatnonzero(~np.isfinite(outputs).reshape(len(outputs), -1).all(axis=1))
+        if not len(rows):
+            return
+        problem = f"not finite for {first_few([names[row] for row in rows.tolist()])}"
+        if self._processes is None:
+            raise LockstepError(
+                f"The model's output is {problem}. Look there for values unlike those of training."
+            )
+        notice(f"Warning: the model's output is {problem}.")
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -101,4 +130,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def print_metrics(report: Report) -> None:
     """Print the metrics as one JSON object, as every recipe's `evaluate` does."""
+    if not math.isfinite(report.metrics.get("loss", 0.0)):
+        raise LockstepError("The loss is not finite. Look for values unlike those of training.")
     print(json.dumps(json_numbers(report.metrics), indent=2))

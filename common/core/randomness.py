@@ -28,11 +28,12 @@ def seed_torch(device: torch.device, seed: int, stream: str, *counters: int) -> 
         torch.get_device_module(device).manual_seed(value)
 
 
-def seed_everything(device: torch.device, seed: int, stream: str) -> None:
-    """Key Python's and NumPy's global generators too, for code that builds a model."""
-    seed_torch(device, seed, stream)
-    random.seed(key(seed, stream))
-    np.random.seed(key(seed, stream) % 2**32)
+def seed_everything(device: torch.device, seed: int, stream: str, *counters: int) -> None:
+    """Key the global generators of torch, NumPy and Python, before a recipe's own code runs."""
+    seed_torch(device, seed, stream, *counters)
+    value = key(seed, stream, *counters)
+    random.seed(value)
+    np.random.seed(value % 2**32)
 
 
 @contextmanager

@@ -2,14 +2,16 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
 
+from common.core.console import notice
 from common.core.csv_output import to_csv
+from common.core.errors import first_line
 from common.core.storage import write_file
 
 if TYPE_CHECKING:
@@ -95,10 +97,26 @@ class Table:
 
 
 def write_samples(folder: Path, samples: Mapping[str, Sample]) -> dict[str, Path]:
-    files = {title: folder / f"{title}{sample.suffix}" for title, sample in samples.items()}
-    for title, path in files.items():
-        write_file(path, samples[title].render())
+    """Write each sample, and return the files. One that cannot be rendered is left out."""
+    files = {}
+    for title, sample in samples.items():
+        try:
+            content = sample.render()
+        except Exception as error:
+            notice(f"Warning: the sample {title} could not be made: {first_line(error)}.")
+            continue
+        files[title] = folder / f"{title}{sample.suffix}"
+        write_file(files[title], content)
     return files
+
+
+def optional_samples(make: Callable[[], Mapping[str, Sample]]) -> Mapping[str, Sample]:
+    """Return what `make` gives, or nothing if it fails: samples are never worth a run."""
+    try:
+        return make()
+    except Exception as error:
+        notice(f"Warning: the samples could not be made: {first_line(error)}.")
+        return {}
 
 
 def new_figure(width_inches: float, height_inches: float, fit_layout: bool = True) -> "Figure":

@@ -3,26 +3,30 @@
 import json
 import math
 import os
+import secrets
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from common.core.errors import LockstepError, UserError
 
 PARTIAL = ".partial"
+REMEDY = "Make room there, or choose a place that can be written to."
 
 
 @contextmanager
-def writing(path: Path, kind: type[LockstepError] = LockstepError) -> Iterator[None]:
+def writing(
+    path: Path, kind: type[LockstepError] = LockstepError, remedy: str = REMEDY
+) -> Iterator[None]:
     """Turn the system's refusal to write into a message."""
     try:
         yield
     except OSError as error:
         raise kind(
             f"Cannot write {path}: {error.strerror or error}. Nothing saved before is harmed. "
-            "Make room there, or choose a place that can be written to."
+            f"{remedy}"
         ) from None
 
 
@@ -32,7 +36,15 @@ def expand_home(path: str | Path) -> Path:
 
 
 def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}{PARTIAL}")
+    """Return a name to write `path` under, which no other writer of it has."""
+    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}{PARTIAL}")
+
+
+def remove_partials(folder: Path, name: str = "") -> None:
+    """Remove what killed writers left of files named so. No other writer may be at work there."""
+    for leftover in folder.glob(f".{name}*{PARTIAL}"):
+        with suppress(OSError):
+            leftover.unlink()
 
 
 def write_synced(path: Path, content: bytes) -> None:
@@ -53,10 +65,12 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, kind: type[LockstepError] = LockstepError) -> Iterator[Path]:
+def replacing(
+    path: Path, kind: type[LockstepError] = LockstepError, remedy: str = REMEDY
+) -> Iterator[Path]:
     """Yield a name to write to, which becomes `path` only if all goes well."""
     partial = partial_name(path)
-    with writing(path, kind):
+    with writing(path, kind, remedy):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial

@@ -1,25 +1,25 @@
-"""Decoding files once, in parallel, into a memory-mapped `datasets` table."""
+"""Decoding files once, in parallel, into a memory-mapped Arrow table."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 import datasets
 import numpy as np
 import pyarrow as pa
-from datasets.arrow_writer import ArrowWriter
 from filelock import FileLock
 
 from common.core.batches import chunks
-from common.core.console import progress
-from common.core.errors import UserError
-from common.core.storage import expand_home, replacing, writing
-from common.data.files import File, Unreadable
+from common.core.console import progress, say
+from common.core.errors import LocalError, UserError
+from common.core.storage import expand_home, remove_partials, replacing, writing
+from common.data.files import File, Unreadable, local_file
 from common.data.intake import or_default
 from common.data.reading import Reading
 from common.data.texts import Texts
@@ -29,6 +29,8 @@ Decode = Callable[[bytes], np.ndarray]
 Item = TypeVar("Item")
 
 FILES_AT_ONCE = 64
+CHECKSUM_BYTES = 8
+CACHE_REMEDY = "That is the cache: make room there, or name another folder in LOCKSTEP_CACHE."
 
 
 def cache_folder() -> Path:
@@ -51,15 +53,20 @@ def fingerprints(train: Fingerprinted, val: Fingerprinted | None) -> dict[str, s
 
 
 class Arrays:
-    """One decoded array for each file, as read-only views of the cache."""
+    """One decoded array for each file, as read-only views of the cache.
 
-    def __init__(self, path: Path) -> None:
-        dataset = datasets.Dataset.from_file(str(path))
-        table = dataset.data.table
-        self.digests = Texts(table["digest"])
+    `remake` decodes the files again, should the table be cut or overwritten while it is in use.
+    """
+
+    def __init__(self, path: Path, remake: Callable[[], "Arrays | None"] | None = None) -> None:
+        self._path, self._remake = path, remake
+        self._file = pa.memory_map(str(path))
+        self._stamp = self._current_stamp()
+        table = pa.ipc.open_stream(self._file).read_all()
+        self.digests = Texts.of(table["digest"].to_pylist())
         """Of each file's content, so the same for a copy on another machine."""
         has_places = "place" in table.column_names
-        self.places = table["place"].to_numpy() if has_places else np.arange(len(table))
+        self.places = np.array(table["place"]) if has_places else np.arange(len(table))
         """Where each stands among the files that were asked for."""
         self._shapes = np.array(table["shape"].to_pylist())
         self._cells = table["values"]
@@ -68,7 +75,37 @@ class Arrays:
         return len(self._shapes)
 
     def __getitem__(self, index: int) -> np.ndarray:
+        if self._current_stamp() != self._stamp:  # reading a part that is gone would be a SIGBUS
+            self._repair()
         return self._cells[index].values.to_numpy().reshape(self._shapes[index])
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _repair(self) -> None:
+        new = self._remake() if self._remake else None
+        if new is None or new.digests != self.digests:
+            raise LocalError(
+                f"The cache {self._path} was changed while in use, and the data is no longer what "
+                "it was made from. Restore the data, and resume."
+            )
+        self._file, self._stamp, self._cells = new._file, new._stamp, new._cells
+
+
+class _FileList(Sequence[File]):
+    """The files of a table, in little memory: of one on disk, only the path is held."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._folder = Path.cwd()
+        self._paths = Texts.of([file.where if file.is_on_disk else "" for file in files])
+        self._others = {at: file for at, file in enumerate(files) if not file.is_on_disk}
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._others.get(index) or local_file(self._folder / self._paths[index], "")
 
 
 Found = tuple[Arrays | None, dict[str, str]]
@@ -95,7 +132,7 @@ def decode_usable(
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Hold a file of the cache against other commands."""
-    with writing(path.parent, UserError):
+    with writing(path.parent, UserError, CACHE_REMEDY):
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path.with_suffix(".lock"))
         lock.acquire()
@@ -108,34 +145,68 @@ def locked(path: Path) -> Iterator[None]:
 def _cached(files: Sequence[File], decode: Decode, settings: str) -> Found:
     identity = repr([settings, [file.stamp for file in files]])
     path = cache_folder() / f"{sha256(identity.encode()).hexdigest()[:32]}.arrow"
+    return _open_or_make(path, files, decode)
+
+
+def _open_or_make(path: Path, files: Sequence[File], decode: Decode) -> Found:
     if found := _open(path, files, decode):
         return found
     with locked(path):
         if found := _open(path, files, decode):  # another command made it while we waited
             return found
+        if path.exists() and not _is_intact(path):
+            say(f"The cache {path} fails its checksum, so its files are decoded again.")
+        remove_partials(path.parent, path.name)
         problems: dict[str, str] = {}
         tables = _decode_all(files, decode, problems)
         if (first := next(tables, None)) is None:
             return None, problems
-        with replacing(path) as partial, partial.open("wb") as stream:
-            writer = ArrowWriter(stream=stream)
-            for table in chain([first], tables):
+        with replacing(path, remedy=CACHE_REMEDY) as partial:
+            _write(partial, first.schema, chain([first], tables))
+        return _repairable(path, files, decode), problems
+
+
+def _repairable(path: Path, files: Sequence[File], decode: Decode) -> Arrays:
+    kept = _FileList(files)
+    return Arrays(path, lambda: _open_or_make(path, kept, decode)[0])
+
+
+def _write(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    """Write an Arrow stream, and after its end a checksum of it."""
+    with path.open("w+b") as stream:
+        with pa.ipc.new_stream(stream, schema) as writer:
+            for table in tables:
                 writer.write_table(table)
-            writer.finalize(close_stream=False)
-            stream.flush()
-            os.fsync(stream.fileno())
-        return Arrays(path), problems
+        stream.write(_checksum(stream, stream.tell()))
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            return _checksum(stream, path.stat().st_size - CHECKSUM_BYTES) == stream.read()
+    except OSError:
+        return False
+
+
+def _checksum(stream: IO[bytes], size: int) -> bytes:
+    """Return the checksum of a file's first `size` bytes, and leave the file just after them."""
+    stream.seek(0)
+    value = 0
+    for run in chunks(size, 1 << 22):
+        value = zlib.crc32(stream.read(len(run)), value)
+    return b"crc:" + value.to_bytes(4, "little")
 
 
 def _open(path: Path, files: Sequence[File], decode: Decode) -> Found | None:
     """Open a cached table, if every file that it lacks still fails. A failure is never cached."""
-    try:
-        arrays = Arrays(path)
-    except (OSError, pa.ArrowException):
+    if not _is_intact(path):
         return None
+    arrays = _repairable(path, files, decode)
     problems = {}
     for place in np.setdiff1d(np.arange(len(files)), arrays.places):
-        if not isinstance(result := _decode(files[place], decode), str):
+        if not isinstance(result := _decode(files[int(place)], decode), str):
             return None
         problems[files[place].where] = result
     return arrays, problems

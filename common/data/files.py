@@ -2,14 +2,15 @@
 
 import lzma
 import os
+import re
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from stat import S_ISDIR, S_ISREG
 
 from common.core.errors import UserError
@@ -19,6 +20,7 @@ from common.data.reading import Reading
 
 ZIP_ERRORS = (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 LITTER = "hidden or system files"
+OUR_OUTPUT = "run folders and Lockstep's own pictures"
 ALWAYS_UNPACKED_BYTES, MOST_EXPANSION, LARGEST_MEMBER_BYTES = 10**9, 100, 4 * 10**9
 
 
@@ -33,6 +35,8 @@ class File:
     stamp: str
     """Changes whenever the content may have."""
     read: Callable[[], bytes]
+    is_on_disk: bool = False
+    """Whether `where` is the path of a plain file."""
 
     @property
     def suffix(self) -> str:
@@ -76,7 +80,9 @@ def local_file(path: Path, name: str, reading: Reading | None = None) -> File:
             return File(name, str(path), "a result", partial(_refuse_result, flag, path))
         stamp = f"{real}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
         is_plain = S_ISREG(stat.st_mode) or S_ISDIR(stat.st_mode)
-    return File(name, str(path), stamp, partial(_read, path.read_bytes if is_plain else _refuse))
+    return File(
+        name, str(path), stamp, partial(_read, path.read_bytes if is_plain else _refuse), is_plain
+    )
 
 
 def check_result(
@@ -125,6 +131,19 @@ def _is_litter(name: str) -> bool:
     return (name.startswith(".") and name not in (".", "..")) or name.lower() in system
 
 
+def _holds_a_run(names: Collection[str]) -> bool:
+    return "run.json" in names and ("config.yaml" in names or ".lock" in names)
+
+
+def _is_our_output(path: PurePath) -> bool:
+    """Whether `inspect`, `compare` or W&B wrote this, where they write by default."""
+    if path.parent.name == "runs":
+        return path.name == "compare.png" or path.name.endswith("-batch.png")
+    return path.parent.name == "wandb" and bool(
+        re.match(r"(offline-)?run-\d|latest-run", path.name)
+    )
+
+
 def _walk(folder: Path, root: Path, above: frozenset[Path], reading: Reading) -> Iterator[File]:
     real = folder.resolve()
     if real in above:  # a link back to a folder that we are inside
@@ -134,10 +153,17 @@ def _walk(folder: Path, root: Path, above: frozenset[Path], reading: Reading) ->
         entries = list(os.scandir(folder))
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
+    if _holds_a_run({entry.name for entry in entries}):
+        if folder == root:
+            raise UserError(f"{folder} is a run folder, and not data. Give the data's folder.")
+        reading.ignored[str(folder)] = OUR_OUTPUT
+        return
     for entry in entries:
         path = Path(entry.path)
         if _is_litter(entry.name):
             reading.ignored[str(path)] = LITTER
+        elif _is_our_output(path):
+            reading.ignored[str(path)] = OUR_OUTPUT
         elif path.is_dir():
             yield from _walk(path, root, above | {real}, reading)
         else:
@@ -162,8 +188,15 @@ def _members(path: Path, reading: Reading) -> Iterator[File]:
     except (OSError, *ZIP_ERRORS) as error:
         raise UserError(f"{path} is not a whole zip file ({error}). Copy it again.") from None
     check_unpacked_size(archive, path.stat().st_size, str(path))
+    names = {_name_of(member) for member in archive.infolist()}
+    runs = tuple(
+        name.removesuffix("run.json")
+        for name in names
+        if name.endswith("/run.json") and name.removesuffix("run.json") + "config.yaml" in names
+    )
+    reading.ignored |= {f"{path}/{run}": OUR_OUTPUT for run in runs}
     for member in archive.infolist():
-        if (name := _name_of(member)).endswith("/"):
+        if (name := _name_of(member)).endswith("/") or name.startswith(runs):
             continue
         if any(map(_is_litter, name.split("/"))):
             reading.ignored[f"{path}/{name}"] = LITTER

@@ -1,5 +1,6 @@
 """Data that is already in Hugging Face's forms: Parquet, a saved dataset, or a Hub id."""
 
+import errno
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from huggingface_hub import constants, dataset_info, snapshot_download
 
 from common.core.console import has_terminal
 from common.core.errors import UserError, first_few, first_line
-from common.data.cache import cache_folder
+from common.data.cache import CACHE_REMEDY, cache_folder
 from common.data.files import File, Unreadable, list_files, local_file
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS, SPLITS, Kind, Row, Splits, file_columns, split_in_path
@@ -98,10 +99,27 @@ def _load(load: Callable[[], Any], failure: str) -> Any:
     try:
         return load()
     except Exception as error:  # `datasets` lets through those of Arrow, HTTP and the file system
-        raise UserError(f"{failure} ({first_line(error.__cause__ or error)})") from None
+        cause = error.__cause__ or error
+        if _is_of_the_cache(cause):
+            raise UserError(
+                f"Cannot write the cache: {first_line(cause)}. {CACHE_REMEDY} Downloads follow "
+                f"HF_HOME."
+            ) from None
+        raise UserError(f"{failure} ({first_line(cause)})") from None
     finally:
         if was_on:
             datasets.enable_progress_bars()
+
+
+def _is_of_the_cache(error: BaseException) -> bool:
+    """Whether an error comes from where `datasets` writes, and says nothing about the data."""
+    if not isinstance(error, OSError):
+        return False
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "disk space" in str(error)
+    folders = (cache_folder(), Path(constants.HF_HOME))
+    path = Path(str(error.filename))
+    is_inside = any(path.is_relative_to(f) or f.is_relative_to(path) for f in folders)
+    return is_full or (is_inside and not isinstance(error, FileNotFoundError))
 
 
 def _stamp(files: Sequence[File]) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Generic, TypeVar
 
 from common.core.config import Config
+from common.data.cache import digest_of
 from common.data.intake import or_default
 from common.data.overview import announce
 from common.data.reading import Listing, Reading, ReadOptions
@@ -60,6 +61,9 @@ def load_splits(
             for name, part in parts.items()
             if len(part)
         }
+        if test := listings.get("test"):
+            labels = [list(groups) for groups in test.groups]
+            reading.test_fingerprint = digest_of(test.summary, list(test.digests), labels)
         announce(listings, bool(config.data), reading)
     val = parts["val"] if len(parts["val"]) else None
     return DataSplits(parts["train"], val, parts.get("test"), reading)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from common.core.config import Config
-from common.core.errors import UserError
+from common.core.errors import UserError, first_few
 from common.core.storage import expand_home
 from common.data.cache import digest_of
 from common.data.files import local_file
 from common.data.loading import DataSplits, load_splits, training_reading
+from common.data.outliers import find_outliers
 from common.data.reading import Reading
 from common.data.sources import missing_path_message, read_splits
 from common.data.splits import hold_out
@@ -39,7 +40,11 @@ def read_numbers(source: str, reading: Reading | None = None) -> np.ndarray:
             raise UserError(f"{where} must have {len(used)} finite numbers. Correct it.")
     if len(rows) < 2 or len(rows[0]) < 2:
         raise UserError(f"{source} must be a CSV with two or more rows and columns of numbers.")
-    return np.array(rows)
+    table = np.array(rows)
+    places = [f"{source}, line {number}," for number, _ in lines]
+    if absurd := find_outliers(list(table[:, None]), places):
+        raise UserError(f"{first_few(list(absurd.values()), 3)}. Correct or remove such rows.")
+    return table
 
 
 def _is_header(line: tuple[int, list[str]]) -> bool:

@@ -49,6 +49,9 @@ class Reading:
     listings: dict[str, Listing] = field(default_factory=dict)
     """A split's name -> what it holds. It is filled only for `inspect`."""
 
+    test_fingerprint: str | None = None
+    """A digest of the test data, by which a finished run knows whether it has evaluated it."""
+
     def set_aside(self, problems: Mapping[str, str], has_others: bool) -> None:
         """Refuse these files all together or, where the user allows it, go on without them."""
         if not problems:

@@ -232,3 +232,9 @@ def _top_folders(rows: list[Row]) -> list[str]:
     folders = [normalise_path(row.file.name).split("/")[:-1] for row in rows]
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))))
     return [folder[shared] if len(folder) > shared else "" for folder in folders]
+
+
+def each_source(sources: str | Sequence[str]) -> list[tuple[str, str]]:
+    """Pair each value of a flag that may be repeated with what goes before its examples' names."""
+    names = [sources] if isinstance(sources, str) else list(dict.fromkeys(sources))
+    return [(name, f"{name}: " if len(names) > 1 else "") for name in names]

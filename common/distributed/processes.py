@@ -14,13 +14,15 @@ from torch import Tensor, distributed
 
 from common.core.config import Config
 from common.core.errors import LocalError, LockstepError
+from common.core.memory import is_out_of_memory
 from common.core.profiling import phase
 from common.distributed.accelerator import GROUP_TIMEOUT, make_accelerator, wants_sharding
 from common.distributed.watchdog import Watchdog, exit_now
 
 T = TypeVar("T")
 
-STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+STOP_SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+STOP_SIGNALS = [getattr(signal, name) for name in STOP_SIGNAL_NAMES if hasattr(signal, name)]
 
 
 class OutOfMemory(LockstepError):
@@ -68,7 +70,7 @@ class Processes:
         except LockstepError as error:
             failure = type(error)(str(error))
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             failure = OutOfMemory(f"Process {self.rank} ran out of memory on {self.device.type}.")
             if self.shard:  # the others wait inside FSDP, where no message reaches them
@@ -124,7 +126,7 @@ class Processes:
             with self.watchdog.during("waiting"), phase("sync"):
                 yield
         except RuntimeError as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             raise LocalError(
                 f"Process {self.rank} lost contact with the others; the launcher names the one "
@@ -135,7 +137,11 @@ class Processes:
     def stopping_gently(self) -> Iterator[None]:
         """Make a stop signal only show in `signal`, so that all processes can save at one step."""
         in_main_thread = threading.current_thread() is threading.main_thread()
-        before = {s: signal.signal(s, self._on_signal) for s in STOP_SIGNALS if in_main_thread}
+        before = {
+            number: signal.signal(number, self._on_signal)
+            for number in STOP_SIGNALS
+            if in_main_thread and not _is_under_nohup(number)
+        }
         self._stops_gently = True
         try:
             yield
@@ -150,7 +156,7 @@ class Processes:
         return bool(self._received)
 
     def _is_echo(self, number: int) -> bool:
-        return bool(self.signal) and number == signal.SIGTERM
+        return bool(self.signal) and signal.Signals(number).name in ("SIGTERM", "SIGHUP")
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         # It writes past Python's buffers, which the interrupted code may be holding. The launcher
@@ -171,7 +177,5 @@ class Processes:
         return self._stops_gently
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("can't allocate memory", "not enough memory", "out of memory")
-    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return is_typed or any(phrase in str(error) for phrase in phrases)
+def _is_under_nohup(number: int) -> bool:
+    return signal.Signals(number).name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN

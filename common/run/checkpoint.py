@@ -49,8 +49,10 @@ class Damaged(Exception):
 class Checkpoints:
     """The `checkpoints/` folder of a run."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, pinned: int | None = None) -> None:
         self.folder = run / "checkpoints"
+        self.pinned = pinned
+        """A step whose checkpoint is never pruned: the end of a run that is being extended."""
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -67,7 +69,6 @@ class Checkpoints:
             if final.exists():  # saved before its validation: the weights are the same
                 self._update_progress(final, progress)
             else:
-                shutil.rmtree(partial, ignore_errors=True)
                 try:
                     _write(partial, state, progress)
                     partial.rename(final)
@@ -84,12 +85,13 @@ class Checkpoints:
 
     def prune(self, keep: int, best_step: int | None) -> None:
         for step in self.steps()[:-keep]:
-            if step != best_step:  # renamed first, or a kill could leave half a checkpoint
+            if step not in (best_step, self.pinned):
+                # Renamed first, or a kill could leave half a checkpoint.
                 self.path(step).rename(self.folder / f".old-{step}{PARTIAL}")
         for leftover in self.folder.glob(f".*{PARTIAL}"):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def load(self, step: int) -> tuple[dict[str, Any], Progress]:
+    def load(self, step: int, with_optimizer: bool = True) -> tuple[dict[str, Any], Progress]:
         """Read a checkpoint, or raise `Damaged` if it is not what was written."""
         folder, state = self.path(step), dict[str, Any]()
         try:
@@ -101,6 +103,8 @@ class Checkpoints:
             ):
                 raise Damaged(f"{MANIFEST} does not match its own checksum")
             for name, checksum in manifest["files"].items():
+                if name == "optimizer.pt" and not with_optimizer:
+                    continue
                 content = (folder / name).read_bytes()
                 if sha256(content).hexdigest() != checksum:
                     raise Damaged(f"{name} does not match its checksum")

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from common.core.config import INHERITED, PATH, Config, flag
 from common.core.errors import UserError, suggest
-from common.core.storage import expand_home
+from common.core.storage import expand_home, read_json
 from common.run.artifacts import local_path
 
 C = TypeVar("C", bound=Config)
@@ -23,6 +23,8 @@ MOST_BYTES = 2**18
 def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -> C:
     """Merge the defaults, the preset, implied values, `file` and `flags`, in that order."""
     from_file = read_config_file(kind, file) if file else {}
+    if file and from_file.get("output"):
+        from_file["output"] = _own_output(expand_home(file), from_file["output"])
     for first, second in ALTERNATIVES:
         if flags.get(first) is not None and flags.get(second) is not None:
             raise UserError(f"Give either {flag(first)} or {flag(second)}, not both.")
@@ -53,6 +55,26 @@ def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -
             reason = "it needs more values"
         reason = reason.replace("Input should", "it must")
         raise UserError(f"{where} cannot be {value!r}: {reason}.") from None
+
+
+def _own_output(file: Path, stored: str) -> str | None:
+    """Return the run that a config file stands for, wherever that run was moved or copied to.
+
+    A run's own config.yaml stands for the folder that it lies in, and that of a lone `model/` for
+    none. Any other file, and one whose `output` was edited, is taken at its word.
+    """
+    folder = file.parent
+    is_export = (folder / "model.json").is_file()
+    run = folder.resolve().parent if is_export else folder
+    if file.name != "config.yaml":
+        return stored
+    if not (run / "run.json").is_file():
+        return None if is_export else stored
+    record = read_json(run / "run.json")
+    location = record.get("location", stored) if isinstance(record, dict) else stored
+    if Path(stored).resolve() == run.resolve() or not (is_export or location == stored):
+        return stored
+    return str(run)
 
 
 def _inherited(kind: type[Config], given: Mapping[str, Any]) -> dict[str, Any]:

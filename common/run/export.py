@@ -52,6 +52,12 @@ class Exported(Generic[C]):
         `prefix` is what their names began with, where `model` was a part of a larger one.
         """
         weights = read_weights(self.folder / WEIGHTS)
+        if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
+            raise UserError(
+                f"{self.folder / WEIGHTS} holds values that are not numbers, in "
+                f"{first_few(broken, 2)}. Delete model/, and the run's own command exports it "
+                f"again."
+            )
         try:
             model.load_state_dict({n.removeprefix(prefix): t for n, t in weights.items()})
         except RuntimeError:
@@ -85,6 +91,17 @@ def read_export(run: Path, kind: type[C], reading: Reading | None = None) -> Exp
     else:
         intake().file_column = intake().file_column or config.file_column
     return Exported(config, about["assets"], folder)
+
+
+def exported_weights(run: Path) -> tuple[dict[str, Tensor], int] | None:
+    """Return the weights in a run's `model/` and their step, or None unless it is whole."""
+    try:
+        if (run / "model" / "config.yaml").is_file():
+            step = read_json(run / "model" / "model.json")["step"]
+            return read_weights(run / "model" / WEIGHTS), step
+    except (UserError, KeyError, TypeError):
+        pass
+    return None
 
 
 def model_folder(run: Path) -> Path:

@@ -1,8 +1,10 @@
 """Claiming a run folder, recording what a run is, and refusing to resume it as something else."""
 
 import inspect
+import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -15,16 +17,19 @@ from pathlib import Path
 from platform import python_version
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from common.core.config import ADJUSTABLE, PATH, Config, flag
+from common.core.console import notice, shell_word
 from common.core.environment import TYPED_COMMAND
 from common.core.errors import UserError
-from common.core.storage import PARTIAL, read_json, write_file, write_json, writing
+from common.core.storage import PARTIAL, read_json, remove_partials, write_file, write_json, writing
 from common.run.config_layers import resolve, to_yaml
 
 FORMAT = 1
 LOCK, HOLDER = ".lock", ".holder"
+EXPORTED_FILES = ("model.safetensors", "config.yaml", "model.json")
 SECONDS_FOR_SHARED_DISK = 5
 LIBRARIES = ("lockstep-recipes", "torch", "accelerate", "datasets", "numpy", "wandb")
 
@@ -38,6 +43,8 @@ class RunFolder:
         """The content of run.json; empty for a new run."""
         self.stored: Config | None = None
         self.skipped_files: dict[str, str] = {}
+        self.is_copy = False
+        """Whether the run was copied here from a folder that still holds it."""
         self._made: list[Path] = []
         # The system drops this lock with its holder, so a dead run never blocks.
         self._lock = FileLock(path / LOCK)
@@ -68,6 +75,19 @@ class RunFolder:
             self.record = read_json(path / "run.json")
             if (path / "config.yaml").exists():
                 self.stored = resolve(type(config), {}, path / "config.yaml")
+            self.is_copy = self._has_original()
+        for folder in (path, path / "model", path / "samples", *path.glob("samples/*")):
+            remove_partials(folder)
+
+    def _has_original(self) -> bool:
+        location = self.record.get("location")
+        with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+            location = (
+                location or yaml.safe_load((self.path / "config.yaml").read_bytes())["output"]
+            )
+            theirs = json.loads(Path(location, "run.json").read_bytes())
+            return theirs["id"] == self.record["id"] and not self.path.samefile(location)
+        return False
 
     def holder(self) -> str | None:
         """Return the claim as this machine sees it. A network disk may be slow to show it."""
@@ -121,13 +141,25 @@ class RunFolder:
     def _refuse(self, difference: str) -> None:
         raise UserError(
             f"{self.path} is another experiment: {difference}. Resume it as it was (--config "
-            f"{self.path / 'config.yaml'}), or start a new run from its weights with --init-from "
-            f"{self.path} and another --output."
+            f"{shell_word(self.path / 'config.yaml')}), or start a new run from its weights with "
+            f"--init-from {shell_word(self.path)} and another --output."
         )
 
     def is_finished(self, config: Config) -> bool:
         same_length = self.stored is not None and self.stored.steps == config.steps
         return same_length and (self.path / "results.json").exists()
+
+    def lacks(self, config: Config, test_fingerprint: str | None) -> str | None:
+        """Say what a finished run still has to do, if anything."""
+        if not all((self.path / "model" / name).is_file() for name in EXPORTED_FILES):
+            return "its model/ is missing, and is exported again"
+        if test_fingerprint is None:
+            return None
+        if "test_fingerprint" in self.record:
+            is_new = self.record["test_fingerprint"] != test_fingerprint
+        else:
+            is_new = self.stored is None or self.stored.test_data != self.storable(config).test_data
+        return "it has other test data, which is evaluated now" if is_new else None
 
     def begin(
         self, config: Config, hardware: dict[str, Any], fingerprint: Mapping[str, str]
@@ -140,7 +172,12 @@ class RunFolder:
             "versions": _versions(),
             "hardware": hardware,
         }
+        if self.is_copy:
+            self._become_own_run()
+        if not self.is_finished(config):
+            self._keep_finished_state()
         self.note(
+            location=str(self.path.absolute()),
             format=FORMAT,
             recipe=config.recipe,
             id=self.record.get("id") or secrets.token_hex(6),
@@ -149,8 +186,30 @@ class RunFolder:
             skipped_files=self.skipped_files,
             launches=[*self.record.get("launches", []), launch],
         )
-        (self.path / "results.json").unlink(missing_ok=True)
         self.store(config)
+
+    def _become_own_run(self) -> None:
+        """Give a copy its own id, so that it never writes into the original's W&B run."""
+        notice(f"{self.path} is a copy of another run, and goes on as a run of its own.")
+        theirs = self.record.get("wandb", {})
+        team = {name: theirs.get(name) for name in ("project", "entity", "group", "tags")}
+        copied_from = theirs.get("id") or self.record["id"]
+        self.record |= {"id": secrets.token_hex(6), "wandb": team, "copied_from": copied_from}
+
+    def _keep_finished_state(self) -> None:
+        """Before a finished run is extended, set its model and results aside, and pin its end."""
+        results = self.path / "results.json"
+        if not results.is_file():
+            return
+        step = read_json(results)["step"]
+        kept = self.path / "finished" / f"step-{step:08d}"
+        with writing(kept):
+            kept.mkdir(parents=True, exist_ok=True)
+            if (self.path / "model").is_dir():
+                shutil.copytree(self.path / "model", kept / "model", dirs_exist_ok=True)
+            self.note(extended_from=step)
+            results.replace(kept / "results.json")
+        notice(f"The model and results of step {step} stay in {kept}.")
 
     def note(self, **entries: Any) -> None:
         write_json(self.path / "run.json", self.record | entries)
@@ -164,6 +223,8 @@ class RunFolder:
         changes: dict[str, Any] = {"stop_at": None, "max_minutes": None, "profile": False}
         if self.stored and config.init_from is None:
             changes["init_from"] = self.stored.init_from
+        if self.stored and config.test_data is None and (self.path / "results.json").exists():
+            changes["test_data"] = self.stored.test_data  # which the results are of
         for name in config.marked(PATH):
             if (value := getattr(config, name)) and Path(value).exists():
                 changes[name] = str(Path(value).absolute())
@@ -198,8 +259,8 @@ def check_origin(path: Path, record: Any, recipe: str | None = None) -> None:
 
 def _is_empty(path: Path) -> bool:
     """Whether a folder holds no more than a command leaves that is killed before run.json."""
-    ours = (LOCK, HOLDER, f".run.json{PARTIAL}", ".DS_Store")
-    return path.is_dir() and all(entry.name in ours for entry in path.iterdir())
+    ours = (LOCK, HOLDER, f".run.json*{PARTIAL}", ".DS_Store")
+    return path.is_dir() and all(any(map(entry.match, ours)) for entry in path.iterdir())
 
 
 def _git_state(config: Config) -> dict[str, Any]:

@@ -19,13 +19,15 @@ import psutil
 from accelerate.tracking import WandBTracker
 
 from common.core.config import Config
-from common.core.console import notice
+from common.core.console import notice, shell_word
 from common.core.csv_output import unescape_cell
 from common.core.errors import first_line
 from common.run.artifacts import log_model
 from common.run.wandb_account import is_online
 
 PATIENCE_SECONDS = 30.0
+UPLOAD_BYTES = 100_000
+"""A service that has sent this much more is making progress, and not only trying again."""
 
 
 class Tracker:
@@ -36,10 +38,17 @@ class Tracker:
         """How to reach the dashboard, for the closing message."""
         self.identity = _identity(config, run, record)
         """Which W&B run this is. It is kept in run.json, so that a resume needs no flag."""
-        self._patience = PATIENCE_SECONDS
+        self.is_online = False
+        self.is_delivered = False
+        """Whether `finish` has handed everything over."""
+        self.lost_its_service = False
+        """Whether `finish` found W&B's helper process dead, so that a new tracker may do better."""
+        self._patience = 3 * PATIENCE_SECONDS
         self._next_step = 0
+        self._is_finishing = False
         self._tracker: Any = None
         self._services: list[psutil.Process] = []
+        self._sockets: set[Path] = set()
         self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
         if os.environ.get("WANDB_MODE") == "disabled":
@@ -51,6 +60,9 @@ class Tracker:
         self._thread.start()
         self._started.wait(3 * PATIENCE_SECONDS)
         self._services = [child for child in psutil.Process().children() if child not in before]
+        with suppress(psutil.Error, ValueError):  # Windows has no such sockets
+            ends = (end for child in self._services for end in child.net_connections("unix"))
+            self._sockets = {Path(str(end.laddr)) for end in ends if str(end.laddr).startswith("/")}
 
     @property
     def is_on(self) -> bool:
@@ -86,7 +98,7 @@ class Tracker:
                     with suppress(OSError):
                         kept = folder.with_name("replaced")
                         kept.mkdir(exist_ok=True)
-                        log = folder / f"run-{self.identity['id']}.wandb"
+                        (log,) = folder.glob("run-*.wandb")
                         log.replace(kept / f"{folder.name.removeprefix('offline-run-')}.bak")
                         shutil.rmtree(folder)
 
@@ -115,23 +127,56 @@ class Tracker:
             if status == "preempted":
                 self._tracker.run.mark_preempting()
             self._tracker.run.finish(exit_code=exit_code)
+            self.is_delivered = self._is_served()
             wandb.teardown(exit_code)
 
+        self._is_finishing = True
         if self.is_on:
             self.summarise({"status": status} if status else {})
             self._submit(close)
             self._calls.put(None)
-        waiting, since = self._calls.qsize(), time.monotonic()
-        while self.is_on:
-            if time.monotonic() - since > (PATIENCE_SECONDS if is_hurried() else self._patience):
-                notice("W&B does not answer, so it is left behind. metrics.jsonl has every row.")
-                break
-            self._thread.join(0.5)
-            if waiting != self._calls.qsize():
-                waiting, since = self._calls.qsize(), time.monotonic()
+        self._wait(is_hurried)
+        self.lost_its_service = not (self.is_delivered or self._is_served() or self.is_on)
         for service in self._services:  # one that is stuck would hold up the interpreter's exit
             with suppress(psutil.Error):
                 service.kill()
+        if self.lost_its_service:
+            _forget_service()
+
+    def _wait(self, is_hurried: Callable[[], bool]) -> None:
+        waiting, sent, since = self._calls.qsize(), self._bytes_sent(), time.monotonic()
+        is_announced = False
+        while self.is_on:
+            idle = time.monotonic() - since
+            if idle > (PATIENCE_SECONDS if is_hurried() else self._patience):
+                notice(
+                    "W&B does not answer, so it is left behind. metrics.jsonl has every row, and "
+                    "the same command with this run's --output sends those that W&B lacks."
+                )
+                return
+            if idle > PATIENCE_SECONDS / 3 and not (is_announced or is_hurried()):
+                notice("The run is saved, and waits for W&B's upload. Ctrl-C cuts that short.")
+                is_announced = True
+            self._thread.join(0.1)
+            is_uploading = not is_hurried() and self._bytes_sent() > sent + UPLOAD_BYTES
+            if is_uploading or waiting != self._calls.qsize():
+                waiting, sent, since = self._calls.qsize(), self._bytes_sent(), time.monotonic()
+
+    def _is_served(self) -> bool:
+        """Whether W&B's service is alive and listening.
+
+        At a SIGTERM it removes its socket and reports its runs as failed, but lives on for a while.
+        """
+        try:
+            is_alive = all(service.status() != psutil.STATUS_ZOMBIE for service in self._services)
+        except psutil.NoSuchProcess:
+            return False
+        return is_alive and all(socket.exists() for socket in self._sockets)
+
+    def _bytes_sent(self) -> int:
+        with suppress(psutil.Error, AttributeError):  # only Linux counts them
+            return sum(service.io_counters().write_chars for service in self._services)
+        return 0
 
     def _submit(self, call: Callable[[], None]) -> None:
         if self.is_on:
@@ -142,9 +187,9 @@ class Tracker:
             while call := self._calls.get():
                 call()
         except Exception as error:
-            notice(
-                f"W&B failed ({first_line(error)}). Training goes on; metrics.jsonl has every row."
-            )
+            if self._is_served() or not self._is_finishing:  # else a new tracker takes over
+                reason = first_line(error)
+                notice(f"W&B failed ({reason}). Training goes on; metrics.jsonl has every row.")
         finally:
             self._started.set()
 
@@ -157,6 +202,7 @@ class Tracker:
                 self._open(config, run, record, mode="online", resume="allow")
                 self._next_step = self._tracker.run.step
                 self.where = self._tracker.run.url
+                self.is_online = True
                 self.identity["entity"] = self._tracker.run.entity
             except Exception as error:
                 notice(f"W&B cannot be reached ({first_line(error)}), so it logs offline.")
@@ -164,7 +210,7 @@ class Tracker:
         if not self.where:
             self._open(config, run, record, mode="offline")
             self.identity["offline"] = str(Path(self._tracker.run.dir).parent)
-            self.where = f"offline; upload with `wandb sync {self.identity['offline']}`"
+            self.where = f"offline; upload with `wandb sync {shell_word(self.identity['offline'])}`"
         self._tracker.run.summary["status"] = "running"
         self._started.set()
 
@@ -187,6 +233,14 @@ class Tracker:
         self._tracker.run.define_metric("*", step_metric="step")
 
 
+def _forget_service() -> None:
+    """Have the library drop its connection to a dead service, so that it starts a new one."""
+    import wandb
+
+    with suppress(Exception, SystemExit):  # it exits with the service's status
+        wandb.teardown()
+
+
 def _identity(config: Config, run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     """Choose the W&B run by the settings, then the `WANDB_*` variables, then the last launch."""
     variable, last = os.environ.get, record.get("wandb", {})
@@ -207,8 +261,13 @@ def offline_copies(run: Path, record: Mapping[str, Any]) -> list[Path]:
     """Return the offline folders of this run's earlier launches, also under WANDB_DIR."""
     last = record.get("wandb", {})
     folders = {*run.glob("wandb/offline-run-*"), Path(last.get("offline", run))}
-    own = f"run-{last.get('id', record['id'])}.wandb"
-    return [f for f in folders if f.name.startswith("offline-run-") and (f / own).is_file()]
+    ids = (last.get("id", record["id"]), record.get("copied_from"))
+    return [
+        folder
+        for folder in folders
+        if folder.name.startswith("offline-run-")
+        and any((folder / f"run-{id_}.wandb").is_file() for id_ in ids)
+    ]
 
 
 def _media(files: Mapping[str, Path]) -> dict[str, Any]:

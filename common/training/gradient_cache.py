@@ -4,7 +4,7 @@ import torch
 
 from common.core.batches import TensorDict
 from common.core.profiling import phase
-from common.core.randomness import seed_torch
+from common.core.randomness import seed_everything
 from common.training.learner import Learner
 from common.training.loader import LocalBatch, MicroBatch
 
@@ -66,7 +66,7 @@ class GradientCache:
             name: output.detach().requires_grad_(output.is_floating_point())
             for name, output in self.outputs.items()
         }
-        seed_torch(learner.processes.device, learner.config.seed, "batch loss", step)
+        seed_everything(learner.processes.device, learner.config.seed, "batch loss", step)
         with phase("forward"):
             self.losses = learner.task.objective.batch_loss(self._leaves, step)
         # Parameters of the loss itself, such as a learned temperature, must be counted only once.

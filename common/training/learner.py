@@ -12,7 +12,7 @@ from common.core.batches import TensorDict
 from common.core.config import Config
 from common.core.devices import DeviceTransfer
 from common.core.profiling import phase
-from common.core.randomness import seed_torch
+from common.core.randomness import seed_everything
 from common.distributed.processes import Processes
 from common.training.batchnorm import RunningStatistics
 from common.training.exact_gradients import ExactGradientSum
@@ -63,7 +63,7 @@ class Learner:
         self.processes.watchdog.beats += 1
         with phase("data"):
             data = self._to_device(micro_batch.data)
-        seed_torch(self.processes.device, self.config.seed, "noise", step, micro_batch.number)
+        seed_everything(self.processes.device, self.config.seed, "noise", step, micro_batch.number)
         with phase("forward"):
             outputs = self.task.forward(self.model, data, step)
         return outputs if micro_batch.size else {name: 0 * t for name, t in outputs.items()}

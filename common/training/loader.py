@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from common.core.batches import Examples, chunks, shard, shuffled_batch
 from common.core.config import Config
 from common.core.errors import LocalError
-from common.core.randomness import seed_torch
+from common.core.randomness import seed_everything
 from common.distributed.forking import (
     exit_with_parent,
     fork_context,
@@ -50,6 +50,7 @@ class LocalBatch(NamedTuple):
 def batch_of(task: Task, config: Config, step: int) -> Sequence[int]:
     """Return the examples of a step's whole batch."""
     if task.data.batches:
+        seed_everything(CPU, config.seed, "batch", step)
         return task.data.batches(step)
     return shuffled_batch(task.train_size, config.batch_size, config.seed, step)
 
@@ -68,7 +69,7 @@ class LocalBatches(Dataset[LocalBatch]):
 
         def micro_batch(number: int) -> MicroBatch:
             run = pieces[number]
-            seed_torch(CPU, seed, "load", step, number)
+            seed_everything(CPU, seed, "load", step, number)
             data = task.load(Examples(batch[run.start : run.stop], run, step, seed, may_defer))
             weight = float(task.objective.weight(data)) if task.objective.weight else len(run)
             return MicroBatch(number, run.start, len(run), weight, data)

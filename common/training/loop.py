@@ -1,80 +1,36 @@
-"""`fit`: the training loop, with its logging, validation, checkpoints and ways to end."""
+"""The training loop, with its logging, validation, checkpoints and ways to end."""
 
 import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext
-from pathlib import Path
+from contextlib import closing, contextmanager, nullcontext
+from copy import deepcopy
 from typing import TypeVar
 
 from common.core import console
-from common.core.config import Config
 from common.core.console import notice
-from common.core.errors import Stopped
+from common.core.errors import LocalError, LockstepError, Stopped
 from common.core.evaluation import Interrupted, Report
+from common.core.memory import is_out_of_memory
 from common.core.profiling import Profile, phase
-from common.data.intake import Intake, taking_in
-from common.distributed.accelerator import describe, keep_freed_memory
-from common.distributed.processes import OutOfMemory, Processes
+from common.distributed.accelerator import describe
+from common.distributed.processes import OutOfMemory
 from common.run.checkpoint import Progress
-from common.run.folder import RunFolder, run_path
+from common.run.folder import RunFolder
 from common.training.learner import Learner, load_weights
 from common.training.loader import LocalBatch, LocalBatches, load
 from common.training.micro_batch import with_micro_batch_size
-from common.training.optim import learning_rate, optimizer_class
+from common.training.optim import learning_rate
 from common.training.recorder import Recorder
 from common.training.recovery import count_skipped, halve_micro_batch
-from common.training.start import build_task, claim, starting_point, with_steps
 from common.training.step import StepResult, train_step
-from common.training.task import Task
 from common.training.validation import Validator, prefixed
 
-C = TypeVar("C", bound=Config)
+T = TypeVar("T")
 
 
-def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Path:
-    """Train until the run ends or pauses, and return its folder. Every process calls this.
-
-    With `owns_process`, as from the command line, a CPU run may retune the C library's allocator.
-    """
-    started = time.monotonic()
-    optimizer_class(config.optimizer)
-    processes = Processes(config)
-    with ExitStack() as stack:
-        stack.callback(processes.watchdog.close)
-        output = processes.on_main(lambda: run_path(config))
-        config = config.model_copy(update={"output": str(output)})
-        folder = RunFolder(output)
-        stack.callback(folder.release)
-        claim(folder, config, processes)
-
-        with taking_in(Intake(config.skip_bad_files, config.file_column)) as intake:
-            task = build_task(config, build, processes)
-        folder.skipped_files = (task.data.reading or intake.reading()).skipped
-        config = with_steps(config, task)
-        processes.on_main(lambda: folder.check_data(config, task.data.fingerprint))
-        if processes.on_main(lambda: folder.is_finished(config)):
-            notice(f"{output} is already finished: see its results.json. More --steps extend it.")
-            return output
-
-        state, progress = processes.on_main(
-            lambda: starting_point(config, task, folder, processes.count)
-        )
-        omitted = load_weights(task, state["model"])
-        # The learner's settings hold no micro-batch size, which would go stale at a halving.
-        learner = Learner(with_micro_batch_size(config, None), task, processes, omitted)
-        if progress.step:
-            learner.restore(state)
-        del state
-        if owns_process and processes.device.type == "cpu":
-            keep_freed_memory()
-        with processes.stopping_gently():
-            _Loop(learner, progress, folder, started).run()
-    return output
-
-
-class _Loop:
+class Loop:
     """The loop, which every process runs, taking each decision from values that all share."""
 
     def __init__(self, learner: Learner, progress: Progress, folder: RunFolder, started: float):
@@ -111,13 +67,17 @@ class _Loop:
             if self.recorder:
                 self.recorder.close(status)
         # If one process left early with a status, the launcher would end the others in mid-write.
-        self.processes.each(lambda: None)
+        signalled = self.processes.each(self.processes.was_signalled)
         if status:
-            raise Stopped(self.processes.signal)
+            # A Ctrl-C reaches the launcher too, and a signal that all processes had came from it.
+            is_ctrl_c = self.processes.signal == signal.SIGINT
+            raise Stopped(
+                self.processes.signal, is_ctrl_c or (len(signalled) > 1 and all(signalled))
+            )
 
-    def _record(self, action: Callable[[Recorder], None]) -> None:
+    def _record(self, action: Callable[[Recorder], T]) -> list[T | None]:
         """Have the main process write something. If it cannot, all processes fail together."""
-        self.processes.each(lambda: action(self.recorder) if self.recorder else None)
+        return self.processes.each(lambda: action(self.recorder) if self.recorder else None)
 
     def _begin(self) -> None:
         hardware = describe(self.processes.accelerator)
@@ -139,8 +99,10 @@ class _Loop:
     def _train(self) -> None:
         progress = self.progress
         is_new = self.task.evaluation.evaluate_untrained and not progress.step
-        if is_new and (row := self.validator.untrained()):
-            self._record(lambda recorder: recorder.log({"step": 0, **row}, {}))
+        if is_new:
+            with self._saving_on_failure("The evaluation before training"):
+                if row := self.validator.untrained():
+                    self._record(lambda recorder: recorder.log({"step": 0, **row}, {}))
         with console.progress("Training", self.steps, progress.step) as show:
             if progress.reported_step < progress.step:
                 self._report()
@@ -157,7 +119,7 @@ class _Loop:
         """Make one update. Return None if it must be tried again with smaller micro-batches."""
         asked_at = time.monotonic()
         with self.profile.step(self.progress.step + 1) if self.profile else nullcontext():
-            with phase("data"):
+            with phase("data"), self._saving_on_failure("Loading the next batch"):
                 share = next(stream)
             loaded_at = time.monotonic()
             self.processes.wants_pause = loaded_at > self.deadline
@@ -194,21 +156,69 @@ class _Loop:
     def _report(self) -> None:
         """Log, validate and save, where this step is due for it."""
         config, progress, step = self.config, self.progress, self.progress.step
+        is_last = step == self.steps
+        validates = self.task.evaluation.val is not None and (
+            is_last or step % config.eval_every == 0
+        )
+        if validates or self._is_done() or step % config.log_every == 0:
+            self._log(validates)
+        progress.reported_step = step
+        if self._is_done() or step % config.save_every == 0 or step == progress.best_step:
+            self._save()
+
+    def _log(self, validates: bool) -> None:
+        config, step = self.config, self.progress.step
+        unreported = deepcopy(self.progress)
         report = Report({})
-        if self.task.evaluation.val is not None and (
-            step == self.steps or step % config.eval_every == 0
-        ):
-            report = self.validator.validate()
+        if validates:
+            if self.learner.shards:  # whose weights cannot be gathered once a process has failed
+                self._save()
+            with self._saving_on_failure("Validation"):
+                report = self.validator.validate()
             if self._is_done() and step < self.steps:
                 name = f"val/{self.task.evaluation.best_by}"
                 notice(f"No better {name} in {config.patience} validations, so the run ends.")
-        is_due = self._is_done() or step % config.log_every == 0
-        row = {**(self._training_row() if is_due else {}), **report.metrics}
-        progress.reported_step = step
-        if row:
+        with self._saving_on_failure("Logging", unreported):
+            is_due = self._is_done() or step % config.log_every == 0
+            row = {**(self._training_row() if is_due else {}), **report.metrics}
             self._record(lambda recorder: recorder.log({"step": step, **row}, report.samples))
-        if self._is_done() or step % config.save_every == 0 or step == progress.best_step:
-            self._save()
+
+    @contextmanager
+    def _saving_on_failure(self, what: str, progress: Progress | None = None) -> Iterator[None]:
+        """If the work inside fails, save the run and name that work.
+
+        The other processes may be anywhere by then, so the main one saves without them. `progress`
+        is the state to resume from, where the work inside changes it.
+        """
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Exception as error:
+            if progress:
+                vars(self.progress).update(vars(progress))
+            step = self.progress.step
+            context = f"{what} failed after step {step}."
+            if self.recorder and step and self._save_alone(self.recorder):
+                context += " The run is saved there, and the same command resumes it."
+            if isinstance(error, LockstepError):
+                raise type(error)(f"{context} {error}") from None
+            if is_out_of_memory(error):
+                raise LocalError(f"{context} It ran out of memory.") from None
+            error.add_note(context)
+            raise
+
+    def _save_alone(self, recorder: Recorder) -> bool:
+        """Save from the main process alone, and return whether this step's checkpoint is there."""
+        if self.saved[0] == self.progress.step:
+            return True
+        if self.learner.shards:
+            return False
+        try:
+            recorder.save()
+        except LockstepError:
+            return False
+        return True
 
     def _training_row(self) -> dict[str, float]:
         progress, step = self.progress, self.progress.step
@@ -246,12 +256,35 @@ class _Loop:
         number = self.processes.signal
         reason = f"Stopped by {signal.Signals(number).name}" if number else "Paused"
         self._record(lambda recorder: recorder.announce_pause(reason))
-        with self.learner.whole():
-            self._export()
-        self._record(lambda recorder: recorder.history.draw())
+        if not any(self._record(Recorder.has_better_export)):
+            with self.learner.whole(), self._saving_on_failure("The export"):
+                self._export()
+        self._record(Recorder.draw)
 
     def _finish(self) -> None:
         with self.learner.whole():
-            report = self.validator.results(self._export())
+            with self._saving_on_failure("The export"):
+                model_step = self._export()
+            with self._saving_on_failure("The final evaluation"):
+                report = self.validator.results(model_step)
+        self._check_finite(report)
         self._record(lambda recorder: recorder.finish(dict(report.metrics), report.samples))
         self._record(lambda recorder: recorder.announce_end(report.metrics))
+
+    def _check_finite(self, report: Report) -> None:
+        """Refuse to call a run a success whose main results are not numbers."""
+        evaluation, progress = self.task.evaluation, self.progress
+        broken = [
+            name
+            for name, value in report.metrics.items()
+            if name.partition("/")[2] in ("loss", evaluation.best_by) and not math.isfinite(value)
+        ]
+        if evaluation.val is not None and progress.best_step is None:
+            broken.append(f"val/{evaluation.best_by}")
+        if progress.skipped_in_a_row >= progress.step:
+            broken.append("train/loss")
+        if broken:
+            raise LockstepError(
+                f"Training has ended and is saved, but {broken[0]} is not finite. Look for values "
+                "in that data that are unlike the rest, or start a run with a lower --lr."
+            )

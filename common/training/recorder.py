@@ -1,24 +1,31 @@
 """All that a run writes down and tells its user. Only the main process has a recorder."""
 
 import math
-import shlex
-import signal
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from common.core.config import Config
-from common.core.console import notice
-from common.core.environment import resume_command
+from common.core.console import notice, resume_command, shell_word
+from common.core.errors import LockstepError, first_line
 from common.core.samples import Sample, write_samples
-from common.core.storage import json_numbers, write_json, writing
+from common.core.storage import json_numbers, read_json, write_json, writing
 from common.run.checkpoint import Checkpoints, Progress
-from common.run.export import export
+from common.run.export import export, exported_weights
 from common.run.folder import RunFolder
-from common.run.history import History, read_rows
-from common.run.tracking import Tracker, offline_copies
+from common.run.history import History
+from common.run.tracking import Tracker
+from common.run.wandb_copy import (
+    note_delivery,
+    open_tracker,
+    samples_folder,
+    send_results,
+    send_row,
+    status_of,
+)
 from common.training.learner import Learner, on_cpu
 from common.training.micro_batch import with_micro_batch_size
+from common.training.start import fingerprint_of_test
 
 SECONDS_BETWEEN_DRAWINGS = 60.0
 
@@ -30,12 +37,11 @@ class Recorder:
         self.folder, self.learner, self.progress = folder, learner, progress
         self.run = folder.path
         self._announce_start()
-        self.checkpoints = Checkpoints(self.run)
+        self.checkpoints = Checkpoints(self.run, pinned=folder.record.get("extended_from"))
         with writing(self.checkpoints.folder):  # a kill may have come between a save and this
             self.checkpoints.prune(learner.config.keep, progress.best_step)
         self.history = History(self.run, progress.reported_step)
-        self.tracker = Tracker(self._config(), self.run, folder.record)
-        self._catch_up()
+        self.tracker = self._open_tracker()
         self._drawn_at = time.monotonic()
 
     def _announce_start(self) -> None:
@@ -55,29 +61,8 @@ class Recorder:
         if (idle := count - math.ceil(config.batch_size / size)) > 0:
             notice(f"That leaves {idle} without work. A smaller --micro-batch-size would use all.")
 
-    def _catch_up(self) -> None:
-        """Offer W&B all that earlier launches logged."""
-        if not self.tracker.is_on:
-            return
-        earlier = offline_copies(self.run, self.folder.record)
-        self.folder.note(wandb=self.tracker.identity)
-        for row in read_rows(self.history.path):
-            files = {path.stem: path for path in self._samples(row["step"]).glob("[!.]*")}
-            self._track({n: math.nan if v is None else v for n, v in row.items()}, files)
-        self.tracker.retire_offline_copies(earlier)
-
-    def _samples(self, step: float) -> Path:
-        return self.run / "samples" / f"step-{step:08d}"
-
-    def _track(self, row: Mapping[str, float], files: Mapping[str, Path]) -> None:
-        progress, config = self.progress, self.learner.config
-        # The last step's row stays open for the test's metrics.
-        is_last = progress.is_done(config.steps, config.patience) and row["step"] == progress.step
-        samples = {f"samples/{name}": path for name, path in files.items()}
-        self.tracker.log(row, samples, more=is_last)
-        if row["step"] == progress.best_step:
-            best = {"step": progress.best_step, **progress.best_metrics}
-            self.tracker.summarise({f"best/{name}": value for name, value in best.items()})
+    def _open_tracker(self) -> Tracker:
+        return open_tracker(self.folder, self._config(), self.progress)
 
     def _config(self) -> Config:
         config = with_micro_batch_size(self.learner.config, self.progress.micro_batch_size)
@@ -87,12 +72,25 @@ class Recorder:
         self.folder.store(self._config())
 
     def log(self, row: Mapping[str, float], samples: Mapping[str, Sample]) -> None:
-        files = write_samples(self._samples(row["step"]), samples)
+        files = self._write_samples(samples_folder(self.run, row["step"]), samples)
         self.history.append(row)
-        self._track(row, files)
+        send_row(self.tracker, row, files, self.progress, self.learner.config)
         if time.monotonic() - self._drawn_at > SECONDS_BETWEEN_DRAWINGS:
-            self.history.draw()
+            self.draw()
             self._drawn_at = time.monotonic()
+
+    def _write_samples(self, folder: Path, samples: Mapping[str, Sample]) -> dict[str, Path]:
+        try:
+            return write_samples(folder, samples)
+        except LockstepError as error:
+            notice(f"Warning: the samples are left out. {error}")
+            return {}
+
+    def draw(self) -> None:
+        try:
+            self.history.draw()
+        except Exception as error:
+            notice(f"Warning: the curves could not be drawn: {first_line(error)}.")
 
     def save(self) -> None:
         self.history.sync()
@@ -109,6 +107,23 @@ class Recorder:
         if config.wandb_log_model and not is_hurried:
             self.tracker.store_model(self.run / "model", step, config.timeout_seconds)
 
+    def has_better_export(self) -> bool:
+        """Whether a pause must leave `model/` as it is.
+
+        That holds weights from beyond the checkpoint that the run had to go back to, or those of a
+        finished schedule while no validation says that its extension is better.
+        """
+        exported = exported_weights(self.run)
+        if exported is None:
+            return False
+        step = exported[1]
+        is_unranked = self.progress.best_step is None or not self.learner.task.evaluation.best_by
+        is_finished_state = is_unranked and step == self.folder.record.get("extended_from")
+        if step > self.progress.step or is_finished_state:
+            notice(f"model/ keeps the weights of step {step} until the run has better ones.")
+            return True
+        return False
+
     def announce_pause(self, reason: str) -> None:
         notice(
             f"{reason} at step {self.progress.step} of {self.learner.config.steps}, and saved. "
@@ -116,24 +131,41 @@ class Recorder:
         )
 
     def finish(self, results: dict[str, float], test_samples: Mapping[str, Sample]) -> None:
-        files = write_samples(self.run / "samples" / "test", test_samples)
-        self.history.draw()
+        self._write_samples(self.run / "samples" / "test", test_samples)
+        self.draw()
         results = results | {f"untrained/{n}": v for n, v in self.history.untrained().items()}
-        write_json(self.run / "results.json", json_numbers(results))
-        tested = {name: value for name, value in results.items() if name.startswith("test/")}
-        media = {f"samples/test-{name}": path for name, path in files.items()}
-        self.tracker.log({"step": results["step"], **tested}, media)
-        self.tracker.summarise(results)
+        path = self.run / "results.json"
+        task = self.learner.task
+        earlier = read_json(path) if path.exists() else {}
+        is_same_model = earlier.get("model_step") == results["model_step"]
+        if task.evaluation.test is None and is_same_model:  # only exported again
+            write_json(path, earlier | json_numbers(results))
+        else:
+            write_json(path, json_numbers(results))
+            self.folder.note(test_fingerprint=fingerprint_of_test(task, self.learner.config))
+        if self.checkpoints.pinned:
+            self.folder.note(extended_from=None)
+            self.checkpoints.pinned = None
+            with writing(self.checkpoints.folder):
+                self.checkpoints.prune(self.learner.config.keep, self.progress.best_step)
+        send_results(self.tracker, self.run)
 
     def close(self, exit_status: int) -> None:
-        endings = {1: "crashed", 128 + signal.SIGINT: "interrupted"}
-        endings[0] = "finished" if (self.run / "results.json").exists() else "paused"
-        status = endings.get(exit_status, "preempted")
-        self.tracker.finish(exit_status, status, self.learner.processes.was_signalled)
+        """Tell W&B how the run ended, through a new service if a signal has ended the first."""
+        is_finished = (self.run / "results.json").exists()
+        status = status_of(exit_status, is_finished)
+        is_hurried = self.learner.processes.was_signalled
+        self.tracker.finish(exit_status, status, is_hurried)
+        if self.tracker.lost_its_service:
+            self.tracker = self._open_tracker()
+            if is_finished:
+                send_results(self.tracker, self.run)
+            self.tracker.finish(exit_status, status, is_hurried)
+        note_delivery(self.folder, self.tracker)
 
     def announce_end(self, results: Mapping[str, float]) -> None:
         best = self.progress.best_step
-        samples = self._samples(best) if best else self.run / "samples" / "test"
+        samples = samples_folder(self.run, best) if best else self.run / "samples" / "test"
         places = {name: f"{value:.4g}" for name, value in results.items() if "/" in name}
         for name, value in self.history.untrained().items():
             if name in places:
@@ -149,6 +181,6 @@ class Recorder:
         width = max(map(len, places))
         lines = [f"  {name:<{width}}  {value}" for name, value in places.items()]
         if command := self.learner.task.export.next_command:
-            command = command.replace("{run}", shlex.quote(str(self.run)))
+            command = command.replace("{run}", shell_word(self.run))
             lines += ["Try next:", f"  {command}"]
         notice("\n".join([f"Finished at step {self.progress.step}.", *lines]))

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from hashlib import sha256
+from hashlib import file_digest, sha256
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -154,3 +155,16 @@ def _extend(progress: Progress, config: Config, stored: Config) -> None:
         message += " That stretches the cosine schedule, so the learning rate rises again."
     notice(message)
     progress.validations_since_best = 0
+
+
+def fingerprint_of_test(task: Task, config: Config) -> str | None:
+    """Identify the test data: by its content where the readers know it, else by its file."""
+    if task.evaluation.test is None:
+        return None
+    if task.data.reading and task.data.reading.test_fingerprint:
+        return task.data.reading.test_fingerprint
+    path = Path(config.test_data or "")
+    if config.test_data and path.is_file():
+        with path.open("rb") as file:
+            return file_digest(file, "sha256").hexdigest()[:16]
+    return str(path.absolute()) if config.test_data else "the task's own"

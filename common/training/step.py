@@ -9,7 +9,7 @@ import torch
 
 from common.core.batches import TensorDict
 from common.core.profiling import phase
-from common.core.randomness import seed_torch
+from common.core.randomness import seed_everything
 from common.training.gradient_cache import GradientCache
 from common.training.learner import Learner
 from common.training.loader import LocalBatch, MicroBatch
@@ -73,8 +73,8 @@ def train_step(learner: Learner, share: LocalBatch) -> StepResult:
     # Clip: one multiplication both normalises and clips.
     if 0 < config.clip_norm < norm:
         scale *= config.clip_norm / norm
-    if scale != 1:
-        torch._foreach_mul_([p.grad for p in learner.parameters if p.grad is not None], scale)
+    if scale != 1 and (gradients := [p.grad for p in learner.parameters if p.grad is not None]):
+        torch._foreach_mul_(gradients, scale)
 
     # Update: first the weights, then the state that no gradient trains.
     rate = learning_rate(config, step)
@@ -84,7 +84,7 @@ def train_step(learner: Learner, share: LocalBatch) -> StepResult:
     learner.scaler.update()
     learner.statistics.apply()
     if objective.after_step:
-        seed_torch(learner.processes.device, config.seed, "after step", step)
+        seed_everything(learner.processes.device, config.seed, "after step", step)
         with torch.no_grad():
             objective.after_step(accumulated.outputs, step)
     if learner.average:
@@ -93,14 +93,19 @@ def train_step(learner: Learner, share: LocalBatch) -> StepResult:
 
 
 def accumulate_sums(learner: Learner, share: LocalBatch) -> Accumulated:
-    """Accumulate the gradient of a loss that is a sum over examples."""
+    """Accumulate the gradient of a loss that is a sum, or a mean, over examples."""
+    is_mean = learner.task.objective.reduction == "mean"
 
     @phase("backward")
     def run_own_micro_batches() -> tuple[Sums, list[bool]]:
         sums: list[TensorDict] = []
         for micro_batch in share.micro_batches:
             losses = learner.forward(micro_batch, share.step)
-            learner.scaler.scale(losses["loss"] / share.batch_size).backward()
+            if is_mean:
+                losses = {name: _mean_to_sum(value, micro_batch) for name, value in losses.items()}
+            # The gradient of a mean over nothing is not a number. FSDP needs the pass even so.
+            if micro_batch.weight or not is_mean or learner.shards:
+                learner.scaler.scale(losses["loss"] / share.batch_size).backward()
             sums.append({name: value.detach() for name, value in losses.items()})
             _collect(learner, share, micro_batch)
         if learner.shards:
@@ -139,6 +144,10 @@ def accumulate_batch_loss(learner: Learner, share: LocalBatch) -> Accumulated:
     used = _used_anywhere(learner.processes.each(run_own_micro_batches))
     (losses,) = _to_floats([cache.losses])
     return Accumulated(losses, gradient_scale=1.0, used=used, outputs=cache.outputs)
+
+
+def _mean_to_sum(mean: torch.Tensor, micro_batch: MicroBatch) -> torch.Tensor:
+    return mean * micro_batch.weight if micro_batch.weight else 0 * mean.nan_to_num()
 
 
 def _collect(learner: Learner, share: LocalBatch, micro_batch: MicroBatch) -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 
@@ -50,6 +50,11 @@ class Objective:
     """
     coefficients: Callable[[int], Mapping[str, float]] | None = None
     """step -> scheduled values to log beside the losses."""
+    reduction: Literal["sum", "mean"] | None = None
+    """Whether `forward` returns sums over the micro-batch, or means over what `weight` counts.
+
+    Where it is not declared they are taken for sums, and a new run warns if they look like means.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,6 +196,10 @@ def _check(task: Task) -> None:
                     f"Task.{member.name} must be a function, not {type(value).__name__}."
                 )
 
+    if task.objective.reduction not in (None, "sum", "mean"):
+        raise UserError(
+            f'Task.reduction must be "sum" or "mean", not {task.objective.reduction!r}.'
+        )
     evaluation = task.evaluation
     for name, split in (("val", evaluation.val), ("test", evaluation.test)):
         if split is not None and evaluation.evaluate is None:

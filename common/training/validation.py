@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from common.core.console import notice
+from common.core.errors import UserError, first_few
 from common.core.evaluation import Evaluator, Report, evaluating
-from common.core.randomness import seed_torch
+from common.core.randomness import seed_everything
 from common.run.checkpoint import Checkpoints, Damaged, Progress
+from common.run.export import exported_weights
+from common.run.history import read_rows
 from common.training.learner import Learner
 
 
@@ -31,6 +35,11 @@ class Validator:
         with self.learner.whole(), self.learner.averaged():
             report = self._evaluate(self.task.evaluation.evaluate, self.task.evaluation.val)
         progress, name = self.progress, self.task.evaluation.best_by
+        if name is not None and name not in report.metrics:
+            raise UserError(
+                f"The task's best_by is {name}, and its evaluate gives only "
+                f"{first_few(list(report.metrics), 10)}. Name one of those, or None."
+            )
         sign = 1 if self.task.evaluation.higher_is_better else -1
         best = sign * progress.best_metrics[name] if name and progress.best_step else -math.inf
         if name is None or sign * report.metrics[name] > best:
@@ -43,14 +52,34 @@ class Validator:
     def best_weights(self, run: Path) -> tuple[dict[str, Tensor], int]:
         """Return the weights to export, and their step. Only the main process calls this."""
         best = self.progress.best_step
-        if self.task.evaluation.best_by and best is not None and best != self.progress.step:
-            try:
-                state, _ = Checkpoints(run).load(best)
-                return state["model"] | state.get("average", {}), best
-            except Damaged as error:
-                notice(f"Warning: exporting the last weights; the best, of step {best}: {error}.")
         with self.learner.averaged():
-            return self.learner.weights(), self.progress.step
+            last = self.learner.weights()
+        if not self.task.evaluation.best_by or best in (None, self.progress.step):
+            return last, self.progress.step
+        assert best is not None
+        try:
+            return _checkpoint_weights(run, best), best
+        except Damaged as error:
+            problem = f"Warning: the best checkpoint, of step {best}, is damaged: {error}."
+        exported = exported_weights(run)
+        for step in self._steps_from_best(run):
+            if exported and step == exported[1]:
+                notice(f"{problem} model/ keeps its weights, of step {step}.")
+                return last | exported[0], step
+            if step == self.progress.step:
+                break
+            with suppress(Damaged):
+                weights = _checkpoint_weights(run, step)
+                notice(f"{problem} Exporting the next best, of step {step}.")
+                return weights, step
+        notice(f"{problem} Exporting the last weights.")
+        return last, self.progress.step
+
+    def _steps_from_best(self, run: Path) -> list[int]:
+        evaluation = self.task.evaluation
+        name, rows = f"val/{evaluation.best_by}", read_rows(run / "metrics.jsonl")
+        scores = {row["step"]: row[name] for row in rows if row.get(name) is not None}
+        return sorted(scores, key=scores.__getitem__, reverse=evaluation.higher_is_better)
 
     def results(self, model_step: int) -> Report:
         """Return the final results, once the model holds the exported weights."""
@@ -80,7 +109,7 @@ class Validator:
     def _evaluate(self, evaluate: Any, split: Any) -> Report:
         assert evaluate, "a task with `val` or `test` needs `evaluate`"
         processes, model, seed = self.learner.processes, self.task.model, self.learner.config.seed
-        seed_torch(processes.device, seed, "evaluation")
+        seed_everything(processes.device, seed, "evaluation")
         with evaluating(model):
             report = evaluate(model, Evaluator(processes.device, seed, processes), split)
         metrics = processes.on_main(lambda: {n: float(v) for n, v in report.metrics.items()})
@@ -89,3 +118,8 @@ class Validator:
 
 def prefixed(split: str, metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"{split}/{name}": value for name, value in metrics.items()}
+
+
+def _checkpoint_weights(run: Path, step: int) -> dict[str, Tensor]:
+    state, _ = Checkpoints(run).load(step, with_optimizer=False)
+    return state["model"] | state.get("average", {})

@@ -13,7 +13,8 @@ from common.core.console import notice
 from common.core.errors import UserError, first_line
 from common.core.evaluation import Evaluator
 from common.core.storage import replacing
-from common.vision.dataset import Images
+from common.data.sources import each_source
+from common.vision.dataset import ImageReader, Images
 
 PIXELS_AT_ONCE = 1 << 16
 
@@ -28,14 +29,29 @@ def embed_images(
         return network(pixels).cpu().numpy()
 
     batches = chunks(len(images), max(8, PIXELS_AT_ONCE // images.framing.size**2))
-    return torch.from_numpy(np.concatenate(evaluator.map(embed, batches)))
+    features = np.concatenate(evaluator.map_batches(embed, batches))
+    evaluator.check_finite(features, images.names)
+    return torch.from_numpy(features)
+
+
+def embed_sources(
+    network: Callable[[Tensor], Tensor],
+    reader: ImageReader,
+    sources: str | Sequence[str],
+    evaluator: Evaluator,
+) -> tuple[list[str], Tensor]:
+    """Return the names and the features of all images of one or several sources."""
+    parts = [(reader.read_all(source), prefix) for source, prefix in each_source(sources)]
+    names = [prefix + name for images, prefix in parts for name in images.names]
+    return names, torch.cat([embed_images(network, images, evaluator) for images, _ in parts])
 
 
 def write_embeddings(path: Path, names: Sequence[str], embeddings: Tensor, model: str) -> None:
     """Write an .npz. `model` names the weights, so that two models are never compared."""
+    replaced = ", in place of the file that was there" if path.exists() else ""
     with replacing(path, UserError) as partial, partial.open("wb") as file:
         np.savez(file, names=np.array(names), embeddings=embeddings.numpy(), model=model)
-    notice(f"Wrote {len(names):,} embeddings of size {embeddings.shape[1]} to {path}.")
+    notice(f"Wrote {len(names):,} embeddings of size {embeddings.shape[1]} to {path}{replaced}.")
 
 
 def read_embeddings(path: Path, model: str, size: int) -> tuple[list[str], Tensor]:

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from common.core.errors import first_line
 from common.data.files import Unreadable, diagnose
+from common.data.outliers import ABSURD
 from common.data.rows import Kind
 
 READABLE = (".jpg", ".png", ".webp", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".avif")
@@ -81,6 +82,8 @@ def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
         raise Unreadable(diagnose(content[:64], "an image")) from None
     except Image.DecompressionBombError:
         raise Unreadable(f"has more than {MOST_PIXELS // 10**6} million pixels") from None
+    except Unreadable:
+        raise
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         raise Unreadable(f"is damaged or cut short ({first_line(error)})") from None
 
@@ -88,6 +91,8 @@ def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+        if (peak := np.abs(values).max()) >= ABSURD:
+            raise Unreadable(f"has the value {peak:.3g}, beside which all else would be black")
         low, high = min(0, values.min()), max(1 if image.mode == "F" else 65535, values.max())
         image = Image.fromarray(((values - low) * 255 / (high - low)).round().astype(np.uint8))
     if image.has_transparency_data:

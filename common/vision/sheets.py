@@ -3,11 +3,13 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from common.core.batches import evenly_spaced
@@ -52,7 +54,7 @@ class Sheet:
                 sheet.paste(_drawn(tile), (left(column), GAP + row * (TILE + GAP)))
         for row, note in enumerate(self.notes):
             place = (width, GAP + row * (TILE + GAP) + TILE // 3)
-            ImageDraw.Draw(sheet).text(place, printable(note), "black", font_size=14)
+            ImageDraw.Draw(sheet).text(place, printable(note), "black", _font())
         file = io.BytesIO()
         sheet.save(file, "PNG", compress_level=1)
         return file.getvalue()
@@ -86,3 +88,11 @@ def _drawn(tile: Tile) -> Image.Image:
             pen.line((4, 4, 13, 13), "white", 2)
             pen.line((4, 13, 13, 4), "white", 2)
     return picture
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    """Return DejaVu Sans, which matplotlib ships. Pillow's own font has little beyond ASCII."""
+    from matplotlib import get_data_path
+
+    return ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 13)

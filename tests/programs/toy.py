@@ -1,11 +1,14 @@
 """A recipe with everything that makes results depend on the hardware, and faults to order."""
 
+import math
 import os
+import random
 import signal
 import time
 from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -22,6 +25,10 @@ class Settings(Config):
     noisy: bool = True
     """Dropout, sampled noise and BatchNorm."""
     loss_factor: float = 1.0
+    is_mean: bool = False
+    reduction: Literal["sum", "mean"] | None = "sum"
+    global_noise: bool = False
+    """`load` draws from NumPy's and Python's global generators."""
     train_size: int = 23
     val_size: int = 7
     test_size: int = 0
@@ -110,7 +117,10 @@ def build(config):
 
     def load(examples):
         strikes("load", examples.step)
-        return examples_at(examples.indices, examples.generators())
+        batch = examples_at(examples.indices, examples.generators())
+        if config.global_noise:
+            batch["x"] += np.random.normal() + random.random()
+        return batch
 
     def forward(model, batch, step):
         assert model.training
@@ -125,6 +135,8 @@ def build(config):
                 "loss": config.loss_factor * errors.sum(),
                 "root": errors.detach().sqrt().sum(),
             }
+        if config.is_mean:
+            outputs = {name: value / batch["mask"].sum() for name, value in outputs.items()}
         if fault == "memory" and len(batch["x"]) > config.fits:
             torch.empty(2**50, dtype=torch.uint8, device=batch["x"].device)
         if fault == "nan-gradient":
@@ -140,7 +152,8 @@ def build(config):
 
     def evaluate(model, evaluator, indices):
         assert not model.training and not torch.is_grad_enabled()
-        strikes("evaluate", config.fault_steps[0])
+        if strikes("evaluate", config.fault_steps[0]) == "nan":
+            return Report({"loss": math.nan})
 
         def score(index):
             batch = {name: t.to(evaluator.device) for name, t in examples_at([index]).items()}
@@ -159,6 +172,7 @@ def build(config):
         load=load,
         weight=lambda batch: batch["mask"].sum().item(),
         forward=forward,
+        reduction=config.reduction,
         batch_loss=(lambda outputs, step: {"loss": contrast(model, outputs)}) if coupled else None,
         after_step=enqueue if coupled else None,
         name_of=lambda index: f"toy-{index}",

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -123,3 +124,10 @@ def test_a_service_that_dies_or_freezes_does_not_stop_training(run, number):
     last = checkpoints(run)[-1]
     due = [step for step in range(1, last) if step % 3 == 0 or step % 10 == 0]
     assert [row["step"] for row in history(run) if row["step"] < last] == due
+
+
+def test_the_hint_to_sync_names_the_folder_in_a_shell(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    run = train(TOY, tmp_path / "my run")
+    _, _, folder = shlex.split(re.search(r"`(wandb sync .*)`", capsys.readouterr().err)[1])
+    assert [folder] == [str(path) for path in run.glob("wandb/offline-run-*")]

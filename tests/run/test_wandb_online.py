@@ -167,3 +167,61 @@ def test_an_agent_runs_each_trial_of_a_sweep_in_a_folder_of_its_own(service, tmp
         assert yaml.safe_load((run / "config.yaml").read_text())["lr"] == rate
         assert (logged["sweep"], logged["project"]) == ("s", "p")
         assert logged["summary"]["val/brier"] == read(run, "results.json")["val/brier"]
+
+
+def test_a_preemption_that_reaches_wandbs_service_too_is_still_reported(service, run):
+    command = [sys.executable, *words(TOY, "--steps 1000000 --output", run)]
+    with Job(command, run.parent / "log") as job:
+        job.until_step(run, 8)
+        for process in sorted(job.processes(), key=lambda process: -process.pid):  # as SLURM does
+            process.terminate()
+        assert job.wait() == 143, job.output
+    (logged,) = service.runs.values()
+    assert (logged["summary"]["status"], logged["endings"][-2:]) == (
+        "preempted",
+        ["preempting", 143],
+    )
+    assert metrics(logged["history"]) == metrics(history(run))
+
+
+def test_a_finished_run_sends_the_rows_that_wandb_did_not_take(service, run, capsys):
+    service.refuses_rows = True
+    impatient = (
+        "import common.run.tracking as t, runpy, sys; t.PATIENCE_SECONDS = 1; del sys.argv[0]"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        f"{impatient}; runpy.run_path(sys.argv[0], run_name='__main__')",
+    ]
+    flags = words(TOY, "--test-size 2 --output", run)
+    status, output = finish(command + flags, run.parent, WANDB_INIT_TIMEOUT=30)
+    assert status == 0 and "left behind" in output, output
+    service.refuses_rows = False
+    for _ in range(2):
+        assert call(TOY, "--test-size 2 --output", run) == 0
+    assert capsys.readouterr().err.count("sent now") == 1
+    (logged,) = service.runs.values()
+    assert metrics(logged["history"]) == metrics(history(run))
+    assert logged["history"][-1]["test/loss"] == read(run, "results.json")["test/loss"]
+    assert (logged["summary"]["status"], logged["endings"]) == ("finished", [0])
+
+
+@pytest.mark.parametrize("is_preempted", [False, True])
+def test_a_trial_is_queued_again_only_if_its_agent_did_not_stop_it(service, tmp_path, is_preempted):
+    sweep = {"method": "grid", "command": [sys.executable, "${program}", "${args}"]}
+    service.sweep = yaml.safe_dump(sweep)
+    values = {"steps": {"value": 1000000}}
+    service.trials.append({"type": "run", "run_id": "one", "program": str(TOY), "args": values})
+    run = tmp_path / "runs/toy-s/one"
+    with Job(words(BIN / "wandb", "agent --count 1 team/p/s"), tmp_path / "log", tmp_path) as job:
+        job.until_step(run, 8)
+        if is_preempted:
+            for process in job.processes():
+                process.terminate()
+        else:
+            service.stops.append({"type": "stop", "run_id": "one"})
+        job.wait()
+    logged = service.runs["one"]
+    assert logged["summary"]["status"] == ("preempted" if is_preempted else "stopped")
+    assert ("preempting" in logged["endings"]) == is_preempted

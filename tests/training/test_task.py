@@ -54,7 +54,7 @@ def test_a_mistyped_field_gets_a_suggestion():
 
 def test_only_the_command_line_retunes_the_allocator(tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr("common.training.loop.keep_freed_memory", lambda: calls.append(1))
+    monkeypatch.setattr("common.training.fit.keep_freed_memory", lambda: calls.append(1))
     fit(Config(steps=1, output=str(tmp_path / "library")), lambda config: Task(**NEEDED))
     assert not calls
     assert call(TOY, "--steps 1 --output", tmp_path / "command") == 0

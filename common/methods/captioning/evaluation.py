@@ -12,6 +12,7 @@ from common.audio.files import decode_audio
 from common.core.batches import batches_by_size, chunks
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
+from common.core.memory import Halving
 from common.core.samples import Sample, Sound, Table
 from common.data.files import File
 from common.methods.captioning.beam_search import Search, beam_search
@@ -60,6 +61,8 @@ class CaptionWriter:
         metrics = {name: sum(part[name] for part in sums) / tokens for name in names}
         pairs = list(zip(clips, hypotheses, strict=True))
         metrics |= caption_metrics(hypotheses, [clip.captions for clip in clips])
+        if len(clips) == 1:
+            del metrics["cider_d"]  # it weighs words by their rarity among clips, so it would be 0
         metrics["exact_match"] = fmean(
             split_words(text) in map(split_words, c.captions) for c, text in pairs
         )
@@ -72,25 +75,32 @@ class CaptionWriter:
             batch = sound_batch([clips[index].values for index in indices])
             sound, mask = model.encode(*(tensor.to(evaluator.device) for tensor in batch.values()))
             prefix = model.bridge(sound)
+            names = [clips[index].name for index in indices]
+            evaluator.check_finite(prefix.float().sum((1, 2)).cpu().numpy(), names)
             hypotheses = beam_search(model, prefix, mask, self.vocabulary, self.search)
             references = [clips[index].captions if with_losses else () for index in indices]
-            sums = self._losses(model, prefix, mask, references)
+            sums = self._losses(model, prefix, mask, references, evaluator.halving)
             return dict(zip(indices, map(self.vocabulary.decode, hypotheses), strict=True)), sums
 
         self.check_room(model, clips)
         batches = batches_by_size([c.values.size for c in clips], CLIPS_AT_ONCE, VALUES_AT_ONCE)
-        results = evaluator.map(work, batches)
+        results = evaluator.map_batches(work, batches)
         hypotheses = {index: text for texts, _ in results for index, text in texts.items()}
         return [hypotheses[at] for at in range(len(clips))], [
             s for _, sums in results for s in sums
         ]
 
     def _losses(
-        self, model: Captioner, prefix: Tensor, mask: Tensor, references: Sequence[Sequence[str]]
+        self,
+        model: Captioner,
+        prefix: Tensor,
+        mask: Tensor,
+        references: Sequence[Sequence[str]],
+        halving: Halving,
     ) -> list[dict[str, float]]:
         pairs = [(row, text) for row, texts in enumerate(references) for text in texts]
-        sums = []
-        for run in chunks(len(pairs), CAPTIONS_AT_ONCE):
+
+        def loss_sums(run: range) -> dict[str, float]:
             rows = [pairs[at][0] for at in run]
             encoded = [self.vocabulary.encode(pairs[at][1]) for at in run]
             text = teacher_forced(self.vocabulary, encoded)
@@ -98,8 +108,10 @@ class CaptionWriter:
             logits = model.decode(prefix[rows], mask[rows], tokens)
             parts = token_losses(logits, targets, self.smoothing)
             parts["tokens"] = (targets != IGNORED).sum()
-            sums.append({name: value.item() for name, value in parts.items()})
-        return sums
+            return {name: value.item() for name, value in parts.items()}
+
+        runs = chunks(len(pairs), CAPTIONS_AT_ONCE)
+        return [sums for run in runs for sums in halving.apply(loss_sums, run)]
 
 
 @dataclass(frozen=True)
@@ -108,7 +120,7 @@ class Recording:
     suffix: ClassVar[str] = ".wav"
 
     def render(self) -> bytes:
-        wave = decode_audio(self.file.read(), PLAYING_RATE)
+        wave = decode_audio(self.file.content(), PLAYING_RATE)
         return Sound(wave[: 30 * PLAYING_RATE], PLAYING_RATE).render()
 
 

@@ -34,7 +34,10 @@ def predict_probabilities(
         logits = model(**{name: tensor.to(evaluator.device) for name, tensor in batch.items()})
         return scheme.probabilities(logits.cpu().double()).numpy()
 
-    return np.concatenate(evaluator.map(predict, batches))[np.argsort(np.concatenate(batches))]
+    by_size = np.concatenate(evaluator.map_batches(predict, batches))
+    probabilities = by_size[np.argsort(np.concatenate(batches))]
+    evaluator.check_finite(probabilities, [item.name for item in items])
+    return probabilities
 
 
 def evaluate_classifier(

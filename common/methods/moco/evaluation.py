@@ -38,7 +38,9 @@ def probe(
     """Classify `images` from `known` ones, where the two share classes."""
     features, known = embed_images(encoder, images, evaluator), known.labelled()
     known = known.take(evenly_spaced(len(known), MOST_KNOWN))
-    metrics = {"feature_spread": dispersion(F.normalize(features)).item()}
+    metrics = {}
+    if len(images) > 1:
+        metrics["feature_spread"] = dispersion(F.normalize(features)).item()
     if len(known.classes) > 1 and set(known.classes) & set(images.classes):
         vectors, asked = embed_images(encoder, known, evaluator), torch.tensor(images.numbers >= 0)
         labels = [label for label in images.labels if label]
@@ -64,13 +66,15 @@ def match_views(
         z = F.normalize(model.head(model.encoder(pixels.flatten(0, 1))))
         return z.unflatten(0, (-1, 2)).cpu().numpy()
 
-    z = torch.from_numpy(np.concatenate(evaluator.map(embed, chunks(len(chosen), 32))))
+    z = torch.from_numpy(np.concatenate(evaluator.map_batches(embed, chunks(len(chosen), 32))))
     logits, own = z[:, 0] @ z[:, 1].T / temperature, torch.arange(len(z))
     metrics = {
         "loss": F.cross_entropy(logits, own).item(),
         "positive_first": (logits.argmax(1) == own).double().mean().item(),
         "spread": dispersion(z[:, 0]).item(),
     }
+    if len(z) < 2:
+        metrics = {}  # without a negative the loss is 0, whatever the model
     shown = evenly_spaced(len(images), 24)
     tiles = [
         Tile(pixels)

@@ -1,12 +1,11 @@
 """Searching a gallery: for `search`, and to measure how well that works."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from common.core.batches import evenly_spaced
 from common.core.console import notice
@@ -15,6 +14,7 @@ from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.storage import expand_home, write_file
 from common.data.files import check_result
+from common.data.sources import each_source
 from common.methods.retrieval.metrics import retrieval_metrics
 from common.methods.retrieval.model import Embedder
 from common.vision.dataset import ImageReader, Images
@@ -40,6 +40,10 @@ def searchable(images: Images, what: str, least_classes: int = 1) -> Images:
             f"{what} has {images.describe()}. Retrieval needs two or more classes, some with "
             "several images: a sub-folder for each, or a metadata.csv and --label-column."
         )
+    if len(known.classes) == 1:
+        notice(
+            f"Warning: {what} has one class, so every hit is right and no metric means anything."
+        )
     if len(known) < len(images):
         notice(f"Warning: {len(images) - len(known):,} images of {what} have no class: left out.")
     return known
@@ -53,10 +57,6 @@ def evaluate_retrieval(
     return Report(metrics, {"neighbours": sample_neighbours(images, embeddings)})
 
 
-def unit_embeddings(model: Embedder, images: Images, evaluator: Evaluator) -> Tensor:
-    return F.normalize(embed_images(model, images, evaluator))
-
-
 @dataclass(frozen=True)
 class Searcher:
     model: Embedder
@@ -65,13 +65,20 @@ class Searcher:
     evaluator: Evaluator
 
     def search(
-        self, gallery: str, query: str, top: int, how: Refinement, output: Path, sheet: Path | None
+        self,
+        gallery: str | Sequence[str],
+        query: str | Sequence[str],
+        top: int,
+        how: Refinement,
+        output: Path,
+        sheet: Path | None,
     ) -> None:
         """Write each query's `top` hits in the gallery as CSV, and draw them in any `sheet`."""
         reading = self.reader.reading
-        output = check_result(output, ".csv", [gallery, query], reading=reading)
+        inputs = [source for source, _ in (*each_source(gallery), *each_source(query))]
+        output = check_result(output, ".csv", inputs, reading=reading)
         if sheet:
-            sheet = check_result(sheet, ".png", [gallery, query], "--sheet", reading)
+            sheet = check_result(sheet, ".png", inputs, "--sheet", reading)
         query_names, query_images, embed_queries = self._open(query)
         names, images, embed = self._open(gallery)
         if sheet and not (query_images and images):
@@ -96,7 +103,17 @@ class Searcher:
                 sheet, neighbour_sheet(query_images.take(shown), images, neighbours).render()
             )
 
-    def _open(self, source: str) -> tuple[list[str], Images | None, Callable[[], Tensor]]:
+    def _open(
+        self, sources: str | Sequence[str]
+    ) -> tuple[list[str], Images | None, Callable[[], Tensor]]:
+        """Open each source as `_open_one` does, and join them."""
+        opened = [(*self._open_one(source), prefix) for source, prefix in each_source(sources)]
+        names = [prefix + name for own, _, _, prefix in opened for name in own]
+        parts = [images for _, images, _, _ in opened if images]
+        images = Images.joined(parts) if len(parts) == len(opened) else None
+        return names, images, lambda: torch.cat([embed() for _, _, embed, _ in opened])
+
+    def _open_one(self, source: str) -> tuple[list[str], Images | None, Callable[[], Tensor]]:
         """Return the names, any images, and a function that computes the vectors later."""
         if source.lower().endswith(".npz"):
             size = self.model.projection.out_features

@@ -14,8 +14,8 @@ import numpy as np
 from common.audio.spectrogram import SILENCE, LogMel
 from common.core.console import notice
 from common.core.errors import UserError, first_few, first_line
-from common.core.storage import expand_home, write_json
-from common.data.cache import cache_folder, digest_of, locked
+from common.core.storage import expand_home, replacing
+from common.data.cache import CACHE_REMEDY, cache_folder, digest_of, locked
 from common.data.files import File, Unreadable, local_file
 from common.data.rows import Row
 from common.data.sources import missing_path_message
@@ -60,7 +60,8 @@ def contents(source: str) -> tuple[list[str], int]:
                 f"{source} holds no array of (frames, mels). Give AdaIN-VC's train.pkl."
             )
         found = sorted(arrays), int(np.median(widths))
-        write_json(path, found)
+        with replacing(path, remedy=CACHE_REMEDY) as partial_path:
+            partial_path.write_text(json.dumps(found))
         return found
 
 

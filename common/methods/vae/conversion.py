@@ -1,7 +1,7 @@
 """Converting a recording of any length, in windows like those that the model was trained on."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 from common.audio.pitch import median_pitch
 from common.audio.spectrogram import SILENCE, LogMel, is_silent
 from common.audio.vocoders import Vocoder
+from common.core.errors import LockstepError
+from common.core.memory import Halving
 from common.methods.vae.model import AdainVC
 from common.methods.vae.segments import pad_segment, repeat_to_length
 from common.methods.vae.timbre import Timbre, match_timbre, trust
@@ -34,6 +36,7 @@ class Converter:
     features: LogMel
     window_frames: int
     vocoder: Vocoder
+    halving: Halving = field(default_factory=Halving, compare=False)
 
     @torch.no_grad()
     def voice(self, recordings: Iterable[np.ndarray]) -> Voice:
@@ -47,7 +50,7 @@ class Converter:
                 repeat_to_length(mels[at : at + size], size) for at in self._starts(len(mels))
             ]
             for batch in self._tensor(np.stack(windows)).split(WINDOWS_AT_ONCE):
-                total = total + self.model.summarise(batch).sum(0)
+                total = total + self._in_parts(self.model.summarise, [batch]).sum(0)
                 count += len(batch)
             pitches = pitches + self.model.pitch.histogram(self._tensor(mels))
         summary, pitch = total[None] / count, None
@@ -60,7 +63,7 @@ class Converter:
     @torch.no_grad()
     def code(self, mels: np.ndarray) -> Tensor:
         """Return the content code of each window, (windows, codes, code_size)."""
-        return torch.cat([self.model.encode(batch)[0] for batch in self._windows(mels)])
+        return self._in_parts(lambda batch: self.model.encode(batch)[0], self._windows(mels))
 
     @torch.no_grad()
     def mels(self, source: np.ndarray, voice: Voice) -> np.ndarray:
@@ -74,9 +77,7 @@ class Converter:
             harmonics = model.pitch.harmonics(pitch + steps, voiced)
             return model.decode(model.encode(batch)[0], voice.summary, harmonics)
 
-        windows = model.space.to_mels(
-            torch.cat([convert(batch) for batch in self._windows(source)])
-        )
+        windows = model.space.to_mels(self._in_parts(convert, self._windows(source)))
         fade = np.hanning(size + 2)[1:-1, None] ** 2
         total = np.zeros((max(len(source), size), source.shape[1]))
         weight = np.zeros((len(total), 1))
@@ -94,10 +95,18 @@ class Converter:
 
         def convert(wave: np.ndarray) -> np.ndarray:
             source = np.maximum(self.features(wave), SILENCE)
-            return self.vocoder(self.mels(source, voice))[: len(wave)]
+            converted = self.mels(source, voice)
+            if not np.isfinite(converted).all():
+                raise LockstepError("The model's output is not finite. Check the recordings.")
+            return self.vocoder(converted)[: len(wave)]
 
         hop = self.features.hop_size
         return in_chunks(convert, blocks, CHUNK_FRAMES * hop, OVERLAP_FRAMES * hop)
+
+    def _in_parts(self, function: Callable[[Tensor], Tensor], batches: Iterable[Tensor]) -> Tensor:
+        return torch.cat(
+            [part for batch in batches for part in self.halving.apply(function, batch)]
+        )
 
     def _starts(self, frames: int) -> list[int]:
         last = max(frames - self.window_frames, 0)

@@ -10,7 +10,7 @@ import soundfile
 from common.audio.files import AUDIO, LONGEST_HOURS, decode_audio, stream_audio
 from common.audio.spectrogram import SILENCE, is_silent
 from common.core.console import notice, progress
-from common.core.errors import LockstepError, UserError
+from common.core.errors import LockstepError, UserError, first_few
 from common.core.storage import expand_home, replacing
 from common.data.files import File, Unreadable, list_files
 from common.data.intake import or_default
@@ -21,18 +21,19 @@ from common.methods.vae.conversion import Converter, Voice
 
 def convert_files(
     converter: Converter,
-    source: Path,
+    source: Path | Sequence[Path],
     targets: Sequence[Path],
     output: Path,
     reading: Reading | None = None,
 ) -> None:
     """Convert every recording of `source` to the pooled voice of `targets`."""
-    source, output = expand_home(source), expand_home(output)
-    sources = _find(source, "--source", reading)
+    paths = [expand_home(path) for path in ([source] if isinstance(source, Path) else source)]
+    output = expand_home(output)
+    sources = [file for path in dict.fromkeys(paths) for file in _find(path, "--source", reading)]
     references = [
         file for target in targets for file in _find(expand_home(target), "--target", reading)
     ]
-    outputs = _destinations(source, sources, output)
+    outputs = _destinations(paths, sources, output)
     inputs = {Path(file.where).resolve() for file in (*sources, *references)}
     if clash := next((path for path in outputs if path.resolve() in inputs), None):
         raise UserError(f"--output would overwrite the recording {clash}. Choose another.")
@@ -63,14 +64,14 @@ def _content(file: File) -> bytes | Path:
     return Path(file.where) if Path(file.where).is_file() else file.read()
 
 
-def _destinations(source: Path, files: list[File], output: Path) -> list[Path]:
-    is_one = source.is_file() and source.suffix.lower() != ".zip"
+def _destinations(sources: Sequence[Path], files: list[File], output: Path) -> list[Path]:
+    is_one = len(files) == 1 and Path(files[0].where) in sources
     if is_one and output.suffix and not output.is_dir():
         if output.suffix.lower() != ".wav":
             raise UserError(f"--output {output} must end in .wav, or be a folder.")
         return [output]
     if output.is_file() or (output.suffix.lower() == ".wav" and not output.is_dir()):
-        raise UserError(f"--output {output} must be a folder for --source {source}.")
+        raise UserError(f"--output {output} must be a folder for --source {first_few(sources)}.")
     taken: dict[Path, File] = {}
     for file in files:
         name = PurePosixPath(file.name)

@@ -6,9 +6,10 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from common.core.errors import UserError
+from common.core.errors import UserError, first_few
 from common.data.files import File
 from common.data.intake import or_default
+from common.data.outliers import find_outliers
 from common.data.reading import Reading
 from common.data.rows import Kind, Row, split_in_path
 from common.data.sources import (
@@ -63,7 +64,7 @@ def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[
     everything = [trace for *_, traces in found for trace in traces]
     turn = _has_channels_last([t for t in everything if t.may_turn], hints, channels)
     has_own_labels = any(trace.label for trace in everything)
-    parts: dict[str, Labelled] = {}
+    items: list[tuple[str, Item]] = []
     for split, row, traces in found:
         for number, trace in enumerate(traces):
             values = _tidied(trace.values if turn and trace.may_turn else trace.values.T)
@@ -80,7 +81,19 @@ def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[
             if has_own_labels:
                 label = trace.label
             item = Item(trace.name or place, label, group or trace.group, [values], 0)
-            parts.setdefault(trace.split or split, Labelled()).append(item)
+            items.append((trace.split or split, item))
+    places = [trace.where for trace in everything]
+    absurd = find_outliers([item.values for _, item in items], places)
+    if absurd and (len(absurd) == len(items) or not reading.options.skip_bad_files):
+        raise UserError(
+            f"{first_few(list(absurd.values()), 3)}. Write NaN for an overload or a missing value, "
+            "or pass --skip-bad-files to leave such series out."
+        )
+    reading.set_aside({places[at]: text for at, text in absurd.items()}, has_others=True)
+    parts: dict[str, Labelled] = {}
+    for index, (split, item) in enumerate(items):
+        if index not in absurd:
+            parts.setdefault(split, Labelled()).append(item)
     return parts
 
 
@@ -118,8 +131,10 @@ def _read(file: File, hints: Hints) -> list[Trace]:
     for trace in traces:
         if np.isnan(trace.values).all():
             raise UserError(f"{trace.where} has no values. Remove it.")
-        if (np.abs(trace.values.astype(float)) > np.finfo(np.float32).max).any():
-            raise UserError(f"{trace.where} has an infinite value. Write NaN for a missing one.")
+        if (peak := np.nanmax(np.abs(trace.values.astype(float)))) > np.finfo(np.float32).max:
+            raise UserError(
+                f"{trace.where} has an infinite value, {peak:.3g}. Write NaN for a missing one."
+            )
     return traces
 
 

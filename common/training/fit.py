@@ -1,0 +1,79 @@
+"""`fit`: from settings and a `build` function to a run that has ended or paused."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+from common.core.config import Config
+from common.core.console import notice
+from common.core.streams import surviving_lost_output
+from common.data.intake import Intake, taking_in
+from common.distributed.accelerator import keep_freed_memory
+from common.distributed.busy_machine import yielding_to_other_programs
+from common.distributed.processes import Processes
+from common.run.folder import RunFolder, run_path
+from common.run.wandb_copy import complete_finished_run
+from common.training.dry_run import warn_of_mean_loss
+from common.training.learner import Learner, load_weights
+from common.training.loop import Loop
+from common.training.micro_batch import with_micro_batch_size
+from common.training.optim import optimizer_class
+from common.training.start import build_task, claim, fingerprint_of_test, starting_point, with_steps
+from common.training.task import Task
+
+C = TypeVar("C", bound=Config)
+
+
+def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Path:
+    """Train until the run ends or pauses, and return its folder. Every process calls this.
+
+    With `owns_process`, as from the command line, a CPU run may retune the C library's allocator.
+    """
+    started = time.monotonic()
+    optimizer_class(config.optimizer)
+    processes = Processes(config)
+    with ExitStack() as stack:
+        stack.enter_context(surviving_lost_output())
+        stack.callback(processes.watchdog.close)
+        output = processes.on_main(lambda: run_path(config))
+        config = config.model_copy(update={"output": str(output)})
+        folder = RunFolder(output)
+        stack.callback(folder.release)
+        claim(folder, config, processes)
+        stack.enter_context(yielding_to_other_programs())
+
+        with taking_in(Intake(config.skip_bad_files, config.file_column)) as intake:
+            task = build_task(config, build, processes)
+        folder.skipped_files = (task.data.reading or intake.reading()).skipped
+        config = with_steps(config, task)
+        processes.on_main(lambda: folder.check_data(config, task.data.fingerprint))
+        if processes.on_main(lambda: folder.is_finished(config)):
+            tested = processes.on_main(lambda: fingerprint_of_test(task, config))
+            lacking = processes.on_main(lambda: folder.lacks(config, tested))
+            if not lacking:
+                notice(
+                    f"{output} is already finished: see its results.json. More --steps extend it."
+                )
+                processes.on_main(lambda: complete_finished_run(folder))
+                return output
+            notice(f"{output} is finished, but {lacking}.")
+
+        state, progress = processes.on_main(
+            lambda: starting_point(config, task, folder, processes.count)
+        )
+        omitted = load_weights(task, state["model"])
+        if not progress.step and task.objective.reduction is None:
+            size = progress.micro_batch_size
+            processes.on_main(lambda: warn_of_mean_loss(task, config, size, processes.device))
+        # The learner's settings hold no micro-batch size, which would go stale at a halving.
+        learner = Learner(with_micro_batch_size(config, None), task, processes, omitted)
+        if progress.step:
+            learner.restore(state)
+        del state
+        if owns_process and processes.device.type == "cpu":
+            keep_freed_memory()
+        with processes.stopping_gently():
+            Loop(learner, progress, folder, started).run()
+    return output
