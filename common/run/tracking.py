@@ -239,6 +239,7 @@ def _forget_service() -> None:
 
     with suppress(Exception, SystemExit):  # it exits with the service's status
         wandb.teardown()
+    wandb.run = None  # which could not be finished, and would keep the library from logging in
 
 
 def _identity(config: Config, run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
