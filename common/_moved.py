@@ -181,11 +181,19 @@ NAMES = {
         "expanded": "expand_home",
     },
     "common.data.cache": {
+        "cache_folder": "common.data.cache_folder:cache_folder",
+        "digest_of": "common.data.cache_folder:digest_of",
         "decode_cached": "common.legacy.cache:decode_cached",
+        "locked": "common.data.cache_folder:locked",
         "raise_for": "common.legacy.cache:raise_for",
     },
     "common.data.files": {
+        "ZIP_ERRORS": "common.data.archives:ZIP_ERRORS",
+        "ALWAYS_UNPACKED_BYTES": "common.data.archives:ALWAYS_UNPACKED_BYTES",
+        "MOST_EXPANSION": "common.data.archives:MOST_EXPANSION",
+        "LARGEST_MEMBER_BYTES": "common.data.archives:LARGEST_MEMBER_BYTES",
         "canonical": "normalise_path",
+        "check_unpacked_size": "common.data.archives:check_unpacked_size",
     },
     "common.data.intake": {
         "MOST_LISTED": "common.data.reading:MOST_LISTED",
@@ -198,7 +206,17 @@ NAMES = {
         "extent": "describe_range",
     },
     "common.data.sources": {
-        "missing": "missing_path_message",
+        "METADATA_NAMES": "common.data.earlier_layout:METADATA_NAMES",
+        "LABELS_NAMES": "common.data.earlier_layout:LABELS_NAMES",
+        "missing": "common.data.opening:missing_path_message",
+        "with_metadata": "common.data.earlier_layout:with_metadata",
+        "into_splits": "common.data.earlier_layout:into_splits",
+    },
+    "common.data.tables": {
+        "read_table": "common.data.dialect:read_table",
+        "read_lines": "common.data.dialect:read_lines",
+        "under_header": "common.data.dialect:under_header",
+        "decode_text": "common.data.dialect:decode_text",
     },
     "common.distributed.accelerator": {
         "default_device": "common.core.devices:default_device",
@@ -216,6 +234,12 @@ NAMES = {
     "common.methods.captioning.evaluation": {
         "Writer": "CaptionWriter",
         "CaptionWriter.judge": "evaluate",
+    },
+    "common.methods.captioning.layouts": {
+        "CAPTION_COLUMNS": "common.data.targets:CAPTION_COLUMNS",
+        "TABLES": "common.legacy.constants:TABLES",
+        "CLOTHO_SPLITS": "common.legacy.constants:CLOTHO_SPLITS",
+        "caption_columns": "common.data.targets:caption_columns",
     },
     "common.methods.captioning.metrics": {
         "words": "split_words",
@@ -244,6 +268,9 @@ NAMES = {
     },
     "common.methods.classifier.series.npz": {
         "Named": "NamedArrays",
+    },
+    "common.methods.classifier.series.table": {
+        "NUMBERED": "common.methods.classifier.series.moments:NUMBERED",
     },
     "common.methods.classifier.series.traces": {
         "Hints": "common.methods.classifier.hints:Hints",

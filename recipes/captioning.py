@@ -39,6 +39,7 @@ from common.core.evaluation import Evaluator, print_metrics
 from common.core.samples import Sample, Spectrograms, write_samples
 from common.core.storage import expand_home
 from common.data.cache import fingerprints
+from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.sources import choose_split, each_source
@@ -296,6 +297,7 @@ def caption(
         for source, prefix in sources
         for clip in reader.each_once(source)
     ]
+    or_default(reading).refuse_unused_options()
     rows = zip((clip.name for clip in clips), writer.captions(model, evaluator, clips), strict=True)
     write_csv(output, ("file_name", "caption_predicted"), rows)
     notice(f"Wrote {len(clips):,} captions to {output}.")
@@ -323,10 +325,12 @@ def evaluate(
 ) -> None:
     """Caption the recordings, and print the loss and the caption metrics as JSON."""
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
+    caption_column = caption_column or or_default(reading).options.label_column
     model, writer, reader, evaluator = open_run(
         run, reading, caption_column=caption_column, **changes
     )
     clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
+    or_default(reading).refuse_unused_options()
     report = writer.evaluate(model, evaluator, clips)
     if samples:
         write_samples(expand_home(samples), report.samples)

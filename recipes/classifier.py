@@ -35,6 +35,7 @@ from common.core.samples import Sample, write_samples
 from common.core.storage import expand_home
 from common.data.cache import fingerprints
 from common.data.files import check_result
+from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.sources import choose_split, each_source
@@ -105,8 +106,8 @@ def load_data(config: Settings) -> tuple[Modality, LabelScheme, DataSplits[Label
     reading = training_reading(config)
     modality = open_modality(config, config.data, reading=reading)
     parts = read_parts(config, modality, make_hints(config, reading=reading))
-    scheme = LabelScheme.choose(parts["train"], config.labels)
-    by_group = bool(config.group_column)
+    scheme = LabelScheme.choose(parts["train"], config.labels, "," in config.label_separators)
+    by_group = any(item.group for item in parts["train"]) or bool(config.group_column)
     return modality, scheme, load_labelled(config, modality, parts, scheme, by_group, reading)
 
 
@@ -206,7 +207,12 @@ def build(config: Settings) -> Task:
             best_by="brier" if val and len(val) >= FEWEST_TO_CHOOSE_BY else None,
         ),
         export=Export(
-            assets=modality.assets | {"classes": scheme.classes, "labels": scheme.mode},
+            assets=modality.assets
+            | {
+                "pixel_range": data.reading.pixel_range,
+                "classes": scheme.classes,
+                "labels": scheme.mode,
+            },
             next_command=next_command,
         ),
     )
@@ -235,6 +241,7 @@ def open_run(
     reading: Reading | None = None,
 ) -> tuple[Modality, LabelScheme, Classifier, Evaluator, dict[str, Labelled]]:
     saved = read_export(run, Settings, reading)
+    label_key = label_key or or_default(reading).options.label_column
     keys = {"input_key": input_key, "label_key": label_key}
     config = saved.config.model_copy(update={name: key for name, key in keys.items() if key})
     modality = open_modality(config, None, saved.assets)
@@ -265,7 +272,8 @@ def predict(
         items += [
             replace(item, name=prefix + item.name) for part in parts.values() for item in part
         ]
-    scheme.report_unseen(items, "the examples")
+    or_default(reading).refuse_unused_options()
+    scheme.report_unseen(scheme.with_commas_parted(items), "the examples")
     rows = zip(items, predict_probabilities(modality, scheme, model, evaluator, items), strict=True)
     header = ("name", "label", *(f"p_{name}" for name in scheme.classes))
     write_csv(output, header, ((item.name, scheme.named(row), *row) for item, row in rows))
@@ -286,6 +294,7 @@ def evaluate(
     """Print accuracy and the other metrics as JSON."""
     modality, scheme, model, evaluator, parts = open_run(run, data, input_key, label_key, reading)
     items = scheme.usable(choose_split(parts, "test", data), f"the examples of {data}")
+    or_default(reading).refuse_unused_options()
     report = evaluate_classifier(modality, scheme, model, evaluator, items)
     if samples:
         write_samples(expand_home(samples), report.samples)

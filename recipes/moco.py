@@ -37,6 +37,7 @@ from common.core.console import notice
 from common.core.evaluation import print_metrics
 from common.core.randomness import generator
 from common.core.storage import check_output
+from common.data.intake import or_default
 from common.data.loading import training_reading
 from common.data.reading import Reading
 from common.data.splits import hold_out
@@ -257,7 +258,9 @@ def build(config: Settings) -> Task:
             best_by="loss" if source.val and len(source.val) > 1 else None,
         ),
         export=Export(
-            exported=("encoder.",), assets={"backbone": encoder.assets}, next_command=next_command
+            exported=("encoder.",),
+            assets={"backbone": encoder.assets, "pixel_range": reading.pixel_range},
+            next_command=next_command,
         ),
     )
 
@@ -312,6 +315,7 @@ def evaluate(
     elif len(images.classes) > 1:
         first_half, second_half = hold_out(images.labels, 0.5, saved.config.seed)
         train, images = images.take(first_half), images.take(second_half)
+    or_default(reading).refuse_unused_options()
     print_metrics(probe(KNN | LINEAR, train, encoder, saved.evaluator, images))
 
 

@@ -36,12 +36,19 @@ from common.core.console import notice
 from common.core.evaluation import print_metrics
 from common.core.storage import check_output
 from common.data.cache import fingerprints
+from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.splits import hold_out_classes
 from common.methods.retrieval import losses
 from common.methods.retrieval.model import Embedder, Pooling
-from common.methods.retrieval.search import Refinement, Searcher, evaluate_retrieval, searchable
+from common.methods.retrieval.search import (
+    Refinement,
+    Searcher,
+    evaluate_retrieval,
+    searchable,
+    searchable_split,
+)
 from common.models.feature_cache import CachedEncoder
 from common.models.pretrained import freeze
 from common.run.export import initialise_from, read_export
@@ -144,7 +151,9 @@ def load_data(config: Settings, encoder: ImageEncoder) -> DataSplits[Images]:
 
     Validation takes whole classes, which training never sees.
     """
-    reader = make_image_reader(config, encoder, training_reading(config))
+    reader = replace(
+        make_image_reader(config, encoder, training_reading(config)), needs_classes=True
+    )
     hold_out = partial(hold_out_classes, fraction=config.val_fraction, seed=config.seed)
     data = load_images(config, reader, number_rows, hold_out)
     train = searchable(data.train, "the training data", least_classes=2)
@@ -237,14 +246,14 @@ def build(config: Settings) -> Task:
         evaluation=Evaluation(
             evaluate=evaluate_retrieval,
             evaluate_untrained=True,
-            val=searchable(val, "the validation data") if val else None,
-            test=searchable(test, "the test data") if test else None,
+            val=searchable_split(val, "the validation data", is_named=bool(config.val_data)),
+            test=searchable_split(test, "the test data", is_named=bool(config.test_data)),
             best_by="map_at_r",
             higher_is_better=True,
         ),
         export=Export(
             exported=("encoder.", "attention.", "projection."),
-            assets={"backbone": encoder.assets},
+            assets={"backbone": encoder.assets, "pixel_range": data.reading.pixel_range},
             next_command=next_command,
         ),
     )
@@ -324,6 +333,7 @@ def evaluate(
     """Let every image search the others, and print recall and MAP@R as JSON."""
     opened = open_run(run, label_column, reading)
     images = searchable(opened.reader.read(data), data)
+    or_default(reading).refuse_unused_options()
     print_metrics(
         evaluate_retrieval(opened.model, opened.evaluator, images, Refinement(centre, dba, qe))
     )

@@ -34,7 +34,8 @@ from common.core.config import ADJUSTABLE
 from common.core.evaluation import print_metrics
 from common.core.randomness import generator
 from common.core.samples import optional_samples
-from common.data.cache import digest_of
+from common.data.cache_folder import digest_of
+from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.methods.vae.build import indexed_segments, make_features, make_speech_reader
@@ -293,6 +294,7 @@ def evaluate(
     config = saved.config.model_copy(update={"pairs": pairs})
     reader = make_speech_reader(config, reading).for_other_data(speaker_column, words_column)
     speech = reader.read(data)
+    or_default(reading).refuse_unused_options()
     print_metrics(assess(config, restore(saved), saved.evaluator, speech))
 
 

@@ -94,9 +94,16 @@ def _open(raw: io.BufferedIOBase) -> soundfile.SoundFile:
     start = raw.read(64)
     raw.seek(0)
     try:
-        return soundfile.SoundFile(_Nameless(raw))
+        return _Stream(_Nameless(raw))
     except soundfile.LibsndfileError:
         raise Unreadable(_diagnose(start)) from None
+
+
+class _Stream(soundfile.SoundFile):
+    """Reads without seeking where the length is unknown, as in a FLAC that came from a pipe."""
+
+    def seekable(self) -> bool:
+        return self.frames < UNKNOWN_LENGTH and super().seekable()
 
 
 class _Nameless:

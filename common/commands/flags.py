@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -13,12 +14,13 @@ from common.core.config import FALSE, MAIN_SETTINGS, PATH, TRUE, Config, flag
 from common.core.console import notice
 from common.core.errors import UserError, first_few, suggest
 from common.data.intake import Intake, taking_in
-from common.data.reading import Reading
+from common.data.reading import Reading, ReadOptions
 from common.run.config_layers import takes_list
 
 READING = {
-    "skip_bad_files": (bool, False, "Go on without the files that cannot be read."),
-    "file_column": (str | None, None, "The column of a table that names the file."),
+    option.name: (option.type, option.default, Config.model_fields[option.name].description)
+    for option in fields(ReadOptions)
+    if option.name != "group_column"  # only training holds anything out
 }
 
 
@@ -38,15 +40,24 @@ def with_reading_flags(function: Callable[..., None]) -> Callable[..., None]:
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=default,
-            annotation=Annotated[kind, typer.Option(flag(name), help=help_text)],
+            annotation=Annotated[
+                kind,
+                typer.Option(
+                    flag(name),
+                    help=help_text,
+                    metavar=None if kind is bool else "TEXT",
+                    rich_help_panel="Reading data",
+                ),
+            ],
         )
         for name, (kind, default, help_text) in READING.items()
         if name not in own.parameters
     ]
 
     def command(**arguments: Any) -> None:
-        options = {option.name: arguments.pop(option.name) for option in added}
-        with taking_in(Intake(**options)) as default:
+        options = ReadOptions(**{option.name: arguments.pop(option.name) for option in added})
+        default = Intake(options.skip_bad_files, options.file_column, options=options)
+        with taking_in(default):
             if takes_reading:
                 arguments["reading"] = default.reading()
             function(**arguments)

@@ -12,7 +12,7 @@ from common.core.console import printable
 from common.core.randomness import seed_everything
 from common.core.storage import write_file
 from common.data.files import check_result
-from common.data.intake import Intake, taking_in
+from common.data.intake import intake_of, taking_in
 from common.data.overview import report
 from common.training.loader import batch_of
 from common.training.task import Task
@@ -29,7 +29,7 @@ def inspect_data(config: C, build: Callable[[C], Task]) -> None:
         asked if asked.suffix.lower() == ".png" else Path("runs", f"{config.recipe}-batch.png")
     )
     seed_everything(torch.device("cpu"), config.seed, "build")
-    with taking_in(Intake(config.skip_bad_files, config.file_column, True)) as record:
+    with taking_in(intake_of(config, is_inspected=True)) as record:
         picture = check_result(picture, ".png", [config.data or ""])
         task = build(config.for_inspection(picture))
     lines = list(report(task.data.reading or record.reading()))

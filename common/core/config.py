@@ -23,6 +23,16 @@ INHERITED = "inherited"
 MAIN_SETTINGS = ("data", "test_data", "output", "preset", "steps", "batch_size", "lr")
 """What most runs need. `--help` shows these first."""
 
+READING_NAMES = (
+    "table",
+    "pattern",
+    "split_column",
+    "data_config",
+    "encoding",
+    "delimiter",
+    "decimal",
+)
+
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -50,6 +60,8 @@ class Section(BaseModel):
         # Pydantic forgets a field's range and help when a subclass gives it another default.
         bases = (base for base in reversed(cls.__bases__) if issubclass(base, BaseModel))
         for name, field in {n: f for base in bases for n, f in base.model_fields.items()}.items():
+            if name in READING_NAMES and name in vars(cls).get("__annotations__", {}):
+                continue  # a recipe's own setting may have had this name first
             if name in vars(cls) and not isinstance(vars(cls)[name], FieldInfo):
                 inherited = copy(field)
                 inherited.default = vars(cls)[name]
@@ -61,7 +73,7 @@ class DataSettings(Section):
     title = "Data"
 
     data: Annotated[str | None, PATH, ADJUSTABLE] = None
-    """A folder, zip, Parquet file, saved dataset or Hub id. Without it, the demo runs."""
+    """A folder, archive, table, saved dataset or Hub id. Without it, the demo runs."""
     val_data: Annotated[str | None, PATH, ADJUSTABLE] = None
     """Validation data. Without it, a part of --data is held out."""
     test_data: Annotated[str | None, PATH, ADJUSTABLE] = None
@@ -69,13 +81,39 @@ class DataSettings(Section):
     val_fraction: Fraction = 0.05
     """The share of --data to hold out. 0 turns validation off."""
     skip_bad_files: Annotated[bool, ADJUSTABLE] = False
-    """Go on without the files that cannot be read. run.json lists them."""
+    """Go on without the files that cannot be read. A run lists them in run.json."""
     file_column: Annotated[str | None, ADJUSTABLE] = None
     """The column of a table that names the file. By default a usual name."""
     workers: Annotated[int, ADJUSTABLE] = Field(0, ge=0)
     """Processes that load batches ahead, for each training process. Changes no result."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Fixes the initial weights, the order of examples and all noise."""
+
+
+class ReadingSettings(Section):
+    title = "Reading data"
+
+    table: Annotated[str | None, PATH, ADJUSTABLE] = None
+    """The table that names the files. By default it is found by what it holds."""
+    label_column: Annotated[str | None, ADJUSTABLE] = None
+    """The column of the class, speaker or caption. By default a usual name, else the sub-folder."""
+    split_column: Annotated[str | None, ADJUSTABLE] = None
+    """The column that says train, val or test. By default a usual name."""
+    group_column: Annotated[str | None, ADJUSTABLE] = None
+    """The column of the patient or source, whose examples are held out together."""
+    pattern: Annotated[str | None, ADJUSTABLE] = None
+    """What the parts of a file's path mean, such as '{split}/*/{label}/*'."""
+    data_config: Annotated[str | None, ADJUSTABLE] = None
+    """The configuration of a Hub data set."""
+    encoding: Annotated[str | None, ADJUSTABLE] = None
+    """A table's encoding, such as cp1251. By default UTF-8, UTF-16 or Windows-1252."""
+    delimiter: Annotated[str | None, ADJUSTABLE] = None
+    """What parts a table's cells: one character, `tab` or `space`.
+
+    By default the table shows it.
+    """
+    decimal: Annotated[str | None, ADJUSTABLE] = None
+    """A table's decimal mark: `.` or `,`. The other then parts thousands."""
 
 
 class LengthSettings(Section):
@@ -211,6 +249,7 @@ class Config(
     OptimizerSettings,
     BatchSettings,
     LengthSettings,
+    ReadingSettings,
     DataSettings,
 ):
     """A recipe subclasses this with its name, its own settings, and its presets."""
@@ -227,6 +266,17 @@ class Config(
     """The recipe's own settings that `--help` shows first, beside `MAIN_SETTINGS`."""
 
     _inspection_picture: Path | None = PrivateAttr(None)
+    _reads_as_0_2: bool = PrivateAttr(False)
+
+    @property
+    def reads_as_0_2(self) -> bool:
+        """Whether labels and splits are found as release 0.2 did, for a run that it started."""
+        return self._reads_as_0_2
+
+    def for_run_of_0_2(self) -> Self:
+        settings = self.model_copy()
+        settings._reads_as_0_2 = True
+        return settings
 
     @property
     def inspection_picture(self) -> Path | None:

@@ -4,21 +4,19 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
 
-import datasets
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock
 
 from common.core.batches import chunks
 from common.core.console import progress, say
-from common.core.errors import LocalError, UserError
-from common.core.storage import expand_home, remove_partials, replacing, writing
+from common.core.errors import LocalError
+from common.core.storage import remove_partials, replacing
+from common.data.cache_folder import CACHE_REMEDY, cache_folder, locked
 from common.data.files import File, Unreadable, local_file
 from common.data.intake import or_default
 from common.data.reading import Reading
@@ -30,17 +28,6 @@ Item = TypeVar("Item")
 
 FILES_AT_ONCE = 64
 CHECKSUM_BYTES = 8
-CACHE_REMEDY = "That is the cache: make room there, or name another folder in LOCKSTEP_CACHE."
-
-
-def cache_folder() -> Path:
-    default = Path(datasets.config.HF_DATASETS_CACHE) / "lockstep"
-    return expand_home(os.environ.get("LOCKSTEP_CACHE") or default)
-
-
-def digest_of(*values: object) -> str:
-    """Return a short digest of plain values, for a data fingerprint."""
-    return sha256(repr(values).encode()).hexdigest()[:16]
 
 
 class Fingerprinted(Protocol):
@@ -127,19 +114,6 @@ def decode_usable(
     or_default(reading).set_aside(problems, has_others=arrays is not None)
     assert arrays is not None
     return [items[place] for place in arrays.places.tolist()], arrays
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold a file of the cache against other commands."""
-    with writing(path.parent, UserError, CACHE_REMEDY):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_suffix(".lock"))
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _cached(files: Sequence[File], decode: Decode, settings: str) -> Found:

@@ -1,11 +1,9 @@
-"""The files of a folder or a zip, in an order that does not depend on the disk."""
+"""The files of a folder or an archive, in an order that does not depend on the disk."""
 
-import lzma
 import os
 import re
 import unicodedata
 import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,13 +13,19 @@ from stat import S_ISDIR, S_ISREG
 
 from common.core.errors import UserError
 from common.core.storage import check_output
+from common.data.archives import (
+    ZIP_ERRORS,
+    check_unpacked_size,
+    gunzipped,
+    is_archive_name,
+    refuse_other_archive,
+    tar_members,
+)
 from common.data.intake import or_default
 from common.data.reading import Reading
 
-ZIP_ERRORS = (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 LITTER = "hidden or system files"
 OUR_OUTPUT = "run folders and Lockstep's own pictures"
-ALWAYS_UNPACKED_BYTES, MOST_EXPANSION, LARGEST_MEMBER_BYTES = 10**9, 100, 4 * 10**9
 
 
 @dataclass(frozen=True)
@@ -56,15 +60,34 @@ def normalise_path(name: str) -> str:
 
 
 def list_files(path: Path, reading: Reading | None = None) -> list[File]:
-    """List a folder's or a zip's files, without hidden ones and the litter of systems."""
+    """List a folder's or an archive's files, without hidden ones and the litter of systems."""
     reading = or_default(reading)
     if path.is_dir():
         files = list(_walk(path, path, frozenset(), reading))
     elif path.suffix.lower() == ".zip":
         files = list(_members(path, reading))
+    elif is_archive_name(path.name):
+        files = list(_tar_files(path, reading))
     else:
+        refuse_other_archive(str(path))
         files = [local_file(path, path.name, reading)]
-    return sorted(files, key=lambda file: normalise_path(file.name))
+    return sorted(map(opened_if_gzipped, files), key=lambda file: normalise_path(file.name))
+
+
+def opened_if_gzipped(file: File) -> File:
+    """Present `labels.csv.gz` as `labels.csv`."""
+    if not file.name.lower().endswith(".gz") or is_archive_name(file.name):
+        return file
+    read = partial(_read, partial(gunzipped, file.read, file.where))
+    return File(file.name[:-3], file.where, file.stamp, read)
+
+
+def _tar_files(path: Path, reading: Reading) -> Iterator[File]:
+    for name, stamp, read in tar_members(path, local_file(path, path.name, reading).stamp):
+        if any(map(_is_litter, name.split("/"))):
+            reading.ignored[f"{path}/{name}"] = LITTER
+        else:
+            yield File(name, f"{path}/{name}", stamp, partial(_read, read))
 
 
 def local_file(path: Path, name: str, reading: Reading | None = None) -> File:
@@ -168,18 +191,6 @@ def _walk(folder: Path, root: Path, above: frozenset[Path], reading: Reading) ->
             yield from _walk(path, root, above | {real}, reading)
         else:
             yield local_file(path, path.relative_to(root).as_posix(), reading)
-
-
-def check_unpacked_size(archive: zipfile.ZipFile, packed_bytes: int, where: str) -> None:
-    """Refuse an archive that unpacks to too much, from its directory alone."""
-    sizes = [member.file_size for member in archive.infolist()]
-    is_too_dense = sum(sizes) > max(ALWAYS_UNPACKED_BYTES, MOST_EXPANSION * packed_bytes)
-    if is_too_dense or max(sizes, default=0) > LARGEST_MEMBER_BYTES:
-        raise UserError(
-            f"{where} unpacks to {sum(sizes) / 1e9:,.1f} GB. The limits are {MOST_EXPANSION} times "
-            f"its own size, and {LARGEST_MEMBER_BYTES / 1e9:g} GB for one file in it. If you trust "
-            "it, unpack it or save it in parts."
-        )
 
 
 def _members(path: Path, reading: Reading) -> Iterator[File]:

@@ -2,25 +2,31 @@
 
 import errno
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from posixpath import commonpath
 from typing import Any
 
 import datasets
 import pyarrow as pa
 from huggingface_hub import constants, dataset_info, snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from common.core.console import has_terminal
 from common.core.errors import UserError, first_few, first_line
-from common.data.cache import CACHE_REMEDY, cache_folder
+from common.data.archives import is_archive_name
+from common.data.cache_folder import CACHE_REMEDY, cache_folder
 from common.data.files import File, Unreadable, list_files, local_file
+from common.data.intake import or_default
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS, SPLITS, Kind, Row, Splits, file_columns, split_in_path
-from common.data.tables import Header, as_text, find_column
+from common.data.split_names import split_of_word
+from common.data.tables import Header, as_text, column_key, find_column
 
+ACCESS = "Accept its terms on its page, and log in with `hf auth login`."
 LONGEST_LIST = 1000
 """A column of longer lists holds features, not labels or captions, and is not read."""
 
@@ -55,39 +61,106 @@ def read_parquet(
 
 
 def read_hub(name: str, kind: Kind, missing: str, reading: Reading | None = None) -> Splits | Path:
-    """Load a Hub dataset.
+    """Load `ID` or `ID@REVISION`. Loose files and archives come back as a folder.
 
-    One of loose files comes back as a folder, since `datasets` drops some.
+    `datasets` would drop some loose files, and would want torchcodec for zipped audio.
     """
-    failure = f"{missing} Nor could it be loaded as a Hub dataset."
+    reading = or_default(reading)
+    repository, _, revision = name.partition("@")
+    choice: dict[str, Any] = {"revision": revision or None}
     try:  # one quick question, since a mistyped path looks like a Hub id and retries take a minute
-        files = [file.rfilename for file in dataset_info(name, timeout=10).siblings or []]
+        info = dataset_info(repository, timeout=10, **choice)
     except Exception as error:
         try:
             return _downloaded_before(name, kind, reading)
         except Exception:
-            raise UserError(f"{failure} ({first_line(error)})") from None
-    if _are_loose(files, kind):
-        return Path(_load(lambda: snapshot_download(name, repo_type="dataset"), failure))
-    return _splits(
-        _load(lambda: datasets.load_dataset(name), failure), kind, name, Path(), "", reading
-    )
+            raise _not_found(name, missing, error) from None
+    failure = f"The Hub data set {name} cannot be loaded."
+    if info.gated:
+        failure = f"{name} is gated, or cannot be loaded. {ACCESS}"
+    names = [file.rfilename for file in info.siblings or []]
+    card: Any = info.card_data or {}
+    configs = {str(c.get("config_name")): c for c in card.get("configs") or []}
+    config = reading.options.data_config
+    if config and config not in configs and not any(n.startswith(f"{config}/") for n in names):
+        there = f"It has {first_few(list(configs), 20)}." if configs else "It has none."
+        raise UserError(f"--data-config cannot be {config}: {name} has none so named. {there}")
+    has_default = any(c.get("default") or key == "default" for key, c in configs.items())
+    if not config and len(configs) > 1 and not has_default:
+        lines = "".join(reading.advice("--data-config", key) for key in list(configs)[:20])
+        raise UserError(f"{name} has {len(configs)} configurations. Choose one:{lines}")
+    reading.used.add("data_config")
+    if not _are_loose(names, kind):
+        loaded = _load(lambda: datasets.load_dataset(repository, config, **choice), failure)
+        return _splits(loaded, kind, name, Path(), "", reading)
+    inside = _folder_of(config, configs.get(config or "", {}), names)
+    wanted = [f"{inside}/*"] if inside else None
+    download = partial(snapshot_download, repository, repo_type="dataset", allow_patterns=wanted)
+    return Path(_load(partial(download, **choice), failure), inside)
+
+
+def _not_found(name: str, missing: str, error: Exception) -> UserError:
+    if isinstance(error, GatedRepoError):
+        return UserError(f"{name} is a gated data set. {ACCESS}")
+    if isinstance(error, RevisionNotFoundError):
+        return UserError(f"The Hub data set {name} has no such revision. Check what follows the @.")
+    if isinstance(error, RepositoryNotFoundError):
+        return UserError(
+            f"{missing} The Hub has no such data set either, or it is private: then log in with "
+            "`hf auth login`."
+        )
+    return UserError(f"{missing} Nor could it be loaded as a Hub dataset. ({first_line(error)})")
+
+
+def _folder_of(config: str | None, about: Mapping[str, Any], names: Sequence[str]) -> str:
+    """Return the folder that holds a configuration's loose files."""
+    if not config:
+        return ""
+    files = about.get("data_files") or []
+    entries = [files] if isinstance(files, str) else files
+    paths = [entry["path"] if isinstance(entry, dict) else entry for entry in entries]
+    patterns = [p for path in paths for p in ([path] if isinstance(path, str) else path)]
+    folders = [re.split(r"[*?\[]", pattern)[0].rpartition("/")[0] for pattern in patterns]
+    inside = about.get("data_dir") or (commonpath(folders) if folders else config)
+    if (
+        not inside
+        or ".." in inside
+        or not any(name.startswith(f"{inside.rstrip('/')}/") for name in names)
+    ):
+        raise UserError(
+            f"The files of --data-config {config} have no folder of their own. Download them with "
+            "`hf download`, and give that folder."
+        )
+    return inside.rstrip("/")
 
 
 def _are_loose(names: Sequence[str], kind: Kind) -> bool:
-    suffixes = {Path(name).suffix.lower() for name in names}
-    return ".parquet" not in suffixes and bool(suffixes & set(kind.suffixes))
+    paths = [Path(name.lower()) for name in names]
+    has_shards = any(
+        path.suffix in (".parquet", ".arrow") and path.stem != "metadata" for path in paths
+    )
+    has_files = any(path.suffix in kind.suffixes or is_archive_name(path.name) for path in paths)
+    return has_files and not has_shards
 
 
-def _downloaded_before(name: str, kind: Kind, reading: Reading | None) -> Splits | Path:
+def _downloaded_before(name: str, kind: Kind, reading: Reading) -> Splits | Path:
+    repository, _, revision = name.partition("@")
+    config = reading.options.data_config
+    choice: dict[str, Any] = {"revision": revision or None}
+    reading.used.add("data_config")
     with suppress(OSError):
-        folder = Path(snapshot_download(name, repo_type="dataset", local_files_only=True))
-        if _are_loose([file.name for file in list_files(folder)], kind):
+        folder = Path(
+            snapshot_download(repository, repo_type="dataset", local_files_only=True, **choice),
+            config or "",
+        )
+        if _are_loose([file.name for file in list_files(folder, Reading())], kind):
             return folder
     was_offline = constants.HF_HUB_OFFLINE, datasets.config.HF_HUB_OFFLINE
     constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
     try:
-        return _splits(datasets.load_dataset(name), kind, name, Path(), "", reading)
+        return _splits(
+            datasets.load_dataset(repository, config, **choice), kind, name, Path(), "", reading
+        )
     finally:
         constants.HF_HUB_OFFLINE, datasets.config.HF_HUB_OFFLINE = was_offline
 
@@ -131,7 +204,10 @@ def _splits(
 ) -> Splits:
     splits: Splits = {}
     for name, dataset in (loaded if isinstance(loaded, dict) else {"train": loaded}).items():
-        split = SPLITS.get(re.split(r"[^a-z]", name.lower())[0], name)
+        word = re.split(r"[^a-z]", name.lower())[0]
+        split = (
+            SPLITS.get(word) or ("" if or_default(reading).as_0_2 else split_of_word(word)) or name
+        )
         if rows := _rows(dataset, kind, source, base, f"{stamp}:{dataset._fingerprint}", reading):
             splits.setdefault(split, []).extend(rows)
     if not splits:
@@ -150,9 +226,11 @@ def _rows(
         for key, name in names.items()
         if pa.types.is_struct(of := table.schema.field(name).type) and "bytes" in of.names
     ]
-    key = find_column(embedded, (kind.name, *embedded)) or find_column(
+    key = find_column(embedded, file_columns((kind.name, *embedded), reading)) or find_column(
         names, file_columns((kind.name, *FILE_COLUMNS), reading)
     )
+    if key and key == column_key(or_default(reading).options.file_column or ""):
+        or_default(reading).used.add("file_column")
     column = table[names[key]] if key else None
     if column is None or not (key in embedded or _is_text(column.type)):
         raise UserError(
@@ -160,17 +238,7 @@ def _rows(
             f"{first_few(table.column_names, 10)}. Store them as datasets.{kind.name.title()}()."
         )
 
-    cells = {}
-    for other, name in names.items():
-        of = table.schema.field(name).type
-        feature = dataset.features[name]
-        if pa.types.is_list(of) or pa.types.is_large_list(of) or pa.types.is_fixed_size_list(of):
-            of, feature = of.value_type, getattr(feature, "feature", feature)
-            if len(table) and len(table[name][0].as_py() or ()) > LONGEST_LIST:
-                continue
-        if _is_text(of) or pa.types.is_primitive(of) or pa.types.is_dictionary(of):
-            classes = getattr(feature, "names", None)
-            cells[other] = [_text(value, classes) for value in table[name].to_pylist()]
+    cells = text_columns(table, dataset.features)
 
     rows = []
     for index, cell in enumerate(column):
@@ -188,6 +256,32 @@ def _rows(
     return rows
 
 
+def text_columns(table: pa.Table, features: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return the columns that hold text, numbers or short lists, with classes by their names."""
+    cells: dict[str, list[str]] = {}
+    for name in table.column_names:
+        of, feature = table.schema.field(name).type, features[name]
+        if pa.types.is_list(of) or pa.types.is_large_list(of) or pa.types.is_fixed_size_list(of):
+            of, feature = of.value_type, getattr(feature, "feature", feature)
+            if len(table) and len(table[name][0].as_py() or ()) > LONGEST_LIST:
+                continue
+        if _is_text(of) or pa.types.is_primitive(of) or pa.types.is_dictionary(of):
+            classes = getattr(feature, "names", None)
+            cells[Header(name)] = [_text(value, classes) for value in table[name].to_pylist()]
+    return cells
+
+
+def holds_files(path: Path) -> bool:
+    """Whether a Parquet file holds files' bytes, and not just their names. A broken one may."""
+    from pyarrow import parquet
+
+    try:
+        kinds = parquet.read_schema(path).types
+    except (pa.ArrowException, OSError):
+        return True
+    return any(pa.types.is_struct(kind) and "bytes" in kind.names for kind in kinds)
+
+
 def _is_text(of: pa.DataType) -> bool:
     return pa.types.is_string(of) or pa.types.is_large_string(of)
 
@@ -197,7 +291,7 @@ def _text(value: Any, classes: Sequence[str] | None) -> str:
         return as_text([_text(item, classes) if classes else item for item in value])
     if value is None or (classes and value < 0):
         return ""
-    return classes[value] if classes else str(value)
+    return classes[value] if classes and value < len(classes) else str(value)
 
 
 def _bytes(cell: pa.Scalar) -> bytes:

@@ -6,10 +6,11 @@ A command sets it from its flags, so a recipe that passes no `Reading` around st
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from common.data.reading import Listing, Reading, ReadOptions
+from common.core.config import Config
+from common.data.reading import Listing, Reading, ReadOptions, options_of
 
 
 @dataclass
@@ -23,16 +24,20 @@ class Intake:
     skipped: dict[str, str] = field(default_factory=dict)
     listings: dict[str, Listing] = field(default_factory=dict)
     results: dict[Path, str] = field(default_factory=dict)
+    options: ReadOptions = field(default_factory=ReadOptions)
+    """The other options, besides the first two fields."""
+    as_0_2: bool = False
 
     def reading(self) -> Reading:
         """Return a `Reading` with these options that writes into these records."""
         return Reading(
-            ReadOptions(self.skip_bad_files, self.file_column),
+            replace(self.options, skip_bad_files=self.skip_bad_files, file_column=self.file_column),
             self.is_inspected,
             self.results,
             self.ignored,
             self.skipped,
             self.listings,
+            as_0_2=self.as_0_2,
         )
 
     def set_aside(self, problems: Mapping[str, str], has_others: bool) -> None:
@@ -59,3 +64,15 @@ def taking_in(new: Intake) -> Iterator[Intake]:
         yield new
     finally:
         _current.reset(token)
+
+
+def intake_of(config: Config, is_inspected: bool = False) -> Intake:
+    """Return the default for a recipe's `build`, from its settings."""
+    options = ReadOptions(**options_of(config))
+    return Intake(
+        config.skip_bad_files,
+        config.file_column,
+        is_inspected,
+        options=options,
+        as_0_2=config.reads_as_0_2,
+    )

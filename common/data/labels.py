@@ -1,13 +1,25 @@
 """Labels as people write them: one class, a distribution, or several classes."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import isfinite
+from typing import Any
 
 from common.core.errors import UserError
-from common.data.tables import Header, as_list, column_key, find_column, is_number, to_number
+from common.data.tables import (
+    Header,
+    as_list,
+    as_text,
+    column_key,
+    find_column,
+    is_number,
+    to_number,
+)
 
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "target")
+
+TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 Label = Mapping[str, float]
 """class -> weight. One class has the weight 1, and a row without a label is empty."""
@@ -21,12 +33,36 @@ def from_cell(text: str, separators: str) -> Label:
         return from_weights([str(number) for number in range(len(names))], weights, text)
     if names is None:
         names = re.split(f"[{re.escape(separators)}]", text) if separators else [text]
-    return {name.strip(): 1.0 for name in names if name.strip()}
+    return {unicodedata.normalize("NFC", name.strip()): 1.0 for name in names if name.strip()}
 
 
 def _are_weights(numbers: Sequence[str]) -> bool:
     """Whether a list gives each class a weight, as `[0.2, 0.8]` does and `[0, 3]` does not."""
     return any("." in number for number in numbers) or len(set(numbers)) < len(numbers)
+
+
+def _are_vectors(lists: Iterable[Sequence[str] | None]) -> bool:
+    """Whether every cell of a column gives each class a weight, as `[1, 0]` and `[0, 1]` do."""
+    lengths, values = set(), set()
+    for items in lists:
+        if items is None:
+            return False
+        lengths.add(len(items))
+        values |= {TRUTHS.get(item.lower(), item) for item in items}
+    is_even = len(lengths) == 1 and lengths != {1} and all(map(is_number, values))
+    return is_even and (values <= {"0", "1"} or any("." in value for value in values))
+
+
+def commas_part_names(names: Collection[str]) -> bool:
+    """Whether labels such as `cat, dog` are plainly lists, unlike `pneumonia, viral`."""
+    lists = [[part.strip() for part in name.split(",")] for name in names if "," in name]
+    if not lists:
+        return False
+    if not any(", " in name for name in names):
+        return True
+    firsts, others = {own[0] for own in lists}, {part for own in lists for part in own[1:]}
+    # In a list, what follows a comma also stands first or alone somewhere.
+    return 2 * len(others & (firsts | set(names))) >= len(others)
 
 
 def from_weights(classes: Sequence[str], weights: Iterable[float], where: str) -> Label:
@@ -41,7 +77,15 @@ def from_weights(classes: Sequence[str], weights: Iterable[float], where: str) -
 class LabelColumns:
     """Finds the label among a table's columns: `p_<class>` columns, or one with class names."""
 
-    def __init__(self, columns: Sequence[str], named: str | None, separators: str) -> None:
+    def __init__(
+        self,
+        columns: Sequence[str],
+        named: str | None,
+        separators: str,
+        rows: Sequence[Mapping[str, Any]] = (),
+        usual: Sequence[str] = LABEL_COLUMNS,
+    ) -> None:
+        """`rows` settle whether `p_` columns are classes, and what lists stand for."""
         self.separators = separators
         self.weights: dict[str, str] = {}
         """column -> class."""
@@ -57,17 +101,31 @@ class LabelColumns:
             typed = {column: Header.typed(column) for column in columns}
             found = {c: name[2:] for c, name in typed.items() if name[:2].lower() == "p_"}
             self.weights = found if len(found) > 1 else {}
-            if not self.weights:
-                self.column = find_column(columns, LABEL_COLUMNS)
+            self.column = find_column(columns, usual)
+            # Beside a label, `p_value` is no class. Probabilities have the labels' own names.
+            labels = {as_text(row.get(self.column or "")) for row in rows} - {""}
+            names = {name for label in labels for name in label.split(";")}
+            if self.column and not (rows and names <= set(self.weights.values())):
+                self.weights = {}
+            if self.weights:
+                self.column = None
+        lists = (as_list(cell) for row in rows if (cell := as_text(row.get(self.column or ""))))
+        self.holds_vectors = _are_vectors(lists)
 
     @property
     def used(self) -> list[str]:
         return [self.column] if self.column else list(self.weights)
 
     def read(self, row: Mapping[str, str], where: str) -> Label:
+        if self.holds_vectors and (cells := as_list(row.get(self.column or "", ""))):
+            weights = [to_number(TRUTHS.get(cell.lower(), cell), where) for cell in cells]
+            return from_weights([str(number) for number in range(len(cells))], weights, where)
         if not self.weights:
             return from_cell(row.get(self.column or "", ""), self.separators)
-        truths = {"true": "1", "yes": "1", "false": "0", "no": "0"}
         cells = [row.get(column, "") for column in self.weights]
-        numbers = [to_number(truths.get(cell.lower(), cell), where) for cell in cells]
+        numbers = [to_number(TRUTHS.get(cell.lower(), cell), where) for cell in cells]
         return from_weights(list(self.weights.values()), numbers, where)
+
+
+class Unlabelled(UserError):
+    """A split has no labels. One that merely lies beside the training data is left out."""

@@ -1,14 +1,18 @@
 """From the settings to a run's training, validation and test data. Every recipe comes this way."""
 
-from collections.abc import Callable, Mapping, Sized
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from common.core.config import Config
-from common.data.cache import digest_of
+from common.core.console import notice, shell_command
+from common.core.errors import UserError, first_few
+from common.data.cache_folder import digest_of
 from common.data.intake import or_default
+from common.data.labels import Unlabelled
 from common.data.overview import announce
-from common.data.reading import Listing, Reading, ReadOptions
+from common.data.reading import FULL_RANGE, Listing, Reading, options_of
+from common.data.splits import hold_out_groups
 
 Found = TypeVar("Found")
 Part = TypeVar("Part", bound=Sized)
@@ -26,8 +30,10 @@ class DataSplits(Generic[Part]):
 def training_reading(config: Config) -> Reading:
     """Start reading the data that a run's settings name. What they leave open is as by default."""
     reading = or_default(None)
-    given = {option.name: getattr(config, option.name) for option in fields(ReadOptions)}
-    reading.options = replace(reading.options, **{n: value for n, value in given.items() if value})
+    reading.options = replace(reading.options, **options_of(config))
+    reading.command = shell_command(["lockstep", config.recipe, "--data", config.data or ""])
+    if config.reads_as_0_2:
+        reading.as_0_2, reading.pixel_range = True, FULL_RANGE
     if picture := config.inspection_picture:
         reading.is_inspected = True
         reading.results[picture.resolve()] = "--output"
@@ -50,10 +56,22 @@ def load_splits(
     validation, which `take` picks. `describe` gets a split, and whether it is the demo's.
     """
     reading = or_default(reading)
-    parts = {name: decode(part, name) for name, part in found.items()}
+    reading.refuse_unused_options()
+    parts = {}
+    for name, part in found.items():
+        try:
+            parts[name] = decode(part, name)
+        except Unlabelled as error:
+            if name == "train" or getattr(config, f"{name}_data"):
+                raise
+            notice(f"Left out the {name} split. {error}")
     if "val" not in parts:
         whole = parts["train"]
         train_indices, val_indices = hold_out(whole)
+        if reading.groups and val_indices and describe:
+            names = describe(whole, False).names
+            share = len(val_indices) / len(whole)
+            train_indices, val_indices = _hold_out_groups(names, reading, share, config.seed)
         parts["train"], parts["val"] = take(whole, train_indices), take(whole, val_indices)
     if describe:
         listings = {
@@ -67,3 +85,14 @@ def load_splits(
         announce(listings, bool(config.data), reading)
     val = parts["val"] if len(parts["val"]) else None
     return DataSplits(parts["train"], val, parts.get("test"), reading)
+
+
+def _hold_out_groups(
+    names: Sequence[str], reading: Reading, share: float, seed: int
+) -> tuple[list[int], list[int]]:
+    if bare := [name for name in names if not reading.groups.get(name)]:
+        raise UserError(f"The group is empty for {first_few(bare)}. Give every example a group.")
+    sides = hold_out_groups([0] * len(names), [reading.groups[name] for name in names], share, seed)
+    if not sides[1]:
+        raise UserError("There is only one group, so none can be held out. Use --val-fraction 0.")
+    return sides

@@ -1,7 +1,6 @@
 """A CSV of numbers, which the recipe of `lockstep new` trains on."""
 
 from collections.abc import Callable
-from itertools import dropwhile
 
 import numpy as np
 import torch
@@ -10,48 +9,51 @@ from torch import Tensor
 from common.core.config import Config
 from common.core.errors import UserError, first_few
 from common.core.storage import expand_home
-from common.data.cache import digest_of
-from common.data.files import local_file
+from common.data.cache_folder import digest_of
+from common.data.dialect import find_header, number_reader
+from common.data.files import local_file, opened_if_gzipped
 from common.data.loading import DataSplits, load_splits, training_reading
+from common.data.opening import missing_path_message
 from common.data.outliers import find_outliers
 from common.data.reading import Reading
-from common.data.sources import missing_path_message, read_splits
+from common.data.sources import read_splits
 from common.data.splits import hold_out
-from common.data.tables import decode_text, is_number, read_lines, to_number
+from common.data.table_files import lines_of
+from common.data.tables import column_key
 
 
 def read_numbers(source: str, reading: Reading | None = None) -> np.ndarray:
-    """Read a table as (rows, columns). Lines above the first with a number are a header.
-
-    Columns that are empty throughout are left out.
-    """
+    """Read a table as (rows, columns), without its header, an index, and columns with nothing."""
     if not (path := expand_home(source)).exists():
         raise UserError(missing_path_message(source))
-    text = decode_text(local_file(path, path.name, reading).content(), source)
-    last_line = text.rstrip().rpartition("\n")[2]
-    delimiter = next((mark for mark in "\t;|" if mark in last_line), ",")
-    lines = list(dropwhile(_is_header, read_lines(text, delimiter, source)))
+    file = opened_if_gzipped(local_file(path, path.name, reading))
+    header, lines = find_header(lines_of(file.content(), file.where, reading))
     used = sorted({at for _, cells in lines for at, cell in enumerate(cells) if cell})
+    if header:
+        named = [at for at, name in enumerate(header) if name]
+        if used and named and named[-1] not in used:
+            raise UserError(
+                f"{source} has nothing in its last column, {header[named[-1]]}, which is the "
+                f"target. Fill it in, or remove it."
+            )
+        if len(used) > 2 and column_key(header[0]) in ("", "unnamed:_0", "index"):
+            used = [at for at in used if at]
+    places = [f"{source}, line {number}," for number, _ in lines]
+    read = number_reader(
+        ((cell, place) for (_, cells), place in zip(lines, places, strict=True) for cell in cells),
+        reading,
+    )
     rows: list[list[float]] = []
-    for number, cells in lines:
-        where = f"{source}, line {number},"
-        rows.append([to_number(cells[at], where) for at in used if at < len(cells)])
+    for (_, cells), where in zip(lines, places, strict=True):
+        rows.append([read(cells[at], where) for at in used if at < len(cells)])
         if len(rows[-1]) != len(used) or not np.isfinite(rows[-1]).all():
             raise UserError(f"{where} must have {len(used)} finite numbers. Correct it.")
     if len(rows) < 2 or len(rows[0]) < 2:
         raise UserError(f"{source} must be a CSV with two or more rows and columns of numbers.")
     table = np.array(rows)
-    places = [f"{source}, line {number}," for number, _ in lines]
     if absurd := find_outliers(list(table[:, None]), places):
         raise UserError(f"{first_few(list(absurd.values()), 3)}. Correct or remove such rows.")
     return table
-
-
-def _is_header(line: tuple[int, list[str]]) -> bool:
-    number, cells = line
-    pandas_names = [str(n) for n in range(len(cells))]
-    is_numbered = number == 1 and len(cells) > 2 and cells == pandas_names
-    return is_numbered or not any(cell and is_number(cell) for cell in cells)
 
 
 def load_table(config: Config, demo: Callable[[], np.ndarray]) -> DataSplits[Tensor]:

@@ -1,7 +1,9 @@
 """What a recipe is about to train on: the warnings that training prints, and `inspect`'s report."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 
 import numpy as np
 
@@ -27,6 +29,15 @@ def announce(
     """Print the short form, or keep the listings for `inspect`."""
     record = or_default(reading)
     listings = {name: listings[name] for name in ORDER if name in listings}
+    if is_users:
+        for note in record.notes:
+            notice(note)
+        if record.as_0_2:
+            notice(
+                "An earlier Lockstep started this run, so its data is read as it was then. A new "
+                "run may find other labels or splits, which `inspect` shows."
+            )
+        _warn_of_alike_names(listings)
     if record.is_inspected:
         record.listings.update(listings)
         return
@@ -38,6 +49,21 @@ def announce(
         return
     for title, pairs in _repeats(listings):
         notice(f"Warning: {title} ({len(pairs):,}): {first_few(pairs, 2)}. `inspect` lists more.")
+
+
+def _warn_of_alike_names(listings: Mapping[str, Listing]) -> None:
+    """Name the classes that differ only in case, in spaces, or in how a number is written."""
+    alike: dict[str, list[str]] = {}
+    for name in sorted({g for listing in listings.values() for own in listing.groups for g in own}):
+        key = " ".join(name.casefold().split())
+        if re.fullmatch(r"[+-]?\d+(\.\d*)?", key):
+            key = str(Decimal(key).normalize())
+        alike.setdefault(key, []).append(name)
+    if found := [" and ".join(map(repr, names)) for names in alike.values() if len(names) > 1]:
+        notice(
+            f"Warning: these names are alike, but count as different: {first_few(found)}. If they "
+            "mean the same, spell them the same."
+        )
 
 
 def report(record: Reading) -> Iterator[str]:

@@ -1,11 +1,12 @@
 """What readers are told, and the record that they keep of what they found and left out."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
-from common.core.config import Config
-from common.core.console import notice
+from common.core.config import Config, flag
+from common.core.console import notice, shell_command
 from common.core.errors import UserError
 
 
@@ -23,14 +24,55 @@ class Listing:
 
 
 MOST_LISTED = 50
+FULL_RANGE = (0.0, 65535.0)
+DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+NEEDS = {
+    "file_column": "no table of the data has such a column of files",
+    "table": "it names no file of the data",
+    "label_column": "the data has no such column",
+    "split_column": "the data has no such column",
+    "group_column": "the data has no such column",
+    "pattern": "the data is not made of files with paths",
+    "data_config": "the data is not a Hub data set with that configuration",
+    "encoding": "no table is read as text",
+    "delimiter": "no table is read as text",
+    "decimal": "no table of numbers is read",
+}
+"""An option -> why it has had no effect, if no reader has used it."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the user has said about reading data. Each field is a flag of every command."""
+    """What the user has said about reading data. Each is a setting, and a flag of every command."""
 
     skip_bad_files: bool = False
     file_column: str | None = None
+    table: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+    group_column: str | None = None
+    pattern: str | None = None
+    data_config: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise UserError(f"--decimal cannot be {self.decimal}: it must be . or a comma.")
+        if self.delimiter and (
+            self.delimiter not in DELIMITER_NAMES
+            and (len(self.delimiter) != 1 or self.delimiter in '"\r\n')
+        ):
+            raise UserError(
+                f"--delimiter cannot be {self.delimiter}: it must be one character, tab or space."
+            )
+        try:
+            b"a".decode(self.encoding or "utf-8", "ignore")
+        except LookupError:
+            raise UserError(
+                f"--encoding cannot be {self.encoding}: it must be a name such as utf-8 or cp1251."
+            ) from None
 
 
 @dataclass
@@ -52,6 +94,39 @@ class Reading:
     test_fingerprint: str | None = None
     """A digest of the test data, by which a finished run knows whether it has evaluated it."""
 
+    notes: list[str] = field(default_factory=list)
+    """What was understood: where labels and splits came from."""
+    doubts: list[str] = field(default_factory=list)
+    """What kept the readers from finding labels, with the flags that would settle it."""
+    used: set[str] = field(default_factory=set)
+    """The options that have had an effect."""
+    inherited: set[str] = field(default_factory=set)
+    """The options that come from a trained run, and apply only where they fit."""
+    command: str = ""
+    """The start of a command that trains on this data. It is empty unless this is training."""
+    as_0_2: bool = False
+    """Whether to find labels and splits as release 0.2 did, for a run that it started."""
+    known_classes: set[str] = field(default_factory=set)
+    """The classes of the training data, by which other data's folders are recognised."""
+    groups: dict[str, str] = field(default_factory=dict)
+    """An example's name -> its group, from `--group-column` or `--pattern`."""
+    pixel_range: tuple[float, float] | None = None
+    """The values that are black and white in images of more than 8 bits, once that is settled."""
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def advice(self, *flags: str) -> str:
+        """Return a line of flags to try, as a whole command where this is training."""
+        return "\n  " + " ".join(filter(None, [self.command, shell_command(flags)]))
+
+    def refuse_unused_options(self) -> None:
+        for name, reason in NEEDS.items():
+            value = getattr(self.options, name)
+            if value and name not in self.used | self.inherited and not self.as_0_2:
+                raise UserError(f"{flag(name)} {value} has no effect: {reason}. Leave it out.")
+
     def set_aside(self, problems: Mapping[str, str], has_others: bool) -> None:
         """Refuse these files all together or, where the user allows it, go on without them."""
         if not problems:
@@ -72,7 +147,25 @@ class Reading:
         )
 
 
-def inherit_options(reading: Reading, config: Config) -> None:
+def inherit_options(reading: Reading, config: Config, assets: Mapping[str, Any]) -> None:
     """Read a trained run's new data as its own was read, unless the command says otherwise."""
-    file_column = reading.options.file_column or config.file_column
-    reading.options = replace(reading.options, file_column=file_column)
+    theirs = options_of(config)
+    for name in ("file_column", "split_column", "pattern"):
+        if name in theirs and not getattr(reading.options, name):
+            reading.options = replace(reading.options, **{name: theirs[name]})
+            reading.inherited.add(name)
+    if isinstance(classes := assets.get("classes"), list):
+        reading.known_classes |= set(map(str, classes))
+    pixel_range = assets.get("pixel_range", FULL_RANGE)
+    reading.pixel_range = (pixel_range[0], pixel_range[1]) if pixel_range else None
+
+
+def options_of(config: Config) -> dict[str, Any]:
+    """Return the reading options that are set, without a recipe's own of the same names."""
+    own, ours = type(config).model_fields, Config.model_fields
+    names = [option.name for option in fields(ReadOptions)]
+    return {
+        name: getattr(config, name)
+        for name in names
+        if getattr(config, name) and own[name].description == ours[name].description
+    }

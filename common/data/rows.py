@@ -11,6 +11,8 @@ from common.data.reading import Reading
 from common.data.tables import column_key, find_column
 
 FILE_COLUMNS = ("file_name", "filename", "file", "path", "file_path", "filepath")
+PATTERN_GROUP = "{group}"
+"""The column in which a row holds the group that `--pattern` gives it."""
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -47,6 +49,8 @@ class Row:
     place: int = 0
     """Where the metadata table lists it."""
     name_in_table: str = ""
+    more_columns: Sequence[Mapping[str, str]] = ()
+    """Its further rows, where a table has one for each caption."""
 
     @property
     def listed_name(self) -> str:

@@ -87,7 +87,7 @@ def read_export(run: Path, kind: type[C], reading: Reading | None = None) -> Exp
     check_origin(run, about, kind.recipe)
     config = resolve(kind, {}, folder / "config.yaml")
     if reading:
-        inherit_options(reading, config)
+        inherit_options(reading, config, about["assets"])
     else:
         intake().file_column = intake().file_column or config.file_column
     return Exported(config, about["assets"], folder)

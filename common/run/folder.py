@@ -28,6 +28,8 @@ from common.core.storage import PARTIAL, read_json, remove_partials, write_file,
 from common.run.config_layers import resolve, to_yaml
 
 FORMAT = 1
+READING = 2
+"""Which rules found a run's labels and splits. A run that does not say has 1."""
 LOCK, HOLDER = ".lock", ".holder"
 EXPORTED_FILES = ("model.safetensors", "config.yaml", "model.json")
 SECONDS_FOR_SHARED_DISK = 5
@@ -78,6 +80,11 @@ class RunFolder:
             self.is_copy = self._has_original()
         for folder in (path, path / "model", path / "samples", *path.glob("samples/*")):
             remove_partials(folder)
+
+    @property
+    def reads_as_0_2(self) -> bool:
+        """Whether release 0.2 started this run, which found labels and splits by fewer rules."""
+        return bool(self.record) and self.record.get("reading", 1) == 1
 
     def _has_original(self) -> bool:
         location = self.record.get("location")
@@ -134,6 +141,12 @@ class RunFolder:
             for name in sorted({*was, *now})
             if was.get(name) != now.get(name)
         ]
+        if changed and self.reads_as_0_2:
+            changed.append(
+                "if the files are the same, their cells are now read otherwise than by the earlier "
+                "Lockstep that started this run, which can still resume it (`inspect` shows "
+                "today's reading)"
+            )
         if changed:
             self._refuse("; ".join(changed))
         self.check_settings(config.model_copy(update={"epochs": None}))
@@ -178,6 +191,7 @@ class RunFolder:
             self._keep_finished_state()
         self.note(
             location=str(self.path.absolute()),
+            reading=self.record.get("reading", 1) if self.record else READING,
             format=FORMAT,
             recipe=config.recipe,
             id=self.record.get("id") or secrets.token_hex(6),

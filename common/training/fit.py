@@ -9,7 +9,7 @@ from typing import TypeVar
 from common.core.config import Config
 from common.core.console import notice
 from common.core.streams import surviving_lost_output
-from common.data.intake import Intake, taking_in
+from common.data.intake import intake_of, taking_in
 from common.distributed.accelerator import keep_freed_memory
 from common.distributed.busy_machine import yielding_to_other_programs
 from common.distributed.processes import Processes
@@ -44,7 +44,9 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         claim(folder, config, processes)
         stack.enter_context(yielding_to_other_programs())
 
-        with taking_in(Intake(config.skip_bad_files, config.file_column)) as intake:
+        if processes.on_main(lambda: folder.reads_as_0_2):
+            config = config.for_run_of_0_2()
+        with taking_in(intake_of(config)) as intake:
             task = build_task(config, build, processes)
         folder.skipped_files = (task.data.reading or intake.reading()).skipped
         config = with_steps(config, task)

@@ -1,6 +1,7 @@
 """Sets of images with their classes, decoded once into the cache."""
 
 import sys
+import unicodedata
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from common.core.config import Config
-from common.data.cache import Arrays, decode_usable, digest_of
+from common.data.cache import Arrays, decode_usable
+from common.data.cache_folder import digest_of
 from common.data.files import File
 from common.data.intake import or_default
 from common.data.labels import LABEL_COLUMNS
@@ -29,8 +31,10 @@ from common.data.sources import (
     read_splits,
 )
 from common.data.tables import column_key
+from common.data.targets import Target
 from common.data.texts import Texts
-from common.vision.files import IMAGES, Framing, decode_image, open_image
+from common.vision.files import IMAGES, Framing, open_image
+from common.vision.pixel_range import image_decoder
 
 PIXELS_IN_A_SAMPLE = 1 << 19
 MOST_MEASURED = 100
@@ -134,18 +138,28 @@ class ImageReader:
     label_column: str | None = None
     usual_columns: Sequence[str] = LABEL_COLUMNS
     reading: Reading | None = None
+    needs_classes: bool = False
+    """Whether images without a class are of no use, as in retrieval."""
 
     def for_other_data(self, label_column: str | None = None) -> "ImageReader":
         """Return a reader that prefers this one's label column, but does not need it."""
         usual = (column_key(self.label_column or "label"), *LABEL_COLUMNS)
-        return ImageReader(self.framing, label_column, usual, self.reading)
+        label_column = label_column or or_default(self.reading).options.label_column
+        return ImageReader(self.framing, label_column, usual, self.reading, self.needs_classes)
 
     def find(self, source: str) -> Splits:
-        return read_source(source, IMAGES, self.reading)
+        target = Target(
+            usual=self.usual_columns,
+            named=self.label_column,
+            is_needed=self.needs_classes,
+            holds_out_classes=self.needs_classes,
+        )
+        return read_source(source, IMAGES, self.reading, target)
 
     def read(self, source: str, split: str = "test") -> Images:
         """Read that split, or the only one."""
-        return self.decode(choose_split(self.find(source), split, source))
+        rows = choose_split(self.find(source), split, source)
+        return self.decode(rows)
 
     def read_all(self, source: str) -> Images:
         return self.decode(all_rows(self.find(source)))
@@ -153,12 +167,13 @@ class ImageReader:
     def decode(self, rows: Sequence[Row]) -> Images:
         flag = "--label-column"
         column = choose_column(columns_of(rows), flag, self.label_column, self.usual_columns)
-        decode = partial(decode_image, framing=self.framing)
-        rows, stored = decode_usable(
-            rows, lambda row: row.file, decode, self.framing.identity, self.reading
-        )
+        decode, identity = image_decoder(self.framing, [row.file for row in rows], self.reading)
+        rows, stored = decode_usable(rows, lambda row: row.file, decode, identity, self.reading)
         labels = [row.columns.get(column, row.folder) if column else row.folder for row in rows]
-        names, labels = Texts.of([row.file.name for row in rows]), list(map(sys.intern, labels))
+        names, labels = (
+            Texts.of([row.file.name for row in rows]),
+            [sys.intern(unicodedata.normalize("NFC", str(label))) for label in labels],
+        )
         files = [row.file for row in rows] if or_default(self.reading).is_inspected else ()
         return Images(names, labels, self.framing, stored, range(len(rows)), files)
 

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from common.core.errors import first_line
 from common.data.files import Unreadable, diagnose
 from common.data.outliers import ABSURD
+from common.data.reading import FULL_RANGE
 from common.data.rows import Kind
 
 READABLE = (".jpg", ".png", ".webp", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".avif")
@@ -24,6 +25,8 @@ MOST_PIXELS = 250_000_000
 # Pillow's own limit would refuse a phone's 200 megapixels.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,23 @@ class Framing:
         return (self.side - self.size) // 2
 
 
-def decode_image(content: bytes, framing: Framing) -> np.ndarray:
-    return framing.store(open_image(content, at_least=4 * framing.side))
+def decode_image(content: bytes, framing: Framing, pixel_range: Range | None = None) -> np.ndarray:
+    return framing.store(open_image(content, 4 * framing.side, pixel_range))
 
 
-def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
+def open_image(
+    content: bytes, at_least: int | None = None, pixel_range: Range | None = None
+) -> Image.Image:
+    """Decode the first frame as RGB. `pixel_range` is black and white in one of over 8 bits."""
+    return _as_rgb(open_raw_image(content, at_least), pixel_range)
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether an image has more than 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def open_raw_image(content: bytes, at_least: int | None = None) -> Image.Image:
     """Decode the first frame. A large JPEG is decoded at a fraction that keeps `at_least`."""
     Image.init()
     try:
@@ -75,26 +90,28 @@ def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
             raise Image.DecompressionBombError
         if at_least:
             image.draft(None, (at_least, at_least))
-        return _as_rgb(ImageOps.exif_transpose(image))
+        return ImageOps.exif_transpose(image)
     except UnidentifiedImageError:
         if content[4:8] == b"ftyp":
             raise Unreadable("is HEIC, which Pillow cannot read (export it as JPEG)") from None
         raise Unreadable(diagnose(content[:64], "an image")) from None
     except Image.DecompressionBombError:
         raise Unreadable(f"has more than {MOST_PIXELS // 10**6} million pixels") from None
-    except Unreadable:
-        raise
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         raise Unreadable(f"is damaged or cut short ({first_line(error)})") from None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+def _as_rgb(image: Image.Image, pixel_range: Range | None) -> Image.Image:
+    if is_deep(image):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
         if (peak := np.abs(values).max()) >= ABSURD:
             raise Unreadable(f"has the value {peak:.3g}, beside which all else would be black")
         low, high = min(0, values.min()), max(1 if image.mode == "F" else 65535, values.max())
-        image = Image.fromarray(((values - low) * 255 / (high - low)).round().astype(np.uint8))
+        if pixel_range and pixel_range != FULL_RANGE:
+            low, high = pixel_range
+        image = Image.fromarray(
+            ((values.clip(low, high) - low) * 255 / (high - low)).round().astype(np.uint8)
+        )
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

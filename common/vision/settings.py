@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from common.core.config import ADJUSTABLE, INHERITED, TRUE, Section
+from common.core.config import INHERITED, TRUE, ReadingSettings
 
 BUILT_IN = ("small", "resnet18", "resnet50")
 
@@ -16,11 +16,9 @@ def is_pretrained(backbone: object) -> bool:
     return backbone is not None and backbone not in BUILT_IN
 
 
-class ImageSettings(Section):
+class ImageSettings(ReadingSettings):
     title = "Images"
 
-    label_column: Annotated[str | None, ADJUSTABLE] = None
-    """The column that names the class. By default a usual name, else the sub-folder."""
     backbone: Annotated[str, INHERITED] = "small"
     """small, resnet18 or resnet50, from nothing; or a pretrained model's Hub id or folder."""
     keep_statistics: bool = True

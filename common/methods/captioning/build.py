@@ -51,7 +51,9 @@ def make_captioner(
 def make_clip_reader(
     config: CaptionerSettings, encoder: AudioEncoder, reading: Reading | None = None
 ) -> ClipReader:
-    return ClipReader(encoder, config.max_seconds, config.caption_column, reading)
+    return ClipReader(
+        encoder, config.max_seconds, config.caption_column or config.label_column, reading
+    )
 
 
 def make_search(config: CaptionerSettings, usual: Mapping[str, int]) -> Search:

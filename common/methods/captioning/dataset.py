@@ -11,10 +11,12 @@ from common.audio.encoders import AudioEncoder
 from common.core.batches import TensorDict
 from common.core.config import Config
 from common.core.console import notice
-from common.core.errors import UserError, first_few
-from common.data.cache import Arrays, decode_usable, digest_of
+from common.core.errors import first_few
+from common.data.cache import Arrays, decode_usable
+from common.data.cache_folder import digest_of
 from common.data.files import File
 from common.data.intake import or_default
+from common.data.labels import Unlabelled
 from common.data.loading import DataSplits, load_splits
 from common.data.overview import describe_range
 from common.data.reading import Listing, Reading
@@ -95,7 +97,7 @@ class ClipReader:
         has_words = [any(map(split_words, one.captions)) for one in found]
         if not any(has_words):
             column = self.caption_column or "caption (or caption_1, caption_2, ...)"
-            raise UserError(
+            raise Unlabelled(
                 f"No clip of {what} has a caption. Put a CSV with the columns file_name and "
                 f"{column} in or beside its folder, or name another column with --caption-column."
             )

@@ -8,9 +8,10 @@ from common.core.errors import UserError, first_few
 from common.core.evaluation import Report
 from common.core.storage import check_output, expand_home
 from common.data.files import local_file, normalise_path
-from common.data.sources import missing_path_message
+from common.data.opening import missing_path_message
 from common.data.tables import find_column
-from common.methods.captioning.layouts import caption_columns, captions_in, clip_name, read_rows
+from common.data.targets import caption_columns
+from common.methods.captioning.layouts import captions_in, clip_name, read_rows
 from common.methods.captioning.metrics import caption_metrics
 
 CANDIDATE_COLUMNS = ("caption_predicted", "candidate", "prediction", "caption")

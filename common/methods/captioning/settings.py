@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from common.core.config import ADJUSTABLE, INHERITED, Fraction, Section
+from common.core.config import ADJUSTABLE, INHERITED, Fraction, ReadingSettings
 from common.methods.captioning.decoders import (
     HEAD_SIZE,
 )
@@ -12,7 +12,7 @@ from common.methods.captioning.decoders import (
 SMALL = "small"
 
 
-class CaptionerSettings(Section):
+class CaptionerSettings(ReadingSettings):
     title = "Model"
 
     caption_column: Annotated[str | None, ADJUSTABLE] = None

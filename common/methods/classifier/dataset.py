@@ -6,11 +6,12 @@ from hashlib import sha256
 
 import numpy as np
 
-from common.data.cache import Arrays, Decode, decode_usable, digest_of
+from common.data.cache import Arrays, Decode, decode_usable
+from common.data.cache_folder import digest_of
 from common.data.files import File
 from common.data.intake import or_default
 from common.data.labels import Label, LabelColumns
-from common.data.rows import Row
+from common.data.rows import PATTERN_GROUP, Row
 from common.data.sources import columns_of
 from common.methods.classifier.hints import Hints
 
@@ -49,16 +50,16 @@ class Labelled(list[Item]):
 
 def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label, str]]:
     """Return a function that gives a file's label and group, from its table or its folder."""
-    columns = columns_of(rows)
-    labels = LabelColumns(columns, hints.label_key, hints.separators)
+    columns, cells = columns_of(rows), [row.columns for row in rows]
+    labels = LabelColumns(columns, hints.label_key, hints.certain_separators, cells)
     if not labels.used:
         hints.key("--label-key", hints.label_key, columns, (), "the data")
-        labels = LabelColumns(columns, None, hints.separators)
-    group = hints.key("--group-column", hints.group_column, columns, (), "the data")
+        labels = LabelColumns(columns, None, hints.certain_separators, cells)
+    group = hints.key("--group-column", hints.group_column, columns, [PATTERN_GROUP], "the data")
 
     def read(row: Row) -> tuple[Label, str]:
         label: Label = {row.folder: 1.0} if row.folder and not labels.weights else {}
-        if labels.used and row.columns:
+        if any(column in row.columns for column in labels.used):
             label = labels.read(row.columns, f"The row of {row.file.where}")
         return label, row.columns.get(group, "") if group else ""
 

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from common.core.errors import UserError, first_few
+from common.data.intake import or_default
 from common.data.reading import Reading
 from common.data.tables import column_key, find_column
+from common.data.targets import Target
+
+USUAL_SEPARATORS = ";|,"
+OPTIONS = {"--label-key": "label_column", "--group-column": "group_column"}
 
 
 @dataclass(frozen=True)
@@ -13,19 +18,35 @@ class Hints:
     input_key: str | None = None
     label_key: str | None = None
     group_column: str | None = None
-    separators: str = ";|,"
+    separators: str = USUAL_SEPARATORS
     channel_axis: str = "auto"
     classes: Sequence[str] = ()
     """A trained model's classes. Where they are given, a file need not have the keys above."""
     required: Sequence[str] = ()
     """The keys that a file must have even so, because the command names them."""
     reading: Reading | None = None
+    length: int | None = None
+    """The length of the series that a trained model has seen, if they all had one."""
+
+    @property
+    def certain_separators(self) -> str:
+        """Those that always part names.
+
+        The usual comma is left to `LabelScheme`, which sees all.
+        """
+        is_usual = self.separators == USUAL_SEPARATORS and not or_default(self.reading).as_0_2
+        return self.separators.replace(",", "") if is_usual else self.separators
+
+    @property
+    def target(self) -> Target:
+        return Target(named=self.label_key, is_needed=True)
 
     def key(
         self, flag: str, named: str | None, keys: Sequence[str], usual: Sequence[str], where: str
     ) -> str | None:
         """Return the key that `flag` names, else the first of the usual ones."""
         if named and column_key(named) in keys:
+            or_default(self.reading).used.add(OPTIONS.get(flag, ""))
             return column_key(named)
         if named and (named in self.required or not self.classes):
             there = f"only {first_few(keys, 10)}" if keys else "and no names at all"

@@ -1,9 +1,12 @@
 """Series, images and audio: how each is read, batched, encoded and shown."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,12 +22,15 @@ from common.core.environment import is_compiled
 from common.core.errors import UserError
 from common.core.samples import Sample, Spectrograms, Traces
 from common.core.storage import expand_home
+from common.data.file_tables import NoFiles
 from common.data.files import Unreadable
 from common.data.intake import or_default
+from common.data.opening import open_source
 from common.data.overview import describe_range
-from common.data.reading import Reading
+from common.data.reading import Reading, ReadOptions
 from common.data.rows import Kind
-from common.data.sources import all_rows, open_source, read_source
+from common.data.sources import all_rows, read_source
+from common.data.table_files import TEXT_SUFFIXES
 from common.methods.classifier.dataset import Labelled, from_rows
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.augmentation import distort
@@ -34,7 +40,8 @@ from common.methods.classifier.settings import InputSettings
 from common.models.masked import pad_batch
 from common.vision.build import make_augmentation, make_image_encoder
 from common.vision.dataset import picture_sizes
-from common.vision.files import IMAGES, decode_image, open_image
+from common.vision.files import IMAGES, open_image
+from common.vision.pixel_range import image_decoder
 from common.vision.settings import is_pretrained
 from common.vision.sheets import Sheet, Tile
 
@@ -71,6 +78,7 @@ class SeriesModality:
         self.config, self.assets = config, dict(assets or {"modality": "series"})
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
+        hints = replace(hints, length=self.assets.get("length"))
         parts = read_series(source, hints, self.assets.get("channels"))
         self.assets["channels"] = next(iter(parts.values()))[0].values.shape[1]
         return parts
@@ -78,6 +86,8 @@ class SeriesModality:
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         if train:
             length = float(np.median([len(item.values) for item in train]))
+            lengths = {len(item.values) for item in train}
+            self.assets["length"] = lengths.pop() if len(lengths) == 1 else None
             self.assets |= {"channels": train[0].values.shape[1], "halvings": halvings_for(length)}
         config, channels = self.config, self.assets["channels"]
         standardiser = Standardiser(channels)
@@ -120,9 +130,10 @@ class ImageModality:
         self.usual_steps = 300 if is_pretrained(config.backbone) else 3000
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
-        decode, settings = partial(decode_image, framing=self.framing), self.framing.identity
-        splits = read_source(source, IMAGES, hints.reading).items()
-        return {split: from_rows(rows, hints, decode, settings) for split, rows in splits}
+        splits = read_source(source, IMAGES, hints.reading, hints.target)
+        files = [row.file for row in splits.get("train") or all_rows(splits)]
+        decode, settings = image_decoder(self.framing, files, hints.reading)
+        return {split: from_rows(rows, hints, decode, settings) for split, rows in splits.items()}
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         if train:
@@ -157,7 +168,7 @@ class AudioModality:
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
         decode, settings = partial(log_mels, EVERYDAY_SOUND), EVERYDAY_IDENTITY
-        splits = read_source(source, AUDIO, hints.reading).items()
+        splits = read_source(source, AUDIO, hints.reading, hints.target).items()
         return {split: from_rows(rows, hints, decode, settings) for split, rows in splits}
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
@@ -208,6 +219,8 @@ def open_modality(
     name = assets["modality"] if assets else config.modality
     if name == "auto":
         name = _modality_of(source, reading) if source else "series"
+    if name != "series" and config.input_key and not (assets or or_default(reading).as_0_2):
+        raise UserError(f"--input-key is for series, and this data is {name}. Leave it out.")
     if name != "images" and config.backbone != "small":
         raise UserError(f"--backbone is for images, and this data is {name}. Leave it out.")
     return MODALITIES[name](config, assets)
@@ -217,13 +230,21 @@ def _modality_of(source: str, reading: Reading | None) -> str:
     """Tell the modality by the kind of most files, or by the first row of a dataset."""
     media = Kind("image", (*IMAGES.suffixes, *AUDIO.suffixes))
     try:
+        if _is_table_of_numbers(expand_home(source), or_default(reading).options):
+            return "series"
         opened = open_source(source, media, Reading(or_default(reading).options))
-    except UserError:
-        if not expand_home(source).exists():
+    except UserError as error:
+        if not expand_home(source).exists() or isinstance(error, NoFiles):
             raise
         return "series"  # such as Parquet without a column of files
     if not opened.dataset:
-        suffixes = Counter(file.suffix for file in opened.files)
+        stems = {f.name.rpartition(".")[0] for f in opened.files if f.suffix in media.suffixes}
+        own = (
+            f
+            for f in opened.files
+            if f.suffix in media.suffixes or f.name.rpartition(".")[0] not in stems
+        )
+        suffixes = Counter(file.suffix for file in own)  # without a text beside each picture
         kinds = {"images": IMAGES, "audio": AUDIO, "series": SERIES}
         counts = {name: sum(suffixes[s] for s in kind.suffixes) for name, kind in kinds.items()}
         return max(counts, key=counts.__getitem__) if any(counts.values()) else "series"
@@ -236,3 +257,17 @@ def _modality_of(source: str, reading: Reading | None) -> str:
         open_image(content)
         return "images"
     return "images" if file.suffix in IMAGES.suffixes else "audio"
+
+
+def _is_table_of_numbers(path: Path, options: ReadOptions) -> bool:
+    """Whether a file plainly holds series, so that no files need be looked for near it."""
+    if not path.is_file() or path.suffix.lower() not in TEXT_SUFFIXES:
+        return False
+    with path.open("rb") as file:
+        start = file.read(100_000).decode(errors="ignore").replace("\0", "")
+    lines = start.splitlines()[:20]
+    has_names = re.search(
+        "|".join(map(re.escape, (*IMAGES.suffixes, *AUDIO.suffixes))), start, re.IGNORECASE
+    )
+    most = max((len(re.findall(r"[\s,;|\[][+-]?\d*[.,]?\d+", line)) for line in lines), default=0)
+    return not has_names and not options.file_column and most > 30

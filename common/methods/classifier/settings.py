@@ -17,11 +17,10 @@ class InputSettings(FreezingSettings):
     input_key: Annotated[str | None, ADJUSTABLE] = None
     """The array or columns that hold the series, where that is not plain."""
     label_key: Annotated[str | None, ADJUSTABLE] = None
-    """The array or column of the labels; or A,B,C, a column for each class; or `last`."""
+    """The array or column of the labels; or A,B,C, a column for each class; or `first` or `last`.
+    """
     label_separators: Annotated[str, ADJUSTABLE] = ";|,"
-    """The characters that part several names in one cell."""
-    group_column: Annotated[str | None, ADJUSTABLE] = None
-    """The column or array that names the patient or cell, whose examples are held out together."""
+    """What parts several names in one cell. By default a comma does only where that is plain."""
     channel_axis: Annotated[Literal["auto", "first", "last"], ADJUSTABLE] = "auto"
     """Where a series' array has its channels. By default, on the shorter axis."""
     standardise: Annotated[Literal["training", "series"], INHERITED] = "training"

@@ -45,6 +45,8 @@ def load_labelled(
         fraction = config.val_fraction
         if fraction is None:
             fraction = usual_fraction(len(items), "examples", "test" in parts)
+        if reading:
+            reading.groups.clear()  # they are held out here, where the classes are known too
         return _split_indices(items, scheme, fraction, config.seed, by_group)
 
     def describe(items: Labelled, is_demo: bool) -> Listing:

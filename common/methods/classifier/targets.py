@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.core.console import notice
 from common.core.errors import UserError, first_few
-from common.data.labels import Label
+from common.data.labels import Label, Unlabelled, commas_part_names
 from common.methods.classifier.dataset import Labelled
 
 Mode = Literal["hard", "soft", "multi"]
@@ -31,9 +31,19 @@ class LabelScheme:
     mode: Mode
 
     @classmethod
-    def choose(cls, train: Labelled, asked: Mode | Literal["auto"]) -> "LabelScheme":
+    def choose(
+        cls, train: Labelled, asked: Mode | Literal["auto"], separates_commas: bool = True
+    ) -> "LabelScheme":
         """Find the classes and the kind of labels in the training data, and say so."""
         labels = [item.label for item in train]
+        names = {name for label in labels for name in label}
+        if separates_commas and commas_part_names(names):
+            labels = [_parted(label) for label in labels]
+        elif separates_commas and (whole := sorted(name for name in names if "," in name)):
+            notice(
+                f"A label such as {whole[0]!r} is one class. If commas part classes, give "
+                f"--label-separators ,"
+            )
         classes = list(dict.fromkeys(name for label in labels for name in label))
         if not any(list(label) == classes for label in labels):  # no columns to give an order
             classes.sort(key=_natural)
@@ -41,13 +51,19 @@ class LabelScheme:
             has = f"only the class {classes[0]}" if classes else "no labels"
             raise UserError(
                 f"The training data has {has}. Give two or more classes, and name their column or "
-                "array with --label-key."
+                "array with --label-column, or the part of their paths with --pattern. In a table "
+                "without a header, --label-key last takes the last column."
             )
         if len(train) > 20 and len(classes) > 0.9 * len(train) and all(len(x) < 2 for x in labels):
             raise UserError(
                 f"The {len(train):,} training examples have {len(classes):,} classes, such as "
                 f"{first_few(classes, 3)}. Those look like names or measurements. Check "
                 f"--label-key."
+            )
+        if len(train) > 20 and len(classes) > 0.5 * len(train) and all(len(x) < 2 for x in labels):
+            notice(
+                f"Warning: {len(classes):,} classes are many for {len(train):,} examples. If they "
+                f"are not the classes, name those with --label-column or --pattern."
             )
         found = _kind(labels)
         usual: dict[str, Mode] = {ONE: "hard", DISTRIBUTION: "soft", SEVERAL: "multi"}
@@ -60,6 +76,7 @@ class LabelScheme:
 
     def usable(self, items: Labelled, what: str) -> Labelled:
         """Keep the examples with a label. For sigmoids, having no class is a label too."""
+        items = self.with_commas_parted(items)
         lists_all = any(0 in item.label.values() for item in items)
         keeps_empty = self.mode == "multi" and not lists_all and any(item.label for item in items)
 
@@ -67,11 +84,22 @@ class LabelScheme:
             return (bool(label) or keeps_empty) if self.mode == "multi" else any(label.values())
 
         if not (kept := Labelled(item for item in items if is_usable(item.label))):
-            raise UserError(f"No example of {what} has a label. Name them with --label-key.")
+            raise Unlabelled(f"No example of {what} has a label. Name them with --label-column.")
         if bare := [item.name for item in items if not is_usable(item.label)]:
             notice(f"Warning: left out {len(bare):,} of {what} without a label: {first_few(bare)}.")
         self.report_unseen(kept, what)
         return kept
+
+    def with_commas_parted(self, items: Labelled) -> Labelled:
+        """Part labels at their commas, if that is how this scheme's classes came about."""
+        if any("," in name for name in self.classes):
+            return items
+        return Labelled(
+            replace(item, label=_parted(item.label))
+            if any("," in name for name in item.label)
+            else item
+            for item in items
+        )
 
     def unseen(self, items: Labelled) -> list[str]:
         names = {name for item in items for name, weight in item.label.items() if weight}
@@ -123,6 +151,11 @@ class LabelScheme:
         names = [*self.classes, *extra]
         chosen = np.flatnonzero(row >= 0.5) if self.mode == "multi" else [row.argmax()]
         return ";".join(names[number] for number in chosen)
+
+
+def _parted(label: Label) -> Label:
+    parts = {part.strip(): weight for name, weight in label.items() for part in name.split(",")}
+    return {name: weight for name, weight in parts.items() if name}
 
 
 def _kind(labels: Sequence[Label]) -> str:

@@ -14,6 +14,7 @@ from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.storage import expand_home, write_file
 from common.data.files import check_result
+from common.data.intake import or_default
 from common.data.sources import each_source
 from common.methods.retrieval.metrics import retrieval_metrics
 from common.methods.retrieval.model import Embedder
@@ -38,7 +39,7 @@ def searchable(images: Images, what: str, least_classes: int = 1) -> Images:
     if len(known.classes) < least_classes or len(known) == len(known.classes):
         raise UserError(
             f"{what} has {images.describe()}. Retrieval needs two or more classes, some with "
-            "several images: a sub-folder for each, or a metadata.csv and --label-column."
+            "several images: a sub-folder for each, a table and --label-column, or --pattern."
         )
     if len(known.classes) == 1:
         notice(
@@ -47,6 +48,19 @@ def searchable(images: Images, what: str, least_classes: int = 1) -> Images:
     if len(known) < len(images):
         notice(f"Warning: {len(images) - len(known):,} images of {what} have no class: left out.")
     return known
+
+
+def searchable_split(images: Images | None, what: str, is_named: bool) -> Images | None:
+    """Like `searchable`, but leave out a useless split unless the user has named it."""
+    if images is None:
+        return None
+    try:
+        return searchable(images, what)
+    except UserError as error:
+        if is_named:
+            raise
+        notice(f"Left out {what}: {error}")
+        return None
 
 
 def evaluate_retrieval(
@@ -81,6 +95,7 @@ class Searcher:
             sheet = check_result(sheet, ".png", inputs, "--sheet", reading)
         query_names, query_images, embed_queries = self._open(query)
         names, images, embed = self._open(gallery)
+        or_default(reading).refuse_unused_options()
         if sheet and not (query_images and images):
             raise UserError("--sheet needs the images. Give them in place of the .npz file.")
         queries, vectors = refine(embed_queries(), embed(), **vars(how))

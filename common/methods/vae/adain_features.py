@@ -15,10 +15,10 @@ from common.audio.spectrogram import SILENCE, LogMel
 from common.core.console import notice
 from common.core.errors import UserError, first_few, first_line
 from common.core.storage import expand_home, replacing
-from common.data.cache import CACHE_REMEDY, cache_folder, digest_of, locked
+from common.data.cache_folder import CACHE_REMEDY, cache_folder, digest_of, locked
 from common.data.files import File, Unreadable, local_file
+from common.data.opening import missing_path_message
 from common.data.rows import Row
-from common.data.sources import missing_path_message
 from common.methods.vae.plain_pickle import load_arrays
 
 # The constants of preprocess/tacotron/ in the code of Chou, Yeh and Lee (2019).

@@ -23,7 +23,9 @@ def make_features(config: SpeechSettings) -> LogMel:
 
 def make_speech_reader(config: SpeechSettings, reading: Reading | None = None) -> SpeechReader:
     features = make_features(config)
-    return SpeechReader(features, config.speaker_column, config.words_column, reading=reading)
+    return SpeechReader(
+        features, config.speaker_column or config.label_column, config.words_column, reading=reading
+    )
 
 
 def indexed_segments(

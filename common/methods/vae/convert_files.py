@@ -33,6 +33,7 @@ def convert_files(
     references = [
         file for target in targets for file in _find(expand_home(target), "--target", reading)
     ]
+    or_default(reading).refuse_unused_options()
     outputs = _destinations(paths, sources, output)
     inputs = {Path(file.where).resolve() for file in (*sources, *references)}
     if clash := next((path for path in outputs if path.resolve() in inputs), None):

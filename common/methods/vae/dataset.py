@@ -1,5 +1,6 @@
 """Recordings with their speakers, as log-mel spectrograms."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ import numpy as np
 from common.audio.files import AUDIO, log_mels
 from common.audio.spectrogram import LogMel
 from common.core.config import Config
-from common.data.cache import Arrays, decode_usable, digest_of
+from common.data.cache import Arrays, decode_usable
+from common.data.cache_folder import digest_of
+from common.data.intake import or_default
 from common.data.loading import DataSplits, load_splits
 from common.data.overview import describe_range
 from common.data.reading import Listing, Reading
@@ -18,6 +21,7 @@ from common.data.rows import Row, Splits
 from common.data.sources import choose_column, choose_split, columns_of, read_source, read_splits
 from common.data.splits import hold_out
 from common.data.tables import column_key
+from common.data.targets import Target
 from common.methods.vae.adain_features import (
     FEATURES_STAMP,
     decode_features,
@@ -105,6 +109,7 @@ class SpeechReader:
         self, speaker_column: str | None, words_column: str | None
     ) -> "SpeechReader":
         """Return a reader that prefers this one's columns, but does not need them."""
+        speaker_column = speaker_column or or_default(self.reading).options.label_column
         speakers = (column_key(self.speaker_column or "speaker"), *SPEAKER_COLUMNS)
         words = (column_key(self.words_column or "word"), *WORDS_COLUMNS)
         return SpeechReader(
@@ -118,7 +123,15 @@ class SpeechReader:
     def find(self, source: str) -> Splits:
         if is_features(source):
             return {"train": feature_rows(source, self.features)}
-        return read_source(source, AUDIO, self.reading)
+        words = (self.words_column,) if self.words_column else self.usual_words_columns
+        target = Target(
+            "speaker",
+            "--speaker-column",
+            self.usual_speaker_columns,
+            self.speaker_column,
+            also=words,
+        )
+        return read_source(source, AUDIO, self.reading, target)
 
     def decode(self, rows: Sequence[Row]) -> Speech:
         columns = columns_of(rows)
@@ -135,7 +148,7 @@ class SpeechReader:
         return Speech(
             Recording(
                 row.file.name,
-                row.columns.get(speaker, row.folder) if speaker else row.folder,
+                unicodedata.normalize("NFC", row.columns.get(speaker or " ", row.folder)),
                 row.columns.get(words, "") if words else "",
                 arrays,
                 index,

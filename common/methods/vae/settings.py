@@ -6,11 +6,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from common.audio.spectrogram import LogMel
-from common.core.config import ADJUSTABLE, PATH, Section
+from common.core.config import ADJUSTABLE, PATH, ReadingSettings
 from common.methods.vae.adain_features import THEIR_FEATURES, contents, is_features
 
 
-class SpeechSettings(Section):
+class SpeechSettings(ReadingSettings):
     title = "Speech"
 
     speaker_column: Annotated[str | None, ADJUSTABLE] = None

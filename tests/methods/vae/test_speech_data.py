@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from common import Config, UserError
 from common.audio.files import decode_audio
 from common.audio.spectrogram import LogMel
+from common.data.dialect import read_table
 from common.data.files import Unreadable, list_files
-from common.data.tables import read_table
 from common.methods.vae.dataset import SpeechReader, load_speech
 
 READER = SpeechReader(LogMel())

@@ -1,14 +1,16 @@
-"""Series in NumPy's `.npz` files: many to a file, or one."""
+"""Series in NumPy's `.npz` and `.npy` files: many to a file, or one."""
 
 import io
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from common.core.errors import UserError, first_few, first_line
-from common.data.files import ZIP_ERRORS, check_unpacked_size
+from common.data.archives import ZIP_ERRORS, check_unpacked_size
+from common.data.intake import or_default
 from common.data.labels import Label, from_cell, from_weights
 from common.data.rows import SPLITS
 from common.data.tables import column_key, find_column
@@ -28,7 +30,20 @@ NamedArrays = dict[str, np.ndarray]
 
 def read_npz(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
     """Yield an NPZ's series. Keys such as `x_train` are splits, unless `--input-key` names one."""
-    arrays = _arrays(content, where)
+    return read_arrays(_arrays(content, where), where, hints)
+
+
+def read_npy(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
+    return read_arrays({"x": load_npy(content, where)}, where, hints)
+
+
+def load_npy(content: bytes, where: str) -> np.ndarray:
+    with _loading(where, "NPY"):
+        return np.lib.format.read_array(io.BytesIO(content))
+
+
+def read_arrays(arrays: NamedArrays, where: str, hints: Hints) -> Iterator[Trace]:
+    """Yield the series of named arrays, sorted into splits by the words of their names."""
     splits: dict[str, NamedArrays] = {}
     if column_key(hints.input_key or "") in arrays:
         yield from _traces(arrays, where, hints, "")
@@ -43,11 +58,16 @@ def read_npz(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
 
 
 def _arrays(content: bytes, where: str) -> NamedArrays:
+    with _loading(where, "NPZ"), np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
+        assert archive.zip is not None
+        check_unpacked_size(archive.zip, len(content), where)
+        return {column_key(key): np.asarray(archive[key]) for key in archive.files}
+
+
+@contextmanager
+def _loading(where: str, kind: str) -> Iterator[None]:
     try:
-        with np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
-            assert archive.zip is not None
-            check_unpacked_size(archive.zip, len(content), where)
-            return {column_key(key): np.asarray(archive[key]) for key in archive.files}
+        yield
     except (OSError, MemoryError, SyntaxError, TokenError, *ZIP_ERRORS) as error:
         if "pickle" in str(error):
             raise UserError(
@@ -55,7 +75,7 @@ def _arrays(content: bytes, where: str) -> NamedArrays:
                 "an array of str, and pad series of unequal length with NaN."
             ) from None
         raise UserError(
-            f"{where} is not a whole NPZ file ({first_line(error)}). Save it again."
+            f"{where} is not a whole {kind} file ({first_line(error)}). Save it again."
         ) from None
 
 
@@ -79,6 +99,8 @@ def _traces(arrays: NamedArrays, where: str, hints: Hints, split: str) -> Iterat
     if not label and not hints.classes and x.ndim > 1 and len(beside) == 1:
         label = beside[0]
 
+    if label:
+        or_default(hints.reading).note(f"Classes: the array {label}; series: the array {signal}.")
     is_single = x.ndim == 1 or bool(label and x.ndim == 2 and not arrays[label].ndim)
     count, rows = 1 if is_single else len(x), NamedArrays()
     for key in filter(None, (signal, label, group, name)):
@@ -117,7 +139,7 @@ def _only_signal(arrays: NamedArrays, keys: Sequence[str], where: str) -> str:
 
 def _label(value: np.ndarray, classes: Sequence[str] | None, where: str, hints: Hints) -> Label:
     if value.dtype.kind in "US":
-        cells = (from_cell(_text(cell), hints.separators) for cell in np.ravel(value))
+        cells = (from_cell(_text(cell), hints.certain_separators) for cell in np.ravel(value))
         return {name: 1.0 for cell in cells for name in cell}
     if value.dtype.kind not in "fiub" or value.ndim > 1:
         raise UserError(f"{where} has labels that are not classes or weights. Check --label-key.")

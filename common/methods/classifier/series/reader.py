@@ -1,32 +1,41 @@
 """From a file, folder or zip of series to labelled arrays, sorted into splits."""
 
+import io
+import zipfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from common.core.console import notice
 from common.core.errors import UserError, first_few
+from common.data.earlier_layout import into_splits, with_metadata
+from common.data.file_index import FileIndex
+from common.data.file_tables import TABLE_WORDS, find_tables
 from common.data.files import File
 from common.data.intake import or_default
+from common.data.layout import MAIN_SPLITS, lay_out
+from common.data.opening import Source, open_source
 from common.data.outliers import find_outliers
 from common.data.reading import Reading
-from common.data.rows import Kind, Row, split_in_path
-from common.data.sources import (
-    Source,
-    files_of_kind,
-    into_splits,
-    open_source,
-    with_metadata,
-)
+from common.data.rows import PATTERN_GROUP, Kind, Splits, split_in_path
+from common.data.sources import files_of_kind
+from common.data.split_names import words_of
+from common.data.table_files import TABLE_SUFFIXES
+from common.data.targets import Target
 from common.methods.classifier.dataset import Item, Labelled, row_labels
 from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.npz import read_npz
+from common.methods.classifier.series.npz import read_npy, read_npz
 from common.methods.classifier.series.table import read_parquet
 from common.methods.classifier.series.text import read_text
-from common.methods.classifier.series.traces import Trace
+from common.methods.classifier.series.traces import LABEL_KEYS, Trace
 
-SERIES = Kind("series", (".npz", ".ts", ".tsv", ".csv", ".txt", ".parquet"), is_on_hub=False)
+SERIES = Kind(
+    "series", (".npz", ".ts", ".tsv", ".csv", ".txt", ".parquet", ".npy", ".xlsx"), is_on_hub=False
+)
 ABOUT_THE_DATA = (
     "readme",
     "license",
@@ -37,22 +46,23 @@ ABOUT_THE_DATA = (
     "metadata",
     "labels",
 )
-READERS = {".npz": read_npz, ".parquet": read_parquet}
+FEWEST_FOR_A_TABLE = 4
+READERS = {".npz": read_npz, ".npy": read_npy, ".parquet": read_parquet}
 
 
 def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[str, Labelled]:
     """Read each split's series as float32 (time, channels), with `channels` channels if given."""
     reading = or_default(hints.reading)
     opened = open_source(source, SERIES, reading)
-    rows = with_metadata(_series_files(opened, reading), opened.files, reading)
-    rows.sort(key=lambda row: row.place)
-    has_table = any(row.columns for row in rows)
+    by_split = _find_rows(opened, hints, reading)
+    rows = [row for own in by_split.values() for row in own]
+    has_table = any(set(row.columns) - {PATTERN_GROUP} for row in rows)
     about = row_labels(rows, hints if has_table else Hints())
     if has_table:  # the flags then name its columns, and not what is in the files
         hints = replace(hints, label_key=None, group_column=None)
     problems: dict[str, str] = {}
     found = []
-    for split, own in _by_split(rows, source).items():
+    for split, own in by_split.items():
         for row in own:
             try:
                 found.append((split, row, _read(row.file, hints)))
@@ -81,7 +91,8 @@ def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[
             if has_own_labels:
                 label = trace.label
             item = Item(trace.name or place, label, group or trace.group, [values], 0)
-            items.append((trace.split or split, item))
+            own_split = "val" if trace.split == "dev" else trace.split
+            items.append((own_split or split, item))
     places = [trace.where for trace in everything]
     absurd = find_outliers([item.values for _, item in items], places)
     if absurd and (len(absurd) == len(items) or not reading.options.skip_bad_files):
@@ -94,7 +105,67 @@ def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[
     for index, (split, item) in enumerate(items):
         if index not in absurd:
             parts.setdefault(split, Labelled()).append(item)
+    for name in [
+        name for name in parts if name not in MAIN_SPLITS and reading.command and len(parts) > 1
+    ]:
+        notice(
+            f"Left out {len(parts.pop(name)):,} series that are no part of train, val or test "
+            f"({name})."
+        )
     return parts
+
+
+def _find_rows(source: Source, hints: Hints, reading: Reading) -> Splits:
+    """Return the files of series by split, each with what a table or its folder says of it."""
+    files = _with_arrays_joined(_series_files(source, reading))
+    if reading.as_0_2:
+        rows = sorted(with_metadata(files, source.files, reading), key=lambda row: row.place)
+        return _by_file_names(into_splits(rows, source.name), reading)
+    if len(files) > FEWEST_FOR_A_TABLE:  # a table of labels has the same suffixes as series do
+        index = FileIndex(files, SERIES.suffixes)
+        suffixes = Counter(f"{PurePosixPath(file.name).parent}/{file.suffix}" for file in files)
+        texts = [f for f in files if f.suffix in TABLE_SUFFIXES and _may_name_files(f, suffixes)]
+        tables = {table.where for table in find_tables(texts, index, reading)}
+        files = [file for file in files if file.where not in tables]
+    target = Target(named=hints.label_key)
+    splits = lay_out(source, files, target, reading)
+    return _by_file_names(
+        {name: sorted(own, key=lambda row: row.place) for name, own in splits.items()}, reading
+    )
+
+
+def _may_name_files(file: File, suffixes: Counter[str]) -> bool:
+    """Whether a file is named like a table of labels, or stands apart from the series."""
+    is_named_so = TABLE_WORDS.search(PurePosixPath(file.name).stem.lower())
+    return (
+        bool(is_named_so)
+        or suffixes[f"{PurePosixPath(file.name).parent}/{file.suffix}"] <= FEWEST_FOR_A_TABLE
+    )
+
+
+def _with_arrays_joined(files: list[File]) -> list[File]:
+    """Present a folder's `x_train.npy`, `y_train.npy` and their like as one NPZ file."""
+    arrays = [file for file in files if file.suffix == ".npy"]
+    words = {word for file in arrays for word in words_of(PurePosixPath(file.name).stem)}
+    folders = {str(PurePosixPath(file.name).parent) for file in arrays}
+    if not words & set(LABEL_KEYS) or len(arrays) > 8 * len(folders):
+        return files
+
+    def join(members: list[File]) -> bytes:
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as archive:
+            for member in members:
+                archive.writestr(PurePosixPath(member.name).name, member.read())
+        return packed.getvalue()
+
+    joined = []
+    for folder in sorted(folders):
+        members = [file for file in arrays if str(PurePosixPath(file.name).parent) == folder]
+        where = str(Path(members[0].where).with_name("*.npy"))
+        joined.append(
+            File(f"{folder}/arrays.npz".removeprefix("./"), where, "", partial(join, members))
+        )
+    return joined + [file for file in files if file.suffix != ".npy"]
 
 
 def _series_files(source: Source, reading: Reading) -> list[File]:
@@ -104,7 +175,7 @@ def _series_files(source: Source, reading: Reading) -> list[File]:
     best: dict[PurePosixPath, File] = {}
     for file in sorted(files, key=lambda file: list(SERIES.suffixes).index(file.suffix)):
         name = PurePosixPath(file.name)
-        if name.stem.lower() in ABOUT_THE_DATA:
+        if name.stem.lower() in ABOUT_THE_DATA and file.suffix != ".npy":
             ignored[file.where] = "files about the data"
         elif best.setdefault(name.with_suffix(""), file) is not file:  # as the archives ship them
             ignored[file.where] = "files that are there in another format too"
@@ -112,16 +183,23 @@ def _series_files(source: Source, reading: Reading) -> list[File]:
     return files_of_kind(source.path, [f for f in files if f.name in kept], SERIES, reading)
 
 
-def _by_split(rows: list[Row], source: str) -> dict[str, list[Row]]:
-    """Sort files into splits by their folders, or by names such as X_TRAIN if all have one."""
-    splits = into_splits(rows, source)
+def _by_file_names(splits: Splits, reading: Reading) -> Splits:
+    """Sort files into splits by names such as X_TRAIN, where nothing else says what they are."""
+    rows = splits.get("train", [])
+    if len(splits) > 1 or any(row.folder or row.columns for row in rows):
+        return splits
     names = [split_in_path(PurePosixPath(row.file.name).name) for row in rows]
-    if len(splits) > 1 or any(row.folder for row in splits.get("train", ())):
+    if len(set(names) - {""}) < 2 or (not all(names) and reading.as_0_2):
         return splits
-    if not all(names) or len(set(names)) == 1:
-        return splits
-    pairs = list(zip(names, rows, strict=True))
-    return {name: [row for its, row in pairs if its == name] for name in dict.fromkeys(names)}
+    named = [row.file.name for row, name in zip(rows, names, strict=True) if name]
+    reading.note(f"Splits: the files' names ({first_few(named, 3)}).")
+    result: Splits = {}
+    for name, row in zip(names, rows, strict=True):
+        if name or not reading.command:
+            result.setdefault(name or "outside the splits", []).append(row)
+        else:
+            notice(f"Left out {row.file.where}, which is no part of train, val or test.")
+    return result
 
 
 def _read(file: File, hints: Hints) -> list[Trace]:

@@ -1,16 +1,22 @@
 """Series in a table with a row for each: in a column for each moment, or as lists in cells."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from common.core.errors import UserError, first_few, first_line
+from common.data.dialect import number_reader
+from common.data.intake import or_default
 from common.data.labels import LABEL_COLUMNS, LabelColumns, from_weights
+from common.data.reading import Reading
+from common.data.table_labels import read_splits_of
 from common.data.tables import Header, as_text, column_key, find_column, is_number, to_number
+from common.data.targets import SPLIT_COLUMNS, Target
 from common.methods.classifier.hints import Hints
+from common.methods.classifier.series.moments import find_runs
 from common.methods.classifier.series.traces import (
     GROUP_KEYS,
     INPUT_KEYS,
@@ -21,8 +27,6 @@ from common.methods.classifier.series.traces import (
 )
 
 NOT_VALUES = (*NAME_KEYS, *GROUP_KEYS, *LABEL_COLUMNS, "", "unnamed:_0")
-NUMBERED = re.compile(r"(.*?)(\d+(?:[.,]\d+)?)_?[a-zµ]{0,2}")
-"""A column's stem, moment and unit, as in `t12` or `0.5 s`."""
 
 Cells = Mapping[str, Any]
 
@@ -52,17 +56,34 @@ def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> It
     if not rows:
         return
     columns, cells = list(rows[0][1]), [row for _, row in rows]
-    labels = LabelColumns(columns, hints.label_key, hints.separators)
+    labels = LabelColumns(columns, hints.label_key, hints.certain_separators, cells)
     if not labels.used:
         named = hints.key("--label-key", hints.label_key, columns, LABEL_KEYS, where)
-        labels = LabelColumns(columns, named, hints.separators)
+        labels = LabelColumns(columns, named, hints.certain_separators, cells)
+    reading = or_default(hints.reading)
+    if labels.used:
+        reading.used.add("label_column")
+        reading.note(
+            f"Classes: the column {first_few(list(map(Header.typed, labels.used)), 3)} of {where}."
+        )
+    split_columns, splits = _splits(cells, where, reading)
     group = hints.key("--group-column", hints.group_column, columns, (), where) or ""
     name = find_column(columns, NAME_KEYS) or ""
-    free = [column for column in columns if column not in (*labels.used, group, *NOT_VALUES)]
+    free = [
+        column
+        for column in columns
+        if column not in (*labels.used, group, *split_columns, *NOT_VALUES)
+    ]
     channels = _channels(free, cells, where, hints)
+    in_series = set(chain.from_iterable(channels))
+    if left_out := [Header.typed(c) for c in free if c not in in_series]:
+        reading.note(f"Not part of the series: the columns {first_few(left_out)} of {where}.")
+    moments = [column for run in channels if len(run) > 1 for column in run]
+    texts = ((row[c], here) for here, row in rows for c in moments if isinstance(row[c], str))
+    read = number_reader(texts, reading)
     vectors = _label_vectors([row.get(labels.column or "") for row in cells])
     for index, (here, row) in enumerate(rows):
-        parts = [_channel([row[column] for column in channel], here) for channel in channels]
+        parts = [_channel([row[column] for column in channel], here, read) for channel in channels]
         may_turn = len(parts) == 1 and parts[0].ndim == 2
         if not may_turn and any(values.ndim != 1 for values in parts):
             raise UserError(f"{here} has lists nested too deep. Name one column with --input-key.")
@@ -72,7 +93,18 @@ def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> It
         else:
             label = from_weights([str(n) for n in range(vectors.shape[1])], vectors[index], here)
         values = parts[0] if may_turn else stacked(parts)
-        yield Trace(here, values, label, text.get(name, ""), text.get(group, ""), "", may_turn)
+        split = splits[index] if splits else ""
+        yield Trace(here, values, label, text.get(name, ""), text.get(group, ""), split, may_turn)
+
+
+def _splits(rows: Sequence[Cells], where: str, reading: Reading) -> tuple[list[str], list[str]]:
+    """Return the columns that may name a split, and each row's split if one does."""
+    named = column_key(reading.options.split_column or "split")
+    columns = [column for column in (*SPLIT_COLUMNS, named) if column in rows[0]]
+    if reading.as_0_2:
+        return columns, []
+    texts = [{column: as_text(row[column]) for column in columns} for row in rows]
+    return columns, read_splits_of(texts, (), Target(), reading, where)
 
 
 def _channels(
@@ -80,13 +112,10 @@ def _channels(
 ) -> list[list[str]]:
     """Return the columns of each channel: `a0, a1, ..., b0, b1, ...` are two."""
     lists = [column for column in columns if any(_holds_list(row[column]) for row in rows[:20])]
-    runs: dict[str, list[tuple[float, str]]] = {}
-    for column in columns:
-        if column not in lists and (numbered := NUMBERED.fullmatch(column)):
-            moment = float(numbered[2].replace(",", "."))
-            runs.setdefault(numbered[1].strip("_"), []).append((moment, column))
-    found = {column: [column] for column in lists}
-    found = found or {s: [c for _, c in sorted(run)] for s, run in runs.items() if len(run) > 1}
+    found = {column: [column] for column in lists} or find_runs(columns)
+    are_numbers = all(is_number(as_text(row[column])) for row in rows[:20] for column in columns)
+    if not found and len(columns) > 2 and are_numbers:
+        found = {"": columns}
     if hints.input_key:
         keys = [column_key(key).strip("_") for key in hints.input_key.split(",")]
         chosen = [hints.key("--input-key", key, list(found), (), where) for key in keys]
@@ -110,17 +139,17 @@ def _holds_list(cell: Any) -> bool:
 
 def _items(cell: str) -> list[str]:
     inside = cell.strip("[] ")
-    return inside.split(";") if ";" in inside else re.split(r"\s*,\s*|\s+", inside)
+    return inside.split(next((mark for mark in ";," if mark in inside), None))
 
 
-def _channel(cells: Sequence[Any], where: str) -> np.ndarray:
+def _channel(cells: Sequence[Any], where: str, read: Callable[[str, str], float]) -> np.ndarray:
     """Read one channel from a cell for each moment, or from one cell with a list."""
     if len(cells) == 1 and not isinstance(cells[0], str):
         cells = cells[0] or []
     elif len(cells) == 1:
-        cells = _items(cells[0])
+        cells, read = _items(cells[0]), to_number
     try:
-        return np.array([to_number(c, where) if isinstance(c, str) else c for c in cells], float)
+        return np.array([read(c, where) if isinstance(c, str) else c for c in cells], float)
     except (ValueError, TypeError):
         raise UserError(f"{where} has a cell that is not an even array of numbers.") from None
 

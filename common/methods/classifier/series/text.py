@@ -2,40 +2,43 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from common.core.errors import UserError
-from common.data.labels import from_cell
-from common.data.tables import (
-    MISSING,
-    column_key,
+from common.data.dialect import (
+    Line,
     decode_text,
-    is_number,
-    read_lines,
-    to_number,
+    find_header,
+    number_reader,
     under_header,
 )
+from common.data.intake import or_default
+from common.data.labels import Label, from_cell
+from common.data.table_files import lines_of
+from common.data.tables import MISSING, column_key, is_number, to_number
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.table import read_rows
 from common.methods.classifier.series.traces import LABEL_KEYS, NAME_KEYS, Trace, stacked
 
-LAST = "last"
-"""As `--label-key`, for a file without a header whose labels end its rows."""
+FIRST, LAST = "first", "last"
+"""Values of `--label-key`, for a file without a header."""
 
 
 def read_text(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
-    text = decode_text(content, where)
-    if any(line.strip().lower() == "@data" for line in text.splitlines()):
-        return _ts(text, where, hints)
-    delimiter = _delimiter(text)
-    if delimiter == " ":
-        text = "\n".join(" ".join(line.split()) for line in text.splitlines())
-    lines = list(read_lines(text, delimiter, where))
-    while len(lines) > 1 and _is_title(lines[0][1], lines[-1][1]):
-        lines.pop(0)
-    if lines and _is_header(lines[0][1], hints):
-        rows = under_header(lines[0][1], lines[1:], delimiter, where)
-        return read_rows([(f"{where}, line {n},", row) for n, row in rows], where, hints)
-    return _bare_rows(lines, where, hints)
+    if not where.lower().endswith(".xlsx") and re.search(
+        rb"(?im)(^|\r)\s*@data\s", content.replace(b"\0", b"") + b"\n"
+    ):
+        return _ts(decode_text(content, where, hints.reading), where, hints)
+    known = [*LABEL_KEYS[:-1], *NAME_KEYS]
+    if hints.label_key not in (None, FIRST, LAST):
+        known.append(column_key(hints.label_key))
+    header, lines = find_header(lines_of(content, where, hints.reading), known)
+    if header is None:
+        return _bare_rows(lines, where, hints)
+    if hints.label_key in (FIRST, LAST) and hints.label_key not in map(column_key, header):
+        hints = replace(hints, label_key=header[0 if hints.label_key == FIRST else -1])
+    rows = under_header(header, lines, "", where)
+    return read_rows([(f"{where}, line {n},", row) for n, row in rows], where, hints)
 
 
 def _ts(text: str, where: str, hints: Hints) -> Iterator[Trace]:
@@ -56,64 +59,84 @@ def _ts(text: str, where: str, hints: Hints) -> Iterator[Trace]:
         parts = line.split(":")
         label = parts.pop() if tags.get("@classlabel") == "true" else ""
         channels = [[to_number(cell, here) for cell in part.split(",")] for part in parts]
-        yield Trace(here, stacked(channels), from_cell(label, hints.separators))
+        yield Trace(here, stacked(channels), from_cell(label, hints.certain_separators))
 
 
-def _bare_rows(lines: Sequence[tuple[int, list[str]]], where: str, hints: Hints) -> Iterator[Trace]:
+def _bare_rows(lines: Sequence[Line], where: str, hints: Hints) -> Iterator[Trace]:
+    """Read rows without a header, whose first or last cell may be the label."""
     hints.key("--group-column", hints.group_column, [], (), where)
-    at = -1 if hints.key("--label-key", hints.label_key, [LAST], (), where) else 0
-    names = [_class_name(cells[at]) for _, cells in lines]
-    has_labels = _are_labels(names, hints.classes)
-    for (number, cells), name in zip(lines, names, strict=True):
-        here = f"{where}, line {number},"
-        values = cells if not has_labels else cells[:-1] if at else cells[1:]
-        label = from_cell(name, "" if is_number(name) else hints.separators) if has_labels else {}
-        yield Trace(here, stacked([[to_number(cell, here) for cell in values]]), label)
+    if all(not cells[-1] for _, cells in lines):  # a delimiter ends each line
+        lines = [(number, cells[:-1]) for number, cells in lines]
+    rows = [cells for _, cells in lines]
+    side = hints.key("--label-key", hints.label_key, [FIRST, LAST], (), where)
+    if side is None or (hints.classes and hints.label_key not in hints.required):
+        side = _label_side(rows, hints)
+    if side:
+        other = LAST if side == FIRST else FIRST
+        or_default(hints.reading).note(
+            f"Classes: the {side} column of {where}, which has no header (--label-key {other} "
+            f"takes the {other})."
+        )
+    values = {FIRST: slice(1, None), LAST: slice(-1), None: slice(None)}[side]
+    places = [f"{where}, line {number}," for number, _ in lines]
+    read = number_reader(
+        ((c, here) for cells, here in zip(rows, places, strict=True) for c in cells[values]),
+        hints.reading,
+    )
+    for cells, here in zip(rows, places, strict=True):
+        label: Label = {}
+        if side:
+            name = _class_name(cells[0] if side == FIRST else _last_filled(cells))
+            label = from_cell(name, "" if is_number(name) else hints.certain_separators)
+        if side == LAST:
+            cells = cells[: max(at for at, cell in enumerate(cells) if cell) + 1]
+        yield Trace(here, stacked([[read(cell, here) for cell in cells[values]]]), label)
+
+
+def _last_filled(cells: Sequence[str]) -> str:
+    return next(cell for cell in reversed(cells) if cell)
+
+
+def _label_side(rows: Sequence[Sequence[str]], hints: Hints) -> str | None:
+    """Decide for the whole file whether its rows start or end with a label, or have none."""
+    ends = {
+        FIRST: [_class_name(cells[0]) for cells in rows],
+        LAST: [_class_name(_last_filled(cells)) for cells in rows],
+    }
+    for side, cells in ends.items():
+        if 2 * sum(not is_number(cell) for cell in cells) > len(cells):
+            return side
+    if hints.classes:
+        widths = set(map(len, rows))
+        if widths == {hints.length}:
+            return None
+        known = {side: sum(cell in hints.classes for cell in cells) for side, cells in ends.items()}
+        side = max(known, key=lambda name: (known[name], name == (hints.label_key or FIRST)))
+        has_room = hints.length is not None and widths == {hints.length + 1}
+        is_plain = 2 * known[side] > len(rows) and (
+            _are_whole(ends[side]) or known[side] == len(rows)
+        )
+        return side if has_room or is_plain else None
+
+    first, last = (len(set(cells)) for cells in ends.values())
+    last_fits = (
+        _are_whole(ends[LAST]) and 1 < last <= len(rows) / 2 and not set(ends[LAST]) & set(MISSING)
+    )
+    if _are_whole(ends[FIRST]) or not all(map(is_number, ends[FIRST])):
+        # Whole readings vary much more than classes do.
+        return LAST if last_fits and first > max(3 * last, len(rows) / 3) else FIRST
+    if last_fits:
+        return LAST
+    return FIRST if first <= min(10, len(rows) / 2) else None
+
+
+def _are_whole(cells: Sequence[str]) -> bool:
+    return all(
+        re.fullmatch(r"[+-]?\d*([.,]0+)?", cell) or cell.lower() in MISSING for cell in cells
+    )
 
 
 def _class_name(cell: str) -> str:
     """Return a class's name. The UCR archive's older files write the class 2 as 2.0000000e+00."""
     is_written_out = re.fullmatch(r"-?\d\.\d+e[+-]\d\d", cell) and float(cell).is_integer()
     return str(int(float(cell))) if is_written_out else cell
-
-
-def _are_labels(cells: Sequence[str], classes: Sequence[str]) -> bool:
-    """Whether a column without a name holds classes, rather than the series' first values."""
-    if not all(map(is_number, cells)):
-        return True
-    if classes:
-        return any(cell in classes for cell in cells)
-    are_whole = all(
-        re.fullmatch(r"[+-]?\d*(\.0+)?", cell) or cell.lower() in MISSING for cell in cells
-    )
-    return are_whole or 2 * len(set(cells)) <= len(cells)
-
-
-def _is_title(cells: Sequence[str], last: Sequence[str]) -> bool:
-    filled = [cell for cell in cells if cell]
-    return 2 * len(filled) < len(last) and not all(map(is_number, filled[1:] or filled))
-
-
-def _is_header(cells: Sequence[str], hints: Hints) -> bool:
-    if hints.label_key == LAST:
-        return not all(map(is_number, cells[:-1]))
-    named = (*LABEL_KEYS[:-1], *NAME_KEYS, column_key(hints.label_key or "label"))
-    numbers = cells[1:] if not cells[0] else cells  # pandas leaves its index without a name
-    counts_up = len(numbers) > 3 and numbers == [str(n) for n in range(len(numbers))]
-    texts = [column_key(cell) for cell in cells[1:] if not is_number(cell)]
-    # One odd cell among numbers is a mistake in a series, not a header.
-    has_names = 2 * len(texts) >= len(cells) or any(t in named or t[:2] == "p_" for t in texts)
-    return column_key(cells[0]) in named or counts_up or has_names
-
-
-def _delimiter(text: str) -> str:
-    """Choose the delimiter by counts: a comma may be decimal, and a semicolon may join labels."""
-    sample = re.sub(r'"[^"]*"', "x", text[-1_000_000:])
-    tabs, semicolons, commas = (sample.count(mark) for mark in "\t;,")
-    spaces = len(re.findall(r"\d +[-\d]", sample))
-    if tabs and 2 * tabs >= max(semicolons, commas):
-        return "\t"
-    if semicolons and 2 * semicolons >= commas:
-        return ";"
-    has_header = re.search(r"(?m)^\W*[A-Za-z]\w*,\s*[A-Za-z]", text[:1000])
-    return "," if has_header or 2 * commas > spaces else " "

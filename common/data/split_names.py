@@ -1,0 +1,138 @@
+"""Telling a split by its name, such as `dev-clean`, `train_images` or `testing_list.txt`."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from functools import lru_cache
+from pathlib import PurePosixPath
+
+from common.data.rows import SPLITS
+
+SPLIT_WORDS = {
+    **SPLITS,
+    "dev": "dev",
+    "development": "train",
+    "trainval": "train",
+    "eval": "test",
+    "evaluation": "test",
+}
+"""`dev` is validation beside training data, and training data otherwise; see `settle_dev`."""
+FILLERS = {
+    "",
+    "set",
+    "data",
+    "dataset",
+    "list",
+    "split",
+    "files",
+    "images",
+    "imgs",
+    "img",
+    "audio",
+    "wav",
+    "wavs",
+    "clips",
+    "clean",
+    "other",
+    "public",
+    "private",
+}
+SIDE_WORDS = {
+    "unlabeled",
+    "unlabelled",
+    "unsup",
+    "unsupervised",
+    "extra",
+    "pred",
+    "predict",
+    "prediction",
+    "submission",
+    "holdout",
+}
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_of_word(word: str) -> str:
+    """Return the split that a word such as `testing` or `trainlist` names, or nothing."""
+    word = word.lower()
+    for filler in FILLERS:
+        for bare in (word.removesuffix(filler), word.removeprefix(filler)):
+            if bare in SPLIT_WORDS:
+                return SPLIT_WORDS[bare]
+    return ""
+
+
+@lru_cache(maxsize=4096)
+def split_of_name(name: str) -> str:
+    """Return the one split that the words of a name point to, or nothing."""
+    found = {split_of_word(word) for word in words_of(name)} - {""}
+    if found == {"train", "val"}:
+        return "train"
+    return found.pop() if len(found) == 1 else ""
+
+
+def split_of_path(path: str) -> str:
+    """Return the split that a file's own name points to, else that of its nearest such folder."""
+    parts = PurePosixPath(path).with_suffix("").parts
+    return next(filter(None, map(split_of_name, reversed(parts))), "")
+
+
+def split_folders(names: Collection[str]) -> dict[str, str]:
+    """Return the splits of those folders, among siblings, whose names say nothing else.
+
+    Other words must be fillers or be shared, so `test tube` is not one, but `seg_test` may be.
+    """
+    rests = {
+        name: {word for word in words_of(name) if not split_of_word(word)} - FILLERS
+        for name in names
+        if split_of_name(name)
+    }
+    counts = Counter(word for rest in rests.values() for word in rest)
+    splits = {split_of_name(name) for name in rests}
+    plain = {
+        name: split_of_name(name)
+        for name, rest in rests.items()
+        if not rest or (len(splits) > 1 and any(counts[word] > 1 for word in rest))
+    }
+    if len(set(plain.values())) > 1 or (len(rests) == len(names) and len(splits) > 1):
+        return {name: split_of_name(name) for name in rests}
+    return plain
+
+
+def splits_of_column(column: str, values: Collection[str]) -> dict[str, str]:
+    """Return the split that each value of a column means. Flags and numbers depend on its name."""
+    truths = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+    filled = {value for value in values if value}
+    named = {split_of_word(word) for word in words_of(column)} - {""}
+    if named and {value.lower() for value in filled} <= set(truths):
+        yes, no = ("train", "test") if "train" in named else (named.pop(), "train")
+        return {value: yes if truths[value.lower()] else no for value in filled}
+    if filled == {"0", "1", "2"}:
+        return {"0": "train", "1": "val", "2": "test"}
+    return {value: _split_of_value(value) or value for value in filled}
+
+
+def _split_of_value(value: str) -> str:
+    return "test" if value.lower() in ("query", "gallery") else split_of_name(value)
+
+
+def are_split_names(values: Collection[str]) -> bool:
+    """Whether a column's values are those of training data and of another split, and no more."""
+    names = set(values) - {""}
+    if len(names) > 8 or any(len(words_of(name)) != 1 for name in names):
+        return False
+    splits = set(map(_split_of_value, names))
+    return {"train"} < splits and "" not in splits
+
+
+def settle_dev(splits: Collection[str]) -> str:
+    """Return what `dev` is among these splits."""
+    return "train" if "train" not in splits and len(set(splits)) > 1 and "test" in splits else "val"
+
+
+def may_be_same_split(first: str, second: str) -> bool:
+    both = {first, second}
+    return len(both - {""}) < 2 or both in ({"dev", "val"}, {"dev", "train"})
