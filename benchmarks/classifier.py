@@ -1,10 +1,9 @@
 """Train the classifier with its defaults on public sets, and print the test figures.
 
-python benchmarks/classifier.py series|soft|audio|several
+python benchmarks/classifier.py soft|audio|several
 """
 
 from pathlib import Path
-from statistics import mean
 
 import numpy as np
 from running import choose, data, print_row, train, zips
@@ -12,32 +11,10 @@ from running import choose, data, print_row, train, zips
 from common.methods.classifier.demo import EVENTS, generated_traces
 from common.methods.classifier.series.traces import stacked
 
-# The means of several ResNet runs in Ismail Fawaz et al. (2019), on the same splits.
-PUBLISHED = {
-    "GunPoint": 0.991,
-    "ItalyPowerDemand": 0.962,
-    "ArrowHead": 0.838,
-    "OSULeaf": 0.980,
-    "ECG200": 0.874,
-    "JapaneseVowels": 0.992,
-}
-SEEDS = (0, 1, 2)
-
 
 def archive(name: str) -> list[object]:
     (known,), (unseen,) = (data("timeseries", name).glob(f"*_{s}.*") for s in ("TRAIN", "TEST"))
     return ["--data", known, "--test-data", unseen]
-
-
-def series() -> None:
-    print_row("Set", *(f"Seed {seed}" for seed in SEEDS), "Mean", "Published", "Most seconds")
-    means = []
-    for name, published in PUBLISHED.items():
-        runs = [train("classifier", name, *archive(name), "--seed", seed)[1] for seed in SEEDS]
-        scores = [results["test/accuracy"] for results in runs]
-        means.append(mean(scores))
-        print_row(name, *scores, means[-1], published, max(results["seconds"] for results in runs))
-    print_row("Mean", *[""] * len(SEEDS), mean(means), mean(PUBLISHED.values()), "")
 
 
 def soft() -> None:
@@ -61,8 +38,15 @@ def several() -> None:
     hot = np.array([[name in item.label for name in EVENTS] for item in traces])
     for name, part in (("train", slice(500)), ("test", slice(500, None))):
         np.savez(folder / f"{name}.npz", x=signals[part], y=hot[part], class_names=EVENTS)
-    files = ["--data", folder / "train.npz", "--test-data", folder / "test.npz"]
-    heartbeats, _ = train("classifier", "ECG200", *archive("ECG200"))
+    files = [
+        "--preset",
+        "small",
+        "--data",
+        folder / "train.npz",
+        "--test-data",
+        folder / "test.npz",
+    ]
+    heartbeats, _ = train("classifier", "ECG200", *archive("ECG200"), "--preset", "small")
     print_row("--labels", "From", "Mean average precision", "Seconds")
     for labels in ("multi", "soft"):
         for start, flags in (("nothing", []), ("ECG200", ["--init-from", heartbeats])):
@@ -71,4 +55,4 @@ def several() -> None:
 
 
 if __name__ == "__main__":
-    choose(series, soft, audio, several)
+    choose(soft, audio, several)

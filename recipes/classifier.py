@@ -1,14 +1,15 @@
 """A classifier for signals, images or sounds, whose labels are hard, soft or several.
 
 An encoder sums an example up, and a linear head scores each class. A distribution over the classes
-is learned by KL divergence, and classes that may occur together each by a sigmoid.
+is learned by KL divergence, classes that may occur together each by a sigmoid, and numbers by
+squared error. On fixed features the head is solved in closed form, and training calibrates it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -28,6 +29,7 @@ from common import (
 )
 from common.commands.recipe import Run
 from common.core.batches import TensorDict
+from common.core.config import Choice
 from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.evaluation import Evaluator, print_metrics
@@ -39,14 +41,37 @@ from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.sources import choose_split, each_source
-from common.methods.classifier.build import make_hints
+from common.methods.classifier.auto import choose_classifier
+from common.methods.classifier.blend import Blend, BlendShape
+from common.methods.classifier.build import hints_for_new_data
+from common.methods.classifier.closed_form import (
+    MOST_SOLVED,
+    BlendBatches,
+    compute_features,
+    in_fixed_order,
+    rows_to_solve,
+    solve_head,
+    start_mixer,
+)
 from common.methods.classifier.dataset import Labelled
-from common.methods.classifier.evaluation import evaluate_classifier, predict_probabilities
-from common.methods.classifier.losses import kl_divergence, sigmoid_loss
+from common.methods.classifier.evaluation import (
+    BlendEvaluation,
+    evaluate_classifier,
+    predict_probabilities,
+    prediction_table,
+)
 from common.methods.classifier.modalities import Modality, open_modality
 from common.methods.classifier.model import Classifier
-from common.methods.classifier.settings import InputSettings
-from common.methods.classifier.splitting import FEWEST_TO_CHOOSE_BY, load_labelled, read_parts
+from common.methods.classifier.objective import Targets
+from common.methods.classifier.regression import assets_of, scheme_of
+from common.methods.classifier.settings import FIXED_NETWORKS, InputSettings
+from common.methods.classifier.splitting import (
+    FEWEST_TO_CHOOSE_BY,
+    can_leave_one_out,
+    leave_out_folds,
+    load_labelled,
+    read_labelled,
+)
 from common.methods.classifier.targets import LabelScheme
 from common.models.feature_cache import CachedEncoder
 from common.models.masked import unpad_batch
@@ -64,7 +89,10 @@ PAPER = dict(
     width=64, distortion=0, label_smoothing=0, optimizer="adam", lr=1e-3, min_lr=1e-4,
     weight_decay=0, warmup_steps=0, batch_size=64, epochs=1500,
 )  # fmt: skip
+# Beside a solved head only the mixer's few weights learn.
+SOLVED = dict(steps=200, batch_size=64, lr=0.03, warmup_steps=0, log_every=20)
 EPOCHS = 30
+WEIGHTED_SUM = Objective(reduction="sum", weight=lambda batch: batch["weights"].sum().item())
 
 
 class Settings(InputSettings, Config):
@@ -76,8 +104,6 @@ class Settings(InputSettings, Config):
     help_example = "--data traces.npz --test-data later.npz --output runs/traces"
     help_settings = ("label_column", "group_column", "labels", "backbone")
 
-    labels: Literal["auto", "hard", "soft", "multi"] = "auto"
-    """Learn the most likely class, a distribution, or each class by itself. `auto` looks."""
     label_smoothing: float | None = Field(None, ge=0, lt=1)
     """The share of a target that is spread evenly. By default 0.05 for hard labels, else 0."""
     class_weights: tuple[str, ...] = ()
@@ -96,19 +122,33 @@ class Settings(InputSettings, Config):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if given.get("network") in ("rocket", "fixed"):
+            return SOLVED
         if not is_pretrained(given.get("backbone")):
             return {}
         return PRETRAINED | {"lr": 1e-3} if cls.freezes(given) else PRETRAINED
+
+    def choose(self, given: Collection[str]) -> Choice:
+        return choose_classifier(self, given)
+
+    @property
+    def solves_head(self) -> bool:
+        return self.network in FIXED_NETWORKS
+
+    @property
+    def trains_network(self) -> bool:
+        return not self.solves_head or self.network == "blend"
 
 
 def load_data(config: Settings) -> tuple[Modality, LabelScheme, DataSplits[Labelled]]:
     """Read the examples, and find out what kind they and their labels are."""
     reading = training_reading(config)
     modality = open_modality(config, config.data, reading=reading)
-    parts = read_parts(config, modality, make_hints(config, reading=reading))
-    scheme = LabelScheme.choose(parts["train"], config.labels, "," in config.label_separators)
+    parts, scheme = read_labelled(config, modality, reading)
     by_group = any(item.group for item in parts["train"]) or bool(config.group_column)
-    return modality, scheme, load_labelled(config, modality, parts, scheme, by_group, reading)
+    may_leave_out = not config.trains_network and len(parts["train"]) <= MOST_SOLVED
+    data = load_labelled(config, modality, parts, scheme, by_group, reading, may_leave_out)
+    return modality, scheme, data
 
 
 def make_model(
@@ -126,50 +166,38 @@ def usual_steps(config: Settings, modality: Modality, train_size: int) -> int:
     return min(5 * modality.usual_steps, max(modality.usual_steps, steps))
 
 
+def smoothing_of(config: Settings, scheme: LabelScheme, usual: float = 0.05) -> float:
+    if config.label_smoothing is not None:
+        return config.label_smoothing
+    return usual if scheme.mode == "hard" else 0.0
+
+
 def build(config: Settings) -> Task:
     modality, scheme, data = load_data(config)
-    train, val = data.train, data.val
+    return (build_blend if config.solves_head else build_network)(config, modality, scheme, data)
+
+
+def build_network(
+    config: Settings, modality: Modality, scheme: LabelScheme, data: DataSplits[Labelled]
+) -> Task:
+    """Return the task of an encoder and a linear head that learn by gradient."""
+    train = data.train
     model = make_model(config, modality, scheme, train)
     is_augmented = not config.freeze_backbone or modality.augments(train)
     cached = CachedEncoder(
         model, config.freeze_backbone, is_augmented, len(train) * model.head.in_features
     )
-
-    smoothing = config.label_smoothing
-    if smoothing is None:
-        smoothing = 0.05 if scheme.mode == "hard" else 0.0
-    dtype = torch.get_default_dtype()
-    target_rows = scheme.targets(train)  # (examples, classes)
-    targets = torch.from_numpy(target_rows).to(dtype)
-    class_weights = torch.from_numpy(scheme.class_weights(config.class_weights, target_rows)).to(
-        dtype
-    )
-    weights = torch.ones(len(train)) if scheme.mode == "multi" else targets @ class_weights
+    targets = Targets.of(train, scheme, config.class_weights)
+    smoothing = smoothing_of(config, scheme)
 
     def load(examples: Examples) -> dict[str, Any]:
         rows = list(examples.indices)
-        return {
-            "rows": rows,
-            "inputs": modality.batch(train.take(rows), examples.generators(), examples.may_defer),
-            "targets": targets[rows],
-            "weights": weights[rows],
-            "class_weights": class_weights,
-        }
+        inputs = modality.batch(train.take(rows), examples.generators(), examples.may_defer)
+        return {"rows": rows, "inputs": inputs, **targets.batch(rows)}
 
     def forward(model: Classifier, batch: dict[str, Any], step: int) -> TensorDict:
         logits = model(**cached(batch["rows"], batch["inputs"]))
-        if scheme.mode == "multi":
-            losses = sigmoid_loss(logits, batch["targets"], smoothing, batch["class_weights"])
-        else:
-            losses = kl_divergence(logits, batch["targets"], smoothing)
-        return {"loss": (batch["weights"] * losses).sum()}
-
-    def preview(examples: Examples) -> Sample:
-        titles = [
-            f"{number}. {train[index].name}: {scheme.named(target_rows[index])}"
-            for number, index in enumerate(examples.indices, start=1)
-        ]
-        return modality.show(unpad_batch(**load(examples)["inputs"]), titles)
+        return {"loss": targets.losses(logits, batch, smoothing).sum()}
 
     def unfit(their_assets: Mapping[str, Any]) -> tuple[str, ...]:
         """Leave out another run's statistics, and its head unless it has the same classes."""
@@ -177,23 +205,14 @@ def build(config: Settings) -> Task:
         return ("standardise.",) if same_classes else ("standardise.", "head.")
 
     frozen = frozen_prefixes(config)
-    next_command = "lockstep classifier predict {run} --data NEW_DATA --output predictions.csv"
-    if not config.data:
-        next_command = "lockstep classifier --data traces.npz  # arrays x and y"
-
     return Task(
         model=model,
         train_size=len(train),
         load=load,
         forward=forward,
         steps=usual_steps(config, modality, len(train)),
-        data=TrainingData(
-            name_of=lambda index: train[index].name,
-            preview=preview,
-            fingerprint=fingerprints(train, val),
-            reading=data.reading,
-        ),
-        objective=Objective(reduction="sum", weight=lambda batch: batch["weights"].sum().item()),
+        data=training_data(modality, scheme, data, is_augmented=True),
+        objective=WEIGHTED_SUM,
         weights=Weights(
             layers=[*model.encoder.layers(), model.head],
             decays=is_matrix,
@@ -202,25 +221,151 @@ def build(config: Settings) -> Task:
         ),
         evaluation=Evaluation(
             evaluate=partial(evaluate_classifier, modality, scheme),
+            val=data.val,
+            test=data.test,
+            best_by=best_metric(scheme, data.val),
+        ),
+        export=make_export(config, modality, scheme, data),
+    )
+
+
+def build_blend(
+    config: Settings, modality: Modality, scheme: LabelScheme, data: DataSplits[Labelled]
+) -> Task:
+    """Return the task of a solved head, the mixer that calibrates it, and any network beside it."""
+    train = in_fixed_order(data.train)
+    data = replace(data, train=train)
+    targets = Targets.of(train, scheme, config.class_weights)
+    solved = rows_to_solve(scheme.strata(train))
+    # Platt's (1999) smoothing: with few examples, none wrong does not mean that none ever is.
+    mixer_smoothing = smoothing_of(config, scheme, min(0.05, 2 / len(solved)))
+    network = make_model(config, modality, scheme, train) if config.trains_network else None
+    encoder = modality.fixed_features(train, config.seed)
+    model = Blend(encoder, BlendShape(0, len(scheme.classes), scheme.is_exclusive), network)
+
+    def solve() -> None:
+        items, batch = train.take(solved), targets.batch(solved)
+        features = compute_features(encoder, modality, items)
+        solve_head(model, features, batch["targets"], leave_out_folds(items, scheme), encoder.prior)
+        loss = partial(targets.losses, batch=batch, smoothing=mixer_smoothing)
+        start_mixer(model, scheme, targets.class_weights, lambda logits: loss(logits).sum())
+
+    def initialise(source: str) -> None:
+        """Take another run's filters and network. The head is solved again, on this data."""
+
+        def unfit(theirs: Mapping[str, Any]) -> tuple[str, ...]:
+            names = ["head.", "held_out", "encoder.standardise.", "network.standardise."]
+            if theirs.get("classes") != scheme.classes:
+                names.append("network.head.")
+            if any(theirs.get(n) != modality.assets.get(n) for n in ("channels", "usual_length")):
+                names.append("encoder.")  # whose dilations follow the length
+            return tuple(names)
+
+        initialise_from(source, model, unfit, needs_parameter=False)
+        solve()
+
+    if not config.inspection_picture:
+        solve()
+    batches = BlendBatches(len(train), solved, config.batch_size, config.seed) if network else None
+    is_for_mixer = torch.zeros(len(train), dtype=torch.bool)
+    is_for_mixer[batches.for_mixer if batches else solved] = True
+    places = torch.zeros(len(train), dtype=torch.long)  # among the solved examples
+    places[solved] = torch.arange(len(solved))
+
+    def load(examples: Examples) -> dict[str, Any]:
+        rows = list(examples.indices) if network else [solved[at] for at in examples.indices]
+        batch = {"places": places[rows], "for_mixer": is_for_mixer[rows], **targets.batch(rows)}
+        generators = examples.generators() if network else None
+        return batch | {"inputs": modality.batch(train.take(rows), generators) if network else {}}
+
+    def forward(prepared: Blend, batch: dict[str, Any], step: int) -> TensorDict:
+        logits = prepared(**batch["inputs"], scores=model.held_out[batch["places"]])
+        if not network:
+            return {"loss": targets.losses(logits, batch, mixer_smoothing).sum()}
+        mixed = targets.losses(logits[0], batch, mixer_smoothing)
+        own = targets.losses(logits[1], batch, smoothing_of(config, scheme))
+        return {"loss": torch.where(batch["for_mixer"], mixed, own).sum()}
+
+    val = data.val
+    if not (val or network) and config.val_fraction is None and len(solved) == len(train):
+        val = train if can_leave_one_out(train, scheme) else None
+        if val:
+            left_out = "group" if train[0].group else "example"
+            notice(f"Nothing is held out. The val/ figures leave out one {left_out} at a time.")
+    export = make_export(config, modality, scheme, data)
+    shown = data if network else replace(data, train=train.take(solved))
+    return Task(
+        model=model,
+        train_size=len(shown.train),
+        load=load,
+        forward=forward,
+        steps=usual_steps(config, modality, len(train)),
+        data=replace(training_data(modality, scheme, shown, bool(network)), batches=batches),
+        objective=WEIGHTED_SUM,
+        weights=Weights(
+            layers=[*(network.encoder.layers() if network else ()), model.mixer],
+            decays=is_matrix,
+            initialise=initialise,
+        ),
+        evaluation=Evaluation(
+            evaluate=BlendEvaluation(modality, scheme, train),
             val=val,
             test=data.test,
-            best_by="brier" if val and len(val) >= FEWEST_TO_CHOOSE_BY else None,
+            best_by=best_metric(scheme, val) if network else None,
         ),
-        export=Export(
-            assets=modality.assets
-            | {
-                "pixel_range": data.reading.pixel_range,
-                "classes": scheme.classes,
-                "labels": scheme.mode,
-            },
-            next_command=next_command,
+        export=replace(
+            export,
+            exported=("encoder.", "head.", "mixer.", "network."),
+            assets={**export.assets, "features": len(model.head.mean)},
         ),
     )
 
 
-def restore(saved: Exported[Settings]) -> Classifier:
-    modality = open_modality(saved.config, None, saved.assets)
-    return saved.load_into(Classifier(modality, len(saved.assets["classes"])))
+def training_data(
+    modality: Modality, scheme: LabelScheme, data: DataSplits[Labelled], is_augmented: bool
+) -> TrainingData:
+    def preview(examples: Examples) -> Sample:
+        items = data.train.take(examples.indices)
+        labels = map(scheme.named, scheme.truth(items))
+        titles = [
+            f"{number}. {item.name}: {label}"
+            for number, (item, label) in enumerate(zip(items, labels, strict=True), start=1)
+        ]
+        batch = modality.batch(items, examples.generators() if is_augmented else None)
+        return modality.show(unpad_batch(**batch), titles)
+
+    return TrainingData(
+        name_of=lambda index: data.train[index].name,
+        preview=preview,
+        fingerprint=fingerprints(data.train, data.val),
+        reading=data.reading,
+    )
+
+
+def best_metric(scheme: LabelScheme, val: Labelled | None) -> str | None:
+    if not val or len(val) < FEWEST_TO_CHOOSE_BY:
+        return None
+    return "rmse" if scheme.mode == "regression" else "brier"
+
+
+def make_export(
+    config: Settings, modality: Modality, scheme: LabelScheme, data: DataSplits[Labelled]
+) -> Export:
+    next_command = "lockstep classifier predict {run} --data NEW_DATA --output predictions.csv"
+    if not config.data:
+        next_command = "lockstep classifier --data traces.npz  # arrays x and y"
+    assets = modality.assets | {"pixel_range": data.reading.pixel_range} | assets_of(scheme)
+    return Export(assets=assets, next_command=next_command)
+
+
+def restore(saved: Exported[Settings]) -> Classifier | Blend:
+    config, scheme = saved.config, scheme_of(saved.assets)
+    modality, outputs = open_modality(config, None, saved.assets), len(scheme.classes)
+    if not config.solves_head:
+        return saved.load_into(Classifier(modality, outputs))
+    network = Classifier(modality, outputs) if config.trains_network else None
+    shape = BlendShape(saved.assets["features"], outputs, scheme.is_exclusive)
+    return saved.load_into(Blend(modality.fixed_features(None, config.seed), shape, network))
 
 
 recipe = Recipe(Settings, build, restore)
@@ -231,6 +376,12 @@ DataPaths = Annotated[
 DataPath = Annotated[str, Option(help="Data of the kind that the run was trained on.")]
 InputKey = Annotated[str | None, Option(help="The array or columns that hold the series.")]
 LabelKey = Annotated[str | None, Option(help="The array or column of the labels.")]
+IdColumn = Annotated[str | None, Option(help="The column that names a row's recording.")]
+TimeColumn = Annotated[str | None, Option(help="The column that puts a recording's rows in order.")]
+WindowSize = Annotated[
+    float | None, Option(min=0, help="Cut recordings into so many rows, or sounds into seconds.")
+]
+Stride = Annotated[float | None, Option(min=0, help="From one window's start to the next.")]
 
 
 def open_run(
@@ -239,16 +390,14 @@ def open_run(
     input_key: str | None,
     label_key: str | None,
     reading: Reading | None = None,
-) -> tuple[Modality, LabelScheme, Classifier, Evaluator, dict[str, Labelled]]:
+    **cutting: Any,
+) -> tuple[Modality, LabelScheme, Classifier | Blend, Evaluator, dict[str, Labelled]]:
+    """Open a run, and read `data` as it read its own. `cutting` has settings such as `window`."""
     saved = read_export(run, Settings, reading)
+    modality, scheme = open_modality(saved.config, None, saved.assets), scheme_of(saved.assets)
     label_key = label_key or or_default(reading).options.label_column
-    keys = {"input_key": input_key, "label_key": label_key}
-    config = saved.config.model_copy(update={name: key for name, key in keys.items() if key})
-    modality = open_modality(config, None, saved.assets)
-    scheme = LabelScheme(saved.assets["classes"], saved.assets["labels"])
-    hints = replace(
-        make_hints(config, scheme.classes, reading), required=[key for key in keys.values() if key]
-    )
+    named = {"input_key": input_key, "label_key": label_key, **cutting}
+    hints = hints_for_new_data(saved.config, scheme, reading, named)
     return modality, scheme, restore(saved), saved.evaluator, modality.read(data, hints)
 
 
@@ -260,23 +409,27 @@ def predict(
     input_key: InputKey = None,
     label_key: LabelKey = None,
     reading: Reading | None = None,
+    id_column: IdColumn = None,
+    time_column: TimeColumn = None,
+    window: WindowSize = None,
+    stride: Stride = None,
 ) -> None:
-    """Write each example's predicted label and the probability of every class."""
+    """Write each example's predicted label and the probability of every class, or its numbers."""
+    cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     sources = each_source(data)
     output = check_result(output, ".csv", [source for source, _ in sources], reading=reading)
     items = Labelled()
     for source, prefix in sources:
         modality, scheme, model, evaluator, parts = open_run(
-            run, source, input_key, label_key, reading
+            run, source, input_key, label_key, reading, **cutting
         )
         items += [
             replace(item, name=prefix + item.name) for part in parts.values() for item in part
         ]
     or_default(reading).refuse_unused_options()
     scheme.report_unseen(scheme.with_commas_parted(items), "the examples")
-    rows = zip(items, predict_probabilities(modality, scheme, model, evaluator, items), strict=True)
-    header = ("name", "label", *(f"p_{name}" for name in scheme.classes))
-    write_csv(output, header, ((item.name, scheme.named(row), *row) for item, row in rows))
+    predicted = predict_probabilities(modality, scheme, model, evaluator, items)
+    write_csv(output, *prediction_table(scheme, items, predicted))
     notice(f"Wrote {len(items):,} predictions to {output}.")
 
 
@@ -290,9 +443,16 @@ def evaluate(
         Path | None, Option(help="A folder for the per-class table, confusion matrix and mistakes.")
     ] = None,
     reading: Reading | None = None,
+    id_column: IdColumn = None,
+    time_column: TimeColumn = None,
+    window: WindowSize = None,
+    stride: Stride = None,
 ) -> None:
     """Print accuracy and the other metrics as JSON."""
-    modality, scheme, model, evaluator, parts = open_run(run, data, input_key, label_key, reading)
+    cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
+    modality, scheme, model, evaluator, parts = open_run(
+        run, data, input_key, label_key, reading, **cutting
+    )
     items = scheme.usable(choose_split(parts, "test", data), f"the examples of {data}")
     or_default(reading).refuse_unused_options()
     report = evaluate_classifier(modality, scheme, model, evaluator, items)

@@ -156,7 +156,7 @@ def load_data(
     """Open the images of `--data`, or the simulator of `--env`."""
     reader = make_image_reader(config, encoder, reading)
     if not config.env:
-        split = partial(hold_out, fraction=config.val_fraction, seed=config.seed)
+        split = partial(hold_out, fraction=config.val_fraction, seed=config.seed_of_split)
         data = load_images(config, reader, digit_rows, split)
         return from_images(config, data.train, data.val, data.test)
     paths = {"val": config.val_data, "test": config.test_data}

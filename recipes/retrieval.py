@@ -154,7 +154,7 @@ def load_data(config: Settings, encoder: ImageEncoder) -> DataSplits[Images]:
     reader = replace(
         make_image_reader(config, encoder, training_reading(config)), needs_classes=True
     )
-    hold_out = partial(hold_out_classes, fraction=config.val_fraction, seed=config.seed)
+    hold_out = partial(hold_out_classes, fraction=config.val_fraction, seed=config.seed_of_split)
     data = load_images(config, reader, number_rows, hold_out)
     train = searchable(data.train, "the training data", least_classes=2)
     if config.val_fraction and not data.val:

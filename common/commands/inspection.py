@@ -14,6 +14,7 @@ from common.core.storage import write_file
 from common.data.files import check_result
 from common.data.intake import intake_of, taking_in
 from common.data.overview import report
+from common.run.auto import settled
 from common.training.loader import batch_of
 from common.training.task import Task
 
@@ -28,6 +29,7 @@ def inspect_data(config: C, build: Callable[[C], Task]) -> None:
     picture = (
         asked if asked.suffix.lower() == ".png" else Path("runs", f"{config.recipe}-batch.png")
     )
+    config = settled(config)
     seed_everything(torch.device("cpu"), config.seed, "build")
     with taking_in(intake_of(config, is_inspected=True)) as record:
         picture = check_result(picture, ".png", [config.data or ""])

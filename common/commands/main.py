@@ -17,6 +17,7 @@ Usage: lockstep RECIPE [FLAGS]           train, as `accelerate config` says
        lockstep RECIPE inspect [FLAGS]   show what it would train on
        lockstep RECIPE COMMAND ...       use a trained model
        lockstep verify RECIPE [FLAGS]    check that processes and resuming change nothing
+       lockstep crossval RECIPE [FLAGS]  train on folds and seeds, for a mean and its spread
        lockstep compare RUN...           set runs' settings, results and curves side by side
        lockstep dashboard                create the team's W&B workspace
        lockstep doctor                   show what the accelerate config will really do
@@ -36,6 +37,8 @@ def main() -> None:
             print(metadata.version("lockstep-recipes"))
         elif name == "verify":
             _verify(arguments)
+        elif name == "crossval":
+            _crossval(arguments)
         elif name in TOOLS:
             tool = getattr(import_module(f"common.commands.{name}"), name)
             invoke(tool, with_dashes(arguments), f"lockstep {name}")
@@ -54,9 +57,18 @@ def _verify(arguments: Sequence[str]) -> None:
     sys.exit(0 if verify.verify(file, config) else 1)
 
 
+def _crossval(arguments: Sequence[str]) -> None:
+    from common.commands import crossval
+
+    if not arguments or {"--help", "-h"} & set(arguments):
+        print(f"Usage: lockstep crossval RECIPE [its training flags]\n\n{crossval.__doc__}")
+        return
+    crossval.crossval(arguments[0], arguments[1:])
+
+
 def _run(name: str, arguments: Sequence[str]) -> None:
     program, known = f"lockstep {name}", recipe_files()
-    commands = [*known, *TOOLS, "verify"]
+    commands = [*known, *TOOLS, "verify", "crossval"]
     if name not in known and "." not in name and (hint := suggest(name, commands)):
         raise UserError(f"There is no recipe {name}.{hint}")
     if name in known and arguments and not is_launched():

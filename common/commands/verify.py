@@ -29,6 +29,7 @@ from common.core.console import notice, printable
 from common.core.devices import default_device
 from common.core.errors import LockstepError, UserError
 from common.core.storage import read_json
+from common.run.auto import settled
 from common.run.checkpoint import Checkpoints
 from common.run.config_layers import to_yaml
 from common.run.history import read_rows
@@ -62,7 +63,7 @@ class Setup:
 
 def verify(file: Path, config: Config) -> bool:
     """Run the checks, print their findings, and return whether the promise holds."""
-    setup = _setup()
+    setup, config = _setup(), settled(config)
     asked = asked_micro_batch_size(config, setup.processes)
     config = config.model_copy(
         update={

@@ -3,8 +3,9 @@
 A setting is declared once. Its flag, its YAML key, its help and its entry in W&B follow from that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -88,6 +89,23 @@ class DataSettings(Section):
     """Processes that load batches ahead, for each training process. Changes no result."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Fixes the initial weights, the order of examples and all noise."""
+
+
+class SplitSettings(Section):
+    title = "Data"
+
+    split_seed: int | None = Field(None, ge=0, lt=2**32)
+    """Fixes which examples are held out. By default it follows --seed."""
+    fold: int | None = Field(None, ge=0)
+    """Validate on this fold, counted from 0. `lockstep crossval` runs them all."""
+    folds: int | None = Field(None, ge=2)
+    """How many folds there are. By default one for each value of --group-column."""
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.folds and (self.fold is None or self.fold >= self.folds):
+            raise ValueError(f"--folds {self.folds} needs a --fold from 0 to {self.folds - 1}")
+        return self
 
 
 class ReadingSettings(Section):
@@ -199,8 +217,8 @@ class ScheduleSettings(Section):
 class RunSettings(Section):
     title = "Run"
 
-    preset: Annotated[Literal["demo", "small", "paper"], ADJUSTABLE] = "small"
-    """A set of defaults: `demo` without --data, else `small`."""
+    preset: Annotated[Literal["demo", "small", "paper", "auto"], ADJUSTABLE] = "small"
+    """A set of defaults: `demo` without --data, else `auto`, which looks at the data."""
     output: Annotated[str | None, PATH, ADJUSTABLE] = None
     """The run folder; by default a new one under runs/. An existing run is resumed."""
     log_every: Annotated[int, ADJUSTABLE] = Field(50, gt=0)
@@ -242,7 +260,20 @@ class WandbSettings(Section):
     """Store model/ as an artifact when the run ends or pauses."""
 
 
+@dataclass(frozen=True)
+class Choice:
+    """What the `auto` preset makes of the data: defaults, and the reason for them."""
+
+    settings: Mapping[str, Any]
+    reason: str
+
+    @classmethod
+    def small(cls, reason: str) -> "Choice":
+        return cls({"preset": "small"}, f"the small preset, since {reason}.")
+
+
 class Config(
+    SplitSettings,
     WandbSettings,
     RunSettings,
     ScheduleSettings,
@@ -267,6 +298,19 @@ class Config(
 
     _inspection_picture: Path | None = PrivateAttr(None)
     _reads_as_0_2: bool = PrivateAttr(False)
+    _layers: Any = PrivateAttr(None)
+    """What the user gave, kept until the `auto` preset has made its choice."""
+
+    @property
+    def seed_of_split(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
+
+    def choose(self, given: Collection[str]) -> Choice:
+        """Look at the data, and choose the defaults of `auto`. `given` names what the user set.
+
+        A recipe that does not override this has no `auto`, and takes `small`.
+        """
+        return Choice.small("this recipe has nothing better")
 
     @property
     def reads_as_0_2(self) -> bool:

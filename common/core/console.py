@@ -9,6 +9,7 @@ import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from common.core.environment import TYPED_COMMAND, is_first_process, terminal_be
 PLAIN_PROGRESS_SECONDS = 10.0
 LINES_FOR_PACE = 3
 """The time left follows the pace over this many of the latest lines."""
+
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 def printable(text: str) -> str:
@@ -55,14 +58,25 @@ def say(message: str) -> None:
 
 def notice(message: str) -> None:
     """Print a message from the first process only."""
-    if is_first_process():
+    if is_first_process() and not _is_quiet.get():
         say(message)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep this thread's notices and progress bars back for a while."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 def has_terminal() -> bool:
     """Whether this process should draw live bars."""
     on_terminal = sys.stderr.isatty() or terminal_behind_launcher()
-    return on_terminal and is_first_process() and os.environ.get("TERM") != "dumb"
+    is_shown = is_first_process() and not _is_quiet.get()
+    return on_terminal and is_shown and os.environ.get("TERM") != "dumb"
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from common.core.config import Config
+from common.data.folds import Fold
 from common.data.reading import Listing, Reading, ReadOptions, options_of
 
 
@@ -27,6 +28,8 @@ class Intake:
     options: ReadOptions = field(default_factory=ReadOptions)
     """The other options, besides the first two fields."""
     as_0_2: bool = False
+    fold: Fold | None = None
+    """In a cross-validation, what is held out in place of the usual share."""
 
     def reading(self) -> Reading:
         """Return a `Reading` with these options that writes into these records."""
@@ -75,4 +78,5 @@ def intake_of(config: Config, is_inspected: bool = False) -> Intake:
         is_inspected,
         options=options,
         as_0_2=config.reads_as_0_2,
+        fold=None if config.fold is None else Fold(config.fold, config.folds, config.seed_of_split),
     )

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from math import isfinite
+from math import isfinite, isinf
 from typing import Any
 
 from common.core.errors import UserError
@@ -25,12 +25,12 @@ Label = Mapping[str, float]
 """class -> weight. One class has the weight 1, and a row without a label is empty."""
 
 
-def from_cell(text: str, separators: str) -> Label:
+def from_cell(text: str, separators: str, signed: bool = False) -> Label:
     """Read a label such as `cat`, or several names such as `cat;dog` or `['cat', 'dog']`."""
     names = as_list(text.strip())
     if names and len(names) > 1 and all(map(is_number, names)) and _are_weights(names):
         weights = [to_number(name, "") for name in names]
-        return from_weights([str(number) for number in range(len(names))], weights, text)
+        return from_weights([str(number) for number in range(len(names))], weights, text, signed)
     if names is None:
         names = re.split(f"[{re.escape(separators)}]", text) if separators else [text]
     return {unicodedata.normalize("NFC", name.strip()): 1.0 for name in names if name.strip()}
@@ -65,11 +65,19 @@ def commas_part_names(names: Collection[str]) -> bool:
     return 2 * len(others & (firsts | set(names))) >= len(others)
 
 
-def from_weights(classes: Sequence[str], weights: Iterable[float], where: str) -> Label:
-    """Read a multi-hot row or a distribution. A row of only missing values has no label."""
+def from_weights(
+    classes: Sequence[str], weights: Iterable[float], where: str, signed: bool = False
+) -> Label:
+    """Read a multi-hot row, a distribution or, if `signed`, any numbers.
+
+    A row of only missing values has no label.
+    """
     weights = list(weights)
-    if any(weight < 0 or weight == float("inf") for weight in weights):
-        raise UserError(f"{where} has a label weight that is negative or infinite. Correct it.")
+    if any((weight < 0 and not signed) or isinf(weight) for weight in weights):
+        raise NoWeight(
+            f"{where} has a label weight that is negative or infinite. Correct it, or give "
+            "--labels regression for measurements."
+        )
     known = [isfinite(weight) for weight in weights]
     return {c: float(w) for c, w, ok in zip(classes, weights, known, strict=True) if ok}
 
@@ -84,9 +92,10 @@ class LabelColumns:
         separators: str,
         rows: Sequence[Mapping[str, Any]] = (),
         usual: Sequence[str] = LABEL_COLUMNS,
+        signed: bool = False,
     ) -> None:
         """`rows` settle whether `p_` columns are classes, and what lists stand for."""
-        self.separators = separators
+        self.separators, self.signed = separators, signed
         self.weights: dict[str, str] = {}
         """column -> class."""
         self.column: str | None = None
@@ -119,12 +128,16 @@ class LabelColumns:
     def read(self, row: Mapping[str, str], where: str) -> Label:
         if self.holds_vectors and (cells := as_list(row.get(self.column or "", ""))):
             weights = [to_number(TRUTHS.get(cell.lower(), cell), where) for cell in cells]
-            return from_weights([str(number) for number in range(len(cells))], weights, where)
+            return from_weights(list(map(str, range(len(cells)))), weights, where, self.signed)
         if not self.weights:
-            return from_cell(row.get(self.column or "", ""), self.separators)
+            return from_cell(row.get(self.column or "", ""), self.separators, self.signed)
         cells = [row.get(column, "") for column in self.weights]
         numbers = [to_number(TRUTHS.get(cell.lower(), cell), where) for cell in cells]
-        return from_weights(list(self.weights.values()), numbers, where)
+        return from_weights(list(self.weights.values()), numbers, where, self.signed)
+
+
+class NoWeight(UserError):
+    """A label holds a number that cannot be a class's weight."""
 
 
 class Unlabelled(UserError):

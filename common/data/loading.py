@@ -71,7 +71,9 @@ def load_splits(
         if reading.groups and val_indices and describe:
             names = describe(whole, False).names
             share = len(val_indices) / len(whole)
-            train_indices, val_indices = _hold_out_groups(names, reading, share, config.seed)
+            train_indices, val_indices = _hold_out_groups(
+                names, reading, share, config.seed_of_split
+            )
         parts["train"], parts["val"] = take(whole, train_indices), take(whole, val_indices)
     if describe:
         listings = {

@@ -72,7 +72,7 @@ def load_table(config: Config, demo: Callable[[], np.ndarray]) -> DataSplits[Ten
         found,
         reading,
         decode=to_tensor,
-        hold_out=lambda rows: hold_out([0] * len(rows), config.val_fraction, config.seed),
+        hold_out=lambda rows: hold_out([0] * len(rows), config.val_fraction, config.seed_of_split),
         take=lambda rows, indices: rows[indices],
     )
 

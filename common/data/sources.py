@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from common.core.config import Config
+from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.archives import is_archive_name
 from common.data.earlier_layout import into_splits, with_metadata
@@ -43,7 +44,14 @@ def read_splits(
     found = read(config.data) if config.data else {"train": demo()}
     parts = {"train": choose_split(found, "train", config.data or "")}
     for split, source in (("val", config.val_data), ("test", config.test_data)):
-        if source:
+        if split == "val" and config.fold is not None:
+            if source:
+                raise UserError("A fold is validated on a part of --data. Leave out --val-data.")
+            if split in found and len(found) > 1:
+                notice(
+                    "The data's own validation split is left out. The folds part its train split."
+                )
+        elif source:
             parts[split] = choose_split(read(source), split, source)
         elif split in found and len(found) > 1 and (split == "test" or config.val_fraction != 0):
             parts[split] = found[split]

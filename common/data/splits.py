@@ -1,10 +1,14 @@
-"""Holding out validation data, the same on every machine."""
+"""Holding out validation data, the same on every machine.
+
+In a fold of a cross-validation, each function holds out that fold in place of its `fraction`.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from common.core.console import notice
 from common.core.randomness import key
+from common.data.intake import intake
 
 FEWEST_TO_HOLD_OUT = 300
 
@@ -13,7 +17,7 @@ def usual_fraction(count: int, things: str, has_test: bool) -> float:
     """Return the share to hold out where the user has not said: none of a small set."""
     if count >= FEWEST_TO_HOLD_OUT:
         return 0.1
-    if not has_test:
+    if not has_test and not intake().fold:
         notice(
             f"{count} {things} are too few to spare any, so nothing is measured. For an estimate, "
             "add --val-fraction 0.2 or --test-data."
@@ -26,6 +30,8 @@ def hold_out(groups: Sequence[Hashable], fraction: float, seed: int) -> tuple[li
 
     A fraction above 0 holds out at least one example, and never the last one.
     """
+    if fold := intake().fold:
+        return _sides(fold.of_examples(groups))
     count = len(groups)
     wanted = min(count - 1, max(1, round(fraction * count))) if fraction else 0
     members: dict[Hashable, list[int]] = {}
@@ -44,6 +50,8 @@ def hold_out_classes(
 
     Nothing is held out unless two such classes remain too.
     """
+    if fold := intake().fold:
+        return _sides(fold.of_groups([0] * len(labels), labels))
     sizes = Counter(label for label in labels if label)
     usable = sorted(label for label, size in sizes.items() if size > 1)
     wanted = min(len(usable) - 2, max(2, round(fraction * len(usable)))) if fraction else 0
@@ -56,6 +64,8 @@ def hold_out_groups(
     labels: Sequence[Hashable], groups: Sequence[str], fraction: float, seed: int
 ) -> tuple[list[int], list[int]]:
     """Hold out whole groups, such as patients, so that training keeps some of every class."""
+    if fold := intake().fold:
+        return _sides(fold.of_groups(labels, groups))
     if not fraction:
         return list(range(len(labels))), []
     members: dict[str, Counter[Hashable]] = {}

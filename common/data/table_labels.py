@@ -20,6 +20,7 @@ from common.data.targets import (
     Target,
     candidate_columns,
     guess_columns,
+    measured_columns,
     one_hot_columns,
 )
 
@@ -132,6 +133,8 @@ def _unusual_columns(
     if target.noun == "class" and not classes and (names := one_hot_columns(rows, taken)):
         return names
     candidates = candidate_columns(rows, taken, target.noun)
+    if target.may_be_number and not candidates:
+        candidates = measured_columns(rows, taken)
     known = {*classes, *reading.known_classes}
     if names := guess_columns(rows, [] if classes else candidates, target, known):
         return names

@@ -48,6 +48,8 @@ class Target:
     """Whether evaluation is on other classes than training, whatever a data set's lists say."""
     also: Sequence[str] = ()
     """Other columns that the recipe reads."""
+    may_be_number: bool = False
+    """Whether a column of measurements will do, as for regression."""
 
     def columns_in(self, columns: Sequence[str]) -> list[str]:
         """Return the columns that hold the target under a name that was given or is usual."""
@@ -117,6 +119,18 @@ def guess_columns(
     if len(candidates) == 1 and (target.noun != "speaker" or columns == ["1", "2"]):
         return {candidates[0]: target.usual[0]}
     return {}
+
+
+def measured_columns(rows: Sequence[Mapping[str, str]], taken: Collection[str]) -> list[str]:
+    """Return the columns of numbers that vary, and that are not plainly something else."""
+    return [
+        column
+        for column in dict.fromkeys(chain.from_iterable(rows))
+        if column not in taken
+        and not NEVER_LABELS.fullmatch(column)
+        and len(values := {row.get(column, "") for row in rows}) > 2
+        and all(map(is_number, values))
+    ]
 
 
 def one_hot_columns(rows: Sequence[Mapping[str, str]], taken: Collection[str]) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """From defaults, a preset, a YAML file and flags to one checked `Config`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -20,8 +21,25 @@ ALTERNATIVES = (("steps", "epochs"), ("micro_batch_size", "gradient_accumulation
 MOST_BYTES = 2**18
 
 
+@dataclass(frozen=True)
+class Layers:
+    """What the user has said, each layer overruling those before it."""
+
+    inherited: Mapping[str, Any]
+    from_file: Mapping[str, Any]
+    flags: Mapping[str, Any]
+    file: Path | None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {**self.inherited, **self.from_file, **self.flags}
+
+
 def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -> C:
-    """Merge the defaults, the preset, implied values, `file` and `flags`, in that order."""
+    """Merge the defaults, the preset, implied values, `file` and `flags`, in that order.
+
+    The `auto` preset has the values of `small` until `with_choice` has been called.
+    """
     from_file = read_config_file(kind, file) if file else {}
     if file and from_file.get("output"):
         from_file["output"] = _own_output(expand_home(file), from_file["output"])
@@ -30,12 +48,39 @@ def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -
             raise UserError(f"Give either {flag(first)} or {flag(second)}, not both.")
     given = {**from_file, **flags}
     has_data = any(given.get(name) is not None for name in kind.sources)
-    preset = given.get("preset") or ("small" if has_data else "demo")
-    inherited = _inherited(kind, given)
-    implied = kind.implied({**inherited, **given, "preset": preset})
+    preset = given.get("preset") or ("auto" if has_data else "demo")
+    if preset == "auto" and kind.choose is Config.choose:
+        preset = "small"
+    layers = Layers(_inherited(kind, given), from_file, flags, file)
+    config = _merge(kind, layers, {"preset": preset})
+    is_complete = kind.model_fields.keys() <= given.keys()  # as a run's config.yaml is
+    if preset == "auto" and not is_complete:
+        config._layers = layers
+    return config
 
+
+def open_choice(config: Config) -> Collection[str] | None:
+    """Return the names that the user has set, if `auto` has yet to choose the others."""
+    return None if config._layers is None else config._layers.given.keys()
+
+
+def with_choice(config: C, chosen: Mapping[str, Any]) -> C:
+    """Put what `auto` has chosen beneath what the user has given."""
+    before, after = (
+        dict(_merge(type(config), config._layers, {"preset": "auto", **own}))
+        for own in ({}, chosen)
+    )
+    settled = config.model_copy(update={n: after[n] for n in after if after[n] != before[n]})
+    settled._layers = None
+    return settled
+
+
+def _merge(kind: type[C], layers: Layers, chosen: Mapping[str, Any]) -> C:
+    preset, given = chosen["preset"], layers.given
+    implied = kind.implied({**chosen, **given, "preset": preset})
+    defaults = kind.presets.get(str(preset), {}), implied, chosen
     values: dict[str, Any] = {}
-    for layer in (kind.presets.get(str(preset), {}), implied, inherited, from_file, flags):
+    for layer in (*defaults, layers.inherited, layers.from_file, layers.flags):
         for pair in ALTERNATIVES:
             if any(layer.get(name) is not None for name in pair):
                 values |= dict.fromkeys(pair)
@@ -49,7 +94,8 @@ def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -
         if not problem["loc"]:
             raise UserError(f"{reason}.") from None
         name = str(problem["loc"][0])
-        where = f"{name} in {file}" if name in from_file and name not in flags else flag(name)
+        is_from_file = name in layers.from_file and name not in layers.flags
+        where = f"{name} in {layers.file}" if is_from_file else flag(name)
         value = given.get(name, values.get(name))
         if problem["type"] == "missing":
             reason = "it needs more values"

@@ -138,11 +138,13 @@ def initialise_from(
     model: nn.Module,
     unfit: Callable[[Mapping[str, Any]], tuple[str, ...]] = lambda assets: (),
     needed: tuple[str, ...] = (),
+    needs_parameter: bool = True,
 ) -> None:
     """Load each tensor of `--init-from` whose name and shape fit, and say exactly which did.
 
     `unfit` gives, from the source's assets, the name prefixes of tensors that mean something else
     there. Tensors under a `needed` prefix will be frozen, so they must not start afresh.
+    Without `needs_parameter`, it is enough that buffers fit.
     """
     offered, assets = _offered(source)
     own, left_out = model.state_dict(), unfit(assets)
@@ -151,7 +153,7 @@ def initialise_from(
         for name, tensor in offered.items()
         if name in own and own[name].shape == tensor.shape and not name.startswith(left_out)
     }
-    if not fitting.keys() & dict(model.named_parameters()).keys():
+    if not fitting.keys() & (dict(model.named_parameters()) if needs_parameter else own).keys():
         raise UserError(f"No weight in --init-from {source} fits this model. Use that run's sizes.")
     fresh = [name for name in own if name not in fitting]
     if stuck := [name for name in fresh if name.startswith(needed)]:

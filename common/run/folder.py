@@ -45,6 +45,10 @@ class RunFolder:
         """The content of run.json; empty for a new run."""
         self.stored: Config | None = None
         self.skipped_files: dict[str, str] = {}
+        self.choice: Mapping[str, Any] = {}
+        """The defaults that the `auto` preset chose."""
+        self.fold: Mapping[str, Any] | None = None
+        """What a fold of a cross-validation holds out."""
         self.is_copy = False
         """Whether the run was copied here from a folder that still holds it."""
         self._made: list[Path] = []
@@ -198,9 +202,16 @@ class RunFolder:
             **launch,
             data_fingerprint=dict(fingerprint),
             skipped_files=self.skipped_files,
+            **self._choices(config),
             launches=[*self.record.get("launches", []), launch],
         )
         self.store(config)
+
+    def _choices(self, config: Config) -> dict[str, Any]:
+        entries = {"fold": self.fold} if self.fold else {}
+        if not self.record and (self.choice or config.preset == "auto"):
+            entries["auto"] = self.choice
+        return entries
 
     def _become_own_run(self) -> None:
         """Give a copy its own id, so that it never writes into the original's W&B run."""

@@ -41,7 +41,7 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         config = config.model_copy(update={"output": str(output)})
         folder = RunFolder(output)
         stack.callback(folder.release)
-        claim(folder, config, processes)
+        config = claim(folder, config, processes)
         stack.enter_context(yielding_to_other_programs())
 
         if processes.on_main(lambda: folder.reads_as_0_2):
@@ -49,6 +49,8 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         with taking_in(intake_of(config)) as intake:
             task = build_task(config, build, processes)
         folder.skipped_files = (task.data.reading or intake.reading()).skipped
+        if intake.fold:
+            folder.fold = intake.fold.summary()
         config = with_steps(config, task)
         processes.on_main(lambda: folder.check_data(config, task.data.fingerprint))
         if processes.on_main(lambda: folder.is_finished(config)):

@@ -16,6 +16,7 @@ from common.core.environment import machine_count
 from common.core.errors import UserError
 from common.core.randomness import seed_everything
 from common.distributed.processes import Processes
+from common.run.auto import choose_defaults, settled
 from common.run.checkpoint import Checkpoints, Progress
 from common.run.export import initialise_from
 from common.run.folder import RunFolder
@@ -30,8 +31,11 @@ from common.training.task import Task
 C = TypeVar("C", bound=Config)
 
 
-def claim(folder: RunFolder, config: Config, processes: Processes) -> None:
-    """Lock the run folder, and refuse settings that would make it another experiment."""
+def claim(folder: RunFolder, config: C, processes: Processes) -> C:
+    """Lock the run folder, and refuse settings that would make it another experiment.
+
+    Return the settings, with what `auto` has chosen.
+    """
     processes.on_main(lambda: folder.claim(config))
     if machine_count() > 1 and config.shared_disk:
         holders = processes.each(folder.holder)
@@ -41,7 +45,10 @@ def claim(folder: RunFolder, config: Config, processes: Processes) -> None:
                 "a disk that all machines share, or pass --no-shared-disk and always resume with "
                 "the same machine first."
             )
+    folder.choice = processes.on_main(lambda: choose_defaults(config, folder.record))
+    config = settled(config, folder.choice)
     processes.on_main(lambda: folder.check_settings(config))
+    return config
 
 
 def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> Task:
@@ -61,6 +68,8 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
         raise UserError("There is no example to train on. Check --data and --val-fraction.")
     if config.patience:
         _check_patience(task)
+    elif config.fold is not None:  # weights that the fold had chosen would flatter its score
+        task = replace(task, evaluation=replace(task.evaluation, best_by=None))
     if processes.shard:
         _check_sharding(config, task)
     return task

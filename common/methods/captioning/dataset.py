@@ -133,7 +133,7 @@ def load_clips(config: Config, reader: ClipReader) -> DataSplits[Clips]:
         if fraction is None:
             fraction = usual_fraction(len(clips), "clips", "test" in found)
             fraction = min(fraction, MOST_HELD_OUT / len(clips))
-        return hold_out([0] * len(clips), fraction, config.seed)
+        return hold_out([0] * len(clips), fraction, config.seed_of_split)
 
     return load_splits(
         config,

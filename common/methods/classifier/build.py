@@ -1,10 +1,15 @@
 """The parts that the classifier's settings describe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
+from common.core.config import flag
+from common.core.errors import UserError
 from common.data.reading import Reading
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.targets import LabelScheme
 
 
 def make_hints(
@@ -18,4 +23,28 @@ def make_hints(
         channel_axis=config.channel_axis,
         classes=classes,
         reading=reading,
+        are_numbers=config.labels == "regression",
+        rows=config.rows,
+        id_column=config.id_column,
+        time_column=config.time_column,
+        window=config.window,
+        stride=config.stride,
     )
+
+
+def hints_for_new_data(
+    config: InputSettings, scheme: LabelScheme, reading: Reading | None, named: Mapping[str, Any]
+) -> Hints:
+    """Return a trained run's hints, with the settings that a command has `named` in their place."""
+    named = {name: value for name, value in named.items() if value is not None}
+    for name in ("window", "stride"):
+        if named.get(name) == 0:
+            raise UserError(f"{flag(name)} cannot be 0: it must be greater than 0.")
+    if "window" in named:
+        named.setdefault("stride", None)
+    elif "stride" in named and not config.window:
+        raise UserError("--stride needs a --window.")
+    keys = [value for value in named.values() if isinstance(value, str)]
+    hints = make_hints(config.model_copy(update=named), scheme.classes, reading)
+    required = [*keys, *(part for key in keys for part in key.split(","))]
+    return replace(hints, required=required, are_numbers=scheme.mode == "regression")

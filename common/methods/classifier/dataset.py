@@ -10,10 +10,22 @@ from common.data.cache import Arrays, Decode, decode_usable
 from common.data.cache_folder import digest_of
 from common.data.files import File
 from common.data.intake import or_default
-from common.data.labels import Label, LabelColumns
+from common.data.labels import Label
 from common.data.rows import PATTERN_GROUP, Row
 from common.data.sources import columns_of
 from common.methods.classifier.hints import Hints
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where in a longer recording an example lies."""
+
+    recording: str
+    places: range
+    """Its rows or samples."""
+    start: str
+    end: str
+    """As the user counts time."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class Item:
     _index: int
     file: File | None = None
     """Held only for `inspect`."""
+    window: Window | None = None
 
     @property
     def values(self) -> np.ndarray:
@@ -51,10 +64,7 @@ class Labelled(list[Item]):
 def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label, str]]:
     """Return a function that gives a file's label and group, from its table or its folder."""
     columns, cells = columns_of(rows), [row.columns for row in rows]
-    labels = LabelColumns(columns, hints.label_key, hints.certain_separators, cells)
-    if not labels.used:
-        hints.key("--label-key", hints.label_key, columns, (), "the data")
-        labels = LabelColumns(columns, None, hints.certain_separators, cells)
+    labels = hints.label_columns(columns, cells, (), "the data")
     group = hints.key("--group-column", hints.group_column, columns, [PATTERN_GROUP], "the data")
 
     def read(row: Row) -> tuple[Label, str]:

@@ -1,18 +1,22 @@
 """A classifier's predictions, its metrics, and the pictures and tables that explain them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from common.core.batches import batches_by_size
+from common.core.batches import TensorDict, batches_by_size
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
 from common.methods.classifier import metrics as scoring
+from common.methods.classifier.blend import Blend
 from common.methods.classifier.dataset import Labelled
 from common.methods.classifier.modalities import Modality
+from common.methods.classifier.regression import PredictedAgainstTrue, regression_metrics
 from common.methods.classifier.targets import LabelScheme
 
 VALUES_AT_ONCE = 1 << 19
@@ -24,29 +28,105 @@ MOST_CLASSES_NAMED = 40
 def predict_probabilities(
     modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
 ) -> np.ndarray:
-    """Return (examples, classes) probabilities, computed in batches of like length."""
+    """Return (examples, classes) probabilities, or for regression the numbers."""
+    logits = _outputs(modality, evaluator, items, lambda batch, _: model(**batch))
+    return _finite(scheme, logits, evaluator, items)
+
+
+def _outputs(
+    modality: Modality,
+    evaluator: Evaluator,
+    items: Labelled,
+    compute: Callable[[TensorDict, list[int]], Tensor],
+) -> Tensor:
+    """Call `compute` with batches of like length and their rows, and join its results in order."""
     batches = batches_by_size(
         [item.values.size for item in items], EXAMPLES_AT_ONCE, VALUES_AT_ONCE
     )
 
-    def predict(indices: list[int]) -> np.ndarray:
-        batch = modality.batch(items.take(indices), None)
-        logits = model(**{name: tensor.to(evaluator.device) for name, tensor in batch.items()})
-        return scheme.probabilities(logits.cpu().double()).numpy()
+    def predict(rows: list[int]) -> np.ndarray:
+        batch = modality.batch(items.take(rows), None)
+        batch = {name: tensor.to(evaluator.device) for name, tensor in batch.items()}
+        return compute(batch, rows).cpu().double().numpy()
 
     by_size = np.concatenate(evaluator.map_batches(predict, batches))
-    probabilities = by_size[np.argsort(np.concatenate(batches))]
+    return torch.from_numpy(by_size[np.argsort(np.concatenate(batches))])
+
+
+def _finite(
+    scheme: LabelScheme, logits: Tensor, evaluator: Evaluator, items: Labelled
+) -> np.ndarray:
+    probabilities = scheme.probabilities(logits).numpy()
     evaluator.check_finite(probabilities, [item.name for item in items])
     return probabilities
+
+
+class BlendEvaluation:
+    """Evaluates a blend. Its head never changes, so each split's scores are computed once.
+
+    The split `train` is scored by the head's held-out scores, which makes it an estimate.
+    """
+
+    def __init__(self, modality: Modality, scheme: LabelScheme, train: Labelled) -> None:
+        self.modality, self.scheme, self.train = modality, scheme, train
+        self._scores: dict[int, Tensor] = {}
+
+    def __call__(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
+        outputs = partial(_outputs, self.modality, evaluator, items)
+        if items is self.train:
+            self._scores[id(items)] = model.held_out
+        elif id(items) not in self._scores:
+            scores = outputs(lambda batch, _: model.head(model.encoder(**batch)))
+            self._scores[id(items)] = scores.to(model.held_out)
+        scores = self._scores[id(items)]
+        if model.network:
+            logits = outputs(lambda batch, rows: model(**batch, scores=scores[rows]))
+        else:
+            logits = model(scores=scores).cpu().double()
+        predicted = _finite(self.scheme, logits, evaluator, items)
+        return score_predictions(self.modality, self.scheme, items, predicted)
 
 
 def evaluate_classifier(
     modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
 ) -> Report:
     """Return metrics and samples. A label that training never saw counts as a mistake."""
+    predicted = predict_probabilities(modality, scheme, model, evaluator, items)
+    return score_predictions(modality, scheme, items, predicted)
+
+
+def score_predictions(
+    modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+) -> Report:
+    if scheme.mode == "regression":
+        return _score_numbers(modality, scheme, items, np.nan_to_num(predicted))
+    return _score_classes(modality, scheme, items, predicted)
+
+
+def _score_numbers(
+    modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+) -> Report:
+    truth = scheme.truth(items)
+    errors = np.square((truth - predicted) / truth.std(axis=0).clip(min=1e-12)).sum(1)
+    worst = np.argsort(-errors, kind="stable")[:MISTAKES_LISTED]
+    rows = [(items[at].name, scheme.named(truth[at]), scheme.named(predicted[at])) for at in worst]
+    titles = [
+        f"{rank}. {name}: {value}, taken for {guess}"
+        for rank, (name, value, guess) in enumerate(rows[:MISTAKES_SHOWN], start=1)
+    ]
+    samples: dict[str, Sample] = {
+        "predicted_against_true": PredictedAgainstTrue(scheme.classes, truth, predicted),
+        "mistakes": Table(("name", "value", "predicted"), rows),
+        "worst": modality.show([items[at].values for at in worst[:MISTAKES_SHOWN]], titles),
+    }
+    return Report(regression_metrics(scheme.classes, truth, predicted), samples)
+
+
+def _score_classes(
+    modality: Modality, scheme: LabelScheme, items: Labelled, probabilities: np.ndarray
+) -> Report:
     unseen, independent = scheme.unseen(items), scheme.mode == "multi"
     names, truth = [*scheme.classes, *unseen], scheme.truth(items, unseen)
-    probabilities = predict_probabilities(modality, scheme, model, evaluator, items)
     probabilities = np.pad(np.nan_to_num(probabilities), ((0, 0), (0, len(unseen))))
     score = scoring.independent_metrics if independent else scoring.exclusive_metrics
     metrics = score(truth, probabilities, len(scheme.classes))
@@ -119,3 +199,19 @@ class Confusion:
                 number = str(self.counts[row, column])
                 axes.text(column, row, number, color=colour, ha="center", va="center", size=8)
         return to_png(figure)
+
+
+def prediction_table(
+    scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+) -> tuple[list[str], list[list[object]]]:
+    """Return the header and the rows that `predict` writes."""
+    has_windows, has_classes = any(i.window for i in items), scheme.mode != "regression"
+    header = ["name", "start", "end"] if has_windows else ["name"]
+    header += ["label", *(f"p_{n}" for n in scheme.classes)] if has_classes else scheme.classes
+    rows = []
+    for item, row in zip(items, predicted, strict=True):
+        cells: list[object] = [item.name]
+        if has_windows:
+            cells += [item.window.start, item.window.end] if item.window else ["", ""]
+        rows.append([*cells, scheme.named(row), *row] if has_classes else [*cells, *row])
+    return header, rows

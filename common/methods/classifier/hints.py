@@ -1,10 +1,13 @@
 """What the user has told the classifier's readers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from common.core.errors import UserError, first_few
 from common.data.intake import or_default
+from common.data.labels import LabelColumns
 from common.data.reading import Reading
 from common.data.tables import column_key, find_column
 from common.data.targets import Target
@@ -27,6 +30,19 @@ class Hints:
     reading: Reading | None = None
     length: int | None = None
     """The length of the series that a trained model has seen, if they all had one."""
+    are_numbers: bool = False
+    """Whether the labels are measurements, which may be negative."""
+    rows: str = "auto"
+    """Whether a row of a table is a whole series or one moment of it."""
+    id_column: str | None = None
+    time_column: str | None = None
+    window: float | None = None
+    stride: float | None = None
+    """In rows of a series, or seconds of a sound."""
+    channels: int | None = None
+    channel_names: Sequence[str] = ()
+    period: float | None = None
+    """The time between two rows. Like the channels, it is known once training data is read."""
 
     @property
     def certain_separators(self) -> str:
@@ -34,12 +50,34 @@ class Hints:
 
         The usual comma is left to `LabelScheme`, which sees all.
         """
+        if self.are_numbers:
+            return ""
         is_usual = self.separators == USUAL_SEPARATORS and not or_default(self.reading).as_0_2
         return self.separators.replace(",", "") if is_usual else self.separators
 
     @property
     def target(self) -> Target:
-        return Target(named=self.label_key, is_needed=True)
+        return Target(named=self.label_key, is_needed=True, may_be_number=True)
+
+    def label_columns(
+        self,
+        columns: Sequence[str],
+        rows: Sequence[Mapping[str, Any]],
+        usual: Sequence[str],
+        where: str,
+    ) -> LabelColumns:
+        """Find the labels' columns. One of `usual` will do where nothing else is found."""
+        find = partial(
+            LabelColumns,
+            columns,
+            separators=self.certain_separators,
+            rows=rows,
+            signed=self.are_numbers,
+        )
+        labels = find(self.label_key)
+        if labels.used:
+            return labels
+        return find(self.key("--label-key", self.label_key, columns, usual, where))
 
     def key(
         self, flag: str, named: str | None, keys: Sequence[str], usual: Sequence[str], where: str

@@ -16,3 +16,8 @@ def sigmoid_loss(logits: Tensor, targets: Tensor, smoothing: float, weights: Ten
     return F.binary_cross_entropy_with_logits(
         logits, targets, pos_weight=weights, reduction="none"
     ).mean(1)
+
+
+def squared_error(predicted: Tensor, targets: Tensor) -> Tensor:
+    """Each example's mean squared error over its targets."""
+    return (predicted - targets).square().mean(1)

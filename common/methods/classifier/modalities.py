@@ -18,6 +18,7 @@ from common.audio.files import AUDIO, EVERYDAY_IDENTITY, log_mels
 from common.audio.small_encoder import SoundEncoder
 from common.audio.spectrogram import EVERYDAY_SOUND
 from common.core.batches import TensorDict, evenly_spaced
+from common.core.config import flag
 from common.core.environment import is_compiled
 from common.core.errors import UserError
 from common.core.samples import Sample, Spectrograms, Traces
@@ -34,9 +35,15 @@ from common.data.table_files import TEXT_SUFFIXES
 from common.methods.classifier.dataset import Labelled, from_rows
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.augmentation import distort
-from common.methods.classifier.series.encoders import SeriesEncoder, Standardiser, halvings_for
-from common.methods.classifier.series.reader import SERIES, read_series
-from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.series.encoders import (
+    Network,
+    SeriesEncoder,
+    Standardiser,
+    halvings_for,
+)
+from common.methods.classifier.series.features import FixedFeatures
+from common.methods.classifier.series.reader import SERIES, read_source_of_series
+from common.methods.classifier.settings import FIXED_NETWORKS, InputSettings
 from common.models.masked import pad_batch
 from common.vision.build import make_augmentation, make_image_encoder
 from common.vision.dataset import picture_sizes
@@ -47,6 +54,8 @@ from common.vision.sheets import Sheet, Tile
 
 Generators = Sequence[np.random.Generator] | None
 """One for each example in training, and None otherwise."""
+KNOWN_OF_SERIES = ("length", "channels", "channel_names", "period")
+EXAMPLES_TO_DRAW_FROM = 512
 
 
 class Modality(Protocol):
@@ -59,6 +68,9 @@ class Modality(Protocol):
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         """Make the module that standardises the values, and the encoder behind it."""
+
+    def fixed_features(self, train: Labelled | None, seed: int) -> Any:
+        """Make the module that turns a batch into named groups of features that are not trained."""
 
     def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict: ...
 
@@ -78,24 +90,43 @@ class SeriesModality:
         self.config, self.assets = config, dict(assets or {"modality": "series"})
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
-        hints = replace(hints, length=self.assets.get("length"))
-        parts = read_series(source, hints, self.assets.get("channels"))
-        self.assets["channels"] = next(iter(parts.values()))[0].values.shape[1]
-        return parts
+        known = {n: self.assets[n] for n in KNOWN_OF_SERIES if n in self.assets}
+        found = read_source_of_series(source, replace(hints, **known))
+        if "channels" not in self.assets:
+            self.assets["channels"] = next(iter(found.parts.values()))[0].values.shape[1]
+            self.assets |= {"channel_names": list(found.channel_names), "period": found.period}
+        return found.parts
+
+    def _measure(self, train: Labelled) -> None:
+        lengths = [len(item.values) for item in train]
+        self.assets |= {
+            "length": lengths[0] if len(set(lengths)) == 1 else None,
+            "channels": train[0].values.shape[1],
+            "usual_length": int(np.median(lengths)),
+            "halvings": halvings_for(float(np.median(lengths))),
+        }
+
+    def fixed_features(self, train: Labelled | None, seed: int) -> nn.Module:
+        if train:
+            self._measure(train)
+        sizes = self.assets["channels"], self.assets["usual_length"]
+        features = FixedFeatures(*sizes, only_rocket=self.config.network == "rocket")
+        if train:
+            rows = evenly_spaced(len(train), EXAMPLES_TO_DRAW_FROM)
+            features.draw([self._level(train[at].values) for at in rows], seed)
+        return features
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         if train:
-            length = float(np.median([len(item.values) for item in train]))
-            lengths = {len(item.values) for item in train}
-            self.assets["length"] = lengths.pop() if len(lengths) == 1 else None
-            self.assets |= {"channels": train[0].values.shape[1], "halvings": halvings_for(length)}
+            self._measure(train)
         config, channels = self.config, self.assets["channels"]
         standardiser = Standardiser(channels)
         if train:
             standardiser.fit(
                 self._level(train[at].values) for at in evenly_spaced(len(train), 2000)
             )
-        encoder = SeriesEncoder(config.network, 2 * channels, config.width, self.assets["halvings"])
+        kind: Network = "inception" if config.network == "inception" else "residual"
+        encoder = SeriesEncoder(kind, 2 * channels, config.width, self.assets["halvings"])
         return standardiser, encoder
 
     def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
@@ -223,6 +254,14 @@ def open_modality(
         raise UserError(f"--input-key is for series, and this data is {name}. Leave it out.")
     if name != "images" and config.backbone != "small":
         raise UserError(f"--backbone is for images, and this data is {name}. Leave it out.")
+    if name != "series" and not assets:
+        for setting in ("window", "id_column", "time_column"):
+            if getattr(config, setting):
+                raise UserError(
+                    f"{flag(setting)} is for series, and this data is {name}. Leave it out."
+                )
+        if config.network in FIXED_NETWORKS:
+            raise UserError(f"--network is for series, and this data is {name}. Leave it out.")
     return MODALITIES[name](config, assets)
 
 

@@ -1,17 +1,21 @@
 """The settings that say how the classifier's examples are read and encoded."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PositiveInt, model_validator
 
 from common.core.config import ADJUSTABLE, INHERITED
 from common.methods.classifier.series.encoders import Network
 from common.vision.settings import FreezingSettings
 
+FIXED_NETWORKS = ("rocket", "fixed", "blend")
+
 
 class InputSettings(FreezingSettings):
     title = "Inputs"
 
+    labels: Literal["auto", "hard", "soft", "multi", "regression"] = "auto"
+    """Learn the most likely class, a distribution, each class by itself, or numbers."""
     modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"
     """What the data holds. By default its files decide."""
     input_key: Annotated[str | None, ADJUSTABLE] = None
@@ -25,9 +29,25 @@ class InputSettings(FreezingSettings):
     """Where a series' array has its channels. By default, on the shorter axis."""
     standardise: Annotated[Literal["training", "series"], INHERITED] = "training"
     """Scale series by the training data's mean and spread, or each by its own."""
-    network: Annotated[Network, INHERITED] = "residual"
-    """The network for series."""
+    network: Annotated[Literal[Network, "rocket", "fixed", "blend"], INHERITED] = "residual"
+    """For series: a trained network, `rocket` or all `fixed` features, or a `blend` of both."""
     distortion: float = Field(1.0, ge=0, le=10)
     """How strongly series and sounds are augmented. 0 turns it off."""
     crop_seconds: float = Field(5.0, gt=0)
     """Training hears a random part of a longer clip. Prediction hears all of it."""
+    rows: Annotated[Literal["auto", "series", "moments"], ADJUSTABLE] = "auto"
+    """Whether a row of a table is a whole series, or one moment of a recording."""
+    id_column: Annotated[str | None, ADJUSTABLE] = None
+    """The column, or columns A,B, that name a row's recording. By default a usual name."""
+    time_column: Annotated[str | None, ADJUSTABLE] = None
+    """The column that puts a recording's rows in order. By default a usual name."""
+    window: PositiveInt | None = None
+    """Cut recordings into examples of this many rows."""
+    stride: PositiveInt | None = None
+    """Rows from one window's start to the next. By default --window."""
+
+    @model_validator(mode="after")
+    def _stride_has_window(self) -> Self:
+        if self.stride and not self.window:
+            raise ValueError("--stride needs a --window")
+        return self

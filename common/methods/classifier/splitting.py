@@ -1,24 +1,52 @@
 """The classifier's training, validation and test data."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
+from common.core.batches import shard
 from common.core.config import Config
 from common.core.console import notice
 from common.core.errors import UserError, first_few
-from common.data.labels import Label
+from common.data.labels import Label, NoWeight
 from common.data.loading import DataSplits, load_splits
 from common.data.reading import Listing, Reading
 from common.data.sources import read_splits
 from common.data.splits import hold_out, hold_out_groups, usual_fraction
+from common.methods.classifier.build import make_hints
 from common.methods.classifier.dataset import Labelled
 from common.methods.classifier.demo import generated_traces
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.modalities import Modality
+from common.methods.classifier.regression import Regression, are_measurements
+from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.targets import LabelScheme
 
 FEWEST_TO_CHOOSE_BY = 50
+FEWEST_TO_LEAVE_OUT = 4
+STRETCHES = 20
+
+
+def read_labelled(
+    config: InputSettings, modality: Modality, reading: Reading
+) -> tuple[dict[str, Labelled], LabelScheme]:
+    """Read the splits, and find out whether their labels are classes or numbers."""
+    assert isinstance(config, Config)
+    hints = make_hints(config, reading=reading)
+    may_guess = config.labels == "auto" and not reading.as_0_2
+    try:
+        parts = read_parts(config, modality, hints)
+    except NoWeight:
+        if not may_guess:
+            raise
+        parts = read_parts(config, modality, replace(hints, are_numbers=True))
+        if not are_measurements(item.label for item in parts["train"]):
+            raise
+    train = parts["train"]
+    if config.labels == "regression" or (may_guess and are_measurements(i.label for i in train)):
+        return parts, Regression.of(train)
+    return parts, LabelScheme.choose(train, config.labels, "," in config.label_separators)
 
 
 def read_parts(config: Config, modality: Modality, hints: Hints) -> dict[str, Labelled]:
@@ -38,23 +66,39 @@ def load_labelled(
     scheme: LabelScheme,
     by_group: bool,
     reading: Reading | None = None,
+    may_leave_one_out: bool = False,
 ) -> DataSplits[Labelled]:
-    """Keep the examples that have a label, and hold out some of each class where need be."""
+    """Keep the examples that have a label, and hold out some of each class where need be.
+
+    With `may_leave_one_out`, nothing is held out unasked if the model can estimate its own error.
+    """
+
+    def decode(items: Labelled, name: str) -> Labelled:
+        return with_window_groups(scheme.usable(items, f"the {name} examples"))
 
     def hold_out_examples(items: Labelled) -> tuple[list[int], list[int]]:
-        fraction = config.val_fraction
-        if fraction is None:
+        fraction, is_cut = config.val_fraction, bool(items[0].window)
+        if fraction is None and may_leave_one_out and can_leave_one_out(items, scheme):
+            fraction = 0.0
+        elif fraction is None and is_cut and not _spans_groups(items, scheme):
+            notice("A class lies in one recording or stretch alone, so nothing is held out.")
+            fraction = 0.0
+        elif fraction is None:
             fraction = usual_fraction(len(items), "examples", "test" in parts)
         if reading:
             reading.groups.clear()  # they are held out here, where the classes are known too
-        return _split_indices(items, scheme, fraction, config.seed, by_group)
+        kept, held = _split_indices(
+            items, scheme, fraction, config.seed_of_split, by_group or is_cut
+        )
+        return _without_overlaps(items, kept, held) if is_cut else kept, held
 
     def describe(items: Labelled, is_demo: bool) -> Listing:
+        has_classes = scheme.mode != "regression"
         return Listing(
             summary=f"{len(items):,} examples" + (" of generated traces" if is_demo else ""),
             names=[item.name for item in items],
             digests=[item.digest for item in items],
-            groups=[_main_classes(item.label) for item in items],
+            groups=[_main_classes(item.label) for item in items] if has_classes else (),
             sizes=partial(modality.sizes, items),
         )
 
@@ -62,14 +106,75 @@ def load_labelled(
         config,
         parts,
         reading,
-        decode=lambda items, name: scheme.usable(items, f"the {name} examples"),
+        decode=decode,
         hold_out=hold_out_examples,
         take=Labelled.take,
         describe=describe,
     )
-    if data.val and len(data.val) < FEWEST_TO_CHOOSE_BY:
+    if data.test and scheme.mode == "regression":  # whose listing holds no labels
+        data.reading.test_fingerprint = data.test.fingerprint()
+    if data.val and len(data.val) < FEWEST_TO_CHOOSE_BY and not may_leave_one_out:
         notice("That is too few to choose a checkpoint by, so the last weights are exported.")
     return data
+
+
+def with_window_groups(items: Labelled) -> Labelled:
+    """Give windows their subject or recording as a group, or a stretch of the only recording."""
+    windows = [item.window for item in items if item.window]
+    if len(windows) < len(items):
+        return items
+    if len({item.group for item in items}) > 1:
+        return items
+    if len({window.recording for window in windows}) > 1:
+        return Labelled(replace(item, group=item.name) for item in items)
+    runs = [run for at in range(STRETCHES) if (run := shard(len(items), STRETCHES, at))]
+    return Labelled(
+        replace(items[at], group=f"{windows[run[0]].start} to {windows[run[-1]].end}")
+        for run in runs
+        for at in run
+    )
+
+
+def _is_one_recording(items: Labelled) -> bool:
+    return len({item.window.recording for item in items if item.window}) == 1
+
+
+def _spans_groups(items: Labelled, scheme: LabelScheme) -> bool:
+    """Whether every class is left when any one group is taken away."""
+    strata = [0] * len(items) if scheme.mode == "regression" else scheme.strata(items)
+    groups = Counter(
+        stratum for stratum, _ in set(zip(strata, (i.group for i in items), strict=True))
+    )
+    return min(groups.values()) > 1
+
+
+def can_leave_one_out(items: Labelled, scheme: LabelScheme) -> bool:
+    """Whether leaving out each of `leave_out_folds` is a fair estimate for new data."""
+    if _is_one_recording(items) or len({item.digest for item in items}) < FEWEST_TO_LEAVE_OUT:
+        return False
+    return not any(item.group for item in items) or _spans_groups(items, scheme)
+
+
+def leave_out_folds(items: Labelled, scheme: LabelScheme) -> list[str]:
+    """Name what is left out with each example: its group, or else only its exact copies."""
+    places = sorted((i.window.places.start, i.window.places.stop) for i in items if i.window)
+    overlap = any(later[0] < earlier[1] for earlier, later in pairwise(places))
+    is_tied = overlap or not _is_one_recording(items)
+    if is_tied and all(item.group for item in items) and _spans_groups(items, scheme):
+        return [item.group for item in items]
+    return [item.digest for item in items]
+
+
+def _without_overlaps(items: Labelled, kept: list[int], held: list[int]) -> list[int]:
+    """Drop the training windows that share a row with a held-out one."""
+    rows: dict[str, set[int]] = defaultdict(set)
+    for window in filter(None, (items[at].window for at in held)):
+        rows[window.recording].update(window.places)
+    return [
+        at
+        for at in kept
+        if not (window := items[at].window) or rows[window.recording].isdisjoint(window.places)
+    ]
 
 
 def _main_classes(label: Label) -> list[str]:
@@ -79,10 +184,9 @@ def _main_classes(label: Label) -> list[str]:
 def _split_indices(
     whole: Labelled, scheme: LabelScheme, fraction: float, seed: int, by_group: bool
 ) -> tuple[list[int], list[int]]:
-    truth = scheme.truth(whole)
-    # An example of several classes counts for its rarest one.
-    strata = (truth / (truth > 0).sum(0).clip(min=1) if scheme.mode == "multi" else truth).argmax(1)
-    labels = strata.tolist()
+    labels = scheme.strata(whole)
+    if by_group and scheme.mode == "regression":  # whose deciles need not all stay in training
+        labels = [0] * len(whole)
     if not by_group:
         kept, held = hold_out(labels, fraction, seed)
         train_counts = Counter(labels[at] for at in kept)

@@ -1,4 +1,4 @@
-"""From labels as they were written to what the network learns, and the loss on that."""
+"""From labels as they were written to what the network learns."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from common.core.errors import UserError, first_few
 from common.data.labels import Label, Unlabelled, commas_part_names
 from common.methods.classifier.dataset import Labelled
 
-Mode = Literal["hard", "soft", "multi"]
+Mode = Literal["hard", "soft", "multi", "regression"]
 
 ONE, DISTRIBUTION, SEVERAL = "one class", "a distribution", "several classes"
 EXPLAINED = {
@@ -29,6 +29,11 @@ class LabelScheme:
 
     classes: Sequence[str]
     mode: Mode
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether an example's classes share a probability of 1."""
+        return self.mode in ("hard", "soft")
 
     @classmethod
     def choose(
@@ -46,7 +51,7 @@ class LabelScheme:
             )
         classes = list(dict.fromkeys(name for label in labels for name in label))
         if not any(list(label) == classes for label in labels):  # no columns to give an order
-            classes.sort(key=_natural)
+            classes.sort(key=natural_key)
         if len(classes) < 2:
             has = f"only the class {classes[0]}" if classes else "no labels"
             raise UserError(
@@ -58,12 +63,13 @@ class LabelScheme:
             raise UserError(
                 f"The {len(train):,} training examples have {len(classes):,} classes, such as "
                 f"{first_few(classes, 3)}. Those look like names or measurements. Check "
-                f"--label-key."
+                f"--label-key, or give --labels regression."
             )
         if len(train) > 20 and len(classes) > 0.5 * len(train) and all(len(x) < 2 for x in labels):
             notice(
                 f"Warning: {len(classes):,} classes are many for {len(train):,} examples. If they "
-                f"are not the classes, name those with --label-column or --pattern."
+                f"are not the classes, name those with --label-column or --pattern. For "
+                "measurements, give --labels regression."
             )
         found = _kind(labels)
         usual: dict[str, Mode] = {ONE: "hard", DISTRIBUTION: "soft", SEVERAL: "multi"}
@@ -103,7 +109,7 @@ class LabelScheme:
 
     def unseen(self, items: Labelled) -> list[str]:
         names = {name for item in items for name, weight in item.label.items() if weight}
-        return sorted(names - set(self.classes), key=_natural)
+        return sorted(names - set(self.classes), key=natural_key)
 
     def report_unseen(self, items: Labelled, what: str) -> None:
         if unseen := self.unseen(items):
@@ -126,6 +132,13 @@ class LabelScheme:
     def targets(self, items: Labelled) -> np.ndarray:
         truth = self.truth(items)
         return np.eye(len(self.classes))[truth.argmax(1)] if self.mode == "hard" else truth
+
+    def strata(self, items: Labelled) -> list[int]:
+        """Return each example's class, for a split. One of several counts for its rarest."""
+        truth = self.truth(items)
+        if self.mode == "multi":
+            truth = truth / (truth > 0).sum(0).clip(min=1)
+        return truth.argmax(1).tolist()
 
     def class_weights(self, asked: Sequence[str], targets: np.ndarray) -> np.ndarray:
         """Return each class's weight, from `balanced` or from `NAME=WEIGHT` entries."""
@@ -166,7 +179,7 @@ def _kind(labels: Sequence[Label]) -> str:
     return DISTRIBUTION if are_votes or all(abs(sum(row) - 1) < 0.06 for row in rows) else SEVERAL
 
 
-def _natural(name: str) -> tuple[bool, float, str]:
+def natural_key(name: str) -> tuple[bool, float, str]:
     """Sort numbers first and by their value, so that 2 comes before 10."""
     is_number = bool(re.fullmatch(r"[+-]?\d+(\.\d*)?", name))
     return not is_number, float(name) if is_number else 0, name

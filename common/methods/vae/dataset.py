@@ -162,7 +162,7 @@ def load_speech(config: Config, reader: SpeechReader) -> DataSplits[Speech]:
 
     def hold_out_recordings(speech: Speech) -> tuple[list[int], list[int]]:
         speakers = [recording.speaker for recording in speech]
-        return hold_out(speakers, config.val_fraction, config.seed)
+        return hold_out(speakers, config.val_fraction, config.seed_of_split)
 
     def describe(speech: Speech, is_demo: bool) -> Listing:
         return speech.listing(reader.features, " of generated speech" if is_demo else "")

@@ -146,7 +146,8 @@ def _label(value: np.ndarray, classes: Sequence[str] | None, where: str, hints: 
     if value.size != 1:
         if classes and len(classes) != value.size:
             raise UserError(f"{where} has {value.size} labels for {len(classes)} class names.")
-        return from_weights(classes or [str(n) for n in range(value.size)], value.tolist(), where)
+        names = classes or [str(n) for n in range(value.size)]
+        return from_weights(names, value.tolist(), where, hints.are_numbers)
     name = _text(np.ravel(value)[0])
     if classes and name and name not in classes:
         if not name.isdecimal() or int(name) >= len(classes):

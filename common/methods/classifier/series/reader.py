@@ -4,7 +4,7 @@ import io
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -28,9 +28,7 @@ from common.data.table_files import TABLE_SUFFIXES
 from common.data.targets import Target
 from common.methods.classifier.dataset import Item, Labelled, row_labels
 from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.npz import read_npy, read_npz
-from common.methods.classifier.series.table import read_parquet
-from common.methods.classifier.series.text import read_text
+from common.methods.classifier.series.contents import read_files
 from common.methods.classifier.series.traces import LABEL_KEYS, Trace
 
 SERIES = Kind(
@@ -47,53 +45,91 @@ ABOUT_THE_DATA = (
     "labels",
 )
 FEWEST_FOR_A_TABLE = 4
-READERS = {".npz": read_npz, ".npy": read_npy, ".parquet": read_parquet}
+
+
+@dataclass(frozen=True)
+class SeriesSource:
+    """A source's series by split, and what later data must have in common with them."""
+
+    parts: dict[str, Labelled]
+    channel_names: Sequence[str]
+    period: float | None
 
 
 def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[str, Labelled]:
     """Read each split's series as float32 (time, channels), with `channels` channels if given."""
+    return read_source_of_series(source, replace(hints, channels=channels)).parts
+
+
+def read_source_of_series(source: str, hints: Hints) -> SeriesSource:
     reading = or_default(hints.reading)
-    opened = open_source(source, SERIES, reading)
-    by_split = _find_rows(opened, hints, reading)
+    hints = replace(hints, reading=reading)
+    by_split = _find_rows(open_source(source, SERIES, reading), hints, reading)
     rows = [row for own in by_split.values() for row in own]
+    splits = [split for split, own in by_split.items() for _ in own]
     has_table = any(set(row.columns) - {PATTERN_GROUP} for row in rows)
     about = row_labels(rows, hints if has_table else Hints())
     if has_table:  # the flags then name its columns, and not what is in the files
         hints = replace(hints, label_key=None, group_column=None)
-    problems: dict[str, str] = {}
-    found = []
-    for split, own in by_split.items():
-        for row in own:
-            try:
-                found.append((split, row, _read(row.file, hints)))
-            except UserError as error:
-                if len(rows) == 1:
-                    raise
-                problems[row.file.where] = str(error)
-    reading.set_aside(problems, has_others=bool(found))
-    everything = [trace for *_, traces in found for trace in traces]
+    contents = read_files([row.file for row in rows], [about(row)[0] for row in rows], hints)
+    everything = [trace for traces in contents.traces.values() for trace in traces]
+    channels = hints.channels
     turn = _has_channels_last([t for t in everything if t.may_turn], hints, channels)
     has_own_labels = any(trace.label for trace in everything)
+    is_named_once = len({t.name for t in everything if t.name}) == len(everything)
     items: list[tuple[str, Item]] = []
-    for split, row, traces in found:
+    short_channels = []
+    for index, traces in contents.traces.items():
+        row = rows[index]
+        label, group = about(row)
         for number, trace in enumerate(traces):
-            values = _tidied(trace.values if turn and trace.may_turn else trace.values.T)
+            raw = trace.values if turn and trace.may_turn else trace.values.T
+            values = _tidied(raw)
             if values.shape[1] != (channels := channels or values.shape[1]):
                 raise UserError(
                     f"{trace.where} has {values.shape[1]} channels, where {channels} are expected. "
                     "Give all series the same channels, or check --channel-axis."
                 )
-            if len(rows) == 1:
-                place = str(number)
+            short_channels += _short_channels(raw[: len(values)], trace, contents.channel_names)
+            if contents.are_recordings:
+                is_enough = trace.name and (len(rows) == 1 or is_named_once)
+                name = trace.name if is_enough else f"{row.listed_name}:{trace.name}".rstrip(":")
+            elif len(rows) == 1:
+                name = trace.name or str(number)
             else:
                 place = f"{row.listed_name}:{number}" if len(traces) > 1 else row.listed_name
-            label, group = about(row)
-            if has_own_labels:
-                label = trace.label
-            item = Item(trace.name or place, label, group or trace.group, [values], 0)
+                name = trace.name or place
+            own_label = trace.label if has_own_labels else label
+            item = Item(name, own_label, group or trace.group, [values], 0, window=trace.window)
             own_split = "val" if trace.split == "dev" else trace.split
-            items.append((own_split or split, item))
-    places = [trace.where for trace in everything]
+            items.append((own_split or splits[index], item))
+    if short_channels:
+        notice(
+            f"Warning: a channel is shorter than the others, or has fewer values, in "
+            f"{first_few(short_channels, 3)}. Its missing values are filled from its neighbours."
+        )
+    parts = _into_parts(items, [trace.where for trace in everything], reading)
+    return SeriesSource(parts, contents.channel_names, contents.period)
+
+
+def _short_channels(values: np.ndarray, trace: Trace, names: Sequence[str]) -> list[str]:
+    """Describe the channels of (time, channels) that end early, or lack a tenth of their values."""
+    missing = np.isnan(values)
+    if not missing.any():
+        return []
+    counts = len(values) - missing.sum(0)
+    is_short = missing[-1] | (counts < 0.9 * counts.max())
+    return [
+        f"{trace.where.removesuffix(',')} ({names[at] if names else f'channel {at + 1}'} has "
+        f"{counts[at]:,} of {len(values):,})"
+        for at in np.flatnonzero(is_short)
+    ]
+
+
+def _into_parts(
+    items: Sequence[tuple[str, Item]], places: Sequence[str], reading: Reading
+) -> dict[str, Labelled]:
+    """Sort the series into their splits, without those that hold an absurd value."""
     absurd = find_outliers([item.values for _, item in items], places)
     if absurd and (len(absurd) == len(items) or not reading.options.skip_bad_files):
         raise UserError(
@@ -127,7 +163,7 @@ def _find_rows(source: Source, hints: Hints, reading: Reading) -> Splits:
         texts = [f for f in files if f.suffix in TABLE_SUFFIXES and _may_name_files(f, suffixes)]
         tables = {table.where for table in find_tables(texts, index, reading)}
         files = [file for file in files if file.where not in tables]
-    target = Target(named=hints.label_key)
+    target = Target(named=hints.label_key, may_be_number=True)
     splits = lay_out(source, files, target, reading)
     return _by_file_names(
         {name: sorted(own, key=lambda row: row.place) for name, own in splits.items()}, reading
@@ -200,20 +236,6 @@ def _by_file_names(splits: Splits, reading: Reading) -> Splits:
         else:
             notice(f"Left out {row.file.where}, which is no part of train, val or test.")
     return result
-
-
-def _read(file: File, hints: Hints) -> list[Trace]:
-    traces = list(READERS.get(file.suffix, read_text)(file.content(), file.where, hints))
-    if not traces:
-        raise UserError(f"{file.where} holds no series.")
-    for trace in traces:
-        if np.isnan(trace.values).all():
-            raise UserError(f"{trace.where} has no values. Remove it.")
-        if (peak := np.nanmax(np.abs(trace.values.astype(float)))) > np.finfo(np.float32).max:
-            raise UserError(
-                f"{trace.where} has an infinite value, {peak:.3g}. Write NaN for a missing one."
-            )
-    return traces
 
 
 def _has_channels_last(traces: Sequence[Trace], hints: Hints, channels: int | None) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from common.core.errors import UserError, first_few, first_line
 from common.data.dialect import number_reader
 from common.data.intake import or_default
-from common.data.labels import LABEL_COLUMNS, LabelColumns, from_weights
+from common.data.labels import LABEL_COLUMNS, from_weights
 from common.data.reading import Reading
 from common.data.table_labels import read_splits_of
 from common.data.tables import Header, as_text, column_key, find_column, is_number, to_number
@@ -32,6 +32,10 @@ Cells = Mapping[str, Any]
 
 
 def read_parquet(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
+    return read_rows(parquet_rows(content, where), where, hints)
+
+
+def parquet_rows(content: bytes, where: str) -> list[tuple[str, Cells]]:
     from datasets import Features
     from pyarrow import parquet
 
@@ -48,7 +52,7 @@ def read_parquet(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
         if classes := getattr(getattr(features[name], "feature", features[name]), "names", None):
             cells[:] = [_class_names(cell, classes) for cell in cells]
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return read_rows([(f"{where}, row {n},", row) for n, row in enumerate(rows)], where, hints)
+    return [(f"{where}, row {n},", row) for n, row in enumerate(rows)]
 
 
 def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> Iterator[Trace]:
@@ -56,17 +60,14 @@ def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> It
     if not rows:
         return
     columns, cells = list(rows[0][1]), [row for _, row in rows]
-    labels = LabelColumns(columns, hints.label_key, hints.certain_separators, cells)
-    if not labels.used:
-        named = hints.key("--label-key", hints.label_key, columns, LABEL_KEYS, where)
-        labels = LabelColumns(columns, named, hints.certain_separators, cells)
+    labels = hints.label_columns(columns, cells, LABEL_KEYS, where)
     reading = or_default(hints.reading)
     if labels.used:
         reading.used.add("label_column")
         reading.note(
             f"Classes: the column {first_few(list(map(Header.typed, labels.used)), 3)} of {where}."
         )
-    split_columns, splits = _splits(cells, where, reading)
+    split_columns, splits = splits_of_rows(cells, where, reading)
     group = hints.key("--group-column", hints.group_column, columns, (), where) or ""
     name = find_column(columns, NAME_KEYS) or ""
     free = [
@@ -91,13 +92,16 @@ def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> It
         if vectors is None:
             label = labels.read(text, here)
         else:
-            label = from_weights([str(n) for n in range(vectors.shape[1])], vectors[index], here)
+            names = list(map(str, range(vectors.shape[1])))
+            label = from_weights(names, vectors[index], here, hints.are_numbers)
         values = parts[0] if may_turn else stacked(parts)
         split = splits[index] if splits else ""
         yield Trace(here, values, label, text.get(name, ""), text.get(group, ""), split, may_turn)
 
 
-def _splits(rows: Sequence[Cells], where: str, reading: Reading) -> tuple[list[str], list[str]]:
+def splits_of_rows(
+    rows: Sequence[Cells], where: str, reading: Reading
+) -> tuple[list[str], list[str]]:
     """Return the columns that may name a split, and each row's split if one does."""
     named = column_key(reading.options.split_column or "split")
     columns = [column for column in (*SPLIT_COLUMNS, named) if column in rows[0]]

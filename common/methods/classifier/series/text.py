@@ -25,14 +25,29 @@ FIRST, LAST = "first", "last"
 
 
 def read_text(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
-    if not where.lower().endswith(".xlsx") and re.search(
-        rb"(?im)(^|\r)\s*@data\s", content.replace(b"\0", b"") + b"\n"
-    ):
+    if is_ts(content, where):
         return _ts(decode_text(content, where, hints.reading), where, hints)
+    return read_lines(*header_and_lines(content, where, hints), where, hints)
+
+
+def is_ts(content: bytes, where: str) -> bool:
+    text = content.replace(b"\0", b"") + b"\n"
+    return not where.lower().endswith(".xlsx") and bool(re.search(rb"(?im)(^|\r)\s*@data\s", text))
+
+
+def header_and_lines(
+    content: bytes, where: str, hints: Hints
+) -> tuple[list[str] | None, list[Line]]:
     known = [*LABEL_KEYS[:-1], *NAME_KEYS]
     if hints.label_key not in (None, FIRST, LAST):
         known.append(column_key(hints.label_key))
-    header, lines = find_header(lines_of(content, where, hints.reading), known)
+    return find_header(lines_of(content, where, hints.reading), known)
+
+
+def read_lines(
+    header: Sequence[str] | None, lines: Sequence[Line], where: str, hints: Hints
+) -> Iterator[Trace]:
+    """Read a table that has a series in each line."""
     if header is None:
         return _bare_rows(lines, where, hints)
     if hints.label_key in (FIRST, LAST) and hints.label_key not in map(column_key, header):
@@ -51,13 +66,13 @@ def _ts(text: str, where: str, hints: Hints) -> Iterator[Trace]:
         if "@data" not in tags:
             tag, value, *_ = *line.lower().split(), ""
             tags[tag] = value
-            if value == "true" and tag in ("@timestamps", "@targetlabel"):
-                raise UserError(f"{here} has {line[:40]}. Give evenly spaced series with classes.")
+            if value == "true" and tag == "@timestamps":
+                raise UserError(f"{here} has {line[:40]}. Give evenly spaced series without them.")
             if tag == "@attribute":
                 raise UserError(f"{where} is ARFF. Give the archive's .ts or .tsv file instead.")
             continue
         parts = line.split(":")
-        label = parts.pop() if tags.get("@classlabel") == "true" else ""
+        label = parts.pop() if "true" in (tags.get("@classlabel"), tags.get("@targetlabel")) else ""
         channels = [[to_number(cell, here) for cell in part.split(",")] for part in parts]
         yield Trace(here, stacked(channels), from_cell(label, hints.certain_separators))
 
@@ -127,7 +142,7 @@ def _label_side(rows: Sequence[Sequence[str]], hints: Hints) -> str | None:
         return LAST if last_fits and first > max(3 * last, len(rows) / 3) else FIRST
     if last_fits:
         return LAST
-    return FIRST if first <= min(10, len(rows) / 2) else None
+    return FIRST if hints.are_numbers or first <= min(10, len(rows) / 2) else None
 
 
 def _are_whole(cells: Sequence[str]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from common.data.labels import LABEL_COLUMNS, Label
+from common.methods.classifier.dataset import Window
 
 INPUT_KEYS = ("x", "signals", "signal", "traces", "trace", "series", "data", "inputs", "values")
 LABEL_KEYS = (*LABEL_COLUMNS, "targets", "y")
@@ -25,6 +26,7 @@ class Trace:
     split: str = ""
     may_turn: bool = False
     """The file does not say which axis is time, so `values` may be (time, channels)."""
+    window: Window | None = None
 
 
 def stacked(channels: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:

@@ -1,0 +1,80 @@
+"""A head that is solved in closed form on fixed features, blended with any trained network."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from common.methods.classifier.model import Classifier
+
+
+class SolvedHead(nn.Module):
+    """A linear layer whose weights come from `solve_ridge`, and not from gradients."""
+
+    mean: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, features: int, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("weight", torch.zeros(outputs, features))
+        self.register_buffer("bias", torch.zeros(outputs))
+
+    def forward(self, groups: dict[str, Tensor]) -> Tensor:
+        features = torch.cat(list(groups.values()), dim=1)
+        with torch.autocast(features.device.type, enabled=False):
+            return (features.to(self.mean.dtype) - self.mean) @ self.weight.T + self.bias
+
+
+class Mixer(nn.Module):
+    """Scales each member's scores and adds them up, which also calibrates them.
+
+    Exclusive classes share one scale and have a fixed bias, so that few examples are enough.
+    """
+
+    bias: Tensor
+
+    def __init__(self, members: int, outputs: int, is_exclusive: bool) -> None:
+        super().__init__()
+        self.log_scales = nn.Parameter(torch.zeros(members * (1 if is_exclusive else outputs)))
+        self.bias = (nn.Buffer if is_exclusive else nn.Parameter)(torch.zeros(outputs))
+
+    def forward(self, scores: list[Tensor]) -> Tensor:
+        scales = self.log_scales.exp().view(len(scores), 1, -1)
+        return (scales * torch.stack([own.to(scales.dtype) for own in scores])).sum(0) + self.bias
+
+
+@dataclass(frozen=True)
+class BlendShape:
+    features: int
+    outputs: int
+    is_exclusive: bool
+
+
+class Blend(nn.Module):
+    """Gives the logits of a batch, as `Classifier` does."""
+
+    held_out: Tensor
+    """The head's scores for each training example, had it been solved without that example."""
+
+    def __init__(self, encoder: nn.Module, shape: BlendShape, network: Classifier | None) -> None:
+        super().__init__()
+        self.encoder, self.network = encoder, network
+        self.head = SolvedHead(shape.features, shape.outputs)
+        self.mixer = Mixer(2 if network else 1, shape.outputs, shape.is_exclusive)
+
+    def forward(
+        self, values: Tensor | None = None, *, scores: Tensor | None = None, **mask: Tensor
+    ) -> Tensor:
+        """Return (batch, outputs) logits. Given the head's `scores`, no features are computed.
+
+        In training, the network's own logits are stacked below, and only those can teach it.
+        """
+        if scores is None:
+            scores = self.head(self.encoder(values, **mask))
+        if self.network is None:
+            return self.mixer([scores])
+        own = self.network(values, **mask)
+        logits = self.mixer([scores, own.detach()])
+        return torch.stack([logits, own.to(logits.dtype)]) if self.training else logits

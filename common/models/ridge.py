@@ -1,0 +1,124 @@
+"""Ridge regression on groups of fixed features, with nothing left to tune.
+
+Each group's weight maximises the marginal likelihood (MacKay 1992), and the penalty minimises the
+leave-one-out error, which has a closed form (Allen 1974).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from common.core.batches import evenly_spaced
+
+PENALTIES = [10 ** (power / 2) for power in range(-7, 4)]
+"""As multiples of the kernel's mean eigenvalue."""
+MOST_WEIGHED = 800
+"""The groups' weights are found from at most this many rows: each round inverts their kernel."""
+ROUNDS = 8
+PRIOR_STRENGTH = 3.0
+"""How many degrees of freedom the prior weights count for."""
+MOST_IN_DOUBLE = 2000
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """A solution. Its scores are `(features - mean) @ weight.T + bias`."""
+
+    mean: Tensor
+    weight: Tensor
+    bias: Tensor
+    held_out: Tensor
+    """Each row's scores by the solution without that row's fold."""
+    shares: list[float]
+    """How much each group of features counts. They sum to 1."""
+
+
+def solve_ridge(
+    features: Tensor,
+    sizes: Sequence[int],
+    priors: Sequence[float],
+    targets: Tensor,
+    folds: Tensor | None = None,
+) -> Ridge:
+    """Fit (rows, features) to (rows, outputs). `features` is overwritten, to save its memory.
+
+    The features come in groups of `sizes`, which are trusted by `priors` until the data says
+    otherwise. Rows with the same number in `folds` are left out together.
+    """
+    mean = features.mean(0)
+    scale = _standardise(features.sub_(mean), sizes)
+    bias = targets.double().mean(0)
+    centred = targets.double() - bias
+    rows = evenly_spaced(len(features), MOST_WEIGHED)
+    sample = features if len(rows) == len(features) else features[rows]
+    kernels = torch.stack([(part @ part.T).double() for part in sample.split(list(sizes), 1)])
+    shares = _weigh_groups(kernels, centred[rows], kernels.new_tensor(priors))
+    factors = shares.sqrt().to(scale).repeat_interleave(torch.tensor(sizes, device=scale.device))
+    features.mul_(factors)
+    kernel = torch.tensordot(shares, kernels, 1) if sample is features else features @ features.T
+    dual, residuals = _solve_dual(kernel, centred, folds)
+    weight = (dual.T.to(features) @ features) * factors * scale
+    return Ridge(mean, weight, bias, targets.double() - residuals, shares.tolist())
+
+
+def _standardise(centred: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Give each group a variance of 1, shared evenly by its features, and return the factors."""
+    scales = []
+    for part in centred.split(list(sizes), 1):
+        std = part.square().mean(0).sqrt()
+        # A feature that hardly varies here may vary much in new data, and must not then dominate.
+        scale = 1 / (std + 0.02 * std.mean() + 1e-5)
+        scale /= (scale * std).norm().clamp(min=1)
+        part.mul_(scale)
+        scales.append(scale)
+    return torch.cat(scales)
+
+
+def _weigh_groups(kernels: Tensor, targets: Tensor, priors: Tensor) -> Tensor:
+    """Return each kernel's share, by MacKay's fixed point: its fit over its degrees of freedom."""
+    priors = priors / priors.sum()
+    rows, outputs = len(targets), max(1, int(torch.linalg.matrix_rank(targets)))
+    if len(kernels) == 1 or not targets.any():
+        return priors
+    identity = torch.eye(rows, dtype=kernels.dtype, device=kernels.device)
+    shares, noise = priors, 0.1
+    for _ in range(ROUNDS):
+        covariance = torch.tensordot(shares, kernels, 1) + noise * identity + 1  # 1 is the bias
+        precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+        dual = precision @ targets
+        outer = dual @ dual.T * (rows * outputs / (dual * targets).sum())
+        fit = kernels.flatten(1) @ outer.flatten()
+        freedom = outputs * kernels.flatten(1) @ precision.flatten()
+        pull = PRIOR_STRENGTH * priors
+        shares = (shares**2 * fit + pull * priors) / (shares * freedom + pull)
+        noise *= float(outer.trace() / (outputs * precision.trace()))
+        noise = min(1e3, max(1e-3, noise / float(shares.sum())))
+        shares = shares / shares.sum()
+    return shares
+
+
+def _solve_dual(kernel: Tensor, targets: Tensor, folds: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the dual coefficients and the held-out residuals, at the best of `PENALTIES`."""
+    kernel = kernel.double() if len(kernel) <= MOST_IN_DOUBLE else kernel.float()
+    values, vectors = torch.linalg.eigh(kernel)
+    values, targets = values.clamp(min=0), targets.to(kernel)
+    projected, squares = vectors.T @ targets, vectors.square()
+    members = [] if folds is None else folds.argsort().split(folds.bincount().tolist())
+    members = [rows for rows in members if len(rows) > 1]
+
+    def solve(penalty: Tensor) -> tuple[Tensor, Tensor]:
+        inverse = 1 / (values + penalty)
+        dual = vectors @ (inverse[:, None] * projected)
+        bias_part = 1 / (penalty * len(kernel))  # the bias has no penalty, and is refitted too
+        residuals = dual / (squares @ inverse - bias_part)[:, None]
+        for rows in members:
+            block = vectors[rows] * inverse @ vectors[rows].T - bias_part
+            residuals[rows] = torch.linalg.solve(block, dual[rows])
+        return dual, residuals
+
+    unit = values.mean().clamp(min=1e-6)
+    solutions = (solve(penalty * unit) for penalty in PENALTIES)
+    dual, residuals = min(solutions, key=lambda solution: float(solution[1].square().sum()))
+    return dual, residuals.double()

@@ -1,0 +1,36 @@
+"""The closed-form head, against scikit-learn."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
+
+from common.models import ridge
+from common.models.ridge import solve_ridge
+
+
+@pytest.mark.parametrize("fold_size", [1, 5])
+def test_the_solution_and_its_held_out_scores_are_those_of_refitting(monkeypatch, fold_size):
+    monkeypatch.setattr(ridge, "PENALTIES", [0.3])
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(3, 2, size=(30, 50)), rng.normal(size=(30, 2))
+    folds, scaled = np.arange(30) // fold_size, torch.tensor(x)
+    ours = solve_ridge(scaled, [20, 30], [1, 1], torch.tensor(y), torch.tensor(folds))
+    theirs = Ridge(0.3 * scaled.square().sum().item() / 30)
+    held_out = cross_val_predict(theirs, scaled, y, groups=folds, cv=LeaveOneGroupOut())
+    np.testing.assert_allclose(ours.held_out, held_out, atol=1e-8)
+    fitted = (torch.tensor(x) - ours.mean) @ ours.weight.T + ours.bias
+    np.testing.assert_allclose(fitted, theirs.fit(scaled, y).predict(scaled), atol=1e-8)
+
+
+def test_a_group_of_noise_is_trusted_less_than_one_that_holds_the_answer():
+    x = torch.randn(100, 60, generator=torch.Generator().manual_seed(0))
+    solution = solve_ridge(x.clone(), [30, 30], [1, 1], x[:, 30:].sum(1, keepdim=True))
+    assert solution.shares[1] > 0.9
+
+
+def test_features_that_never_vary_predict_the_mean():
+    solution = solve_ridge(torch.ones(6, 4), [4], [1], torch.eye(2)[[0, 0, 0, 0, 1, 1]])
+    assert not solution.weight.any() and solution.held_out.isfinite().all()
+    assert solution.bias.tolist() == pytest.approx([2 / 3, 1 / 3])
