@@ -1,6 +1,6 @@
 """Train the captioning recipe on public sets, and judge what `caption` writes.
 
-python benchmarks/captioning.py scoring|small|pretrained|sentences
+python benchmarks/captioning.py scoring|agreement|small|pretrained|sentences|mixtures
 """
 
 import csv
@@ -8,11 +8,34 @@ import json
 import re
 import shutil
 import time
+import zipfile
+from collections import defaultdict
+from itertools import permutations
 from pathlib import Path
 
+import numpy as np
 from running import choose, command, data, print_row, train
 
+from common.audio.files import decode_audio
+from common.core.csv_output import write_csv
+from common.core.samples import Sound
+from common.core.storage import write_file
+from common.methods.captioning.meaning import SENTENCE_MODEL, SentenceSimilarity
 from common.methods.captioning.scoring import score_files
+
+RATE, PART, OVERLAP = 16_000, 32_000, 4000
+PHRASES = {
+    "baby_cry": "a baby cries",
+    "chainsaw": "a chainsaw runs",
+    "clock_tick": "a clock ticks",
+    "dog_bark": "a dog barks",
+    "fire_crackling": "a fire crackles",
+    "helicopter": "a helicopter flies",
+    "person_sneeze": "someone sneezes",
+    "rain": "rain falls",
+    "rooster": "a rooster crows",
+    "sea_waves": "waves break",
+}
 
 
 def captions(run: Path, source: Path) -> dict[str, str]:
@@ -39,11 +62,18 @@ def _class_names(*flags: str) -> None:
 
 
 def small() -> None:
-    _class_names()
+    _class_names("--preset", "small")
 
 
 def pretrained() -> None:
-    _class_names("--encoder", "openai/whisper-tiny", "--decoder", "distilbert/distilgpt2")
+    _class_names(
+        "--preset",
+        "small",
+        "--encoder",
+        "openai/whisper-tiny",
+        "--decoder",
+        "distilbert/distilgpt2",
+    )
 
 
 def sentences() -> None:
@@ -55,7 +85,7 @@ def sentences() -> None:
     folder = data("clotho_clips", "validation")
     with data("clotho_clips", "clotho_captions_validation.csv").open(encoding="utf-8") as file:
         own = {name: list(map(plain, texts)) for name, *texts in list(csv.reader(file))[1:]}
-    run, results = train("captioning", "clotho-clips", "--data", folder)
+    run, results = train("captioning", "clotho-clips", "--data", folder, "--preset", "small")
     (swapped := run / "swapped").mkdir()
     names = list(own)
     for name, other in zip(names, [*names[1:], names[0]], strict=True):
@@ -68,5 +98,59 @@ def sentences() -> None:
     print_row(*counts, results["seconds"])
 
 
+def agreement() -> None:
+    """How often a metric prefers the caption that most people did, in Clotho-Eval."""
+    with data("captions", "clotho_preferences.csv").open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if float(row["votes"])]
+    references = [[text for n, text in row.items() if "reference" in n and text] for row in rows]
+    similarity = SentenceSimilarity(SENTENCE_MODEL)
+    first, second = (
+        similarity.each([r[side] for r in rows], references) for side in ("first", "second")
+    )
+    votes = np.sign([float(row["votes"]) for row in rows])
+    print_row("Pairs", "Agreement of sentence_similarity")
+    print_row(len(rows), float(np.mean(np.sign(np.subtract(first, second)) == votes)))
+
+
+def _write_mixtures(split: str, count: int, orders: list[tuple[str, ...]], folder: Path) -> None:
+    """Join real clips of a split in some of these orders, with a generated caption for each."""
+    rng, clips = np.random.default_rng(0), defaultdict(list)
+    with zipfile.ZipFile(data("esc10", f"{split}.zip")) as archive:
+        for name in (name for name in archive.namelist() if name.endswith(".ogg")):
+            wave = decode_audio(archive.read(name), RATE)
+            energy = np.cumsum(wave**2)
+            start = int((energy[PART:] - energy[:-PART]).argmax())  # its loudest stretch
+            clips[name.split("/")[0]].append(wave[start : start + PART])
+    rows = []
+    for number in range(count):
+        order = orders[rng.integers(len(orders))]
+        wave = np.zeros(len(order) * (PART - OVERLAP) + OVERLAP, np.float32)
+        for turn, kind in enumerate(order):
+            part = clips[kind][rng.integers(len(clips[kind]))]
+            wave[turn * (PART - OVERLAP) :][:PART] += (
+                part / np.abs(part).max() * rng.uniform(0.2, 0.5)
+            )
+        write_file(folder / f"{number}.wav", Sound(wave, RATE).render())
+        rows.append((f"{number}.wav", " and then ".join(PHRASES[kind] for kind in order)))
+    write_csv(folder / "metadata.csv", ("file_name", "caption"), rows)
+
+
+def mixtures() -> None:
+    """The test has only clips, and orders of sounds, that training has not heard."""
+    folder, rng = Path("runs/mixtures"), np.random.default_rng(0)
+    known: list[tuple[str, ...]] = []
+    new: list[tuple[str, ...]] = []
+    for size, repeats in ((2, 8), (3, 1)):  # as many pairs as triples
+        for order in permutations(PHRASES, size):
+            (new if rng.random() < 0.2 else known).extend([order] * repeats)
+    _write_mixtures("train", 800, known, folder / "train")
+    _write_mixtures("test", 200, new, folder / "test")
+    files = "--data", folder / "train", "--test-data", folder / "test"
+    print_row("Preset", "Whole sentence right", "CIDEr-D", "Seconds")
+    for preset in ("auto", "small"):
+        _, results = train("captioning", "mixtures", *files, "--preset", preset)
+        print_row(preset, results["test/exact_match"], results["test/cider_d"], results["seconds"])
+
+
 if __name__ == "__main__":
-    choose(scoring, small, pretrained, sentences)
+    choose(scoring, agreement, small, pretrained, sentences, mixtures)

@@ -20,12 +20,14 @@ def archive(name: str) -> list[object]:
 def soft() -> None:
     print_row("Flags", "Test KL", "Accuracy", "Seconds")
     for flags in ("--labels soft", "--labels hard", "--labels hard --label-smoothing 0"):
-        _, results = train("classifier", "cifar10h", *zips("cifar10h"), *flags.split())
+        _, results = train(
+            "classifier", "cifar10h", *zips("cifar10h"), "--preset", "small", *flags.split()
+        )
         print_row(flags, results["test/kl"], results["test/accuracy"], results["seconds"])
 
 
 def audio() -> None:
-    _, results = train("classifier", "esc10", *zips("esc10"))
+    _, results = train("classifier", "esc10", *zips("esc10"), "--preset", "small")
     print_row("Accuracy", "Seconds")
     print_row(results["test/accuracy"], results["seconds"])
 

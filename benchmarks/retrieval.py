@@ -43,7 +43,7 @@ def losses() -> None:
 
 def pretrained() -> None:
     flags = *zips("cifar10"), "--backbone", "microsoft/resnet-50", "--image-size", 64
-    flags = *flags, "--val-fraction", 0, "--steps", 150
+    flags = *flags, "--val-fraction", 0, "--steps", 150, "--preset", "small"
     print_row("Backbone", "Recall@1", "Untrained", "MAP@R", "Untrained", "Seconds")
     for title, switch in (("frozen", "--freeze-backbone"), ("tuned", "--no-freeze-backbone")):
         _, results = train("retrieval", f"cifar10-{title}", *flags, switch)

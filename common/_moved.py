@@ -77,7 +77,7 @@ MODULES = {
     "common.loader": "common.training.loader",
     "common.loop": "common.training.loop",
     "common.losses": "common.methods.vae.losses",
-    "common.memory": "common.models.feature_cache",
+    "common.memory": "common.legacy.feature_cache",
     "common.metric_losses": "common.methods.retrieval.losses",
     "common.metrics.captions": "common.methods.captioning.metrics",
     "common.metrics.classification": "common.methods.classifier.metrics",
@@ -326,7 +326,7 @@ NAMES = {
     "common.methods.vae.timbre": {
         "Timbre.mean_and_spread": "mean_and_std",
     },
-    "common.models.feature_cache": {
+    "common.legacy.feature_cache": {
         "Encodings": "FeatureCache",
     },
     "common.models.masked": {

@@ -4,7 +4,7 @@ An encoder turns the spectrogram into frames, a bridge pools those into a few ve
 language model writes the caption after that prefix. Each end is small and new, or pretrained.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,11 +27,12 @@ from common import (
     TrainingData,
     Weights,
 )
-from common.audio.augmentation import spec_augment, vary_sound
-from common.audio.encoders import AudioEncoder
+from common.audio.augmentation import mixup, spec_augment, vary_sound
+from common.audio.encoders import AudioEncoder, LayeredAudioEncoder
+from common.audio.windows import check_windows
 from common.commands.recipe import Run
-from common.core.batches import TensorDict
-from common.core.config import FALSE, Fraction
+from common.core.batches import TensorDict, evenly_spaced, similar_length_batch
+from common.core.config import FALSE, Choice, Fraction
 from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.environment import is_compiled
@@ -43,8 +44,11 @@ from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.sources import choose_split, each_source
+from common.methods.captioning.auto import choose_captioner
 from common.methods.captioning.beam_search import shortest_unrepeated
 from common.methods.captioning.build import (
+    adapted_parts,
+    encoder_cache,
     frozen_parts,
     make_audio_encoder,
     make_captioner,
@@ -54,13 +58,13 @@ from common.methods.captioning.build import (
 from common.methods.captioning.dataset import Clip, ClipReader, Clips, load_clips, sound_batch
 from common.methods.captioning.evaluation import CaptionWriter
 from common.methods.captioning.losses import keyword_loss, token_losses
+from common.methods.captioning.meaning import SENTENCE_MODEL, SentenceSimilarity
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.scoring import check_candidates_file, score_files
 from common.methods.captioning.settings import SMALL, CaptionerSettings
 from common.methods.captioning.vocabulary import IGNORED, Vocabulary, teacher_forced
-from common.models.feature_cache import CachedEncoder
 from common.models.masked import unpad_batch
-from common.models.pretrained import blocks_of, freeze
+from common.models.pretrained import blocks_of, frozen_names
 from common.run.export import initialise_from, read_export
 from common.training.optim import is_matrix
 
@@ -74,6 +78,7 @@ PAPER = dict(
     max_seconds=30, beams=8, lr=1e-4, warmup_steps=1000, batch_size=16,
     steps=25_000, eval_every=1000, save_every=1000, workers=4,
 )  # fmt: skip
+CLIPS_FOR_STATISTICS = 24
 
 
 class Settings(CaptionerSettings, Config):
@@ -93,6 +98,10 @@ class Settings(CaptionerSettings, Config):
     """At 1, four stripes of up to 10 % are masked. By default 0 for a frozen encoder."""
     distortion: float = Field(1.0, ge=0, le=10)
     """How much loudness, tone and pitch vary, for the small encoder."""
+    mixup: float = Field(0.0, ge=0, le=4)
+    """Mix a little of another clip into each. This is the alpha of the shares' distribution."""
+    length_pool: int = Field(1, ge=1)
+    """Sort the batches of this many steps by length together, so that they need less padding."""
 
     val_fraction: float | None = Field(None, ge=0, lt=1)  # type: ignore[assignment]
     """The share of --data to hold out. By default a tenth, if there are 300 clips or more."""
@@ -116,7 +125,12 @@ class Settings(CaptionerSettings, Config):
         if parts and not preset:
             found |= {"lr": 1e-4 if tuned else 1e-3, "batch_size": 16, "warmup_steps": 20}
             found |= {"bridge_seconds": 1.0, "log_every": 10, "eval_every": 250, "save_every": 250}
+        if parts == ["encoder"] and not tuned and given.get("encoder_layers") == "several":
+            found |= {"batch_size": 32, "bridge_seconds": 0.64, "eval_every": 500}
         return found
+
+    def choose(self, given: Collection[str]) -> Choice:
+        return choose_captioner(self, given)
 
 
 def usual_steps(config: Settings, captions: int) -> int:
@@ -139,11 +153,16 @@ def make_model(
     config: Settings, encoder: AudioEncoder, texts: Sequence[str]
 ) -> tuple[Captioner, Vocabulary]:
     model, vocabulary = make_captioner(config, encoder, texts)
-    for part in frozen_parts(config):
-        freeze(model.get_submodule(part))
     if uses_keywords(config):
         model.add_module("keywords", nn.Linear(2 * encoder.features, len(vocabulary)))
     return model, vocabulary
+
+
+def make_writer(
+    config: Settings, vocabulary: Vocabulary, usual: Mapping[str, int]
+) -> CaptionWriter:
+    similarity = SentenceSimilarity(config.sentence_model) if config.sentence_model else None
+    return CaptionWriter(vocabulary, make_search(config, usual), config.label_smoothing, similarity)
 
 
 def build(config: Settings) -> Task:
@@ -153,13 +172,18 @@ def build(config: Settings) -> Task:
     # An example is one caption. `owners` gives the clip that each belongs to.
     owners = [number for number, clip in enumerate(train) for _ in clip.captions]
     texts = [text for clip in train for text in clip.captions]
+    if isinstance(encoder, LayeredAudioEncoder):
+        encoder.adapt([train[at].values for at in evenly_spaced(len(train), CLIPS_FOR_STATISTICS)])
     model, vocabulary = make_model(config, encoder, texts)
     captions = [vocabulary.encode(text) for text in texts]
     usual = {"no_repeat": shortest_unrepeated(captions), "max_tokens": max(map(len, captions))}
-    writer = CaptionWriter(vocabulary, make_search(config, usual), config.label_smoothing)
+    writer = make_writer(config, vocabulary, usual)
     writer.check_room(model, [*train, *(val or ()), *(test or ())])
     distortion = config.distortion if config.encoder == SMALL else 0
-    cached = CachedEncoder(model, config.freeze_encoder, bool(config.spec_augment or distortion))
+    cache = None
+    is_fixed = config.freeze_encoder and "encoder" not in adapted_parts(config)
+    if is_fixed and not (config.spec_augment or distortion):
+        cache = encoder_cache(model, config, train)
     pads_coarsely = is_compiled() and config.encoder == SMALL
 
     def augmented(clip: Clip, rng: np.random.Generator) -> np.ndarray:
@@ -169,15 +193,28 @@ def build(config: Settings) -> Task:
         return spec_augment(mels, config.spec_augment, rng) if config.spec_augment else mels
 
     def load(examples: Examples) -> dict[str, Any]:
-        clips = [owners[index] for index in examples.indices]
-        generators = examples.generators()
-        sounds = [augmented(train[clip], rng) for clip, rng in zip(clips, generators, strict=True)]
+        is_encoded = bool(cache and cache.is_filled)
+
+        def sound_of(clip: int, rng: np.random.Generator) -> np.ndarray:
+            return cache[clip] if cache and is_encoded else augmented(train[clip], rng)
+
+        sounds = []
+        for index, rng in zip(examples.indices, examples.generators(), strict=True):
+            sound = sound_of(owners[index], rng)
+            if config.mixup:  # the clip keeps the larger share, and so its caption
+                share, other = rng.beta(config.mixup, config.mixup), int(rng.integers(len(train)))
+                sound = mixup(sound, sound_of(other, rng), max(share, 1 - share))
+            sounds.append(sound)
         text = teacher_forced(vocabulary, [captions[index] for index in examples.indices])
-        return {"clips": clips, **sound_batch(sounds, pads_coarsely), **text}
+        return {"is_encoded": is_encoded, **sound_batch(sounds, pads_coarsely), **text}
 
     def forward(model: Captioner, batch: dict[str, Any], step: int) -> TensorDict:
-        inputs = cached(batch["clips"], {"sound": batch["sound"], "mask": batch["mask"]})
-        logits, summary = model(**inputs, tokens=batch["tokens"])
+        sound = (
+            batch["sound"].to(model.bridge.norm.weight.dtype)
+            if batch["is_encoded"]
+            else batch["sound"]
+        )
+        logits, summary = model(sound, batch["mask"], batch["tokens"], batch["is_encoded"])
         targets, smoothing = batch["targets"], config.label_smoothing
         parts = token_losses(logits, targets, smoothing)
         if uses_keywords(config):
@@ -197,8 +234,18 @@ def build(config: Settings) -> Task:
         same_words = their_assets.get("vocabulary", vocabulary.assets) == vocabulary.assets
         return () if same_words else ("decoder.embedding",)
 
-    frozen = tuple(f"{part}." for part in frozen_parts(config))
-    names = {"encoder.": config.encoder, "decoder.": config.decoder}
+    frozen = tuple(f"{part}." for part in frozen_parts(config) if part not in adapted_parts(config))
+    pretrained = tuple(
+        f"{part}." for part in frozen_parts(config) if getattr(config, part) != SMALL
+    )
+    # The statistics depend on the data and on rounding, so a checkpoint must hold them.
+    if isinstance(encoder, LayeredAudioEncoder):
+        pretrained = tuple(prefix.replace("encoder.", "encoder.encoder.") for prefix in pretrained)
+    batches = None
+    if config.length_pool > 1:
+        lengths = [len(train[owner].values) for owner in owners]
+        sizes = config.batch_size, config.length_pool
+        batches = partial(similar_length_batch, lengths, *sizes, config.seed)
     next_command = "lockstep captioning caption {run} --data SOUNDS/ --output captions.csv"
     if not config.data:
         next_command = "lockstep captioning --data SOUNDS/  # with a metadata.csv"
@@ -214,6 +261,8 @@ def build(config: Settings) -> Task:
             preview=preview,
             fingerprint=fingerprints(train, val),
             reading=data.reading,
+            batches=batches,
+            prepare=cache.fill if cache else None,
         ),
         objective=Objective(
             reduction="sum", weight=lambda batch: (batch["targets"] != IGNORED).sum().item()
@@ -222,7 +271,7 @@ def build(config: Settings) -> Task:
             layers=model.layers(),
             decays=is_matrix,
             initialise=partial(initialise_from, model=model, unfit=unfit, needed=frozen),
-            frozen=tuple(prefix for prefix in frozen if names[prefix] != SMALL),
+            frozen=frozen_names(model, pretrained),
             blocks=blocks_of(model.decoder),
         ),
         evaluation=Evaluation(
@@ -260,6 +309,11 @@ DataPath = Annotated[str, Option(help="A recording, or a folder or zip of them, 
 Beams = Annotated[int | None, Option(min=1, help="The beam's width. 1 is greedy search.")]
 NoRepeat = Annotated[int | None, Option(min=0, help="No run of so many tokens is said twice.")]
 Seconds = Annotated[float | None, Option(min=0.1, help="A longer clip is cut to this.")]
+WindowSeconds = Annotated[
+    float | None, Option(min=0, help="Caption every stretch of so many seconds.")
+]
+StrideSeconds = Annotated[float | None, Option(min=0, help="Seconds from one window to the next.")]
+SentenceModel = Annotated[str, Option(help="The model behind sentence_similarity, or none.")]
 
 
 def open_run(
@@ -269,9 +323,7 @@ def open_run(
     config = saved.config.model_copy(update={n: v for n, v in changes.items() if v is not None})
     encoder = make_audio_encoder(config, saved.assets)
     model, vocabulary = make_captioner(config, encoder, assets=saved.assets)
-    writer = CaptionWriter(
-        vocabulary, make_search(config, saved.assets["search"]), config.label_smoothing
-    )
+    writer = make_writer(config, vocabulary, saved.assets["search"])
     reader = make_clip_reader(config, encoder, reading)
     return saved.load_into(model), writer, reader, saved.evaluator
 
@@ -285,8 +337,11 @@ def caption(
     no_repeat: NoRepeat = None,
     max_seconds: Seconds = None,
     reading: Reading | None = None,
+    window: WindowSeconds = None,
+    stride: StrideSeconds = None,
 ) -> None:
-    """Write a caption for each recording, in the form that DCASE asks for."""
+    """Write a caption for each recording, in the form that DCASE asks for, or for each window."""
+    check_windows(window, stride)
     sources = each_source(data)
     for source, _ in sources:
         output = check_candidates_file(output, source)
@@ -295,11 +350,15 @@ def caption(
     clips = [
         replace(clip, name=prefix + clip.name)
         for source, prefix in sources
-        for clip in reader.each_once(source)
+        for clip in (reader.windows(source, window, stride) if window else reader.each_once(source))
     ]
     or_default(reading).refuse_unused_options()
-    rows = zip((clip.name for clip in clips), writer.captions(model, evaluator, clips), strict=True)
-    write_csv(output, ("file_name", "caption_predicted"), rows)
+    header = ("file_name", "start", "end") if window else ("file_name",)
+    rows = (
+        (clip.name, clip.window.start, clip.window.end, text) if clip.window else (clip.name, text)
+        for clip, text in zip(clips, writer.captions(model, evaluator, clips), strict=True)
+    )
+    write_csv(output, (*header, "caption_predicted"), rows)
     notice(f"Wrote {len(clips):,} captions to {output}.")
 
 
@@ -307,9 +366,10 @@ def caption(
 def score(
     candidates: Annotated[Path, Option(help="A CSV with file_name and caption_predicted.")],
     references: Annotated[Path, Option(help="A CSV with file_name and caption_1, caption_2, ...")],
+    sentence_model: SentenceModel = SENTENCE_MODEL,
 ) -> None:
-    """Print BLEU-1 to 4, ROUGE-L and CIDEr-D as JSON."""
-    print_metrics(score_files(candidates, references))
+    """Print BLEU-1 to 4, ROUGE-L, CIDEr-D and the similarity of meaning as JSON."""
+    print_metrics(score_files(candidates, references, sentence_model))
 
 
 @recipe.command
@@ -322,12 +382,13 @@ def evaluate(
     max_seconds: Seconds = None,
     samples: Annotated[Path | None, Option(help="A folder for a table of captions.")] = None,
     reading: Reading | None = None,
+    sentence_model: SentenceModel = SENTENCE_MODEL,
 ) -> None:
     """Caption the recordings, and print the loss and the caption metrics as JSON."""
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
     caption_column = caption_column or or_default(reading).options.label_column
     model, writer, reader, evaluator = open_run(
-        run, reading, caption_column=caption_column, **changes
+        run, reading, caption_column=caption_column, sentence_model=sentence_model, **changes
     )
     clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
     or_default(reading).refuse_unused_options()

@@ -45,10 +45,9 @@ from common.methods.classifier.auto import choose_classifier
 from common.methods.classifier.blend import Blend, BlendShape
 from common.methods.classifier.build import hints_for_new_data
 from common.methods.classifier.closed_form import (
-    MOST_SOLVED,
     BlendBatches,
-    compute_features,
     in_fixed_order,
+    most_solved,
     rows_to_solve,
     solve_head,
     start_mixer,
@@ -61,10 +60,10 @@ from common.methods.classifier.evaluation import (
     prediction_table,
 )
 from common.methods.classifier.modalities import Modality, open_modality
-from common.methods.classifier.model import Classifier
+from common.methods.classifier.model import Classifier, encoder_cache
 from common.methods.classifier.objective import Targets
 from common.methods.classifier.regression import assets_of, scheme_of
-from common.methods.classifier.settings import FIXED_NETWORKS, InputSettings
+from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     FEWEST_TO_CHOOSE_BY,
     can_leave_one_out,
@@ -73,12 +72,10 @@ from common.methods.classifier.splitting import (
     read_labelled,
 )
 from common.methods.classifier.targets import LabelScheme
-from common.models.feature_cache import CachedEncoder
 from common.models.masked import unpad_batch
-from common.models.pretrained import freeze
 from common.run.export import initialise_from, read_export
 from common.training.optim import is_matrix
-from common.vision.build import frozen_prefixes
+from common.vision.build import freeze_backbone, frozen_prefixes, omitted_weights
 from common.vision.settings import is_pretrained
 
 DEMO = dict(width=16, steps=800, val_fraction=0.2, eval_every=200)
@@ -91,6 +88,7 @@ PAPER = dict(
 )  # fmt: skip
 # Beside a solved head only the mixer's few weights learn.
 SOLVED = dict(steps=200, batch_size=64, lr=0.03, warmup_steps=0, log_every=20)
+TUNED = dict(lr=2e-5, warmup_steps=20, clip_norm=1, log_every=10, eval_every=100, save_every=100)
 EPOCHS = 30
 WEIGHTED_SUM = Objective(reduction="sum", weight=lambda batch: batch["weights"].sum().item())
 
@@ -124,20 +122,16 @@ class Settings(InputSettings, Config):
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if given.get("network") in ("rocket", "fixed"):
             return SOLVED
-        if not is_pretrained(given.get("backbone")):
+        has_adapters, has_blocks = (cls.counts(given, n) for n in ("lora_rank", "tune_blocks"))
+        is_frozen = cls.freezes(given) and not (has_adapters or has_blocks)
+        if given.get("head") == "ridge":
+            return SOLVED if is_frozen else TUNED | ({"lr": 5e-4} if has_adapters else {})
+        if not any(is_pretrained(given.get(name)) for name in ("backbone", "encoder")):
             return {}
-        return PRETRAINED | {"lr": 1e-3} if cls.freezes(given) else PRETRAINED
+        return PRETRAINED | {"lr": 1e-3} if is_frozen or has_adapters else PRETRAINED
 
     def choose(self, given: Collection[str]) -> Choice:
         return choose_classifier(self, given)
-
-    @property
-    def solves_head(self) -> bool:
-        return self.network in FIXED_NETWORKS
-
-    @property
-    def trains_network(self) -> bool:
-        return not self.solves_head or self.network == "blend"
 
 
 def load_data(config: Settings) -> tuple[Modality, LabelScheme, DataSplits[Labelled]]:
@@ -146,7 +140,8 @@ def load_data(config: Settings) -> tuple[Modality, LabelScheme, DataSplits[Label
     modality = open_modality(config, config.data, reading=reading)
     parts, scheme = read_labelled(config, modality, reading)
     by_group = any(item.group for item in parts["train"]) or bool(config.group_column)
-    may_leave_out = not config.trains_network and len(parts["train"]) <= MOST_SOLVED
+    is_all_solved = len(parts["train"]) * (1 + config.views) <= most_solved(modality)
+    may_leave_out = is_all_solved and not (config.trains_network or config.tunes_features)
     data = load_labelled(config, modality, parts, scheme, by_group, reading, may_leave_out)
     return modality, scheme, data
 
@@ -155,8 +150,7 @@ def make_model(
     config: Settings, modality: Modality, scheme: LabelScheme, train: Labelled
 ) -> Classifier:
     model = Classifier(modality, len(scheme.classes), train)
-    if config.freeze_backbone:
-        freeze(model.encoder)
+    freeze_backbone(config, model.encoder)
     return model
 
 
@@ -183,20 +177,22 @@ def build_network(
     """Return the task of an encoder and a linear head that learn by gradient."""
     train = data.train
     model = make_model(config, modality, scheme, train)
-    is_augmented = not config.freeze_backbone or modality.augments(train)
-    cached = CachedEncoder(
-        model, config.freeze_backbone, is_augmented, len(train) * model.head.in_features
-    )
+    cache = None
+    if not (config.trains_backbone or modality.augments(train)):
+        cache = encoder_cache(model, modality, train)
     targets = Targets.of(train, scheme, config.class_weights)
     smoothing = smoothing_of(config, scheme)
 
     def load(examples: Examples) -> dict[str, Any]:
         rows = list(examples.indices)
+        if cache and cache.is_filled:
+            return {"features": cache.stacked(rows), **targets.batch(rows)}
         inputs = modality.batch(train.take(rows), examples.generators(), examples.may_defer)
-        return {"rows": rows, "inputs": inputs, **targets.batch(rows)}
+        return {"inputs": inputs, **targets.batch(rows)}
 
     def forward(model: Classifier, batch: dict[str, Any], step: int) -> TensorDict:
-        logits = model(**cached(batch["rows"], batch["inputs"]))
+        is_encoded = "features" in batch
+        logits = model(batch["features"], encoded=True) if is_encoded else model(**batch["inputs"])
         return {"loss": targets.losses(logits, batch, smoothing).sum()}
 
     def unfit(their_assets: Mapping[str, Any]) -> tuple[str, ...]:
@@ -211,13 +207,13 @@ def build_network(
         load=load,
         forward=forward,
         steps=usual_steps(config, modality, len(train)),
-        data=training_data(modality, scheme, data, is_augmented=True),
+        data=replace(training_data(modality, scheme, data, True), prepare=cache and cache.fill),
         objective=WEIGHTED_SUM,
         weights=Weights(
             layers=[*model.encoder.layers(), model.head],
             decays=is_matrix,
             initialise=partial(initialise_from, model=model, unfit=unfit, needed=frozen),
-            frozen=frozen if is_pretrained(config.backbone) else (),
+            frozen=omitted_weights(config, model),
         ),
         evaluation=Evaluation(
             evaluate=partial(evaluate_classifier, modality, scheme),
@@ -236,17 +232,22 @@ def build_blend(
     train = in_fixed_order(data.train)
     data = replace(data, train=train)
     targets = Targets.of(train, scheme, config.class_weights)
-    solved = rows_to_solve(scheme.strata(train))
+    solved = rows_to_solve(scheme.strata(train), most_solved(modality) // (1 + config.views))
     # Platt's (1999) smoothing: with few examples, none wrong does not mean that none ever is.
     mixer_smoothing = smoothing_of(config, scheme, min(0.05, 2 / len(solved)))
     network = make_model(config, modality, scheme, train) if config.trains_network else None
     encoder = modality.fixed_features(train, config.seed)
     model = Blend(encoder, BlendShape(0, len(scheme.classes), scheme.is_exclusive), network)
+    if config.head == "ridge":
+        freeze_backbone(config, encoder)
+    tunes = config.tunes_features
+    model.mixer.requires_grad_(not tunes)  # which examples that the head has learned would mislead
+    takes_inputs = bool(network or tunes)
 
     def solve() -> None:
         items, batch = train.take(solved), targets.batch(solved)
-        features = compute_features(encoder, modality, items)
-        solve_head(model, features, batch["targets"], leave_out_folds(items, scheme), encoder.prior)
+        folds = leave_out_folds(items, scheme)
+        solve_head(model, config, modality, items, batch["targets"], folds)
         loss = partial(targets.losses, batch=batch, smoothing=mixer_smoothing)
         start_mixer(model, scheme, targets.class_weights, lambda logits: loss(logits).sum())
 
@@ -273,12 +274,17 @@ def build_blend(
     places[solved] = torch.arange(len(solved))
 
     def load(examples: Examples) -> dict[str, Any]:
-        rows = list(examples.indices) if network else [solved[at] for at in examples.indices]
+        rows = [at if takes_inputs else solved[at] for at in examples.indices]
         batch = {"places": places[rows], "for_mixer": is_for_mixer[rows], **targets.batch(rows)}
-        generators = examples.generators() if network else None
-        return batch | {"inputs": modality.batch(train.take(rows), generators) if network else {}}
+        if not takes_inputs:
+            return batch | {"inputs": {}}
+        inputs = modality.batch(train.take(rows), examples.generators(), examples.may_defer)
+        return batch | {"inputs": inputs}
 
     def forward(prepared: Blend, batch: dict[str, Any], step: int) -> TensorDict:
+        if tunes:
+            logits = prepared(**batch["inputs"])
+            return {"loss": targets.losses(logits, batch, mixer_smoothing).sum()}
         logits = prepared(**batch["inputs"], scores=model.held_out[batch["places"]])
         if not network:
             return {"loss": targets.losses(logits, batch, mixer_smoothing).sum()}
@@ -287,31 +293,38 @@ def build_blend(
         return {"loss": torch.where(batch["for_mixer"], mixed, own).sum()}
 
     val = data.val
-    if not (val or network) and config.val_fraction is None and len(solved) == len(train):
+    if not (val or takes_inputs) and config.val_fraction is None and len(solved) == len(train):
         val = train if can_leave_one_out(train, scheme) else None
         if val:
             left_out = "group" if train[0].group else "example"
             notice(f"Nothing is held out. The val/ figures leave out one {left_out} at a time.")
+    evaluate: Any = BlendEvaluation(modality, scheme, train, is_cached=config.head == "ridge")
+    if tunes:
+        evaluate = partial(evaluate_classifier, modality, scheme)
     export = make_export(config, modality, scheme, data)
-    shown = data if network else replace(data, train=train.take(solved))
+    shown = data if takes_inputs else replace(data, train=train.take(solved))
     return Task(
         model=model,
         train_size=len(shown.train),
         load=load,
         forward=forward,
         steps=usual_steps(config, modality, len(train)),
-        data=replace(training_data(modality, scheme, shown, bool(network)), batches=batches),
+        data=replace(
+            training_data(modality, scheme, shown, takes_inputs or bool(config.views)),
+            batches=batches,
+        ),
         objective=WEIGHTED_SUM,
         weights=Weights(
-            layers=[*(network.encoder.layers() if network else ()), model.mixer],
+            layers=encoder.layers() if tunes else network.encoder.layers() if network else (),
             decays=is_matrix,
             initialise=initialise,
+            frozen=omitted_weights(config, model),
         ),
         evaluation=Evaluation(
-            evaluate=BlendEvaluation(modality, scheme, train),
+            evaluate=evaluate,
             val=val,
             test=data.test,
-            best_by=best_metric(scheme, val) if network else None,
+            best_by=best_metric(scheme, val) if takes_inputs else None,
         ),
         export=replace(
             export,
@@ -362,10 +375,14 @@ def restore(saved: Exported[Settings]) -> Classifier | Blend:
     config, scheme = saved.config, scheme_of(saved.assets)
     modality, outputs = open_modality(config, None, saved.assets), len(scheme.classes)
     if not config.solves_head:
-        return saved.load_into(Classifier(modality, outputs))
+        model = Classifier(modality, outputs)
+        freeze_backbone(config, model.encoder)  # which adds any adapters
+        return saved.load_into(model)
     network = Classifier(modality, outputs) if config.trains_network else None
     shape = BlendShape(saved.assets["features"], outputs, scheme.is_exclusive)
-    return saved.load_into(Blend(modality.fixed_features(None, config.seed), shape, network))
+    encoder = modality.fixed_features(None, config.seed)
+    freeze_backbone(config, encoder)
+    return saved.load_into(Blend(encoder, shape, network))
 
 
 recipe = Recipe(Settings, build, restore)

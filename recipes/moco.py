@@ -54,6 +54,7 @@ from common.methods.moco.views import (
     show_pairs,
 )
 from common.run.export import initialise_from, read_export
+from common.vision.auto import advise_pretrained
 from common.vision.build import make_augmentation, make_image_encoder, make_image_reader
 from common.vision.dataset import Images, load_images
 from common.vision.demo import digit_rows
@@ -173,7 +174,10 @@ def build(config: Settings) -> Task:
     source = load_data(config, encoder, reading)
     if source.val and len(source.val) == 1:
         notice("One validation image gives no loss, so the last weights are exported.")
-    encoder.adapt(source.sample.sample())
+    sample = source.sample.sample()
+    encoder.adapt(sample)
+    if config.data and not (is_pretrained(config.backbone) or config.init_from):
+        advise_pretrained(sample.numpy(), source.size)
     augment = make_augmentation(config, round(config.view_scale * encoder.framing.size))
     rounds = pair_rounds(config, source, augment)
     model = make_model(config, encoder)

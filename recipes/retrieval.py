@@ -4,7 +4,7 @@ A network maps images to vectors. Each batch holds a few images of each of many 
 loss draws a class together and pushes the others away. Classes never seen then lie apart too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -31,9 +31,9 @@ from common import (
 )
 from common.commands.recipe import Run
 from common.core.batches import TensorDict, class_batch
-from common.core.config import INHERITED
+from common.core.config import INHERITED, Choice
 from common.core.console import notice
-from common.core.evaluation import print_metrics
+from common.core.evaluation import Evaluator, print_metrics
 from common.core.storage import check_output
 from common.data.cache import fingerprints
 from common.data.intake import or_default
@@ -41,6 +41,8 @@ from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.splits import hold_out_classes
 from common.methods.retrieval import losses
+from common.methods.retrieval.auto import choose_retrieval
+from common.methods.retrieval.frozen import evaluate_from_cache, fit_whitening, view_cache
 from common.methods.retrieval.model import Embedder, Pooling
 from common.methods.retrieval.search import (
     Refinement,
@@ -49,14 +51,14 @@ from common.methods.retrieval.search import (
     searchable,
     searchable_split,
 )
-from common.models.feature_cache import CachedEncoder
-from common.models.pretrained import freeze
 from common.run.export import initialise_from, read_export
 from common.vision.build import (
+    freeze_backbone,
     frozen_prefixes,
     make_augmentation,
     make_image_encoder,
     make_image_reader,
+    omitted_weights,
 )
 from common.vision.dataset import Images, load_images
 from common.vision.demo import number_rows
@@ -97,7 +99,7 @@ class Settings(FreezingSettings, Config):
     attention: Annotated[bool, INHERITED] = False
     """Put a self-attention block before the pooling."""
     pooling: Annotated[Pooling, INHERITED] = "backbone"
-    """The backbone's own forgets where things are in the image, and `flatten` keeps it."""
+    """`backbone` forgets where things are, `flatten` keeps it, `layers` whitens several layers."""
     per_class: int = Field(4, ge=2)
     """Images of each class in a batch."""
     loss: Loss = "multi-similarity"
@@ -125,12 +127,21 @@ class Settings(FreezingSettings, Config):
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         if not is_pretrained(given.get("backbone")) or given["preset"] == "paper":
             return {}
-        return PRETRAINED | {"lr": 1e-3} if cls.freezes(given) else PRETRAINED
+        has_adapters = cls.counts(given, "lora_rank")
+        if given.get("pooling") == "layers":  # which starts from a closed form
+            is_frozen = cls.freezes(given) and not cls.counts(given, "tune_blocks")
+            return PRETRAINED | {"lr": 1e-4 if is_frozen or has_adapters else 1e-5}
+        return PRETRAINED | {"lr": 1e-3} if cls.freezes(given) or has_adapters else PRETRAINED
+
+    def choose(self, given: Collection[str]) -> Choice:
+        return choose_retrieval(self, given)
 
     @model_validator(mode="after")
     def _batch_has_pairs(self) -> Self:
         if self.batch_size < 4:
             raise ValueError("--batch-size must be at least 4: two images of two classes")
+        if self.attention and self.pooling == "layers":
+            raise ValueError("Give either --attention or --pooling layers")
         return self
 
 
@@ -143,7 +154,9 @@ PAIR_LOSSES: dict[str, Callable[..., Tensor]] = {
 
 def make_model(config: Settings, assets: Mapping[str, Any] | None = None) -> Embedder:
     encoder = make_image_encoder(config, assets)
-    return Embedder(encoder, config.embedding_size, config.attention, config.pooling)
+    model = Embedder(encoder, config.embedding_size, config.attention, config.pooling)
+    freeze_backbone(config, encoder)
+    return model
 
 
 def load_data(config: Settings, encoder: ImageEncoder) -> DataSplits[Images]:
@@ -191,19 +204,29 @@ def build(config: Settings) -> Task:
     augment = make_augmentation(config, encoder.framing.size)
     if config.cross_entropy_weight:
         model.add_module("classes", nn.Linear(config.embedding_size, len(train.classes)))
-    if config.freeze_backbone:
-        freeze(encoder)
-    cached = CachedEncoder(
-        model, config.freeze_backbone, augment.is_random, len(train) * model.encoded_size
-    )
+    caches = []  # one for each view, if the backbone is frozen and the views are fixed
+    if not config.trains_backbone and (model.whitening or config.views or not augment.is_random):
+        caches = [view_cache(model, train, augment, view) for view in range(1 + config.views)]
+    if model.whitening and not config.inspection_picture:
+        fit_whitening(model, train, augment, config.views)
+
+    def prepare(evaluator: Evaluator) -> None:
+        for cache in caches:
+            cache.fill(evaluator)
+
+    def views_of(examples: Examples) -> Any:
+        return augment(train.stored(examples.indices), examples.generators(), examples.may_defer)
 
     def load(examples: Examples) -> dict[str, Any]:
-        rows = list(examples.indices)
-        pixels = augment(train.stored(rows), examples.generators(), examples.may_defer)
-        return {"rows": rows, "pixels": pixels, "labels": torch.from_numpy(train.numbers[rows])}
+        labels = torch.from_numpy(train.numbers[list(examples.indices)])
+        if not (caches and caches[-1].is_filled):
+            return {"pixels": views_of(examples), "labels": labels}
+        draws = zip(examples.indices, examples.generators(), strict=True)
+        features = np.stack([caches[rng.integers(len(caches))][index] for index, rng in draws])
+        return {"features": torch.from_numpy(features), "labels": labels}
 
     def forward(model: Embedder, batch: dict[str, Any], step: int) -> TensorDict:
-        z = model(**cached(batch["rows"], {"pixels": batch["pixels"]}))
+        z = model(batch["features"], seen=True) if "features" in batch else model(batch["pixels"])
         return {"z": z, "labels": batch["labels"]}
 
     def batch_loss(outputs: TensorDict, step: int) -> TensorDict:
@@ -216,7 +239,7 @@ def build(config: Settings) -> Task:
 
     def preview(examples: Examples) -> Sheet:
         notes = [f"{train.names[index]}\n{train.labels[index]}" for index in examples.indices]
-        return Sheet([[Tile(view)] for view in load(examples)["pixels"].numpy()], notes=notes)
+        return Sheet([[Tile(view)] for view in views_of(examples).numpy()], notes=notes)
 
     frozen = frozen_prefixes(config)
     next_command = (
@@ -236,15 +259,16 @@ def build(config: Settings) -> Task:
             preview=preview,
             fingerprint=fingerprints(train, val),
             reading=data.reading,
+            prepare=prepare,
         ),
         objective=Objective(batch_loss=batch_loss),
         weights=Weights(
             layers=[*encoder.layers(), nn.ModuleList([model.attention, model.projection])],
             initialise=partial(initialise_from, model=model, needed=frozen),
-            frozen=frozen if is_pretrained(config.backbone) else (),
+            frozen=omitted_weights(config, model),
         ),
         evaluation=Evaluation(
-            evaluate=evaluate_retrieval,
+            evaluate=evaluate_from_cache if caches else evaluate_retrieval,
             evaluate_untrained=True,
             val=searchable_split(val, "the validation data", is_named=bool(config.val_data)),
             test=searchable_split(test, "the test data", is_named=bool(config.test_data)),
@@ -252,7 +276,7 @@ def build(config: Settings) -> Task:
             higher_is_better=True,
         ),
         export=Export(
-            exported=("encoder.", "attention.", "projection."),
+            exported=("encoder.", "attention.", "whitening.", "projection."),
             assets={"backbone": encoder.assets, "pixel_range": data.reading.pixel_range},
             next_command=next_command,
         ),

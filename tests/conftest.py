@@ -96,6 +96,22 @@ def pictures(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Generated colour images, which `auto` takes for photographs: four classes' folders of six."""
+    import numpy as np
+    from PIL import Image
+
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    colours = {"red": (160, 0, 0), "green": (0, 160, 0), "blue": (0, 0, 160), "gold": (160, 130, 0)}
+    for name, colour in colours.items():
+        (folder / name).mkdir()
+        for take in range(6):
+            pixels = rng.integers(90, size=(36, 40 + take, 3)) + colour
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{take}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def sounds(tmp_path_factory):
     """Twelve generated recordings with a metadata.csv of captions. Copy it before changing it."""
     from harness import write_table

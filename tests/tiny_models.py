@@ -61,6 +61,12 @@ def llama():
     return hf.LlamaForCausalLM(config), _tokenizer()
 
 
+def bert():
+    tokenizer = _tokenizer()
+    tokenizer.pad_token = "<end>"
+    return hf.BertModel(hf.BertConfig(initializer_range=0.3, **LAYERS, **TOKENS)), tokenizer
+
+
 def _tokenizer():
     pieces = ByteLevelBPETokenizer()
     texts = [" and then ".join(SOUNDS)] * 3

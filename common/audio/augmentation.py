@@ -23,3 +23,9 @@ def vary_sound(mels: np.ndarray, strength: float, rng: np.random.Generator) -> n
     gain = strength * (rng.uniform(-0.5, 0.5) + rng.uniform(-0.4, 0.4) * (bands / bands[-1] - 0.5))
     mels = mels.astype(np.float32)[:, shifted]
     return np.where(mels > SILENCE, np.maximum(mels + gain.astype(np.float32), SILENCE), mels)
+
+
+def mixup(own: np.ndarray, other: np.ndarray, share: float) -> np.ndarray:
+    """Mix in `1 - share` of another clip, looped or cut to fit (Zhang et al. 2018)."""
+    looped = other[np.arange(len(own)) % len(other)]
+    return share * own.astype(np.float32) + (1 - share) * looped.astype(np.float32)

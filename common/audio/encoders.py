@@ -5,7 +5,7 @@ depend on the padding.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -18,8 +18,9 @@ from common.audio.files import EVERYDAY_IDENTITY, decode_audio, log_mels
 from common.audio.small_encoder import SoundEncoder
 from common.audio.spectrogram import EVERYDAY_SOUND
 from common.core.errors import UserError
+from common.core.evaluation import evaluating
 from common.models import pretrained
-from common.models.masked import is_all_real
+from common.models.masked import is_all_real, pool_over_time
 
 
 class AudioEncoder(nn.Module):
@@ -93,6 +94,22 @@ class HubAudioEncoder(AudioEncoder):
         extractor = kind.from_dict(dict(assets["extractor"]))
         return KINDS[assets["model"]["model_type"]](whole, extractor)
 
+    def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Return the frames before the first layer and after each, and their mask."""
+        raise NotImplementedError
+
+    def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        states, real = self.hidden_states(values, mask)
+        return states[-1], real
+
+    def some_layers(self, values: Tensor, mask: Tensor) -> tuple[dict[int, Tensor], Tensor]:
+        """Return the frames of several layers by their depth, and their mask.
+
+        A speech model's last layer has learned to ignore other sounds, and its first ones have not.
+        """
+        states, real = self.hidden_states(values, mask)
+        return pretrained.some_layers(states, first=0.0), real
+
     def wave(self, content: bytes) -> np.ndarray:
         """Decode a file, padded to at least one analysis window."""
         wave = decode_audio(content, self.extractor.sampling_rate)
@@ -118,7 +135,7 @@ class WhisperAudioEncoder(HubAudioEncoder):
         made = self.extractor(self.wave(content), sampling_rate=rate, **options)
         return made["input_features"][0].T.astype(np.float16)
 
-    def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
         network, clips = self.network, len(values)
         positions = network.embed_positions.weight
         values, real = _windows(values, mask, min(values.shape[1], 2 * len(positions)), 0.0)
@@ -126,9 +143,12 @@ class WhisperAudioEncoder(HubAudioEncoder):
         x, real = F.gelu(network.conv2(x)).transpose(1, 2), real[:, ::2]
         x = x + positions[: x.shape[1]]
         barred = None if is_all_real(real) else -1e4 * (~real[:, None, None]).to(x.dtype)
+        states = [x]
         for layer in network.layers:
-            x = layer(x, barred)
-        return network.layer_norm(x).reshape(clips, -1, self.features), real.reshape(clips, -1)
+            output = layer(states[-1], barred)
+            states.append(output[0] if isinstance(output, tuple) else output)
+        states[-1] = network.layer_norm(states[-1])
+        return [x.reshape(clips, -1, self.features) for x in states], real.reshape(clips, -1)
 
 
 class SpectrogramTransformer(HubAudioEncoder):
@@ -145,15 +165,16 @@ class SpectrogramTransformer(HubAudioEncoder):
         made = extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="np")
         return made["input_values"][0].astype(np.float16)
 
-    def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
         config, extractor, clips = self.network.config, self.extractor, len(values)
         blank = -extractor.mean / (2 * extractor.std) if extractor.do_normalize else 0.0
         values, real = _windows(values, mask, config.max_length, blank)
         bands, times = self.network.embeddings.get_shape(config)
-        patches = self.network(values.to(self.network.dtype)).last_hidden_state[:, 2:]
-        frames = patches.unflatten(1, (bands, times)).mean(1)
+        outputs = self.network(values.to(self.network.dtype), output_hidden_states=True)
+        states = [*outputs.hidden_states[:-1], outputs.last_hidden_state]
+        frames = [state[:, 2:].unflatten(1, (bands, times)).mean(1) for state in states]
         real = real[:, :: config.time_stride][:, :times]
-        return frames.reshape(clips, -1, self.features), real.reshape(clips, -1)
+        return [x.reshape(clips, -1, self.features) for x in frames], real.reshape(clips, -1)
 
     def frames_in(self, inputs: int) -> int:
         config = self.network.config
@@ -174,3 +195,64 @@ def _windows(values: Tensor, mask: Tensor, size: int, blank: float) -> tuple[Ten
     mask = F.pad(mask, (0, extra))
     values = torch.where(mask[..., None], F.pad(values, (0, 0, 0, extra)), blank)
     return values.reshape(-1, size, values.shape[2]), mask.reshape(-1, size)
+
+
+class PooledAudioEncoder(nn.Module):
+    """A pretrained encoder that sums a whole clip up, for a classifier."""
+
+    def __init__(self, encoder: HubAudioEncoder) -> None:
+        super().__init__()
+        self.encoder, self.features = encoder, 2 * encoder.features
+
+    def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        return pool_over_time(*self.encoder(values, _or_all(mask, values)))
+
+    def groups(self, values: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+        return pretrained.pooled_layers(*self.encoder.some_layers(values, _or_all(mask, values)))
+
+    def layers(self) -> list[nn.Module]:
+        return self.encoder.layers()
+
+
+def _or_all(mask: Tensor | None, values: Tensor) -> Tensor:
+    return torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask
+
+
+class LayeredAudioEncoder(AudioEncoder):
+    """A pretrained encoder whose frames hold several layers side by side, each standardised."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, encoder: HubAudioEncoder) -> None:
+        super().__init__()
+        self.encoder, self.assets, self.identity = encoder, encoder.assets, encoder.identity
+        self.inputs_per_second = encoder.inputs_per_second
+        self.frames_per_second = encoder.frames_per_second
+        depths = pretrained.some_depths(len(pretrained.blocks_of(encoder) or ()), first=0.0)
+        self.features = len(depths) * encoder.features
+        self.register_buffer("mean", torch.zeros(self.features))
+        self.register_buffer("std", torch.ones(self.features))
+
+    def spectrogram(self, content: bytes) -> np.ndarray:
+        return self.encoder.spectrogram(content)
+
+    def frames_in(self, inputs: int) -> int:
+        return self.encoder.frames_in(inputs)
+
+    def layers(self) -> list[nn.Module]:
+        return self.encoder.layers()
+
+    def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        states, real = self.encoder.some_layers(values, mask)
+        return (torch.cat(list(states.values()), dim=2) - self.mean) / self.std, real
+
+    def adapt(self, spectrograms: Sequence[np.ndarray]) -> None:
+        """Take each feature's mean and spread from the frames of a few training clips."""
+        with evaluating(self):
+            batches = (torch.from_numpy(own.astype(np.float32))[None] for own in spectrograms)
+            outputs = (self(values, _or_all(None, values)) for values in batches)
+            frames = torch.cat([own[real] for own, real in outputs])
+        std = frames.std(0, correction=0)
+        self.mean.copy_(frames.mean(0))
+        self.std.copy_(std + 0.02 * std.mean() + 1e-5)

@@ -98,3 +98,17 @@ def class_batch(
         own, wanted = members[chosen], len(shard(batch_size, count, turn))
         batch += np.resize(rng.choice(own, min(wanted, len(own)), replace=False), wanted).tolist()
     return batch
+
+
+def similar_length_batch(
+    lengths: Sequence[int], batch_size: int, pool: int, seed: int, step: int
+) -> list[int]:
+    """Return a batch that needs little padding.
+
+    The shuffled batches of `pool` steps are sorted by length together, and dealt out again.
+    """
+    turn, place = divmod(step - 1, pool)
+    pooled = shuffled_batch(len(lengths), pool * batch_size, seed, turn + 1)
+    pooled.sort(key=lengths.__getitem__)
+    start = batch_size * int(generator(seed, "lengths", turn).permutation(pool)[place])
+    return pooled[start : start + batch_size]

@@ -21,6 +21,14 @@ def default_device() -> torch.device:
     return found
 
 
+def mixed_precision(device: torch.device) -> torch.dtype | None:
+    """Return the type that the accelerate config has autocast compute in on this device, if any."""
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if asked == "fp16" and device.type != "cpu":
+        return torch.float16
+    return torch.bfloat16 if asked == "bf16" else None
+
+
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether code may branch on its values. That stalls a GPU, and splits a compiled graph."""
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()

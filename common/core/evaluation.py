@@ -61,6 +61,10 @@ class Evaluator:
         self._processes = processes
         self.halving = Halving()
 
+    @property
+    def process_count(self) -> int:
+        return self._processes.count if self._processes else 1
+
     def map(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
         """Compute `[function(item) for item in dataset]`, and give every process all results.
 

@@ -116,6 +116,25 @@ def decode_usable(
     return [items[place] for place in arrays.places.tolist()], arrays
 
 
+def computed_arrays(
+    identity: str, digests: Sequence[str], compute: Callable[[], Sequence[np.ndarray]]
+) -> Arrays:
+    """Return an array for each digest from the cache, where `compute` puts them the first time.
+
+    `identity` must name all else that they depend on.
+    """
+    name = sha256(repr([identity, list(digests)]).encode()).hexdigest()[:32]
+    path = cache_folder() / "features" / f"{name}.arrow"
+    if not _is_intact(path):
+        with locked(path):
+            if not _is_intact(path):  # unless another command made it while we waited
+                remove_partials(path.parent, path.name)
+                table = _table(list(zip(range(len(digests)), compute(), digests, strict=True)))
+                with replacing(path, remedy=CACHE_REMEDY) as partial:
+                    _write(partial, table.schema, [table])
+    return Arrays(path, lambda: computed_arrays(identity, digests, compute))
+
+
 def _cached(files: Sequence[File], decode: Decode, settings: str) -> Found:
     identity = repr([settings, [file.stamp for file in files]])
     path = cache_folder() / f"{sha256(identity.encode()).hexdigest()[:32]}.arrow"

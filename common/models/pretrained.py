@@ -1,25 +1,28 @@
 """Loading transformers' models from the Hub or a folder, and making them again offline."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from common.core.console import has_terminal, notice
-from common.core.errors import UserError, first_few, first_line, missing_extra, suggest
+from common.core.errors import UserError, first_few, first_line, suggest
 from common.core.storage import expand_home
+
+POOLED_LAYERS = 5
+"""A head that is solved in closed form sees so many of an encoder's layers."""
 
 
 def library() -> ModuleType:
-    """Import transformers, or say how to install it."""
-    try:
-        import transformers
-    except ImportError:
-        raise missing_extra("A pretrained model", "transformers", "pretrained") from None
+    """Import transformers, which takes seconds, only where it is needed."""
+    import transformers
+
     return transformers
 
 
@@ -61,7 +64,11 @@ def loading(name: str, flag: str) -> Iterator[ModuleType]:
 def load_model(kind: Any, name: str) -> Any:
     """Load a model in full precision, without running a repository's own code."""
     model, found = kind.from_pretrained(
-        name, dtype=torch.get_default_dtype(), trust_remote_code=False, output_loading_info=True
+        name,
+        dtype=torch.get_default_dtype(),
+        trust_remote_code=False,
+        output_loading_info=True,
+        use_kernels=False,  # which would fetch code from the Hub on a GPU
     )
     if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
         notice(f"Warning: {name} has no weights for {first_few(missing)}. They start at random.")
@@ -133,3 +140,56 @@ def store_tied_weights_once(module: nn.Module) -> None:
 
     module.register_state_dict_post_hook(leave_out)
     module.register_load_state_dict_pre_hook(put_back)
+
+
+def frozen_names(model: nn.Module, prefixes: tuple[str, ...]) -> tuple[str, ...]:
+    """Return what `Task.frozen` must hold for these parts, if some of their weights may learn.
+
+    It goes by prefix, so a part with adapters is listed tensor by tensor.
+    """
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    names: list[str] = []
+    for prefix in prefixes:
+        own = [name for name in model.state_dict() if name.startswith(prefix)]
+        names += [prefix] if trained.isdisjoint(own) else [n for n in own if n not in trained]
+    return tuple(names)
+
+
+def why_unavailable(name: str, load: Callable[[], object]) -> str | None:
+    """Try to load a pretrained part. If that fails, return why, and how to get it."""
+    try:
+        load()
+    except UserError as error:
+        return (
+            f"{name} cannot be had ({first_line(error.__context__ or error)}). Warning: expect a "
+            f"weaker model. To get it, run `hf download {name}` with a network, or copy its folder "
+            "here and name that"
+        )
+    return None
+
+
+def pooled_layers(states: Mapping[int, Tensor], mask: Tensor | None = None) -> dict[str, Tensor]:
+    """Return the mean and the spread of each layer's (batch, places, features) over its places."""
+    groups = {}
+    for depth, state in states.items():
+        weights = torch.ones_like(state[..., :1]) if mask is None else mask[..., None].to(state)
+        weights = weights / weights.sum(1, keepdim=True)
+        mean = (state * weights).sum(1, keepdim=True)
+        variance = ((state - mean).square() * weights).sum(1)
+        groups |= {
+            f"layer {depth}/mean": mean[:, 0],
+            f"layer {depth}/std": (variance + 1e-6).sqrt(),
+        }
+    return groups
+
+
+def some_depths(last: int, first: float) -> list[int]:
+    """Return evenly spaced depths, from the share `first` of the `last` up to that."""
+    return sorted({round(depth) for depth in np.linspace(first * last, last, POOLED_LAYERS)})
+
+
+def some_layers(states: Sequence[Tensor], first: float = 0.25) -> dict[int, Tensor]:
+    """Pick the hidden states of `some_depths`, and normalise each place's features."""
+    depths = some_depths(len(states) - 1, first)
+    dtype = torch.get_default_dtype()
+    return {at: F.layer_norm(states[at].to(dtype), states[at].shape[2:]) for at in depths}

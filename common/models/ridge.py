@@ -57,8 +57,8 @@ def solve_ridge(
     shares = _weigh_groups(kernels, centred[rows], kernels.new_tensor(priors))
     factors = shares.sqrt().to(scale).repeat_interleave(torch.tensor(sizes, device=scale.device))
     features.mul_(factors)
-    kernel = torch.tensordot(shares, kernels, 1) if sample is features else features @ features.T
-    dual, residuals = _solve_dual(kernel, centred, folds)
+    values, vectors = _spectrum(features, torch.tensordot(shares, kernels, 1))
+    dual, residuals = _solve_dual(values, vectors, centred, folds)
     weight = (dual.T.to(features) @ features) * factors * scale
     return Ridge(mean, weight, bias, targets.double() - residuals, shares.tolist())
 
@@ -99,26 +99,42 @@ def _weigh_groups(kernels: Tensor, targets: Tensor, priors: Tensor) -> Tensor:
     return shares
 
 
-def _solve_dual(kernel: Tensor, targets: Tensor, folds: Tensor | None) -> tuple[Tensor, Tensor]:
+def _spectrum(features: Tensor, sample_kernel: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the kernel's eigenvalues and eigenvectors, by way of the smaller of two products."""
+    rows, columns = features.shape
+    if rows == len(sample_kernel):
+        return torch.linalg.eigh(sample_kernel)
+    product = features @ features.T if rows <= columns else features.T @ features
+    values, vectors = torch.linalg.eigh(
+        product.double() if len(product) <= MOST_IN_DOUBLE else product
+    )
+    if rows <= columns:
+        return values, vectors
+    kept = values > 1e-7 * values[-1]
+    return values[kept], features.to(vectors) @ (vectors[:, kept] / values[kept].sqrt())
+
+
+def _solve_dual(
+    values: Tensor, vectors: Tensor, targets: Tensor, folds: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Return the dual coefficients and the held-out residuals, at the best of `PENALTIES`."""
-    kernel = kernel.double() if len(kernel) <= MOST_IN_DOUBLE else kernel.float()
-    values, vectors = torch.linalg.eigh(kernel)
-    values, targets = values.clamp(min=0), targets.to(kernel)
+    values, targets, count = values.clamp(min=0), targets.to(vectors), len(targets)
     projected, squares = vectors.T @ targets, vectors.square()
     members = [] if folds is None else folds.argsort().split(folds.bincount().tolist())
-    members = [rows for rows in members if len(rows) > 1]
+    members = [rows for rows in members if 1 < len(rows) < count]
 
     def solve(penalty: Tensor) -> tuple[Tensor, Tensor]:
-        inverse = 1 / (values + penalty)
-        dual = vectors @ (inverse[:, None] * projected)
-        bias_part = 1 / (penalty * len(kernel))  # the bias has no penalty, and is refitted too
-        residuals = dual / (squares @ inverse - bias_part)[:, None]
+        kept = values / (values + penalty)
+        fitted_residuals = targets - vectors @ (kept[:, None] * projected)
+        # 1 / count is the bias's part in the fit: it has no penalty, and is refitted too.
+        residuals = fitted_residuals / (1 - 1 / count - squares @ kept)[:, None]
         for rows in members:
-            block = vectors[rows] * inverse @ vectors[rows].T - bias_part
-            residuals[rows] = torch.linalg.solve(block, dual[rows])
-        return dual, residuals
+            block = -(vectors[rows] * kept @ vectors[rows].T + 1 / count)
+            block.diagonal().add_(1)
+            residuals[rows] = torch.linalg.solve(block, fitted_residuals[rows])
+        return fitted_residuals / penalty, residuals
 
-    unit = values.mean().clamp(min=1e-6)
+    unit = (values.sum() / count).clamp(min=1e-6)
     solutions = (solve(penalty * unit) for penalty in PENALTIES)
     dual, residuals = min(solutions, key=lambda solution: float(solution[1].square().sum()))
     return dual, residuals.double()

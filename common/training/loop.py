@@ -11,7 +11,7 @@ from typing import TypeVar
 from common.core import console
 from common.core.console import notice
 from common.core.errors import LocalError, LockstepError, Stopped
-from common.core.evaluation import Interrupted, Report
+from common.core.evaluation import Evaluator, Interrupted, Report, evaluating
 from common.core.memory import is_out_of_memory
 from common.core.profiling import Profile, phase
 from common.distributed.accelerator import describe
@@ -98,6 +98,11 @@ class Loop:
 
     def _train(self) -> None:
         progress = self.progress
+        if self.task.data.prepare and not self._is_done():
+            with evaluating(self.task.model):
+                self.task.data.prepare(
+                    Evaluator(self.processes.device, self.config.seed, self.processes)
+                )
         is_new = self.task.evaluation.evaluate_untrained and not progress.step
         if is_new:
             with self._saving_on_failure("The evaluation before training"):

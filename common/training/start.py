@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from hashlib import file_digest, sha256
+from hashlib import file_digest
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from common.core.config import Config
@@ -15,6 +14,7 @@ from common.core.console import notice
 from common.core.environment import machine_count
 from common.core.errors import UserError
 from common.core.randomness import seed_everything
+from common.data.feature_cache import digest_of_weights
 from common.distributed.processes import Processes
 from common.run.auto import choose_defaults, settled
 from common.run.checkpoint import Checkpoints, Progress
@@ -101,11 +101,9 @@ def _check_sharding(config: Config, task: Task) -> None:
 
 def _frozen_digest(task: Task) -> str:
     """Digest the weights that checkpoints omit, so that a resume can tell if they changed."""
-    digest = sha256()
-    for name, tensor in task.model.state_dict().items():
-        if name.startswith(task.weights.frozen):
-            digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return f"weights {digest.hexdigest()[:16]}"
+    tensors = task.model.state_dict().items()
+    frozen = (tensor for name, tensor in tensors if name.startswith(task.weights.frozen))
+    return f"weights {digest_of_weights(frozen)}"
 
 
 def with_steps(config: C, task: Task) -> C:

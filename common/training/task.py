@@ -33,6 +33,8 @@ class TrainingData:
     """A digest of each part of the data that shapes the run. A resume must find the same."""
     reading: "Reading | None" = None
     """What the readers found and left out, for run.json and `inspect`."""
+    prepare: "Callable[[Evaluator], None] | None" = None
+    """Called before the steps, once the model has its weights and its device, to fill a cache."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
+from common.core.errors import UserError
 from common.data.reading import Reading
 from common.models import pretrained
+from common.models.lora import add_adapters
 from common.vision.augmentation import Augmentation
 from common.vision.dataset import ImageReader
 from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
-from common.vision.hub_encoder import HubImageEncoder
+from common.vision.hub_encoder import HubImageEncoder, locate_backbone
 from common.vision.settings import BUILT_IN, FreezingSettings, ImageSettings
 
 
@@ -22,7 +26,7 @@ def make_image_encoder(
         return ResNet(config.image_size or 224, int(config.backbone.removeprefix("resnet")))
     if assets is not None:
         return HubImageEncoder.remake(assets["backbone"], config.image_size)
-    name = pretrained.locate(config.backbone, "--backbone", BUILT_IN)
+    name = locate_backbone(config.backbone, BUILT_IN)
     encoder = HubImageEncoder.load(name, config.image_size)
     if config.keep_statistics:
         pretrained.freeze_statistics(encoder)
@@ -49,4 +53,25 @@ def make_image_reader(
 
 def frozen_prefixes(config: FreezingSettings) -> tuple[str, ...]:
     """Return the name prefixes of the frozen weights, in a model that has an `encoder`."""
-    return ("encoder.",) if config.freeze_backbone else ()
+    return () if config.trains_backbone else ("encoder.",)
+
+
+def freeze_backbone(config: FreezingSettings, encoder: nn.Module) -> None:
+    """Freeze the backbone if that is asked for, apart from any adapters and last blocks."""
+    if config.lora_rank and not config.pretrained_part:
+        raise UserError("--lora-rank needs a pretrained encoder. Name one, or leave it out.")
+    if config.freeze_backbone or config.lora_rank or config.tune_blocks:
+        pretrained.freeze(encoder)
+    if config.lora_rank:
+        add_adapters(encoder, config.lora_rank)
+    if config.tune_blocks:
+        for block in (pretrained.blocks_of(encoder) or [encoder])[-config.tune_blocks :]:
+            block.requires_grad_(True)
+
+
+def omitted_weights(config: FreezingSettings, model: nn.Module) -> tuple[str, ...]:
+    """Return `Task.frozen`: the pretrained weights of the model's `encoder` that never change."""
+    is_frozen = config.freeze_backbone or config.lora_rank or config.tune_blocks
+    if not (is_frozen and config.pretrained_part):
+        return ()
+    return pretrained.frozen_names(model, ("encoder.",))

@@ -55,6 +55,8 @@ class Images:
     _places: Sequence[int]
     _files: Sequence[File] = ()
     """Held only for `inspect`."""
+    identity: str = ""
+    """Names all that the pixels depend on, besides the files' content."""
 
     @classmethod
     def unlabelled(cls, stored: np.ndarray, framing: Framing) -> "Images":
@@ -175,7 +177,7 @@ class ImageReader:
             [sys.intern(unicodedata.normalize("NFC", str(label))) for label in labels],
         )
         files = [row.file for row in rows] if or_default(self.reading).is_inspected else ()
-        return Images(names, labels, self.framing, stored, range(len(rows)), files)
+        return Images(names, labels, self.framing, stored, range(len(rows)), files, identity)
 
 
 def load_images(

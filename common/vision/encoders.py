@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.core.evaluation import evaluating
+from common.models.pretrained import pooled_layers
 from common.vision.files import Framing
 
 
@@ -33,8 +35,21 @@ class ImageEncoder(nn.Module):
 
     def unpooled(self, pixels: Tensor) -> Tensor:
         """Return the features of each place, (batch, places, features)."""
+        return self.places(self.normalised(pixels))
+
+    def normalised(self, pixels: Tensor) -> Tensor:
         # The permutation leaves the memory channels-last, in which convolutions are fastest.
-        return self.places(((pixels - self.mean) / self.spread).permute(0, 3, 1, 2))
+        return ((pixels - self.mean) / self.spread).permute(0, 3, 1, 2)
+
+    def groups(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Return named groups of (batch, features), for a head that is solved in closed form."""
+        return pooled_layers({0: self.unpooled(pixels)})
+
+    def group_features(self) -> int:
+        """Return how many features `groups` gives in all."""
+        blank = torch.zeros(1, self.framing.size, self.framing.size, 3, dtype=torch.uint8)
+        with evaluating(self):
+            return sum(group.shape[1] for group in self.groups(blank).values())
 
     def places(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -94,7 +109,7 @@ class SmallResNet(_Stages):
 
     def adapt(self, pixels: Tensor) -> None:
         first = next(part for part in self.modules() if isinstance(part, WhitenedConv))
-        first.fit(((pixels - self.mean) / self.spread).permute(0, 3, 1, 2))
+        first.fit(self.normalised(pixels))
 
 
 class WhitenedConv(nn.Module):

@@ -1,12 +1,15 @@
 """A vision model of transformers as an image encoder, with its own preprocessing."""
 
 import inspect
+import re
 from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from common.core.errors import UserError, first_line
+from common.core.errors import UserError, first_line, suggest
 from common.models import pretrained
 from common.vision.encoders import ImageEncoder
 from common.vision.files import Framing
@@ -37,6 +40,8 @@ class HubImageEncoder(ImageEncoder):
                 raise UserError(f"--backbone {name} is not an image model. Choose one that is.")
             # The processor's class would need torchvision; its settings say all that matters.
             preprocessing, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+            if network.config.model_type == "timm_wrapper":
+                preprocessing = _timm_preprocessing(network.config.pretrained_cfg)
         try:
             return cls(network, preprocessing, size)
         except (RuntimeError, ValueError) as error:
@@ -51,14 +56,63 @@ class HubImageEncoder(ImageEncoder):
         return cls(network, assets["preprocessing"], size)
 
     def places(self, x: Tensor) -> Tensor:
-        hidden = self.network(pixel_values=x, **self._options).last_hidden_state
-        return hidden.flatten(2).transpose(1, 2) if hidden.ndim == 4 else hidden
+        return _as_places(self.network(pixel_values=x, **self._options).last_hidden_state)
+
+    def groups(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Return the class token, mean and spread of several layers.
+
+        The last layer tells what a thing is, and earlier ones still know its colour and texture.
+        """
+        options = self._options | {"output_hidden_states": True}
+        outputs = self.network(pixel_values=self.normalised(pixels), **options)
+        states = pretrained.some_layers([_as_places(state) for state in outputs.hidden_states])
+        if not self._has_class_token:
+            return pretrained.pooled_layers(states)
+        tokens = {f"layer {depth}/class": state[:, 0] for depth, state in states.items()}
+        return tokens | pretrained.pooled_layers({at: own[:, 1:] for at, own in states.items()})
 
     def pool(self, places: Tensor) -> Tensor:
         return places[:, 0] if self._has_class_token else places.mean(1)
 
     def layers(self) -> list[nn.Module]:
         return pretrained.layers_of(self.network)
+
+
+def _as_places(hidden: Tensor) -> Tensor:
+    return hidden.flatten(2).transpose(1, 2) if hidden.ndim == 4 else hidden
+
+
+def locate_backbone(name: str, built_in: tuple[str, ...]) -> str:
+    """Return a backbone's folder or Hub id. It may be a name of timm's, like convnext_tiny."""
+    may_be_timms = bool(re.fullmatch(r"(timm/)?[a-z][\w.]*", name)) and not Path(name).is_dir()
+    if may_be_timms and find_spec("timm"):
+        import timm
+
+        if (
+            timm.is_model(name)
+            and (found := timm.models.get_pretrained_cfg(name))
+            and found.hf_hub_id
+        ):
+            return found.hf_hub_id
+    elif may_be_timms and re.search(r"[/_.\d]", name):
+        raise UserError(
+            f"--backbone {name} looks like one of timm's models, which need timm: pip install timm."
+            f"{suggest(name, built_in)}"
+        )
+    return pretrained.locate(name, "--backbone", built_in)
+
+
+def _timm_preprocessing(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate timm's description of its preprocessing into transformers'."""
+    size = settings["input_size"][-1]
+    return {
+        "size": {"shortest_edge": int(size / settings.get("crop_pct", 1.0))},
+        "do_center_crop": True,
+        "crop_size": size,
+        "resample": 3 if settings.get("interpolation") == "bicubic" else 2,
+        "image_mean": list(settings["mean"]),
+        "image_std": list(settings["std"]),
+    }
 
 
 def _framing(preprocessing: Mapping[str, Any], size: int | None) -> Framing:

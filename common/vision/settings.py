@@ -46,7 +46,26 @@ class FreezingSettings(ImageSettings):
 
     freeze_backbone: bool = False
     """Train only what follows the backbone. Its BatchNorm statistics stand still too."""
+    lora_rank: Annotated[int, INHERITED] = Field(0, ge=0)
+    """Freeze a pretrained backbone, and train adapters of this rank. Needs the extra `lora`."""
+    tune_blocks: int = Field(0, ge=0)
+    """Freeze the backbone but for this many of its last blocks."""
+    views: int = Field(0, ge=0, le=64)
+    """Augmented views of each example that a closed-form start learns from, if there is one."""
+
+    @property
+    def pretrained_part(self) -> str | None:
+        return self.backbone if is_pretrained(self.backbone) else None
+
+    @property
+    def trains_backbone(self) -> bool:
+        return not self.freeze_backbone or bool(self.lora_rank or self.tune_blocks)
 
     @staticmethod
     def freezes(given: Mapping[str, Any]) -> bool:
         return str(given.get("freeze_backbone")).lower() in TRUE
+
+    @staticmethod
+    def counts(given: Mapping[str, Any], name: str) -> bool:
+        """Whether a setting is given, and is not 0."""
+        return str(given.get(name) or 0) != "0"

@@ -11,12 +11,16 @@ from common.models.ridge import solve_ridge
 
 
 @pytest.mark.parametrize("fold_size", [1, 5])
-def test_the_solution_and_its_held_out_scores_are_those_of_refitting(monkeypatch, fold_size):
+@pytest.mark.parametrize(("weighed", "size"), [(30, 50), (10, 50), (10, 12)])
+def test_the_solution_and_its_held_out_scores_are_those_of_refitting(
+    monkeypatch, fold_size, weighed, size
+):
+    monkeypatch.setattr(ridge, "MOST_WEIGHED", weighed)
     monkeypatch.setattr(ridge, "PENALTIES", [0.3])
     rng = np.random.default_rng(0)
-    x, y = rng.normal(3, 2, size=(30, 50)), rng.normal(size=(30, 2))
+    x, y = rng.normal(3, 2, size=(30, size)), rng.normal(size=(30, 2))
     folds, scaled = np.arange(30) // fold_size, torch.tensor(x)
-    ours = solve_ridge(scaled, [20, 30], [1, 1], torch.tensor(y), torch.tensor(folds))
+    ours = solve_ridge(scaled, [5, size - 5], [1, 1], torch.tensor(y), torch.tensor(folds))
     theirs = Ridge(0.3 * scaled.square().sum().item() / 30)
     held_out = cross_val_predict(theirs, scaled, y, groups=folds, cv=LeaveOneGroupOut())
     np.testing.assert_allclose(ours.held_out, held_out, atol=1e-8)

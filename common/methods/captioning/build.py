@@ -1,17 +1,28 @@
 """The parts that the captioner's settings describe."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from common.audio.encoders import AudioEncoder, HubAudioEncoder, SmallAudioEncoder
+import torch
+from torch import Tensor
+
+from common.audio.encoders import (
+    AudioEncoder,
+    HubAudioEncoder,
+    LayeredAudioEncoder,
+    SmallAudioEncoder,
+)
+from common.core.errors import UserError
+from common.data.feature_cache import FeatureCache
 from common.data.reading import Reading
 from common.methods.captioning.beam_search import Search
-from common.methods.captioning.dataset import ClipReader
+from common.methods.captioning.dataset import Clip, ClipReader, sound_batch
 from common.methods.captioning.decoders import HubTextDecoder, SmallTextDecoder, TextDecoder
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.settings import SMALL, CaptionerSettings
 from common.methods.captioning.vocabulary import Subwords, Vocabulary, Words
 from common.models import pretrained
+from common.models.lora import add_adapters
 
 Assets = Mapping[str, Any] | None
 """An export's assets. With them nothing is downloaded, and the weights are still to load."""
@@ -21,8 +32,10 @@ def make_audio_encoder(config: CaptionerSettings, assets: Assets = None) -> Audi
     if config.encoder == SMALL:
         return SmallAudioEncoder(config.width)
     if assets:
-        return HubAudioEncoder.remake(assets["encoder"])
-    return HubAudioEncoder.load(pretrained.locate(config.encoder, "--encoder", (SMALL,)))
+        encoder = HubAudioEncoder.remake(assets["encoder"])
+    else:
+        encoder = HubAudioEncoder.load(pretrained.locate(config.encoder, "--encoder", (SMALL,)))
+    return LayeredAudioEncoder(encoder) if config.encoder_layers == "several" else encoder
 
 
 def make_captioner(
@@ -45,7 +58,12 @@ def make_captioner(
     else:
         name = pretrained.locate(config.decoder, "--decoder", (SMALL,))
         decoder, vocabulary = HubTextDecoder.load(name), Subwords.load(name)
-    return Captioner(encoder, decoder, config.bridge_seconds, config.dropout), vocabulary
+    model = Captioner(encoder, decoder, config.bridge_seconds, config.dropout)
+    for part in frozen_parts(config):
+        pretrained.freeze(model.get_submodule(part))
+    for part in adapted_parts(config):
+        add_adapters(model.get_submodule(part), config.lora_rank)
+    return model, vocabulary
 
 
 def make_clip_reader(
@@ -64,6 +82,34 @@ def make_search(config: CaptionerSettings, usual: Mapping[str, int]) -> Search:
 
 
 def frozen_parts(config: CaptionerSettings) -> list[str]:
-    """Return the names of the model's parts that are not trained."""
+    """Return the names of the model's parts that are not trained, apart from any adapters."""
     is_frozen = {"encoder": config.freeze_encoder, "decoder": config.freeze_decoder}
-    return [part for part in is_frozen if is_frozen[part]]
+    return [part for part in is_frozen if is_frozen[part] or part in adapted_parts(config)]
+
+
+def adapted_parts(config: CaptionerSettings) -> list[str]:
+    """Return the names of the parts that have adapters."""
+    if not config.lora_rank:
+        return []
+    parts: list[str] = [part for part in config.lora_parts if getattr(config, part) != SMALL]
+    if not parts:
+        raise UserError("--lora-rank needs a pretrained --encoder or --decoder among --lora-parts.")
+    return parts
+
+
+def encoder_cache(
+    model: Captioner, config: CaptionerSettings, clips: Sequence[Clip]
+) -> FeatureCache:
+    """Return the cache of what `Captioner.encode` makes of each clip."""
+
+    def encode(rows: list[int], device: torch.device) -> list[Tensor]:
+        batch = sound_batch([clips[row].values for row in rows])
+        sound, mask = model.encode(batch["sound"].to(device), batch["mask"].to(device))
+        return [own[real] for own, real in zip(sound, mask, strict=True)]
+
+    encoder = model.encoder
+    settings = repr(
+        ["captioning", encoder.identity, encoder.assets, model.stride, config.max_seconds]
+    )
+    digests, sizes = [clip.digest for clip in clips], [clip.values.size for clip in clips]
+    return FeatureCache(encoder, settings, digests, sizes, encode)

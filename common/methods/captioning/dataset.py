@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from common.audio.encoders import AudioEncoder
+from common.audio.files import LONGEST_HOURS
+from common.audio.windows import SoundWindow, sound_windows
 from common.core.batches import TensorDict
 from common.core.config import Config
 from common.core.console import notice
@@ -39,11 +41,13 @@ class Clip:
     _arrays: Arrays
     _index: int
     _longest: int
+    window: SoundWindow | None = None
 
     @property
     def values(self) -> np.ndarray:
         """(time, mels)."""
-        return self._arrays[self._index][: self._longest]
+        frames = self.window.frames if self.window else range(self._longest)
+        return self._arrays[self._index][frames.start : frames.stop]
 
     @property
     def digest(self) -> str:
@@ -91,6 +95,15 @@ class ClipReader:
         clips = Clips({(clip.name, clip.digest): clip for clip in self.decode(found)}.values())
         counts = Counter(clip.name for clip in clips)
         return Clips(replace(c, name=c.file.name) if counts[c.name] > 1 else c for c in clips)
+
+    def windows(self, source: str, seconds: float, stride: float | None) -> Clips:
+        """Read whole recordings, however long, and cut each into windows."""
+        rate = self.encoder.inputs_per_second
+        return Clips(
+            replace(clip, window=window)
+            for clip in replace(self, max_seconds=3600 * LONGEST_HOURS).each_once(source)
+            for window in sound_windows(len(clip.values), rate, seconds, stride)
+        )
 
     def captioned(self, found: Sequence[Captioned], what: str) -> Clips:
         """Decode the clips that have a caption, and merge copies of one recording."""

@@ -18,6 +18,7 @@ from common.data.files import File
 from common.methods.captioning.beam_search import Search, beam_search
 from common.methods.captioning.dataset import Clip, sound_batch
 from common.methods.captioning.losses import token_losses
+from common.methods.captioning.meaning import SentenceSimilarity
 from common.methods.captioning.metrics import caption_metrics, split_words
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.vocabulary import IGNORED, Vocabulary, teacher_forced
@@ -33,6 +34,7 @@ class CaptionWriter:
     vocabulary: Vocabulary
     search: Search
     smoothing: float
+    similarity: SentenceSimilarity | None = None
 
     def check_room(self, model: Captioner, clips: Sequence[Clip]) -> None:
         """Refuse a clip whose sound and text together are more than the decoder can read."""
@@ -61,6 +63,8 @@ class CaptionWriter:
         metrics = {name: sum(part[name] for part in sums) / tokens for name in names}
         pairs = list(zip(clips, hypotheses, strict=True))
         metrics |= caption_metrics(hypotheses, [clip.captions for clip in clips])
+        if self.similarity:
+            metrics |= self.similarity.metrics(hypotheses, [clip.captions for clip in clips])
         if len(clips) == 1:
             del metrics["cider_d"]  # it weighs words by their rarity among clips, so it would be 0
         metrics["exact_match"] = fmean(

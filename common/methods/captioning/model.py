@@ -1,13 +1,10 @@
 """Spectrogram -> audio encoder -> bridge -> text decoder, which reads the sound as a prefix."""
 
-from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from common.audio.encoders import AudioEncoder
 from common.methods.captioning.decoders import Cache, TextDecoder
@@ -49,18 +46,6 @@ class Captioner(nn.Module):
         parts = pool_over_time(stretches, inside).unflatten(0, (len(frames), -1))
         sound = torch.cat([pool_over_time(frames, real)[:, None], parts], dim=1)
         return sound, F.pad(real[:, :: self.stride], (1, 0), value=True)
-
-    def encode_one(self, sound: Tensor, mask: Tensor) -> Tensor:
-        """Encode one row of a batch without its padding, as a batch of one."""
-        return self.encode(sound[mask][None], mask[mask][None])[0]
-
-    def inputs_from_features(self, features: Sequence[Tensor]) -> dict[str, Any]:
-        masks = [row.new_ones(len(row), dtype=torch.bool) for row in features]
-        return {
-            "sound": pad_sequence(list(features), batch_first=True),
-            "mask": pad_sequence(masks, batch_first=True),
-            "heard": True,
-        }
 
     def decode(
         self, prefix: Tensor, mask: Tensor, tokens: Tensor, cache: Cache | None = None

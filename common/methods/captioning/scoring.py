@@ -12,12 +12,13 @@ from common.data.opening import missing_path_message
 from common.data.tables import find_column
 from common.data.targets import caption_columns
 from common.methods.captioning.layouts import captions_in, clip_name, read_rows
+from common.methods.captioning.meaning import SentenceSimilarity
 from common.methods.captioning.metrics import caption_metrics
 
 CANDIDATE_COLUMNS = ("caption_predicted", "candidate", "prediction", "caption")
 
 
-def score_files(candidates: Path, references: Path) -> Report:
+def score_files(candidates: Path, references: Path, sentence_model: str = "none") -> Report:
     hypotheses, expected = (
         _candidates(expand_home(candidates)),
         _references(expand_home(references)),
@@ -32,9 +33,8 @@ def score_files(candidates: Path, references: Path) -> Report:
     ]
     if problems:
         raise UserError(f"{' '.join(problems)} Both files must list the same clips.")
-    return Report(
-        caption_metrics(list(hypotheses.values()), [expected[name] for name in hypotheses])
-    )
+    texts = list(hypotheses.values()), [expected[name] for name in hypotheses]
+    return Report(caption_metrics(*texts) | SentenceSimilarity(sentence_model).metrics(*texts))
 
 
 def check_candidates_file(path: Path, data: str) -> Path:

@@ -1,6 +1,6 @@
 """The settings that say what a captioner is made of, and how it searches for a caption."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -45,3 +45,14 @@ class CaptionerSettings(ReadingSettings):
     """A caption's log-probability is divided by its length to this power."""
     max_tokens: PositiveInt | None = None
     """The longest caption to write. By default, the longest in training."""
+    encoder_layers: Annotated[Literal["last", "several"], INHERITED] = "last"
+    """Which layers of a pretrained encoder the bridge reads."""
+    lora_rank: Annotated[int, INHERITED] = Field(0, ge=0)
+    """Train adapters of this rank in frozen pretrained parts. Needs the extra `lora`."""
+    lora_parts: Annotated[tuple[Literal["encoder", "decoder"], ...], INHERITED] = (
+        "encoder",
+        "decoder",
+    )
+    """Which parts get adapters, of those that are pretrained."""
+    sentence_model: Annotated[str | None, ADJUSTABLE] = None
+    """The sentence embeddings that `sentence_similarity` is measured by: a Hub id or folder."""

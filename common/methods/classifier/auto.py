@@ -2,29 +2,52 @@
 
 from collections.abc import Collection
 
+from common.audio import auto as audio
 from common.core.config import Choice, Config, flag
 from common.data.loading import training_reading
-from common.methods.classifier.modalities import open_modality
+from common.data.reading import Reading
+from common.data.sources import choose_split, read_source
+from common.methods.classifier.build import make_hints
+from common.methods.classifier.modalities import modality_name, open_modality
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import read_labelled
+from common.vision import auto as vision
+from common.vision.files import IMAGES
 
 FEWEST_FOR_A_NETWORK = 2000
 """Below this a network adds little to the fixed features, at many times their cost."""
-OF_THE_SMALL_NETWORK = ("width", "distortion", "patience", "init_from")
+FEWEST_TO_TUNE = 2000
+"""Below this, more views are the better use of the time, and too few can be spared to validate."""
+PASSES_IN_A_STEP = 3
+"""What a forward and a backward pass cost, in forward passes."""
+OF_THE_SERIES_NETWORK = ("width", "distortion", "patience", "init_from")
+OF_THE_SOUND_NETWORK = ("width", "init_from")
 
 
 def choose_classifier(config: InputSettings, given: Collection[str]) -> Choice:
+    assert isinstance(config, Config)
+    reading = training_reading(config)
+    kind = modality_name(config, config.data, reading)
+    if kind == "series":
+        return _for_series(config, given, reading)
+    if "init_from" in given and "head" in given:
+        return Choice({"freeze_backbone": config.head == "ridge"}, "the network of --init-from.")
+    if "init_from" in given or (
+        config.head == "linear" and "head" in given and config.pretrained_part
+    ):
+        return Choice.small(f"{flag('init_from' if 'init_from' in given else 'head')} is given")
+    return _for_images(config, given, reading) if kind == "images" else _for_sounds(config, given)
+
+
+def _for_series(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
     assert isinstance(config, Config)
     if "network" in given:
         if config.network in ("residual", "inception"):
             return Choice.small(f"--network is {config.network}")
         return Choice({}, f"--network {config.network}, as given.")
-    if own := [name for name in OF_THE_SMALL_NETWORK if name in given]:
+    if own := [name for name in OF_THE_SERIES_NETWORK if name in given]:
         return Choice.small(f"{flag(own[0])} is given")
-    reading = training_reading(config)
     modality = open_modality(config, config.data, reading=reading)
-    if modality.assets["modality"] != "series":
-        return Choice.small("it has nothing better for this data")
     count = len(read_labelled(config, modality, reading)[0]["train"])
     if count < FEWEST_FOR_A_NETWORK:
         return Choice(
@@ -35,4 +58,37 @@ def choose_classifier(config: InputSettings, given: Collection[str]) -> Choice:
     return Choice(
         {"network": "blend"},
         f"--network blend. {count:,} series are enough to train a network beside fixed features.",
+    )
+
+
+def _for_images(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
+    assert isinstance(config, Config) and config.data
+    splits = read_source(config.data, IMAGES, reading, make_hints(config).target)
+    look = vision.look_at([row.file for row in choose_split(splits, "train", config.data)])
+    if small := vision.small_if_better(config, given, look):
+        return small
+    settings = vision.frozen_backbone(config, given, look) | {"head": "ridge"}
+    backbone = settings.get("backbone", config.backbone)
+    reason = (
+        f"{look.count:,} photographs of about {look.side} pixels get a ridge head on {backbone}"
+    )
+    says_what_learns = {"freeze_backbone", "lora_rank", "tune_blocks"} & set(given)
+    if look.count < FEWEST_TO_TUNE or says_what_learns:
+        return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
+    size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
+    epochs = look.passes(size) / PASSES_IN_A_STEP
+    settings |= {"views": 0, "freeze_backbone": False}
+    settings["steps"] = max(100, round(epochs * look.count / config.batch_size))
+    return Choice(settings, f"{reason}, which is then tuned, as there are enough of them.")
+
+
+def _for_sounds(config: InputSettings, given: Collection[str]) -> Choice:
+    named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
+    if small := audio.small_if_needed(named, given, OF_THE_SOUND_NETWORK):
+        return small
+    settings = {"head": "ridge", "freeze_backbone": True} | (
+        {} if named else {"encoder": audio.ENCODER}
+    )
+    return Choice(
+        settings, f"sounds get a ridge head on several layers of {named or audio.ENCODER}."
     )

@@ -1,6 +1,7 @@
 """A head that is solved in closed form on fixed features, blended with any trained network."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,7 @@ class SolvedHead(nn.Module):
         self.register_buffer("weight", torch.zeros(outputs, features))
         self.register_buffer("bias", torch.zeros(outputs))
 
-    def forward(self, groups: dict[str, Tensor]) -> Tensor:
-        features = torch.cat(list(groups.values()), dim=1)
+    def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             return (features.to(self.mean.dtype) - self.mean) @ self.weight.T + self.bias
 
@@ -58,11 +58,14 @@ class Blend(nn.Module):
     held_out: Tensor
     """The head's scores for each training example, had it been solved without that example."""
 
-    def __init__(self, encoder: nn.Module, shape: BlendShape, network: Classifier | None) -> None:
+    def __init__(self, encoder: Any, shape: BlendShape, network: Classifier | None) -> None:
         super().__init__()
         self.encoder, self.network = encoder, network
         self.head = SolvedHead(shape.features, shape.outputs)
         self.mixer = Mixer(2 if network else 1, shape.outputs, shape.is_exclusive)
+
+    def features(self, values: Tensor | None, **mask: Tensor) -> Tensor:
+        return torch.cat(list(self.encoder.groups(values, **mask).values()), dim=1)
 
     def forward(
         self, values: Tensor | None = None, *, scores: Tensor | None = None, **mask: Tensor
@@ -72,7 +75,7 @@ class Blend(nn.Module):
         In training, the network's own logits are stacked below, and only those can teach it.
         """
         if scores is None:
-            scores = self.head(self.encoder(values, **mask))
+            scores = self.head(self.features(values, **mask))
         if self.network is None:
             return self.mixer([scores])
         own = self.network(values, **mask)

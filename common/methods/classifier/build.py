@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from common.core.config import flag
-from common.core.errors import UserError
+from common.audio.windows import check_windows
 from common.data.reading import Reading
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.settings import InputSettings
@@ -37,13 +36,9 @@ def hints_for_new_data(
 ) -> Hints:
     """Return a trained run's hints, with the settings that a command has `named` in their place."""
     named = {name: value for name, value in named.items() if value is not None}
-    for name in ("window", "stride"):
-        if named.get(name) == 0:
-            raise UserError(f"{flag(name)} cannot be 0: it must be greater than 0.")
     if "window" in named:
         named.setdefault("stride", None)
-    elif "stride" in named and not config.window:
-        raise UserError("--stride needs a --window.")
+    check_windows(named.get("window", config.window), named.get("stride"))
     keys = [value for value in named.values() if isinstance(value, str)]
     hints = make_hints(config.model_copy(update=named), scheme.classes, reading)
     required = [*keys, *(part for key in keys for part in key.split(","))]

@@ -2,37 +2,31 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from common.core.batches import batches_by_size, evenly_spaced, shuffled_batch
+from common.core.batches import TensorDict, batches_by_size, evenly_spaced, shuffled_batch
 from common.core.console import notice, progress
 from common.core.devices import default_device
+from common.core.evaluation import Evaluator, evaluating
 from common.core.memory import Halving
+from common.data.feature_cache import FeatureCache, view_generators
 from common.methods.classifier.blend import Blend, SolvedHead
 from common.methods.classifier.dataset import Labelled
 from common.methods.classifier.modalities import Modality
+from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.targets import LabelScheme
 from common.models.ridge import solve_ridge
+from common.vision.build import make_augmentation
 
-MOST_SOLVED = 6000
-"""The head is solved on at most this many examples: time grows with their cube."""
+PRIORS = {"share": 2.0, "place": 0.5, "run": 0.5, "match": 2.0, "quantiles": 0.5}
+"""How far a kind of feature is trusted before the data has spoken, where that is not 1."""
 EXAMPLES_AT_ONCE, VALUES_AT_ONCE = 256, 1 << 17
 SCALES = [2 ** (power / 4) for power in range(-4, 25)]
 MIXER_SHARE = 8
 """One example in so many teaches the mixer, and is kept from the network."""
-
-
-@dataclass(frozen=True)
-class Features:
-    """The fixed features of some examples."""
-
-    values: Tensor
-    sizes: dict[str, int]
-    """The groups that its columns are made of."""
 
 
 def in_fixed_order(items: Labelled) -> Labelled:
@@ -40,27 +34,54 @@ def in_fixed_order(items: Labelled) -> Labelled:
     return Labelled(sorted(items, key=lambda item: (item.digest, sorted(item.label.items()))))
 
 
-def rows_to_solve(strata: Sequence[int]) -> list[int]:
+def most_solved(modality: Modality) -> int:
+    """Return how many rows a head is solved on. Series have ten times as many features."""
+    return 6000 if modality.assets["modality"] == "series" else 30_000
+
+
+def rows_to_solve(strata: Sequence[int], most: int) -> list[int]:
     """Return all rows or, of very many, the same share of each class and at least one of each."""
-    if len(strata) <= MOST_SOLVED:
+    if len(strata) <= most:
         return list(range(len(strata)))
     by_class = np.argsort(strata, kind="stable")
     firsts = np.unique(strata, return_index=True)[1]
-    return sorted({*by_class[evenly_spaced(len(strata), MOST_SOLVED)].tolist(), *firsts.tolist()})
+    return sorted({*by_class[evenly_spaced(len(strata), most)].tolist(), *firsts.tolist()})
 
 
-@torch.no_grad()
-def compute_features(encoder: nn.Module, modality: Modality, items: Labelled) -> Features:
-    device, home = default_device(), torch.device("cpu")
-    sizes: dict[str, int] = {}
+def on_device(batch: TensorDict, device: torch.device) -> TensorDict:
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def cached_features(
+    model: Blend,
+    modality: Modality,
+    items: Labelled,
+    evaluator: Evaluator,
+    view: int = 0,
+    how: str = "",
+) -> Tensor:
+    """Return a pretrained encoder's features of one view. `how` names the views' settings."""
+
+    def encode(rows: list[int], device: torch.device) -> Tensor:
+        some = items.take(rows)
+        batch = modality.batch(some, view_generators([item.digest for item in some], view))
+        return model.features(**on_device(batch, device))
+
+    settings = repr(["groups", modality.identity, (view, how) if view else None])
+    digests, sizes = [item.digest for item in items], [item.values.size for item in items]
+    cache = FeatureCache(model.encoder, settings, digests, sizes, encode)
+    cache.fill(evaluator)
+    return cache.stacked(range(len(items)))
+
+
+def _computed_features(
+    model: Blend, modality: Modality, items: Labelled, device: torch.device
+) -> Tensor:
+    """Return features that are quicker to compute than to read from a disk."""
 
     def encode(rows: list[int]) -> Tensor:
-        batch = modality.batch(items.take(rows), None)
-        groups = encoder(**{name: tensor.to(device) for name, tensor in batch.items()})
-        sizes.update({name: own.shape[1] for name, own in groups.items()})
-        return torch.cat(list(groups.values()), dim=1).to(home)
+        return model.features(**on_device(modality.batch(items.take(rows), None), device)).cpu()
 
-    encoder.to(device)
     lengths = [item.values.size for item in items]
     values, done, halving = torch.empty(0), 0, Halving()
     with progress("Features", len(items), transient=True) as show:
@@ -70,28 +91,43 @@ def compute_features(encoder: nn.Module, modality: Modality, items: Labelled) ->
                 values = part.new_empty(len(items), part.shape[1])
             values[rows], done = part, done + len(rows)
             show(done, "")
-    encoder.to(home)
-    return Features(values, sizes)
+    return values
 
 
 def solve_head(
     model: Blend,
-    features: Features,
+    config: InputSettings,
+    modality: Modality,
+    items: Labelled,
     targets: Tensor,
     folds: Sequence[str],
-    prior: Callable[[str], float],
 ) -> None:
     """Give the model its head, and each example's scores without those of the same fold."""
+    device, views = default_device(), 1 + config.views * (config.head == "ridge")
+    with evaluating(model.to(device)):
+        groups = model.encoder.groups(**on_device(modality.batch(items.take([0]), None), device))
+        if config.head == "ridge":
+            how = repr([make_augmentation(config, 0), config.distortion, config.crop_seconds])
+            evaluator = Evaluator(device, 0)
+            parts = [
+                cached_features(model, modality, items, evaluator, v, how) for v in range(views)
+            ]
+            features = torch.cat(parts)
+        else:
+            features = _computed_features(model, modality, items, device)
+    model.cpu()
     numbers = torch.from_numpy(np.unique(folds, return_inverse=True)[1])
-    names, sizes = list(features.sizes), list(features.sizes.values())
-    ridge = solve_ridge(features.values, sizes, list(map(prior, names)), targets, numbers)
+    sizes = [own.shape[1] for own in groups.values()]
+    priors = [PRIORS.get(name.rpartition("/")[2], 1.0) for name in groups]
+    ridge = solve_ridge(features, sizes, priors, targets.repeat(views, 1), numbers.repeat(views))
     model.head = SolvedHead(sum(sizes), targets.shape[1])
     model.head.load_state_dict({"mean": ridge.mean, "weight": ridge.weight, "bias": ridge.bias})
-    model.register_buffer("held_out", ridge.held_out.nan_to_num().to(targets.dtype).contiguous())
-    leaders = sorted(zip(ridge.shares, names, strict=True), reverse=True)[:3]
+    held_out = ridge.held_out[: len(items)].nan_to_num(0, 0, 0)
+    model.register_buffer("held_out", held_out.to(targets.dtype).contiguous())
+    leaders = sorted(zip(ridge.shares, groups, strict=True), reverse=True)[:3]
     notice(
-        f"Solved a ridge head on {sum(sizes):,} fixed features of {len(targets):,} examples. It "
-        f"leans most on {', '.join(f'{name} ({share:.0%})' for share, name in leaders)}."
+        f"Solved a ridge head on {sum(sizes):,} features of {len(items):,} examples. It leans "
+        f"most on {', '.join(f'{name} ({share:.0%})' for share, name in leaders)}."
     )
 
 

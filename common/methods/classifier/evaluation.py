@@ -14,6 +14,7 @@ from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
 from common.methods.classifier import metrics as scoring
 from common.methods.classifier.blend import Blend
+from common.methods.classifier.closed_form import cached_features, on_device
 from common.methods.classifier.dataset import Labelled
 from common.methods.classifier.modalities import Modality
 from common.methods.classifier.regression import PredictedAgainstTrue, regression_metrics
@@ -45,8 +46,7 @@ def _outputs(
     )
 
     def predict(rows: list[int]) -> np.ndarray:
-        batch = modality.batch(items.take(rows), None)
-        batch = {name: tensor.to(evaluator.device) for name, tensor in batch.items()}
+        batch = on_device(modality.batch(items.take(rows), None), evaluator.device)
         return compute(batch, rows).cpu().double().numpy()
 
     by_size = np.concatenate(evaluator.map_batches(predict, batches))
@@ -67,16 +67,22 @@ class BlendEvaluation:
     The split `train` is scored by the head's held-out scores, which makes it an estimate.
     """
 
-    def __init__(self, modality: Modality, scheme: LabelScheme, train: Labelled) -> None:
+    def __init__(
+        self, modality: Modality, scheme: LabelScheme, train: Labelled, is_cached: bool
+    ) -> None:
         self.modality, self.scheme, self.train = modality, scheme, train
+        self.is_cached = is_cached
         self._scores: dict[int, Tensor] = {}
 
     def __call__(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
         outputs = partial(_outputs, self.modality, evaluator, items)
         if items is self.train:
             self._scores[id(items)] = model.held_out
+        elif id(items) not in self._scores and self.is_cached:
+            features = cached_features(model, self.modality, items, evaluator)
+            self._scores[id(items)] = model.head(features.to(evaluator.device))
         elif id(items) not in self._scores:
-            scores = outputs(lambda batch, _: model.head(model.encoder(**batch)))
+            scores = outputs(lambda batch, _: model.head(model.features(**batch)))
             self._scores[id(items)] = scores.to(model.held_out)
         scores = self._scores[id(items)]
         if model.network:

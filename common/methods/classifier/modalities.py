@@ -14,15 +14,18 @@ import torch
 from torch import nn
 
 from common.audio.augmentation import spec_augment, vary_sound
+from common.audio.encoders import HubAudioEncoder, PooledAudioEncoder
 from common.audio.files import AUDIO, EVERYDAY_IDENTITY, log_mels
 from common.audio.small_encoder import SoundEncoder
 from common.audio.spectrogram import EVERYDAY_SOUND
+from common.audio.windows import sound_windows
 from common.core.batches import TensorDict, evenly_spaced
 from common.core.config import flag
 from common.core.environment import is_compiled
 from common.core.errors import UserError
 from common.core.samples import Sample, Spectrograms, Traces
 from common.core.storage import expand_home
+from common.data.cache import Decode
 from common.data.file_tables import NoFiles
 from common.data.files import Unreadable
 from common.data.intake import or_default
@@ -32,7 +35,7 @@ from common.data.reading import Reading, ReadOptions
 from common.data.rows import Kind
 from common.data.sources import all_rows, read_source
 from common.data.table_files import TEXT_SUFFIXES
-from common.methods.classifier.dataset import Labelled, from_rows
+from common.methods.classifier.dataset import Item, Labelled, Window, from_rows
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.augmentation import distort
 from common.methods.classifier.series.encoders import (
@@ -45,6 +48,7 @@ from common.methods.classifier.series.features import FixedFeatures
 from common.methods.classifier.series.reader import SERIES, read_source_of_series
 from common.methods.classifier.settings import FIXED_NETWORKS, InputSettings
 from common.models.masked import pad_batch
+from common.models.pretrained import locate
 from common.vision.build import make_augmentation, make_image_encoder
 from common.vision.dataset import picture_sizes
 from common.vision.files import IMAGES, open_image
@@ -63,6 +67,8 @@ class Modality(Protocol):
 
     assets: dict[str, Any]
     usual_steps: int
+    identity: str
+    """Names all that a batch depends on, besides the examples' content."""
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]: ...
 
@@ -70,7 +76,7 @@ class Modality(Protocol):
         """Make the module that standardises the values, and the encoder behind it."""
 
     def fixed_features(self, train: Labelled | None, seed: int) -> Any:
-        """Make the module that turns a batch into named groups of features that are not trained."""
+        """Make the encoder whose `groups` gives a solved head its named groups of features."""
 
     def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict: ...
 
@@ -88,6 +94,7 @@ class SeriesModality:
 
     def __init__(self, config: InputSettings, assets: Mapping[str, Any] | None) -> None:
         self.config, self.assets = config, dict(assets or {"modality": "series"})
+        self.identity = f"series {config.standardise}"
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
         known = {n: self.assets[n] for n in KNOWN_OF_SERIES if n in self.assets}
@@ -159,11 +166,15 @@ class ImageModality:
         self.augment = make_augmentation(config, self.framing.size)
         self.assets: dict[str, Any] = {"modality": "images", "backbone": self.encoder.assets}
         self.usual_steps = 300 if is_pretrained(config.backbone) else 3000
+        self.identity = repr([self.framing.identity, self.encoder.assets])
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
+        if hints.window:
+            raise UserError("--window is for series and sounds, and this data is images.")
         splits = read_source(source, IMAGES, hints.reading, hints.target)
         files = [row.file for row in splits.get("train") or all_rows(splits)]
         decode, settings = image_decoder(self.framing, files, hints.reading)
+        self.identity = repr([settings, self.encoder.assets])
         return {split: from_rows(rows, hints, decode, settings) for split, rows in splits.items()}
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
@@ -172,6 +183,9 @@ class ImageModality:
                 self.batch(train.take(evenly_spaced(len(train), 256)), None)["values"]
             )
         return nn.Identity(), self.encoder
+
+    def fixed_features(self, train: Labelled | None, seed: int) -> nn.Module:
+        return self.networks(train)[1]
 
     def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
         stored = np.stack([item.values for item in items])
@@ -195,15 +209,49 @@ class AudioModality:
     def __init__(self, config: InputSettings, assets: Mapping[str, Any] | None) -> None:
         self.config = config
         self.assets: dict[str, Any] = {"modality": "audio"}
-        self.frames = max(1, round(config.crop_seconds * EVERYDAY_SOUND.frames_per_second))
+        self.encoder: HubAudioEncoder | None = None
+        self.decode: Decode = partial(log_mels, EVERYDAY_SOUND)
+        self.identity, self.frames_per_second = EVERYDAY_IDENTITY, EVERYDAY_SOUND.frames_per_second
+        if name := config.pretrained_part:
+            if assets:
+                self.encoder = HubAudioEncoder.remake(assets["encoder"])
+            else:
+                self.encoder = HubAudioEncoder.load(locate(name, "--encoder", ("small",)))
+            self.assets["encoder"], self.usual_steps = self.encoder.assets, 300
+            self.decode, self.identity = self.encoder.spectrogram, self.encoder.identity
+            self.frames_per_second = self.encoder.inputs_per_second
+        self.frames = max(1, round(config.crop_seconds * self.frames_per_second))
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
-        decode, settings = partial(log_mels, EVERYDAY_SOUND), EVERYDAY_IDENTITY
         splits = read_source(source, AUDIO, hints.reading, hints.target).items()
-        return {split: from_rows(rows, hints, decode, settings) for split, rows in splits}
+        parts = {name: from_rows(rows, hints, self.decode, self.identity) for name, rows in splits}
+        if not hints.window:
+            return parts
+        return {name: self._cut(part, hints.window, hints.stride) for name, part in parts.items()}
+
+    def _cut(self, items: Labelled, seconds: float, stride: float | None) -> Labelled:
+        return Labelled(
+            Item(
+                item.name,
+                item.label,
+                item.group,
+                [item.values[part.frames.start : part.frames.stop]],
+                0,
+                window=Window(item.name, part.frames, part.start, part.end),
+            )
+            for item in items
+            for part in sound_windows(len(item.values), self.frames_per_second, seconds, stride)
+        )
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
+        if self.encoder:
+            return nn.Identity(), PooledAudioEncoder(self.encoder)
         return nn.Identity(), SoundEncoder(EVERYDAY_SOUND.mels, self.config.width)
+
+    def fixed_features(self, train: Labelled | None, seed: int) -> nn.Module:
+        if not self.encoder:
+            raise UserError("For sounds, --head ridge needs a pretrained --encoder.")
+        return self.networks(train)[1]
 
     def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
         if not generators:
@@ -221,15 +269,17 @@ class AudioModality:
             shift = rng.integers(len(mels))
             if len(mels) > frames // 2:
                 mels = np.roll(mels, shift, axis=0)
-            mels = spec_augment(vary_sound(mels, strength, rng), strength, rng)
+            if not self.encoder:  # whose spectrogram has a scale of its own
+                mels = vary_sound(mels, strength, rng)
+            mels = spec_augment(mels, strength, rng)
         return mels
 
     def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample:
         panels = dict(zip(titles[:6], examples, strict=False))
-        return Spectrograms(panels, EVERYDAY_SOUND.frames_per_second)
+        return Spectrograms(panels, self.frames_per_second)
 
     def sizes(self, items: Labelled) -> list[str]:
-        rate = EVERYDAY_SOUND.frames_per_second
+        rate = self.frames_per_second
         return [describe_range("duration", [len(item.values) / rate for item in items], " s")]
 
 
@@ -247,13 +297,16 @@ def open_modality(
     reading: Reading | None = None,
 ) -> Modality:
     """Return the modality of an export's `assets`, else of `--modality`, else of the data."""
-    name = assets["modality"] if assets else config.modality
-    if name == "auto":
-        name = _modality_of(source, reading) if source else "series"
+    name = assets["modality"] if assets else modality_name(config, source, reading)
     if name != "series" and config.input_key and not (assets or or_default(reading).as_0_2):
         raise UserError(f"--input-key is for series, and this data is {name}. Leave it out.")
-    if name != "images" and config.backbone != "small":
+    is_for_sound = name == "audio" and is_pretrained(config.backbone)
+    if name != "images" and config.backbone != "small" and not is_for_sound:
         raise UserError(f"--backbone is for images, and this data is {name}. Leave it out.")
+    if name != "audio" and config.encoder != "small":
+        raise UserError(f"--encoder is for sounds, and this data is {name}. Leave it out.")
+    if name == "series" and config.head == "ridge":
+        raise UserError("--head is for images and sounds. For series, give --network fixed.")
     if name != "series" and not assets:
         for setting in ("window", "id_column", "time_column"):
             if getattr(config, setting):
@@ -263,6 +316,12 @@ def open_modality(
         if config.network in FIXED_NETWORKS:
             raise UserError(f"--network is for series, and this data is {name}. Leave it out.")
     return MODALITIES[name](config, assets)
+
+
+def modality_name(config: InputSettings, source: str | None, reading: Reading | None) -> str:
+    if config.modality != "auto":
+        return config.modality
+    return _modality_of(source, reading) if source else "series"
 
 
 def _modality_of(source: str, reading: Reading | None) -> str:

@@ -1,11 +1,9 @@
 """The classifier's network: an encoder for the kind of data, and a linear head."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from common.data.feature_cache import FeatureCache
 from common.methods.classifier.dataset import Labelled
 from common.methods.classifier.modalities import Modality
 
@@ -23,10 +21,14 @@ class Classifier(nn.Module):
         features = values if encoded else self.encoder(self.standardise(values), **mask)
         return self.head(features)
 
-    def encode_one(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Encode one row of a batch without its padding, as a batch of one."""
-        unpadded = values if mask is None else values[mask]
-        return self.encoder(self.standardise(unpadded[None]))
 
-    def inputs_from_features(self, features: Sequence[Tensor]) -> dict[str, Any]:
-        return {"values": torch.stack(list(features)), "encoded": True}
+def encoder_cache(model: Classifier, modality: Modality, items: Labelled) -> FeatureCache:
+    """Return the cache of a frozen encoder's features, for examples that are not augmented."""
+    frozen = nn.ModuleList([model.standardise, model.encoder])
+
+    def encode(rows: list[int], device: torch.device) -> Tensor:
+        batch = {n: t.to(device) for n, t in modality.batch(items.take(rows), None).items()}
+        return model.encoder(model.standardise(batch.pop("values")), **batch)
+
+    digests, sizes = [item.digest for item in items], [item.values.size for item in items]
+    return FeatureCache(frozen, repr([modality.identity, modality.assets]), digests, sizes, encode)

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from common.core.config import ADJUSTABLE, INHERITED
 from common.methods.classifier.series.encoders import Network
-from common.vision.settings import FreezingSettings
+from common.vision.settings import FreezingSettings, is_pretrained
 
 FIXED_NETWORKS = ("rocket", "fixed", "blend")
 
@@ -35,6 +35,10 @@ class InputSettings(FreezingSettings):
     """How strongly series and sounds are augmented. 0 turns it off."""
     crop_seconds: float = Field(5.0, gt=0)
     """Training hears a random part of a longer clip. Prediction hears all of it."""
+    head: Annotated[Literal["linear", "ridge"], INHERITED] = "linear"
+    """For images and sounds: learn the head by gradient, or solve it on several layers."""
+    encoder: Annotated[str, INHERITED] = "small"
+    """For sounds: small, from nothing; or a Whisper's or AST's Hub id or folder."""
     rows: Annotated[Literal["auto", "series", "moments"], ADJUSTABLE] = "auto"
     """Whether a row of a table is a whole series, or one moment of a recording."""
     id_column: Annotated[str | None, ADJUSTABLE] = None
@@ -45,6 +49,25 @@ class InputSettings(FreezingSettings):
     """Cut recordings into examples of this many rows."""
     stride: PositiveInt | None = None
     """Rows from one window's start to the next. By default --window."""
+
+    @property
+    def pretrained_part(self) -> str | None:
+        names = (name for name in (self.encoder, self.backbone) if is_pretrained(name))
+        return next(names, None)
+
+    @property
+    def solves_head(self) -> bool:
+        return self.network in FIXED_NETWORKS or self.head == "ridge"
+
+    @property
+    def trains_network(self) -> bool:
+        """Whether a whole network learns, alone or beside a solved head."""
+        return not self.solves_head or self.network == "blend"
+
+    @property
+    def tunes_features(self) -> bool:
+        """Whether the encoder beneath a solved head goes on to learn."""
+        return self.head == "ridge" and self.trains_backbone
 
     @model_validator(mode="after")
     def _stride_has_window(self) -> Self:

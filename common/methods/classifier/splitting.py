@@ -168,8 +168,8 @@ def leave_out_folds(items: Labelled, scheme: LabelScheme) -> list[str]:
 def _without_overlaps(items: Labelled, kept: list[int], held: list[int]) -> list[int]:
     """Drop the training windows that share a row with a held-out one."""
     rows: dict[str, set[int]] = defaultdict(set)
-    for window in filter(None, (items[at].window for at in held)):
-        rows[window.recording].update(window.places)
+    for taken in filter(None, (items[at].window for at in held)):
+        rows[taken.recording].update(taken.places)
     return [
         at
         for at in kept

@@ -1,15 +1,15 @@
 """An image encoder with what retrieval puts behind it."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.methods.retrieval.whitening import Whitening
 from common.vision.encoders import ImageEncoder
 
-Pooling = Literal["backbone", "flatten"]
+Pooling = Literal["backbone", "flatten", "layers"]
 
 
 class Embedder(nn.Module):
@@ -20,24 +20,26 @@ class Embedder(nn.Module):
         self.encoder, self.attends, self.flattens = encoder, attention, pooling == "flatten"
         self.attention = SelfAttention(encoder.features) if attention else nn.Identity()
         places = encoder.place_count if self.flattens else 1
-        self.projection = nn.Linear(places * encoder.features, size)
+        self.whitening = Whitening(encoder.group_features(), size) if pooling == "layers" else None
+        self.projection = nn.Linear(size if self.whitening else places * encoder.features, size)
+        if self.whitening:  # so that training starts from the closed form
+            nn.init.eye_(self.projection.weight)
+            nn.init.zeros_(self.projection.bias)
         self.encoded_size = encoder.features * (encoder.place_count if attention else places)
 
     def forward(self, pixels: Tensor, seen: bool = False) -> Tensor:
         """Embed a batch. With `seen`, `pixels` holds the output of `encode` instead."""
         x = pixels if seen else self.encode(pixels)
+        if self.whitening:
+            return self.projection(self.whitening(x))
         return self.projection(self._pool(self.attention(x)) if self.attends else x)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Compute all that depends on the backbone's weights alone."""
+        if self.whitening:
+            return torch.cat(list(self.encoder.groups(pixels).values()), dim=1)
         places = self.encoder.unpooled(pixels)
         return places if self.attends else self._pool(places)
-
-    def encode_one(self, pixels: Tensor) -> Tensor:
-        return self.encode(pixels[None])
-
-    def inputs_from_features(self, features: Sequence[Tensor]) -> dict[str, Any]:
-        return {"pixels": torch.stack(list(features)), "seen": True}
 
     def _pool(self, places: Tensor) -> Tensor:
         return places.flatten(1) if self.flattens else self.encoder.pool(places)

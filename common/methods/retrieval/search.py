@@ -66,7 +66,11 @@ def searchable_split(images: Images | None, what: str, is_named: bool) -> Images
 def evaluate_retrieval(
     model: Embedder, evaluator: Evaluator, images: Images, how: Refinement | None = None
 ) -> Report:
-    embeddings, labels = embed_images(model, images, evaluator), torch.from_numpy(images.numbers)
+    return score_embeddings(images, embed_images(model, images, evaluator), how)
+
+
+def score_embeddings(images: Images, embeddings: Tensor, how: Refinement | None = None) -> Report:
+    labels = torch.from_numpy(images.numbers)
     metrics = retrieval_metrics(embeddings, labels, **vars(how or Refinement()))
     return Report(metrics, {"neighbours": sample_neighbours(images, embeddings)})
 

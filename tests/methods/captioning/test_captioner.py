@@ -17,7 +17,6 @@ from common.methods.captioning.build import make_audio_encoder, make_captioner
 from common.methods.captioning.dataset import sound_batch
 from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.vocabulary import IGNORED, Subwords, Words, teacher_forced
-from common.models.feature_cache import CachedEncoder
 
 PAIRS = [("small", "small"), ("whisper", "gpt2"), ("ast", "llama")]
 
@@ -133,17 +132,6 @@ def test_whisper_hears_a_short_clip_without_padding(make):
     encoder = make("whisper", "small")[0].encoder
     frames, _ = encoder(*sound_batch([encoder.spectrogram(noise(0.5))]).values())
     assert frames.shape[1] == 25
-
-
-def test_a_remembered_clip_is_the_computed_one(make):
-    model, _ = make("whisper", "small")
-    spectrograms = [model.encoder.spectrogram(noise(length)) for length in (0.4, 1.7)]
-    cached, full = (CachedEncoder(model, is_frozen=True, is_augmented=False) for _ in range(2))
-    cached([0], sound_batch(spectrograms[:1]))
-    full.cache.room = 0
-    ours, theirs = (encoder([0, 1], sound_batch(spectrograms)) for encoder in (cached, full))
-    assert ours["sound"].equal(theirs["sound"]) and ours["mask"].equal(theirs["mask"])
-    assert (len(cached.cache.known), len(full.cache.known)) == (2, 0)
 
 
 def test_the_end_of_text_is_a_target_though_it_also_pads(tiny_model):

@@ -34,9 +34,9 @@ def test_neither_padding_nor_the_batch_changes_a_feature():
     series = [rng.normal(size=(length, 3)).astype("f") for length in (1, 17, 50)]
     features = FixedFeatures(3, 20, only_rocket=False)
     features.draw(series, seed=0)
-    together = features(**pad_batch(series))
+    together = features.groups(**pad_batch(series))
     for at, one in enumerate(series):
-        for name, alone in features(**pad_batch([one])).items():
+        for name, alone in features.groups(**pad_batch([one])).items():
             torch.testing.assert_close(alone[0], together[name][at], atol=2e-3, rtol=1e-3)
 
 

@@ -108,14 +108,13 @@ def cut(recording: Recording, hints: Hints) -> Iterator[Trace]:
     for first, end in pairwise([0, *gaps, len(recording.values)]):
         for start in range(first, end - int(size) + 1, int(stride)):
             rows = range(start, start + int(size))
-            values, labels_here = (
-                x[start : rows.stop] for x in (recording.values, recording.labels)
-            )
+            values = recording.values[start : rows.stop]
+            labels_here = recording.labels[start : rows.stop]
             if not np.isnan(values).all():
                 yield replace(
                     whole,
                     where=f"{recording.where.removesuffix(',')}, at {stamps[start]},",
-                    values=np.asarray(values).T,
+                    values=values.T,
                     label=_mean(labels_here) if are_numbers else _most_common(labels_here),
                     group=recording.group or recording.subject,
                     window=Window(recording.where, rows, str(stamps[start]), str(stamps[rows[-1]])),

@@ -16,8 +16,6 @@ from common.methods.classifier.series.windows import Bank, BankShape
 from common.models.masked import pad_batch
 
 VIEWS = ("signal", "slopes")
-PRIORS = {"share": 2.0, "place": 0.5, "run": 0.5, "wins": 1.0, "match": 2.0, "quantiles": 0.5}
-"""How far each pooling is trusted before the data has spoken."""
 MOST_PLACES = 3000
 """A longer series is looked at in strides."""
 EXAMPLES_FOR_A_BANK = 32
@@ -89,7 +87,7 @@ class FixedFeatures(nn.Module):
         both = self.standardise(values) * mask[..., None]
         return dict(zip(VIEWS, both.split(self.channels, dim=2), strict=True)), mask.sum(1)
 
-    def forward(self, values: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+    def groups(self, values: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
         # Distances are small differences of large products, which half precision would lose.
         with torch.autocast(values.device.type, enabled=False):
             views, lengths = self._views(values, mask)
@@ -101,6 +99,3 @@ class FixedFeatures(nn.Module):
             if self.quantiles:
                 parts["quantiles"].append(self.quantiles(views["signal"], lengths))
         return {name: torch.cat(own, dim=1) for name, own in parts.items()}
-
-    def prior(self, group: str) -> float:
-        return PRIORS[group.rpartition("/")[2]]

@@ -122,7 +122,7 @@ def _short_channels(values: np.ndarray, trace: Trace, names: Sequence[str]) -> l
     return [
         f"{trace.where.removesuffix(',')} ({names[at] if names else f'channel {at + 1}'} has "
         f"{counts[at]:,} of {len(values):,})"
-        for at in np.flatnonzero(is_short)
+        for at in np.flatnonzero(is_short).tolist()
     ]
 
 

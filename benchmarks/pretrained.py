@@ -1,0 +1,113 @@
+"""The defaults on photographs and sounds, beside a probe on the same pretrained encoder.
+
+python benchmarks/pretrained.py groceries|cifar10|esc10|products
+"""
+
+import json
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from running import choose, command, data, print_row, train, zips
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, normalize
+
+from common import load_model
+from common.audio.encoders import PooledAudioEncoder
+from common.methods.classifier.hints import Hints
+from common.methods.classifier.modalities import open_modality
+from common.models.pretrained import pooled_layers
+from common.vision.dataset import ImageReader
+from common.vision.hub_encoder import HubImageEncoder
+
+Labelled = tuple[np.ndarray, np.ndarray]
+
+
+@torch.no_grad()
+def image_features(config: Any, *sources: Path) -> list[Labelled]:
+    """The untouched backbone's own output, at the size that the run chose."""
+    encoder, found = HubImageEncoder.load(config.backbone, config.image_size).eval(), []
+    for source in sources:
+        images = ImageReader(encoder.framing).read_all(str(source))
+        pixels = torch.from_numpy(images.plain(range(len(images))))
+        found.append(
+            (torch.cat([encoder(b) for b in pixels.split(16)]).numpy(), np.array(images.labels))
+        )
+    return found
+
+
+@torch.no_grad()
+def sound_features(config: Any, *sources: Path) -> list[Labelled]:
+    """The mean and spread of every layer."""
+    modality, found = open_modality(config, str(sources[0])), []
+    pooled = modality.networks(None)[1].eval()
+    assert isinstance(pooled, PooledAudioEncoder)
+    for source in sources:
+        (items,), rows = modality.read(str(source), Hints()).values(), []
+        for at in range(len(items)):
+            values = modality.batch(items.take([at]), None)["values"]
+            states, _ = pooled.encoder.hidden_states(values, torch.ones(values.shape[:2]).bool())
+            rows.append(torch.cat(list(pooled_layers(dict(enumerate(states))).values()), dim=1))
+        found.append((torch.cat(rows).numpy(), np.array([next(iter(i.label)) for i in items])))
+    return found
+
+
+def classify(name: str, features: Callable[..., list[Labelled]]) -> None:
+    run, results = train("classifier", name, *zips(name))
+    print_row(name, "Test accuracy", "Seconds")
+    print_row("Lockstep", results["test/accuracy"], results["seconds"])
+    started = time.monotonic()
+    known, new = features(load_model(run).exported.config, *zips(name)[1::2])
+    seconds = time.monotonic() - started
+    probes = {
+        "Logistic regression": LogisticRegressionCV(Cs=5, cv=3, max_iter=300),
+        "Discriminant analysis": LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto"),
+    }
+    for title, probe in probes.items():
+        started = time.monotonic()
+        score = make_pipeline(StandardScaler(), probe).fit(*known).score(*new)
+        print_row(title, float(score), round(seconds + time.monotonic() - started))
+
+
+def groceries() -> None:
+    classify("groceries", image_features)
+
+
+def cifar10() -> None:
+    classify("cifar10", image_features)
+
+
+def esc10() -> None:
+    classify("esc10", sound_features)
+
+
+def products() -> None:
+    """Retrieval learns every second product. The others' test photographs search for theirs."""
+    folder = Path("runs/products")
+    for part in ("train", "test", "catalogue"):
+        with zipfile.ZipFile(data("groceries", f"{part}.zip")) as archive:
+            files = [name for name in archive.namelist() if name.endswith(".jpg")]
+            seen = sorted({name.split("/")[0] for name in files})[::2]
+            for name in files:
+                archive.extract(
+                    name, folder / ("seen" if name.split("/")[0] in seen else "new") / part
+                )
+    run, results = train("retrieval", "products", "--data", folder / "seen/train")
+    sources = [folder / "new" / part for part in ("test", "train", "catalogue")]
+    evaluate = "retrieval", "evaluate", run, "--data", sources[0], "--gallery"
+    ours = [json.loads(command(*evaluate, gallery))["recall_at_1"] for gallery in sources[1:]]
+    print_row("Recall@1", "Photographs", "Catalogue", "Seconds")
+    print_row("Lockstep", *ours, results["seconds"])
+    (queries, truth), *galleries = image_features(load_model(run).exported.config, *sources)
+    hits = (labels[(queries @ normalize(x).T).argmax(1)] == truth for x, labels in galleries)
+    print_row("The untrained backbone", *(float(own.mean()) for own in hits), "")
+
+
+if __name__ == "__main__":
+    choose(groceries, cifar10, esc10, products)

@@ -1,0 +1,38 @@
+"""Cutting a long recording's spectrogram into windows of so many seconds."""
+
+from dataclasses import dataclass
+
+from common.core.errors import UserError
+
+
+@dataclass(frozen=True)
+class SoundWindow:
+    frames: range
+    start: str
+    end: str
+    """In seconds, as they are written."""
+
+
+def check_windows(window: float | None, stride: float | None) -> None:
+    if stride is not None and window is None:
+        raise UserError("--stride needs a --window.")
+    if 0 in (window, stride):
+        raise UserError("--window and --stride must be greater than 0.")
+
+
+def sound_windows(
+    frames: int, frames_per_second: float, seconds: float, stride_seconds: float | None
+) -> list[SoundWindow]:
+    """Return windows up to the recording's end. The last may be shorter, but not a mere sliver."""
+    size, stride = (
+        max(1, round(s * frames_per_second)) for s in (seconds, stride_seconds or seconds)
+    )
+    starts = list(range(0, max(1, frames - size + 1), stride))
+    is_left_over = frames - (starts[-1] + max(size, stride)) > max(1, size // 10)
+    if is_left_over:
+        starts.append(starts[-1] + stride)
+    runs = [range(start, min(frames, start + size)) for start in starts]
+    return [
+        SoundWindow(run, *(f"{at / frames_per_second:.2f}" for at in (run.start, run.stop)))
+        for run in runs
+    ]

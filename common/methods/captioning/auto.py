@@ -1,0 +1,28 @@
+"""What the captioning recipe's `auto` preset chooses."""
+
+from collections.abc import Collection
+
+from common.audio import auto as audio
+from common.core.config import Choice
+from common.methods.captioning.meaning import SENTENCE_MODEL
+from common.methods.captioning.settings import CaptionerSettings
+
+OF_THE_SMALL_ENCODER = ("width", "distortion", "init_from")
+
+
+def choose_captioner(config: CaptionerSettings, given: Collection[str]) -> Choice:
+    named = config.encoder if "encoder" in given else None
+    if "init_from" in given:
+        return Choice.small("--init-from gives the network")
+    if small := audio.small_if_needed(named, given, OF_THE_SMALL_ENCODER):
+        return small
+    settings = {
+        "encoder": named or audio.ENCODER,
+        "encoder_layers": "several",
+        "length_pool": 16,
+        "mixup": 0.4,
+        "sentence_model": SENTENCE_MODEL,
+    }
+    return Choice(
+        settings, f"the {config.decoder} decoder reads several layers of {settings['encoder']}."
+    )

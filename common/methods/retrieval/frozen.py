@@ -1,0 +1,66 @@
+"""Retrieval on a frozen backbone, whose features of each image and view are computed once."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.core.batches import chunks
+from common.core.devices import default_device
+from common.core.evaluation import Evaluator, Report, evaluating
+from common.data.feature_cache import FeatureCache, view_generators
+from common.methods.retrieval.model import Embedder
+from common.methods.retrieval.search import score_embeddings
+from common.methods.retrieval.whitening import MOST_ROWS
+from common.vision.augmentation import Augmentation
+from common.vision.dataset import Images
+
+EMBEDDED_AT_ONCE = 256
+
+
+def view_cache(
+    model: Embedder, images: Images, augment: Augmentation | None = None, view: int = 0
+) -> FeatureCache:
+    """Return the cache of the backbone's features of one view. View 0 is the plain image."""
+    digests = images.digests()
+
+    def encode(rows: list[int], device: torch.device) -> Tensor:
+        generators = view_generators([digests[row] for row in rows], view)
+        if augment and generators:
+            return model.encode(augment(images.stored(rows), generators).to(device))
+        return model.encode(torch.from_numpy(images.plain(rows)).to(device))
+
+    shape = bool(model.whitening), model.attends, model.flattens
+    views = (view, augment) if view else None
+    settings = repr(["retrieval", images.identity, model.encoder.assets, shape, views])
+    sizes = [3 * images.framing.size**2] * len(images)
+    return FeatureCache(model.encoder, settings, digests, sizes, encode)
+
+
+def fit_whitening(model: Embedder, train: Images, augment: Augmentation, views: int) -> None:
+    """Fit the whitening to the training images and their views, or of very many to some classes."""
+    assert model.whitening
+    most = MOST_ROWS // (1 + views)
+    if len(train) > most:  # a few images of each of many classes
+        order = np.argsort(train.numbers, kind="stable")
+        ranks = np.arange(len(train)) - np.searchsorted(train.numbers[order], train.numbers[order])
+        each = max(4, most // len(train.classes))
+        train = train.take(sorted(order[ranks < each][:most].tolist()))
+    device, parts = default_device(), []
+    with evaluating(model.to(device)):
+        for view in range(1 + views):
+            cache = view_cache(model, train, augment, view)
+            cache.fill(Evaluator(device, 0))
+            parts.append(cache.stacked(range(len(train))))
+    model.cpu()
+    model.whitening.fit(torch.cat(parts), torch.from_numpy(train.numbers).repeat(1 + views))
+
+
+def evaluate_from_cache(model: Embedder, evaluator: Evaluator, images: Images) -> Report:
+    cache = view_cache(model, images)
+    cache.fill(evaluator)
+    embed = partial(model, seen=True)
+    batches = (cache.stacked(run) for run in chunks(len(images), EMBEDDED_AT_ONCE))
+    embeddings = torch.cat([embed(batch.to(evaluator.device)).cpu() for batch in batches])
+    return score_embeddings(images, embeddings)

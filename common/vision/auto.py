@@ -1,0 +1,115 @@
+"""What the `auto` preset makes of a set of images: whether a pretrained backbone helps, and how."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from common.core.batches import evenly_spaced
+from common.core.config import Choice, flag
+from common.core.console import notice
+from common.data.files import File, Unreadable
+from common.models.pretrained import why_unavailable
+from common.vision.files import open_image
+from common.vision.hub_encoder import HubImageEncoder
+from common.vision.settings import ImageSettings, is_pretrained
+
+BACKBONE = "facebook/dinov2-small"
+SIZES = (84, 112, 168, 224)
+"""Whole numbers of the backbone's patches. Images of 32 pixels gain nothing beyond the first."""
+ENLARGEMENT = 2.5
+BUDGET = 3400
+"""Forward passes at 224 pixels that the training images get: minutes on two cores."""
+MOST_VIEWS = 4
+SMALLEST_SIDE = 24
+IMAGES_LOOKED_AT = 48
+FEWEST_TO_RIVAL = 1_000_000
+OF_THE_SMALL_NETWORK = ("width", "init_from")
+VIEWS = {"min_crop": 0.3, "flip": 0.5, "jitter": 0.15, "warp": 0}
+
+
+@dataclass(frozen=True)
+class Look:
+    """What a sample of the images is like."""
+
+    count: int
+    side: int
+    """The median of the shorter side."""
+    are_drawings: bool
+
+    @property
+    def size(self) -> int:
+        """The size at which the backbone sees all that there is, as far as the budget goes."""
+        useful = [size for size in SIZES if size <= ENLARGEMENT * self.side]
+        affordable = [size for size in useful if self.passes(size) >= 1]
+        return max(affordable or useful[:2] or SIZES[:1])
+
+    def passes(self, size: int) -> float:
+        """How often the budget lets every image be encoded at this size."""
+        return BUDGET / (self.count * (size / SIZES[-1]) ** 2)
+
+    def views(self, size: int) -> int:
+        return int(np.clip(self.passes(size) - 1, 0, MOST_VIEWS))
+
+
+def is_drawing(pixels: np.ndarray) -> bool:
+    """Whether uint8 (height, width, 3) is ink on paper: grey, and nearly all dark or light."""
+    grey = pixels.mean(axis=2)
+    is_extreme = np.minimum(grey - grey.min(), grey.max() - grey) <= 0.2 * np.ptp(grey)
+    return bool(np.ptp(pixels, axis=2).mean() < 2 and is_extreme.mean() > 0.8)
+
+
+def look_at(files: Sequence[File]) -> Look:
+    sides, drawings = [], []
+    for at in evenly_spaced(len(files), IMAGES_LOOKED_AT):
+        with suppress(Unreadable):  # training reports it
+            image = open_image(files[at].read(), SIZES[-1])
+            sides.append(min(image.size))
+            drawings.append(
+                is_drawing(np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)))
+            )
+    return Look(len(files), int(np.median(sides or [0])), 2 * sum(drawings) > len(drawings))
+
+
+def small_if_better(config: ImageSettings, given: Collection[str], look: Look) -> Choice | None:
+    """Return the choice of `small` where it is asked for, better, or all that can be had."""
+    if "backbone" in given:
+        is_own = not is_pretrained(config.backbone)
+        return Choice.small(f"--backbone is {config.backbone}") if is_own else None
+    if own := [name for name in OF_THE_SMALL_NETWORK if name in given]:
+        return Choice.small(f"{flag(own[0])} is given")
+    if not getattr(config, "lora_rank", 0):
+        if config.image_size and config.image_size < SIZES[0]:
+            return Choice.small(f"--image-size {config.image_size} is too small for {BACKBONE}")
+        if look.side < SMALLEST_SIDE:
+            return Choice.small(f"images of {look.side} pixels are too small for {BACKBONE}")
+        if look.are_drawings:
+            return Choice.small("these are drawings, which a backbone for photographs sees poorly")
+    lack = why_unavailable(BACKBONE, lambda: HubImageEncoder.load(BACKBONE, SIZES[0]))
+    return Choice.small(f"{lack} as --backbone") if lack else None
+
+
+def frozen_backbone(config: ImageSettings, given: Collection[str], look: Look) -> dict[str, Any]:
+    """Return the settings of a frozen backbone, with as many views as the budget allows."""
+    settings: dict[str, Any] = {"freeze_backbone": True, **VIEWS}
+    size = config.image_size or SIZES[-1]
+    if "backbone" not in given:
+        size = config.image_size or look.size
+        settings |= {"backbone": BACKBONE, "image_size": size}
+    if look.side < SIZES[0]:  # a small crop of so few pixels shows nothing
+        settings["min_crop"] = 0.7
+    return settings | {"views": look.views(size)}
+
+
+def advise_pretrained(sample: np.ndarray, count: int) -> None:
+    """Say so if these images may be photographs, and are too few to rival a backbone."""
+    drawings = sum(map(is_drawing, sample[evenly_spaced(len(sample), IMAGES_LOOKED_AT)]))
+    has_colour = np.ptp(sample, axis=3).mean() >= 2
+    if count < FEWEST_TO_RIVAL and has_colour and 2 * drawings < min(len(sample), IMAGES_LOOKED_AT):
+        notice(
+            f"If these are photographs, a pretrained backbone will serve better than one that "
+            f"learns from {count:,} of them alone. Start from one with --backbone {BACKBONE}."
+        )
