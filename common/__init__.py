@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from common.core.config import Config
     from common.core.errors import UserError
     from common.core.evaluation import Evaluator, Report
-    from common.inference import load_model
+    from common.inference import load_model, load_predictor
+    from common.methods.retrieval.index import load_index
     from common.run.export import Exported
     from common.training.fit import fit
     from common.training.task import Evaluation, Export, Objective, Task, TrainingData, Weights
@@ -35,7 +36,9 @@ __all__ = [
     "UserError",
     "Weights",
     "fit",
+    "load_index",
     "load_model",
+    "load_predictor",
 ]
 
 _HOMES = {
@@ -54,6 +57,8 @@ _HOMES = {
     "UserError": "core.errors",
     "fit": "training.fit",
     "load_model": "inference",
+    "load_predictor": "inference",
+    "load_index": "methods.retrieval.index",
 }
 
 # `datasets` reads this when it is imported. Without it, loading a local file calls the Hub.

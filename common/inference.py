@@ -1,14 +1,14 @@
-"""`load_model`: a trained network in one call."""
+"""A trained run in one call: its predictor, or its bare network."""
 
 from pathlib import Path
 from typing import Any
 
-from common.commands.catalogue import load_recipe, recipe_files
+from common.commands.catalogue import recipe_of_run
 from common.commands.recipe import Recipe
+from common.core.console import quietly
 from common.core.errors import UserError
-from common.core.storage import read_json
-from common.run.artifacts import local_path
-from common.run.export import model_folder, read_export
+from common.core.randomness import preserved_random_state
+from common.run.export import read_export
 
 
 def load_model(run: str | Path, recipe: Recipe[Any] | str | Path | None = None) -> Any:
@@ -17,8 +17,7 @@ def load_model(run: str | Path, recipe: Recipe[Any] | str | Path | None = None) 
     Its attribute `exported` has the run's `config`, and `assets` such as the classes. For a recipe
     of your own, give `recipe` or its file, unless that is NAME.py in the current folder.
     """
-    if not isinstance(recipe, Recipe):
-        recipe, _ = load_recipe(str(recipe or _recipe_of(run)))
+    recipe = recipe_of_run(run, recipe)
     saved = read_export(Path(run), recipe.settings)
     restore = recipe.restore or (lambda saved: saved.load_into(recipe.build(saved.config).model))
     model: Any = restore(saved)
@@ -26,13 +25,21 @@ def load_model(run: str | Path, recipe: Recipe[Any] | str | Path | None = None) 
     return model
 
 
-def _recipe_of(run: str | Path) -> str | Path:
-    about = read_json(model_folder(local_path(run)) / "model.json")
-    name = str(about.get("recipe") if isinstance(about, dict) else None)
-    if name in recipe_files():
-        return name
-    file = Path(f"{name}.py")
-    # A run may come from anyone, and must not be able to name any script to be run.
-    if name.isidentifier() and file.is_file() and b"recipe = Recipe(" in file.read_bytes():
-        return file
-    raise UserError(f"{run} is a run of the {name} recipe. Give load_model that recipe's file too.")
+def load_predictor(run: str | Path, recipe: Recipe[Any] | str | Path | None = None) -> Any:
+    """Return what turns files, arrays and the like into a trained run's results.
+
+    `run` is a run folder, its `model/`, a checkpoint, `wandb://...` or `hf://TEAM/NAME`. The
+    predictor's attribute `exported` has the run's `config` and `assets`.
+    """
+    with quietly(), preserved_random_state():  # a new network draws its first weights
+        recipe = recipe_of_run(run, recipe)
+        if recipe.predictor is None:
+            raise UserError(
+                f"The {recipe.settings.recipe} recipe has no predictor. Give Recipe one, or call "
+                "load_model for the bare network."
+            )
+        saved = read_export(Path(run), recipe.settings)
+        predictor = recipe.predictor(saved)
+    if hasattr(predictor, "__dict__"):
+        predictor.exported = saved
+    return predictor

@@ -37,6 +37,7 @@ from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.environment import is_compiled
 from common.core.evaluation import Evaluator, print_metrics
+from common.core.portable import Portable
 from common.core.samples import Sample, Spectrograms, write_samples
 from common.core.storage import expand_home
 from common.data.cache import fingerprints
@@ -60,6 +61,7 @@ from common.methods.captioning.evaluation import CaptionWriter
 from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.meaning import SENTENCE_MODEL, SentenceSimilarity
 from common.methods.captioning.model import Captioner
+from common.methods.captioning.predictor import CaptionPredictor, portable_captioner
 from common.methods.captioning.scoring import check_candidates_file, score_files
 from common.methods.captioning.settings import SMALL, CaptionerSettings
 from common.methods.captioning.vocabulary import IGNORED, Vocabulary, teacher_forced
@@ -300,7 +302,23 @@ def restore(saved: Exported[Settings]) -> Captioner:
     return saved.load_into(model)
 
 
-recipe = Recipe(Settings, build, restore)
+def make_predictor(
+    saved: Exported[Settings], reading: Reading | None = None, **changes: object
+) -> CaptionPredictor:
+    config = saved.config.model_copy(update={n: v for n, v in changes.items() if v is not None})
+    encoder = make_audio_encoder(config, saved.assets)
+    model, vocabulary = make_captioner(config, encoder, assets=saved.assets)
+    writer = make_writer(config, vocabulary, saved.assets["search"])
+    return CaptionPredictor(
+        saved.load_into(model), writer, make_clip_reader(config, encoder, reading)
+    )
+
+
+def portable(saved: Exported[Settings], reading: Reading) -> Portable:
+    return portable_captioner(make_predictor(saved, reading))
+
+
+recipe = Recipe(Settings, build, restore, make_predictor, portable)
 
 DataPaths = Annotated[
     list[str], Option(help="A recording, or a folder or zip of them. It may be repeated.")
@@ -319,13 +337,8 @@ SentenceModel = Annotated[str, Option(help="The model behind sentence_similarity
 def open_run(
     run: Path, reading: Reading | None = None, **changes: object
 ) -> tuple[Captioner, CaptionWriter, ClipReader, Evaluator]:
-    saved = read_export(run, Settings, reading)
-    config = saved.config.model_copy(update={n: v for n, v in changes.items() if v is not None})
-    encoder = make_audio_encoder(config, saved.assets)
-    model, vocabulary = make_captioner(config, encoder, assets=saved.assets)
-    writer = make_writer(config, vocabulary, saved.assets["search"])
-    reader = make_clip_reader(config, encoder, reading)
-    return saved.load_into(model), writer, reader, saved.evaluator
+    own = make_predictor(read_export(run, Settings, reading), reading, **changes)
+    return own.model, own.writer, own.reader, own.evaluator
 
 
 @recipe.command
@@ -346,7 +359,8 @@ def caption(
     for source, _ in sources:
         output = check_candidates_file(output, source)
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
-    model, writer, reader, evaluator = open_run(run, reading, **changes)
+    predictor = make_predictor(read_export(run, Settings, reading), reading, **changes)
+    reader = predictor.reader
     clips = [
         replace(clip, name=prefix + clip.name)
         for source, prefix in sources
@@ -356,7 +370,7 @@ def caption(
     header = ("file_name", "start", "end") if window else ("file_name",)
     rows = (
         (clip.name, clip.window.start, clip.window.end, text) if clip.window else (clip.name, text)
-        for clip, text in zip(clips, writer.captions(model, evaluator, clips), strict=True)
+        for clip, text in zip(clips, predictor.captions_of(clips), strict=True)
     )
     write_csv(output, (*header, "caption_predicted"), rows)
     notice(f"Wrote {len(clips):,} captions to {output}.")

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field
+from torch import nn
 from typer import Option
 
 from common import (
@@ -33,6 +34,7 @@ from common.core.config import Choice
 from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.evaluation import Evaluator, print_metrics
+from common.core.portable import Portable
 from common.core.samples import Sample, write_samples
 from common.core.storage import expand_home
 from common.data.cache import fingerprints
@@ -43,7 +45,6 @@ from common.data.reading import Reading
 from common.data.sources import choose_split, each_source
 from common.methods.classifier.auto import choose_classifier
 from common.methods.classifier.blend import Blend, BlendShape
-from common.methods.classifier.build import hints_for_new_data
 from common.methods.classifier.closed_form import (
     BlendBatches,
     in_fixed_order,
@@ -56,12 +57,13 @@ from common.methods.classifier.dataset import Labelled
 from common.methods.classifier.evaluation import (
     BlendEvaluation,
     evaluate_classifier,
-    predict_probabilities,
     prediction_table,
 )
 from common.methods.classifier.modalities import Modality, open_modality
 from common.methods.classifier.model import Classifier, encoder_cache
 from common.methods.classifier.objective import Targets
+from common.methods.classifier.portable import portable_classifier
+from common.methods.classifier.predictor import ClassifierPredictor
 from common.methods.classifier.regression import assets_of, scheme_of
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
@@ -372,8 +374,12 @@ def make_export(
 
 
 def restore(saved: Exported[Settings]) -> Classifier | Blend:
+    return _restore(saved, open_modality(saved.config, None, saved.assets))
+
+
+def _restore(saved: Exported[Settings], modality: Modality) -> Classifier | Blend:
     config, scheme = saved.config, scheme_of(saved.assets)
-    modality, outputs = open_modality(config, None, saved.assets), len(scheme.classes)
+    outputs = len(scheme.classes)
     if not config.solves_head:
         model = Classifier(modality, outputs)
         freeze_backbone(config, model.encoder)  # which adds any adapters
@@ -385,7 +391,16 @@ def restore(saved: Exported[Settings]) -> Classifier | Blend:
     return saved.load_into(Blend(encoder, shape, network))
 
 
-recipe = Recipe(Settings, build, restore)
+def make_predictor(saved: Exported[Settings]) -> ClassifierPredictor:
+    modality = open_modality(saved.config, None, saved.assets)
+    return ClassifierPredictor(_restore(saved, modality), modality, saved.config, saved.assets)
+
+
+def portable(saved: Exported[Settings], reading: Reading) -> Portable:
+    return portable_classifier(make_predictor(saved), reading)
+
+
+recipe = Recipe(Settings, build, restore, make_predictor, portable)
 
 DataPaths = Annotated[
     list[str], Option(help="Data of the kind that the run was trained on. It may be repeated.")
@@ -408,14 +423,18 @@ def open_run(
     label_key: str | None,
     reading: Reading | None = None,
     **cutting: Any,
-) -> tuple[Modality, LabelScheme, Classifier | Blend, Evaluator, dict[str, Labelled]]:
+) -> tuple[Modality, LabelScheme, nn.Module, Evaluator, dict[str, Labelled]]:
     """Open a run, and read `data` as it read its own. `cutting` has settings such as `window`."""
-    saved = read_export(run, Settings, reading)
-    modality, scheme = open_modality(saved.config, None, saved.assets), scheme_of(saved.assets)
-    label_key = label_key or or_default(reading).options.label_column
-    named = {"input_key": input_key, "label_key": label_key, **cutting}
-    hints = hints_for_new_data(saved.config, scheme, reading, named)
-    return modality, scheme, restore(saved), saved.evaluator, modality.read(data, hints)
+    own = make_predictor(read_export(run, Settings, reading))
+    parts = read_new_data(own, data, reading, input_key=input_key, label_key=label_key, **cutting)
+    return own.modality, own.scheme, own.model, own.evaluator, parts
+
+
+def read_new_data(
+    predictor: ClassifierPredictor, data: str, reading: Reading | None, **named: Any
+) -> dict[str, Labelled]:
+    named["label_key"] = named["label_key"] or or_default(reading).options.label_column
+    return predictor.modality.read(data, predictor.hints(reading, **named))
 
 
 @recipe.command
@@ -435,18 +454,18 @@ def predict(
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     sources = each_source(data)
     output = check_result(output, ".csv", [source for source, _ in sources], reading=reading)
-    items = Labelled()
+    predictor = make_predictor(read_export(run, Settings, reading))
+    scheme, items = predictor.scheme, Labelled()
     for source, prefix in sources:
-        modality, scheme, model, evaluator, parts = open_run(
-            run, source, input_key, label_key, reading, **cutting
+        parts = read_new_data(
+            predictor, source, reading, input_key=input_key, label_key=label_key, **cutting
         )
         items += [
             replace(item, name=prefix + item.name) for part in parts.values() for item in part
         ]
     or_default(reading).refuse_unused_options()
     scheme.report_unseen(scheme.with_commas_parted(items), "the examples")
-    predicted = predict_probabilities(modality, scheme, model, evaluator, items)
-    write_csv(output, *prediction_table(scheme, items, predicted))
+    write_csv(output, *prediction_table(scheme, items, predictor.outputs_of(items)))
     notice(f"Wrote {len(items):,} predictions to {output}.")
 
 

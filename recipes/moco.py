@@ -35,6 +35,7 @@ from common.commands.recipe import Run
 from common.core.batches import TensorDict
 from common.core.console import notice
 from common.core.evaluation import print_metrics
+from common.core.portable import Portable
 from common.core.randomness import generator
 from common.core.storage import check_output
 from common.data.intake import or_default
@@ -58,8 +59,10 @@ from common.vision.auto import advise_pretrained
 from common.vision.build import make_augmentation, make_image_encoder, make_image_reader
 from common.vision.dataset import Images, load_images
 from common.vision.demo import digit_rows
-from common.vision.embedding import embed_sources, write_embeddings
+from common.vision.embedding import write_embeddings
 from common.vision.encoders import ImageEncoder
+from common.vision.inputs import ImageInputs
+from common.vision.predictor import EmbeddingPredictor
 from common.vision.settings import ImageSettings, is_pretrained
 
 DEMO = dict(
@@ -273,7 +276,18 @@ def restore(saved: Exported[Settings]) -> ImageEncoder:
     return saved.load_into(make_image_encoder(saved.config, saved.assets), "encoder.")
 
 
-recipe = Recipe(Settings, build, restore)
+def make_predictor(saved: Exported[Settings]) -> EmbeddingPredictor:
+    encoder = restore(saved)
+    inputs = ImageInputs.of(encoder.framing, saved.assets)
+    return EmbeddingPredictor(encoder, inputs, has_unit_length=False)
+
+
+def portable(saved: Exported[Settings], reading: Reading) -> Portable:
+    predictor = make_predictor(saved)
+    return predictor.portable(predictor.reader(saved.config.label_column, reading))
+
+
+recipe = Recipe(Settings, build, restore, make_predictor, portable)
 
 DataPaths = Annotated[
     list[str], Option(help="An image, or a folder or zip of them. It may be repeated.")
@@ -291,9 +305,9 @@ def embed(
     """Write each image's name and its features from before the head."""
     output = check_output(output, ".npz")
     saved = read_export(run, Settings, reading)
-    encoder = restore(saved)
-    reader = make_image_reader(saved.config, encoder, reading).for_other_data()
-    names, features = embed_sources(encoder, reader, data, saved.evaluator)
+    predictor = make_predictor(saved)
+    reader = predictor.reader(saved.config.label_column, reading)
+    names, features = predictor.embed_sources(reader, data)
     write_embeddings(output, names, features, saved.digest)
 
 

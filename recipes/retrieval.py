@@ -33,16 +33,20 @@ from common.commands.recipe import Run
 from common.core.batches import TensorDict, class_batch
 from common.core.config import INHERITED, Choice
 from common.core.console import notice
+from common.core.errors import UserError
 from common.core.evaluation import Evaluator, print_metrics
-from common.core.storage import check_output
+from common.core.portable import Portable
+from common.core.storage import check_output, expand_home
 from common.data.cache import fingerprints
 from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.splits import hold_out_classes
 from common.methods.retrieval import losses
+from common.methods.retrieval.approximate import ApproximateSearch
 from common.methods.retrieval.auto import choose_retrieval
 from common.methods.retrieval.frozen import evaluate_from_cache, fit_whitening, view_cache
+from common.methods.retrieval.index import editing, is_index
 from common.methods.retrieval.model import Embedder, Pooling
 from common.methods.retrieval.search import (
     Refinement,
@@ -62,8 +66,10 @@ from common.vision.build import (
 )
 from common.vision.dataset import Images, load_images
 from common.vision.demo import number_rows
-from common.vision.embedding import embed_sources, write_embeddings
+from common.vision.embedding import write_embeddings
 from common.vision.encoders import ImageEncoder
+from common.vision.inputs import ImageInputs
+from common.vision.predictor import EmbeddingPredictor
 from common.vision.settings import FreezingSettings, is_pretrained
 from common.vision.sheets import Sheet, Tile
 
@@ -287,7 +293,18 @@ def restore(saved: Exported[Settings]) -> Embedder:
     return saved.load_into(make_model(saved.config, saved.assets))
 
 
-recipe = Recipe(Settings, build, restore)
+def make_predictor(saved: Exported[Settings]) -> EmbeddingPredictor:
+    model = restore(saved)
+    inputs = ImageInputs.of(model.encoder.framing, saved.assets)
+    return EmbeddingPredictor(model, inputs, has_unit_length=True)
+
+
+def portable(saved: Exported[Settings], reading: Reading) -> Portable:
+    predictor = make_predictor(saved)
+    return predictor.portable(predictor.reader(saved.config.label_column, reading))
+
+
+recipe = Recipe(Settings, build, restore, make_predictor, portable)
 
 DataPaths = Annotated[
     list[str], Option(help="An image, or a folder or zip of them. It may be repeated.")
@@ -302,9 +319,10 @@ def open_run(
     run: Path, label_column: str | None = None, reading: Reading | None = None
 ) -> Searcher:
     saved = read_export(run, Settings, reading)
-    model = restore(saved)
-    reader = make_image_reader(saved.config, model.encoder, reading).for_other_data(label_column)
-    return Searcher(model, saved.digest, reader, saved.evaluator)
+    predictor = make_predictor(saved)
+    reader = predictor.reader(saved.config.label_column, reading, label_column)
+    assert isinstance(predictor.model, Embedder)
+    return Searcher(predictor.model, saved.digest, reader, predictor.evaluator)
 
 
 @recipe.command
@@ -316,9 +334,49 @@ def embed(
 ) -> None:
     """Write each image's name and embedding, of unit length."""
     output = check_output(output, ".npz")
-    opened = open_run(run, reading=reading)
-    names, embeddings = embed_sources(opened.model, opened.reader, data, opened.evaluator)
-    write_embeddings(output, names, F.normalize(embeddings), opened.digest)
+    saved = read_export(run, Settings, reading)
+    predictor = make_predictor(saved)
+    reader = predictor.reader(saved.config.label_column, reading)
+    write_embeddings(output, *predictor.embed_sources(reader, data), saved.digest)
+
+
+@recipe.command
+def index(
+    run: Run,
+    output: Annotated[Path, Option(help="The index: a folder, which is made if it is not there.")],
+    data: Annotated[list[str] | None, Option(help="Images to add. It may be repeated.")] = None,
+    remove: Annotated[
+        list[str] | None,
+        Option(help="A name, folder, class or pattern to remove. It may be repeated."),
+    ] = None,
+    approximate: Annotated[
+        bool | None, Option("--approximate/--exact", help="How the index is searched from now on.")
+    ] = None,
+    reading: Reading | None = None,
+) -> None:
+    """Make an index of a gallery, add to it or remove from it. Only new images are embedded."""
+    if not (data or is_index(output)):
+        raise UserError(
+            f"{output} is not an index yet. Give the images to start it with as --data."
+        )
+    saved = read_export(run, Settings, reading)
+    predictor = make_predictor(saved)
+    reader = predictor.reader(saved.config.label_column, reading)
+    sources = {str(Path(source)): reader.read_all(source) for source in data or ()}
+    or_default(reading).refuse_unused_options()
+    with editing(expand_home(output), saved.digest) as gallery:
+        news = [f"Removed {gallery.remove(pattern):,} for {pattern}." for pattern in remove or ()]
+        for source, images in sources.items():
+            changed, embedded = gallery.add(images, source, predictor.embed_images)
+            news.append(f"Added or updated {changed:,} of {source}, and embedded {embedded:,}.")
+        stays_approximate = gallery.approximate is not None and approximate is None
+        gallery.approximate = None
+        if gallery and (approximate or stays_approximate):
+            gallery.approximate, recall = ApproximateSearch.build(gallery.vectors)
+            news.append(
+                f"Approximate search has a recall of {recall:.3f} among the exact best ten."
+            )
+    notice("\n".join([*news, f"{output} holds {len(gallery):,} images."]))
 
 
 @recipe.command
@@ -326,7 +384,7 @@ def search(
     run: Run,
     gallery: Annotated[
         list[str],
-        Option(help="The images to search, or their .npz from `embed`. It may be repeated."),
+        Option(help="The images to search, their index, or their .npz. It may be repeated."),
     ],
     query: Annotated[
         list[str], Option(help="An image, several, or their .npz. It may be repeated.")
@@ -353,9 +411,14 @@ def evaluate(
     dba: Dba = 0,
     qe: Qe = 0,
     reading: Reading | None = None,
+    gallery: Annotated[
+        list[str] | None, Option(help="Images or an index to search, in place of --data itself.")
+    ] = None,
 ) -> None:
-    """Let every image search the others, and print recall and MAP@R as JSON."""
+    """Let every image search the others, or a gallery, and print recall and MAP@R as JSON."""
     opened = open_run(run, label_column, reading)
+    if gallery:
+        return print_metrics(opened.evaluate(data, gallery, Refinement(centre, dba, qe)))
     images = searchable(opened.reader.read(data), data)
     or_default(reading).refuse_unused_options()
     print_metrics(

@@ -46,6 +46,7 @@ from common.methods.vae.evaluation import conversion_metrics, conversion_samples
 from common.methods.vae.feature_space import FeatureSpace
 from common.methods.vae.losses import gaussian_kl, global_variance_l1, masked_l1, pitch_l1
 from common.methods.vae.model import AdainVC, Shape
+from common.methods.vae.predictor import VoicePredictor
 from common.methods.vae.segments import Reference, Segments, disguise
 from common.methods.vae.settings import SpeechSettings
 from common.run.export import read_export
@@ -260,7 +261,11 @@ def restore(saved: Exported[Settings]) -> AdainVC:
     return saved.load_into(make_model(saved.config))
 
 
-recipe = Recipe(Settings, build, restore)
+def make_predictor(saved: Exported[Settings], vocoder: str = GRIFFIN_LIM) -> VoicePredictor:
+    return VoicePredictor(make_converter(saved.config, restore(saved), vocoder))
+
+
+recipe = Recipe(Settings, build, restore, make_predictor)
 
 
 @recipe.command
@@ -275,9 +280,8 @@ def convert(
     reading: Reading | None = None,
 ) -> None:
     """Say the source's words in the target's voice."""
-    saved = read_export(run, Settings, reading)
-    converter = make_converter(saved.config, restore(saved), vocoder)
-    convert_files(converter, source, target, output, reading)
+    predictor = make_predictor(read_export(run, Settings, reading), vocoder)
+    convert_files(predictor.converter, source, target, output, reading)
 
 
 @recipe.command

@@ -7,6 +7,7 @@ run_cap: 20
 metric: {name: val/cider_d, goal: maximize}
 parameters:
   data: {value: clotho/}
+  preset: {value: small}
   lr: {distribution: log_uniform_values, min: 0.0005, max: 0.005}
   dropout: {values: [0.0, 0.1, 0.2]}
   label_smoothing: {values: [0.0, 0.1, 0.2]}

@@ -7,6 +7,7 @@ run_cap: 20
 metric: {name: val/map_at_r, goal: maximize}
 parameters:
   data: {value: products/}
+  preset: {value: small}
   lr: {distribution: log_uniform_values, min: 0.0005, max: 0.01}
   loss: {values: [multi-similarity, npair-angular]}
   per_class: {values: [2, 4, 8]}

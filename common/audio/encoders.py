@@ -20,7 +20,7 @@ from common.audio.spectrogram import EVERYDAY_SOUND
 from common.core.errors import UserError
 from common.core.evaluation import evaluating
 from common.models import pretrained
-from common.models.masked import is_all_real, pool_over_time
+from common.models.masked import is_all_real, missing_to_multiple, pool_over_time
 
 
 class AudioEncoder(nn.Module):
@@ -40,7 +40,8 @@ class AudioEncoder(nn.Module):
 
     def frames_in(self, inputs: int) -> int:
         """Return how many frames of a clip of this length are real."""
-        return -(-inputs // round(self.inputs_per_second / self.frames_per_second))
+        stride = round(self.inputs_per_second / self.frames_per_second)
+        return (inputs + stride - 1) // stride
 
     def layers(self) -> list[nn.Module]:
         raise NotImplementedError
@@ -136,7 +137,7 @@ class WhisperAudioEncoder(HubAudioEncoder):
         return made["input_features"][0].T.astype(np.float16)
 
     def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
-        network, clips = self.network, len(values)
+        network, clips = self.network, values.shape[0]
         positions = network.embed_positions.weight
         values, real = _windows(values, mask, min(values.shape[1], 2 * len(positions)), 0.0)
         x = F.gelu(network.conv1(values.to(positions.dtype).transpose(1, 2))) * real[:, None]
@@ -191,7 +192,7 @@ KINDS: dict[str, type[HubAudioEncoder]] = {
 
 def _windows(values: Tensor, mask: Tensor, size: int, blank: float) -> tuple[Tensor, Tensor]:
     """Cut a batch into (batch x windows, size, mels), and its mask likewise."""
-    extra = -values.shape[1] % size
+    extra = missing_to_multiple(values.shape[1], size)
     mask = F.pad(mask, (0, extra))
     values = torch.where(mask[..., None], F.pad(values, (0, 0, 0, extra)), blank)
     return values.reshape(-1, size, values.shape[2]), mask.reshape(-1, size)

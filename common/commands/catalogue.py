@@ -8,6 +8,8 @@ from typing import Any
 
 from common.commands.recipe import Recipe
 from common.core.errors import UserError, suggest
+from common.core.storage import read_json
+from common.run.artifacts import local_path
 
 PACKAGE = Path(__file__).parent.parent
 
@@ -43,3 +45,22 @@ def load_recipe(name: str) -> tuple[Recipe[Any], Path]:
     if not isinstance(recipe, Recipe):
         raise UserError(f"{file} is not a recipe. It needs `recipe = Recipe(Settings, build)`.")
     return recipe, file
+
+
+def recipe_of_run(run: str | Path, recipe: Recipe[Any] | str | Path | None = None) -> Recipe[Any]:
+    """Return the recipe that is given, or else the one that trained a run."""
+    return recipe if isinstance(recipe, Recipe) else load_recipe(str(recipe or _recipe_of(run)))[0]
+
+
+def _recipe_of(run: str | Path) -> str | Path:
+    from common.run.export import model_folder
+
+    about = read_json(model_folder(local_path(run)) / "model.json")
+    name = str(about.get("recipe") if isinstance(about, dict) else None)
+    if name in recipe_files():
+        return name
+    file = Path(f"{name}.py")
+    # A run may come from anyone, and must not be able to name any script to be run.
+    if name.isidentifier() and file.is_file() and b"recipe = Recipe(" in file.read_bytes():
+        return file
+    raise UserError(f"{run} is a run of the {name} recipe. Give that recipe's file too.")

@@ -11,13 +11,15 @@ from common.commands.recipe import exit_status
 from common.core.environment import is_launched
 from common.core.errors import UserError, suggest
 
-TOOLS = ("compare", "dashboard", "doctor", "configs", "new")
+TOOLS = ("compare", "dashboard", "doctor", "configs", "new", "export", "push")
 USAGE = """\
 Usage: lockstep RECIPE [FLAGS]           train, as `accelerate config` says
        lockstep RECIPE inspect [FLAGS]   show what it would train on
        lockstep RECIPE COMMAND ...       use a trained model
        lockstep verify RECIPE [FLAGS]    check that processes and resuming change nothing
        lockstep crossval RECIPE [FLAGS]  train on folds and seeds, for a mean and its spread
+       lockstep export RUN --output DIR  write a model that needs neither torch nor Lockstep
+       lockstep push RUN --repo A/B      upload a model to the Hugging Face Hub
        lockstep compare RUN...           set runs' settings, results and curves side by side
        lockstep dashboard                create the team's W&B workspace
        lockstep doctor                   show what the accelerate config will really do

@@ -33,6 +33,8 @@ from common.run.config_layers import resolve
 if TYPE_CHECKING:
     from torch import nn
 
+    from common.core.portable import Portable
+    from common.data.reading import Reading
     from common.run.export import Exported
     from common.training.task import Task
 
@@ -52,7 +54,8 @@ class Recipe(Generic[C]):
     """A recipe's command line, made from its settings and its `build` function.
 
     With no command it trains. `restore` makes the trained network from an export, without the
-    data, for `load_model`.
+    data, for `load_model`. `predictor` makes what `load_predictor` returns, and `portable` what
+    `lockstep export` writes.
     """
 
     def __init__(
@@ -60,7 +63,10 @@ class Recipe(Generic[C]):
         settings: type[C],
         build: Callable[[C], "Task"],
         restore: "Callable[[Exported[C]], nn.Module] | None" = None,
+        predictor: "Callable[[Exported[C]], Any] | None" = None,
+        portable: "Callable[[Exported[C], Reading], Portable] | None" = None,
     ) -> None:
+        self.predictor, self.portable = predictor, portable
         self.settings, self.build, self.restore = settings, build, restore
         self.commands: dict[str, Callable[..., None]] = {}
 

@@ -312,6 +312,10 @@ class Config(
         """
         return Choice.small("this recipe has nothing better")
 
+    def waive_choice(self) -> None:
+        """Keep the values of `small`. A task that was built from them must be stored with them."""
+        self._layers = None
+
     @property
     def reads_as_0_2(self) -> bool:
         """Whether labels and splits are found as release 0.2 did, for a run that it started."""

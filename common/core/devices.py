@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import recursively_apply, send_to_device
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.core.environment import is_set
 
@@ -21,6 +21,10 @@ def default_device() -> torch.device:
     return found
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next(iter(model.state_dict().values())).device
+
+
 def mixed_precision(device: torch.device) -> torch.dtype | None:
     """Return the type that the accelerate config has autocast compute in on this device, if any."""
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION")
@@ -29,9 +33,14 @@ def mixed_precision(device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if asked == "bf16" else None
 
 
+def is_captured() -> bool:
+    """Whether the code is being made into a graph, which must then hold for any input."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether code may branch on its values. That stalls a GPU, and splits a compiled graph."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+    return tensor.device.type == "cpu" and not is_captured()
 
 
 def convolves_faster_than_it_multiplies() -> bool:

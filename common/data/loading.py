@@ -29,6 +29,7 @@ class DataSplits(Generic[Part]):
 
 def training_reading(config: Config) -> Reading:
     """Start reading the data that a run's settings name. What they leave open is as by default."""
+    config.waive_choice()  # for a program that calls `build` before `fit`
     reading = or_default(None)
     reading.options = replace(reading.options, **options_of(config))
     reading.command = shell_command(["lockstep", config.recipe, "--data", config.data or ""])

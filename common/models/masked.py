@@ -106,3 +106,8 @@ def pool_over_time(frames: Tensor, mask: Tensor | None) -> Tensor:
     real = mask[..., None]
     shares = (4 * frames).masked_fill(~real, -torch.inf).softmax(1)
     return torch.cat([(frames * real).sum(1) / real.sum(1), (frames * shares).sum(1)], dim=1)
+
+
+def missing_to_multiple(length: int, size: int) -> int:
+    """Return the padding that makes a length a multiple of `size`, in a way that exports."""
+    return (size - length % size) % size

@@ -1,6 +1,7 @@
 """Loading transformers' models from the Hub or a folder, and making them again offline."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -85,8 +86,19 @@ def describe_model(model: Any) -> dict[str, Any]:
 def remake_model(kind: str, described: Mapping[str, Any]) -> Any:
     """Make the same architecture with fresh weights. `kind` names an auto class."""
     transformers = library()
-    config = transformers.CONFIG_MAPPING[described["model_type"]].from_dict(dict(described))
+    config = transformers.CONFIG_MAPPING[described["model_type"]].from_dict(
+        _without_code(described)
+    )
     return getattr(transformers, kind).from_config(config, dtype=torch.get_default_dtype())
+
+
+def _without_code(described: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop what a stranger's model could name code on the Hub by, such as an attention kernel."""
+    return {
+        name: _without_code(value) if isinstance(value, dict) else value
+        for name, value in described.items()
+        if not re.search("implementation|auto_map|quantization_config|custom_pipelines", name)
+    }
 
 
 def freeze(module: nn.Module) -> None:
@@ -192,4 +204,4 @@ def some_layers(states: Sequence[Tensor], first: float = 0.25) -> dict[int, Tens
     """Pick the hidden states of `some_depths`, and normalise each place's features."""
     depths = some_depths(len(states) - 1, first)
     dtype = torch.get_default_dtype()
-    return {at: F.layer_norm(states[at].to(dtype), states[at].shape[2:]) for at in depths}
+    return {at: F.layer_norm(states[at].to(dtype), [int(states[at].shape[2])]) for at in depths}

@@ -7,6 +7,7 @@ from typing import Any
 
 from common.core.console import notice
 from common.core.storage import expand_home
+from common.run.hub import HUB_REFERENCE, download_model
 from common.run.wandb_account import asking_wandb
 
 # pathlib makes one slash of a scheme's two.
@@ -29,10 +30,12 @@ def log_model(run: Any, folder: Path, step: int) -> str:
 
 
 def local_path(source: str | Path) -> Path:
-    """Return `source` as a path. `wandb://ENTITY/PROJECT/NAME:ALIAS` is downloaded first.
+    """Return `source` as a path. `hf://TEAM/NAME` and `wandb://...` are downloaded first.
 
-    Where no file has that name, either the scheme or the alias may be left out.
+    Where no file has the name of a W&B artifact, either its scheme or its alias may be left out.
     """
+    if on_hub := HUB_REFERENCE.fullmatch(str(source)):
+        return download_model(on_hub["name"], on_hub["revision"])
     path, match = expand_home(source), REFERENCE.fullmatch(str(source))
     if path.exists() or not match or not (match["scheme"] or ":" in match["name"]):
         return path

@@ -19,7 +19,7 @@ def choose_defaults(config: Config, record: Mapping[str, Any]) -> Mapping[str, A
     if record:
         return record.get("auto", {"preset": "small"})
     with taking_in(intake_of(config)), quietly():  # `build` will say what the data holds
-        choice = config.choose(given)
+        choice = config.model_copy().choose(given)
     notice(f"auto: {choice.reason}")
     return choice.settings
 

@@ -136,6 +136,7 @@ def _inherited(kind: type[Config], given: Mapping[str, Any]) -> dict[str, Any]:
         path = local_path(str(given["init_from"]))
         nearby = [path.parent] if path.is_file() else [path / "model", path]
         folders = [folder for folder in nearby if (folder / "model.json").is_file()]
+        folders += [f for f in (path, path.parent.parent) if (f / "run.json").is_file()]
     for folder in folders:
         with suppress(OSError, yaml.YAMLError, TypeError):
             stored = yaml.safe_load((folder / "config.yaml").read_bytes())

@@ -4,14 +4,16 @@ import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from common.core.config import Config
 from common.core.console import notice, resume_command, shell_word
 from common.core.errors import LockstepError, first_line
 from common.core.samples import Sample, write_samples
-from common.core.storage import json_numbers, read_json, write_json, writing
+from common.core.storage import json_numbers, read_json, write_file, write_json, writing
+from common.run.card import CARD, model_card
 from common.run.checkpoint import Checkpoints, Progress
-from common.run.export import export, exported_weights
+from common.run.export import UNFINISHED, export, exported_weights, write_model
 from common.run.folder import RunFolder
 from common.run.history import History
 from common.run.tracking import Tracker
@@ -26,8 +28,9 @@ from common.run.wandb_copy import (
 from common.training.learner import Learner, on_cpu
 from common.training.micro_batch import with_micro_batch_size
 from common.training.start import fingerprint_of_test
+from common.training.validation import prefixed
 
-SECONDS_BETWEEN_DRAWINGS = 60.0
+SECONDS_BEFORE_FIRST_DRAWING, SECONDS_BETWEEN_DRAWINGS = 10.0, 60.0
 
 
 class Recorder:
@@ -42,7 +45,7 @@ class Recorder:
             self.checkpoints.prune(learner.config.keep, progress.best_step)
         self.history = History(self.run, progress.reported_step)
         self.tracker = self._open_tracker()
-        self._drawn_at = time.monotonic()
+        self._drawn_at = time.monotonic() - SECONDS_BETWEEN_DRAWINGS + SECONDS_BEFORE_FIRST_DRAWING
 
     def _announce_start(self) -> None:
         config, size = self.learner.config, self.progress.micro_batch_size
@@ -94,15 +97,48 @@ class Recorder:
 
     def save(self) -> None:
         self.history.sync()
+        self._prepare_for_use()
         self.checkpoints.save(self.learner.state(), self.progress, self.learner.config.keep)
         if not self.folder.record.get("has_checkpoints"):
             self.folder.note(has_checkpoints=True)
+
+    def _notes(self) -> dict[str, Any]:
+        task = self.learner.task
+        return {
+            "examples": task.train_size,
+            "exported": list(task.export.exported),
+            "chooses_best": bool(task.evaluation.best_by),
+        }
+
+    def _prepare_for_use(self) -> None:
+        """Write once what a checkpoint lacks of a model, so that a run can be used as it trains."""
+        if any((self.run / name / "model.json").is_file() for name in ("model", UNFINISHED)):
+            return
+        task = self.learner.task
+        tensors = task.model.state_dict()
+        frozen = {n: tensors[n] for n in self.learner.omitted if n.startswith(task.export.exported)}
+        write_model(
+            self.run / UNFINISHED,
+            self._config(),
+            on_cpu(frozen),
+            0,
+            task.export.assets,
+            self._notes(),
+        )
+
+    def _write_card(self, results: Mapping[str, Any]) -> None:
+        folder = self.run / "model"
+        write_file(
+            folder / CARD, model_card(self._config(), read_json(folder / "model.json"), results)
+        )
 
     def export(self, step: int) -> None:
         task = self.learner.task
         tensors = task.model.state_dict().items()
         weights = on_cpu({n: tensor for n, tensor in tensors if n.startswith(task.export.exported)})
-        export(self.run, self._config(), weights, step, task.export.assets)
+        export(self.run, self._config(), weights, step, task.export.assets, self._notes())
+        is_best = step == self.progress.best_step
+        self._write_card(prefixed("val", self.progress.best_metrics) if is_best else {})
         config, is_hurried = self.learner.config, self.learner.processes.signal
         if config.wandb_log_model and not is_hurried:
             self.tracker.store_model(self.run / "model", step, config.timeout_seconds)
@@ -143,6 +179,7 @@ class Recorder:
         else:
             write_json(path, json_numbers(results))
             self.folder.note(test_fingerprint=fingerprint_of_test(task, self.learner.config))
+        self._write_card(read_json(path))
         if self.checkpoints.pinned:
             self.folder.note(extended_from=None)
             self.checkpoints.pinned = None

@@ -63,16 +63,6 @@ class Images:
         places = range(len(stored))
         return cls([str(place) for place in places], [""] * len(stored), framing, stored, places)
 
-    @classmethod
-    def joined(cls, parts: Sequence["Images"]) -> "Images":
-        """Return several sets as one, for drawing. Their pixels stay in the cache."""
-        if len(parts) == 1:
-            return parts[0]
-        names = [name for part in parts for name in part.names]
-        labels = [label for part in parts for label in part.labels]
-        stored = [part._stored[place] for part in parts for place in part._places]
-        return cls(names, labels, parts[0].framing, stored, range(len(names)))
-
     def __len__(self) -> int:
         return len(self.names)
 

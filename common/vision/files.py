@@ -1,7 +1,7 @@
 """Image files of any size and mode, as upright RGB squares."""
 
 import io
-import warnings
+import threading
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,9 +22,7 @@ IMAGES = Kind("image", READABLE + PORTABLE + NEEDS_CONVERTING)
 # Pillow would also hand PostScript to another program, whatever the file is called.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 MOST_PIXELS = 250_000_000
-# Pillow's own limit would refuse a phone's 200 megapixels.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+_raising_limit = threading.Lock()
 
 Range = tuple[float, float]
 
@@ -73,7 +71,7 @@ def open_image(
     content: bytes, at_least: int | None = None, pixel_range: Range | None = None
 ) -> Image.Image:
     """Decode the first frame as RGB. `pixel_range` is black and white in one of over 8 bits."""
-    return _as_rgb(open_raw_image(content, at_least), pixel_range)
+    return as_rgb(open_raw_image(content, at_least), pixel_range)
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -85,7 +83,7 @@ def open_raw_image(content: bytes, at_least: int | None = None) -> Image.Image:
     """Decode the first frame. A large JPEG is decoded at a fraction that keeps `at_least`."""
     Image.init()
     try:
-        image = Image.open(io.BytesIO(content), formats=[f for f in FORMATS if f in Image.OPEN])
+        image = _open_of_any_size(content)
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
         if at_least:
@@ -101,7 +99,24 @@ def open_raw_image(content: bytes, at_least: int | None = None) -> Image.Image:
         raise Unreadable(f"is damaged or cut short ({first_line(error)})") from None
 
 
-def _as_rgb(image: Image.Image, pixel_range: Range | None) -> Image.Image:
+def _open_of_any_size(content: bytes) -> Image.Image:
+    """Open an image even beyond Pillow's limit, which would refuse a phone's 200 megapixels."""
+    formats = [name for name in FORMATS if name in Image.OPEN]
+    try:
+        return Image.open(io.BytesIO(content), formats=formats)
+    except Image.DecompressionBombError:
+        with _raising_limit:
+            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS
+            try:
+                image = Image.open(io.BytesIO(content), formats=formats)
+                if image.format == "TIFF" and image.width * image.height <= MOST_PIXELS:
+                    image.load()  # which checks the limit again
+                return image
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
+
+
+def as_rgb(image: Image.Image, pixel_range: Range | None) -> Image.Image:
     if is_deep(image):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
         if (peak := np.abs(values).max()) >= ABSURD:

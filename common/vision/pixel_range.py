@@ -1,9 +1,11 @@
 """One range for all of a set's images of more than 8 bits, such as a 12-bit camera's."""
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+from PIL import Image
 
 from common.core.batches import evenly_spaced
 from common.data.cache import Decode
@@ -24,6 +26,7 @@ def image_decoder(
     The first deep images that a reading meets settle the range, for every later split too.
     """
     reading = or_default(reading)
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit
     if reading.pixel_range is None and (found := measure_range(files)):
         reading.pixel_range = found
         reading.note(f"Pixels: values from {found[0]:g} to {found[1]:g} become black to white.")

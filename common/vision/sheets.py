@@ -18,6 +18,7 @@ from common.vision.dataset import Images
 from common.vision.neighbours import nearest
 
 TILE, GAP, FRAME, NOTE_WIDTH = 72, 6, 4, 480
+LABELLED_WIDTH, LINE = 112, 13
 RIGHT, WRONG = "#1a9850", "#d73027"
 ROWS, NEIGHBOURS = 10, 8
 
@@ -27,6 +28,8 @@ class Tile:
     pixels: np.ndarray
     """uint8 (height, width, 3)."""
     right: bool | None = None
+    lines: Sequence[str] = ()
+    """Text below it."""
 
 
 @dataclass(frozen=True)
@@ -39,22 +42,25 @@ class Sheet:
     suffix: ClassVar[str] = ".png"
 
     def render(self) -> bytes:
+        lines = max(len(tile.lines) for tiles in self.rows for tile in tiles)
+        wide, high = (LABELLED_WIDTH if lines else TILE) + GAP, TILE + lines * LINE + GAP
+
         def left(column: int) -> int:
             wide_gaps = column // self.group if self.group else min(column, 1)
-            return GAP + column * (TILE + GAP) + 3 * GAP * wide_gaps
+            return GAP + column * wide + 3 * GAP * wide_gaps
 
-        width = left(max(map(len, self.rows)) - 1) + TILE + GAP
-        sheet = Image.new(
-            "RGB",
-            (width + NOTE_WIDTH if self.notes else width, GAP + len(self.rows) * (TILE + GAP)),
-            "#dddddd",
-        )
+        width = left(max(map(len, self.rows)) - 1) + wide
+        size = width + NOTE_WIDTH if self.notes else width, GAP + len(self.rows) * high
+        sheet = Image.new("RGB", size, "#dddddd")
+        pen = ImageDraw.Draw(sheet)
         for row, tiles in enumerate(self.rows):
             for column, tile in enumerate(tiles):
-                sheet.paste(_drawn(tile), (left(column), GAP + row * (TILE + GAP)))
+                sheet.paste(_drawn(tile), (left(column), GAP + row * high))
+                for number, line in enumerate(tile.lines):
+                    place = left(column), GAP + row * high + TILE + number * LINE
+                    pen.text(place, _shortened(line), "black", _font(10))
         for row, note in enumerate(self.notes):
-            place = (width, GAP + row * (TILE + GAP) + TILE // 3)
-            ImageDraw.Draw(sheet).text(place, printable(note), "black", _font())
+            pen.text((width, GAP + row * high + TILE // 3), printable(note), "black", _font())
         file = io.BytesIO()
         sheet.save(file, "PNG", compress_level=1)
         return file.getvalue()
@@ -90,9 +96,19 @@ def _drawn(tile: Tile) -> Image.Image:
     return picture
 
 
+def _shortened(text: str) -> str:
+    """Cut the middle out of a line until it fits below a tile."""
+    whole = text = " ".join(printable(text).split())
+    kept = min(len(whole) // 2, 20)
+    while _font(10).getlength(text) > LABELLED_WIDTH and kept > 1:
+        kept -= 1
+        text = f"{whole[:kept]}\N{HORIZONTAL ELLIPSIS}{whole[-kept:]}"
+    return text
+
+
 @cache
-def _font() -> ImageFont.FreeTypeFont:
+def _font(size: int = 13) -> ImageFont.FreeTypeFont:
     """Return DejaVu Sans, which matplotlib ships. Pillow's own font has little beyond ASCII."""
     from matplotlib import get_data_path
 
-    return ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 13)
+    return ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)

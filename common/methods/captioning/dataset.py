@@ -38,7 +38,7 @@ class Clip:
     name: str
     captions: Sequence[str]
     file: File
-    _arrays: Arrays
+    _arrays: Arrays | Sequence[np.ndarray]
     _index: int
     _longest: int
     window: SoundWindow | None = None
@@ -51,6 +51,7 @@ class Clip:
 
     @property
     def digest(self) -> str:
+        assert isinstance(self._arrays, Arrays)
         return self._arrays.digests[self._index]
 
 
@@ -68,6 +69,11 @@ class ClipReader:
     caption_column: str | None
     reading: Reading | None = None
 
+    @property
+    def longest(self) -> int:
+        """The most frames of a clip that are heard."""
+        return 1 + round(self.max_seconds * self.encoder.inputs_per_second)
+
     def find(self, source: str) -> dict[str, list[Captioned]]:
         return read_captioned(source, self.caption_column, self.reading)
 
@@ -76,7 +82,7 @@ class ClipReader:
         found, arrays = decode_usable(
             found, lambda one: one.file, encoder.spectrogram, encoder.identity, self.reading
         )
-        longest = 1 + round(self.max_seconds * encoder.inputs_per_second)
+        longest = self.longest
         if too_long := [one.name for at, one in enumerate(found) if len(arrays[at]) > longest]:
             notice(
                 f"Warning: only the first {self.max_seconds:g} s of {len(too_long):,} clips are "

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from common.audio.encoders import AudioEncoder
 from common.methods.captioning.decoders import Cache, TextDecoder
-from common.models.masked import pool_over_time
+from common.models.masked import missing_to_multiple, pool_over_time
 
 
 class Captioner(nn.Module):
@@ -39,22 +39,27 @@ class Captioner(nn.Module):
         frames, real = self.encoder(values, mask)
         longest = self.encoder.frames_in(values.shape[1])
         frames, real = frames[:, :longest], real[:, :longest]
-        extra = -frames.shape[1] % self.stride
+        extra = missing_to_multiple(frames.shape[1], self.stride)
         stretches = F.pad(frames, (0, 0, 0, extra)).reshape(-1, self.stride, frames.shape[2])
-        inside = F.pad(real, (0, extra)).reshape(-1, self.stride).clone()
-        inside[:, 0] = True  # a stretch of mere padding would divide by zero
-        parts = pool_over_time(stretches, inside).unflatten(0, (len(frames), -1))
+        inside = F.pad(real, (0, extra)).reshape(-1, self.stride)
+        inside = F.pad(inside[:, 1:], (1, 0), value=True)  # mere padding would divide by zero
+        parts = pool_over_time(stretches, inside).reshape(frames.shape[0], -1, 2 * frames.shape[2])
         sound = torch.cat([pool_over_time(frames, real)[:, None], parts], dim=1)
         return sound, F.pad(real[:, :: self.stride], (1, 0), value=True)
 
     def decode(
-        self, prefix: Tensor, mask: Tensor, tokens: Tensor, cache: Cache | None = None
+        self,
+        prefix: Tensor,
+        mask: Tensor,
+        tokens: Tensor,
+        cache: Cache | None = None,
+        last: int | None = None,
     ) -> Tensor:
-        """Return the logits (batch, tokens, vocabulary) of the texts that follow the prefix."""
+        """Return the logits (batch, tokens, vocabulary) after each token, or the `last` few."""
         text = self.decoder.embed(tokens)
         x, count = torch.cat([prefix.to(text.dtype), text], dim=1), tokens.shape[1]
         positions = torch.cat([mask.cumsum(1) - 1, self._text_positions(mask, count)], dim=1)
-        return self.decoder(x, F.pad(mask, (0, count), value=True), positions, count, cache)
+        return self.decoder(x, F.pad(mask, (0, count), value=True), positions, last or count, cache)
 
     def decode_step(self, mask: Tensor, tokens: Tensor, cache: Cache) -> Tensor:
         """Return the logits after the last token. The cache holds the prefix and the others."""

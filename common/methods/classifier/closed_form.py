@@ -105,7 +105,7 @@ def solve_head(
     """Give the model its head, and each example's scores without those of the same fold."""
     device, views = default_device(), 1 + config.views * (config.head == "ridge")
     with evaluating(model.to(device)):
-        groups = model.encoder.groups(**on_device(modality.batch(items.take([0]), None), device))
+        groups = model.encoder.groups(modality.batch(items.take([0]), None)["values"].to(device))
         if config.head == "ridge":
             how = repr([make_augmentation(config, 0), config.distortion, config.crop_seconds])
             evaluator = Evaluator(device, 0)

@@ -27,7 +27,7 @@ from common.core.samples import Sample, Spectrograms, Traces
 from common.core.storage import expand_home
 from common.data.cache import Decode
 from common.data.file_tables import NoFiles
-from common.data.files import Unreadable
+from common.data.files import File, Unreadable
 from common.data.intake import or_default
 from common.data.opening import open_source
 from common.data.overview import describe_range
@@ -96,7 +96,7 @@ class SeriesModality:
         self.config, self.assets = config, dict(assets or {"modality": "series"})
         self.identity = f"series {config.standardise}"
 
-    def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
+    def read(self, source: str | File, hints: Hints) -> dict[str, Labelled]:
         known = {n: self.assets[n] for n in KNOWN_OF_SERIES if n in self.assets}
         found = read_source_of_series(source, replace(hints, **known))
         if "channels" not in self.assets:

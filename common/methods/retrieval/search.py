@@ -1,9 +1,12 @@
 """Searching a gallery: for `search`, and to measure how well that works."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +19,13 @@ from common.core.storage import expand_home, write_file
 from common.data.files import check_result
 from common.data.intake import or_default
 from common.data.sources import each_source
-from common.methods.retrieval.metrics import retrieval_metrics
+from common.methods.retrieval.index import Index, index_of_model, is_index
+from common.methods.retrieval.metrics import gallery_metrics, retrieval_metrics
 from common.methods.retrieval.model import Embedder
 from common.vision.dataset import ImageReader, Images
 from common.vision.embedding import embed_images, read_embeddings
-from common.vision.neighbours import nearest_in_chunks, refine
-from common.vision.sheets import NEIGHBOURS, neighbour_sheet, sample_neighbours
+from common.vision.neighbours import nearest, refine
+from common.vision.sheets import NEIGHBOURS, Sheet, Tile, sample_neighbours
 
 QUERIES_ON_A_SHEET = 40
 
@@ -76,6 +80,24 @@ def score_embeddings(images: Images, embeddings: Tensor, how: Refinement | None 
 
 
 @dataclass(frozen=True)
+class Collection:
+    """What a source holds: images, a file of embeddings, or an index."""
+
+    names: Sequence[str]
+    labels: Sequence[str]
+    vectors: Callable[[], Tensor]
+    picture: Callable[[int], np.ndarray] | None
+    index: Index | None = None
+
+    def tile(self, at: int, *lines: str, like: str = "") -> Tile:
+        """Draw an example with its name, marked by whether its class is `like`."""
+        assert self.picture
+        is_right = self.labels[at] == like if like and self.labels[at] else None
+        folder, _, file = self.names[at].rpartition("/")
+        return Tile(self.picture(at), is_right, (self.labels[at] or folder, file, *lines))
+
+
+@dataclass(frozen=True)
 class Searcher:
     model: Embedder
     digest: str
@@ -97,46 +119,84 @@ class Searcher:
         output = check_result(output, ".csv", inputs, reading=reading)
         if sheet:
             sheet = check_result(sheet, ".png", inputs, "--sheet", reading)
-        query_names, query_images, embed_queries = self._open(query)
-        names, images, embed = self._open(gallery)
+        asked, known = self._open(query), self._open(gallery)
         or_default(reading).refuse_unused_options()
-        if sheet and not (query_images and images):
+        if sheet and not (asked.picture and known.picture):
             raise UserError("--sheet needs the images. Give them in place of the .npz file.")
-        queries, vectors = refine(embed_queries(), embed(), **vars(how))
+        if known.index and how == Refinement():
+            scores, found = known.index.nearest(asked.vectors(), top)
+        else:
+            scores, found = nearest(*refine(asked.vectors(), known.vectors(), **vars(how)), top)
+
+        def hits(row: int) -> Iterator[tuple[int, float]]:
+            return zip(found[row].tolist(), scores[row].tolist(), strict=True)
+
         rows = (
-            (name, rank, names[index], score)
-            for run, scores, found in nearest_in_chunks(queries, vectors, top)
-            for name, *hits in zip(query_names[run], found.tolist(), scores.tolist(), strict=True)
-            for rank, (index, score) in enumerate(zip(*hits, strict=True), start=1)
+            (name, rank, known.names[at], score)
+            for row, name in enumerate(asked.names)
+            for rank, (at, score) in enumerate(hits(row), start=1)
         )
         write_csv(output, ("query", "rank", "file_name", "score"), rows)
-        best = min(top, len(names))
         notice(
-            f"Wrote the best {best} of {len(names):,} for {len(query_names):,} queries to {output}."
+            f"Wrote the best {found.shape[1]} of {len(known.names):,} for {len(asked.names):,} "
+            f"queries to {output}."
         )
-        if sheet and query_images and images:
-            shown = evenly_spaced(len(query_images), QUERIES_ON_A_SHEET)
-            chunks = nearest_in_chunks(queries[shown], vectors, min(top, 2 * NEIGHBOURS))
-            neighbours = [row for *_, found in chunks for row in found.tolist()]
-            write_file(
-                sheet, neighbour_sheet(query_images.take(shown), images, neighbours).render()
+        if sheet:
+            tiles = []
+            for row in evenly_spaced(len(asked.names), QUERIES_ON_A_SHEET):
+                best, label = islice(hits(row), 2 * NEIGHBOURS), asked.labels[row]
+                marked = (known.tile(at, f"{score:.3f}", like=label) for at, score in best)
+                tiles.append([asked.tile(row), *marked])
+            write_file(sheet, Sheet(tiles).render())
+
+    def evaluate(self, data: str, gallery: str | Sequence[str], how: Refinement) -> Report:
+        """Score the queries of `data` against a separate gallery."""
+        asked, known = self.reader.read(data), self._open(gallery)
+        or_default(self.reader.reading).refuse_unused_options()
+        numbers = {label: number for number, label in enumerate(dict.fromkeys(known.labels))}
+        usable = [at for at, label in enumerate(asked.labels) if label and label in numbers]
+        if not usable:
+            raise UserError(
+                f"No class of {data} is in the gallery. Give both a sub-folder for each class, or "
+                "a table. A .npz file has no classes, and an index has."
             )
+        if len(usable) < len(asked):
+            notice(f"Warning: left out {len(asked) - len(usable):,} queries of other classes.")
+        asked = asked.take(usable)
+        embeddings = embed_images(self.model, asked, self.evaluator)
+        queries, vectors = refine(embeddings, known.vectors(), **vars(how))
+        ours, theirs = (torch.tensor([numbers[n] for n in own.labels]) for own in (asked, known))
+        return Report(gallery_metrics(queries, ours, vectors, theirs))
 
-    def _open(
-        self, sources: str | Sequence[str]
-    ) -> tuple[list[str], Images | None, Callable[[], Tensor]]:
-        """Open each source as `_open_one` does, and join them."""
-        opened = [(*self._open_one(source), prefix) for source, prefix in each_source(sources)]
-        names = [prefix + name for own, _, _, prefix in opened for name in own]
-        parts = [images for _, images, _, _ in opened if images]
-        images = Images.joined(parts) if len(parts) == len(opened) else None
-        return names, images, lambda: torch.cat([embed() for _, _, embed, _ in opened])
+    def _open(self, sources: str | Sequence[str]) -> Collection:
+        """Open each source, and join them. Vectors are computed only when they are asked for."""
+        parts = [(self._open_one(source), prefix) for source, prefix in each_source(sources)]
+        if len(parts) == 1:
+            return parts[0][0]
+        pictures = [
+            partial(own.picture, at)
+            for own, _ in parts
+            if own.picture
+            for at in range(len(own.names))
+        ]
+        names = [prefix + name for own, prefix in parts for name in own.names]
+        return Collection(
+            names,
+            [label for own, _ in parts for label in own.labels],
+            lambda: torch.cat([own.vectors() for own, _ in parts]),
+            (lambda at: pictures[at]()) if len(pictures) == len(names) else None,
+        )
 
-    def _open_one(self, source: str) -> tuple[list[str], Images | None, Callable[[], Tensor]]:
-        """Return the names, any images, and a function that computes the vectors later."""
+    def _open_one(self, source: str) -> Collection:
+        if is_index(source):
+            if not (index := index_of_model(source, self.digest)):
+                raise UserError(f"The index {source} is empty. Add images with `index --data`.")
+            labels = [entry.label for entry in index.entries.values()]
+            return Collection(index.names, labels, lambda: index.vectors, index.thumbnail, index)
         if source.lower().endswith(".npz"):
             size = self.model.projection.out_features
             names, vectors = read_embeddings(expand_home(source), self.digest, size)
-            return names, None, lambda: vectors
+            return Collection(names, [""] * len(names), lambda: vectors, None)
         images = self.reader.read_all(source)
-        return list(images.names), images, lambda: embed_images(self.model, images, self.evaluator)
+        embed = partial(embed_images, self.model, images, self.evaluator)
+        return Collection(images.names, images.labels, embed, lambda at: images.plain([at])[0])

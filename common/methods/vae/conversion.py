@@ -38,6 +38,11 @@ class Converter:
     vocoder: Vocoder
     halving: Halving = field(default_factory=Halving, compare=False)
 
+    def sounding(self, wave: np.ndarray) -> np.ndarray:
+        """Return a wave's frames that are not silent, which are all that show a voice."""
+        mels = self.features(wave)
+        return np.maximum(mels[~is_silent(mels)], SILENCE)
+
     @torch.no_grad()
     def voice(self, recordings: Iterable[np.ndarray]) -> Voice:
         """Pool all the frames of several recordings into one voice."""

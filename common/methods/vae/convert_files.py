@@ -8,7 +8,6 @@ import numpy as np
 import soundfile
 
 from common.audio.files import AUDIO, LONGEST_HOURS, decode_audio, stream_audio
-from common.audio.spectrogram import SILENCE, is_silent
 from common.core.console import notice, progress
 from common.core.errors import LockstepError, UserError, first_few
 from common.core.storage import expand_home, replacing
@@ -102,10 +101,11 @@ def _problems(sources: Sequence[File], references: Sequence[File], rate: int) ->
 def _reference_mels(files: Sequence[File], converter: Converter) -> Iterator[np.ndarray]:
     has_sound = False
     for file in files:
-        mels = converter.features(decode_audio(_content(file), converter.features.sample_rate))
-        if len(sounding := mels[~is_silent(mels)]):
+        if len(
+            mels := converter.sounding(decode_audio(_content(file), converter.features.sample_rate))
+        ):
             has_sound = True
-            yield np.maximum(sounding, SILENCE)
+            yield mels
     if not has_sound:
         raise UserError(f"--target {files[0].where} is silent. Give a recording of the speaker.")
 

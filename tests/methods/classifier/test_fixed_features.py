@@ -6,9 +6,20 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from harness import CLASSIFIER, assert_identical, call, distance, exported, read, read_csv, train
+from harness import (
+    CLASSIFIER,
+    assert_identical,
+    call,
+    distance,
+    exported,
+    read,
+    read_csv,
+    train,
+    words,
+)
 
-from common import load_model
+from common import fit, load_model
+from common.commands.catalogue import load_recipe
 from common.methods.classifier import auto
 from common.methods.classifier.series.banks import RocketBank, ShapeletBank
 from common.methods.classifier.series.features import FixedFeatures
@@ -95,6 +106,13 @@ def test_a_run_from_before_auto_is_resumed_by_its_command(tmp_path, run):
     assert "auto" not in read(run, "run.json")
     assert read(train(CLASSIFIER, run, *flags), "results.json")["step"] == 4
     assert settings(run)["network"] == "residual"
+
+
+def test_a_task_that_a_program_built_first_is_stored_with_its_own_settings(tmp_path, run):
+    recipe = load_recipe("classifier")[0]
+    config = recipe.parse(words("--data", waves(tmp_path / "a.npz"), "--steps 1 --output", run))
+    task = recipe.build(config)
+    assert distance(load_model(fit(config, lambda _: task)).state_dict(), exported(run)) == 0
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from common.core.devices import is_captured
 from common.methods.classifier.series.windows import Bank, BankShape, masked_quantiles, shares_of
 
 RAMP = 0.1
@@ -40,7 +41,7 @@ class RocketBank(Bank):
         kernels = _random_kernels(windows.shape[2], count, self.taps, generator).to(series)
         # The kernels are shared out evenly, so that each example's responses are one product.
         by_example = kernels.T.unflatten(0, (len(series), -1))
-        responses = (by_example @ windows.mT).flatten(0, 1)  # (kernels, places)
+        responses = (by_example @ windows.transpose(1, 2)).flatten(0, 1)  # (kernels, places)
         real = (self.starts(series) < lengths[:, None]).repeat_interleave(count // len(series), 0)
         levels = torch.rand(count, generator=generator, dtype=torch.float32)
         thresholds = masked_quantiles(responses, real, levels)
@@ -73,10 +74,10 @@ class RocketBank(Bank):
 
     def _pool(self, windows: Tensor, weights: Tensor) -> Tensor:
         above = (windows @ self.weight).clamp_(0, 1)
-        sums = weights.mT @ above
+        sums = weights.transpose(1, 2) @ above
         if not self.with_runs:
             return sums
-        continued = weights[:, 1:, :1].mT @ (above[:, 1:] * above[:, :-1])
+        continued = weights[:, 1:, :1].transpose(1, 2) @ (above[:, 1:] * above[:, :-1])
         return torch.cat([sums, continued], dim=1)
 
 
@@ -106,8 +107,14 @@ class HydraBank(Bank):
         return {"wins": (means.relu() + 1e-4).sqrt()}
 
     def _pool(self, windows: Tensor, weights: Tensor) -> Tensor:
-        responses = (windows @ self.weight).unflatten(2, (self.group_size, -1))
-        highest, lowest = responses.amax(2, keepdim=True), responses.amin(2, keepdim=True)
+        products = windows @ self.weight
+        responses = products.reshape(*products.shape[:2], self.group_size, -1)
+        highest = lowest = responses
+        for _ in range(self.group_size.bit_length() - 1):  # faster than reducing a middle axis
+            highest, lowest = (
+                torch.maximum(*highest.chunk(2, 2)),
+                torch.minimum(*lowest.chunk(2, 2)),
+            )
         wins = (responses - (highest - 1)).relu_().mul_(RAMP * highest)
         losses = ((lowest + 1) - responses).relu_()
         sums = [weights[:, None] @ counts.flatten(2) for counts in (wins, losses)]
@@ -131,6 +138,9 @@ class ShapeletBank(Bank):
     def _windows(self, series: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return the windows, and which lie inside their series. The first always counts."""
         windows, places = self.windows(series, 0), self.starts(series)
+        if not is_captured():  # spare the windows that end beyond every series
+            count = max(1, -((self.span - series.shape[1]) // self.shape.stride))
+            windows, places = windows[:, :count], places[:count]
         if self.normalises:
             windows = windows - windows.mean(3, keepdim=True)
             windows = windows * (windows.square().mean(3, keepdim=True) + FLAT).rsqrt()

@@ -61,7 +61,7 @@ class SeriesEncoder(nn.Module):
         x = F.silu(self.stem(zero_padding(values[:, None].permute(0, 3, 1, 2), mask), mask))
         for block, halvings in zip(self.blocks, self.halvings, strict=True):
             for _ in range(halvings):
-                x = F.avg_pool2d(F.pad(x, (0, 1)) if x.shape[3] % 2 else x, (1, 2))
+                x = F.avg_pool2d(F.pad(x, (0, 1)) if _may_be_odd(x) else x, (1, 2))
                 mask = halve_mask(mask)
             x = block(x, mask)
         return pool_over_time(x[:, :, 0].transpose(1, 2), mask)
@@ -113,5 +113,10 @@ class _Inception(nn.Module):
         return self.norm(torch.cat(views, dim=1), mask)
 
 
+def _may_be_odd(x: Tensor) -> bool:
+    """Whether time needs padding to be halved. Pooling drops it again where it was not needed."""
+    return torch.onnx.is_in_onnx_export() or bool(x.shape[3] % 2)
+
+
 def _with_slopes(values: Tensor) -> Tensor:
-    return torch.cat([values, values.diff(dim=1, prepend=values[:, :1])], dim=2)
+    return torch.cat([values, values - torch.cat([values[:, :1], values[:, :-1]], dim=1)], dim=2)

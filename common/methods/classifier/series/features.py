@@ -38,10 +38,10 @@ class FixedFeatures(nn.Module):
 
     def _make_banks(self, only_rocket: bool) -> nn.ModuleList:
         if only_rocket:
-            return nn.ModuleList(self._kind(partial(RocketBank, with_runs=False), 9, 12, 256))
+            return nn.ModuleList(self._kind(partial(RocketBank, with_runs=False), 9, 8, 160))
         return nn.ModuleList(
             [
-                *self._kind(partial(RocketBank, with_runs=True), 9, 12, 384),
+                *self._kind(partial(RocketBank, with_runs=True), 9, 12, 320),
                 *self._kind(HydraBank, 9, 7, 256),
                 *self._kind(partial(ShapeletBank, normalises=True), 11, 10, 384),
                 *self._kind(partial(ShapeletBank, normalises=False), 11, 4, 256),
@@ -53,7 +53,7 @@ class FixedFeatures(nn.Module):
     ) -> list[Bank]:
         """Make banks whose dilations grow geometrically until they span the usual series."""
         if self.channels > 1:
-            banks, count = 2 * banks, count // 2
+            banks, count = 2 * banks, -(-count // (2 * EXAMPLES_FOR_A_BANK)) * EXAMPLES_FOR_A_BANK
         widest = max(1.0, (self.length - 1) / (taps - 1))
         stride = -(-self.length // MOST_PLACES)
         made = []

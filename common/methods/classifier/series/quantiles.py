@@ -51,7 +51,7 @@ class IntervalQuantiles(nn.Module):
 
 def _interval_quantiles(view: Tensor) -> list[Tensor]:
     """Take the whole, halves, quarters and so on, each overlapping the next by half."""
-    points, parts = view.shape[2], []
+    points, parts = int(view.shape[2]), []
     for level in range(min(LEVELS, points.bit_length())):
         size = points >> level
         starts = torch.arange(0, points - size + 1, max(1, size // 2), device=view.device)

@@ -21,7 +21,7 @@ from common.data.layout import MAIN_SPLITS, lay_out
 from common.data.opening import Source, open_source
 from common.data.outliers import find_outliers
 from common.data.reading import Reading
-from common.data.rows import PATTERN_GROUP, Kind, Splits, split_in_path
+from common.data.rows import PATTERN_GROUP, Kind, Row, Splits, split_in_path
 from common.data.sources import files_of_kind
 from common.data.split_names import words_of
 from common.data.table_files import TABLE_SUFFIXES
@@ -61,10 +61,14 @@ def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[
     return read_source_of_series(source, replace(hints, channels=channels)).parts
 
 
-def read_source_of_series(source: str, hints: Hints) -> SeriesSource:
+def read_source_of_series(source: str | File, hints: Hints) -> SeriesSource:
+    """Read what `--data` names, or a single file that is at hand."""
     reading = or_default(hints.reading)
     hints = replace(hints, reading=reading)
-    by_split = _find_rows(open_source(source, SERIES, reading), hints, reading)
+    if isinstance(source, File):
+        by_split = {"train": [Row(source, {})]}
+    else:
+        by_split = _find_rows(open_source(source, SERIES, reading), hints, reading)
     rows = [row for own in by_split.values() for row in own]
     splits = [split for split, own in by_split.items() for _ in own]
     has_table = any(set(row.columns) - {PATTERN_GROUP} for row in rows)
@@ -84,7 +88,7 @@ def read_source_of_series(source: str, hints: Hints) -> SeriesSource:
         label, group = about(row)
         for number, trace in enumerate(traces):
             raw = trace.values if turn and trace.may_turn else trace.values.T
-            values = _tidied(raw)
+            values = fill_gaps(raw)
             if values.shape[1] != (channels := channels or values.shape[1]):
                 raise UserError(
                     f"{trace.where} has {values.shape[1]} channels, where {channels} are expected. "
@@ -248,7 +252,7 @@ def _has_channels_last(traces: Sequence[Trace], hints: Hints, channels: int | No
     return (len(first), max(first)) > (len(last), max(last))
 
 
-def _tidied(values: np.ndarray) -> np.ndarray:
+def fill_gaps(values: np.ndarray) -> np.ndarray:
     """Drop missing values at the end, which are padding, and interpolate those inside."""
     values = values.astype(np.float32, order="C")
     values = values[: np.flatnonzero(~np.isnan(values).all(axis=1))[-1] + 1]

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.core.devices import is_captured
+
 RESPONSES_IN_CACHE = 1 << 17
 """A CPU works on about this many responses at a time, so that they stay in its cache."""
+MOST_SORTED = 256
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,13 @@ class Bank(nn.Module):
     def windows(self, series: Tensor, before: int) -> Tensor:
         """Return (batch, places, channels, taps). Each begins `before` points before its place."""
         padded = F.pad(series.index_select(2, self.channels), (0, 0, before, self.span - before))
-        dilation, stride, length = self.shape.dilation, self.shape.stride, series.shape[1]
-        taps = [padded[:, at : at + length : stride] for at in range(0, self.span + 1, dilation)]
+        starts = range(0, self.span + 1, self.shape.dilation)
+        taps = [padded[:, at : (at - self.span) or None : self.shape.stride] for at in starts]
         return torch.stack(taps, dim=3)
 
     def in_parts(self, pool: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Apply `pool` to (batch, places, ...) inputs, on a CPU to a few examples at a time."""
-        if inputs[0].device.type != "cpu" or torch.compiler.is_compiling():
+        if inputs[0].device.type != "cpu" or is_captured():
             return pool(*inputs)
         size = max(1, RESPONSES_IN_CACHE // (inputs[0].shape[1] * self.shape.count))
         parts = zip(*(tensor.split(size) for tensor in inputs), strict=True)
@@ -69,5 +72,7 @@ def shares_of(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def masked_quantiles(values: Tensor, mask: Tensor, levels: Tensor) -> Tensor:
     """Return a quantile of each row of (rows, places), among the places that `mask` keeps."""
+    stride = -(-values.shape[1] // MOST_SORTED)
+    values, mask = values[:, ::stride], mask[:, ::stride]
     ordered = values.masked_fill(~mask, torch.inf).sort(1).values
     return ordered.gather(1, (levels * mask.sum(1)).long()[:, None])[:, 0]

@@ -1,0 +1,78 @@
+"""What every predictor shares: one input or many, and work that leaves no trace."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from common.core.console import progress, quietly
+from common.core.errors import UserError
+from common.core.evaluation import Evaluator
+from common.core.storage import expand_home
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+INPUTS_AT_ONCE = 512
+"""So many inputs are held in memory, decoded, at a time."""
+FILE_COLUMNS = ("file_name", "filename", "file", "path", "file_path", "image", "audio")
+
+
+class WrongInput(UserError, ValueError):
+    """A predictor was given something that it cannot take."""
+
+
+class Inference(Evaluator):
+    """An evaluator for a trained model, which draws no random number and so seeds nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device, seed=0)
+
+    def map(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
+        results = []
+        with torch.no_grad(), progress("Working", len(dataset), transient=True) as show:
+            for item in dataset:
+                results.append(function(item))
+                show(len(results), "")
+        return results
+
+
+@contextmanager
+def silently() -> Iterator[None]:
+    """Print nothing and record no gradient, in this thread alone."""
+    with quietly(), torch.no_grad():
+        yield
+
+
+def as_list(inputs: Any, is_one: Callable[[Any], bool]) -> list[Any]:
+    """Return one input or many as a list. A data frame stands for its column of files."""
+    if isinstance(inputs, str | bytes | bytearray | Path) or is_one(inputs):
+        return [inputs]
+    if hasattr(inputs, "columns"):
+        if not (column := next((name for name in FILE_COLUMNS if name in inputs.columns), None)):
+            raise WrongInput(f"A data frame needs a column of files, such as {FILE_COLUMNS[0]}.")
+        return list(inputs[column])
+    return list(inputs) if isinstance(inputs, Iterable) else [inputs]
+
+
+def content_of(source: Any) -> bytes | None:
+    """Return the bytes of a path, of an open file or of bytes, and None for anything else."""
+    if isinstance(source, str | Path):
+        try:
+            return expand_home(source).read_bytes()
+        except OSError as error:
+            raise WrongInput(f"{source} cannot be read: {error.strerror}.") from None
+    if hasattr(source, "read"):
+        return bytes(source.read())
+    return bytes(source) if isinstance(source, bytes | bytearray) else None
+
+
+def name_of(source: Any, number: int) -> str:
+    return str(source) if isinstance(source, str | Path) else f"Input {number}"
+
+
+def as_array(value: Any) -> Any:
+    """Turn a tensor on any device into an array, and leave all else as it is."""
+    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,123 @@
+"""A classifier as one graph, from pixels, a wave or a series to probabilities or numbers."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common.audio.files import decode_audio
+from common.audio.graph import SpectrogramLayer
+from common.audio.inputs import sample_waves
+from common.core.portable import Graph, Portable
+from common.data.reading import Reading
+from common.data.sources import choose_split
+from common.methods.classifier.blend import Blend
+from common.methods.classifier.dataset import Item, Labelled
+from common.methods.classifier.evaluation import score_predictions
+from common.methods.classifier.modalities import AudioModality, ImageModality
+from common.methods.classifier.predictor import ClassifierPredictor
+from common.methods.classifier.series.encoders import Standardiser
+from common.methods.classifier.targets import LabelScheme
+from common.vision.inputs import ImageInputs
+
+METRICS = ("accuracy", "brier", "mean_average_precision", "mae", "rmse", "r2")
+
+
+class WholeClassifier(nn.Module):
+    def __init__(self, front: nn.Module, model: nn.Module, scheme: LabelScheme) -> None:
+        super().__init__()
+        self.front, self.model, self.scheme = front, model, scheme
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.scheme.probabilities(self.model(self.front(values)))
+
+
+class OwnScale(nn.Module):
+    """What `--standardise series` does to (batch, time, channels)."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        centred = values - values.mean(1, keepdim=True)
+        std = centred.square().mean(1, keepdim=True).sqrt()
+        return centred / torch.where(std > 0, std, 1.0)
+
+
+def portable_classifier(predictor: ClassifierPredictor, reading: Reading) -> Portable:
+    modality, scheme, model = predictor.modality, predictor.scheme, predictor.model
+    about: dict[str, Any] = {"classes": predictor.classes, "labels": scheme.mode}
+    precise = [model.head.weight] if isinstance(model, Blend) else []
+    front: nn.Module = nn.Identity()
+    expected: Any = None
+    if isinstance(modality, ImageModality):
+        images = ImageInputs.of(modality.framing, predictor.assets)
+        reader, axes, samples = "read_image", {"pixels": {0: "batch"}}, images.samples()
+        about |= images.about
+    elif isinstance(modality, AudioModality):
+        front = layer = SpectrogramLayer(modality.encoder)
+        reader, axes, samples = (
+            "read_sound",
+            {"waves": {0: "batch", 1: "samples"}},
+            sample_waves(layer.rate),
+        )
+        about, precise = about | layer.about, [*precise, layer.basis, layer.filters]
+
+        def expected(waves: Tensor) -> np.ndarray:
+            return predictor.outputs_for([(wave, layer.rate) for wave in waves])
+
+    else:
+        front = OwnScale() if predictor.config.standardise == "series" else front
+        reader, axes, samples = (
+            "read_series",
+            {"series": {0: "batch", 1: "time"}},
+            _sample_series(predictor),
+        )
+        about |= {
+            name: predictor.assets.get(name) for name in ("channels", "channel_names", "length")
+        }
+        about |= {"window": predictor.config.window, "stride": predictor.config.stride}
+        about["suffixes"] = [".npy", ".npz", ".ts", ".tsv", ".csv"]
+        precise = [buffer for name, buffer in model.named_buffers() if name.endswith("fourier")]
+        expected = predictor.outputs_for
+
+    def graph_input(item: Item) -> np.ndarray:
+        if isinstance(modality, ImageModality):
+            return modality.framing.middle(item.values[None])
+        if item.file:
+            wave = decode_audio(item.file.content(), about["sample_rate"])
+            return np.pad(wave, (0, max(0, about["fewest_samples"] - len(wave))))[None]
+        return item.values[None]
+
+    def score(script: ModuleType, data: str) -> dict[str, float]:
+        reading.is_inspected = True  # so that the examples keep their files
+        parts = modality.read(data, predictor.hints(reading))
+        items: Labelled = scheme.usable(
+            choose_split(parts, "test", data), f"the examples of {data}"
+        )
+        outputs = np.concatenate([script.run(graph_input(item)) for item in items]).astype(float)
+        metrics = score_predictions(modality, scheme, items, outputs).metrics
+        return {name: metrics[name] for name in METRICS if name in metrics}
+
+    is_regression = scheme.mode == "regression"
+    module, output = (
+        WholeClassifier(front, model, scheme),
+        "values" if is_regression else "probabilities",
+    )
+    is_traced = isinstance(model, Blend) and reader == "read_series"  # thousands of operations
+    graph = Graph(
+        "model", module, axes, output, samples, expected, is_traced=reader != "read_image"
+    )
+    describer = "describe_numbers" if is_regression else "describe_classes"
+    return Portable([graph], reader, describer, about, score, precise)
+
+
+def _sample_series(predictor: ClassifierPredictor) -> list[list[Tensor]]:
+    """Generate random walks at the training data's scale, of its length and of others."""
+    scale = next(part for part in predictor.model.modules() if isinstance(part, Standardiser))
+    channels, generator = predictor.assets["channels"], torch.Generator().manual_seed(0)
+    length = max(8, predictor.assets.get("usual_length") or predictor.assets.get("length") or 100)
+    samples = []
+    for count, points in ((2, 2 * length + 1), (1, length), (3, length - 3)):
+        walks = OwnScale()(torch.randn(count, points, channels, generator=generator).cumsum(1))
+        samples.append([scale.mean[:channels].cpu() + scale.spread[:channels].cpu() * walks])
+    return samples

@@ -1,0 +1,223 @@
+"""A gallery's embeddings on disk, which can be added to, removed from and searched.
+
+An index is a folder with one file, which is always replaced whole.
+"""
+
+import io
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from filelock import FileLock
+from PIL import Image
+from torch import Tensor
+
+from common.core.errors import UserError, first_line
+from common.core.prediction import WrongInput, as_array
+from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
+from common.methods.retrieval.approximate import ApproximateSearch
+from common.vision.dataset import Images
+from common.vision.neighbours import nearest
+from common.vision.sheets import TILE
+
+FILE = "index.npz"
+INDEX_FORMAT = 1
+
+
+class Hit(NamedTuple):
+    name: str
+    score: float
+    """The cosine similarity."""
+    label: str
+
+
+class Entry(NamedTuple):
+    label: str
+    digest: str
+    source: str
+    thumbnail: bytes
+    """A small JPEG, so that hits can be drawn without the gallery's files."""
+    vector: np.ndarray
+
+
+@dataclass
+class Index:
+    """Named vectors of unit length, all from the model whose weights have the digest `model`."""
+
+    model: str
+    entries: dict[str, Entry] = field(default_factory=dict)
+    approximate: ApproximateSearch | None = None
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.entries)
+
+    @cached_property
+    def vectors(self) -> Tensor:
+        return torch.from_numpy(np.stack([entry.vector for entry in self.entries.values()]))
+
+    def search(self, embeddings: Any, top: int = 10, exact: bool = False) -> list[list[Hit]]:
+        """Return the best hits for each row of what the model's `predictor.embed` gave."""
+        queries = torch.tensor(np.atleast_2d(as_array(embeddings)), dtype=torch.float32)
+        if not self.entries:
+            return [[] for _ in queries]
+        if queries.shape[1:] != self.vectors.shape[1:] or not queries.isfinite().all():
+            raise WrongInput(
+                f"The queries have the shape {tuple(queries.shape)}. Expected (queries, "
+                f"{self.vectors.shape[1]}) finite numbers, from predictor.embed."
+            )
+        scores, found = self.nearest(queries, top, exact)
+        return [
+            [
+                Hit(self.names[at], score, self.entries[self.names[at]].label)
+                for at, score in zip(*hits, strict=True)
+            ]
+            for hits in zip(found.tolist(), scores.tolist(), strict=True)
+        ]
+
+    def nearest(self, queries: Tensor, top: int, exact: bool = False) -> tuple[Tensor, Tensor]:
+        if self.approximate and not exact:
+            return self.approximate.nearest(queries, self.vectors, top)
+        return nearest(queries, self.vectors, top)
+
+    def thumbnail(self, at: int) -> np.ndarray:
+        return np.asarray(Image.open(io.BytesIO(self.entries[self.names[at]].thumbnail)))
+
+    def add(
+        self, images: Images, source: str, embed: Callable[[Images], Tensor]
+    ) -> tuple[int, int]:
+        """Add or update images. Return how many were, and how many of those had to be embedded."""
+        known = {entry.digest: entry for entry in self.entries.values()}
+        digests = images.digests()
+        fresh = list({d: at for at, d in enumerate(digests) if d not in known}.values())
+        for at, vector in zip(fresh, embed(images.take(fresh)) if fresh else (), strict=True):
+            known[digests[at]] = Entry("", digests[at], "", _thumbnail(images, at), vector.numpy())
+        changed = 0
+        for name, label, digest in zip(images.names, images.labels, digests, strict=True):
+            earlier = self.entries.get(name)
+            if earlier and earlier.source != source and earlier.digest != digest:
+                name = f"{source}: {name}"  # another picture that happens to have this name
+                earlier = self.entries.get(name)
+            if not earlier or earlier.digest != digest or label not in ("", earlier.label):
+                self.entries[name] = known[digest]._replace(label=label, source=source)
+                changed += 1
+        self._forget_arrays()
+        return changed, len(fresh)
+
+    def remove(self, pattern: str) -> int:
+        """Remove an image by its name, a folder or class, or all that fit a pattern with `*`."""
+        if pattern in self.entries:
+            names = [pattern]
+        else:
+            folder = pattern.rstrip("/") + "/"
+            names = [
+                name
+                for name, entry in self.entries.items()
+                if name.startswith(folder) or entry.label == pattern or fnmatchcase(name, pattern)
+            ]
+        if not (names and pattern):
+            raise UserError(
+                f"--remove {pattern} fits nothing in the index. Give a name that `search` wrote."
+            )
+        for name in names:
+            del self.entries[name]
+        self._forget_arrays()
+        return len(names)
+
+    def _forget_arrays(self) -> None:
+        for name in ("names", "vectors"):
+            vars(self).pop(name, None)
+
+    def save(self, folder: Path) -> None:
+        entries = self.entries.values()
+        arrays: dict[str, Any] = {
+            "format": INDEX_FORMAT,
+            "model": self.model,
+            "embeddings": self.vectors.numpy() if entries else np.zeros((0, 0), np.float32),
+            "about": _as_bytes(
+                json.dumps(
+                    [[n, *e[:3], len(e.thumbnail)] for n, e in self.entries.items()]
+                ).encode()
+            ),
+            "thumbnails": _as_bytes(b"".join(entry.thumbnail for entry in entries)),
+        }
+        if self.approximate:
+            arrays["approximate"] = self.approximate.serialised()
+        with replacing(folder / FILE, UserError) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        sync_folder(folder)
+
+
+def is_index(source: str | Path) -> bool:
+    return (expand_home(source) / FILE).is_file()
+
+
+def load_index(folder: str | Path) -> Index:
+    """Open an index that `lockstep retrieval index` has made."""
+    if not is_index(folder):
+        raise UserError(f"{folder} is not an index. Make one with `lockstep retrieval index`.")
+    try:
+        with np.load(expand_home(folder) / FILE) as arrays:
+            if arrays["format"] > INDEX_FORMAT:
+                raise UserError(f"{folder} is newer than this Lockstep reads. Upgrade it.")
+            index, thumbnails = Index(str(arrays["model"])), io.BytesIO(arrays["thumbnails"])
+            vectors, rows = arrays["embeddings"], json.loads(arrays["about"].tobytes())
+            for (name, label, digest, source, size), vector in zip(rows, vectors, strict=True):
+                index.entries[name] = Entry(label, digest, source, thumbnails.read(size), vector)
+            index.vectors = torch.from_numpy(vectors)
+            if "approximate" in arrays:
+                index.approximate = ApproximateSearch.restored(arrays["approximate"])
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"The index {folder} is damaged ({first_line(error)}). Make it again."
+        ) from None
+    return index
+
+
+def index_of_model(folder: str | Path, model: str) -> Index:
+    index = load_index(folder)
+    if index.model != model:
+        raise UserError(f"{folder} is the index of another model. Make a new one with this run.")
+    return index
+
+
+@contextmanager
+def editing(folder: Path, model: str) -> Iterator[Index]:
+    """Yield the index in a folder, or a new one, and save it afterwards. Other writers wait."""
+    others = [p for p in folder.glob("[!.]*") if p.name != FILE] if folder.is_dir() else []
+    if folder.is_file() or (others and not is_index(folder)):
+        raise UserError(
+            f"--output {folder} holds something other than an index. Give a new folder."
+        )
+    with writing(folder, UserError):
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        remove_partials(folder)
+        index = index_of_model(folder, model) if is_index(folder) else Index(model)
+        yield index
+        index.save(folder)
+
+
+def _as_bytes(content: bytes) -> np.ndarray:
+    return np.frombuffer(content, np.uint8)
+
+
+def _thumbnail(images: Images, at: int) -> bytes:
+    file, picture = io.BytesIO(), Image.fromarray(images.plain([at])[0])
+    picture.thumbnail((TILE, TILE))
+    picture.save(file, "JPEG", quality=80)
+    return file.getvalue()

@@ -1,0 +1,33 @@
+"""A trained voice converter, ready for use."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from common.audio.files import decode_audio
+from common.audio.inputs import decode_sound, each_sound
+from common.core.prediction import WrongInput, silently
+from common.methods.vae.conversion import Converter
+
+
+class VoicePredictor:
+    """Says one recording's words in the voice of others."""
+
+    def __init__(self, converter: Converter) -> None:
+        self.converter, self.model = converter, converter.model
+        self.sample_rate = converter.features.sample_rate
+
+    def convert(self, source: Any, target: Any) -> tuple[np.ndarray, int]:
+        """Return `(wave, rate)`. Each recording is a path, bytes or `(wave, rate)`.
+
+        `target` may be several recordings of one speaker.
+        """
+        decode = partial(decode_sound, decode=partial(decode_audio, sample_rate=self.sample_rate))
+        with silently():
+            waves = (decode(own, at) for at, own in enumerate(each_sound(target), start=1))
+            references = [mels for mels in map(self.converter.sounding, waves) if len(mels)]
+            if not references:
+                raise WrongInput("The target is silent. Expected a recording of the speaker.")
+            blocks = self.converter.stream([decode(source, 0)], self.converter.voice(references))
+            return np.concatenate(list(blocks)).clip(-1, 1), self.sample_rate

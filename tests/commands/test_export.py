@@ -1,0 +1,157 @@
+"""`lockstep export`: `predict.py` gives the commands' results where torch cannot be imported."""
+
+import json
+import re
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from harness import CAPTIONING, CLASSIFIER, ROOT, call, read_csv, tool, train, write_table
+from sklearn.preprocessing import normalize
+
+from common import load_predictor
+from common.commands import export
+
+pytestmark = pytest.mark.slow
+
+STORED = ROOT / "tests/format_1"
+SHORT = "--steps 8 --batch-size 4 --warmup-steps 0"
+WITHOUT = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["torch", "common", "transformers", "scipy", "pandas", "onnx"]))
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def predicted(run, *files, flags=""):
+    folder = run.parent / "export"
+    assert tool("export", run, "--output", folder, flags) == 0
+    return by_script(folder, *files)
+
+
+def by_script(folder, *files):
+    command = [sys.executable, "-c", WITHOUT, folder / "predict.py", *files]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def assert_same_classes(rows, run, data):
+    assert call(CLASSIFIER, "predict", run, "--data", data, "--output", run.parent / "p.csv") == 0
+    expected = read_csv(run.parent / "p.csv")
+    assert [row["label"] for row in rows] == [row["label"] for row in expected]
+    for ours, theirs in zip(rows, expected, strict=True):
+        wanted = {name: float(theirs[f"p_{name}"]) for name in ours["probabilities"]}
+        assert ours["probabilities"] == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.parametrize("flags", ["", "--width 8 --standardise series"])
+def test_series_of_any_length(tmp_path, run, flags):
+    rng = np.random.default_rng(0)
+    rows = [
+        ("ab"[at % 2], *np.sin((1 + at % 2) * np.arange(50 + at) + rng.random())) for at in range(8)
+    ]
+    data = write_table(tmp_path / "a.csv", *rows)
+    train(CLASSIFIER, run, "--data", data, SHORT, flags)
+    assert_same_classes(predicted(run, data), run, data)
+
+
+def test_numbers_from_a_recordings_named_channels(tmp_path, run):
+    values = np.random.default_rng(0).normal(size=(8, 20, 2)).round(3)
+    rows = [(at, *row, at / 3) for at, own in enumerate(values) for row in own]
+    train(
+        CLASSIFIER,
+        run,
+        "--data",
+        write_table(tmp_path / "a.csv", ("id", "u", "v", "target"), *rows),
+        SHORT,
+        "--width 8",
+    )
+    (row,) = predicted(run, write_table(tmp_path / "b.csv", ("v", "u"), *values[0, :, ::-1]))
+    assert row["value"] == pytest.approx(load_predictor(run).predict(values[0])[0], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "flags", "kind"),
+    [
+        ("photos", "--views 0 --lora-rank 2 --backbone", "dinov2"),
+        ("recordings", "--encoder", "whisper"),
+        ("recordings", "--width 8", None),
+    ],
+)
+def test_images_and_sounds(request, tiny_model, run, fixture, flags, kind):
+    data = request.getfixturevalue(fixture)
+    train(CLASSIFIER, run, "--data", data, SHORT, flags, *([tiny_model(kind)] if kind else []))
+    assert_same_classes(predicted(run, data), run, data)
+    for file in (run.parent / "export").iterdir():
+        content = file.read_bytes()
+        assert str(ROOT).encode() not in content
+        assert str(run.parent.parent).encode() not in content
+
+
+@pytest.mark.parametrize("name", ["moco", "retrieval"])
+def test_embeddings_of_every_kind_of_image_file(name, tmp_path, real_data):
+    with zipfile.ZipFile(real_data / "decoding/images.zip") as archive:
+        archive.extractall(tmp_path / "images")
+    assert tool("export", STORED / name, "--output", tmp_path / "export") == 0
+    rows = by_script(tmp_path / "export", tmp_path / "images")
+    ours = np.array([row["embedding"] for row in rows])
+    theirs = load_predictor(STORED / name).embed(
+        [tmp_path / "images" / row["name"] for row in rows]
+    )
+    assert len(rows) == 39 and (normalize(ours) * normalize(theirs)).sum(1).min() > 0.9999
+
+
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_captions_are_those_of_one_beam(sounds, tiny_model, run, is_pretrained):
+    parts = ["--width 8 --decoder-width 32 --decoder-layers 1"]
+    if is_pretrained:
+        parts = [
+            "--encoder",
+            tiny_model("whisper"),
+            "--decoder",
+            tiny_model("gpt2"),
+            "--lora-rank 2",
+        ]
+    train(CAPTIONING, run, "--data", sounds, SHORT, *parts)
+    output = run.parent / "a.csv"
+    assert call(CAPTIONING, "caption", run, "--data", sounds, "--beams 1 --output", output) == 0
+    expected = {row["file_name"]: row["caption_predicted"] for row in read_csv(output)}
+    assert {row["name"]: row["caption"] for row in predicted(run, sounds)} == expected
+
+
+def test_int8_is_smaller_and_its_cost_is_reported(photos, run, capsys):
+    train(CLASSIFIER, run, "--data", photos, "--width 32 --steps 40 --batch-size 8")
+    rows = predicted(run, photos, flags=f"--int8 --data {photos}")
+    output = capsys.readouterr().out
+    right = np.mean([row["label"] == row["name"].split("/")[0] for row in rows])
+    assert float(re.search(r"accuracy: \S+, in int8 (\S+)", output)[1]) == pytest.approx(
+        right, 1e-3
+    )
+    assert (run.parent / "export/model.onnx").stat().st_size < (
+        run / "model/model.safetensors"
+    ).stat().st_size / 2
+
+
+def test_a_graph_that_differs_from_torch_is_not_exported(tmp_path, monkeypatch, capsys):
+    write = export.write_graph
+
+    def write_wrongly(graph, file):
+        write(graph, file)
+        next(graph.module.parameters()).data.neg_()
+
+    monkeypatch.setattr(export, "write_graph", write_wrongly)
+    assert tool("export", STORED / "moco", "--output", tmp_path / "export") == 1
+    assert "nothing is exported" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_what_cannot_be_exported_is_refused_by_name(recordings, tiny_model, run, capsys):
+    assert tool("export", STORED / "vae", "--output", run.parent / "export") == 2
+    assert "the vae recipe cannot be exported" in capsys.readouterr().err
+    train(CLASSIFIER, run, "--data", recordings, "--steps 1 --encoder", tiny_model("ast"))
+    assert tool("export", run, "--output", run.parent / "export") == 2
+    assert "AST encoder cannot be exported" in capsys.readouterr().err
+    assert tool("export", run, "--output", recordings) == 2
