@@ -6,8 +6,7 @@ Half of the kills hit one-process runs of the VAE recipe and half two-process ru
 SIGKILL to every process or to one training process, or a SIGHUP as from a lost terminal. Some wait
 for the next save to begin, which chance alone would seldom hit. Between launches the folder is
 moved now and then, and each run first finishes at 20 steps and is then extended. It exits with 1
-unless
-every run ends bit-identical.
+unless every run ends bit-identical.
 """
 
 import json

@@ -104,9 +104,7 @@ def portable_classifier(predictor: ClassifierPredictor, reading: Reading) -> Por
         "values" if is_regression else "probabilities",
     )
     is_traced = isinstance(model, Blend) and reader == "read_series"  # thousands of operations
-    graph = Graph(
-        "model", module, axes, output, samples, expected, is_traced=reader != "read_image"
-    )
+    graph = Graph("model", module, axes, output, samples, expected, is_traced)
     describer = "describe_numbers" if is_regression else "describe_classes"
     return Portable([graph], reader, describer, about, score, precise)
 
