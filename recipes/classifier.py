@@ -202,14 +202,14 @@ def build_network(
         same_classes = their_assets.get("classes", scheme.classes) == scheme.classes
         return ("standardise.",) if same_classes else ("standardise.", "head.")
 
-    frozen = frozen_prefixes(config)
+    frozen, prepare = frozen_prefixes(config), cache.fill if cache else None
     return Task(
         model=model,
         train_size=len(train),
         load=load,
         forward=forward,
         steps=usual_steps(config, modality, len(train)),
-        data=replace(training_data(modality, scheme, data, True), prepare=cache and cache.fill),
+        data=replace(training_data(modality, scheme, data, True), prepare=prepare),
         objective=WEIGHTED_SUM,
         weights=Weights(
             layers=[*model.encoder.layers(), model.head],

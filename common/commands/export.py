@@ -110,7 +110,8 @@ def _script(portable: Portable) -> str:
     )
     *nodes, ending = ast.parse(source).body
     functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
-    needed, waiting = set(), [ending]
+    needed: set[str] = set()
+    waiting = [ending]
     while waiting:
         names = {node.id for node in ast.walk(waiting.pop()) if isinstance(node, ast.Name)}
         waiting += [functions[name] for name in names & functions.keys() - needed]

@@ -3,16 +3,13 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from hashlib import blake2b
 
 import numpy as np
 import torch
 
+from common.core.keys import key
 
-def key(seed: int, stream: str, *counters: int) -> int:
-    """Hash a seed, a named purpose and counters such as the step into 64 well-mixed bits."""
-    text = f"{seed}/{stream}/{'/'.join(str(int(counter)) for counter in counters)}"
-    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little")
+__all__ = ["generator", "key", "preserved_random_state", "seed_everything", "seed_torch"]
 
 
 def generator(seed: int, stream: str, *counters: int) -> np.random.Generator:

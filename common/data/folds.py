@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from common.core.errors import UserError
-from common.core.randomness import key
+from common.core.keys import key
 
 
 @dataclass

@@ -26,10 +26,8 @@ def add_adapters(module: nn.Module, rank: int) -> None:
         and getattr(part, "groups", 1) == 1
     ]
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=names)
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # of GPT-2's transposed weights, which it handles
-        peft.inject_adapter_in_model(config, module)  # type: ignore[arg-type]
+    with warnings.catch_warnings(action="ignore"):  # of GPT-2's transposed weights
+        peft.inject_adapter_in_model(config, module)
 
 
 def merge_adapters(module: nn.Module) -> None:

@@ -182,7 +182,7 @@ def why_unavailable(name: str, load: Callable[[], object]) -> str | None:
 
 def pooled_layers(states: Mapping[int, Tensor], mask: Tensor | None = None) -> dict[str, Tensor]:
     """Return the mean and the spread of each layer's (batch, places, features) over its places."""
-    groups = {}
+    groups: dict[str, Tensor] = {}
     for depth, state in states.items():
         weights = torch.ones_like(state[..., :1]) if mask is None else mask[..., None].to(state)
         weights = weights / weights.sum(1, keepdim=True)

@@ -102,18 +102,16 @@ def open_raw_image(content: bytes, at_least: int | None = None) -> Image.Image:
 def _open_of_any_size(content: bytes) -> Image.Image:
     """Open an image even beyond Pillow's limit, which would refuse a phone's 200 megapixels."""
     formats = [name for name in FORMATS if name in Image.OPEN]
-    try:
-        return Image.open(io.BytesIO(content), formats=formats)
-    except Image.DecompressionBombError:
-        with _raising_limit:
-            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS
-            try:
-                image = Image.open(io.BytesIO(content), formats=formats)
-                if image.format == "TIFF" and image.width * image.height <= MOST_PIXELS:
-                    image.load()  # which checks the limit again
-                return image
-            finally:
-                Image.MAX_IMAGE_PIXELS = limit
+    with _raising_limit:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            image = Image.open(io.BytesIO(content), formats=formats)
+            pixels = image.width * image.height
+            if image.format == "TIFF" and limit and limit < pixels <= MOST_PIXELS:
+                image.load()  # which checks the limit again
+            return image
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def as_rgb(image: Image.Image, pixel_range: Range | None) -> Image.Image:

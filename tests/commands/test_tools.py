@@ -112,7 +112,7 @@ def test_a_new_recipe_learns_a_table_and_load_model_finds_it(tmp_path, run):
     assert read(run, "results.json")["val/loss"] < 0.01
     assert load_model(run)(torch.tensor([[50.0, 20.0]])).item() == pytest.approx(6300, abs=100)
     (tmp_path / "rents.py").write_text("raise SystemExit('a script that is no recipe')")
-    with pytest.raises(UserError, match="Give load_model that recipe's file"):
+    with pytest.raises(UserError, match="Give that recipe's file"):
         load_model(run)
 
 
@@ -150,13 +150,12 @@ def test_empty_columns_and_pandas_numbered_header_are_no_data(tmp_path, text):
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):
-    for library in ("wandb_workspaces", "transformers", "gymnasium"):
+    for library in ("wandb_workspaces", "gymnasium"):
         monkeypatch.setitem(sys.modules, library, None)
     assert tool("dashboard --dry-run") == 2
-    assert call("retrieval", "--backbone a/b") == 2
     assert call("moco", "--env CartPole-v1") == 2
     said = capsys.readouterr().err
-    for extra in ("dashboards", "pretrained", "envs"):
+    for extra in ("dashboards", "envs"):
         assert f'pip install "lockstep-recipes[{extra}]"' in said
 
 

@@ -29,7 +29,7 @@ from harness import (
 from programs import toy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import Examples
+from common import Evaluator, Examples
 from common.commands.catalogue import load_recipe, recipe_files
 from common.core.devices import Deferred, DeviceTransfer
 from common.core.randomness import generator
@@ -198,8 +198,10 @@ def test_a_frozen_encoder_sees_each_image_once_unless_it_is_augmented(name, pict
         task, passes[warp] = build(name, *flags, "--warp", warp), []
         stages = task.model.encoder.stages
         stages.register_forward_hook(lambda _, x, __, seen=passes[warp]: seen.append(len(x[0])))
+        if task.data.prepare:
+            task.data.prepare(Evaluator(torch.device("cpu"), 0))
         losses[warp] = [losses_of(task, task.model, first_batch(task))["loss"] for _ in range(3)]
-    assert (sum(passes[0]), sum(passes[1e-9])) == (8, 24)
+    assert (sum(passes[0]), sum(passes[1e-9])) == (task.train_size, 24)
     assert losses[0][0].equal(losses[0][2])
     torch.testing.assert_close(losses[0], losses[1e-9])
 

@@ -23,7 +23,7 @@ from common.methods.classifier.modalities import (
     SeriesModality,
 )
 from common.methods.classifier.regression import scheme_of
-from common.methods.classifier.series.inputs import series_items
+from common.methods.classifier.series_inputs import series_items
 from common.methods.classifier.settings import InputSettings
 from common.models.lora import merge_adapters
 from common.vision.inputs import ImageInputs
