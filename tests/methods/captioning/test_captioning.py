@@ -100,6 +100,7 @@ def test_pretrained_parts(sounds, tiny_model, tmp_path, capsys, encoder, decoder
     folders = [shutil.copytree(tiny_model(name), tmp_path / name) for name in (encoder, decoder)]
     flags = "--encoder", folders[0], "--decoder", folders[1], tuned and f"--no-freeze-{tuned}"
     flags = *flags, "--data", sounds, "--test-data", sounds, TINY, "--steps 3 --max-tokens 5"
+    flags = *flags, "--preset small"
     whole = train(CAPTIONING, tmp_path / "whole", *flags)
     train(CAPTIONING, tmp_path / "paused", *flags, "--stop-at 1")
     assert_identical(train(CAPTIONING, tmp_path / "paused", *flags), whole)
@@ -132,6 +133,7 @@ def test_each_group_keeps_its_layers_scale_through_the_schedule(
 
     monkeypatch.setattr(Learner, "__init__", watch)
     flags = "--data", sounds, TINY, "--encoder", tiny_model("whisper"), "--no-freeze-encoder"
+    flags = *flags, "--preset small"
     flags = *flags, "--steps 8 --layer-decay 0.5 --lr 0.01 --warmup-lr 0.001 --schedule", schedule
     train(CAPTIONING, run, *flags)
     config = load_recipe(str(CAPTIONING))[0].parse(words(*flags))
