@@ -33,8 +33,9 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")])),
 )
 
-# A shell's background job ignores Ctrl-C, and the launchers that tests start would inherit that.
+# A background job ignores Ctrl-C, and nohup a hang-up. What the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
