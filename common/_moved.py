@@ -266,8 +266,14 @@ NAMES = {
         "predicted": "predict_probabilities",
         "judge": "evaluate_classifier",
     },
+    "common.methods.classifier.model": {
+        "Classifier.encode_one": "common.legacy.classifier:encode_one",
+    },
     "common.methods.classifier.series.npz": {
         "Named": "NamedArrays",
+    },
+    "common.methods.classifier.series.reader": {
+        "READERS": "common.methods.classifier.series.contents:READERS",
     },
     "common.methods.classifier.series.table": {
         "NUMBERED": "common.methods.classifier.series.moments:NUMBERED",
