@@ -66,7 +66,7 @@ def classify(name: str, features: Callable[..., list[Labelled]]) -> None:
     known, new = features(load_model(run).exported.config, *zips(name)[1::2])
     seconds = time.monotonic() - started
     probes = {
-        "Logistic regression": LogisticRegressionCV(Cs=5, cv=3, max_iter=300),
+        "Logistic regression": LogisticRegressionCV(Cs=5, cv=3, max_iter=5000),
         "Discriminant analysis": LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto"),
     }
     for title, probe in probes.items():
