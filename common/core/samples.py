@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import fill
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
@@ -59,7 +60,7 @@ class Spectrograms:
             axes.imshow(
                 mels.T, "magma", origin="lower", aspect="auto", extent=extent, clim=(low, high)
             )
-            axes.set_title(title, loc="left", fontsize=10, parse_math=False)
+            axes.set_title(fill(title, 80, max_lines=2), loc="left", fontsize=10, parse_math=False)
             axes.set_ylabel("mel")
         figure.supxlabel("seconds", fontsize=10)
         return to_png(figure)
@@ -75,11 +76,11 @@ class Traces:
     def render(self) -> bytes:
         rows = -(-len(self.panels) // 2)
         figure = new_figure(10, 1.9 * rows, fit_layout=False)
-        figure.subplots_adjust(0.06, 0.15 / rows, 0.98, 1 - 0.16 / rows, 0.15, 0.55)
+        figure.subplots_adjust(0.06, 0.15 / rows, 0.98, 1 - 0.22 / rows, 0.15, 0.65)
         for place, (title, values) in enumerate(self.panels.items(), start=1):
             axes = figure.add_subplot(rows, 2, place)
             axes.plot(values, linewidth=1)
-            axes.set_title(title[:70], loc="left", fontsize=9, parse_math=False)
+            axes.set_title(fill(title, 64, max_lines=2), loc="left", fontsize=9, parse_math=False)
             axes.tick_params(labelsize=8)
         return to_png(figure)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from textwrap import fill
 from typing import ClassVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from common.vision.dataset import Images
 from common.vision.neighbours import nearest
 
 TILE, GAP, FRAME, NOTE_WIDTH = 72, 6, 4, 480
-LABELLED_WIDTH, LINE = 112, 13
+LABELLED_WIDTH, LINE, NOTE_LETTERS = 112, 13, 56
 RIGHT, WRONG = "#1a9850", "#d73027"
 ROWS, NEIGHBOURS = 10, 8
 
@@ -60,7 +61,8 @@ class Sheet:
                     place = left(column), GAP + row * high + TILE + number * LINE
                     pen.text(place, _shortened(line), "black", _font(10))
         for row, note in enumerate(self.notes):
-            pen.text((width, GAP + row * high + TILE // 3), printable(note), "black", _font())
+            wrapped = fill(printable(note), NOTE_LETTERS, max_lines=4)
+            pen.text((width, GAP + row * high + TILE // 2), wrapped, "black", _font(), anchor="lm")
         file = io.BytesIO()
         sheet.save(file, "PNG", compress_level=1)
         return file.getvalue()

@@ -10,6 +10,7 @@ from harness import CLASSIFIER, MOCO, RETRIEVAL, build, call, exported, read, re
 from common.commands.catalogue import load_recipe
 from common.core.console import progress
 from common.core.errors import first_line
+from common.core.samples import Spectrograms, Traces
 from common.vision.sheets import Sheet, Tile
 
 TINY = "--width 4 --steps 2 --batch-size 8"
@@ -83,6 +84,14 @@ def test_an_error_that_starts_with_a_newline_is_still_quoted():
 def test_a_sheet_draws_accents_and_cyrillic_as_letters():
     tile = Tile(np.zeros((8, 8, 3), np.uint8))
     assert len({Sheet([[tile]], notes=[letter]).render() for letter in "éèжю"}) == 4
+
+
+def test_the_end_of_a_long_title_is_drawn():
+    titles = [f"1. {'Red-Grapefruit-Juice-' * 4}Large, taken for {guess}" for guess in "AB"]
+    tile, values = Tile(np.zeros((8, 8, 3), np.uint8)), np.eye(4)
+    assert len({Sheet([[tile]], notes=[title]).render() for title in titles}) == 2
+    assert len({Traces({title: values}).render() for title in titles}) == 2
+    assert len({Spectrograms({title: values}, 100).render() for title in titles}) == 2
 
 
 def test_the_time_left_follows_the_recent_pace(monkeypatch, capsys):

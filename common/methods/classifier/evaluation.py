@@ -117,7 +117,7 @@ def _score_numbers(
     worst = np.argsort(-errors, kind="stable")[:MISTAKES_LISTED]
     rows = [(items[at].name, scheme.named(truth[at]), scheme.named(predicted[at])) for at in worst]
     titles = [
-        f"{rank}. {name}: {value}, taken for {guess}"
+        f"{rank}. {value}, taken for {guess} ({name})"
         for rank, (name, value, guess) in enumerate(rows[:MISTAKES_SHOWN], start=1)
     ]
     samples: dict[str, Sample] = {
@@ -166,7 +166,7 @@ def _score_classes(
         for at in wrong[:MISTAKES_LISTED]
     ]
     samples["mistakes"] = Table(("name", "label", "predicted", "squared_error"), rows)
-    if titles := [f"{n}: {label}, taken for {guess or 'none'}" for n, label, guess, _ in rows]:
+    if titles := [f"{label}, taken for {guess or 'none'} ({n})" for n, label, guess, _ in rows]:
         titles = [f"{rank}. {title}" for rank, title in enumerate(titles[:MISTAKES_SHOWN], start=1)]
         samples["worst"] = modality.show(
             [items[at].values for at in wrong[:MISTAKES_SHOWN]], titles
