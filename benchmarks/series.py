@@ -101,6 +101,7 @@ def speed() -> None:
         "MultiRocket-Hydra": partial(
             run_peer, partial(aeon.MultiRocketHydraClassifier, random_state=0)
         ),
+        "auto, in memory": lambda source: run_method(source, "--network", "fixed"),
         "auto, a whole run": run,
     }
     for contender in contenders.values():  # which imports, and lets numba compile
