@@ -100,6 +100,7 @@ def outcome(run: Path) -> list[object]:
 
 
 def main(kills: int = 50, seed: int = 0) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore hang-ups
     rng, all_identical = random.Random(seed), True
     with tempfile.TemporaryDirectory() as scratch:
         for processes, wanted in ((1, kills // 2), (2, kills - kills // 2)):
