@@ -45,6 +45,14 @@ def pytest_unconfigure():
     shutil.rmtree(HOME, ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def own_import_path():
+    """Loading a recipe's file puts its folder on the path, which must not outlast the test."""
+    before = sys.path.copy()
+    yield
+    sys.path[:] = before
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("LOCKSTEP_TEST_DATA")

@@ -9,7 +9,6 @@ import re
 import runpy
 import shlex
 import shutil
-import sys
 import tomllib
 from dataclasses import fields
 from pathlib import Path
@@ -41,9 +40,6 @@ HUB = {
 def workplace(tmp_path, monkeypatch, recordings, pictures, sounds, tiny_model):
     """A clone's files, and what the pages call their data. A Hub id names a tiny model's folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        sys, "path", sys.path.copy()
-    )  # to which a page's own recipe adds its folder
     folders = {name: ROOT / name for name in ("recipes", "accelerate_configs", "configs", "sweeps")}
     folders |= dict.fromkeys(("speech", "other_speech"), recordings)
     folders |= dict.fromkeys(
