@@ -28,10 +28,13 @@ from common.commands.verify import TIMINGS
 ROOT = Path(__file__).parent.parent
 FLAGS = (
     "--channels 16 --batch-size 6 --micro-batch-size 2 --schedule constant --ema 0.9 --workers 1 "
-    "--save-every 2 --log-every 3 --eval-every 20 --val-fraction 0.03 --pairs 4"
+    "--save-every 2 --log-every 5 --eval-every 20 --val-fraction 0.03 --pairs 4"
 )
 LENGTHS = (20, 60)
-"""The constant schedule makes an extended run the same as one that was that long at once."""
+"""The constant schedule makes an extended run the same as one that was that long at once.
+
+A run logs its last step, so the first length must be a step that the unbroken run logs too.
+"""
 SECONDS_A_LAUNCH = 300
 
 
