@@ -38,10 +38,11 @@ class HubImageEncoder(ImageEncoder):
             network = getattr(network, "vision_model", network)  # CLIP and its kin have two towers
             if network.main_input_name != "pixel_values":
                 raise UserError(f"--backbone {name} is not an image model. Choose one that is.")
-            # The processor's class would need torchvision; its settings say all that matters.
-            preprocessing, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
-            if network.config.model_type == "timm_wrapper":
+            if network.config.model_type == "timm_wrapper":  # which has no processor's file
                 preprocessing = _timm_preprocessing(network.config.pretrained_cfg)
+            else:
+                # The processor's class would need torchvision; its settings say all that matters.
+                preprocessing, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
         try:
             return cls(network, preprocessing, size)
         except (RuntimeError, ValueError) as error:

@@ -28,7 +28,7 @@ from harness import (
 from PIL import Image, ImageDraw
 from transformers import AutoModel, AutoTokenizer
 
-from common import Evaluator, Examples, load_model
+from common import Evaluator, Examples, load_model, load_predictor
 from common.audio import auto as audio_auto
 from common.audio.windows import sound_windows
 from common.core.batches import similar_length_batch
@@ -187,6 +187,19 @@ def test_a_name_of_timms_says_what_it_needs(photos, run, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     assert call(CLASSIFIER, "--data", photos, "--backbone convnext_tiny --output", run) == 2
     assert "pip install timm" in capsys.readouterr().err
+
+
+def test_a_model_of_timms_trains_and_loads_with_its_own_preprocessing(photos, run, tmp_path):
+    timm = pytest.importorskip("timm", reason="timm is not installed")
+    folder = tmp_path / "resnet"
+    timm.models.save_for_hf(timm.create_model("resnet10t"), folder, safe_serialization=True)
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("model_args", None)  # as in timm's published files; transformers refuses these
+    (folder / "config.json").write_text(json.dumps(config))
+    train(CLASSIFIER, run, "--data", photos, "--backbone", folder, "--views 0 --steps 2")
+    predictor = load_predictor(run)
+    assert predictor.modality.framing.size == 176
+    assert predictor.predict_proba(next(photos.glob("*/*"))).sum() == pytest.approx(1)
 
 
 def test_whitening_ignores_what_varies_within_classes_also_for_new_ones():
