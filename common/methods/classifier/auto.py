@@ -15,7 +15,7 @@ from common.vision import auto as vision
 from common.vision.files import IMAGES
 
 FEWEST_FOR_A_NETWORK = 2000
-"""Below this a network adds little to the fixed features, at many times their cost."""
+"""Below this a network usually adds little to the fixed features, at many times their cost."""
 FEWEST_TO_TUNE = 2000
 """Below this, more views are the better use of the time, and too few can be spared to validate."""
 PASSES_IN_A_STEP = 3
