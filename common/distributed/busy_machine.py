@@ -8,6 +8,9 @@ quarter of the speed on an idle machine, and can be chosen only before torch is 
 GNU OpenMP, which torch uses on Linux, all but stops spinning while it has more threads than the
 machine has cores. So, while others are at work, an extra team of sleeping threads is kept alive.
 The number of threads that compute stays the same, and so does every bit of their results.
+
+This does not reach oneDNN's AVX-512 kernels for a convolution's weight gradient, which spin in a
+barrier of their own. Other kernels would change the bits, and are slower on an idle machine.
 """
 
 import ctypes
