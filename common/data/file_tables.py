@@ -44,16 +44,24 @@ class FileTable:
 
 
 def find_tables(
-    candidates: Sequence[File], index: FileIndex, reading: Reading, is_named: bool = False
+    candidates: Sequence[File],
+    index: FileIndex,
+    reading: Reading,
+    is_named: bool = False,
+    is_outside: bool = False,
 ) -> list[FileTable]:
-    """Return the tables that name files of the index. With `is_named`, the user has chosen them."""
+    """Return the tables that name files of the index. With `is_named`, the user has chosen them.
+
+    With `is_outside`, the index is of a folder that the user has not given, and may hold anything.
+    Bare numbers then name files only in a column of names or ids.
+    """
     read: dict[str, Table] = {}
     found: dict[str, FileTable] = {}
 
     def try_table(file: File) -> bool:
         if file.where not in read and (table := _read(file, index, reading, is_named)):
             read[file.where] = table
-            if matched := _match(table, index, reading, is_named):
+            if matched := _match(table, index, reading, is_named, is_outside):
                 found[file.where] = matched
         return file.where in found and found[file.where].table.has_header
 
@@ -125,7 +133,9 @@ def _is_prediction(table: Table) -> bool:
     return is_ours or "submission" in name.rpartition("/")[2]
 
 
-def _match(table: Table, index: FileIndex, reading: Reading, is_named: bool) -> FileTable | None:
+def _match(
+    table: Table, index: FileIndex, reading: Reading, is_named: bool, is_outside: bool = False
+) -> FileTable | None:
     folder, split = (
         normalise_path(table.file.name).rpartition("/")[0],
         split_of_path(table.file.name),
@@ -145,6 +155,9 @@ def _match(table: Table, index: FileIndex, reading: Reading, is_named: bool) -> 
         return []
 
     def found_by(column: str) -> set[str]:
+        is_for_names = column in (named, *NAME_COLUMNS) or column.endswith("id")
+        if is_outside and not is_for_names and _are_numbers(table.values(column)):
+            return set()
         sample = (table.rows[at] for at in evenly_spaced(len(table.rows), ROWS_SAMPLED))
         if column not in (named, *NAME_COLUMNS, "id") and not any(
             paths_of(r, column) for r in sample
@@ -185,8 +198,12 @@ def _is_convincing(
     if column in (named, *NAME_COLUMNS) or any(map(index.has_suffix, cells[:ROWS_SAMPLED])):
         return True
     beside = sum(index.folders[folder] for folder in {path.rpartition("/")[0] for path in paths})
-    are_numbers = all(cell.isdecimal() for cell in cells if cell)
-    return 2 * len(paths) >= beside or (not are_numbers and 2 * len(paths) >= len(set(cells)) > 2)
+    are_words = not _are_numbers(cells)
+    return 2 * len(paths) >= beside or (are_words and 2 * len(paths) >= len(set(cells)) > 2)
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return all(cell.isdecimal() for cell in cells if cell)
 
 
 def _refuse_lost_paths(table: Table, named: str, index: FileIndex) -> None:

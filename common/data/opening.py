@@ -120,8 +120,9 @@ def _around_table(name: str, path: Path, file: File, kind: Kind, reading: Readin
         near = list_files(root, Reading(results=reading.results))
         files = [other for other in near if other.suffix in kind.suffixes]
         placed = replace(file, name=(folder / file.name).relative_to(root).as_posix())
+        index = FileIndex(files, kind.suffixes)
         with suppress(NoFiles):
-            if find_tables([placed], FileIndex(files, kind.suffixes), reading, is_named=True):
+            if find_tables([placed], index, reading, is_named=True, is_outside=root != folder):
                 return Source(name, root, files, table=placed, suffixes=kind.suffixes)
     if has_names:
         raise NoFiles(

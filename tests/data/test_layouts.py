@@ -212,3 +212,21 @@ def test_a_run_keeps_the_reading_that_it_was_started_with(root, run, capsys):
     assert read(run, "model/model.json")["assets"]["classes"] == ["fold0", "fold1"]
     train(CLASSIFIER, new := run.with_name("new"), *flags)
     assert read(new, "model/model.json")["assets"]["classes"] == ["ash", "elm", "oak"]
+
+
+@pytest.mark.parametrize("column", ["rings", "id", "tree_id"])
+def test_bare_numbers_name_files_outside_a_tables_folder_only_as_ids(root, inspect, column):
+    for number in range(12):
+        picture(root / f"other/{number}.png")
+    (root / "tables").mkdir()
+    rows = [(number, label) for number, (_, label) in enumerate(ROWS)]
+    table = write_table(root / "tables/trees.csv", (column, "label"), *rows)
+    flags = "--modality", "images", "--val-fraction", 0
+    status, _, message = inspect("classifier", "--data", table, *flags)
+    if column == "rings":
+        assert status == 2 and "Give --data the folder of the files" in message
+        status, _, message = inspect("classifier", "--data", root, *flags)
+    assert status == 0, message
+    assert fingerprint(root if column == "rings" else table, "--modality images") == fingerprint(
+        root / "other", "--table", table
+    )
