@@ -4,6 +4,7 @@ import importlib.util
 import pkgutil
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from common.commands.recipe import Recipe
@@ -37,14 +38,23 @@ def load_recipe(name: str) -> tuple[Recipe[Any], Path]:
         raise UserError(f"There is no recipe {name}.{hint}")
     if name not in known:
         sys.path.insert(0, str(file.absolute().parent))  # as when Python runs it as a script
-    spec = importlib.util.spec_from_file_location(f"_recipe_{file.stem}", file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    if file.stem in known and file.samefile(known[file.stem]):
+        # Under a second module name, pydantic would not find the settings' docstrings.
+        module = importlib.import_module(f"recipes.{file.stem}")
+    else:
+        module = _run_file(file)
     recipe = getattr(module, "recipe", None)
     if not isinstance(recipe, Recipe):
         raise UserError(f"{file} is not a recipe. It needs `recipe = Recipe(Settings, build)`.")
     return recipe, file
+
+
+def _run_file(file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_recipe_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def recipe_of_run(run: str | Path, recipe: Recipe[Any] | str | Path | None = None) -> Recipe[Any]:

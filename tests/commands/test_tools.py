@@ -1,5 +1,6 @@
 """`compare`, `doctor`, `configs` and `new`, and how quickly a flag is answered."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -175,6 +176,13 @@ def test_help_and_a_mistyped_flag_need_no_torch(name, tmp_path, capsys, monkeypa
             end.value.code,
             *capsys.readouterr(),
         )
+
+
+@pytest.mark.parametrize("name", recipe_files())
+def test_a_shipped_recipe_is_one_module_however_it_is_reached(name):
+    recipe = importlib.import_module(f"recipes.{name}").recipe
+    assert load_recipe(name)[0] is load_recipe(str(recipe_files()[name]))[0] is recipe
+    assert all(field.description for field in recipe.settings.model_fields.values())
 
 
 @pytest.mark.parametrize("name", recipe_files())
