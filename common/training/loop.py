@@ -263,7 +263,8 @@ class Loop:
         self._record(lambda recorder: recorder.announce_pause(reason))
         if not any(self._record(Recorder.has_better_export)):
             with self.learner.whole(), self._saving_on_failure("The export"):
-                self._export()
+                step = self._export()
+            self._record(lambda recorder: recorder.store_model(step))
         self._record(Recorder.draw)
 
     def _finish(self) -> None:

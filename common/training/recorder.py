@@ -139,6 +139,9 @@ class Recorder:
         export(self.run, self._config(), weights, step, task.export.assets, self._notes())
         is_best = step == self.progress.best_step
         self._write_card(prefixed("val", self.progress.best_metrics) if is_best else {})
+
+    def store_model(self, step: int) -> None:
+        """Send `model/` to W&B. Another thread reads it, so nothing may write there afterwards."""
         config, is_hurried = self.learner.config, self.learner.processes.signal
         if config.wandb_log_model and not is_hurried:
             self.tracker.store_model(self.run / "model", step, config.timeout_seconds)
@@ -180,6 +183,7 @@ class Recorder:
             write_json(path, json_numbers(results))
             self.folder.note(test_fingerprint=fingerprint_of_test(task, self.learner.config))
         self._write_card(read_json(path))
+        self.store_model(int(results["model_step"]))
         if self.checkpoints.pinned:
             self.folder.note(extended_from=None)
             self.checkpoints.pinned = None

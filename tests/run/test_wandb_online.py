@@ -27,6 +27,7 @@ from wandb_stand_in import StandIn
 from common import load_model
 from common.commands.catalogue import load_recipe, recipe_files
 from common.commands.dashboard import layouts
+from common.run.artifacts import local_path
 
 pytestmark = pytest.mark.slow
 
@@ -113,6 +114,14 @@ def test_a_logged_model_is_taken_by_reference(service, run, tmp_path, pictures, 
 
     assert call(CLASSIFIER, "evaluate team/lockstep/nothing:v0 --data", pictures) == 2
     assert "Cannot fetch the W&B artifact team/lockstep/nothing:v0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("pause", ["", "--stop-at 1"])
+def test_a_logged_model_has_the_card_that_the_run_ends_with(service, run, pictures, pause):
+    flags = "--data", pictures, "--test-data", pictures, "--steps 2 --batch-size 4"
+    train(CLASSIFIER, run, *flags, "--width 4 --image-size 16 --wandb-log-model", pause)
+    stored = local_path(f"wandb://team/lockstep/model-{read(run, 'run.json')['id']}:latest")
+    assert (stored / "README.md").read_text() == (run / "model/README.md").read_text()
 
 
 def test_a_reference_needs_a_key_but_a_resume_needs_no_artifact(run, tmp_path, pictures, capsys):
