@@ -155,16 +155,14 @@ def _match(
         return []
 
     def found_by(column: str) -> set[str]:
-        is_for_names = column in (named, *NAME_COLUMNS) or column.endswith("id")
-        if is_outside and not is_for_names and _are_numbers(table.values(column)):
-            return set()
         sample = (table.rows[at] for at in evenly_spaced(len(table.rows), ROWS_SAMPLED))
         if column not in (named, *NAME_COLUMNS, "id") and not any(
             paths_of(r, column) for r in sample
         ):
             return set()
         paths = {path for row in table.rows for path in paths_of(row, column)[:1]}
-        return paths if _is_convincing(table.values(column), column, paths, index, named) else set()
+        cells = table.values(column)
+        return paths if _is_convincing(cells, column, paths, index, named, is_outside) else set()
 
     choices = [named] if named in columns and named else columns
     found = {column: paths for column in choices if (paths := found_by(column))}
@@ -190,20 +188,23 @@ def _match(
 
 
 def _is_convincing(
-    cells: Sequence[str], column: str, paths: Collection[str], index: FileIndex, named: str
+    cells: Sequence[str],
+    column: str,
+    paths: Collection[str],
+    index: FileIndex,
+    named: str,
+    is_outside: bool,
 ) -> bool:
     """Whether a column names files, and does not just hold numbers that some are called."""
     if not paths:
         return False
     if column in (named, *NAME_COLUMNS) or any(map(index.has_suffix, cells[:ROWS_SAMPLED])):
         return True
+    are_numbers = all(cell.isdecimal() for cell in cells if cell)
+    if are_numbers and is_outside and not column.endswith("id"):
+        return False
     beside = sum(index.folders[folder] for folder in {path.rpartition("/")[0] for path in paths})
-    are_words = not _are_numbers(cells)
-    return 2 * len(paths) >= beside or (are_words and 2 * len(paths) >= len(set(cells)) > 2)
-
-
-def _are_numbers(cells: Sequence[str]) -> bool:
-    return all(cell.isdecimal() for cell in cells if cell)
+    return 2 * len(paths) >= beside or (not are_numbers and 2 * len(paths) >= len(set(cells)) > 2)
 
 
 def _refuse_lost_paths(table: Table, named: str, index: FileIndex) -> None:
