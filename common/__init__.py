@@ -10,19 +10,33 @@ from typing import TYPE_CHECKING, Any
 from common import _moved
 
 if TYPE_CHECKING:
+    from common.audio.folder import load_sound_folder
     from common.commands.recipe import Recipe
     from common.core.batches import Examples
-    from common.core.config import Config
+    from common.core.config import Config, Schedule
     from common.core.errors import UserError
     from common.core.evaluation import Evaluator, Report
+    from common.data.text_examples import load_texts
+    from common.data.torch_datasets import DatasetLoader
     from common.inference import load_model, load_predictor
     from common.methods.retrieval.index import load_index
     from common.run.export import Exported
+    from common.training.dataset_task import dataset_task
     from common.training.fit import fit
-    from common.training.task import Evaluation, Export, Objective, Task, TrainingData, Weights
+    from common.training.task import (
+        Evaluation,
+        Export,
+        Objective,
+        Task,
+        TrainingData,
+        Turn,
+        Weights,
+    )
+    from common.vision.folder import load_image_folder
 
 __all__ = [
     "Config",
+    "DatasetLoader",
     "Evaluation",
     "Evaluator",
     "Examples",
@@ -31,14 +45,20 @@ __all__ = [
     "Objective",
     "Recipe",
     "Report",
+    "Schedule",
     "Task",
     "TrainingData",
+    "Turn",
     "UserError",
     "Weights",
+    "dataset_task",
     "fit",
+    "load_image_folder",
     "load_index",
     "load_model",
     "load_predictor",
+    "load_sound_folder",
+    "load_texts",
 ]
 
 _HOMES = {
@@ -59,6 +79,13 @@ _HOMES = {
     "load_model": "inference",
     "load_predictor": "inference",
     "load_index": "methods.retrieval.index",
+    "Schedule": "core.config",
+    "Turn": "training.task",
+    "DatasetLoader": "data.torch_datasets",
+    "dataset_task": "training.dataset_task",
+    "load_image_folder": "vision.folder",
+    "load_sound_folder": "audio.folder",
+    "load_texts": "data.text_examples",
 }
 
 # `datasets` reads this when it is imported. Without it, loading a local file calls the Hub.

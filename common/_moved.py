@@ -374,6 +374,7 @@ NAMES = {
     },
     "common.vision.sheets": {
         "spaced": "common.core.batches:evenly_spaced",
+        "NOTE_WIDTH": "common.legacy.constants:NOTE_WIDTH",
     },
     "recipes.captioning": {
         "Data": "DataPath",

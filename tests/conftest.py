@@ -11,7 +11,7 @@ from hypothesis import settings
 
 # Set before any library is imported. No test reads the user's configs or talks to another host.
 HOME = Path(tempfile.mkdtemp(prefix="lockstep-tests-"))
-for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERATE_"))]:
+for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERATE_", "MLFLOW_"))]:
     del os.environ[name]
 STARTUP = str(Path(__file__).parent / "startup")
 USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -19,6 +19,7 @@ os.environ.update(
     HF_HOME=str(HOME / "huggingface"),
     HF_HUB_OFFLINE="1",
     LOCKSTEP_CACHE=str(HOME / "cache"),
+    MLFLOW_DISABLE_TELEMETRY="true",
     NETRC=str(HOME / "netrc"),
     WANDB_CONFIG_DIR=str(HOME / "wandb"),
     WANDB_CACHE_DIR=str(HOME / "wandb"),

@@ -11,15 +11,20 @@ from common.commands.recipe import exit_status
 from common.core.environment import is_launched
 from common.core.errors import UserError, suggest
 
-TOOLS = ("compare", "dashboard", "doctor", "configs", "new", "export", "push")
+TOOLS = ("compare", "dashboard", "doctor", "configs", "new", "export", "push", "runs", "report")
+WITH_TRAINING_FLAGS = ("crossval", "tune")
 USAGE = """\
 Usage: lockstep RECIPE [FLAGS]           train, as `accelerate config` says
        lockstep RECIPE inspect [FLAGS]   show what it would train on
+       lockstep RECIPE find-lr [FLAGS]   suggest a learning rate
        lockstep RECIPE COMMAND ...       use a trained model
        lockstep verify RECIPE [FLAGS]    check that processes and resuming change nothing
        lockstep crossval RECIPE [FLAGS]  train on folds and seeds, for a mean and its spread
+       lockstep tune RECIPE [FLAGS]      search for good settings
        lockstep export RUN --output DIR  write a model that needs neither torch nor Lockstep
        lockstep push RUN --repo A/B      upload a model to the Hugging Face Hub
+       lockstep runs [DIR]               list and rank runs
+       lockstep report RUN...            write one page with results, curves, pictures and sounds
        lockstep compare RUN...           set runs' settings, results and curves side by side
        lockstep dashboard                create the team's W&B workspace
        lockstep doctor                   show what the accelerate config will really do
@@ -39,8 +44,8 @@ def main() -> None:
             print(metadata.version("lockstep-recipes"))
         elif name == "verify":
             _verify(arguments)
-        elif name == "crossval":
-            _crossval(arguments)
+        elif name in WITH_TRAINING_FLAGS:
+            _run_many(name, arguments)
         elif name in TOOLS:
             tool = getattr(import_module(f"common.commands.{name}"), name)
             invoke(tool, with_dashes(arguments), f"lockstep {name}")
@@ -59,18 +64,17 @@ def _verify(arguments: Sequence[str]) -> None:
     sys.exit(0 if verify.verify(file, config) else 1)
 
 
-def _crossval(arguments: Sequence[str]) -> None:
-    from common.commands import crossval
-
+def _run_many(name: str, arguments: Sequence[str]) -> None:
+    module = import_module(f"common.commands.{name}")
     if not arguments or {"--help", "-h"} & set(arguments):
-        print(f"Usage: lockstep crossval RECIPE [its training flags]\n\n{crossval.__doc__}")
+        print(f"Usage: lockstep {name} RECIPE [its training flags]\n\n{module.__doc__}")
         return
-    crossval.crossval(arguments[0], arguments[1:])
+    getattr(module, name)(arguments[0], arguments[1:])
 
 
 def _run(name: str, arguments: Sequence[str]) -> None:
     program, known = f"lockstep {name}", recipe_files()
-    commands = [*known, *TOOLS, "verify", "crossval"]
+    commands = [*known, *TOOLS, "verify", *WITH_TRAINING_FLAGS]
     if name not in known and "." not in name and (hint := suggest(name, commands)):
         raise UserError(f"There is no recipe {name}.{hint}")
     if name in known and arguments and not is_launched():

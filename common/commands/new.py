@@ -4,18 +4,39 @@ import keyword
 import re
 import sys
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from typer import Argument
+from typer import Argument, Option
 
 from common.commands.catalogue import recipe_files, shipped
 from common.core.console import notice
-from common.core.errors import UserError
+from common.core.errors import UserError, missing_extra
 from common.core.storage import write_file
 
+TEMPLATE_HELP = (
+    "table: a CSV of numbers. dataset: a torch Dataset of images. text: LoRA on a language model. "
+    "gan: two optimizers that take turns."
+)
+SWEEP = """\
+# What `lockstep tune ./{name}.py --output runs/search` searches. `wandb sweep` reads it too.
+program: {name}.py
+command: ["${{env}}", accelerate, launch, "${{program}}", "${{args}}"]
+method: bayes
+run_cap: 20
+metric: {{name: val/{metric}, goal: minimize}}
+parameters:
+  lr: {{distribution: log_uniform_values, min: 0.0001, max: 0.03}}
+"""
 
-def new(name: Annotated[str, Argument(help="The recipe's name, such as house_prices.")]) -> None:
+
+def new(
+    name: Annotated[str, Argument(help="The recipe's name, such as house_prices.")],
+    template: Annotated[
+        Literal["table", "dataset", "text", "gan"], Option(help=TEMPLATE_HELP)
+    ] = "table",
+) -> None:
     """Write NAME.py here: a small recipe that trains, resumes and logs as it is."""
     name = name.removesuffix(".py")
     file = Path(f"{name}.py")
@@ -27,9 +48,17 @@ def new(name: Annotated[str, Argument(help="The recipe's name, such as house_pri
         raise UserError(f"{name} is the name of a shipped recipe. Try my_{name}.")
     if hides_a_module(name):
         raise UserError(f"{file} would hide Python's module {name} from the recipe. Try my_{name}.")
-    template = (shipped("templates") / "my_recipe.py").read_text(encoding="utf-8")
-    write_file(file, template.replace("my_recipe", name))
-    notice(f"Wrote {file}. Try:\n  accelerate launch {file}\n  lockstep verify ./{file}")
+    if template == "text" and find_spec("peft") is None:
+        raise missing_extra("--template text", "peft", "lora")
+    source = shipped("templates") / f"{'my_recipe' if template == 'table' else template}.py"
+    write_file(file, source.read_text(encoding="utf-8").replace("my_recipe", name))
+    if not (sweep := Path("sweeps", f"{name}.yaml")).exists():
+        metric = "energy_distance" if template == "gan" else "loss"
+        write_file(sweep, SWEEP.format(name=name, metric=metric))
+    notice(
+        f"Wrote {file} and its search space, {sweep}. Try:\n"
+        f"  accelerate launch {file}\n  lockstep verify ./{file}"
+    )
 
 
 def hides_a_module(name: str) -> bool:

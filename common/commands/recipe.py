@@ -48,6 +48,8 @@ Run = Annotated[Path, typer.Argument(help="A run folder, its model/ folder, or a
 
 SECONDS_FOR_FIRST_PROCESS = 60
 INSPECT = "Show what training would read. It takes training's flags; --output may name a .png."
+FIND_LR = "Suggest a learning rate. It takes training's flags; --output may name a .png."
+BUILT_IN = {"inspect": INSPECT, "find-lr": FIND_LR}
 
 
 class Recipe(Generic[C]):
@@ -87,6 +89,11 @@ class Recipe(Generic[C]):
                 from common.training.fit import fit
 
                 fit(config, self.build, owns_process=True)
+            elif arguments[0] == "find-lr":  # which all processes run, as they would train
+                config = invoke(*self._read(arguments, program))
+                from common.commands.find_lr import find_lr
+
+                find_lr(config, self.build)
             elif is_first_process():
                 config = invoke(*self._read(arguments, program))
                 if arguments[0] not in self.commands:
@@ -103,7 +110,7 @@ class Recipe(Generic[C]):
         """Whether the arguments start with a command. An unknown one is refused."""
         if not arguments or arguments[0].startswith("-"):
             return False
-        if arguments[0] not in (known := [*self.commands, "inspect"]):
+        if arguments[0] not in (known := [*self.commands, *BUILT_IN]):
             hint = suggest(arguments[0], known) or " To train on data, give it as --data."
             raise UserError(f"{self.settings.recipe} has no command {arguments[0]}.{hint}")
         return True
@@ -118,10 +125,10 @@ class Recipe(Generic[C]):
         name, *rest = arguments
         if name in self.commands:
             return with_reading_flags(self.commands[name]), with_dashes(rest), f"{program} {name}"
-        return self._settings_call(rest, f"{program} {name}", INSPECT)
+        return self._settings_call(rest, f"{program} {name}", BUILT_IN[name])
 
     def _help(self, program: str) -> str:
-        about = {"inspect": INSPECT} | {name: f.__doc__ or "" for name, f in self.commands.items()}
+        about = BUILT_IN | {name: f.__doc__ or "" for name, f in self.commands.items()}
         rows = [help_row(name, text.partition("\n")[0]) for name, text in about.items()]
         blocks = [
             inspect.cleandoc(self.settings.__doc__ or ""),

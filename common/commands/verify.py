@@ -35,6 +35,7 @@ from common.run.config_layers import to_yaml
 from common.run.history import read_rows
 from common.training.dry_run import MEAN_ADVICE, depends_on_micro_batches, looks_like_mean
 from common.training.micro_batch import asked_micro_batch_size, with_micro_batch_size
+from common.training.optimization import ONLY_SETTINGS
 
 STEPS = 6
 TIMINGS = ("train/examples_per_second", "train/data_wait")
@@ -70,10 +71,11 @@ def verify(file: Path, config: Config) -> bool:
             # More micro-batches than processes, so that accumulation is tried too.
             "micro_batch_size": asked or math.ceil(config.batch_size / (setup.processes + 1)),
             **dict.fromkeys(("epochs", "gradient_accumulation_steps", "stop_at", "max_minutes")),
-            **dict.fromkeys(("patience", "test_data", "output")),
+            **dict.fromkeys(("fit_minutes", "patience", "test_data", "output")),
             **dict.fromkeys(("steps", "keep", "eval_every"), STEPS),
             **dict.fromkeys(("log_every", "save_every"), 1),
             "profile": False,
+            "log_with": (),
         }
     )
     plain = config if config.exact else config.model_copy(update=PLAIN_SGD)
@@ -172,9 +174,9 @@ def _cut_short(run: Path, copy: Path) -> None:
 def _setup() -> Setup:
     own = read_config()
     has_several = own and own.distributed_type not in ("NO", "MULTI_CPU") and own.num_processes > 1
+    is_reduced = bool(own and own.mixed_precision not in (None, "no"))
     if has_several and own.num_machines == 1:
-        flags = ["--config_file", str(default_config_file)]
-        return Setup(flags, {}, own.num_processes, own.mixed_precision not in (None, "no"))
+        return Setup(["--config_file", str(default_config_file)], {}, own.num_processes, is_reduced)
     flags = ["--multi_gpu", "--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no"]
     return Setup(flags, {"ACCELERATE_USE_CPU": "true"}, 2, False)
 
@@ -196,6 +198,7 @@ def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, proc
         **setup.environment,
         "WANDB_MODE": "disabled",
         "WANDB_SWEEP_ID": "",
+        ONLY_SETTINGS: "1" if PLAIN_SGD.items() <= dict(config).items() else "",
     }
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:

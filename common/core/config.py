@@ -21,6 +21,9 @@ PATH = "path"
 INHERITED = "inherited"
 """Marks a setting that shapes the network: its default is the value of the `--init-from` run."""
 
+IN_STEPS = "in steps"
+"""Marks a place in the schedule, which moves with the run's length when `--fit-minutes` sets it."""
+
 MAIN_SETTINGS = ("data", "test_data", "output", "preset", "steps", "batch_size", "lr")
 """What most runs need. `--help` shows these first."""
 
@@ -37,6 +40,7 @@ READING_NAMES = (
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Schedule = Literal["constant", "cosine", "step", "multistep", "linear", "wsd"]
 
 
 def flag(name: str) -> str:
@@ -145,6 +149,8 @@ class LengthSettings(Section):
     """Pause after this step, without changing the schedule."""
     max_minutes: Annotated[float | None, ADJUSTABLE] = Field(None, gt=0)
     """Pause after this long, without changing the schedule."""
+    fit_minutes: Annotated[float | None, ADJUSTABLE] = Field(None, gt=0)
+    """Measure the pace, and take as many steps as end a whole schedule in about this long."""
 
 
 class BatchSettings(Section):
@@ -170,7 +176,7 @@ class OptimizerSettings(Section):
     title = "Optimizer"
 
     optimizer: str = "adamw"
-    """Any name in torch.optim, in any case."""
+    """Any name in torch.optim, in any case. `muon` leaves all but the matrices to AdamW."""
     lr: float = Field(1e-3, gt=0)
     """The peak learning rate."""
     betas: tuple[Fraction, Fraction] | None = None
@@ -192,9 +198,9 @@ class OptimizerSettings(Section):
 class ScheduleSettings(Section):
     title = "Schedule"
 
-    schedule: Literal["constant", "cosine", "step", "multistep"] = "cosine"
-    """How the learning rate falls after the warm-up."""
-    warmup_steps: int = Field(0, ge=0)
+    schedule: Schedule = "cosine"
+    """How the learning rate falls after the warm-up. `wsd` is warm-up, stable, decay."""
+    warmup_steps: Annotated[int, IN_STEPS] = Field(0, ge=0)
     """Steps over which the learning rate rises from --warmup-lr to --lr."""
     warmup_lr: float = Field(0.0, ge=0)
     """The learning rate of the first warm-up step."""
@@ -202,10 +208,12 @@ class ScheduleSettings(Section):
     """The schedule decays no further than this."""
     decay_rate: float = Field(0.1, gt=0, le=1)
     """The factor of each drop, for `step` and `multistep`."""
-    decay_every: int = Field(1000, gt=0)
+    decay_every: Annotated[int, IN_STEPS] = Field(1000, gt=0)
     """Steps between drops, for `step`."""
-    milestones: tuple[PositiveInt, ...] = ()
+    milestones: Annotated[tuple[PositiveInt, ...], IN_STEPS] = ()
     """The steps after which `multistep` drops."""
+    decay_fraction: float = Field(0.2, gt=0, le=1)
+    """The last share of the steps after the warm-up, over which `wsd` falls in a line."""
 
     @model_validator(mode="after")
     def _multistep_has_milestones(self) -> Self:
@@ -258,6 +266,8 @@ class WandbSettings(Section):
     """By default WANDB_TAGS."""
     wandb_log_model: Annotated[bool, ADJUSTABLE] = False
     """Store model/ as an artifact when the run ends or pauses."""
+    log_with: Annotated[tuple[Literal["wandb", "tensorboard", "mlflow"], ...], ADJUSTABLE] = ()
+    """Log to `tensorboard` or `mlflow` as well. WANDB_MODE=disabled turns W&B off."""
 
 
 @dataclass(frozen=True)

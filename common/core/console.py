@@ -46,6 +46,14 @@ def shell_command(words: Iterable[object]) -> str:
     return " ".join(map(shell_word, words))
 
 
+def print_table(rows: Iterable[Iterable[str]]) -> None:
+    """Print rows in aligned columns, on standard output."""
+    table = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
 def _is_harmless(character: str) -> bool:
     return character.isprintable() or unicodedata.category(character) == "Zs"
 

@@ -40,6 +40,7 @@ class Processes:
         self.wants_pause = False
         self._received: list[int] = []
         self._stops_gently = False
+        self._last_labels: dict[str, list[tuple[Any, int]]] = {}
 
         self.watchdog = Watchdog(config.timeout_seconds, self._on_orphaned)
         try:
@@ -62,6 +63,43 @@ class Processes:
 
         If it raises one of our errors or runs out of memory anywhere, it raises everywhere.
         """
+        return self._exchange(*self._attempt(function))
+
+    def each_numbers(
+        self, topic: str, function: Callable[[], tuple[T, list[float]]]
+    ) -> list[tuple[T, list[float]]]:
+        """Like `each`, for a function that gives a label and numbers at every step.
+
+        While the labels of a `topic` stay as they were, one small tensor travels and no pickle.
+        """
+        result, failure = self._attempt(function)
+        if self.count > 1 and (known := self._last_labels.get(topic)):
+            label, numbers = result or (None, [])
+            has_news = failure or self._received or self.wants_pause
+            row = torch.zeros(1 + max(size for _, size in known), dtype=torch.float64)
+            if not has_news and known[self.rank] == (label, len(numbers)):
+                row[: 1 + len(numbers)] = torch.tensor([1, *numbers], dtype=row.dtype)
+            rows = row.new_empty(self.count, len(row))
+            with self.talking():
+                distributed.all_gather(list(rows), row, self._messages)
+            if rows[:, 0].all():
+                self.out_of_time = False
+                pairs = zip(known, rows[:, 1:].tolist(), strict=True)
+                return [(label, values[:size]) for (label, size), values in pairs]
+        results = self._exchange(result, failure)
+        self._last_labels[topic] = [(label, len(numbers)) for label, numbers in results]
+        return results
+
+    def together(self, function: Callable[[], object]) -> None:
+        """Run `function` in every process. If it fails anywhere, as in `each`, it does in all."""
+
+        def run() -> tuple[None, list[float]]:
+            function()
+            return None, []
+
+        self.each_numbers("together", run)
+
+    def _attempt(self, function: Callable[[], T]) -> tuple[T | None, LockstepError | None]:
         result, failure = None, None
         try:
             result = function()
@@ -75,6 +113,9 @@ class Processes:
             failure = OutOfMemory(f"Process {self.rank} ran out of memory on {self.device.type}.")
             if self.shard:  # the others wait inside FSDP, where no message reaches them
                 raise LocalError(f"{failure} Resume with a smaller --micro-batch-size.") from None
+        return result, failure
+
+    def _exchange(self, result: Any, failure: LockstepError | None) -> list[Any]:
         message = result, failure, self._received[0] if self._received else 0, self.wants_pause
         messages = self._gather(message) if self.count > 1 else [message]
         self.watchdog.beats += 1
@@ -90,7 +131,7 @@ class Processes:
         box: list[Any] = []
         self.each(lambda: box.append(function() if self.is_main else None))
         if self.count > 1:
-            with self._talking():
+            with self.talking():
                 distributed.broadcast_object_list(box, 0, self._messages)
         return box[0]
 
@@ -105,23 +146,29 @@ class Processes:
         """Return the sum of this tensor over all processes."""
         tensor = tensor if in_place else tensor.clone()
         if self.count > 1:
-            with self._talking():
+            with self.talking():
                 distributed.all_reduce(tensor)
         return tensor
 
     def concatenate(self, tensor: Tensor) -> Tensor:
         """Join every process's tensor, all of one shape, along the first axis."""
-        with self._talking():
+        with self.talking():
             return self.accelerator.gather(tensor)
+
+    def gather_into(self, everyone: Tensor, tensor: Tensor) -> None:
+        """Fill a row of `everyone` with each process's tensor. It needs no other memory."""
+        with self.talking():
+            distributed.all_gather_into_tensor(everyone.view(-1), tensor.view(-1))
 
     def _gather(self, message: Any) -> list[Any]:
         messages = [None] * self.count
-        with self._talking():
+        with self.talking():
             distributed.all_gather_object(messages, message, self._messages)
         return messages
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def talking(self) -> Iterator[None]:
+        """Wrap a wait for the other processes, so that a lost or hung one gets the blame."""
         try:
             with self.watchdog.during("waiting"), phase("sync"):
                 yield

@@ -43,7 +43,7 @@ def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -
     from_file = read_config_file(kind, file) if file else {}
     if file and from_file.get("output"):
         from_file["output"] = _own_output(expand_home(file), from_file["output"])
-    for first, second in ALTERNATIVES:
+    for first, second in (*ALTERNATIVES, ("steps", "fit_minutes"), ("epochs", "fit_minutes")):
         if flags.get(first) is not None and flags.get(second) is not None:
             raise UserError(f"Give either {flag(first)} or {flag(second)}, not both.")
     given = {**from_file, **flags}
@@ -73,6 +73,12 @@ def with_choice(config: C, chosen: Mapping[str, Any]) -> C:
     settled = config.model_copy(update={n: after[n] for n in after if after[n] != before[n]})
     settled._layers = None
     return settled
+
+
+def with_changes(config: C, changes: Mapping[str, Any]) -> C:
+    """Return the settings with values as JSON holds them, which has lists and no tuples."""
+    update = {n: tuple(value) if isinstance(value, list) else value for n, value in changes.items()}
+    return config.model_copy(update=update)
 
 
 def _merge(kind: type[C], layers: Layers, chosen: Mapping[str, Any]) -> C:

@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from common.core.console import printable
 from common.core.samples import new_figure, to_png
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 NOT_DRAWN = ("step", "train/epoch", "train/skipped_steps", "train/data_wait")
+MOST_POINTS = 1000
+LINES_IN_A_PANEL = 10
 
 Points = list[tuple[int, float]]
 Panels = dict[str, dict[str, Points]]
@@ -22,29 +30,80 @@ def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
     return curves
 
 
+def panels_by_split(rows: Iterable[Mapping[str, Any]]) -> Panels:
+    """Return a panel for each metric of one run, with training and validation together."""
+    panels: Panels = {}
+    for key, points in curves_of(rows).items():
+        split, _, name = key.partition("/")
+        panels.setdefault(name, {})[split] = points
+    return panels
+
+
 def draw(panels: Panels) -> bytes:
-    """Draw the panels as a PNG, with the losses first and one colour for each label."""
+    """Draw the panels as a PNG, with the losses first and one colour for each label.
+
+    A metric that was measured only once makes no curve, and is written out instead.
+    """
     labels = sorted({label for curves in panels.values() for label in curves})
-    columns = min(4, len(panels))
-    rows, legend = math.ceil(len(panels) / columns), 0.25 * math.ceil(len(labels) / columns)
+    titles = sorted(panels, key=lambda title: title.split("/")[-1] != "loss")
+    once = [t for t in titles if all(len(points) == 1 for points in panels[t].values())]
+    values = [
+        (title, label, points[0][1]) for title in once for label, points in panels[title].items()
+    ]
+    lists = [values[at : at + LINES_IN_A_PANEL] for at in range(0, len(values), LINES_IN_A_PANEL)]
+    drawn = [title for title in titles if title not in once]
+
+    count = len(drawn) + len(lists)
+    columns = min(4, count)
+    rows, legend = math.ceil(count / columns), 0.25 * math.ceil(len(labels) / columns)
     height = 2.3 * rows + legend
     figure = new_figure(3.4 * columns, height, fit_layout=False)  # fitting takes seconds
     bottom, top = 0.46 / height, 1 - (0.36 + legend) / height
     figure.subplots_adjust(0.2 / columns, bottom, 0.98, top, 0.3, 0.55)
-    lines, titles = {}, sorted(panels, key=lambda title: title.split("/")[-1] != "loss")
-    for place, title in enumerate(titles, start=1):
+    colours = {label: f"C{number % 10}" for number, label in enumerate(labels)}
+    styles = {label: ("-", "--", ":")[number // 10 % 3] for number, label in enumerate(labels)}
+    for place, title in enumerate(drawn, start=1):
         axes = figure.add_subplot(rows, columns, place)
         for label, points in panels[title].items():
             marker = "o" if len(points) < 15 else ""
-            style = f"C{labels.index(label) % 10}{marker}-"
-            (lines[label],) = axes.plot(*zip(*points, strict=True), style, markersize=4)
-        axes.set_title(title, fontsize=10, parse_math=False)
+            style = f"{colours[label]}{marker}{styles[label]}"
+            axes.plot(*_thinned(points).T, style, markersize=4)
+        axes.set_title(printable(title), fontsize=10, parse_math=False)
         axes.set_xlabel("step", fontsize=8, labelpad=1)
         axes.tick_params(labelsize=8)
         axes.grid(alpha=0.3)
-    keys = [lines[label] for label in labels]
+    for place, entries in enumerate(lists, start=len(drawn) + 1):
+        _write_values(figure.add_subplot(rows, columns, place), entries, colours)
+
+    keys = [figure.axes[0].plot([], [], colours[label] + styles[label])[0] for label in labels]
     shown = figure.legend(keys, ["?"] * len(keys), loc="upper center", ncols=columns, frameon=False)
     # Set afterwards, since a legend drops labels that start with an underscore.
     for text, label in zip(shown.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
+        text.set(text=printable(label), parse_math=False)
     return to_png(figure)
+
+
+def _thinned(points: Points) -> np.ndarray:
+    """Return (points, 2). A long curve keeps the lowest and the highest point of each stretch."""
+    array = np.array(points, float)
+    if len(array) <= MOST_POINTS:
+        return array
+    stretches = np.array_split(array, MOST_POINTS // 2)
+    return np.concatenate([s[sorted({s[:, 1].argmin(), s[:, 1].argmax()})] for s in stretches])
+
+
+def _write_values(
+    axes: "Axes", entries: list[tuple[str, str, float]], colours: Mapping[str, str]
+) -> None:
+    axes.set_axis_off()
+    axes.set_title("measured once", fontsize=10)
+    for line, (title, label, value) in enumerate(entries):
+        height = 0.93 - 1.15 * line / LINES_IN_A_PANEL
+        name = (
+            printable(title)
+            if len(title) <= 32
+            else f"{printable(title[:31])}\N{HORIZONTAL ELLIPSIS}"
+        )
+        for left, side, text in ((-0.12, "left", name), (1.0, "right", f"{value:.4g}")):
+            where = {"ha": side, "transform": axes.transAxes, "color": colours[label]}
+            axes.text(left, height, text, where, fontsize=9, parse_math=False)

@@ -49,6 +49,8 @@ class RunFolder:
         """The defaults that the `auto` preset chose."""
         self.fold: Mapping[str, Any] | None = None
         """What a fold of a cross-validation holds out."""
+        self.fitted: Mapping[str, Any] = {}
+        """The settings that `--fit-minutes` chose."""
         self.is_copy = False
         """Whether the run was copied here from a folder that still holds it."""
         self._made: list[Path] = []
@@ -89,6 +91,18 @@ class RunFolder:
     def reads_as_0_2(self) -> bool:
         """Whether release 0.2 started this run, which found labels and splits by fewer rules."""
         return bool(self.record) and self.record.get("reading", 1) == 1
+
+    @property
+    def finds_frozen(self) -> bool:
+        """Whether checkpoints omit frozen weights that the task does not name."""
+        return not self.record or bool(self.record.get("finds_frozen"))
+
+    @property
+    def fitted_before(self) -> dict[str, Any]:
+        """What `--fit-minutes` stands for in a run that exists."""
+        if self.stored is None:
+            return {}
+        return self.record.get("fitted", {}) | {"steps": self.stored.steps, "epochs": None}
 
     def _has_original(self) -> bool:
         location = self.record.get("location")
@@ -208,7 +222,11 @@ class RunFolder:
         self.store(config)
 
     def _choices(self, config: Config) -> dict[str, Any]:
-        entries = {"fold": self.fold} if self.fold else {}
+        entries: dict[str, Any] = {"fold": self.fold} if self.fold else {}
+        if self.fitted:
+            entries["fitted"] = self.fitted
+        if not self.record:
+            entries["finds_frozen"] = True
         if not self.record and (self.choice or config.preset == "auto"):
             entries["auto"] = self.choice
         return entries
@@ -245,7 +263,8 @@ class RunFolder:
 
     def storable(self, config: Config) -> Config:
         """Return the settings as they should be given again: from any folder, without a pause."""
-        changes: dict[str, Any] = {"stop_at": None, "max_minutes": None, "profile": False}
+        changes: dict[str, Any] = dict.fromkeys(("stop_at", "max_minutes", "fit_minutes"))
+        changes["profile"] = False
         if self.stored and config.init_from is None:
             changes["init_from"] = self.stored.init_from
         if self.stored and config.test_data is None and (self.path / "results.json").exists():

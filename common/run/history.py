@@ -35,11 +35,7 @@ class History:
 
     def draw(self) -> None:
         """Draw a panel for each metric, with training and validation together."""
-        panels: curves.Panels = {}
-        for key, points in curves.curves_of(read_rows(self.path)).items():
-            split, _, name = key.partition("/")
-            panels.setdefault(name, {})[split] = points
-        if panels:
+        if panels := curves.panels_by_split(read_rows(self.path)):
             write_file(self.run / "samples" / "curves.png", curves.draw(panels))
 
 

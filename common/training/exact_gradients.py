@@ -26,7 +26,8 @@ def push(stack: list[Subtree], subtree: Subtree) -> None:
     first, leaves, total = subtree
     while stack and stack[-1][1] == leaves and stack[-1][0] % (2 * leaves) == 0:
         first, _, left = stack.pop()
-        leaves, total = 2 * leaves, left + total
+        left += total  # in place, so that the sum needs no memory
+        leaves, total = 2 * leaves, left
     stack.append((first, leaves, total))
 
 
@@ -48,6 +49,7 @@ class ExactGradientSum(GradientSum):
     def clear(self) -> None:
         super().clear()
         self._stack: list[Subtree] = []
+        self._buffers: list[Tensor] = []
         self._used = [False] * len(self.tensors)
 
     def add(self, number: int) -> None:
@@ -58,27 +60,35 @@ class ExactGradientSum(GradientSum):
     def used(self) -> list[bool]:
         return self._used
 
-    @phase("sync")
-    def combine(self, share: LocalBatch, used: Sequence[bool]) -> None:
-        subtrees = self._stack if self.processes.count == 1 else self._exchange(share)
-        set_gradients(self.tensors, root(subtrees))
-        for tensor, flag in zip(self.tensors, used, strict=True):
-            if not flag:
-                tensor.grad = None
-        self._stack = []
-
-    def _exchange(self, share: LocalBatch) -> list[Subtree]:
-        count = self.processes.count
-        layouts = [
+    def finish(self, share: LocalBatch) -> None:
+        """Get the memory for the exchange now, while running out of it can still be recovered."""
+        if (count := self.processes.count) == 1:
+            return
+        self._layouts = [
             merged((number, 1, 0) for number in shard(share.micro_batch_count, count, rank))
             for rank in range(count)
         ]
-        rows = max(len(layout) for layout in layouts)
+        rows = max(len(layout) for layout in self._layouts)
         mine: list[Tensor] = [total for *_, total in self._stack]
         mine += [flat_gradients(self.tensors) for _ in range(rows - len(mine))]  # zeros, as filler
-        everyone = self.processes.concatenate(torch.stack(mine)).unflatten(0, (count, rows))
+        self._stack = []
+        sent = torch.stack(mine)
+        self._buffers = [sent, sent.new_empty(count, *sent.shape)]
+
+    @phase("sync")
+    def combine(self, share: LocalBatch, used: Sequence[bool]) -> None:
+        subtrees = self._stack if self.processes.count == 1 else self._exchange()
+        self.processes.together(lambda: set_gradients(self.tensors, root(subtrees)))
+        for tensor, flag in zip(self.tensors, used, strict=True):
+            if not flag:
+                tensor.grad = None
+        self._stack, self._buffers = [], []
+
+    def _exchange(self) -> list[Subtree]:
+        sent, everyone = self._buffers
+        self.processes.gather_into(everyone, sent)
         return [
             (first, leaves, everyone[rank, row])
-            for rank, layout in enumerate(layouts)
+            for rank, layout in enumerate(self._layouts)
             for row, (first, leaves, _) in enumerate(layout)
         ]

@@ -4,16 +4,18 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from common.core.config import Config
-from common.core.console import notice
+from common.core.console import notice, quietly
 from common.core.streams import surviving_lost_output
 from common.data.intake import intake_of, taking_in
 from common.distributed.accelerator import keep_freed_memory
 from common.distributed.busy_machine import yielding_to_other_programs
 from common.distributed.processes import Processes
+from common.run.config_layers import with_changes
 from common.run.folder import RunFolder, run_path
+from common.run.local_trackers import check_installed
 from common.run.wandb_copy import complete_finished_run
 from common.training.dry_run import warn_of_mean_loss
 from common.training.learner import Learner, load_weights
@@ -22,6 +24,7 @@ from common.training.micro_batch import with_micro_batch_size
 from common.training.optim import optimizer_class
 from common.training.start import build_task, claim, fingerprint_of_test, starting_point, with_steps
 from common.training.task import Task
+from common.training.time_budget import fitted_settings
 
 C = TypeVar("C", bound=Config)
 
@@ -32,7 +35,7 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
     With `owns_process`, as from the command line, a CPU run may retune the C library's allocator.
     """
     started = time.monotonic()
-    optimizer_class(config.optimizer)
+    _check_names(config)
     processes = Processes(config)
     with ExitStack() as stack:
         stack.enter_context(surviving_lost_output())
@@ -43,11 +46,19 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         stack.callback(folder.release)
         config = claim(folder, config, processes)
         stack.enter_context(yielding_to_other_programs())
+        if owns_process and processes.device.type == "cpu" and config.fit_minutes:
+            keep_freed_memory()  # which changes the pace
 
-        if processes.on_main(lambda: folder.reads_as_0_2):
+        is_new, reads_as_0_2, finds_frozen = processes.on_main(
+            lambda: (folder.stored is None, folder.reads_as_0_2, folder.finds_frozen)
+        )
+        if reads_as_0_2:
             config = config.for_run_of_0_2()
+        if config.fit_minutes and is_new:
+            folder.fitted = _fit_to_time(config, build, processes, started)
+            config = with_changes(config, folder.fitted)
         with taking_in(intake_of(config)) as intake:
-            task = build_task(config, build, processes)
+            task = build_task(config, build, processes, finds_frozen)
         folder.skipped_files = (task.data.reading or intake.reading()).skipped
         if intake.fold:
             folder.fold = intake.fold.summary()
@@ -81,3 +92,21 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         with processes.stopping_gently():
             Loop(learner, progress, folder, started).run()
     return output
+
+
+def _check_names(config: Config) -> None:
+    """Refuse an unknown optimizer or a missing tracker before any data is read."""
+    field = type(config).model_fields["optimizer"]
+    if field.annotation is str and config.optimizer != field.default:  # else the recipe's affair
+        optimizer_class(config.optimizer)
+    check_installed(config)
+
+
+def _fit_to_time(
+    config: C, build: Callable[[C], Task], processes: Processes, started: float
+) -> dict[str, Any]:
+    assert config.fit_minutes
+    with taking_in(intake_of(config)), quietly():  # the real `build` will say what the data holds
+        task = build_task(config, build, processes)
+    deadline = started + 60 * config.fit_minutes
+    return fitted_settings(with_steps(config, task), task, processes, deadline)

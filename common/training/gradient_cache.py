@@ -1,6 +1,7 @@
 """A loss over the whole batch, in the memory of one micro-batch (Gao et al. 2021)."""
 
 import torch
+from torch import Tensor
 
 from common.core.batches import TensorDict
 from common.core.profiling import phase
@@ -19,7 +20,8 @@ class GradientCache:
         self.learner, self.share = learner, share
         self._kept: TensorDict | None = None
         self._parts: list[TensorDict] = []
-        layouts = learner.processes.each(self._embed)
+        reports = learner.processes.each_numbers("layout", lambda: (self._embed(), []))
+        layouts = [layout for layout, _ in reports]
         self.outputs = self._gather(layouts) if len(layouts) > 1 else _joined(self._parts)
         self.outputs = {n: t.to(learner.processes.device) for n, t in self.outputs.items()}
         self._leaves: TensorDict = {}
@@ -46,15 +48,23 @@ class GradientCache:
     def _gather(self, layouts: list[Layout]) -> TensorDict:
         """Join all processes' outputs on the device. Each part travels padded to the longest."""
         processes, outputs = self.learner.processes, {}
-        mine = _joined(self._parts) if self._parts else {}
-        for name, (_, shape, dtype) in layouts[0].items():
-            counts = [layout[name][0] if layout else 0 for layout in layouts]
-            padded = torch.zeros(max(counts), *shape, dtype=dtype, device=processes.device)
-            if mine:
-                padded[: len(mine[name])] = mine[name]
+        counts = {n: [layout[n][0] if layout else 0 for layout in layouts] for n in layouts[0]}
+        buffers: dict[str, tuple[Tensor, Tensor]] = {}
+
+        def allocate() -> None:
+            mine = _joined(self._parts) if self._parts else {}
+            for name, (_, shape, dtype) in layouts[0].items():
+                size = processes.count, max(counts[name]), *shape
+                everyone = torch.empty(size, dtype=dtype, device=processes.device)
+                buffers[name] = everyone, torch.zeros_like(everyone[0])
+                if mine:
+                    buffers[name][1][: len(mine[name])] = mine[name]
+
+        processes.together(allocate)
+        for name, pair in buffers.items():
             # As bytes, since the backends do not know every type.
-            everyone = processes.concatenate(padded.flatten().view(torch.uint8)).view(dtype)
-            by_process = zip(everyone.view(len(counts), *padded.shape), counts, strict=True)
+            processes.gather_into(*(tensor.view(-1).view(torch.uint8) for tensor in pair))
+            by_process = zip(pair[0], counts[name], strict=True)
             outputs[name] = torch.cat([rows[:count] for rows, count in by_process])
         return outputs
 
@@ -83,8 +93,10 @@ class GradientCache:
             for name, output in outputs.items()
             if output.requires_grad and (gradient := self._leaves[name].grad) is not None
         ]
-        torch.autograd.backward(
-            [output for output, _ in pairs], [gradient for _, gradient in pairs]
+        self.learner.gradients.backward(
+            [output for output, _ in pairs],
+            [gradient for _, gradient in pairs],
+            is_last=micro_batch is self.share.micro_batches[-1],
         )
 
 

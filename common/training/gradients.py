@@ -1,8 +1,4 @@
-"""Adding up gradients over micro-batches and processes.
-
-There is no DistributedDataParallel here: it needs every process to finish a backward pass, which
-one without a micro-batch, or one that ran out of memory, does not.
-"""
+"""Adding up gradients over micro-batches and processes, after the backward passes."""
 
 from collections.abc import Sequence
 
@@ -17,6 +13,9 @@ from common.training.loader import LocalBatch
 class GradientSum:
     """Sums the `.grad` of `tensors`: autograd over micro-batches, one all-reduce over processes."""
 
+    divisor = 1
+    """What the parameters' summed gradients have been divided by."""
+
     def __init__(self, tensors: Sequence[Tensor], processes: Processes) -> None:
         self.tensors = tensors
         self.processes = processes
@@ -25,12 +24,24 @@ class GradientSum:
         for tensor in self.tensors:
             tensor.grad = None
 
+    def backward(
+        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], is_last: bool
+    ) -> None:
+        """Run a micro-batch's backward pass. `is_last` says that this process has no other."""
+        torch.autograd.backward(outputs, gradients)
+
     def add(self, number: int) -> None:
         """Take in micro-batch `number`, whose backward pass has just ended."""
 
     def used(self) -> list[bool]:
         """Return whether each tensor has a gradient in this process."""
         return [tensor.grad is not None for tensor in self.tensors]
+
+    def finish(self, share: LocalBatch) -> None:
+        """End this process's part of the step, once `used` has been read."""
+
+    def abandon(self, share: LocalBatch) -> None:
+        """Leave no other process waiting, when this one has failed in its part of the step."""
 
     @phase("sync")
     def combine(self, share: LocalBatch, used: Sequence[bool]) -> None:

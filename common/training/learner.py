@@ -5,21 +5,24 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
+from torch.utils._pytree import tree_map_only
 
 from common.core.batches import TensorDict
 from common.core.config import Config
 from common.core.devices import DeviceTransfer
 from common.core.profiling import phase
 from common.core.randomness import seed_everything
-from common.distributed.processes import Processes
+from common.distributed.processes import OutOfMemory, Processes
 from common.training.batchnorm import RunningStatistics
+from common.training.ddp import OverlappedGradientSum
 from common.training.exact_gradients import ExactGradientSum
 from common.training.gradients import GradientSum
 from common.training.loader import MicroBatch
-from common.training.optim import MovingAverage, make_optimizer
-from common.training.task import Task
+from common.training.optim import MovingAverage
+from common.training.optimization import Optimization
+from common.training.task import Task, Turn
 
 if TYPE_CHECKING:
     from common.distributed.fsdp import Shards
@@ -35,12 +38,12 @@ class Learner:
         self.omitted = omitted
         """The names of the frozen weights that checkpoints leave out."""
         accelerator = processes.accelerator
-        # `evaluation_mode` leaves out DistributedDataParallel and keeps autocast and compilation.
+        # `evaluation_mode` keeps autocast and compilation, and leaves DDP to `training.ddp`.
         self.model = accelerator.prepare_model(task.model.train(), evaluation_mode=True)
-        self.parameters = [p for p in task.model.parameters() if p.requires_grad]
-        self.optimizer = make_optimizer(
-            config, task.model, task.weights.layers, task.weights.decays
-        )
+        turns = task.objective.turns or [Turn(name="", trains=task.model, forward=task.forward)]
+        self.optimizations = [Optimization(config, turn, task.weights) for turn in turns]
+        self.active = self.optimizations[0]
+        """The optimization that `train_step` makes an update of."""
         self.average = MovingAverage(task.model, config.ema, omitted) if config.ema else None
         self.statistics = RunningStatistics(task.model)
         self.shards: Shards | None = None
@@ -49,23 +52,94 @@ class Learner:
 
             assert task.weights.blocks
             self.shards = sharding.Shards(task.weights.blocks, processes)
-        copied = [p for p in self.parameters if not (self.shards and p in self.shards.sharded)]
-        summation = ExactGradientSum if config.exact else GradientSum
-        self.gradients = summation([*copied, *self.statistics.starts], processes)
+        for optimization in self.optimizations:
+            optimization.gradients = self._summation(optimization.parameters)
         self.scaler: torch.GradScaler = accelerator.scaler or torch.GradScaler("cpu", enabled=False)
         # A scaler sets itself up on first use, which a process without a micro-batch never makes.
         self.scaler.scale(torch.zeros((), device=processes.device))
         self._to_device = DeviceTransfer(processes.device)
         self._whole_optimizer: dict[str, Any] | None = None
 
+    def _summation(self, parameters: list[nn.Parameter]) -> GradientSum:
+        processes, statistics = self.processes, self.statistics.starts
+        if self.config.exact:
+            return ExactGradientSum([*parameters, *statistics], processes)
+        if processes.count > 1 and not self.shards:
+            return OverlappedGradientSum(parameters, statistics, processes)
+        copied = [p for p in parameters if not (self.shards and p in self.shards.sharded)]
+        return GradientSum([*copied, *statistics], processes)
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return self.active.parameters
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.active.optimizer
+
+    @property
+    def gradients(self) -> GradientSum:
+        return self.active.gradients
+
+    def due(self, step: int) -> list[Optimization]:
+        """Return the optimizations that take a turn in this step, in order."""
+        return [own for own in self.optimizations if step % own.turn.every == 0]
+
+    def is_last_turn(self, step: int) -> bool:
+        return self.active is self.due(step)[-1]
+
+    @contextmanager
+    def turn_of(self, optimization: Optimization) -> Iterator[None]:
+        """Make one optimization the active one, and keep gradients from the others' parameters."""
+        own = set(optimization.parameters) if len(self.optimizations) > 1 else None
+        others = [p for o in self.optimizations if own for p in o.parameters if p not in own]
+        self.active = optimization
+        for parameter in others:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            self.active = self.optimizations[0]
+            for parameter in others:
+                parameter.requires_grad_(True)
+
+    @contextmanager
+    def allocating_state(self) -> Iterator[None]:
+        """Wrap an optimizer's step. Its first needs memory, so all take it back if one has none."""
+        if self.active.has_stepped or self.shards:
+            yield
+            return
+        before = [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
+        failure: list[BaseException] = []
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            failure.append(error)
+
+        def raise_failure() -> None:
+            if failure:
+                raise failure.pop()
+
+        try:
+            self.processes.together(raise_failure)
+        except OutOfMemory:
+            self.optimizer.state.clear()
+            self.scaler.update(self.scaler.get_scale())
+            for parameter, value in zip(self.parameters, before, strict=True):
+                parameter.detach().copy_(value)
+            raise
+        self.active.has_stepped = True
+
     def forward(self, micro_batch: MicroBatch, step: int) -> TensorDict:
         """Run the task's forward pass, with the noise of this micro-batch of this step."""
         self.processes.watchdog.beats += 1
         with phase("data"):
             data = self._to_device(micro_batch.data)
-        seed_everything(self.processes.device, self.config.seed, "noise", step, micro_batch.number)
+        turn = self.active.turn
+        stream = f"noise of {turn.name}" if turn.name else "noise"
+        seed_everything(self.processes.device, self.config.seed, stream, step, micro_batch.number)
         with phase("forward"):
-            outputs = self.task.forward(self.model, data, step)
+            outputs = turn.forward(self.model, data, step)
         return outputs if micro_batch.size else {name: 0 * t for name, t in outputs.items()}
 
     def norms(self) -> list[float]:
@@ -104,8 +178,14 @@ class Learner:
         state = {"model": self.weights()}
         if self.average:
             state["average"] = on_cpu(self.average.values)
-        optimizer = self._whole_optimizer or self.optimizer.state_dict()
-        return state | {"optimizer": {"optimizer": optimizer, "scaler": self.scaler.state_dict()}}
+        first, *others = (own.optimizer.state_dict() for own in self.optimizations)
+        optimizers: dict[str, Any] = {
+            "optimizer": self._whole_optimizer or first,
+            "scaler": self.scaler.state_dict(),
+        }
+        if others:
+            optimizers["later_turns"] = others
+        return state | {"optimizer": tree_map_only(Tensor, _host_copy, optimizers)}
 
     def restore(self, state: dict[str, Any]) -> None:
         optimizer = state["optimizer"]["optimizer"]
@@ -116,7 +196,9 @@ class Learner:
         if self.average:
             for name, tensor in self.average.values.items():
                 tensor.copy_(state["average"][name])
-        self.optimizer.load_state_dict(optimizer)
+        states = optimizer, *state["optimizer"].get("later_turns", ())
+        for optimization, own in zip(self.optimizations, states, strict=True):
+            optimization.load(own)
         if state["optimizer"]["scaler"]:
             self.scaler.load_state_dict(state["optimizer"]["scaler"])
 
@@ -127,6 +209,10 @@ def load_weights(task: Task, weights: dict[str, Tensor]) -> set[str]:
     omitted = {name for name in own if name.startswith(task.weights.frozen) and name not in weights}
     task.model.load_state_dict({name: own[name] for name in omitted} | weights)
     return omitted
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)
 
 
 def on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -21,10 +21,10 @@ from common.run.folder import RunFolder
 from common.training.learner import Learner, load_weights
 from common.training.loader import LocalBatch, LocalBatches, load
 from common.training.micro_batch import with_micro_batch_size
-from common.training.optim import learning_rate
 from common.training.recorder import Recorder
 from common.training.recovery import count_skipped, halve_micro_batch
-from common.training.step import StepResult, train_step
+from common.training.step import StepResult
+from common.training.turns import Turns
 from common.training.validation import Validator, prefixed
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Loop:
         self.deadline = started + 60 * (self.config.max_minutes or math.inf)
         self.saved = (progress.step, progress.reported_step)
         self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
-        self.validator = Validator(learner, progress)
+        self.turns, self.validator = Turns(learner), Validator(learner, progress)
         self.recorder: Recorder | None = None
         self.profile: Profile | None = None
         if self.config.profile and self.processes.is_main:
@@ -83,6 +83,8 @@ class Loop:
         hardware = describe(self.processes.accelerator)
         config = with_micro_batch_size(self.config, self.progress.micro_batch_size)
         self.folder.begin(config, hardware, self.task.data.fingerprint)
+        evaluation = self.task.evaluation
+        self.folder.note(best_by=evaluation.best_by, higher_is_better=evaluation.higher_is_better)
         self.recorder = Recorder(self.folder, self.learner, self.progress)
 
     def _is_done(self) -> bool:
@@ -91,6 +93,8 @@ class Loop:
     def _goes_on(self) -> bool:
         if self._is_done():
             return False
+        if self.turns.is_in_mid_step:
+            return True
         if self.processes.signal:
             raise Interrupted
         paused = self.progress.step >= (self.config.stop_at or math.inf)
@@ -112,6 +116,7 @@ class Loop:
             if progress.reported_step < progress.step:
                 self._report()
             while self._goes_on():
+                self._record(Recorder.wait_for_save)  # no thread may be at work during a fork
                 batches = LocalBatches(
                     self.task, self.config, progress.micro_batch_size, self.processes
                 )
@@ -129,7 +134,7 @@ class Loop:
             loaded_at = time.monotonic()
             self.processes.wants_pause = loaded_at > self.deadline
             try:
-                result = train_step(self.learner, share)
+                result = self.turns.take(share)
             except OutOfMemory as error:
                 halve_micro_batch(self.learner, self.progress, error)
                 self._record(Recorder.store_settings)
@@ -169,7 +174,7 @@ class Loop:
             self._log(validates)
         progress.reported_step = step
         if self._is_done() or step % config.save_every == 0 or step == progress.best_step:
-            self._save()
+            self._save(waits=self._is_done())
 
     def _log(self, validates: bool) -> None:
         config, step = self.config, self.progress.step
@@ -215,12 +220,12 @@ class Loop:
 
     def _save_alone(self, recorder: Recorder) -> bool:
         """Save from the main process alone, and return whether this step's checkpoint is there."""
-        if self.saved[0] == self.progress.step:
-            return True
-        if self.learner.shards:
-            return False
         try:
-            recorder.save()
+            if self.saved[0] != self.progress.step:
+                if self.learner.shards or self.turns.is_in_mid_step:
+                    return False
+                recorder.save()
+            recorder.wait_for_save()
         except LockstepError:
             return False
         return True
@@ -231,7 +236,7 @@ class Loop:
         row |= self.task.objective.coefficients(step) if self.task.objective.coefficients else {}
         busy = self.busy_seconds or math.inf
         row |= {
-            "lr": learning_rate(self.config, step),
+            "lr": self.learner.active.logged_rate(step),
             "epoch": step * self.config.batch_size / self.task.train_size,
             "skipped_steps": progress.skipped_steps,
             "examples_per_second": self.examples / busy,
@@ -241,12 +246,14 @@ class Loop:
         self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
         return prefixed("train", row)
 
-    def _save(self) -> None:
+    def _save(self, waits: bool = True) -> None:
         here = (self.progress.step, self.progress.reported_step)
         if here != self.saved:
             with self.learner.whole(with_optimizer=True):
                 self._record(Recorder.save)
             self.saved = here
+        if waits:
+            self._record(Recorder.wait_for_save)
 
     def _export(self) -> int:
         """Put the best weights into `model/` and into the model, and return their step."""

@@ -13,8 +13,11 @@ from torch.optim import Optimizer
 from common.core.config import Config, flag
 from common.core.console import notice
 from common.core.errors import UserError, suggest
+from common.training.muon import MuonWithAdamW, suits_muon
 
 UNUSABLE = {"lbfgs": "it repeats the forward pass", "sparseadam": "it needs sparse gradients"}
+STRETCHED = ("cosine", "linear", "wsd")
+"""The schedules that follow the run's length."""
 
 
 def learning_rate(config: Config, step: int) -> float:
@@ -24,9 +27,12 @@ def learning_rate(config: Config, step: int) -> float:
     if done < config.warmup_steps:
         return config.warmup_lr + (config.lr - config.warmup_lr) * done / config.warmup_steps
     floor = min(config.min_lr, config.lr)
-    if config.schedule == "cosine":
+    if config.schedule in STRETCHED:
         share = (done - config.warmup_steps) / (config.steps - config.warmup_steps)
-        return floor + (config.lr - floor) * (1 + math.cos(math.pi * share)) / 2
+        if config.schedule == "cosine":
+            return floor + (config.lr - floor) * (1 + math.cos(math.pi * share)) / 2
+        decaying = config.decay_fraction if config.schedule == "wsd" else 1.0
+        return floor + (config.lr - floor) * min(1.0, (1 - share) / decaying)
     drops = {
         "constant": 0,
         "step": done // config.decay_every,
@@ -78,6 +84,10 @@ def make_optimizer(
     ]
 
     kind = optimizer_class(config.optimizer)
+    trained = [parameter for group in members.values() for parameter in group]
+    if kind.__name__ == "Muon" and any(parameter.ndim != 2 for parameter in trained):
+        rates = config.lr, config.weight_decay, config.momentum, config.betas
+        return MuonWithAdamW(groups, suits_muon(model), *rates)
     accepted = inspect.signature(kind).parameters
     options: dict[str, Any] = {"lr": config.lr}
     for name in ("betas", "momentum", "amsgrad", "weight_decay"):

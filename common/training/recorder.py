@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from common.run.checkpoint import Checkpoints, Progress
 from common.run.export import UNFINISHED, export, exported_weights, write_model
 from common.run.folder import RunFolder
 from common.run.history import History
+from common.run.local_trackers import LocalTrackers
 from common.run.tracking import Tracker
 from common.run.wandb_copy import (
     note_delivery,
@@ -45,6 +48,9 @@ class Recorder:
             self.checkpoints.prune(learner.config.keep, progress.best_step)
         self.history = History(self.run, progress.reported_step)
         self.tracker = self._open_tracker()
+        self.local_trackers = LocalTrackers(folder, self._config())
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future[None] | None = None
         self._drawn_at = time.monotonic() - SECONDS_BETWEEN_DRAWINGS + SECONDS_BEFORE_FIRST_DRAWING
 
     def _announce_start(self) -> None:
@@ -75,9 +81,12 @@ class Recorder:
         self.folder.store(self._config())
 
     def log(self, row: Mapping[str, float], samples: Mapping[str, Sample]) -> None:
+        if self._saving and self._saving.done():  # a full disk need not wait for the next save
+            self.wait_for_save()
         files = self._write_samples(samples_folder(self.run, row["step"]), samples)
         self.history.append(row)
         send_row(self.tracker, row, files, self.progress, self.learner.config)
+        self.local_trackers.log(row)
         if time.monotonic() - self._drawn_at > SECONDS_BETWEEN_DRAWINGS:
             self.draw()
             self._drawn_at = time.monotonic()
@@ -96,11 +105,25 @@ class Recorder:
             notice(f"Warning: the curves could not be drawn: {first_line(error)}.")
 
     def save(self) -> None:
-        self.history.sync()
+        """Copy the state to host memory, and have a thread write it while training goes on."""
+        self.wait_for_save()
         self._prepare_for_use()
-        self.checkpoints.save(self.learner.state(), self.progress, self.learner.config.keep)
+        self._saving = self._writer.submit(
+            self._write_checkpoint, self.learner.state(), deepcopy(self.progress)
+        )
+
+    def _write_checkpoint(self, state: dict[str, Any], progress: Progress) -> None:
+        self.history.sync()
+        self.checkpoints.save(state, progress, self.learner.config.keep)
         if not self.folder.record.get("has_checkpoints"):
             self.folder.note(has_checkpoints=True)
+
+    def wait_for_save(self) -> None:
+        """Return once the last checkpoint is on the disk, or raise what kept it from there."""
+        saving, self._saving = self._saving, None
+        if saving:
+            with self.learner.processes.watchdog.during("working"):
+                saving.result()
 
     def _notes(self) -> dict[str, Any]:
         task = self.learner.task
@@ -190,11 +213,15 @@ class Recorder:
             with writing(self.checkpoints.folder):
                 self.checkpoints.prune(self.learner.config.keep, self.progress.best_step)
         send_results(self.tracker, self.run)
+        tested = {n: value for n, value in results.items() if n.startswith(("step", "test/"))}
+        self.local_trackers.log(tested, self.run / "samples" / "test")
 
     def close(self, exit_status: int) -> None:
         """Tell W&B how the run ended, through a new service if a signal has ended the first."""
+        self._writer.shutdown()
         is_finished = (self.run / "results.json").exists()
         status = status_of(exit_status, is_finished)
+        self.local_trackers.finish(status)
         is_hurried = self.learner.processes.was_signalled
         self.tracker.finish(exit_status, status, is_hurried)
         if self.tracker.lost_its_service:
@@ -219,6 +246,7 @@ class Recorder:
             )
         if self.tracker.where:
             places["W&B"] = self.tracker.where
+        places |= {title: copy.where for title, copy in self.local_trackers.copies.items()}
         width = max(map(len, places))
         lines = [f"  {name:<{width}}  {value}" for name, value in places.items()]
         if command := self.learner.task.export.next_command:

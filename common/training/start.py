@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from common.core.config import Config
 from common.core.console import notice
@@ -18,6 +19,7 @@ from common.data.feature_cache import digest_of_weights
 from common.distributed.processes import Processes
 from common.run.auto import choose_defaults, settled
 from common.run.checkpoint import Checkpoints, Progress
+from common.run.config_layers import with_changes
 from common.run.export import initialise_from
 from common.run.folder import RunFolder
 from common.training.learner import on_cpu
@@ -26,6 +28,7 @@ from common.training.micro_batch import (
     first_micro_batch_size,
     resume_micro_batch_size,
 )
+from common.training.optim import STRETCHED
 from common.training.task import Task
 
 C = TypeVar("C", bound=Config)
@@ -47,14 +50,23 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
             )
     folder.choice = processes.on_main(lambda: choose_defaults(config, folder.record))
     config = settled(config, folder.choice)
+    if config.fit_minutes:  # a run that exists has measured its pace
+        config = with_changes(config, processes.on_main(lambda: folder.fitted_before))
     processes.on_main(lambda: folder.check_settings(config))
     return config
 
 
-def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> Task:
-    """Build the task in every process, and check that all have the same data."""
+def build_task(
+    config: C, build: Callable[[C], Task], processes: Processes, finds_frozen: bool = False
+) -> Task:
+    """Build the task in every process, and check that all have the same data.
+
+    With `finds_frozen`, checkpoints also omit frozen weights that the task does not name.
+    """
     seed_everything(processes.device, config.seed, "build")
     task = processes.main_first(lambda: build(config))
+    if finds_frozen and not task.weights.frozen:
+        task = replace(task, weights=replace(task.weights, frozen=_constant_weights(task)))
     if task.weights.frozen:
         fingerprint = {**task.data.fingerprint, "pretrained": _frozen_digest(task)}
         task = replace(task, data=replace(task.data, fingerprint=fingerprint))
@@ -75,6 +87,22 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
     return task
 
 
+def _constant_weights(task: Task) -> tuple[str, ...]:
+    """Name the parameters without a gradient, if they are most of the model, as under LoRA.
+
+    A task that may change them by other means, as MoCo does, keeps them in its checkpoints.
+    """
+    sizes = {True: 0, False: 0}
+    for parameter in task.model.parameters():
+        sizes[parameter.requires_grad] += parameter.numel()
+    if task.objective.after_step or task.data.prepare or sizes[False] <= sizes[True]:
+        return ()
+    tensors = task.model.state_dict(keep_vars=True)
+    names = {n for n, t in tensors.items() if isinstance(t, Parameter) and not t.requires_grad}
+    others = tensors.keys() - names
+    return tuple(sorted(n for n in names if not any(other.startswith(n) for other in others)))
+
+
 def _check_patience(task: Task) -> None:
     remedy = "Give --val-data, or a larger --val-fraction."
     if task.evaluation.val is None:
@@ -90,6 +118,8 @@ def _check_sharding(config: Config, task: Task) -> None:
     obstacles = {
         f"the {config.recipe} recipe, which has no blocks to shard": not task.weights.blocks,
         "a loss over the whole batch": task.objective.batch_loss,
+        "several turns": task.objective.turns,
+        "the task's own optimizer": task.weights.optimizer,
         "--exact": config.exact,
         "--ema": config.ema,
         f"--optimizer {config.optimizer}, which needs whole matrices": needs_matrices,
@@ -136,13 +166,13 @@ def starting_point(
 
     if folder.record:
         notice(f"{folder.path} ended before its first checkpoint, so it starts from step 0.")
-    weights = _first_weights(task, folder.storable(config).init_from)
+    weights = first_weights(task, folder.storable(config).init_from)
     stored = folder.stored.micro_batch_size if folder.stored else None
     size = first_micro_batch_size(config, process_count, stored)
     return {"model": weights}, Progress(size, asked_micro_batch_size(config, process_count))
 
 
-def _first_weights(task: Task, source: str | None) -> dict[str, Tensor]:
+def first_weights(task: Task, source: str | None) -> dict[str, Tensor]:
     """Return a new run's weights, without frozen ones that are as `build` made them."""
     own = task.model.state_dict()
     omitted = {name: tensor for name, tensor in own.items() if name.startswith(task.weights.frozen)}
@@ -158,8 +188,10 @@ def _first_weights(task: Task, source: str | None) -> dict[str, Tensor]:
 
 def _extend(progress: Progress, config: Config, stored: Config) -> None:
     message = f"Extending the run from {stored.steps} to {config.steps} steps."
-    if config.schedule == "cosine":
-        message += " That stretches the cosine schedule, so the learning rate rises again."
+    if config.schedule in STRETCHED:
+        message += (
+            f" That stretches the {config.schedule} schedule, so the learning rate rises again."
+        )
     notice(message)
     progress.validations_since_best = 0
 

@@ -2,21 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from common.core.batches import TensorDict
+from common.core.errors import LocalError, LockstepError
+from common.core.memory import is_out_of_memory
 from common.core.profiling import phase
 from common.core.randomness import seed_everything
 from common.training.gradient_cache import GradientCache
 from common.training.learner import Learner
 from common.training.loader import LocalBatch, MicroBatch
-from common.training.optim import learning_rate
 
 Sums = list[tuple[float, dict[str, float]]]
 """Each micro-batch's weight and named loss sums, in batch order."""
+Names = list[tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,18 @@ def train_step(learner: Learner, share: LocalBatch) -> StepResult:
     config, objective, step = learner.config, learner.task.objective, share.step
     accumulate = accumulate_batch_loss if objective.batch_loss else accumulate_sums
 
-    # Accumulate: each process runs forward and backward over its own micro-batches.
+    # Accumulate: each process runs forward and backward over its own micro-batches. DDP sums the
+    # gradients over the processes during the last backward pass.
     learner.gradients.clear()
     learner.statistics.begin_step()
     accumulated = accumulate(learner, share)
 
-    # Sync: the gradients are summed over the processes, once.
+    # Sync: what DDP does not carry is summed now, once.
     learner.gradients.combine(share, accumulated.used)
     learner.scaler.unscale_(learner.optimizer)
 
     # Normalise: the loss is a mean over the whole batch, whose total weight is known only now.
-    scale = accumulated.gradient_scale
+    scale = accumulated.gradient_scale * learner.gradients.divisor
     summed_norm, *statistics_norms = learner.norms()
     norm = summed_norm * scale
 
@@ -77,12 +80,13 @@ def train_step(learner: Learner, share: LocalBatch) -> StepResult:
         torch._foreach_mul_(gradients, scale)
 
     # Update: first the weights, then the state that no gradient trains.
-    rate = learning_rate(config, step)
-    for group in learner.optimizer.param_groups:
-        group["lr"] = rate * group["lr_scale"]
-    learner.optimizer.step()
+    learner.active.set_rate(step)
+    with learner.allocating_state():
+        learner.optimizer.step()
     learner.scaler.update()
     learner.statistics.apply()
+    if not learner.is_last_turn(step):
+        return StepResult(accumulated.losses, norm, skipped=False)
     if objective.after_step:
         seed_everything(learner.processes.device, config.seed, "after step", step)
         with torch.no_grad():
@@ -96,8 +100,7 @@ def accumulate_sums(learner: Learner, share: LocalBatch) -> Accumulated:
     """Accumulate the gradient of a loss that is a sum, or a mean, over examples."""
     is_mean = learner.task.objective.reduction == "mean"
 
-    @phase("backward")
-    def run_own_micro_batches() -> tuple[Sums, list[bool]]:
+    def run_own_micro_batches() -> list[TensorDict]:
         sums: list[TensorDict] = []
         for micro_batch in share.micro_batches:
             losses = learner.forward(micro_batch, share.step)
@@ -105,27 +108,26 @@ def accumulate_sums(learner: Learner, share: LocalBatch) -> Accumulated:
                 losses = {name: _mean_to_sum(value, micro_batch) for name, value in losses.items()}
             # The gradient of a mean over nothing is not a number. FSDP needs the pass even so.
             if micro_batch.weight or not is_mean or learner.shards:
-                learner.scaler.scale(losses["loss"] / share.batch_size).backward()
+                loss = learner.scaler.scale(losses["loss"] / share.batch_size)
+                learner.gradients.backward([loss], [None], micro_batch is share.micro_batches[-1])
             sums.append({name: value.detach() for name, value in losses.items()})
             _collect(learner, share, micro_batch)
         if learner.shards:
             learner.shards.take_gradients()
-        weights = [micro_batch.weight for micro_batch in share.micro_batches]
-        return list(zip(weights, _to_floats(sums), strict=True)), learner.gradients.used()
+        return sums
 
-    reports = learner.processes.each(run_own_micro_batches)
+    sums, used = _in_every_process(learner, share, run_own_micro_batches)
     total_weight = 0.0
     totals: dict[str, float] = defaultdict(float)
-    for sums, _ in reports:
-        for weight, losses in sums:
-            total_weight += weight
-            for name, value in losses.items():
-                totals[name] += value
+    for weight, losses in sums:
+        total_weight += weight
+        for name, value in losses.items():
+            totals[name] += value
     total_weight = total_weight or 1.0
     return Accumulated(
         losses={name: total / total_weight for name, total in totals.items()},
         gradient_scale=share.batch_size / total_weight,
-        used=_used_anywhere(used for _, used in reports),
+        used=used,
     )
 
 
@@ -133,17 +135,49 @@ def accumulate_batch_loss(learner: Learner, share: LocalBatch) -> Accumulated:
     """Accumulate the gradient of a loss that couples examples, by gradient caching."""
     cache = GradientCache(learner, share)  # runs forward, and gathers every example's outputs
 
-    @phase("backward")
-    def run_own_micro_batches() -> list[bool]:
+    def run_own_micro_batches() -> list[TensorDict]:
         cache.take_loss()
         for micro_batch in share.micro_batches:
             cache.backward(micro_batch)
             _collect(learner, share, micro_batch)
-        return learner.gradients.used()
+        return []
 
-    used = _used_anywhere(learner.processes.each(run_own_micro_batches))
+    _, used = _in_every_process(learner, share, run_own_micro_batches)
     (losses,) = _to_floats([cache.losses])
     return Accumulated(losses, gradient_scale=1.0, used=used, outputs=cache.outputs)
+
+
+def _in_every_process(
+    learner: Learner, share: LocalBatch, passes: Callable[[], list[TensorDict]]
+) -> tuple[Sums, list[bool]]:
+    """Run each process's passes. Return all micro-batches' sums, and what got any gradient."""
+    gradients = learner.gradients
+
+    @phase("backward")
+    def report() -> tuple[Names, list[float]]:
+        try:
+            tensors = passes()
+        except Exception as error:
+            is_shared = isinstance(error, LockstepError) and not isinstance(error, LocalError)
+            if is_shared or is_out_of_memory(error):
+                gradients.abandon(share)
+            raise
+        numbers = list(map(float, gradients.used()))
+        gradients.finish(share)
+        parts = _to_floats(tensors)
+        for micro_batch, part in zip(share.micro_batches, parts, strict=False):
+            numbers += [micro_batch.weight, *part.values()]
+        return [tuple(part) for part in parts], numbers
+
+    sums: Sums = []
+    used = [False] * len(gradients.tensors)
+    for names, numbers in learner.processes.each_numbers(
+        f"sums {learner.active.turn.name}", report
+    ):
+        values = iter(numbers)
+        used = [bool(next(values)) or is_used for is_used in used]
+        sums += [(next(values), {name: next(values) for name in own}) for own in names]
+    return sums, used
 
 
 def _mean_to_sum(mean: torch.Tensor, micro_batch: MicroBatch) -> torch.Tensor:
@@ -154,10 +188,6 @@ def _collect(learner: Learner, share: LocalBatch, micro_batch: MicroBatch) -> No
     """Add a micro-batch's gradient, and its change to BatchNorm's statistics, to the step's."""
     learner.statistics.set_aside(micro_batch.size / share.batch_size)
     learner.gradients.add(micro_batch.number)
-
-
-def _used_anywhere(used_by_process: Iterable[list[bool]]) -> list[bool]:
-    return [any(flags) for flags in zip(*used_by_process, strict=True)]
 
 
 def _to_floats(parts: list[TensorDict]) -> list[dict[str, float]]:

@@ -11,6 +11,9 @@ from common.core.batches import Examples, TensorDict
 from common.core.errors import UserError, suggest
 
 if TYPE_CHECKING:
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+
     from common.core.evaluation import Evaluator, Report
     from common.core.samples import Sample
     from common.data.reading import Reading
@@ -38,6 +41,24 @@ class TrainingData:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One of several updates that a step makes in turn on the same batch, as in a GAN."""
+
+    name: str
+    """It goes before the names of this turn's losses."""
+    trains: nn.Module
+    """The part of the model that this turn updates. The parts of other turns get no gradient."""
+    forward: Callable[[Any, Any, int], TensorDict]
+    """As `Task.forward`. It is given the whole model."""
+    optimizer: "Callable[[Any], Optimizer] | None" = None
+    """As `Weights.optimizer`, which is the default. It is given `trains`."""
+    scheduler: "Callable[[Optimizer, int], LRScheduler] | None" = None
+    """As `Weights.scheduler`, which is the default."""
+    every: int = 1
+    """The turn is taken at the steps that are multiples of this."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Objective:
     """How the outputs of `forward` become the loss of a whole batch."""
 
@@ -57,6 +78,8 @@ class Objective:
 
     Where it is not declared they are taken for sums, and a new run warns if they look like means.
     """
+    turns: Sequence[Turn] = ()
+    """Several updates in each step, each with its own optimizer, in place of `Task.forward`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +96,10 @@ class Weights:
     """Name prefixes of weights that `build` loads and nothing changes. Checkpoints omit them."""
     blocks: nn.ModuleList | None = None
     """Large parts of the model that FSDP may shard. Every forward pass must call each, in order."""
+    optimizer: "Callable[[Any], Optimizer] | None" = None
+    """model -> an optimizer, in place of `--optimizer`. A group's rate is its schedule's peak."""
+    scheduler: "Callable[[Optimizer, int], LRScheduler] | None" = None
+    """(optimizer, steps) -> a scheduler, in place of `--schedule`. It steps after every step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +176,7 @@ class Task:
         model: nn.Module,
         train_size: int,
         load: Callable[[Examples], Any],
-        forward: Callable[[Any, Any, int], TensorDict],
+        forward: Callable[[Any, Any, int], TensorDict] | None = None,
         steps: int | None = None,
         data: TrainingData | None = None,
         objective: Objective | None = None,
@@ -172,6 +199,9 @@ class Task:
             if name not in GROUP_OF:
                 raise TypeError(f"Task has no field {name}.{suggest(name, GROUP_OF)}")
             groups[GROUP_OF[name]] = replace(groups[GROUP_OF[name]], **{name: value})
+        if turns := groups["objective"].turns:
+            _check_turns(model, groups["objective"], forward)
+            forward = turns[0].forward
         vars(self).update(
             model=model, train_size=train_size, load=load, forward=forward, steps=steps, **groups
         )
@@ -183,6 +213,25 @@ class Task:
             if name not in GROUP_OF:
                 raise AttributeError(f"Task has no field {name}.{suggest(name, GROUP_OF)}")
             return getattr(getattr(self, GROUP_OF[name]), name)
+
+
+def _check_turns(model: nn.Module, objective: Objective, forward: object) -> None:
+    turns = objective.turns
+    if not all(isinstance(turn, Turn) for turn in turns):
+        raise UserError("Task.turns must be a list of common.Turn.")
+    if objective.batch_loss or forward not in (None, turns[0].forward):
+        raise UserError(
+            "A task with `turns` takes no `forward` or `batch_loss`: a turn has its own."
+        )
+    if len({turn.name for turn in turns} - {""}) < len(turns):
+        raise UserError("Each of Task.turns needs a name of its own.")
+    if min(turn.every for turn in turns) != 1:
+        raise UserError("Turn.every must be at least 1, and exactly 1 for one of the turns.")
+    for turn in turns:
+        if not isinstance(turn.trains, nn.Module) or not (
+            set(turn.trains.parameters()) <= set(model.parameters())
+        ):
+            raise UserError(f"The turn {turn.name} must train a module that is part of Task.model.")
 
 
 def _check(task: Task) -> None:

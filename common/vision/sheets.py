@@ -1,11 +1,12 @@
 """Contact sheets: rows of small pictures, each perhaps marked right or wrong."""
 
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from textwrap import fill
+from textwrap import wrap
 from typing import ClassVar
 
 import numpy as np
@@ -18,8 +19,10 @@ from common.core.console import printable
 from common.vision.dataset import Images
 from common.vision.neighbours import nearest
 
-TILE, GAP, FRAME, NOTE_WIDTH = 72, 6, 4, 480
-LABELLED_WIDTH, LINE, NOTE_LETTERS = 112, 13, 56
+TILE, GAP, FRAME = 72, 6, 4
+LABELLED_WIDTH, LINE = 112, 13
+NOTED_TILE, NOTED_COLUMNS, NOTE_LINES, NOTE_LINE, LETTER_WIDTH = 196, 4, 6, 15, 7
+BACKGROUND = "#dddddd"
 RIGHT, WRONG = "#1a9850", "#d73027"
 ROWS, NEIGHBOURS = 10, 8
 
@@ -39,10 +42,38 @@ class Sheet:
     group: int | None = None
     """A wider gap follows each run of this many tiles. By default it follows the first alone."""
     notes: Sequence[str] = ()
-    """Text to the right of each row."""
+    """Text for each row. Such rows are drawn larger, side by side, each above its text."""
     suffix: ClassVar[str] = ".png"
 
     def render(self) -> bytes:
+        file = io.BytesIO()
+        (self._with_notes() if self.notes else self._plain()).save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def _with_notes(self) -> Image.Image:
+        tiles = max(map(len, self.rows))
+        columns = min(max(1, NOTED_COLUMNS // tiles), len(self.rows))
+        letters = tiles * NOTED_TILE // LETTER_WIDTH
+        notes = [
+            [line for part in printable(note).splitlines() for line in wrap(part, letters)][
+                :NOTE_LINES
+            ]
+            for note in self.notes
+        ]
+        wide = tiles * (NOTED_TILE + GAP) + 2 * GAP
+        high = NOTED_TILE + max(map(len, notes)) * NOTE_LINE + 3 * GAP
+        size = GAP + columns * wide, GAP + math.ceil(len(self.rows) / columns) * high
+        sheet = Image.new("RGB", size, BACKGROUND)
+        pen = ImageDraw.Draw(sheet)
+        for number, (row, note) in enumerate(zip(self.rows, notes, strict=False)):
+            left, top = 2 * GAP + number % columns * wide, 2 * GAP + number // columns * high
+            for place, tile in enumerate(row):
+                sheet.paste(_drawn(tile, NOTED_TILE), (left + place * (NOTED_TILE + GAP), top))
+            for line, text in enumerate(note):
+                pen.text((left, top + NOTED_TILE + 3 + line * NOTE_LINE), text, "black", _font(12))
+        return sheet
+
+    def _plain(self) -> Image.Image:
         lines = max(len(tile.lines) for tiles in self.rows for tile in tiles)
         wide, high = (LABELLED_WIDTH if lines else TILE) + GAP, TILE + lines * LINE + GAP
 
@@ -51,8 +82,7 @@ class Sheet:
             return GAP + column * wide + 3 * GAP * wide_gaps
 
         width = left(max(map(len, self.rows)) - 1) + wide
-        size = width + NOTE_WIDTH if self.notes else width, GAP + len(self.rows) * high
-        sheet = Image.new("RGB", size, "#dddddd")
+        sheet = Image.new("RGB", (width, GAP + len(self.rows) * high), BACKGROUND)
         pen = ImageDraw.Draw(sheet)
         for row, tiles in enumerate(self.rows):
             for column, tile in enumerate(tiles):
@@ -60,12 +90,7 @@ class Sheet:
                 for number, line in enumerate(tile.lines):
                     place = left(column), GAP + row * high + TILE + number * LINE
                     pen.text(place, _shortened(line), "black", _font(10))
-        for row, note in enumerate(self.notes):
-            wrapped = fill(printable(note), NOTE_LETTERS, max_lines=4)
-            pen.text((width, GAP + row * high + TILE // 2), wrapped, "black", _font(), anchor="lm")
-        file = io.BytesIO()
-        sheet.save(file, "PNG", compress_level=1)
-        return file.getvalue()
+        return sheet
 
 
 def neighbour_sheet(queries: Images, gallery: Images, found: Sequence[Sequence[int]]) -> Sheet:
@@ -86,11 +111,11 @@ def sample_neighbours(images: Images, embeddings: Tensor) -> Sheet:
     return neighbour_sheet(images.take(shown), images, found.tolist())
 
 
-def _drawn(tile: Tile) -> Image.Image:
-    picture = Image.fromarray(tile.pixels).resize((TILE, TILE), Image.Resampling.BICUBIC)
+def _drawn(tile: Tile, side: int = TILE) -> Image.Image:
+    picture = Image.fromarray(tile.pixels).resize((side, side), Image.Resampling.BICUBIC)
     if tile.right is not None:
         pen = ImageDraw.Draw(picture)
-        pen.rectangle((0, 0, TILE - 1, TILE - 1), None, RIGHT if tile.right else WRONG, FRAME)
+        pen.rectangle((0, 0, side - 1, side - 1), None, RIGHT if tile.right else WRONG, FRAME)
         if not tile.right:  # a cross too, for eyes that confuse the two colours
             pen.rectangle((0, 0, 17, 17), WRONG)
             pen.line((4, 4, 13, 13), "white", 2)

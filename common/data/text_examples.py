@@ -1,0 +1,71 @@
+"""Texts to train a language model on: the lines of a file, or a column of a table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from common.core.config import Config
+from common.core.errors import UserError, first_few
+from common.core.storage import expand_home
+from common.data.cache_folder import digest_of
+from common.data.dialect import decode_text
+from common.data.files import local_file, opened_if_gzipped
+from common.data.loading import DataSplits, load_splits, training_reading
+from common.data.opening import missing_path_message
+from common.data.reading import Reading
+from common.data.sources import choose_column, read_splits
+from common.data.splits import hold_out
+from common.data.table_files import read_any_table
+
+TEXT_COLUMNS = ("text", "content", "sentence", "document")
+TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
+
+
+@dataclass(frozen=True)
+class TextSplits(DataSplits[list[str]]):
+    def fingerprint(self) -> dict[str, str]:
+        """Return the digests by which a resume on other texts is refused."""
+        return {"training": digest_of(self.train), "validation": digest_of(self.val)}
+
+
+def read_texts(source: str, reading: Reading) -> list[str]:
+    """Read the texts that are not empty. `--label-column` names a table's column."""
+    path = expand_home(source)
+    if not path.exists():
+        raise UserError(missing_path_message(source))
+    if path.is_dir():
+        raise UserError(f"{source} is a folder. Give a .txt with an example a line, or a table.")
+    file = opened_if_gzipped(local_file(path, path.name, reading))
+    if file.suffix in TABLES:
+        reading.used |= {"encoding", "delimiter", "label_column"}
+        rows = read_any_table(file, reading.options, lambda _: False).rows
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        column = choose_column(
+            columns, "--label-column", reading.options.label_column, TEXT_COLUMNS
+        )
+        if column is None:
+            raise UserError(
+                f"{source} has no column named text, only {first_few(columns, 10)}. Name the one "
+                "to train on with --label-column."
+            )
+        texts = [row.get(column, "") for row in rows]
+    else:
+        texts = decode_text(file.content(), file.where, reading).splitlines()
+    if not (texts := [text.strip() for text in texts if text.strip()]):
+        raise UserError(f"{source} holds no text.")
+    return texts
+
+
+def load_texts(config: Config, demo: Callable[[], list[str]]) -> TextSplits:
+    """Return the training, validation and test texts that the settings ask for."""
+    reading = training_reading(config)
+    splits = load_splits(
+        config,
+        read_splits(config, lambda source: {"train": read_texts(source, reading)}, demo),
+        reading,
+        decode=lambda texts, _: texts,
+        hold_out=lambda texts: hold_out(
+            [0] * len(texts), config.val_fraction, config.seed_of_split
+        ),
+        take=lambda texts, indices: [texts[index] for index in indices],
+    )
+    return TextSplits(splits.train, splits.val, splits.test, splits.reading)

@@ -1,0 +1,99 @@
+"""`dataset_task`: a `Task` from the parts that a plain training loop already has."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from common.core.batches import TensorDict, chunks
+from common.core.config import Config
+from common.core.devices import DeviceTransfer
+from common.core.evaluation import Evaluator, Report
+from common.data.torch_datasets import Collate, DatasetLoader
+from common.models.own_loss import label_counter, own_loss
+from common.training.task import Task
+
+Loss = Callable[[Any, Any], Tensor | Mapping[str, Tensor]]
+
+
+def dataset_task(
+    config: Config,
+    model: nn.Module,
+    train: Any,
+    loss: Loss | None = None,
+    *,
+    collate: Collate | None = None,
+    val: Any = None,
+    test: Any = None,
+    weight: Callable[[Any], float] | None = None,
+    **fields: Any,
+) -> Task:
+    """Make a task from data sets that have a length and an index.
+
+    `loss(model, batch)` gives a mean over the batch, or named means of which "loss" is minimised.
+    Without it, `model(**batch).loss` is taken as a mean over tokens. `weight(batch)` counts what a
+    mean is over, by default the examples. `fields` are any other fields of `Task`.
+    """
+    if loss is None:
+        loss, weight = own_loss, weight or label_counter(model)
+    loader, forward = DatasetLoader(train, collate), partial(_named, loss)
+    fingerprint = {"training": _fingerprint(train), "validation": _fingerprint(val)}
+    if "evaluate" not in fields:
+        size = config.micro_batch_size or config.batch_size
+        fields["evaluate"] = partial(_mean_losses, forward, weight, size)
+        val, test = (DatasetLoader(own, collate) if _has_any(own) else None for own in (val, test))
+    return Task(
+        model=model,
+        train_size=len(loader),
+        load=loader,
+        forward=forward,
+        reduction="mean",
+        weight=weight,
+        val=val,
+        test=test,
+        **{"fingerprint": fingerprint, "reading": getattr(train, "reading", None), **fields},
+    )
+
+
+def _has_any(dataset: Any) -> bool:
+    return dataset is not None and (not hasattr(dataset, "__len__") or len(dataset) > 0)
+
+
+def _fingerprint(dataset: Any) -> str:
+    """Ask a data set for its fingerprint. One that has none is known by its length alone."""
+    if callable(own := getattr(dataset, "fingerprint", None)):
+        return str(own())
+    return f"{len(dataset)} examples" if hasattr(dataset, "__len__") else "none"
+
+
+def _named(loss: Loss, model: nn.Module, batch: Any, step: int) -> TensorDict:
+    value = loss(model, batch)
+    return dict(value) if isinstance(value, Mapping) else {"loss": value}
+
+
+def _mean_losses(
+    forward: Callable[[Any, Any, int], TensorDict],
+    weight: Callable[[Any], float] | None,
+    batch_size: int,
+    model: nn.Module,
+    evaluator: Evaluator,
+    loader: DatasetLoader,
+) -> Report:
+    """Average the losses over a whole data set, as if it were one batch."""
+    to_device = DeviceTransfer(evaluator.device)
+
+    def batch_means(indices: range) -> tuple[float, dict[str, float]]:
+        batch = loader.for_evaluation(indices, evaluator.seed)
+        count = float(weight(batch)) if weight else len(indices)
+        means = forward(model, to_device(batch), 0) if count else {}
+        return count, {name: float(mean) for name, mean in means.items()}
+
+    parts = evaluator.map_batches(batch_means, chunks(len(loader), batch_size))
+    sums: dict[str, float] = defaultdict(float)
+    for count, means in parts:
+        for name, mean in means.items():
+            sums[name] += count * mean
+    total = sum(count for count, _ in parts)
+    return Report({name: value / total for name, value in sums.items()})

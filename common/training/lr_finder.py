@@ -1,0 +1,100 @@
+"""The learning-rate range test (Smith 2017): raise the rate at every step until the loss turns."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from common.core.config import Config
+from common.core.console import progress
+from common.core.errors import LockstepError
+from common.core.samples import new_figure, to_png
+from common.data.intake import intake_of, taking_in
+from common.distributed.processes import Processes
+from common.run.auto import choose_defaults, settled
+from common.training.rehearsal import ready_learner, rehearse
+from common.training.start import build_task, with_steps
+from common.training.task import Task
+
+C = TypeVar("C", bound=Config)
+
+LOWEST, HIGHEST, STEPS_PER_DECADE = 1e-6, 100.0, 40
+BELOW_LOWEST_LOSS = 6.0
+"""Where the loss is lowest, the rate is already too high to keep up. This much less is not."""
+
+
+@dataclass(frozen=True)
+class RangeTest:
+    rates: np.ndarray
+    losses: np.ndarray
+
+    @property
+    def smoothed(self) -> np.ndarray:
+        return gaussian_filter1d(self.losses, STEPS_PER_DECADE / 8, mode="nearest")
+
+    @property
+    def suggestion(self) -> float:
+        return float(f"{self.rates[self.smoothed.argmin()] / BELOW_LOWEST_LOSS:.2g}")
+
+    @property
+    def has_valley(self) -> bool:
+        """Whether the loss falls by more than the batches' noise, and rises again."""
+        smoothed, first = self.smoothed, self.losses[:STEPS_PER_DECADE]
+        has_fallen = smoothed.min() < first.mean() - first.std()
+        return bool(has_fallen and self.rates[smoothed.argmin()] < HIGHEST / 2)
+
+    def draw(self) -> bytes:
+        figure = new_figure(7, 4)
+        axes, smoothed = figure.add_subplot(), self.smoothed
+        axes.semilogx(self.rates, self.losses, ".", color="0.7", label="each step")
+        axes.semilogx(self.rates, smoothed, label="smoothed")
+        axes.axvline(self.suggestion, color="C1", label=f"--lr {self.suggestion:g}")
+        low, high = smoothed.min(), smoothed[: smoothed.argmin() + 1].max()
+        margin = 0.3 * (high - low) or 1.0
+        axes.set(xlabel="learning rate", ylabel="loss", ylim=(low - margin, high + margin))
+        axes.grid(alpha=0.3)
+        axes.legend()
+        return to_png(figure)
+
+
+def range_test(config: C, build: Callable[[C], Task]) -> RangeTest:
+    """Run the test from a new run's first weights. Every process calls this."""
+    processes = Processes(config)
+    with closing(processes.watchdog):
+        config = settled(config, processes.on_main(lambda: choose_defaults(config, {})))
+        with taking_in(intake_of(config)):
+            task = build_task(config, build, processes)
+        config = with_steps(config, task)
+        learner = ready_learner(config, task, processes)
+        count = round(STEPS_PER_DECADE * math.log10(HIGHEST / LOWEST))
+        rates = np.geomspace(LOWEST, HIGHEST, count)
+        for optimization in learner.optimizations:
+            optimization.rate_of = lambda step: float(rates[step - 1])
+        losses: list[float] = []
+        with (
+            closing(rehearse(learner, config, count)) as results,
+            progress("Raising the rate", count, transient=True) as show,
+        ):
+            for result in results:
+                if not math.isfinite(result.losses["loss"]):
+                    break
+                losses.append(result.losses["loss"])
+                show(len(losses), f"lr {rates[len(losses) - 1]:.1e}")
+                if _has_diverged(losses):
+                    break
+    if len(losses) < STEPS_PER_DECADE:
+        raise LockstepError(
+            "The loss is not finite even at a tiny learning rate. Look at the data with `inspect`."
+        )
+    return RangeTest(rates[: len(losses)], np.array(losses))
+
+
+def _has_diverged(losses: list[float]) -> bool:
+    """Whether the latest losses lie far above those at the start, which show the batches' noise."""
+    first, latest = losses[:STEPS_PER_DECADE], losses[STEPS_PER_DECADE:][-5:]
+    margin = max(abs(np.mean(first)), 4 * np.std(first))
+    return len(latest) == 5 and bool(np.median(latest) > np.mean(first) + margin)

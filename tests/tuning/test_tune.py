@@ -1,0 +1,92 @@
+import math
+import sys
+
+import pytest
+import yaml
+from harness import ROOT, TOY, Job, checkpoints, read, tool, train, words
+
+from common import Config, UserError
+from common.commands.catalogue import load_recipe, recipe_files
+from common.tuning.space import read_space
+from common.tuning.study import Study
+
+
+def write_space(path, parameters, **rest):
+    path.write_text(yaml.safe_dump({"parameters": parameters, **rest}, sort_keys=False))
+    return path
+
+
+@pytest.mark.parametrize("name", recipe_files())
+def test_what_a_shipped_sweep_draws_are_valid_settings(name, tmp_path):
+    recipe, _ = load_recipe(name)
+    space = read_space(ROOT / f"sweeps/{name}.yaml", recipe.settings, {"data"})
+    values = space.flag_values(Study(tmp_path, space, 0, {}).next_trial(1).settings)
+    config = recipe.parse([f"--{key}={value}" for key, value in values.items()])
+    assert config.lr == float(values["lr"])
+
+
+def test_the_distributions_are_those_of_a_sweep_file(tmp_path):
+    parameters = {
+        "lr": {"distribution": "log_uniform", "min": math.log(1e-4), "max": math.log(1e-2)},
+        "weight_decay": {"distribution": "log_uniform_values", "min": "1e-3", "max": "1e-1"},
+        "warmup-steps": {"min": 2, "max": 5},
+        "batch_size": {"distribution": "q_log_uniform_values", "min": 8, "max": 64, "q": 8},
+        "betas": {"values": [[0.5, 0.9], [0.9, 0.99]]},
+    }
+    file = write_space(tmp_path / "s.yaml", parameters, metric={"name": "val/loss"})
+    space = read_space(file, Config, ())
+    study, drawn = Study(tmp_path, space, 0, {}), []
+    while trial := study.next_trial(12):
+        trial.state, trial.value = "finished", 1.0
+        drawn.append(space.flag_values(trial.settings))
+    assert len({values["lr"] for values in drawn}) == 12
+    for values in drawn:
+        assert 1e-4 <= float(values["lr"]) <= 1e-2 and 1e-3 <= float(values["weight_decay"]) <= 0.1
+        assert 2 <= int(values["warmup_steps"]) <= 5 and int(values["batch_size"]) % 8 == 0
+        assert values["betas"] in ("[0.5,0.9]", "[0.9,0.99]")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "rest", "message"),
+    [
+        ({"lr": {"values": [1]}}, {"metric": {"name": "test/loss"}}, "validation data only"),
+        ({"lrr": {"values": [1]}}, {}, "Did you mean lr"),
+        ({"lr": {"min": 1}}, {}, "it needs 'max'"),
+        ({"lr": 0.1}, {}, "cannot be searched"),
+        ({"lr": {"value": 0.1}}, {}, "nothing to search"),
+        ({"val_fraction": {"values": [0.1, 0.2]}}, {}, "the same validation data"),
+    ],
+)
+def test_a_wrong_space_is_refused(tmp_path, parameters, rest, message):
+    with pytest.raises(UserError, match=message):
+        read_space(write_space(tmp_path / "s.yaml", parameters, **rest), Config, ())
+
+
+def test_a_search_without_validation_data_is_refused_before_any_trial(tmp_path, capsys):
+    space = write_space(tmp_path / "s.yaml", {"lr": {"values": [0.1]}})
+    assert tool("tune", TOY, "--val-size 0 --space", space, "--output", tmp_path / "search") == 2
+    assert "by validation data, and there is none" in capsys.readouterr().err
+    assert not (tmp_path / "search").exists()
+
+
+@pytest.mark.slow
+def test_a_killed_search_resumes_prunes_survives_a_failure_and_its_best_reproduces(tmp_path):
+    rates = {"lr": {"values": [0.01, 0.05, -1, 0.02, 1e-7]}}
+    space, search = write_space(tmp_path / "s.yaml", rates, method="grid"), tmp_path / "search"
+    flags = words("--steps 600 --eval-every 50 --log-every 50 --save-every 50")
+    arguments = words("tune", TOY, "--space", space, "--output", search, "--trials 5", *flags)
+    with Job([sys.executable, "-m", "common.commands.main", *arguments], tmp_path / "log") as job:
+        job.until_step(search / "trial-001", 50)
+    assert read(search, "trials.json")["trials"][1]["state"] == "running"
+
+    assert tool(*arguments) == 0
+    trials = read(search, "trials.json")["trials"]
+    states = [trial["state"] for trial in trials]
+    assert states == ["finished", "finished", "failed", "finished", "pruned"]
+    assert len(read(search / "trial-001", "run.json")["launches"]) == 2
+    assert checkpoints(search / "trial-004")[-1] < 600
+    assert yaml.safe_load((search / "trial-000/config.yaml").read_text())["wandb_group"] == "search"
+    again = train(TOY, tmp_path / "again", "--config", search / "best.yaml")
+    best = min(trial["value"] for trial in trials if trial["state"] == "finished")
+    assert read(again, "results.json")["val/loss"] == best
+    assert tool(*arguments, "--batch-size 5") == 2
