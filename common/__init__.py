@@ -90,6 +90,8 @@ _HOMES = {
 
 # `datasets` reads this when it is imported. Without it, loading a local file calls the Hub.
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+# On CUDA, transformers would fetch kernels from the Hub, and swap them in at the first `.eval()`.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 _moved.install()
 

@@ -56,7 +56,14 @@ from common.methods.captioning.build import (
     make_clip_reader,
     make_search,
 )
-from common.methods.captioning.dataset import Clip, ClipReader, Clips, load_clips, sound_batch
+from common.methods.captioning.dataset import (
+    Clip,
+    ClipReader,
+    Clips,
+    in_few_shapes,
+    load_clips,
+    sound_batch,
+)
 from common.methods.captioning.evaluation import CaptionWriter
 from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.meaning import SENTENCE_MODEL, SentenceSimilarity
@@ -78,9 +85,10 @@ DEMO = dict(
 PAPER = dict(
     encoder="openai/whisper-small", decoder="openai-community/gpt2", bridge_seconds=0.1,
     max_seconds=30, beams=8, lr=1e-4, warmup_steps=1000, batch_size=16,
-    steps=25_000, eval_every=1000, save_every=1000, workers=4,
+    steps=25_000, eval_every=1000, save_every=1000,
 )  # fmt: skip
 CLIPS_FOR_STATISTICS = 24
+SOUND_SHAPES = 4
 
 
 class Settings(CaptionerSettings, Config):
@@ -187,6 +195,8 @@ def build(config: Settings) -> Task:
     if is_fixed and not (config.spec_augment or distortion):
         cache = encoder_cache(model, config, train)
     pads_coarsely = is_compiled() and config.encoder == SMALL
+    longest_input = max(len(clip.values) for clip in train)
+    model_stride = round(model.stride * encoder.inputs_per_second / encoder.frames_per_second)
 
     def augmented(clip: Clip, rng: np.random.Generator) -> np.ndarray:
         mels = clip.values
@@ -208,7 +218,11 @@ def build(config: Settings) -> Task:
                 sound = mixup(sound, sound_of(other, rng), max(share, 1 - share))
             sounds.append(sound)
         text = teacher_forced(vocabulary, [captions[index] for index in examples.indices])
-        return {"is_encoded": is_encoded, **sound_batch(sounds, pads_coarsely), **text}
+        batch = sound_batch(sounds, pads_coarsely) | text
+        if examples.may_defer:
+            multiple = longest_input // (model_stride if is_encoded else 1) // SOUND_SHAPES + 2
+            batch = in_few_shapes(batch, multiple)
+        return {"is_encoded": is_encoded, **batch}
 
     def forward(model: Captioner, batch: dict[str, Any], step: int) -> TensorDict:
         sound = (

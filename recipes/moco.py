@@ -5,7 +5,7 @@ encoder learns that, against keys from a second encoder that follows it slowly. 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -34,6 +34,7 @@ from common import (
 from common.commands.recipe import Run
 from common.core.batches import TensorDict
 from common.core.console import notice
+from common.core.devices import Deferred, default_device
 from common.core.evaluation import print_metrics
 from common.core.portable import Portable
 from common.core.randomness import generator
@@ -49,6 +50,7 @@ from common.methods.moco.model import MoCo
 from common.methods.moco.simulator import Simulator
 from common.methods.moco.views import (
     ViewSource,
+    deferred_views,
     from_images,
     from_simulator,
     pair_rounds,
@@ -185,15 +187,23 @@ def build(config: Settings) -> Task:
     rounds = pair_rounds(config, source, augment)
     model = make_model(config, encoder)
 
-    def load(examples: Examples) -> TensorDict:
+    # A GPU makes views of images faster than any number of actors, so it needs no rounds.
+    views_on_device = source.stored is not None and default_device().type == "cuda"
+
+    def views(examples: Sequence[int], view: int) -> torch.Tensor | Deferred:
+        if views_on_device:
+            return deferred_views(config, source, augment, examples, view)
+        return torch.from_numpy(rounds.read(examples, view))
+
+    def load(examples: Examples) -> dict[str, Any]:
         # A micro-batch makes the keys of other examples than its queries. Otherwise the two would
         # share BatchNorm statistics, and a query could find its key by those.
         regrouped = generator(config.seed, "keys", examples.step).permutation(config.batch_size)
         owners = regrouped[examples.positions]
         keyed = np.array(rounds.batch(examples.step))[owners]
         return {
-            "query": torch.from_numpy(rounds.read(examples.indices, 0)),
-            "key": torch.from_numpy(rounds.read(keyed.tolist(), 1)),
+            "query": views(examples.indices, 0),
+            "key": views(keyed.tolist(), 1),
             "owner": torch.from_numpy(owners),
         }
 
@@ -247,7 +257,7 @@ def build(config: Settings) -> Task:
         load=load,
         forward=forward,
         data=TrainingData(
-            rounds=rounds,
+            rounds=None if views_on_device else rounds,
             batches=rounds.batch,
             name_of=source.name_of,
             preview=partial(show_pairs, source, rounds),

@@ -1,6 +1,8 @@
 """Real architectures at toy sizes, saved as `save_pretrained` saves them."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -41,6 +43,28 @@ def whisper():
     tokens = TOKENS | {"pad_token_id": 0, "decoder_start_token_id": 0}
     config = hf.WhisperConfig(d_model=16, max_source_positions=100, init_std=0.2, **both, **tokens)
     return hf.WhisperForConditionalGeneration(config), hf.WhisperFeatureExtractor(chunk_length=2)
+
+
+def wav2vec2():
+    convolutions = {
+        "conv_dim": [8] * 7,
+        "num_conv_pos_embeddings": 8,
+        "num_conv_pos_embedding_groups": 2,
+    }
+    heads = {"tdnn_dim": [8] * 5, "xvector_output_dim": 8}
+    config = hf.Wav2Vec2Config(initializer_range=0.3, **convolutions, **heads, **LAYERS)
+    return hf.Wav2Vec2ForXVector(config), hf.Wav2Vec2FeatureExtractor()
+
+
+def ctc():
+    config = wav2vec2()[0].config
+    with tempfile.TemporaryDirectory() as folder:
+        letters = ["<pad>", "<s>", "</s>", "<unk>", *"|ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
+        (file := Path(folder, "vocab.json")).write_text(
+            json.dumps({c: n for n, c in enumerate(letters)})
+        )
+        tokenizer = hf.Wav2Vec2CTCTokenizer(str(file))
+    return hf.Wav2Vec2ForCTC(config), hf.Wav2Vec2Processor(hf.Wav2Vec2FeatureExtractor(), tokenizer)
 
 
 def ast():

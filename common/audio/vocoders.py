@@ -77,7 +77,9 @@ def load_vocoder(name: str, features: LogMel) -> Vocoder:
         )
         if not fits:
             raise ValueError("it is not a SpeechT5 HiFi-GAN for 80 mels at 16 kHz")
-        network: torch.nn.Module = SpeechT5HifiGan.from_pretrained(source, config=config)
+        network: torch.nn.Module = SpeechT5HifiGan.from_pretrained(
+            source, config=config, use_kernels=False
+        )
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load --vocoder {name}: {first_line(error)}. Give a Hub "

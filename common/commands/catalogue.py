@@ -50,7 +50,7 @@ def load_recipe(name: str) -> tuple[Recipe[Any], Path]:
 
 
 def _run_file(file: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_recipe_{file.stem}", file)
+    spec = importlib.util.spec_from_file_location(f"_recipe_{file.stem}", file.absolute())
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

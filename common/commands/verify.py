@@ -1,6 +1,6 @@
 """Trains a few steps in several ways, and compares the weights after every step.
 
-  processes  one process against several: those of your accelerate config, else two on the CPU
+  processes  one process against several: those of your accelerate config, else two GPUs or CPUs
   resume     an unbroken run against one that is resumed from half way
   size       one micro-batch size against another, if there is no dropout, noise or BatchNorm
 
@@ -64,7 +64,8 @@ class Setup:
 
 def verify(file: Path, config: Config) -> bool:
     """Run the checks, print their findings, and return whether the promise holds."""
-    setup, config = _setup(), settled(config)
+    own, setup = _setups()
+    config = settled(config)
     asked = asked_micro_batch_size(config, setup.processes)
     config = config.model_copy(
         update={
@@ -83,15 +84,16 @@ def verify(file: Path, config: Config) -> bool:
 
     with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as scratch:
         unbroken, resumed, one, several = (Path(scratch, name) for name in "abcd")
-        _train("an unbroken run", file, config, unbroken, setup, 1)
+        _train("an unbroken run", file, config, unbroken, own, 1)
         _cut_short(unbroken, resumed)
-        _train("its second half again, as a resume", file, config, resumed, setup, 1)
-        if plain is config:
+        _train("its second half again, as a resume", file, config, resumed, own, 1)
+        if plain is config and own is setup:
             one = unbroken
         else:
-            _train("one process with SGD", file, plain, one, setup, 1)
+            _train(f"one process with {plain.optimizer}", file, plain, one, setup, 1)
         _train(f"{setup.processes} processes", file, plain, several, setup, setup.processes)
         how = f"{plain.optimizer}, micro-batches of {plain.micro_batch_size}"
+        how += "" if own is setup else ", on the CPU"
         title = f"1 process against {setup.processes} ({how})"
         hardware = read_json(unbroken / "run.json")["hardware"]
         print(f"Device: {hardware['device']} ({hardware['device_name']}), {hardware['precision']}")
@@ -105,12 +107,17 @@ def verify(file: Path, config: Config) -> bool:
         if obstacle:
             print(f"Micro-batch sizes are not compared, since {obstacle}.")
         else:
-            held["size"] = _compare_sizes(file, config, one, Path(scratch), setup)
+            first = one if own is setup and not config.exact else None
+            held["size"] = _compare_sizes(file, config, first, Path(scratch), own)
     if is_mean:
         print(f"Likely cause: {MEAN_ADVICE}.")
     elif not all(held.values()):
         print(f"Likely cause: {_likely_cause(held)}.")
     holds = all(held.values()) and not is_mean
+    if own is not setup:
+        print(
+            f"There is one {hardware['device']} device, so several processes ran only on the CPU."
+        )
     print("The promise holds." if holds else "The promise is broken.")
     return holds
 
@@ -129,11 +136,13 @@ def _dry_run(file: Path, config: Config) -> tuple[bool, str | None]:
     return is_mean, depends_on_micro_batches(task, config, device)
 
 
-def _compare_sizes(file: Path, config: Config, one: Path, scratch: Path, setup: Setup) -> bool:
-    """Train with another micro-batch size, and compare. `one` has SGD unless it is `--exact`."""
+def _compare_sizes(
+    file: Path, config: Config, one: Path | None, scratch: Path, setup: Setup
+) -> bool:
+    """Train with another micro-batch size, and compare. `one` is a run with SGD on this set-up."""
     plain, size = config.model_copy(update=PLAIN_SGD), config.micro_batch_size
     assert size
-    if config.exact:
+    if one is None:
         one = scratch / "e"
         _train("one process with SGD", file, plain, one, setup, 1)
     other = math.ceil(size / 2) if size > 1 else 2
@@ -171,14 +180,22 @@ def _cut_short(run: Path, copy: Path) -> None:
     shutil.copytree(run, copy, ignore=shutil.ignore_patterns("results.json", "model", *later))
 
 
-def _setup() -> Setup:
+def _setups() -> tuple[Setup, Setup]:
+    """Return the set-up of the user's own device, and the one that compares process counts."""
     own = read_config()
     has_several = own and own.distributed_type not in ("NO", "MULTI_CPU") and own.num_processes > 1
-    is_reduced = bool(own and own.mixed_precision not in (None, "no"))
+    precision = (own and own.mixed_precision) or "no"
     if has_several and own.num_machines == 1:
-        return Setup(["--config_file", str(default_config_file)], {}, own.num_processes, is_reduced)
-    flags = ["--multi_gpu", "--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no"]
-    return Setup(flags, {"ACCELERATE_USE_CPU": "true"}, 2, False)
+        flags = ["--config_file", str(default_config_file)]
+        setup = Setup(flags, {}, own.num_processes, precision != "no")
+        return setup, setup
+    flags = ["--multi_gpu", "--num_machines=1", "--dynamo_backend=no"]
+    on_cpu = Setup([*flags, "--mixed_precision=no"], {"ACCELERATE_USE_CPU": "true"}, 2, False)
+    if default_device().type == "cpu" or (own and own.use_cpu):
+        return on_cpu, on_cpu
+    environment = {"ACCELERATE_MIXED_PRECISION": precision}
+    setup = Setup([*flags, f"--mixed_precision={precision}"], environment, 2, precision != "no")
+    return setup, setup if torch.accelerator.device_count() > 1 else on_cpu
 
 
 def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, processes: int) -> None:
@@ -188,7 +205,7 @@ def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, proc
     launcher = ["-m", "accelerate.commands.launch", *setup.flags, "--main_process_port", "0"]
     launcher += ["--num_processes", str(processes)]
     if processes == 1 and setup.environment:
-        launcher = []  # the CPU set-up has nothing to pass on, and --multi_gpu refuses one process
+        launcher = []  # the environment says it all, and --multi_gpu refuses one process
     command = [sys.executable, *launcher, str(file), f"--config={settings}", f"--output={run}"]
     # Kernels round differently with other thread counts, which is no fault of the recipe.
     environment = {

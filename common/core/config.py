@@ -91,8 +91,16 @@ class DataSettings(Section):
     """The column of a table that names the file. By default a usual name."""
     workers: Annotated[int, ADJUSTABLE] = Field(0, ge=0)
     """Processes that load batches ahead, for each training process. Changes no result."""
+    auto_workers: Annotated[bool, ADJUSTABLE] = True
+    """On a GPU, time a few steps and start the workers that it needs. --workers turns this off."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Fixes the initial weights, the order of examples and all noise."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given_workers_are_kept(cls, values: Any) -> Any:
+        is_given = isinstance(values, dict) and "workers" in values
+        return {"auto_workers": False, **values} if is_given else values
 
 
 class SplitSettings(Section):
@@ -164,11 +172,15 @@ class BatchSettings(Section):
     """Forward passes for each process and update, instead of --micro-batch-size."""
     exact: Annotated[bool, ADJUSTABLE] = False
     """Sum gradients in a fixed order, for bit-identical weights on any process count."""
+    deterministic: Annotated[bool, ADJUSTABLE] = True
+    """Keep cuDNN to kernels that repeat their bits. Without it, cuDNN picks the fastest."""
 
     @model_validator(mode="after")
     def _one_way_to_cut(self) -> Self:
         if self.micro_batch_size and self.gradient_accumulation_steps:
             raise ValueError("Give either --micro-batch-size or --gradient-accumulation-steps")
+        if self.exact and not self.deterministic:
+            raise ValueError("Give either --exact or --no-deterministic")
         return self
 
 

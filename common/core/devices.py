@@ -25,6 +25,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next(iter(model.state_dict().values())).device
 
 
+def batch_factor(device: torch.device) -> int:
+    """Return how many times a CPU's batch to evaluate at once. What does not fit is halved."""
+    return {"cpu": 1, "cuda": 32}.get(device.type, 4)
+
+
 def mixed_precision(device: torch.device) -> torch.dtype | None:
     """Return the type that the accelerate config has autocast compute in on this device, if any."""
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION")

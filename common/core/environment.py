@@ -49,7 +49,7 @@ def launcher_is_gone() -> bool:
     """Whether the launcher was killed and left this process behind."""
     if not is_launched():
         return False
-    if os.getppid() != PARENT_PID:
+    if os.getppid() != PARENT_PID or not psutil.pid_exists(PARENT_PID):  # Windows adopts nobody
         return True
     # It may have died before we looked. Process 1 adopts orphans, but may be the launcher itself.
     words = ("accelerate", "torch", "lockstep")

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("can't allocate memory", "not enough memory", "out of memory")
+    phrases = ("can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED")
     is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_typed or any(phrase in str(error) for phrase in phrases)
 

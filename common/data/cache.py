@@ -58,6 +58,10 @@ class Arrays:
         self._shapes = np.array(table["shape"].to_pylist())
         self._cells = table["values"]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Have a spawned process map the same file."""
+        return Arrays, (self._path.absolute(),)
+
     def __len__(self) -> int:
         return len(self._shapes)
 

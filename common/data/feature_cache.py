@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from common.core.batches import batches_by_size, chunks
 from common.core.console import progress, quietly
-from common.core.devices import mixed_precision
+from common.core.devices import batch_factor, mixed_precision
 from common.core.evaluation import Evaluator
 from common.core.memory import Halving
 from common.core.randomness import generator
@@ -40,16 +40,23 @@ class FeatureCache:
         digests: Sequence[str],
         sizes: Sequence[int],
         encode: Callable[[list[int], torch.device], Iterable[Tensor]],
+        dtype: torch.dtype | None = None,
     ) -> None:
         """`encode` gives the features of some examples, whose inputs have `sizes` values each.
 
         `settings` must name all that it depends on, besides the encoder's weights and the digests.
+        The features are stored as `dtype`, by default that of the weights.
         """
+        self.dtype = dtype or torch.get_default_dtype()
         self.encoder, self.settings, self.encode = encoder, settings, encode
         self.digests, self.sizes = digests, sizes
         self.file_size = max(FEWEST_IN_A_FILE, -(-len(digests) // MOST_FILES))
         self.files: list[Arrays] = []
         self._halving = Halving()
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave the encoder behind: a spawned loader worker only reads."""
+        return vars(self) | {"encoder": None, "encode": None}
 
     @property
     def is_filled(self) -> bool:
@@ -88,12 +95,13 @@ class FeatureCache:
         def encode(rows: list[int]) -> dict[int, np.ndarray]:
             with torch.no_grad(), torch.autocast(device.type, precision, enabled=bool(precision)):
                 features = self.encode(rows, device)
-            arrays = (own.to("cpu", torch.get_default_dtype()).numpy() for own in features)
+            arrays = (own.to("cpu", self.dtype).numpy() for own in features)
             return dict(zip(rows, arrays, strict=True))
 
         found: dict[int, np.ndarray] = {}
         sizes = [self.sizes[index] for index in run]
-        for batch in batches_by_size(sizes, EXAMPLES_AT_ONCE, VALUES_AT_ONCE):
+        factor = batch_factor(device)
+        for batch in batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE):
             for part in self._halving.apply(encode, [run[at] for at in batch]):
                 found |= part
         return [found[index] for index in run]

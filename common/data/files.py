@@ -42,6 +42,10 @@ class File:
     is_on_disk: bool = False
     """Whether `where` is the path of a plain file."""
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leave an open archive behind. A spawned helper reads the cache, and not the files."""
+        return vars(self) if self.is_on_disk else vars(self) | {"read": _left_behind}
+
     @property
     def suffix(self) -> str:
         return PurePosixPath(self.name).suffix.lower()
@@ -52,6 +56,10 @@ class File:
             return self.read()
         except Unreadable as error:
             raise UserError(f"{self.where} {error}.") from None
+
+
+def _left_behind() -> bytes:
+    raise Unreadable("lies in an archive that only the training process has open")
 
 
 def normalise_path(name: str) -> str:

@@ -51,7 +51,7 @@ def _refuse_unsupported() -> None:
             raise unsupported("FSDP with torch.compile")
 
 
-def make_accelerator(exact: bool) -> Accelerator:
+def make_accelerator(exact: bool, deterministic: bool = True) -> Accelerator:
     """Make the `Accelerator`, check that all processes joined, and set threads and precision."""
     _refuse_unsupported()
     # With this, transformers may load real weights in one process only.
@@ -86,7 +86,14 @@ def make_accelerator(exact: bool) -> Accelerator:
         # Rounding depends on the thread count, so --exact must not derive it from the processes.
         torch.set_num_threads(1 if exact else max(1, usable_cores() // here))
     if accelerator.device.type == "cuda":
-        torch.backends.cudnn.deterministic = True  # or a resume would part from the unbroken run
+        torch.backends.cudnn.deterministic = (
+            deterministic  # or a resume parts from the unbroken run
+        )
+        torch.backends.cudnn.benchmark = not deterministic
+        # The fused attention kernels sum their gradients in any order, and only warn of that.
+        torch.backends.cuda.enable_flash_sdp(not exact)
+        torch.backends.cuda.enable_mem_efficient_sdp(not exact)
+        torch.backends.cuda.enable_cudnn_sdp(not deterministic)  # which also plans for each shape
         torch.set_float32_matmul_precision("highest" if exact else "high")  # the latter is TF32
     return accelerator
 

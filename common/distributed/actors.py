@@ -19,7 +19,8 @@ import torch
 
 from common.core.console import say
 from common.core.errors import LockstepError, UserError
-from common.distributed.forking import exit_with_parent, fork_context, stop_signals_blocked
+from common.distributed.forking import become_helper, helper_context, stop_signals_blocked
+from common.distributed.spawning import for_helper, forks, spawnable_bytes
 
 Work = Callable[[int], Iterable[object]]
 """Does the job of that number, and yields now and then as a sign of life. It may be repeated."""
@@ -28,10 +29,12 @@ LONGEST_TICK_SECONDS = 1.0
 
 
 def shared_bytes(*shape: int) -> np.ndarray:
-    """Allocate memory that processes forked later share with this one.
+    """Allocate memory that helpers started later share with this one.
 
     It has no name, so nothing is left when they end, and the size of /dev/shm does not limit it.
     """
+    if not forks():
+        return spawnable_bytes(prod(shape)).reshape(shape)
     return np.frombuffer(mmap.mmap(-1, prod(shape)), np.uint8).reshape(shape)
 
 
@@ -131,9 +134,10 @@ class Actors:
         _assign(self._actors[number], old.jobs)
 
     def _start(self) -> _Actor:
-        context, beats = fork_context("--actors"), shared_bytes(8).view(np.int64)
+        context, beats = helper_context(), shared_bytes(8).view(np.int64)
         ours, theirs = context.Pipe()
-        process = context.Process(target=_act, args=(self.work, theirs, beats, os.getpid()))
+        job = for_helper((self.work, beats), "--actors")
+        process = context.Process(target=_act, args=(job, theirs, os.getpid()))
         with stop_signals_blocked():
             process.start()
         theirs.close()
@@ -158,8 +162,9 @@ def _end(actor: _Actor) -> None:
     actor.pipe.close()
 
 
-def _act(work: Work, pipe: Connection, beats: np.ndarray, parent: int) -> None:
-    exit_with_parent(parent)
+def _act(given: tuple[Work, np.ndarray], pipe: Connection, parent: int) -> None:
+    work, beats = given
+    become_helper(parent)
     torch.set_num_threads(1)
     sys.stderr = sys.__stderr__  # the progress bar's stand-in may have been locked at the fork
     try:

@@ -44,7 +44,7 @@ class Processes:
 
         self.watchdog = Watchdog(config.timeout_seconds, self._on_orphaned)
         try:
-            self.accelerator = make_accelerator(config.exact)
+            self.accelerator = make_accelerator(config.exact, config.deterministic)
         except BaseException:
             self.watchdog.close()
             raise
@@ -81,7 +81,7 @@ class Processes:
                 row[: 1 + len(numbers)] = torch.tensor([1, *numbers], dtype=row.dtype)
             rows = row.new_empty(self.count, len(row))
             with self.talking():
-                distributed.all_gather(list(rows), row, self._messages)
+                distributed.all_gather(list(rows), row, group=self._messages)
             if rows[:, 0].all():
                 self.out_of_time = False
                 pairs = zip(known, rows[:, 1:].tolist(), strict=True)

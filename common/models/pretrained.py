@@ -62,8 +62,11 @@ def loading(name: str, flag: str) -> Iterator[ModuleType]:
             logging.enable_progress_bar()
 
 
-def load_model(kind: Any, name: str) -> Any:
-    """Load a model in full precision, without running a repository's own code."""
+def load_model(kind: Any, name: str, unused: Sequence[str] = ()) -> Any:
+    """Load a model in full precision, without running a repository's own code.
+
+    It may lack the weights whose names hold a word of `unused`.
+    """
     model, found = kind.from_pretrained(
         name,
         dtype=torch.get_default_dtype(),
@@ -71,7 +74,8 @@ def load_model(kind: Any, name: str) -> Any:
         output_loading_info=True,
         use_kernels=False,  # which would fetch code from the Hub on a GPU
     )
-    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
+    words = "pooler", *unused
+    if missing := sorted(key for key in found["missing_keys"] if not any(w in key for w in words)):
         notice(f"Warning: {name} has no weights for {first_few(missing)}. They start at random.")
     return model
 

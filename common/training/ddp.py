@@ -4,6 +4,7 @@ DDP expects every process to produce every gradient. One without a micro-batch, 
 layer, or out of memory half way does not, so it ends each step by reporting the rest as zeros.
 """
 
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -43,8 +44,8 @@ class _Trained(nn.Module):
         """Reported after all others, so that the wait for the peers is in a known place."""
         self.trained = nn.ParameterList(parameters)
 
-    def forward(self) -> None:
-        """Do nothing. The call tells DDP that a backward pass follows."""
+    def forward(self, _: None) -> None:
+        """Do nothing. The call tells DDP that a backward pass follows. It wants an argument."""
 
 
 class OverlappedGradientSum(GradientSum):
@@ -67,6 +68,8 @@ class OverlappedGradientSum(GradientSum):
             prepared = accelerator.prepare_model(module)
         self._ddp = getattr(prepared, "_orig_mod", prepared)  # there is nothing to compile
         self._fix_buckets()
+        # It says so even of axes of length 1, whose strides mean nothing.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
         self._arrivals: list[int] = []
         self._nodes = [get_gradient_edge(parameter).node for parameter in self._parameters]
@@ -83,11 +86,11 @@ class OverlappedGradientSum(GradientSum):
         """
         *parameters, last = self._parameters
         with self.processes.talking():
-            self._ddp()
+            self._ddp(None)
             for parameter in (*reversed(parameters), last):
                 _NoGradient.apply(parameter).backward()
             with self.processes.accelerator.no_sync(self._ddp):
-                self._ddp()
+                self._ddp(None)
         self.clear()
 
     def backward(
@@ -96,7 +99,7 @@ class OverlappedGradientSum(GradientSum):
         self._is_sending = is_last and bool(self._may_overlap)
         self._arrivals.clear()
         with nullcontext() if self._is_sending else self.processes.accelerator.no_sync(self._ddp):
-            self._ddp()
+            self._ddp(None)
         if self._is_sending and self._unused:  # or they would hold back all later buckets
             outputs, gradients = [*outputs, _NoGradient.apply(*self._unused)], [*gradients, None]
         torch.autograd.backward(outputs, gradients)
@@ -107,7 +110,7 @@ class OverlappedGradientSum(GradientSum):
     def finish(self, share: LocalBatch) -> None:
         if not self._is_sending:
             self._arrivals.clear()
-            self._ddp()
+            self._ddp(None)
         self._is_sending, sent = False, set(self._arrivals)
         rest = [parameter for at, parameter in enumerate(self._parameters) if at not in sent]
         with self.processes.talking():

@@ -1,29 +1,33 @@
 """Loading this process's part of each batch, here or ahead of time in worker processes."""
 
+import math
 import os
-import signal
-import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from common.core.batches import Examples, chunks, shard, shuffled_batch
 from common.core.config import Config
-from common.core.errors import LocalError
+from common.core.console import notice
 from common.core.randomness import seed_everything
-from common.distributed.forking import (
-    exit_with_parent,
-    fork_context,
-    one_thread,
-    stop_signals_blocked,
-)
+from common.distributed.accelerator import usable_cores
+from common.distributed.forking import one_thread
 from common.distributed.processes import Processes
+from common.distributed.spawning import NotPicklable, for_helper
 from common.training.task import Task
+from common.training.workers import load_in_workers
 
 CPU = torch.device("cpu")
+WARM_UP_STEPS, MEASURED_STEPS = 3, 5
+NEGLIGIBLE_SHARE, SHORTEST_WAIT_SECONDS, MOST_WORKERS = 0.05, 10.0, 12
+"""Workers are started unless loading takes under this share of a step, or this long in all."""
 
 
 class MicroBatch(NamedTuple):
@@ -49,10 +53,47 @@ class LocalBatch(NamedTuple):
 
 def batch_of(task: Task, config: Config, step: int) -> Sequence[int]:
     """Return the examples of a step's whole batch."""
-    if task.data.batches:
-        seed_everything(CPU, config.seed, "batch", step)
-        return task.data.batches(step)
-    return shuffled_batch(task.train_size, config.batch_size, config.seed, step)
+    return _batch(task.data.batches, task.train_size, config.batch_size, config.seed, step)
+
+
+def _batch(
+    batches: Callable[[int], Sequence[int]] | None, size: int, batch_size: int, seed: int, step: int
+) -> Sequence[int]:
+    if batches:
+        seed_everything(CPU, seed, "batch", step)
+        return batches(step)
+    return shuffled_batch(size, batch_size, seed, step)
+
+
+@dataclass(frozen=True)
+class _Loader(Dataset[LocalBatch]):
+    """All that it takes to load a process's batches, and so all that a spawned worker gets."""
+
+    batch_of: Callable[[int], Sequence[int]]
+    load: Callable[[Examples], Any]
+    weight: Callable[[Any], float] | None
+    seed: int
+    micro_batch_size: int
+    process_count: int
+    rank: int
+    may_defer: bool
+    needs_filler: bool
+
+    def __getitem__(self, step: int) -> LocalBatch:
+        batch, seed, count = self.batch_of(step), self.seed, self.process_count
+        pieces = chunks(len(batch), self.micro_batch_size)
+
+        def micro_batch(number: int) -> MicroBatch:
+            run = pieces[number]
+            seed_everything(CPU, seed, "load", step, number)
+            data = self.load(Examples(batch[run.start : run.stop], run, step, seed, self.may_defer))
+            weight = float(self.weight(data)) if self.weight else len(run)
+            return MicroBatch(number, run.start, len(run), weight, data)
+
+        mine = [micro_batch(number) for number in shard(len(pieces), count, self.rank)]
+        if self.needs_filler and len(mine) < len(shard(len(pieces), count, 0)):
+            mine.append(micro_batch(0)._replace(size=0, weight=0))
+        return LocalBatch(step, len(batch), len(pieces), mine)
 
 
 class LocalBatches(Dataset[LocalBatch]):
@@ -60,99 +101,60 @@ class LocalBatches(Dataset[LocalBatch]):
 
     def __init__(self, task: Task, config: Config, size: int, processes: Processes) -> None:
         self.task, self.config, self.size, self.processes = task, config, size, processes
+        self._loader = _Loader(
+            partial(_batch, task.data.batches, task.train_size, config.batch_size, config.seed),
+            task.load,
+            task.objective.weight,
+            config.seed,
+            size,
+            processes.count,
+            processes.rank,
+            may_defer=processes.device.type == "cuda",
+            needs_filler=processes.shard,
+        )
 
     def __getitem__(self, step: int) -> LocalBatch:
-        task, seed = self.task, self.config.seed
-        batch = batch_of(task, self.config, step)
-        pieces = chunks(len(batch), self.size)
-        count, may_defer = self.processes.count, self.processes.device.type == "cuda"
+        return self._loader[step]
 
-        def micro_batch(number: int) -> MicroBatch:
-            run = pieces[number]
-            seed_everything(CPU, seed, "load", step, number)
-            data = task.load(Examples(batch[run.start : run.stop], run, step, seed, may_defer))
-            weight = float(task.objective.weight(data)) if task.objective.weight else len(run)
-            return MicroBatch(number, run.start, len(run), weight, data)
-
-        mine = [micro_batch(number) for number in shard(len(pieces), count, self.processes.rank)]
-        if self.processes.shard and len(mine) < len(shard(len(pieces), count, 0)):
-            mine.append(micro_batch(0)._replace(size=0, weight=0))
-        return LocalBatch(step, len(batch), len(pieces), mine)
+    def in_workers(self, steps: range, count: int) -> Iterator[LocalBatch]:
+        loader = for_helper(self._loader, "--workers", self.task.model)
+        return load_in_workers(loader, steps, count, self.config.timeout_seconds, self.processes)
 
 
 def load(shares: LocalBatches, steps: range) -> Generator[LocalBatch, None, None]:
     """Yield the local batches of `steps`, in order. Close the iterator to end its workers."""
-    rounds = shares.task.data.rounds
-    if shares.config.workers and not rounds:
-        yield from _load_in_workers(shares, steps)
+    config, rounds = shares.config, shares.task.data.rounds
+    if config.workers and not rounds:
+        yield from shares.in_workers(steps, config.workers)
         return
+    # On a CPU, a worker would only take a core from the training.
+    may_add = config.auto_workers and not rounds and shares.processes.device.type != "cpu"
+    timings: list[tuple[float, float]] = []
     with rounds.feeding(shares.processes, steps) if rounds else nullcontext() as prepare:
-        for step in steps:
+        for done, step in enumerate(steps):
+            if may_add and done == WARM_UP_STEPS + MEASURED_STEPS:
+                if count := useful_workers(timings[WARM_UP_STEPS:], len(steps) - done):
+                    with suppress(NotPicklable):
+                        rest = shares.in_workers(steps[done:], count)
+                        notice(f"Loading is slow, so it goes on with --workers {count}.")
+                        yield from rest
+                        return
+                may_add = False
             if prepare:
                 prepare(step)
+            started = time.monotonic()
             with one_thread():
                 share = shares[step]
+            loaded = time.monotonic()
             yield share
+            if may_add:
+                timings.append((loaded - started, time.monotonic() - loaded))
 
 
-def _load_in_workers(shares: LocalBatches, steps: range) -> Iterator[LocalBatch]:
-    config, processes = shares.config, shares.processes
-    parent = os.getpid()
-    loader = DataLoader(
-        shares,
-        sampler=steps,
-        batch_size=None,
-        collate_fn=lambda share: share,
-        num_workers=config.workers,
-        multiprocessing_context=fork_context("--workers"),
-        worker_init_fn=lambda _: exit_with_parent(parent),
-        pin_memory=processes.device.type == "cuda",
-        timeout=config.timeout_seconds,
-        generator=torch.Generator(),
-    )
-    with stop_signals_blocked():
-        iterator: Any = iter(loader)
-
-    def blame(number: int, what: str) -> LocalError:
-        pid = iterator._workers[number].pid
-        return LocalError(f"Loader worker {number} (pid {pid}) of process {processes.rank} {what}")
-
-    def check_workers(*_: object) -> None:
-        for number, worker in enumerate(iterator._workers):
-            if worker.exitcode is not None:
-                advice = "If it ran out of memory, resume with fewer --workers."
-                raise blame(number, f"died with status {worker.exitcode}. {advice}") from None
-
-    try:
-        with _on_child_exit(check_workers):
-            for turn, step in enumerate(steps):
-                try:
-                    with processes.watchdog.during("unbounded"):  # the loader has its own timeout
-                        share = next(iterator)
-                except RuntimeError as error:
-                    check_workers()
-                    if not str(error).startswith("DataLoader timed out"):
-                        raise
-                    raise blame(
-                        turn % config.workers,
-                        f"did not deliver step {step} in {config.timeout_seconds:g} s. If loading "
-                        "is only slow, raise --timeout-seconds.",
-                    ) from None
-                yield share
-    finally:
-        with processes.watchdog.during("unbounded"), _on_child_exit(signal.SIG_DFL):
-            iterator._shutdown_workers()
-            for worker in iterator._workers:
-                worker.kill()
-
-
-@contextmanager
-def _on_child_exit(handler: Any) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGCHLD, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGCHLD, before)
+def useful_workers(timings: Sequence[tuple[float, float]], steps_left: int) -> int:
+    """Return how many workers keep up with the device, from steps' seconds of loading and work."""
+    loading, working = map(median, zip(*timings, strict=True))
+    if loading < NEGLIGIBLE_SHARE * working or loading * steps_left < SHORTEST_WAIT_SECONDS:
+        return 0
+    spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+    return max(0, min(math.ceil(1.5 * loading / max(working, 1e-6)), spare, MOST_WORKERS))

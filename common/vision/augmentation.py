@@ -17,6 +17,8 @@ from common.core.devices import Deferred
 
 LUMA = np.array([0.299, 0.587, 0.114])
 TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+DRAWS = 19
+"""The random numbers that one view takes."""
 JITTER_SHARE = 0.8
 WIDEST_ASPECT = 4 / 3
 BLUR_SIGMAS = (0.1 / 224, 2.0 / 224)
@@ -49,7 +51,7 @@ class Augmentation:
 
         With `defer` only the parameters are drawn here, and the device makes the views.
         """
-        draws = np.stack([generator.random(19) for generator in generators]).T
+        draws = np.stack([generator.random(DRAWS) for generator in generators]).T
         maps = self._crops(draws[:5]) @ self._warps(draws[5:11])
         blurred = np.flatnonzero(draws[17] < self.blur)
         taps = _gaussians(np.interp(draws[18, blurred], (0, 1), BLUR_SIGMAS), self.size)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common.core.batches import chunks
 from common.core.console import notice
+from common.core.devices import batch_factor
 from common.core.errors import UserError, first_line
 from common.core.evaluation import Evaluator
 from common.core.storage import replacing
@@ -29,7 +30,8 @@ def embed_images(
         pixels = torch.from_numpy(images.plain(indices)).to(evaluator.device)
         return network(pixels).cpu().numpy()
 
-    batches = chunks(len(images), max(8, PIXELS_AT_ONCE // images.framing.size**2))
+    size = max(8, PIXELS_AT_ONCE // images.framing.size**2) * batch_factor(evaluator.device)
+    batches = chunks(len(images), size)
     features = np.concatenate(evaluator.map_batches(embed, batches))
     evaluator.check_finite(features, images.names)
     return torch.from_numpy(features)

@@ -101,6 +101,26 @@ def contrast(model, outputs):
 def build(config):
     model = Net(config.noisy)
 
+    exhausted = []
+
+    def run_out_of_memory(*_):
+        if exhausted and exhausted.pop():
+            raise torch.OutOfMemoryError
+
+    def in_mid_backward(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(run_out_of_memory)
+
+    def hungry_optimizer(model):
+        """It fails once, when it has changed the weights already."""
+        optimizer = torch.optim.SGD(model.parameters(), config.lr, config.momentum, 0, 0.01)
+        optimizer.register_step_post_hook(run_out_of_memory)
+        exhausted.append(bool(strikes("optimizer", config.fault_steps[0])))
+        return optimizer
+
+    if config.fault.startswith("backward:"):
+        model.first.register_forward_hook(in_mid_backward)
+
     def strikes(place, step):
         here = int(os.environ.get("RANK", 0)) == config.fault_rank
         if not (here and config.fault.startswith(f"{place}:") and step in config.fault_steps):
@@ -139,6 +159,8 @@ def build(config):
             outputs = {name: value / batch["mask"].sum() for name, value in outputs.items()}
         if fault == "memory" and len(batch["x"]) > config.fits:
             torch.empty(2**50, dtype=torch.uint8, device=batch["x"].device)
+        if strikes("backward", step) == "memory" and len(batch["x"]) > config.fits:
+            exhausted.append(True)
         if fault == "nan-gradient":
             outputs["loss"] = outputs["loss"] + (model.temperature * 0).sqrt()
         if fault == "unkeyed":
@@ -175,6 +197,7 @@ def build(config):
         reduction=config.reduction,
         batch_loss=(lambda outputs, step: {"loss": contrast(model, outputs)}) if coupled else None,
         after_step=enqueue if coupled else None,
+        optimizer=hungry_optimizer if config.fault.startswith("optimizer:") else None,
         name_of=lambda index: f"toy-{index}",
         evaluate=evaluate,
         val=range(100, 100 + config.val_size) or None,

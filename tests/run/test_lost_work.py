@@ -156,3 +156,30 @@ def test_the_hint_to_resume_as_it_was_works_in_a_shell(tmp_path, capsys, name):
     pasted = subprocess.check_output(["bash", "-c", f"printf %s {hint}"], text=True)
     assert call(TOY, "--config", Path(pasted)) == 0
     assert read(run, "results.json")["step"] == 20
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(
+    tmp_path, monkeypatch
+):
+    import threading
+
+    from common.run import checkpoint
+    from common.training.turns import Turns
+
+    expected = train(TOY, tmp_path / "plain", "--keep 9")
+    went_on, write, take = threading.Event(), checkpoint._write, Turns.take
+
+    def slow_write(*arguments):
+        assert went_on.wait(60), "training waited for the disk"
+        write(*arguments)
+
+    def noting_take(turns, share):
+        if share.step == 7:
+            went_on.set()
+        return take(turns, share)
+
+    monkeypatch.setattr(checkpoint, "_write", slow_write)
+    monkeypatch.setattr(Turns, "take", noting_take)
+    run = train(TOY, tmp_path / "run", "--keep 9")
+    name = "checkpoints/step-00000004/manifest.json"
+    assert read(run, name) == read(expected, name)

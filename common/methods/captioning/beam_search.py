@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.vocabulary import Vocabulary
+
+NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,21 @@ def shortest_unrepeated(captions: Sequence[Sequence[int]]) -> int:
 def beam_search(
     model: Captioner, prefix: Tensor, mask: Tensor, vocabulary: Vocabulary, search: Search
 ) -> list[list[int]]:
-    """Return each clip's best caption. A clip drops out once no open beam can beat that."""
+    """Return each clip's best caption. A clip drops out once no open beam can beat that.
+
+    The host reads the device once a token, to learn how many clips are still open.
+    """
     device, end, cache = prefix.device, vocabulary.end, model.decoder.new_cache()
     clips = torch.arange(len(prefix), device=device)
-    best: list[list[int]] = [[] for _ in clips]
+    best = torch.full((len(clips), search.max_tokens), NO_TOKEN, device=device)
     best_scores = torch.full((len(clips),), -torch.inf, device=device)
     scores = torch.zeros(len(clips), 1, device=device)  # (open clips, beams)
     tokens = torch.full((len(clips), 1), vocabulary.start, device=device)  # a row for each beam
+    suppressed = torch.tensor(list(vocabulary.suppressed_tokens), dtype=torch.long).to(device)
     logits = model.decode(prefix, mask, tokens, cache)
     for length in range(1, search.max_tokens + 2):
         log_probs = logits[:, -1].float().log_softmax(1).nan_to_num(nan=-1e9)
-        log_probs[:, list(vocabulary.suppressed_tokens)] = -torch.inf
+        log_probs.index_fill_(1, suppressed, -torch.inf)
         _forbid_repeats(log_probs, tokens[:, 1:], search.no_repeat)
         totals = scores[..., None] + log_probs.unflatten(0, scores.shape)
         ended, ender = totals[..., end].max(1)
@@ -59,25 +66,27 @@ def beam_search(
         is_last, scale = length > search.max_tokens, length**search.length_penalty
         competes = ((ended >= scores[:, -1]) & (length > 1)) | is_last
         better = competes & (ended / scale > best_scores[clips])
-        best_scores[clips[better]] = ended[better] / scale
-        winners = tokens[(first_rows + ender)[better], 1:].tolist()
-        for clip, caption in zip(clips[better].tolist(), winners, strict=True):
-            best[clip] = caption
+        best_scores[clips] = torch.where(better, ended / scale, best_scores[clips])
+        padding = 0, search.max_tokens - (length - 1)
+        winners = F.pad(tokens[first_rows + ender, 1:], padding, value=NO_TOKEN)
+        best[clips] = torch.where(better[:, None], winners, best[clips])
 
         is_open = scores[:, 0] / scale > best_scores[clips]
-        if is_last or not is_open.any():
+        if is_last or not (count := int(is_open.sum())):
             break
-        rows = (first_rows[:, None] + picks // size)[is_open].flatten()
-        clips, scores, mask = clips[is_open], scores[is_open], mask[rows]
-        tokens = torch.cat([tokens[rows], (picks % size)[is_open].view(-1, 1)], dim=1)
+        kept = is_open.int().argsort(descending=True, stable=True)[:count]
+        rows = (first_rows[:, None] + picks // size)[kept].flatten()
+        clips, scores, mask = clips[kept], scores[kept], mask[rows]
+        tokens = torch.cat([tokens[rows], (picks % size)[kept].view(-1, 1)], dim=1)
         cache.reorder_cache(rows)
         logits = model.decode_step(mask, tokens, cache)
-    return best
+    return [[token for token in row if token != NO_TOKEN] for row in best.tolist()]
 
 
 def _forbid_repeats(log_probs: Tensor, hypotheses: Tensor, size: int) -> None:
     if 0 < size <= hypotheses.shape[1]:
         runs = hypotheses.unfold(1, size, 1)  # (rows, runs, size)
         begun = hypotheses[:, None, hypotheses.shape[1] - size + 1 :]
-        rows, places = (runs[..., :-1] == begun).all(2).nonzero(as_tuple=True)
-        log_probs[rows, runs[rows, places, -1]] = -torch.inf
+        repeats = (runs[..., :-1] == begun).all(2)
+        ceilings = torch.where(repeats, -torch.inf, torch.inf).to(log_probs.dtype)
+        log_probs.scatter_reduce_(1, runs[..., -1], ceilings, "amin")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from common.audio.encoders import AudioEncoder
 from common.audio.files import LONGEST_HOURS
@@ -27,8 +28,10 @@ from common.data.splits import hold_out, usual_fraction
 from common.methods.captioning.demo import generated_sounds
 from common.methods.captioning.layouts import Captioned, read_captioned
 from common.methods.captioning.metrics import split_words
+from common.methods.captioning.vocabulary import IGNORED
 from common.models.masked import pad_batch
 
+TOKENS_IN_A_SHAPE = 16
 MOST_HELD_OUT = 500
 """Unless the user asks for more. Writing captions is slow."""
 
@@ -165,6 +168,18 @@ def load_clips(config: Config, reader: ClipReader) -> DataSplits[Clips]:
             clips, "clips" if config.data else "generated clips"
         ),
     )
+
+
+def in_few_shapes(batch: TensorDict, multiple: int) -> TensorDict:
+    """Pad the sound to a `multiple` of frames, and the text too, since a GPU plans by shape."""
+    frames = -batch["sound"].shape[1] % multiple
+    tokens = -batch["tokens"].shape[1] % TOKENS_IN_A_SHAPE
+    return {
+        "sound": F.pad(batch["sound"], (0, 0, 0, frames)),
+        "mask": F.pad(batch["mask"], (0, frames)),
+        "tokens": F.pad(batch["tokens"], (0, tokens)),
+        "targets": F.pad(batch["targets"], (0, tokens), value=IGNORED),
+    }
 
 
 def sound_batch(spectrograms: Sequence[np.ndarray], coarsely: bool = False) -> TensorDict:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.core.devices import is_captured
 from common.core.errors import UserError
 from common.models import pretrained
 
 HEAD_SIZE = 32
+PLAINLY_CAUSAL = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 
 
 class Cache(Protocol):
@@ -61,6 +63,7 @@ class SmallTextDecoder(TextDecoder):
         self.embedding = nn.Parameter(torch.randn(tokens, width) / width**0.5)
         self.blocks = nn.ModuleList(_Block(width, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
+        self.rates = nn.Buffer(torch.logspace(0, -3, width // 2), persistent=False)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.embedding) * self.width**0.5 / 2
@@ -74,14 +77,18 @@ class SmallTextDecoder(TextDecoder):
     def forward(
         self, x: Tensor, mask: Tensor, positions: Tensor, last: int, cache: Cache | None = None
     ) -> Tensor:
-        rates = torch.logspace(0, -3, self.width // 2, dtype=self.embedding.dtype, device=x.device)
-        angles = positions[..., None] * rates
+        angles = positions[..., None] * self.rates
         x = x + torch.cat([angles.sin(), angles.cos()], dim=2)
-        places = torch.arange(mask.shape[1], device=x.device)
-        visible = mask[:, None, None] & (places <= places[-x.shape[1] :, None])
+        visible = _visible(mask, x.shape[1])
         for block in self.blocks:
             x = block(x, visible, cache)
         return F.linear(self.norm(x[:, -last:]), self.embedding)
+
+
+def _visible(mask: Tensor, queries: int) -> Tensor:
+    """Return (batch, 1, queries, places): what each of the last few places may attend to."""
+    places = torch.arange(mask.shape[1], device=mask.device)
+    return mask[:, None, None] & (places <= places[-queries:, None])
 
 
 class _Block(nn.Module):
@@ -112,6 +119,11 @@ class HubTextDecoder(TextDecoder):
         self.longest = getattr(network.config, "max_position_embeddings", None) or math.inf
         is_renamed = "cache" in inspect.signature(network.forward).parameters  # in later releases
         self._cache_name = "cache" if is_renamed else "past_key_values"
+        self._is_plainly_causal = (
+            network.config.model_type in PLAINLY_CAUSAL
+            and network.config._attn_implementation == "sdpa"
+            and not getattr(network.config, "sliding_window", None)
+        )
         pretrained.store_tied_weights_once(self)
 
     @classmethod
@@ -143,10 +155,14 @@ class HubTextDecoder(TextDecoder):
     def forward(
         self, x: Tensor, mask: Tensor, positions: Tensor, last: int, cache: Cache | None = None
     ) -> Tensor:
+        # Given the padding alone, transformers reads the device to see whether there is any.
+        knows_its_mask = self._is_plainly_causal and not (mask.is_cpu or is_captured())
         return self.network(
             inputs_embeds=x,
-            attention_mask=mask.long(),
-            position_ids=positions,
+            attention_mask=_visible(mask, x.shape[1]) if knows_its_mask else mask.long(),
+            position_ids=positions.clamp(
+                max=min(self.longest, 2**31) - 1
+            ),  # only padding is beyond
             use_cache=cache is not None,
             logits_to_keep=last,
             **{self._cache_name: cache},

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common.audio.files import decode_audio
 from common.core.batches import batches_by_size, chunks
+from common.core.devices import batch_factor
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.memory import Halving
@@ -87,7 +88,11 @@ class CaptionWriter:
             return dict(zip(indices, map(self.vocabulary.decode, hypotheses), strict=True)), sums
 
         self.check_room(model, clips)
-        batches = batches_by_size([c.values.size for c in clips], CLIPS_AT_ONCE, VALUES_AT_ONCE)
+        sizes, factor = (
+            [clip.values.size for clip in clips],
+            math.isqrt(batch_factor(evaluator.device)),
+        )
+        batches = batches_by_size(sizes, factor * CLIPS_AT_ONCE, factor * VALUES_AT_ONCE)
         results = evaluator.map_batches(work, batches)
         hypotheses = {index: text for texts, _ in results for index, text in texts.items()}
         return [hypotheses[at] for at in range(len(clips))], [
@@ -114,7 +119,7 @@ class CaptionWriter:
             parts["tokens"] = (targets != IGNORED).sum()
             return {name: value.item() for name, value in parts.items()}
 
-        runs = chunks(len(pairs), CAPTIONS_AT_ONCE)
+        runs = chunks(len(pairs), CAPTIONS_AT_ONCE * math.isqrt(batch_factor(mask.device)))
         return [sums for run in runs for sums in halving.apply(loss_sums, run)]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from common.core.batches import TensorDict, batches_by_size
+from common.core.devices import batch_factor
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
 from common.methods.classifier import metrics as scoring
@@ -41,9 +42,8 @@ def _outputs(
     compute: Callable[[TensorDict, list[int]], Tensor],
 ) -> Tensor:
     """Call `compute` with batches of like length and their rows, and join its results in order."""
-    batches = batches_by_size(
-        [item.values.size for item in items], EXAMPLES_AT_ONCE, VALUES_AT_ONCE
-    )
+    sizes, factor = [item.values.size for item in items], batch_factor(evaluator.device)
+    batches = batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE)
 
     def predict(rows: list[int]) -> np.ndarray:
         batch = on_device(modality.batch(items.take(rows), None), evaluator.device)

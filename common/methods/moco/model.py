@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.methods.moco.grouped_norm import GroupedNorm1d, allow_groups, in_groups
 from common.vision.encoders import ImageEncoder
 
 FEWEST_FOR_STATISTICS = 8
@@ -34,10 +35,21 @@ class MoCo(nn.Module):
         )
         self.key = deepcopy(nn.Sequential(encoder, self.head)).requires_grad_(False)
         self.register_buffer("queue", F.normalize(torch.randn(queue_size, size)))
+        self._takes_groups = allow_groups(self)
 
     def forward(self, query_views: Tensor, key_views: Tensor) -> tuple[Tensor, Tensor]:
         """Return unit queries and keys. BatchNorm sees groups of `group_size`, as one GPU's did."""
         groups = max(1, len(query_views) // self.group_size)
+        size, rest = divmod(len(query_views), groups)
+        # A CPU is faster group by group, within its caches.
+        if (
+            self._takes_groups
+            and not (query_views.is_cpu or rest)
+            and size >= FEWEST_FOR_STATISTICS
+        ):
+            with in_groups(self, groups):
+                query, key = self.head(self.encoder(query_views)), self.key(key_views)
+            return F.normalize(query), F.normalize(key)
         queries = [self.head(self.encoder(views)) for views in query_views.tensor_split(groups)]
         keys = [self.key(views) for views in key_views.tensor_split(groups)]
         return F.normalize(torch.cat(queries)), F.normalize(torch.cat(keys))
@@ -52,7 +64,7 @@ class MoCo(nn.Module):
         self.queue.copy_(torch.cat([self.queue, keys])[-len(self.queue) :])
 
 
-class _Standardise(nn.BatchNorm1d):
+class _Standardise(GroupedNorm1d):
     """A BatchNorm that uses its running statistics where a batch is too small to have its own."""
 
     def forward(self, x: Tensor) -> Tensor:

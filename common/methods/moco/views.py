@@ -1,18 +1,20 @@
 """Where pairs of views come from: a set of images, or a simulator."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import ceil
 
 import numpy as np
 
 from common.core.batches import Examples, shuffled_batch
 from common.core.console import notice
+from common.core.devices import Deferred
 from common.core.randomness import generator
 from common.data.cache import fingerprints
 from common.distributed.rounds import ActorConfig, Rounds, collect
 from common.methods.moco.simulator import Simulator
-from common.vision.augmentation import Augmentation
+from common.vision.augmentation import DRAWS, Augmentation
 from common.vision.dataset import Images
 from common.vision.sheets import Sheet, Tile
 
@@ -35,6 +37,8 @@ class ViewSource:
     """Training images, or else some frames like them."""
     val: Images | None
     test: Images | None
+    stored: Callable[[int, Sequence[int]], np.ndarray] | None = None
+    """(round, any slots) -> their stored images, where those need no simulator."""
 
 
 def from_images(
@@ -43,17 +47,26 @@ def from_images(
     """Make a source whose rounds run through shuffled epochs of the images."""
 
     def chosen(round_: int) -> list[int]:
-        return shuffled_batch(len(train), config.slots, config.seed + 1, round_ + 1)
+        return _images_of_round(len(train), config.slots, config.seed + 1, round_ + 1)
+
+    def stored(round_: int, slots: Sequence[int]) -> np.ndarray:
+        images = chosen(round_)
+        return train.stored([images[slot] for slot in slots])
 
     def frames(round_: int, slots: range) -> Iterator[np.ndarray]:
-        yield train.stored(chosen(round_)[slots.start : slots.stop])
+        yield stored(round_, slots)
 
     def name_of(example: int) -> str:
         return train.names[chosen(example // config.slots)[example % config.slots]]
 
     piece_size = max(8, PIXELS_IN_A_PIECE // train.framing.side**2)
     marks = fingerprints(train, val)
-    return ViewSource(frames, piece_size, len(train), name_of, marks, train, val, test)
+    return ViewSource(frames, piece_size, len(train), name_of, marks, train, val, test, stored)
+
+
+@lru_cache(maxsize=2)
+def _images_of_round(count: int, slots: int, seed: int, number: int) -> list[int]:
+    return shuffled_batch(count, slots, seed, number)
 
 
 def from_simulator(
@@ -105,6 +118,22 @@ def pair_rounds(config: ActorConfig, source: ViewSource, augment: Augmentation) 
             )
 
     return Rounds(config, fill, (2, augment.size, augment.size, 3), source.piece_size)
+
+
+def deferred_views(
+    config: ActorConfig,
+    source: ViewSource,
+    augment: Augmentation,
+    examples: Sequence[int],
+    view: int,
+) -> Deferred:
+    """Return what `pair_rounds` would hold as these examples' first or second view, to be made."""
+    assert source.stored
+    round_, slots = examples[0] // config.slots, [example % config.slots for example in examples]
+    generators = [generator(config.seed, "views", round_, slot) for slot in slots]
+    for rng in generators:
+        rng.random(view * DRAWS)
+    return augment(source.stored(round_, slots), generators, defer=True)
 
 
 def show_pairs(source: ViewSource, rounds: Rounds, examples: Examples) -> Sheet:

@@ -43,6 +43,10 @@ class Converter:
         mels = self.features(wave)
         return np.maximum(mels[~is_silent(mels)], SILENCE)
 
+    def sounding_or_all(self, wave: np.ndarray) -> np.ndarray:
+        mels = self.sounding(wave)
+        return mels if len(mels) else np.maximum(self.features(wave), SILENCE)
+
     @torch.no_grad()
     def voice(self, recordings: Iterable[np.ndarray]) -> Voice:
         """Pool all the frames of several recordings into one voice."""
@@ -73,7 +77,7 @@ class Converter:
     @torch.no_grad()
     def mels(self, source: np.ndarray, voice: Voice) -> np.ndarray:
         """Convert (frames, mels) to `voice`, with the source's melody at the voice's pitch."""
-        model, size = self.model, self.window_frames
+        model = self.model
         own = median_pitch(model.pitch.histogram(self._tensor(source)))
         steps = 0 if own is None or voice.pitch is None else round(np.nan_to_num(voice.pitch) - own)
 
@@ -83,17 +87,24 @@ class Converter:
             return model.decode(model.encode(batch)[0], voice.summary, harmonics)
 
         windows = model.space.to_mels(self._in_parts(convert, self._windows(source)))
-        fade = np.hanning(size + 2)[1:-1, None] ** 2
-        total = np.zeros((max(len(source), size), source.shape[1]))
-        weight = np.zeros((len(total), 1))
-        for at, window in zip(self._starts(len(source)), windows.cpu().numpy(), strict=True):
-            total[at : at + size] += fade * window
-            weight[at : at + size] += fade
-        output = (total / weight)[(len(total) - len(source)) // 2 :][: len(source)]
+        output = self._joined(windows, len(source))
         if model.guided:
             output = match_timbre(output, voice.timbre, self.features.frames_per_second)
         # Instance norm leaves nothing of a window of pure silence, so the model cannot know it.
         return np.where(is_silent(source)[:, None], source, output).astype(np.float32)
+
+    @torch.no_grad()
+    def smooth_mels(self, source: np.ndarray, summary: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """Return the converted frames without any harmonics, and each frame's content code."""
+
+        def convert(batch: Tensor) -> Tensor:
+            code = self.model.encode(batch)[0]
+            output = self.model.decode(code, summary, torch.zeros_like(batch))
+            each_frame = code.repeat_interleave(batch.shape[1] // code.shape[1], dim=1)
+            return torch.cat([self.model.space.to_mels(output), each_frame], dim=2)
+
+        frames = self._joined(self._in_parts(convert, self._windows(source)), len(source))
+        return frames[:, : source.shape[1]], frames[:, source.shape[1] :]
 
     def stream(self, blocks: Iterable[np.ndarray], voice: Voice) -> Iterator[np.ndarray]:
         """Convert blocks of samples into as many samples, in bounded memory."""
@@ -107,6 +118,17 @@ class Converter:
 
         hop = self.features.hop_size
         return in_chunks(convert, blocks, CHUNK_FRAMES * hop, OVERLAP_FRAMES * hop)
+
+    def _joined(self, windows: Tensor, frames: int) -> np.ndarray:
+        """Fade the results of `_windows` into each other."""
+        size = self.window_frames
+        fade = np.hanning(size + 2)[1:-1, None] ** 2
+        total = np.zeros((max(frames, size), windows.shape[2]))
+        weight = np.zeros((len(total), 1))
+        for at, window in zip(self._starts(frames), windows.cpu().numpy(), strict=True):
+            total[at : at + size] += fade * window
+            weight[at : at + size] += fade
+        return (total / weight)[(len(total) - frames) // 2 :][:frames]
 
     def _in_parts(self, function: Callable[[Tensor], Tensor], batches: Iterable[Tensor]) -> Tensor:
         return torch.cat(

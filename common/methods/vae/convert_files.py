@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -15,11 +16,11 @@ from common.data.files import File, Unreadable, list_files
 from common.data.intake import or_default
 from common.data.reading import Reading
 from common.data.sources import files_of_kind
-from common.methods.vae.conversion import Converter, Voice
+from common.methods.vae.evaluation import AnyConverter
 
 
 def convert_files(
-    converter: Converter,
+    converter: AnyConverter,
     source: Path | Sequence[Path],
     targets: Sequence[Path],
     output: Path,
@@ -98,7 +99,7 @@ def _problems(sources: Sequence[File], references: Sequence[File], rate: int) ->
     return problems
 
 
-def _reference_mels(files: Sequence[File], converter: Converter) -> Iterator[np.ndarray]:
+def _reference_mels(files: Sequence[File], converter: AnyConverter) -> Iterator[np.ndarray]:
     has_sound = False
     for file in files:
         if len(
@@ -110,7 +111,7 @@ def _reference_mels(files: Sequence[File], converter: Converter) -> Iterator[np.
         raise UserError(f"--target {files[0].where} is silent. Give a recording of the speaker.")
 
 
-def _write(converter: Converter, file: File, voice: Voice, path: Path) -> None:
+def _write(converter: AnyConverter, file: File, voice: Any, path: Path) -> None:
     rate = converter.features.sample_rate
     with replacing(path, UserError) as partial:
         partial.touch()  # Python says why a path cannot be written; libsndfile does not

@@ -8,11 +8,13 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from common.audio.files import AUDIO, log_mels
+from common.audio.f0 import RATE
+from common.audio.files import AUDIO, decode_audio, log_mels
 from common.audio.spectrogram import LogMel
 from common.core.config import Config
 from common.data.cache import Arrays, decode_usable
 from common.data.cache_folder import digest_of
+from common.data.files import File
 from common.data.intake import or_default
 from common.data.loading import DataSplits, load_splits
 from common.data.overview import describe_range
@@ -43,6 +45,17 @@ class Recording:
     """A label for what is said, or empty."""
     _arrays: Arrays
     _index: int
+    _file: File | None = None
+
+    @property
+    def has_sound(self) -> bool:
+        """Whether there is a recording behind the features."""
+        return self._file is not None
+
+    def wave(self, sample_rate: int = RATE) -> np.ndarray:
+        """Decode the file again."""
+        assert self._file
+        return decode_audio(self._file.content(), sample_rate)
 
     @property
     def mels(self) -> np.ndarray:
@@ -152,6 +165,7 @@ class SpeechReader:
                 row.columns.get(words, "") if words else "",
                 arrays,
                 index,
+                None if is_made else row.file,
             )
             for index, row in enumerate(rows)
         )

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.fft import dct
 
-from common.audio.spectrogram import SILENCE
+from common.audio.spectrogram import SILENCE, LogMel
 from common.core.evaluation import Evaluator
 from common.core.randomness import generator
 from common.core.samples import Sample, Sound, Spectrograms
 from common.methods.vae.conversion import Converter
-from common.methods.vae.dataset import Speech
+from common.methods.vae.dataset import Recording, Speech
+from common.methods.vae.envelope_conversion import EnvelopeConverter
+
+AnyConverter = Converter | EnvelopeConverter
 
 CLIP_SECONDS = 3.0
 SAMPLE_SECONDS = 6.0
@@ -26,6 +29,15 @@ class Clip:
     mels: np.ndarray
     speaker: int
     words: str
+    recording: Recording | None = None
+    start: int = 0
+    """Its first frame in that recording."""
+
+    def wave(self, features: LogMel) -> np.ndarray:
+        assert self.recording
+        wave = self.recording.wave(features.sample_rate)
+        start = min(self.start * features.hop_size, len(wave) - 1)
+        return wave[start:][: len(self.mels) * features.hop_size]
 
 
 class Pair(NamedTuple):
@@ -33,8 +45,33 @@ class Pair(NamedTuple):
     target: Clip
 
 
+def convert_wave(converter: AnyConverter, source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Convert as the command does, at the converter's rate. A silent target changes nothing."""
+    if not len(sounding := converter.sounding(target)):
+        return source
+    voice: Any = converter.voice([sounding])
+    return np.concatenate(list(converter.stream([source], voice)))
+
+
+def _converted(converter: AnyConverter, source: Clip, target: Clip) -> np.ndarray:
+    if isinstance(converter, EnvelopeConverter):
+        features = converter.features
+        return convert_wave(converter, source.wave(features), target.wave(features))
+    return converter.vocoder(converter.mels(source.mels, converter.voice([target.mels])))
+
+
+def _code(converter: AnyConverter, clip: Clip) -> np.ndarray:
+    """Return a clip's content code, (codes, code_size)."""
+    if not isinstance(converter, EnvelopeConverter):
+        return converter.code(clip.mels).flatten(0, 1).cpu().numpy()
+    if converter.for_words:
+        return _code(converter.for_words, clip)
+    wave = clip.wave(converter.features)
+    return converter.encode(np.pad(wave, (0, max(0, 1000 - len(wave))))).content.numpy()
+
+
 def conversion_metrics(
-    converter: Converter, evaluator: Evaluator, speech: Speech, pairs: int
+    converter: AnyConverter, evaluator: Evaluator, speech: Speech, pairs: int
 ) -> dict[str, float]:
     """Convert `pairs` clips and classify the results. It needs two or more speakers."""
     rng = generator(evaluator.seed, "judging")
@@ -47,12 +84,11 @@ def conversion_metrics(
 
     def converted_statistics(pair: Pair) -> np.ndarray:
         """The conversion as sound, so that the vocoder is judged too."""
-        mels = converter.mels(pair.source.mels, converter.voice([pair.target.mels]))
-        resynthesised = converter.features(converter.vocoder(mels).clip(-1, 1))
-        return _statistics(np.maximum(resynthesised[: len(mels)], SILENCE))
+        resynthesised = converter.features(_converted(converter, *pair).clip(-1, 1))
+        return _statistics(np.maximum(resynthesised[: len(pair.source.mels)], SILENCE))
 
     def code_statistics(clip: Clip) -> np.ndarray:
-        code = converter.code(clip.mels).flatten(0, 1).cpu().numpy()
+        code = _code(converter, clip)
         return np.r_[
             code.mean(axis=0), code.std(axis=0), np.abs(np.diff(code, axis=0)).mean(axis=0)
         ]
@@ -79,21 +115,26 @@ def conversion_metrics(
     return metrics
 
 
-def conversion_samples(converter: Converter, speech: Speech, seed: int) -> dict[str, Sample]:
+def conversion_samples(converter: AnyConverter, speech: Speech, seed: int) -> dict[str, Sample]:
     """Make a source, a target, the reconstruction and the conversion, of one fixed pair."""
     features = converter.features
     most = int(SAMPLE_SECONDS * features.frames_per_second)
     clips = [
-        Clip(speech[index].mels[:most], speaker, speech[index].words)
+        Clip(speech[index].mels[:most], speaker, speech[index].words, speech[index])
         for speaker, voice in enumerate(speech.voices[:MOST_SPEAKERS])
         for index in voice[:MOST_CLIPS_A_SPEAKER]
     ]
     source, target = _pairs(clips, 1, generator(seed, "listening"))[0]
-    mels = {"source": source.mels, "target": target.mels}
+    waves = {
+        name: clip.wave(features)
+        if isinstance(converter, EnvelopeConverter)
+        else converter.vocoder(clip.mels.astype(np.float32))
+        for name, clip in (("source", source), ("target", target))
+    }
     for name, voice in (("reconstruction", source), ("conversion", target)):
-        mels[name] = converter.mels(source.mels, converter.voice([voice.mels]))
-    mels = {name: array.astype(np.float32) for name, array in mels.items()}
-    sounds = {name: Sound(converter.vocoder(m), features.sample_rate) for name, m in mels.items()}
+        waves[name] = _converted(converter, source, voice)
+    sounds = {name: Sound(wave, features.sample_rate) for name, wave in waves.items()}
+    mels = {name: np.maximum(features(wave), SILENCE) for name, wave in waves.items()}
     return {**sounds, "spectrograms": Spectrograms(mels, features.frames_per_second)}
 
 
@@ -107,19 +148,25 @@ def _clips(speech: Speech, frames: int, rng: np.random.Generator) -> tuple[list[
     for speaker in rng.permutation(len(speech.voices))[:MOST_SPEAKERS]:
         recordings = [speech[index] for index in rng.permutation(speech.voices[speaker])]
         recordings.sort(key=lambda recording: recording.words)  # both sides get every word
-        parts = [(recording.mels, recording.words) for recording in recordings]
-        if len(parts) == 1 and len(parts[0][0]) > 1:
-            parts = [(half, "") for half in np.array_split(parts[0][0], 2)]
+        parts = [Clip(own.mels, int(speaker), own.words, own) for own in recordings]
+        if len(parts) == 1 and len(parts[0].mels) > 1:
+            parts = _split(parts[0], 2)
         if len(parts) < 2:
             continue
         for side, own in ((known, parts[::2]), (tried, parts[1::2])):
-            clips = [
-                Clip(piece, int(speaker), words if len(mels) <= frames else "")
-                for mels, words in own
-                for piece in np.array_split(mels, -(-len(mels) // frames))
-            ]
+            clips = [clip for part in own for clip in _split(part, -(-len(part.mels) // frames))]
             side += [clips[at] for at in rng.permutation(len(clips))[:MOST_CLIPS_A_SPEAKER]]
     return known, tried
+
+
+def _split(clip: Clip, count: int) -> list[Clip]:
+    """Cut a clip into equal parts, which do not say what the whole says."""
+    parts, start = [], clip.start
+    for mels in np.array_split(clip.mels, count):
+        words = clip.words if count == 1 else ""
+        parts.append(Clip(mels, clip.speaker, words, clip.recording, start))
+        start += len(mels)
+    return parts
 
 
 def _pairs(clips: list[Clip], count: int, rng: np.random.Generator) -> list[Pair]:

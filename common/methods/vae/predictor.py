@@ -8,13 +8,13 @@ import numpy as np
 from common.audio.files import decode_audio
 from common.audio.inputs import decode_sound, each_sound
 from common.core.prediction import WrongInput, silently
-from common.methods.vae.conversion import Converter
+from common.methods.vae.evaluation import AnyConverter
 
 
 class VoicePredictor:
     """Says one recording's words in the voice of others."""
 
-    def __init__(self, converter: Converter) -> None:
+    def __init__(self, converter: AnyConverter) -> None:
         self.converter, self.model = converter, converter.model
         self.sample_rate = converter.features.sample_rate
 
@@ -29,5 +29,6 @@ class VoicePredictor:
             references = [mels for mels in map(self.converter.sounding, waves) if len(mels)]
             if not references:
                 raise WrongInput("The target is silent. Expected a recording of the speaker.")
-            blocks = self.converter.stream([decode(source, 0)], self.converter.voice(references))
+            voice: Any = self.converter.voice(references)
+            blocks = self.converter.stream([decode(source, 0)], voice)
             return np.concatenate(list(blocks)).clip(-1, 1), self.sample_rate

@@ -41,12 +41,21 @@ class Segments:
         self, examples: Sequence[int], rngs: Sequence[np.random.Generator]
     ) -> dict[str, Tensor]:
         """Return `mels` and `reference` (batch, frames, mels), `mask`, `speaker` and `disguise`."""
+        return widened(self.load_compact(examples, rngs))
+
+    def load_compact(
+        self, examples: Sequence[int], rngs: Sequence[np.random.Generator]
+    ) -> dict[str, Tensor]:
+        """Return the batch in the cache's own precision, and without a `same` reference."""
         rows = [self._draw(example, rng) for example, rng in zip(examples, rngs, strict=True)]
-        columns = (torch.from_numpy(np.stack(column)) for column in zip(*rows, strict=True))
-        names, dtype = ("mels", "mask", "reference", "disguise"), torch.get_default_dtype()
-        batch = {name: column.to(dtype) for name, column in zip(names, columns, strict=True)}
+        segments, masks, references, draws = zip(*rows, strict=True)
+        columns = {"mels": segments, "mask": masks, "disguise": draws}
+        if self.reference == "other":
+            columns["reference"] = references
+        batch = {name: torch.from_numpy(np.stack(column)) for name, column in columns.items()}
         speakers = [self._voice_of[self._locate(example)[0]] for example in examples]
-        return batch | {"speaker": torch.tensor(speakers)}
+        draws_as_weights = batch["disguise"].to(torch.get_default_dtype())  # MPS has no float64
+        return batch | {"speaker": torch.tensor(speakers), "disguise": draws_as_weights}
 
     def preview(self, examples: Examples, strength: float, frames_per_second: float) -> Sample:
         """Draw the disguised segments that the content encoder gets."""
@@ -70,11 +79,16 @@ class Segments:
         if self.starts is not None:
             start = min(part, max(spare, 0))
         piece = mels[start : start + frames]
-        segment, mask = pad_segment(piece, frames, int(rng.integers(max(-spare, 0) + 1)))
+        offset = int(rng.integers(max(-spare, 0) + 1))
+        segment, mask = piece, np.ones(frames, bool)
+        if spare < 0:
+            padded, mask = pad_segment(piece, frames, offset)
+            segment = padded.astype(piece.dtype)
         if self.reference == "other":
             piece = self._other_speech(index, start, rng)
+            piece = piece[np.arange(frames) % len(piece)]
         draws = np.r_[rng.uniform(-1, 1), rng.standard_normal(EQUALISER_TERMS)]
-        return segment, mask, repeat_to_length(piece, frames), draws
+        return segment, mask, piece, draws
 
     def _other_speech(self, index: int, start: int, rng: np.random.Generator) -> np.ndarray:
         """Pick another recording of the speaker or, with none, another part of this one.
@@ -92,6 +106,18 @@ class Segments:
         if len(mels) < self.frames:
             return np.roll(mels, rng.integers(len(mels)), axis=0)
         return mels[rng.integers(len(mels) - self.frames + 1) :][: self.frames]
+
+
+def widened(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Complete a batch of `load_compact`, on whatever device it is by now."""
+    names = batch.keys() - {"speaker"}
+    wide = batch | {name: batch[name].to(torch.get_default_dtype()) for name in names}
+    if "reference" not in wide:  # the segment's real frames, repeated
+        mask = wide["mask"].long()
+        places = torch.arange(mask.shape[1], device=mask.device) % mask.sum(1, keepdim=True)
+        frames = mask.argmax(1, keepdim=True) + places
+        wide["reference"] = wide["mels"].gather(1, frames[..., None].expand_as(wide["mels"]))
+    return wide
 
 
 def pad_segment(mels: np.ndarray, frames: int, offset: int) -> tuple[np.ndarray, np.ndarray]:

@@ -124,3 +124,22 @@ def test_every_paper_preset_is_valid(name):
     paper = recipe.parse(words("--preset paper --data somewhere"))
     assert paper.steps or paper.epochs
     assert paper != recipe.parse(words("--data somewhere")).model_copy(update={"preset": "paper"})
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_one_pass_in_groups_is_batchnorm_on_each_group_in_turn(affine):
+    from common.methods.moco.grouped_norm import allow_groups, in_groups
+
+    ours, theirs = (torch.nn.BatchNorm2d(3, affine=affine).double() for _ in range(2))
+    x, slope = torch.randn(2, 12, 3, 4, 5, dtype=torch.float64)
+    assert allow_groups(ours)
+    with in_groups(ours, 3):
+        output = ours(x.requires_grad_())
+    expected = torch.cat([theirs(group) for group in x.chunk(3)])
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(output, [x, *ours.parameters()], slope),
+        torch.autograd.grad(expected, [x, *theirs.parameters()], slope),
+    )
+    torch.testing.assert_close(ours.running_mean, theirs.running_mean)
+    torch.testing.assert_close(ours.running_var, theirs.running_var)

@@ -1,0 +1,94 @@
+"""The fundamental frequency of speech, by autocorrelation and a Viterbi path (Boersma 1993)."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.fft import rfft, rfftfreq
+
+RATE, HOP = 16_000, 160
+"""Speech is analysed at this rate, in frames that lie this many samples apart."""
+
+LOWEST_HERTZ, HIGHEST_HERTZ, STEPS_PER_OCTAVE = 55, 600, 48
+WINDOW, FFT_SIZE = 800, 2048
+VOICING_THRESHOLD = 0.36
+OCTAVE_COST, JUMP_COST, SWITCH_COST = 0.03, 1.0, 0.35
+"""For each octave down, for each octave of a jump, and for each start or end of voicing."""
+USUAL_HERTZ = 150.0
+
+
+class Melody(NamedTuple):
+    hertz: np.ndarray
+    """Of each frame. Across unvoiced frames it is interpolated."""
+    voiced: np.ndarray
+
+
+def frames_of(wave: np.ndarray, size: int) -> np.ndarray:
+    """Return a view of (1 + samples // HOP, size), each frame centred on a multiple of `HOP`."""
+    return np.lib.stride_tricks.sliding_window_view(np.pad(wave, size // 2), size)[::HOP]
+
+
+def track_f0(wave: np.ndarray) -> Melody:
+    """Follow one speaker's pitch. A second pass avoids pitches far from those of the first."""
+    octaves = _grid()
+    correlation, level = _correlations(wave)
+    quiet = np.interp(level / (np.quantile(level, 0.95) + 1e-12), (0.01, 0.06), (0.5, 0))
+    scores = correlation + OCTAVE_COST * (octaves - np.log2(USUAL_HERTZ))
+    path = _best_path(scores, VOICING_THRESHOLD + quiet)
+    if not (voiced := path < len(octaves)).any():
+        return Melody(np.full(len(path), USUAL_HERTZ), voiced)
+    clear = voiced & (level >= np.median(level[voiced]))
+    distance = np.abs(octaves - np.median(octaves[path[clear]]))
+    path = _best_path(scores - 0.4 * (distance - 0.6).clip(min=0), VOICING_THRESHOLD + quiet)
+    if not (voiced := path < len(octaves)).any():
+        return Melody(np.full(len(path), USUAL_HERTZ), voiced)
+
+    frames = np.flatnonzero(voiced)
+    steps = path[frames].clip(1, len(octaves) - 2)
+    below, peak, above = (correlation[frames, steps + offset] for offset in (-1, 0, 1))
+    vertex = 0.5 * (above - below) / (2 * peak - above - below).clip(min=1e-6)
+    exact = octaves[steps] + vertex.clip(-1, 1) / STEPS_PER_OCTAVE
+    return Melody(2 ** np.interp(np.arange(len(path)), frames, exact), voiced)
+
+
+@cache
+def _grid() -> np.ndarray:
+    return np.arange(np.log2(LOWEST_HERTZ), np.log2(HIGHEST_HERTZ), 1 / STEPS_PER_OCTAVE)
+
+
+def _correlations(wave: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the normalised autocorrelation at each period of the grid, and each frame's level.
+
+    The spectrum is compressed first, so that one strong formant does not pass for the pitch
+    (Tolonen and Karjalainen 2000).
+    """
+    window, hertz = np.hanning(WINDOW), rfftfreq(FFT_SIZE, 1 / RATE)
+    hertz = hertz[hertz < 2500]
+    cosines = np.cos(2 * np.pi * hertz[:, None] / 2 ** _grid())
+    frames = frames_of(wave, WINDOW)
+    frames = (frames - frames.mean(1, keepdims=True)) * window
+    magnitude = np.abs(rfft(frames, FFT_SIZE)[:, : len(hertz)])
+    magnitude *= np.interp(hertz, (40, 80, 1000, 2500), (0, 1, 1, 0))
+    background = np.quantile(magnitude, 0.1, axis=0)  # the hum of the mains has a pitch too
+    magnitude = np.maximum(magnitude - 1.3 * background, 0.1 * magnitude)
+    compressed, own = magnitude**1.2, np.abs(rfft(window, FFT_SIZE)[: len(hertz)]) ** 2
+    own[0] /= 2
+    taper = (own @ cosines / own.sum()).clip(min=0.5)  # what the window alone takes away
+    correlation = compressed @ cosines / (compressed.sum(1, keepdims=True) + 1e-12) / taper
+    return correlation, np.linalg.norm(magnitude, axis=1)
+
+
+def _best_path(scores: np.ndarray, unvoiced: np.ndarray) -> np.ndarray:
+    """Return each frame's step of the grid. One more than the last step means unvoiced."""
+    octaves = _grid()
+    costs = np.full((len(octaves) + 1,) * 2, SWITCH_COST, np.float32)
+    jumps = np.abs(octaves[:, None] - octaves)
+    costs[:-1, :-1], costs[-1, -1] = JUMP_COST * jumps * np.interp(jumps, (0, 0.2), (0.3, 1)), 0
+    scores = np.c_[scores, unvoiced].astype(np.float32)
+    totals = scores.copy()
+    for frame in range(1, len(scores)):
+        totals[frame] += (totals[frame - 1] - totals[frame - 1].max() - costs).max(1)
+    path = np.full(len(scores), totals[-1].argmax())
+    for frame in range(len(scores) - 2, -1, -1):
+        path[frame] = (totals[frame] - costs[path[frame + 1]]).argmax()
+    return path

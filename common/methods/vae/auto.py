@@ -1,0 +1,43 @@
+"""What the voice-conversion recipe's `auto` preset chooses."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from common.audio.auto import ENCODER
+from common.audio.speech_encoders import SpeechEncoder
+from common.core.config import Choice, Config, flag
+from common.data.intake import or_default
+from common.methods.vae.adain_features import is_features
+from common.methods.vae.build import make_features, make_speech_reader
+from common.methods.vae.dataset import load_speech
+from common.methods.vae.settings import SpeechSettings
+from common.models.pretrained import why_unavailable
+
+OF_THE_SMALL_NETWORK = (
+    *("channels", "bank_size", "kernel_size", "subsampling", "activation", "cepstra", "guided"),
+    *("reference", "lambda_spread", "lambda_adversary", "index", "init_from", "sample_rate"),
+    *("mels", "fft_size", "hop_size", "window_size", "min_hertz", "max_hertz"),
+)
+SHORTEST_SECONDS = 1.5
+STEPS_A_MINUTE, FEWEST_STEPS, MOST_STEPS = 40, 400, 6000
+
+
+def choose_converter(config: Config, encoder: str | None, given: Collection[str]) -> Choice:
+    assert isinstance(config, SpeechSettings)
+    if is_features(config.data):
+        return Choice.small("the data has features and no sound")
+    if encoder is None:
+        if names := [name for name in ("encoder", *OF_THE_SMALL_NETWORK) if name in given]:
+            return Choice.small(f"{flag(names[0])} is given")
+        if lack := why_unavailable(ENCODER, lambda: SpeechEncoder.load(ENCODER)):
+            return Choice.small(f"{lack} as --encoder")
+    speech = load_speech(config, make_speech_reader(config, or_default(None))).train
+    seconds = np.array([len(r.mels) for r in speech]) / make_features(config).frames_per_second
+    is_of_words = seconds[seconds < SHORTEST_SECONDS].sum() > seconds.sum() / 2
+    if encoder is None and is_of_words:
+        return Choice.small("the recordings are single words, and a speech encoder needs sentences")
+    steps = int(np.clip(round(STEPS_A_MINUTE * seconds.sum() / 60, -2), FEWEST_STEPS, MOST_STEPS))
+    settings = {"encoder": encoder or ENCODER, "steps": steps, "eval_every": steps // 2}
+    reason = f"a VAE on the frozen features of {settings['encoder']}, with a source-filter vocoder."
+    return Choice(settings, reason)

@@ -1,0 +1,199 @@
+"""Converting through the source-filter vocoder, which keeps the source's timing and voicing.
+
+The output's envelope is the model's for the target, corrected by a regression on all of the
+target's frames, plus a share of the detail that the model cannot explain in the source.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.ndimage import gaussian_filter1d, maximum_filter1d, uniform_filter1d
+from torch import Tensor
+
+from common.audio.f0 import HOP, RATE
+from common.audio.source_filter import Frames, log_level, synthesise
+from common.audio.spectrogram import LogMel
+from common.core.errors import LockstepError
+from common.methods.vae.adaptation import Regression
+from common.methods.vae.conversion import Converter, Voice, in_chunks
+from common.methods.vae.envelopes import Encoded, Envelopes
+from common.methods.vae.timbre import USUAL_GAIN, trust
+from common.methods.vae.utterance import (
+    FRAMES_PER_SECOND,
+    PIECE_SECONDS,
+    Utterance,
+    cepstral_basis,
+    describe,
+    in_pairs,
+    pieces_of,
+    warp,
+    without_long_pauses,
+)
+
+OVERLAP_SECONDS = 2
+SHORTEST_REFERENCE_SECONDS = 2.0
+FORMANTS_PER_PITCH = 0.2
+"""A voice that is an octave higher has formants about this many octaves higher."""
+LEVEL_FREEDOM = 0.5
+"""A frame's level stays this near to the source's (4 dB), so a target's noise is not copied."""
+SHARPENING = 1.1
+HIGHEST_PEAK = 0.98
+PITCH_BINS = np.arange(5.0, 10.0, 1 / 96)
+
+
+class Pitches(NamedTuple):
+    """How often a speaker has each pitch."""
+
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, speech: Utterance) -> "Pitches":
+        weights = (speech.voiced * speech.is_speech).numpy()
+        return cls(np.histogram(speech.octaves.numpy(), PITCH_BINS, weights=weights)[0])
+
+    def middle_and_range(self) -> tuple[float, float]:
+        """Return the median in octaves, and half the distance between the outer sextiles."""
+        shares = self.counts.cumsum() / self.counts.sum()
+        low, middle, high = PITCH_BINS[1:][shares.searchsorted([0.16, 0.5, 0.84])]
+        return middle, (high - low) / 2 + 0.01
+
+
+class AdaptedVoice(NamedTuple):
+    summary: Any
+    correction: Regression
+    pitches: Pitches
+    cepstral_std: np.ndarray
+    seconds: float
+    """Of speech, without the pauses."""
+
+
+@dataclass(frozen=True)
+class EnvelopeConverter:
+    """Converts waves at 16 kHz."""
+
+    model: torch.nn.Module
+    envelopes: Envelopes
+    features: LogMel
+    for_words: Converter | None = None
+    """What takes over where the reference is a word or two, too little for a regression."""
+    revoice: Callable[[np.ndarray], np.ndarray] | None = None
+    """Sends the output through another vocoder."""
+
+    def sounding(self, wave: np.ndarray) -> np.ndarray:
+        """Return what of a wave shows a voice."""
+        return without_long_pauses(wave)
+
+    @torch.no_grad()
+    def encode(self, wave: np.ndarray) -> Encoded:
+        return self.envelopes.encode(wave, describe(wave))
+
+    @torch.no_grad()
+    def voice(self, recordings: Iterable[np.ndarray]) -> AdaptedVoice | Voice:
+        """Fit one voice to all frames of several recordings."""
+        waves, first = iter(recordings), []
+        if self.for_words:
+            for wave in waves:
+                first.append(wave)
+                if sum(map(len, first)) >= SHORTEST_REFERENCE_SECONDS * RATE:
+                    break
+            else:
+                return self.for_words.voice(map(self.for_words.sounding_or_all, first))
+        pieces = [self.encode(piece) for wave in chain(first, waves) for piece in pieces_of(wave)]
+        pieces = [piece for piece in pieces if piece.speech.voiced.mean() > 0.05] or pieces
+        summary = self.envelopes.summarise(pieces)
+        errors, keys = zip(*(self._errors(piece, summary) for piece in pieces), strict=True)
+        correction = Regression.fit(
+            self.envelopes.kernel,
+            torch.cat(keys),
+            in_pairs(torch.cat(errors)),
+            self.envelopes.target_ridge,
+        )
+        whole = Utterance.unpack(torch.cat([piece.speech.pack() for piece in pieces]))
+        cepstra = whole.envelope[whole.is_speech > 0].numpy() @ cepstral_basis()
+        seconds = len(cepstra) / FRAMES_PER_SECOND
+        return AdaptedVoice(summary, correction, Pitches.of(whole), cepstra.std(0), seconds)
+
+    def stream(
+        self, blocks: Iterable[np.ndarray], voice: AdaptedVoice | Voice
+    ) -> Iterator[np.ndarray]:
+        """Convert blocks of samples into as many samples, in bounded memory."""
+        if isinstance(voice, Voice):
+            assert self.for_words
+            return self.for_words.stream(blocks, voice)
+        heard = Pitches(np.zeros(len(PITCH_BINS) - 1))
+
+        def convert(wave: np.ndarray) -> np.ndarray:
+            if not wave.any():
+                return wave
+            source = self.encode(wave)
+            np.add(heard.counts, Pitches.of(source.speech).counts, out=heard.counts)
+            output = synthesise(self._frames(source, heard, voice), len(wave))
+            if not np.isfinite(output).all():
+                raise LockstepError("The model's output is not finite. Check the recordings.")
+            return as_loud_as(self.revoice(output) if self.revoice else output, wave)
+
+        return in_chunks(convert, blocks, PIECE_SECONDS * RATE, OVERLAP_SECONDS * RATE)
+
+    def _errors(self, piece: Encoded, summary: Any) -> tuple[Tensor, Tensor]:
+        envelope, keys = self.envelopes.predict(piece, summary)
+        return piece.speech.envelope - envelope, keys
+
+    @torch.no_grad()
+    def _frames(self, source: Encoded, pitches: Pitches, voice: AdaptedVoice) -> Frames:
+        envelopes, speech = self.envelopes, source.speech
+        detail, keys = self._errors(source, envelopes.summarise([source]))
+        own = Regression.fit(envelopes.kernel, keys, in_pairs(detail), envelopes.source_ridge)
+        detail = detail - _for_each_frame(own(keys))
+
+        octaves, interval = _transposed(speech.octaves, pitches, voice)
+        log_factor = detail.new_tensor([FORMANTS_PER_PITCH * interval * np.log(2)])
+        moved = replace(source, speech=speech._replace(octaves=octaves))
+        predicted, keys = envelopes.predict(moved, voice.summary)
+        adapted = predicted + _for_each_frame(voice.correction(keys))
+        envelope = (adapted + envelopes.detail_share * warp(detail[None], log_factor)[0]).numpy()
+
+        level = speech.level.numpy()
+        wanted = log_level(envelope).clip(level - LEVEL_FREEDOM, level + LEVEL_FREEDOM)
+        envelope = _sharpened(envelope, speech.is_speech.numpy() > 0, voice)
+        envelope += (wanted - log_level(envelope))[:, None]
+        return Frames(envelope, octaves.numpy(), speech.voiced.numpy() > 0)
+
+
+def _for_each_frame(pairs: Tensor) -> Tensor:
+    return torch.from_numpy(gaussian_filter1d(pairs.repeat_interleave(2, 0).numpy(), 0.7, axis=0))
+
+
+def _transposed(octaves: Tensor, own: Pitches, voice: AdaptedVoice) -> tuple[Tensor, float]:
+    """Move a melody to the target's median and towards its range. Return the interval too."""
+    if not (own.counts.any() and voice.pitches.counts.any()):
+        return octaves, 0.0
+    (middle, extent), (wanted, wanted_extent) = (
+        own.middle_and_range(),
+        voice.pitches.middle_and_range(),
+    )
+    seconds = min(own.counts.sum() / FRAMES_PER_SECOND, voice.seconds)
+    scale = np.clip(wanted_extent / extent, 0.6, 1.6) ** (0.7 * trust(seconds))
+    return (wanted + (octaves - middle) * scale).clamp(5.6, 9.6), wanted - middle
+
+
+def _sharpened(envelope: np.ndarray, is_speech: np.ndarray, voice: AdaptedVoice) -> np.ndarray:
+    """Give the cepstra the target's deviations, since a predicted envelope is too smooth."""
+    cepstra = envelope @ cepstral_basis()
+    mean, std = cepstra[is_speech].mean(0), cepstra[is_speech].std(0)
+    measured = gaussian_filter1d(np.log((voice.cepstral_std + 1e-3) / (std + 1e-3)), 1.5)
+    share = trust(min(is_speech.sum() / FRAMES_PER_SECOND, voice.seconds))
+    gain = share * SHARPENING * np.exp(measured.clip(-0.1, 0.6)) + (1 - share) * USUAL_GAIN
+    gain[:2] = 1  # the level and the tilt belong to the words
+    return (mean + (cepstra - mean) * gain) @ cepstral_basis().T
+
+
+def as_loud_as(wave: np.ndarray, source: np.ndarray) -> np.ndarray:
+    """Give a wave the source's power and its digital silence, and duck what would clip."""
+    wave = wave * uniform_filter1d(maximum_filter1d(source != 0, HOP).astype(np.float32), HOP)
+    wave = wave * (source.std() / (wave.std() + 1e-12))
+    excess = maximum_filter1d(np.abs(wave) / HIGHEST_PEAK, HOP + 1).clip(min=1)
+    return (wave / uniform_filter1d(excess, HOP + 1)).astype(np.float32)
