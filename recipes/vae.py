@@ -56,7 +56,12 @@ from common.methods.vae.envelope_conversion import EnvelopeConverter
 from common.methods.vae.envelope_model import EnvelopeVAE
 from common.methods.vae.envelope_segments import EnvelopeSegments, as_another_voice, unpack_rows
 from common.methods.vae.envelopes import MelEnvelopes, PretrainedEnvelopes
-from common.methods.vae.evaluation import AnyConverter, conversion_metrics, conversion_samples
+from common.methods.vae.evaluation import (
+    AnyConverter,
+    conversion_metrics,
+    conversion_samples,
+    demo_samples,
+)
 from common.methods.vae.feature_space import FeatureSpace
 from common.methods.vae.judges import WORD_JUDGE
 from common.methods.vae.judging import judged_metrics
@@ -75,8 +80,8 @@ BEST = "auto"
 PAUSE_WEIGHT, UNADAPTED_WEIGHT = 0.25, 0.5
 
 DEMO = dict(
-    channels=48, subsampling=(1, 2, 1), segment_frames=40,
-    steps=1000, annealing_steps=200, eval_every=250, val_fraction=0.25, pairs=48,
+    channels=32, subsampling=(1, 2, 1), segment_frames=40, lambda_adversary=0, annealing_steps=50,
+    steps=400, batch_size=16, lr=8e-3, log_every=20, eval_every=200, val_fraction=0.25, pairs=24,
 )  # fmt: skip
 WITH_ENCODER = dict(
     channels=160, code_size=64, segment_frames=120, disguise=1.0, lambda_kl=0.15,
@@ -101,6 +106,9 @@ class Settings(SpeechSettings, Config):
     title = "Model and loss"
     recipe = "vae"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    changed_defaults = {  # noqa: RUF012
+        "demo": ("channels", "lambda_adversary", "annealing_steps", "steps", "batch_size", "lr")
+    }
     help_example = "--data speech/ --output runs/voices"
     help_settings = ("speaker_column", "encoder")
 
@@ -297,7 +305,10 @@ def assess(config: Settings, model: Model, evaluator: Evaluator, speech: Speech)
     losses = {name: sum(part[name] for part in parts) / frames for name in parts[0]}
     converter = make_converter(config, model, BEST if speech[0].has_sound else GRIFFIN_LIM)
     metrics = conversion_metrics(converter, evaluator, speech, config.pairs)
-    samples = optional_samples(lambda: conversion_samples(converter, speech, config.seed))
+    if config.data:
+        samples = optional_samples(lambda: conversion_samples(converter, speech, config.seed))
+    else:
+        samples = optional_samples(lambda: demo_samples(converter))
     return Report(losses | metrics, samples)
 
 

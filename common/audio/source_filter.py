@@ -1,6 +1,6 @@
-"""A source-filter vocoder: speech as a pitch and a spectral envelope, every 10 ms.
+"""A source-filter vocoder: speech as a pitch, an envelope and a share of noise, every 10 ms.
 
-It follows WORLD (Morise, Yokomori and Ozawa 2016), with a fixed share of noise in voiced sound.
+It follows WORLD (Morise, Yokomori and Ozawa 2016).
 """
 
 from functools import cache
@@ -17,8 +17,8 @@ FLOOR = -11.5
 """The log amplitude of 16-bit rounding noise. What lies below it is not sound."""
 UNVOICED_HERTZ = 220.0
 """The envelope of an unvoiced frame is as smooth as that of a voice at this pitch."""
-NOISE_DECIBELS = ((0, 1000, 3000, 5000, 8000), (-35, -22, -8, -3, -1))
-"""How much of voiced sound is noise, by frequency."""
+NOISE_HERTZ = np.array([0, 500, 1000, 2000, 3000, 4500, 6000, 8000])
+"""The frequencies at which the share of noise in voiced sound is kept."""
 
 _HERTZ = rfftfreq(FFT_SIZE, 1 / RATE)
 
@@ -29,6 +29,8 @@ class Frames(NamedTuple):
     octaves: np.ndarray
     """The base-2 logarithm of the pitch in hertz."""
     voiced: np.ndarray
+    noise: np.ndarray
+    """(frames, 8): the natural logarithm of the share of the power that is not periodic."""
 
 
 @cache
@@ -51,20 +53,59 @@ def log_level(envelope: np.ndarray) -> np.ndarray:
 def analyse(wave: np.ndarray) -> Frames:
     """Take speech at `RATE` apart into 1 + samples // HOP frames."""
     hertz, voiced = track_f0(wave)
-    envelope = _cheap_trick(wave, np.where(voiced, hertz, UNVOICED_HERTZ)[:, None])
-    bands = (envelope @ _to_bands()).clip(min=FLOOR)
-    return Frames(bands.astype(np.float32), np.log2(hertz).astype(np.float32), voiced)
+    octaves = np.log2(hertz).astype(np.float32)
+    return Frames(_envelope(wave, hertz, voiced), octaves, voiced, _noise(wave, hertz[:, None]))
 
 
 def synthesise(frames: Frames, samples: int) -> np.ndarray:
+    """Make a wave whose analysis gives these frames.
+
+    Synthesis blurs an envelope, so a first try is analysed and the blur is made up for.
+    """
+    frames = Frames(*(part[: 1 + samples // HOP] for part in frames))
+    heard = _envelope(_filtered_source(frames, samples), 2.0**frames.octaves, frames.voiced)
+    corrected = frames.envelope + 0.7 * (frames.envelope - heard).clip(-1, 1)
+    return _filtered_source(frames._replace(envelope=corrected), samples)
+
+
+def _envelope(wave: np.ndarray, hertz: np.ndarray, voiced: np.ndarray) -> np.ndarray:
+    spectra = _cheap_trick(wave, np.where(voiced, hertz, UNVOICED_HERTZ)[:, None])
+    return (spectra @ _to_bands()).clip(min=FLOOR).astype(np.float32)
+
+
+def _noise(wave: np.ndarray, hertz: np.ndarray) -> np.ndarray:
+    """Measure in each band how little four periods resemble themselves a period later."""
+    window = _periods_window(hertz, 4)
+    power, own = (np.abs(rfft(x)) ** 2 for x in (frames_of(wave, FFT_SIZE) * window, window))
+    own[:, 0] /= 2
+    bands = interpolation(NOISE_HERTZ, _HERTZ).T
+    tries = []
+    for detuning in (0.99, 0.995, 1, 1.005, 1.01):
+        cosines = np.cos((2 * np.pi * _HERTZ / (hertz * detuning)).astype(np.float32))
+        taper = (own * cosines).sum(1, keepdims=True) / own.sum(1, keepdims=True)
+        tries.append((power * cosines) @ bands / (power @ bands + 1e-12) / taper)
+    best = np.stack(tries)[:, :, :5].mean(2).argmax(0)
+    correlation = np.stack(tries)[best, np.arange(len(best))]
+    # A gliding pitch lowers the correlation too, and is no noise. The factor allows for that.
+    return 1.5 * np.log((1 - correlation).clip(1e-3, 1)).astype(np.float32)
+
+
+def _periods_window(hertz: np.ndarray, periods: int) -> np.ndarray:
+    places = (np.arange(FFT_SIZE) - FFT_SIZE // 2) * hertz / RATE
+    return 0.5 + 0.5 * np.cos(np.pi * (2 * places / periods).clip(-1, 1))
+
+
+def _filtered_source(frames: Frames, samples: int) -> np.ndarray:
     """Send pulses and noise through the minimum-phase filter of each frame's envelope."""
-    envelope, octaves, voiced = (np.concatenate([part, part[-1:]]) for part in frames)
+    envelope, octaves, voiced, log_share = (np.concatenate([part, part[-1:]]) for part in frames)
     at = np.arange((len(envelope) - 1) * HOP) / HOP
     pulses = _pulses(2 ** np.interp(at, np.arange(len(octaves)), octaves))
     noise = np.random.default_rng(0).standard_normal(len(at))
     window = np.hanning(2 * HOP + 1)[:-1]
     pulses, noise = (rfft(frames_of(x, 2 * HOP) * window, FFT_SIZE) for x in (pulses, noise))
-    share = np.where(voiced[:, None], 10 ** (np.interp(_HERTZ, *NOISE_DECIBELS) / 10), 1)
+    share = np.where(
+        voiced[:, None], np.exp(log_share @ interpolation(NOISE_HERTZ, _HERTZ)), 1
+    ).clip(max=1)
     source = pulses * np.sqrt(1 - share) + noise * np.sqrt(share)
     source *= np.interp(_HERTZ, (20, 60), (0, 1))
 
@@ -87,8 +128,7 @@ def _pulses(hertz: np.ndarray) -> np.ndarray:
 
 def _cheap_trick(wave: np.ndarray, hertz: np.ndarray) -> np.ndarray:
     """Return each frame's log amplitude without its harmonics, by CheapTrick (Morise 2015)."""
-    periods = (np.arange(FFT_SIZE) - FFT_SIZE // 2) * hertz / RATE
-    window = 0.5 + 0.5 * np.cos(np.pi * (periods / 1.5).clip(-1, 1))
+    window = _periods_window(hertz, 3)
     window /= np.linalg.norm(window, axis=1, keepdims=True)
     frames = frames_of(wave, FFT_SIZE) * window
     frames -= window * frames.sum(1, keepdims=True) / window.sum(1, keepdims=True)

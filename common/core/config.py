@@ -311,6 +311,8 @@ class Config(
     recipe: ClassVar[str] = "recipe"
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """What each preset changes in the class's defaults."""
+    changed_defaults: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """The settings whose default in a preset was once another. A run that exists keeps its own."""
     sources: ClassVar[tuple[str, ...]] = ("data",)
     """The settings that name data. With none of them given, the preset is `demo`."""
     help_example: ClassVar[str] = "--data DATA --output runs/first"
@@ -320,12 +322,20 @@ class Config(
 
     _inspection_picture: Path | None = PrivateAttr(None)
     _reads_as_0_2: bool = PrivateAttr(False)
+    _given: frozenset[str] | None = PrivateAttr(None)
+    """The names of what the user gave, where that is known."""
     _layers: Any = PrivateAttr(None)
     """What the user gave, kept until the `auto` preset has made its choice."""
 
     @property
     def seed_of_split(self) -> int:
         return self.seed if self.split_seed is None else self.split_seed
+
+    def defaults_to_keep(self) -> list[str]:
+        """Return the settings that a resumed run takes from its folder."""
+        given = self.model_fields_set if self._given is None else self._given
+        given = given | {"steps"} if self.epochs else given
+        return [name for name in self.changed_defaults.get(self.preset, ()) if name not in given]
 
     def choose(self, given: Collection[str]) -> Choice:
         """Look at the data, and choose the defaults of `auto`. `given` names what the user set.

@@ -53,6 +53,7 @@ def resolve(kind: type[C], flags: Mapping[str, Any], file: Path | None = None) -
         preset = "small"
     layers = Layers(_inherited(kind, given), from_file, flags, file)
     config = _merge(kind, layers, {"preset": preset})
+    config._given = frozenset(given)
     is_complete = kind.model_fields.keys() <= given.keys()  # as a run's config.yaml is
     if preset == "auto" and not is_complete:
         config._layers = layers

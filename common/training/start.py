@@ -50,6 +50,8 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
             )
     folder.choice = processes.on_main(lambda: choose_defaults(config, folder.record))
     config = settled(config, folder.choice)
+    if stored := processes.on_main(lambda: folder.stored and folder.stored.model_dump(mode="json")):
+        config = with_changes(config, {name: stored[name] for name in config.defaults_to_keep()})
     if config.fit_minutes:  # a run that exists has measured its pace
         config = with_changes(config, processes.on_main(lambda: folder.fitted_before))
     processes.on_main(lambda: folder.check_settings(config))

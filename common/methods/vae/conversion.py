@@ -13,6 +13,7 @@ from common.audio.spectrogram import SILENCE, LogMel, is_silent
 from common.audio.vocoders import Vocoder
 from common.core.errors import LockstepError
 from common.core.memory import Halving
+from common.methods.vae.loudness import as_loud_as
 from common.methods.vae.model import AdainVC
 from common.methods.vae.segments import pad_segment, repeat_to_length
 from common.methods.vae.timbre import Timbre, match_timbre, trust
@@ -20,6 +21,8 @@ from common.methods.vae.timbre import Timbre, match_timbre, trust
 WINDOWS_AT_ONCE = 64
 CHUNK_FRAMES = 1024
 OVERLAP_FRAMES = 64
+WORD_SECONDS = 2.0
+"""A shorter recording is a word or two. Between two such, loudness counts as part of the voice."""
 
 
 class Voice(NamedTuple):
@@ -114,7 +117,10 @@ class Converter:
             converted = self.mels(source, voice)
             if not np.isfinite(converted).all():
                 raise LockstepError("The model's output is not finite. Check the recordings.")
-            return self.vocoder(converted)[: len(wave)]
+            output = self.vocoder(converted)[: len(wave)]
+            frames = max(len(source), voice.timbre.frames)
+            are_words = frames < WORD_SECONDS * self.features.frames_per_second
+            return output if are_words else as_loud_as(output, wave)
 
         hop = self.features.hop_size
         return in_chunks(convert, blocks, CHUNK_FRAMES * hop, OVERLAP_FRAMES * hop)

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter1d, maximum_filter1d, uniform_filter1d
+from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
-from common.audio.f0 import HOP, RATE
+from common.audio.f0 import RATE
 from common.audio.source_filter import Frames, log_level, synthesise
 from common.audio.spectrogram import LogMel
 from common.core.errors import LockstepError
 from common.methods.vae.adaptation import Regression
-from common.methods.vae.conversion import Converter, Voice, in_chunks
+from common.methods.vae.conversion import WORD_SECONDS, Converter, Voice, in_chunks
 from common.methods.vae.envelopes import Encoded, Envelopes
+from common.methods.vae.loudness import as_loud_as
 from common.methods.vae.timbre import USUAL_GAIN, trust
 from common.methods.vae.utterance import (
     FRAMES_PER_SECOND,
@@ -31,17 +32,15 @@ from common.methods.vae.utterance import (
     in_pairs,
     pieces_of,
     warp,
+    weighted_mean,
     without_long_pauses,
 )
 
 OVERLAP_SECONDS = 2
-SHORTEST_REFERENCE_SECONDS = 2.0
 FORMANTS_PER_PITCH = 0.2
 """A voice that is an octave higher has formants about this many octaves higher."""
 LEVEL_FREEDOM = 0.5
 """A frame's level stays this near to the source's (4 dB), so a target's noise is not copied."""
-SHARPENING = 1.1
-HIGHEST_PEAK = 0.98
 PITCH_BINS = np.arange(5.0, 10.0, 1 / 96)
 
 
@@ -69,6 +68,8 @@ class AdaptedVoice(NamedTuple):
     cepstral_std: np.ndarray
     seconds: float
     """Of speech, without the pauses."""
+    noise: Tensor
+    """The usual share of noise in voiced sound: the voice's breathiness."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class EnvelopeConverter:
         if self.for_words:
             for wave in waves:
                 first.append(wave)
-                if sum(map(len, first)) >= SHORTEST_REFERENCE_SECONDS * RATE:
+                if sum(map(len, first)) >= WORD_SECONDS * RATE:
                     break
             else:
                 return self.for_words.voice(map(self.for_words.sounding_or_all, first))
@@ -115,7 +116,14 @@ class EnvelopeConverter:
         whole = Utterance.unpack(torch.cat([piece.speech.pack() for piece in pieces]))
         cepstra = whole.envelope[whole.is_speech > 0].numpy() @ cepstral_basis()
         seconds = len(cepstra) / FRAMES_PER_SECOND
-        return AdaptedVoice(summary, correction, Pitches.of(whole), cepstra.std(0), seconds)
+        return AdaptedVoice(
+            summary,
+            correction,
+            Pitches.of(whole),
+            cepstra.std(0),
+            seconds,
+            _usual_noise(whole),
+        )
 
     def stream(
         self, blocks: Iterable[np.ndarray], voice: AdaptedVoice | Voice
@@ -160,7 +168,12 @@ class EnvelopeConverter:
         wanted = log_level(envelope).clip(level - LEVEL_FREEDOM, level + LEVEL_FREEDOM)
         envelope = _sharpened(envelope, speech.is_speech.numpy() > 0, voice)
         envelope += (wanted - log_level(envelope))[:, None]
-        return Frames(envelope, octaves.numpy(), speech.voiced.numpy() > 0)
+        noise = speech.noise - _usual_noise(speech) + voice.noise
+        return Frames(envelope, octaves.numpy(), speech.voiced.numpy() > 0, noise.numpy())
+
+
+def _usual_noise(speech: Utterance) -> Tensor:
+    return weighted_mean(speech.noise[None], (speech.voiced * speech.is_speech)[None])
 
 
 def _for_each_frame(pairs: Tensor) -> Tensor:
@@ -186,14 +199,6 @@ def _sharpened(envelope: np.ndarray, is_speech: np.ndarray, voice: AdaptedVoice)
     mean, std = cepstra[is_speech].mean(0), cepstra[is_speech].std(0)
     measured = gaussian_filter1d(np.log((voice.cepstral_std + 1e-3) / (std + 1e-3)), 1.5)
     share = trust(min(is_speech.sum() / FRAMES_PER_SECOND, voice.seconds))
-    gain = share * SHARPENING * np.exp(measured.clip(-0.1, 0.6)) + (1 - share) * USUAL_GAIN
+    gain = share * np.exp(measured.clip(-0.1, 0.6)) + (1 - share) * USUAL_GAIN
     gain[:2] = 1  # the level and the tilt belong to the words
     return (mean + (cepstra - mean) * gain) @ cepstral_basis().T
-
-
-def as_loud_as(wave: np.ndarray, source: np.ndarray) -> np.ndarray:
-    """Give a wave the source's power and its digital silence, and duck what would clip."""
-    wave = wave * uniform_filter1d(maximum_filter1d(source != 0, HOP).astype(np.float32), HOP)
-    wave = wave * (source.std() / (wave.std() + 1e-12))
-    excess = maximum_filter1d(np.abs(wave) / HIGHEST_PEAK, HOP + 1).clip(min=1)
-    return (wave / uniform_filter1d(excess, HOP + 1)).astype(np.float32)

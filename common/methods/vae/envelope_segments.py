@@ -45,7 +45,7 @@ class EnvelopeSegments:
         self._voice_of = {index: voice for voice in speech.voices for index in voice}
         digests, sizes = [r.digest for r in speech], [len(r.mels) for r in speech]
         encode = partial(_encode, model, speech)
-        self.cache = FeatureCache(model.encoder, "speech 1", digests, sizes, encode, torch.float16)
+        self.cache = FeatureCache(model.encoder, "speech 2", digests, sizes, encode, torch.float16)
 
     def __len__(self) -> int:
         return len(self._recording_of)

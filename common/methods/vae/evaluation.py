@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import soxr
 from scipy.fft import dct
 
 from common.audio.spectrogram import SILENCE, LogMel
@@ -14,6 +15,8 @@ from common.core.randomness import generator
 from common.core.samples import Sample, Sound, Spectrograms
 from common.methods.vae.conversion import Converter
 from common.methods.vae.dataset import Recording, Speech
+from common.methods.vae.demo import RATE, VOICES
+from common.methods.vae.demo_sentences import REFERENCE, SOURCE, say
 from common.methods.vae.envelope_conversion import EnvelopeConverter
 
 AnyConverter = Converter | EnvelopeConverter
@@ -133,6 +136,23 @@ def conversion_samples(converter: AnyConverter, speech: Speech, seed: int) -> di
     }
     for name, voice in (("reconstruction", source), ("conversion", target)):
         waves[name] = _converted(converter, source, voice)
+    return _as_samples(waves, features)
+
+
+def demo_samples(converter: AnyConverter) -> dict[str, Sample]:
+    """Make the samples from whole generated sentences, in two of the demo's voices."""
+    rate = converter.features.sample_rate
+    source, own, target = (
+        soxr.resample(say(VOICES[voice], sentence), RATE, rate)
+        for voice, sentence in (("baritone", SOURCE), ("baritone", REFERENCE), ("alto", REFERENCE))
+    )
+    waves = {"source": source, "target": target}
+    for name, voice in (("reconstruction", own), ("conversion", target)):
+        waves[name] = convert_wave(converter, source, voice)
+    return _as_samples(waves, converter.features)
+
+
+def _as_samples(waves: dict[str, np.ndarray], features: LogMel) -> dict[str, Sample]:
     sounds = {name: Sound(wave, features.sample_rate) for name, wave in waves.items()}
     mels = {name: np.maximum(features(wave), SILENCE) for name, wave in waves.items()}
     return {**sounds, "spectrograms": Spectrograms(mels, features.frames_per_second)}

@@ -11,9 +11,9 @@ from scipy.ndimage import maximum_filter1d
 from torch import Tensor
 
 from common.audio.f0 import HOP, RATE
-from common.audio.source_filter import BANDS, analyse, band_hertz, log_level
+from common.audio.source_filter import BANDS, NOISE_HERTZ, analyse, band_hertz, log_level
 
-COLUMNS = BANDS + 4
+COLUMNS = BANDS + len(NOISE_HERTZ) + 4
 FRAMES_PER_SECOND = RATE // HOP
 PIECE_SECONDS = 20
 """A longer recording is worked on in pieces."""
@@ -26,6 +26,8 @@ class Utterance(NamedTuple):
 
     envelope: Tensor
     """(..., frames, BANDS)."""
+    noise: Tensor
+    """(..., frames, 8)."""
     octaves: Tensor
     voiced: Tensor
     level: Tensor
@@ -33,11 +35,11 @@ class Utterance(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: Tensor) -> "Utterance":
-        return cls(packed[..., :BANDS], *packed[..., BANDS:].unbind(-1))
+        return cls(packed[..., :BANDS], packed[..., BANDS:-4], *packed[..., -4:].unbind(-1))
 
     def pack(self) -> Tensor:
         """Return one tensor of (..., frames, COLUMNS)."""
-        return torch.cat([self.envelope, torch.stack(self[1:], dim=-1)], dim=-1)
+        return torch.cat([self.envelope, self.noise, torch.stack(self[2:], dim=-1)], dim=-1)
 
 
 def describe(wave: np.ndarray) -> Utterance:
@@ -51,6 +53,7 @@ def describe(wave: np.ndarray) -> Utterance:
     columns = np.column_stack(
         [
             (frames.envelope - usual).clip(min=QUIETEST_BAND),
+            frames.noise,
             frames.octaves,
             frames.voiced,
             (level - usual).clip(min=QUIETEST_FRAME),
