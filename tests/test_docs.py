@@ -132,10 +132,11 @@ def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
     if page.stem == "api":
         assert tool("new prices") == 0
         assert train_or_use("prices.py", "--output", "runs/prices") == 0
+    names = {}
     with StandIn() as service:
         for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M):
             if language == "python" and "aac_metrics" not in block:  # which needs Java
-                exec(block, {})
+                exec(block, names)
             for line in [] if language else block.replace(" && ", "\n").splitlines():
                 if line.partition(" ")[0] in PROGRAMS:
                     with monkeypatch.context() as patch:

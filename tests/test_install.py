@@ -3,6 +3,7 @@
 Each goes into a fresh environment that borrows only the dependencies from this one.
 """
 
+import json
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,19 @@ import venv
 from pathlib import Path
 
 import pytest
-from harness import ROOT, TINY_VAE, finish, history, process_counts, read, words
+from harness import (
+    ROOT,
+    TINY_VAE,
+    assert_identical,
+    distance,
+    finish,
+    history,
+    launcher,
+    process_counts,
+    read,
+    weights,
+    words,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -88,3 +101,45 @@ def test_a_new_recipe_trains_resumes_logs_and_passes_verify(installed, tmp_path)
     assert read(folder, "results.json")["val/loss"] < history(folder)[0]["train/loss"] / 2
     assert len(list(folder.glob("wandb/offline-run-*"))) == 1
     assert "The promise holds." in run("-m common.commands.main verify ./mine.py")
+
+
+def test_every_template_keeps_the_promise_outside_the_checkout(installed, tmp_path, tiny_model):
+    python = installed["wheel"] / "bin/python"
+    flags = {
+        "table": "",
+        "dataset": "--width 4",
+        "text": f"--model {tiny_model('gpt2')}",
+        "gan": "",
+    }
+    common = "--steps 8 --batch-size 11 --micro-batch-size 3 --log-every 2 --val-fraction 0.02"
+    for template in flags:
+        new = f"-m common.commands.main new my_{template} --template {template}"
+        assert finish(words(python, new), tmp_path)[0] == 0
+    for processes, pause in ((1, "--stop-at 3"), (3, "--stop-at 6"), (2, "")):
+        ways = {"moved": f"--exact {pause}", f"plain{processes}": "--lr 1e-5"}
+        ways |= {"whole": "--exact", "workers": "--exact --workers 2"} if processes == 1 else {}
+        jobs = [
+            {
+                "recipe": f"my_{template}.py",
+                "flags": words(common, own, way, f"--output {template}-{name}"),
+                "double": False,
+            }
+            for template, own in flags.items()
+            for name, way in ways.items()
+        ]
+        (tmp_path / "plan.json").write_text(json.dumps(jobs))
+        program = words(ROOT / "tests/programs/many.py", "plan.json")
+        command = [str(python), "-m", "accelerate.commands.launch", *launcher(processes)[2:]]
+        status, output = finish([*command, *program], tmp_path, 600)
+        assert status == 0, output
+    for template in flags:
+        runs = {run.name.partition("-")[2]: run for run in tmp_path.glob(f"{template}-*")}
+        assert process_counts(runs["moved"]) == [1, 3, 2]
+        assert_identical(runs["moved"], runs["whole"])
+        assert_identical(runs["workers"], runs["whole"])
+        assert distance(weights(runs["plain1"]), weights(runs["whole"])) > 1e-4
+        for name in ("plain2", "plain3"):
+            assert distance(weights(runs[name]), weights(runs["plain1"])) <= 1e-5
+    assert all("lora" in name for name in weights(tmp_path / "text-whole"))
+    status, output = finish(words(python, "-m common.commands.main verify ./my_gan.py"), tmp_path)
+    assert status == 0 and "The promise holds." in output, output

@@ -51,7 +51,7 @@ def bare(model: nn.Module, x: Tensor, y: Tensor, clock: Clock) -> None:
 def accelerate(model: nn.Module, x: Tensor, y: Tensor, clock: Clock) -> None:
     accelerator = Accelerator(log_with="wandb")
     accelerator.init_trackers("benchmark")
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
     loader = DataLoader(TensorDataset(x, y), BATCH)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     for step, (inputs, labels) in zip(range(1, clock.steps + 1), endless(loader), strict=False):
@@ -110,7 +110,7 @@ def lightning(model: nn.Module, x: Tensor, y: Tensor, clock: Clock) -> None:
             return loss
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.AdamW(self.parameters(), RATE, weight_decay=0)
+            return torch.optim.AdamW(self.parameters(), RATE, weight_decay=0, fused=True)
 
     Trainer(
         accelerator=default_device().type,

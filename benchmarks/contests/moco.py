@@ -123,7 +123,7 @@ def plain(size: int) -> float:
     device, timer = default_device(), clock(size)
     query = Encoder(size).to(device)
     key, queue = deepcopy(query), F.normalize(torch.randn(QUEUE, 128, device=device))
-    optimizer = torch.optim.AdamW(query.parameters(), 8e-3, weight_decay=0.1)
+    optimizer = torch.optim.AdamW(query.parameters(), 8e-3, weight_decay=0.1, fused=True)
     loader = DataLoader(Pairs(size), BATCH, shuffle=True)
     for step, (first, second) in zip(range(1, timer.steps + 1), endless(loader), strict=False):
         timer.begin(step)

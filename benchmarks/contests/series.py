@@ -75,7 +75,7 @@ def plain(seed: int, wanted: float, most_seconds: float) -> tuple[float, float]:
     (x, y), (test_x, test_y) = tensors("TRAIN"), tensors("TEST")
     blocks = Block(1, 64), Block(64, 128), Block(128, 128)
     model = nn.Sequential(*blocks, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(128, 6))
-    optimizer = torch.optim.Adam(model.to(default_device()).parameters(), 1e-3)
+    optimizer = torch.optim.Adam(model.to(default_device()).parameters(), 1e-3, fused=True)
     plateaus = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.5, 50, min_lr=1e-4)
     loader = DataLoader(TensorDataset(x, y), min(len(x) // 10, 64), shuffle=True)
     seconds = best = 0.0

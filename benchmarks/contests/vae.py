@@ -115,7 +115,9 @@ def lockstep() -> float:
 
 def plain() -> float:
     model, timer = PlainVAE().to(default_device()), clock()
-    optimizer = torch.optim.Adam(model.parameters(), 5e-4, weight_decay=1e-4, amsgrad=True)
+    optimizer = torch.optim.Adam(
+        model.parameters(), 5e-4, weight_decay=1e-4, amsgrad=True, fused=True
+    )
     loader = DataLoader(TensorDataset(torch.randn(512, MELS, FRAMES)), batch_size(), shuffle=True)
     for step, (x,) in zip(range(1, timer.steps + 1), endless(loader), strict=False):
         timer.begin(step)

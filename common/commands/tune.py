@@ -101,8 +101,12 @@ def _read_space(file: Path | None, settings: type[Config], flags: Sequence[str])
                 f"There is no sweeps/{settings.recipe}.yaml. Give --space, a file like those that "
                 "`lockstep configs` copies here."
             )
-        if file.parent != Path("sweeps"):
-            given.add("data")  # a shipped file only shows where it goes
+        data = read_space(file, settings, given).fixed.get("data", "")
+        if data and not expand_home(data).exists() and "/" not in data.rstrip("/"):
+            notice(
+                f"{file} names the data {data}, which is not here, so the demo's is searched on."
+            )
+            given.add("data")
     return read_space(file, settings, given)
 
 

@@ -30,12 +30,17 @@ SUBJECTS = {
     "tokens-idle": (TOY, "--batch-size 4 --val-size 1"),
     "coupled-idle": (TOY, "--loss coupled --batch-size 4 --val-size 1"),
     **{name: (file, LIGHTER.get(name, "")) for name, file in recipe_files().items()},
+    "vae": ("vae", "--lambda-adversary 1"),
+    "vae-encoder": (
+        "vae",
+        "--encoder {whisper} --channels 8 --data {speech} --pairs 2 --val-fraction 0.2",
+    ),
 }
 every_subject = pytest.mark.parametrize("subject", SUBJECTS)
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, tiny_model, recordings):
     """(subject, way, processes) -> run folder."""
     folder = tmp_path_factory.mktemp("promise")
 
@@ -45,6 +50,7 @@ def runs(tmp_path_factory):
     for processes, pause in ((1, "--stop-at 7"), (3, "--stop-at 14"), (2, "")):
         jobs = []
         for subject, (file, own) in SUBJECTS.items():
+            own = own.format(whisper=tiny_model("whisper"), speech=recordings)
             jobs += [
                 (file, path(subject, "fp32", processes), f"{SGD} {own}", False),
                 (file, path(subject, "fp64", processes), f"{SGD} {own}", True),

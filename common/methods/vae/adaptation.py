@@ -43,8 +43,10 @@ class Kernel(nn.Module):
             gram = gram + self.ridge * torch.eye(
                 keys.shape[1], device=keys.device, dtype=keys.dtype
             )
-            weights, _ = torch.linalg.solve_ex(gram, errors * mask[..., None])  # without a sync
-            return self(queries, keys) @ weights
+            # This waits for no GPU. A batched LU can also fail on a CPU with several threads.
+            lower, _ = torch.linalg.cholesky_ex(gram)
+            half = torch.linalg.solve_triangular(lower, errors * mask[..., None], upper=False)
+            return self(queries, keys) @ torch.linalg.solve_triangular(lower.mT, half, upper=True)
 
 
 @dataclass(frozen=True)

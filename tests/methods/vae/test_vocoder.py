@@ -1,0 +1,90 @@
+"""The source-filter vocoder, on signals whose pitch and spectrum are known."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.signal import lfilter, welch
+
+from common.audio.f0 import RATE, track_f0
+from common.audio.source_filter import analyse, band_hertz, synthesise
+from common.methods.vae.adaptation import MOST_CENTRES, Kernel, Regression
+from common.methods.vae.loudness import as_loud_as
+from common.methods.vae.utterance import warp, without_long_pauses
+
+NOISE = np.random.default_rng(0).standard_normal(10 * RATE).astype(np.float32)
+
+
+def resonant(source, hertz):
+    wave = lfilter([1], [1, -2 * 0.97 * np.cos(2 * np.pi * hertz / RATE), 0.97**2], source)
+    return (0.05 * wave / wave.std()).astype(np.float32)
+
+
+def vowel(pitches, formant=700):
+    phase = 2 * np.pi * np.cumsum(pitches) / RATE
+    return resonant(sum(np.cos(k * phase) * (k * pitches < 7000) for k in range(1, 100)), formant)
+
+
+@pytest.mark.parametrize(("low", "high"), [(70, 95), (120, 180), (250, 400)])
+def test_a_gliding_pitch_is_followed_through_hum_and_the_pauses_are_unvoiced(low, high):
+    pitches = np.geomspace(low, high, RATE)
+    wave = np.pad(vowel(pitches), RATE // 2) + 0.001 * NOISE[: 2 * RATE]
+    hertz, voiced = track_f0(wave + 0.003 * np.sin(2 * np.pi * 120 * np.arange(2 * RATE) / RATE))
+    np.testing.assert_allclose(hertz[55:145], pitches[800:-800:160], rtol=0.02)
+    assert voiced[55:145].all() and voiced[:40].mean() < 0.2
+
+
+@pytest.mark.parametrize("kind", ["vowel", "whisper"])
+def test_resynthesis_keeps_the_spectrum_and_the_voicing(kind):
+    wave = vowel(np.geomspace(110, 170, RATE)) if kind == "vowel" else resonant(NOISE[:RATE], 3000)
+    again = synthesise(analyse(wave), len(wave))
+    before, after = (10 * np.log10(welch(own, nperseg=64)[1][1:26]) for own in (wave, again))
+    assert len(again) == len(wave) and np.abs(after - before).max() < 2.5
+    assert track_f0(again).voiced.mean() == pytest.approx(float(kind == "vowel"), abs=0.1)
+
+
+def test_a_new_pitch_leaves_the_formant_and_a_warp_moves_it():
+    frames = analyse(vowel(np.geomspace(100, 120, RATE), 1000))
+    higher = analyse(synthesise(frames._replace(octaves=frames.octaves + 0.5), RATE))
+    warped = warp(torch.from_numpy(frames.envelope)[None], torch.tensor([0.2]))[0].numpy()
+    np.testing.assert_allclose(higher.octaves[10:-10], frames.octaves[10:-10] + 0.5, atol=0.03)
+    peaks = [band_hertz()[envelope.mean(0).argmax()] for envelope in (higher.envelope, warped)]
+    assert peaks == pytest.approx([1000, 1000 * np.exp(0.2)], rel=0.05)
+
+
+@pytest.mark.parametrize("samples", [1, 159, 160, 5000])
+def test_any_length_and_silence_go_through(samples):
+    for wave in (np.zeros(samples, np.float32), 0.1 * NOISE[:samples]):
+        again = synthesise(analyse(wave), samples)
+        assert len(again) == samples and np.isfinite(again).all()
+
+
+def test_long_pauses_of_noise_are_cut_from_a_reference():
+    wave = 0.002 * NOISE
+    wave[4 * RATE : 5 * RATE] += vowel(np.full(RATE, 130))
+    assert 1 <= len(without_long_pauses(wave)) / RATE < 1.7
+    assert not len(without_long_pauses(np.zeros(RATE, np.float32)))
+
+
+def test_the_sources_loudness_is_kept_without_clipping():
+    source = np.r_[0.4 * np.sin(np.arange(RATE)), np.zeros(RATE)].astype(np.float32)
+    output = as_loud_as(0.01 * NOISE[: 2 * RATE], source)
+    assert output.std() == pytest.approx(source.std(), rel=0.05)
+    assert np.abs(output).max() < 1 and np.abs(output[RATE + 200 :]).max() < 1e-6
+
+
+@pytest.mark.parametrize("frames", [50, MOST_CENTRES + 500])
+def test_the_regression_is_scikit_learns_kernel_ridge_on_all_frames(frames):
+    from sklearn.kernel_ridge import KernelRidge
+
+    torch.manual_seed(0)
+    keys = torch.nn.functional.normalize(torch.randn(frames + 9, 3, dtype=torch.float64))
+    kernel, errors = Kernel().requires_grad_(False), torch.randn(frames, 2, dtype=torch.float64)
+    keys, queries = keys[:frames], keys[frames:]
+    theirs = KernelRidge(alpha=float(kernel.ridge), kernel="precomputed")
+    expected = theirs.fit(kernel(keys, keys), errors).predict(kernel(queries, keys))
+    np.testing.assert_allclose(
+        Regression.fit(kernel, keys, errors, 1)(queries), expected, atol=1e-3
+    )
+    padded = (torch.cat([own, own[:4]])[None] for own in (keys, errors))
+    mask = (torch.arange(frames + 4) < frames).double()[None]
+    np.testing.assert_allclose(kernel.regress(queries[None], *padded, mask)[0], expected, atol=1e-6)
