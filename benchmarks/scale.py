@@ -1,9 +1,10 @@
-"""Preparation time and training memory, on generated data of two sizes.
+"""What large data costs, on generated data.
 
-python benchmarks/scale.py images|audio
+python benchmarks/scale.py images audio   # the start, at two sizes and with 100 more files
+python benchmarks/scale.py limits         # inputs whose cost could grow too fast, under a cap
 
-`Own memory` is the median anonymous resident memory while it trains: without the mapped cache,
-which the system shares and reclaims.
+`Own memory` is the anonymous resident memory: without the mapped cache, which the system shares and
+reclaims. The first two parts give its median while training, and `limits` its peak.
 """
 
 import os
@@ -16,18 +17,22 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
+import large_inputs
 import numpy as np
 import psutil
 import soundfile
 from PIL import Image
 from running import ROOT, choose, print_row
 
+TURNS = 3
+CAP_BYTES = 4 * 10**9
+
 
 def launch(recipe: str, folder: Path, name: str) -> tuple[float, float]:
     """The seconds until training begins, and the megabytes that it then holds."""
     run, started = folder / name, time.monotonic()
     line = [sys.executable, ROOT / "recipes" / f"{recipe}.py", "--data", folder / "data"]
-    line += ["--output", run, "--steps", "100", "--val-fraction", "0"]
+    line += ["--output", run, "--steps", "100", "--val-fraction", "0", "--preset", "small"]
     environment = os.environ | {"LOCKSTEP_CACHE": str(folder / "cache"), "WANDB_MODE": "disabled"}
     process = subprocess.Popen(list(map(str, line)), env=environment)
     while not (run / "run.json").exists() and process.poll() is None:
@@ -43,20 +48,28 @@ def launch(recipe: str, folder: Path, name: str) -> tuple[float, float]:
 
 
 def compare(recipe: str, sizes: dict[str, int], write: Callable[[Path, int], None]) -> None:
-    print_row("Data", "First start (s)", "Second start (s)", "Own memory (MB)", "Cache (MB)")
+    titles = "First start (s)", "Warm (s)", "With 100 more (s)", "Ratio", "Own memory (MB)"
+    print_row("Data", *titles, "Cache (MB)")
     for title, count in sizes.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            for number in range(count):
-                (group := folder / "data" / str(number % 100)).mkdir(parents=True, exist_ok=True)
-                write(group, number)
-            first = launch(recipe, folder, "first")
-            (table,) = (folder / "cache").glob("*.arrow")
-            made = table.stat()
-            second = launch(recipe, folder, "second")
-            assert table.stat().st_mtime_ns == made.st_mtime_ns, "the files were decoded again"
-            memory = f"{first[1]:.0f} / {second[1]:.0f}"
-            print_row(title, round(first[0]), round(second[0]), memory, round(made.st_size / 1e6))
+
+            def add(numbers: range, folder: Path = folder) -> None:
+                for number in numbers:
+                    group = folder / "data" / str(number % 100)
+                    group.mkdir(parents=True, exist_ok=True)
+                    write(group, number)
+
+            add(range(count))
+            first, warm, added = launch(recipe, folder, "first"), [], []
+            for turn in range(TURNS):
+                warm.append(launch(recipe, folder, f"warm-{turn}")[0])
+                add(range(count + 100 * turn, count + 100 * (turn + 1)))
+                added.append(launch(recipe, folder, f"added-{turn}")[0])
+            size = sum(path.stat().st_size for path in (folder / "cache").glob("*.*"))
+            seconds = (f"{own:.1f}" for own in (first[0], median(warm), median(added)))
+            ratio = median(added) / median(warm)
+            print_row(title, *seconds, ratio, round(first[1]), round(size / 1e6))
 
 
 def images() -> None:
@@ -75,5 +88,34 @@ def audio() -> None:
     compare("vae", {"1 hour": 360, "10 hours": 3600}, write)
 
 
+def limits() -> None:
+    print_row("Input", "Size (MB)", "Seconds", "Own memory (MB)", "Outcome")
+    for title, prepare in large_inputs.CASES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            arguments = prepare(folder)
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            seconds, peak, outcome = under_cap(arguments, folder)
+            print_row(title, f"{size / 1e6:.1f}", round(seconds), round(peak / 1e6), outcome)
+
+
+def under_cap(arguments: list[str], folder: Path) -> tuple[float, int, str]:
+    """Run Python, and kill it if its own memory passes the cap."""
+    environment = os.environ | {"LOCKSTEP_CACHE": str(folder / "cache"), "WANDB_MODE": "disabled"}
+    started, peak, log = time.monotonic(), 0, folder / "log"
+    with log.open("w") as file:
+        command = [sys.executable, *arguments]
+        process = psutil.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                if (peak := max(peak, memory.rss - memory.shared)) > CAP_BYTES:
+                    process.kill()
+            time.sleep(0.05)
+    last = log.read_text().splitlines()[-1]
+    outcome = last if process.returncode or arguments[0] == "-c" else "Trained and validated"
+    return time.monotonic() - started, peak, "Over the cap" if peak > CAP_BYTES else outcome
+
+
 if __name__ == "__main__":
-    choose(images, audio)
+    choose(images, audio, limits)

@@ -4,14 +4,14 @@ An encoder turns the spectrogram into frames, a bridge pools those into a few ve
 language model writes the caption after that prefix. Each end is small and new, or pretrained.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import nn
 from typer import Option
 
@@ -31,7 +31,7 @@ from common.audio.augmentation import mixup, spec_augment, vary_sound
 from common.audio.encoders import AudioEncoder, LayeredAudioEncoder
 from common.audio.windows import check_windows
 from common.commands.recipe import Run
-from common.core.batches import TensorDict, evenly_spaced, similar_length_batch
+from common.core.batches import TensorDict, similar_length_batch
 from common.core.config import FALSE, Choice, Fraction
 from common.core.console import notice
 from common.core.csv_output import write_csv
@@ -45,6 +45,8 @@ from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.sources import choose_split, each_source
+from common.data.stream.examples import sample_indices
+from common.data.stream.order import stream_order
 from common.methods.captioning.auto import choose_captioner
 from common.methods.captioning.beam_search import shortest_unrepeated
 from common.methods.captioning.build import (
@@ -142,6 +144,12 @@ class Settings(CaptionerSettings, Config):
     def choose(self, given: Collection[str]) -> Choice:
         return choose_captioner(self, given)
 
+    @model_validator(mode="after")
+    def _stream_has_no_pool(self) -> Self:
+        if self.stream and self.length_pool > 1:
+            raise ValueError("--length-pool needs the clips' lengths, which --stream does not know")
+        return self
+
 
 def usual_steps(config: Settings, captions: int) -> int:
     """Return the steps of 20 epochs, within what a CPU can do. Little data gets up to 250."""
@@ -182,8 +190,10 @@ def build(config: Settings) -> Task:
     # An example is one caption. `owners` gives the clip that each belongs to.
     owners = [number for number, clip in enumerate(train) for _ in clip.captions]
     texts = [text for clip in train for text in clip.captions]
+    order = stream_order((streamed := train.streamed) and streamed.take(owners), config)
     if isinstance(encoder, LayeredAudioEncoder):
-        encoder.adapt([train[at].values for at in evenly_spaced(len(train), CLIPS_FOR_STATISTICS)])
+        some = sample_indices(train.streamed, len(train), CLIPS_FOR_STATISTICS)
+        encoder.adapt([train[at].values for at in some])
     model, vocabulary = make_model(config, encoder, texts)
     captions = [vocabulary.encode(text) for text in texts]
     usual = {"no_repeat": shortest_unrepeated(captions), "max_tokens": max(map(len, captions))}
@@ -192,10 +202,10 @@ def build(config: Settings) -> Task:
     distortion = config.distortion if config.encoder == SMALL else 0
     cache = None
     is_fixed = config.freeze_encoder and "encoder" not in adapted_parts(config)
-    if is_fixed and not (config.spec_augment or distortion):
+    if is_fixed and not (config.spec_augment or distortion or order):
         cache = encoder_cache(model, config, train)
     pads_coarsely = is_compiled() and config.encoder == SMALL
-    longest_input = max(len(clip.values) for clip in train)
+    longest_input = max(clip.length for clip in train)
     model_stride = round(model.stride * encoder.inputs_per_second / encoder.frames_per_second)
 
     def augmented(clip: Clip, rng: np.random.Generator) -> np.ndarray:
@@ -211,10 +221,13 @@ def build(config: Settings) -> Task:
             return cache[clip] if cache and is_encoded else augmented(train[clip], rng)
 
         sounds = []
+        at_hand = order(examples.step) if order and config.mixup else None
         for index, rng in zip(examples.indices, examples.generators(), strict=True):
             sound = sound_of(owners[index], rng)
             if config.mixup:  # the clip keeps the larger share, and so its caption
                 share, other = rng.beta(config.mixup, config.mixup), int(rng.integers(len(train)))
+                if at_hand:  # a stream has only the step's own clips to mix with
+                    other = owners[at_hand[other % len(at_hand)]]
                 sound = mixup(sound, sound_of(other, rng), max(share, 1 - share))
             sounds.append(sound)
         text = teacher_forced(vocabulary, [captions[index] for index in examples.indices])
@@ -257,9 +270,9 @@ def build(config: Settings) -> Task:
     # The statistics depend on the data and on rounding, so a checkpoint must hold them.
     if isinstance(encoder, LayeredAudioEncoder):
         pretrained = tuple(prefix.replace("encoder.", "encoder.encoder.") for prefix in pretrained)
-    batches = None
+    batches: Callable[[int], Sequence[int]] | None = order
     if config.length_pool > 1:
-        lengths = [len(train[owner].values) for owner in owners]
+        lengths = [train[owner].length for owner in owners]
         sizes = config.batch_size, config.length_pool
         batches = partial(similar_length_batch, lengths, *sizes, config.seed)
     next_command = "lockstep captioning caption {run} --data SOUNDS/ --output captions.csv"

@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import nn
 from typer import Option
 
@@ -26,11 +26,12 @@ from common import (
     Recipe,
     Task,
     TrainingData,
+    UserError,
     Weights,
 )
 from common.commands.recipe import Run
 from common.core.batches import TensorDict
-from common.core.config import Choice
+from common.core.config import NEEDS_ALL_FEATURES, Choice
 from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.evaluation import Evaluator, print_metrics
@@ -43,9 +44,11 @@ from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.sources import choose_split, each_source
+from common.data.stream.order import stream_order
 from common.methods.classifier.auto import choose_classifier
 from common.methods.classifier.blend import Blend, BlendShape
 from common.methods.classifier.closed_form import (
+    MOST_SOLVED_CLASSES,
     BlendBatches,
     in_fixed_order,
     most_solved,
@@ -59,6 +62,7 @@ from common.methods.classifier.evaluation import (
     evaluate_classifier,
     prediction_table,
 )
+from common.methods.classifier.many_classes import parts_of
 from common.methods.classifier.modalities import Modality, open_modality
 from common.methods.classifier.model import Classifier, encoder_cache
 from common.methods.classifier.objective import Targets
@@ -135,6 +139,12 @@ class Settings(InputSettings, Config):
     def choose(self, given: Collection[str]) -> Choice:
         return choose_classifier(self, given)
 
+    @model_validator(mode="after")
+    def _stream_solves_no_head(self) -> Self:
+        if self.stream and self.head == "ridge":
+            raise ValueError(f"--head ridge {NEEDS_ALL_FEATURES}")
+        return self
+
 
 def load_data(config: Settings) -> tuple[Modality, LabelScheme, DataSplits[Labelled]]:
     """Read the examples, and find out what kind they and their labels are."""
@@ -180,7 +190,7 @@ def build_network(
     train = data.train
     model = make_model(config, modality, scheme, train)
     cache = None
-    if not (config.trains_backbone or modality.augments(train)):
+    if not (config.trains_backbone or config.stream or modality.augments(train)):
         cache = encoder_cache(model, modality, train)
     targets = Targets.of(train, scheme, config.class_weights)
     smoothing = smoothing_of(config, scheme)
@@ -209,7 +219,11 @@ def build_network(
         load=load,
         forward=forward,
         steps=usual_steps(config, modality, len(train)),
-        data=replace(training_data(modality, scheme, data, True), prepare=prepare),
+        data=replace(
+            training_data(modality, scheme, data, True),
+            batches=stream_order(train.streamed, config),
+            prepare=prepare,
+        ),
         objective=WEIGHTED_SUM,
         weights=Weights(
             layers=[*model.encoder.layers(), model.head],
@@ -231,6 +245,11 @@ def build_blend(
     config: Settings, modality: Modality, scheme: LabelScheme, data: DataSplits[Labelled]
 ) -> Task:
     """Return the task of a solved head, the mixer that calibrates it, and any network beside it."""
+    if len(scheme.classes) > MOST_SOLVED_CLASSES:
+        raise UserError(
+            f"A head is solved for at most {MOST_SOLVED_CLASSES:,} classes, and there are "
+            f"{len(scheme.classes):,}. Give --head linear, or for series --network residual."
+        )
     train = in_fixed_order(data.train)
     data = replace(data, train=train)
     targets = Targets.of(train, scheme, config.class_weights)
@@ -465,7 +484,8 @@ def predict(
         ]
     or_default(reading).refuse_unused_options()
     scheme.report_unseen(scheme.with_commas_parted(items), "the examples")
-    write_csv(output, *prediction_table(scheme, items, predictor.outputs_of(items)))
+    rows = (row for run in parts_of(scheme, items) for row in predictor.outputs_of(items.take(run)))
+    write_csv(output, *prediction_table(scheme, items, rows))
     notice(f"Wrote {len(items):,} predictions to {output}.")
 
 

@@ -33,6 +33,7 @@ from common import (
 )
 from common.commands.recipe import Run
 from common.core.batches import TensorDict
+from common.core.config import TRUE
 from common.core.console import notice
 from common.core.devices import Deferred, default_device
 from common.core.evaluation import print_metrics
@@ -72,6 +73,7 @@ DEMO = dict(
     temperature=0.2, round_size=256, steps=1000, batch_size=64, eval_every=250, val_fraction=0.2,
 )  # fmt: skip
 FRAMES = dict(actors=1, passes=4, flip=0, min_crop=0.7, steps=2000)
+STREAMED = dict(round_size=512)  # the first step waits for a whole round
 PRETRAINED = dict(view_scale=1, lr=1e-4, steps=300, batch_size=64, log_every=10, eval_every=100)
 PAPER = dict(
     backbone="resnet18", image_size=32, view_scale=1, min_crop=0.08, jitter=0.4, greyscale=0.2,
@@ -133,7 +135,8 @@ class Settings(ImageSettings, ActorConfig):
         if given["preset"] != "small":
             return {}
         frames = FRAMES if given.get("env") else {}
-        return frames | (PRETRAINED if is_pretrained(given.get("backbone")) else {})
+        streamed = STREAMED if str(given.get("stream")).lower() in TRUE else {}
+        return frames | streamed | (PRETRAINED if is_pretrained(given.get("backbone")) else {})
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -269,7 +272,7 @@ def build(config: Settings) -> Task:
         evaluation=Evaluation(
             evaluate=assess,
             evaluate_at_end=linear_probe,
-            evaluate_untrained=True,
+            evaluate_untrained=not config.stream,
             val=source.val,
             test=source.test,
             best_by="loss" if source.val and len(source.val) > 1 else None,

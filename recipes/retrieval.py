@@ -31,7 +31,7 @@ from common import (
 )
 from common.commands.recipe import Run
 from common.core.batches import TensorDict, class_batch
-from common.core.config import INHERITED, Choice
+from common.core.config import INHERITED, NEEDS_ALL_FEATURES, Choice
 from common.core.console import notice
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, print_metrics
@@ -42,6 +42,7 @@ from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
 from common.data.splits import hold_out_classes
+from common.data.stream.order import StreamedClassBatches, stream_order
 from common.methods.retrieval import losses
 from common.methods.retrieval.approximate import ApproximateSearch
 from common.methods.retrieval.auto import choose_retrieval
@@ -52,6 +53,7 @@ from common.methods.retrieval.search import (
     Refinement,
     Searcher,
     evaluate_retrieval,
+    few_enough,
     searchable,
     searchable_split,
 )
@@ -148,6 +150,8 @@ class Settings(FreezingSettings, Config):
             raise ValueError("--batch-size must be at least 4: two images of two classes")
         if self.attention and self.pooling == "layers":
             raise ValueError("Give either --attention or --pooling layers")
+        if self.stream and (self.pooling == "layers" or self.views):
+            raise ValueError(f"--pooling layers and --views {NEEDS_ALL_FEATURES}")
         return self
 
 
@@ -178,7 +182,8 @@ def load_data(config: Settings, encoder: ImageEncoder) -> DataSplits[Images]:
     train = searchable(data.train, "the training data", least_classes=2)
     if config.val_fraction and not data.val:
         notice("There are too few classes to hold two out, so nothing is validated.")
-    return replace(data, train=train)
+    val = data.val if config.reads_as_0_2 else data.val and few_enough(data.val)
+    return replace(data, train=train, val=val)
 
 
 def metric_loss(config: Settings, z: Tensor, labels: Tensor) -> TensorDict:
@@ -199,19 +204,27 @@ def metric_loss(config: Settings, z: Tensor, labels: Tensor) -> TensorDict:
     return {"loss": total, name: total}
 
 
+def class_batches(config: Settings, train: Images) -> Callable[[int], list[int]]:
+    if order := stream_order(train.streamed, config):
+        return StreamedClassBatches(order, train.numbers, config.per_class)
+    by_class = np.argsort(train.numbers, kind="stable")
+    members = np.split(by_class, np.bincount(train.numbers).cumsum()[:-1])
+    return partial(class_batch, members, config.batch_size, config.per_class, config.seed)
+
+
 def build(config: Settings) -> Task:
     model = make_model(config)
     encoder = model.encoder
     data = load_data(config, encoder)
     train, val, test = data.train, data.val, data.test
     encoder.adapt(train.sample())
-    by_class = np.argsort(train.numbers, kind="stable")
-    members = np.split(by_class, np.bincount(train.numbers).cumsum()[:-1])
+    batches = class_batches(config, train)
     augment = make_augmentation(config, encoder.framing.size)
     if config.cross_entropy_weight:
         model.add_module("classes", nn.Linear(config.embedding_size, len(train.classes)))
     caches = []  # one for each view, if the backbone is frozen and the views are fixed
-    if not config.trains_backbone and (model.whitening or config.views or not augment.is_random):
+    has_fixed_views = model.whitening or config.views or not augment.is_random
+    if has_fixed_views and not (config.trains_backbone or config.stream):
         caches = [view_cache(model, train, augment, view) for view in range(1 + config.views)]
     if model.whitening and not config.inspection_picture:
         fit_whitening(model, train, augment, config.views)
@@ -260,7 +273,7 @@ def build(config: Settings) -> Task:
         load=load,
         forward=forward,
         data=TrainingData(
-            batches=partial(class_batch, members, config.batch_size, config.per_class, config.seed),
+            batches=batches,
             name_of=lambda index: train.names[index],
             preview=preview,
             fingerprint=fingerprints(train, val),
@@ -275,7 +288,7 @@ def build(config: Settings) -> Task:
         ),
         evaluation=Evaluation(
             evaluate=evaluate_from_cache if caches else evaluate_retrieval,
-            evaluate_untrained=True,
+            evaluate_untrained=not config.stream,
             val=searchable_split(val, "the validation data", is_named=bool(config.val_data)),
             test=searchable_split(test, "the test data", is_named=bool(config.test_data)),
             best_by="map_at_r",

@@ -37,7 +37,7 @@ from common.audio.speech_encoders import SpeechEncoder
 from common.audio.vocoders import GRIFFIN_LIM, load_vocoder
 from common.commands.recipe import Run
 from common.core.batches import TensorDict, chunks
-from common.core.config import ADJUSTABLE, IN_STEPS, INHERITED, Choice
+from common.core.config import ADJUSTABLE, IN_STEPS, INHERITED, NEEDS_ALL_FEATURES, Choice
 from common.core.devices import batch_factor
 from common.core.evaluation import print_metrics
 from common.core.randomness import generator
@@ -46,6 +46,7 @@ from common.data.cache_folder import digest_of
 from common.data.intake import or_default
 from common.data.loading import DataSplits, training_reading
 from common.data.reading import Reading
+from common.data.stream.order import stream_order
 from common.methods.vae.adain_features import is_features
 from common.methods.vae.auto import choose_converter
 from common.methods.vae.build import indexed_segments, make_features, make_speech_reader
@@ -177,6 +178,8 @@ class Settings(SpeechSettings, Config):
     def _sizes_fit(self) -> Self:
         if self.encoder and (self.sample_rate != RATE or self.index or is_features(self.data)):
             raise ValueError(f"--encoder needs recordings at --sample-rate {RATE}, and no --index")
+        if self.stream and self.encoder:
+            raise ValueError(f"--encoder {NEEDS_ALL_FEATURES}")
         stride = prod(self.subsampling)
         if self.segment_frames % stride or self.segment_frames < 2 * stride:
             raise ValueError(f"--segment-frames must be a multiple of {stride}, from {2 * stride}")
@@ -382,6 +385,9 @@ def build(config: Settings) -> Task:
         load=lambda examples: load(examples.indices, examples.generators()),
         forward=forward,
         data=TrainingData(
+            batches=stream_order(segments.streamed, config)
+            if isinstance(segments, Segments)
+            else None,
             name_of=segments.name_of,
             preview=lambda examples: segments.preview(examples, config.disguise, frames_per_second),
             fingerprint=fingerprint,

@@ -45,7 +45,9 @@ def with_reading_flags(function: Callable[..., None]) -> Callable[..., None]:
                 typer.Option(
                     flag(name),
                     help=help_text,
-                    metavar=None if kind is bool else "TEXT",
+                    metavar=None
+                    if kind is bool
+                    else metavar_of(Config, name).replace("PATH", "TEXT"),
                     rich_help_panel="Reading data",
                 ),
             ],

@@ -6,12 +6,17 @@ from importlib import import_module, metadata
 
 from common.commands.catalogue import load_recipe, recipe_files
 from common.commands.fast_help import answer_without_torch
-from common.commands.flags import invoke, with_dashes
+from common.commands.flags import invoke, with_dashes, with_reading_flags
 from common.commands.recipe import exit_status
 from common.core.environment import is_launched
 from common.core.errors import UserError, suggest
 
-TOOLS = ("compare", "dashboard", "doctor", "configs", "new", "export", "push", "runs", "report")
+TOOLS = (
+    *("compare", "dashboard", "doctor", "configs", "new", "export", "push", "runs", "report"),
+    *("pack", "cache"),
+)
+MODULES = {"pack": "common.packing"}
+"""The tools that know kinds of data, and so lie above the commands."""
 WITH_TRAINING_FLAGS = ("crossval", "tune")
 USAGE = """\
 Usage: lockstep RECIPE [FLAGS]           train, as `accelerate config` says
@@ -26,6 +31,8 @@ Usage: lockstep RECIPE [FLAGS]           train, as `accelerate config` says
        lockstep runs [DIR]               list and rank runs
        lockstep report RUN...            write one page with results, curves, pictures and sounds
        lockstep compare RUN...           set runs' settings, results and curves side by side
+       lockstep pack --data A --output B write shards for --stream
+       lockstep cache                    show the cache, or prune it
        lockstep dashboard                create the team's W&B workspace
        lockstep doctor                   show what the accelerate config will really do
        lockstep configs                  copy the accelerate configs and sweep files here
@@ -47,7 +54,8 @@ def main() -> None:
         elif name in WITH_TRAINING_FLAGS:
             _run_many(name, arguments)
         elif name in TOOLS:
-            tool = getattr(import_module(f"common.commands.{name}"), name)
+            tool = getattr(import_module(MODULES.get(name, f"common.commands.{name}")), name)
+            tool = with_reading_flags(tool) if name == "pack" else tool
             invoke(tool, with_dashes(arguments), f"lockstep {name}")
         else:
             _run(name, arguments)

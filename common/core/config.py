@@ -12,6 +12,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, model_validator
 from pydantic.fields import FieldInfo
 
+from common.core.urls import SECRET_IN_URL, holds_secret
+
 ADJUSTABLE = "adjustable"
 """Marks a setting that does not shape training, and so may change when a run is resumed."""
 
@@ -35,6 +37,14 @@ READING_NAMES = (
     "encoding",
     "delimiter",
     "decimal",
+    "stream",
+    "cache_gb",
+    "shuffle_blocks",
+)
+
+NEEDS_ALL_FEATURES = (
+    "would encode and keep all the data before the first step, which --stream is there to avoid. "
+    "Leave one of them out"
 )
 
 TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
@@ -78,7 +88,7 @@ class DataSettings(Section):
     title = "Data"
 
     data: Annotated[str | None, PATH, ADJUSTABLE] = None
-    """A folder, archive, table, saved dataset or Hub id. Without it, the demo runs."""
+    """A folder, archive, table, saved dataset, Hub id or URL. Without it, the demo runs."""
     val_data: Annotated[str | None, PATH, ADJUSTABLE] = None
     """Validation data. Without it, a part of --data is held out."""
     test_data: Annotated[str | None, PATH, ADJUSTABLE] = None
@@ -144,6 +154,24 @@ class ReadingSettings(Section):
     """
     decimal: Annotated[str | None, ADJUSTABLE] = None
     """A table's decimal mark: `.` or `,`. The other then parts thousands."""
+
+
+class StreamSettings(Section):
+    title = "Large data"
+
+    stream: bool = False
+    """Read Parquet or WebDataset shards as the work goes on, and not all before it."""
+    cache_gb: Annotated[float | None, ADJUSTABLE] = Field(None, gt=0)
+    """The disk that streamed shards may take, or else a split's decoded files. By default 20."""
+    shuffle_blocks: PositiveInt | None = None
+    """How many blocks of a stream are shuffled together. By default it follows the data's size."""
+
+    @model_validator(mode="after")
+    def _urls_hold_no_secret(self) -> Self:
+        for name in self.marked(PATH) if isinstance(self, Config) else ():
+            if holds_secret(str(getattr(self, name))):
+                raise ValueError(f"{flag(name)} {SECRET_IN_URL}")
+        return self
 
 
 class LengthSettings(Section):
@@ -295,6 +323,7 @@ class Choice:
 
 
 class Config(
+    StreamSettings,
     SplitSettings,
     WandbSettings,
     RunSettings,

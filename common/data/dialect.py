@@ -8,9 +8,11 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice, repeat
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 from charset_normalizer import from_bytes
@@ -29,13 +31,16 @@ from common.data.tables import (
     stripped,
     to_number,
 )
+from common.data.wide_rows import WideLine, WideRow
 
-Line = tuple[int, list[str]]
+Line = tuple[int, Sequence[str]]
 """A line's number in its file, and its cells."""
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = "\t;|, "
 LINES_SAMPLED = 200
+LARGE_TABLE, WIDE_TABLE = 1_000_000, 16
+"""In characters, and in columns."""
 THOUSANDS = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?")
     for mark, other in (",.", ".,")
@@ -86,7 +91,19 @@ def split_lines(text: str, where: str, delimiter: str | None = None) -> list[Lin
     delimiter = DELIMITER_NAMES.get(delimiter or "", delimiter) or find_delimiter(text)
     if delimiter == " ":
         text = "\n".join(" ".join(line.split()) for line in _physical_lines(text))
-    return list(read_lines(text, delimiter, where))
+    return _wide_lines(text, delimiter) or list(read_lines(text, delimiter, where))
+
+
+def _wide_lines(text: str, delimiter: str) -> list[Line] | None:
+    """Keep the lines unsplit, if they are long and many and no cell spans two of them."""
+    if len(text) < LARGE_TABLE or text.count(delimiter) < WIDE_TABLE * (text.count("\n") + 1):
+        return None
+    lines, mark = _physical_lines(text), re.escape(delimiter)
+    quoted = re.compile(rf'(?:^|(?<={mark})) ?"(?:[^"]|"")*"(?={mark}|$)')
+    if any('"' in quoted.sub("", line) for line in lines if '"' in line):
+        return None
+    blank = f'{delimiter}" \t'
+    return [(n, WideLine(line, delimiter)) for n, line in enumerate(lines, 1) if line.strip(blank)]
 
 
 def find_delimiter(text: str) -> str:
@@ -140,7 +157,9 @@ def read_lines(text: str, delimiter: str, where: str) -> Iterator[Line]:
 
 
 def _physical_lines(text: str) -> list[str]:
-    return re.split(r"\r\n|\r|\n", text)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.split("\n")
 
 
 def _is_runaway(lines: Sequence[str], delimiter: str) -> bool:
@@ -174,12 +193,12 @@ def find_header(
     `known` are names that show a header. `is_data` tells a line of data in a table of text.
     """
     lines = list(lines)
-    if is_data and len(lines) > 1 and lines[0][1] == [str(len(lines) - 2)]:
+    if is_data and len(lines) > 1 and list(lines[0][1]) == [str(len(lines) - 2)]:
         lines.pop(0)  # the count of the rows, above their header
     while len(lines) > 1 and not (is_data and is_data(lines[0][1])) and _is_title(lines, known):
         lines.pop(0)
     if lines and _is_header(lines[0][1], lines[1:], known, is_data):
-        return lines[0][1], lines[1:]
+        return list(lines[0][1]), lines[1:]
     return None, lines
 
 
@@ -231,9 +250,18 @@ def under_header(
     names: Sequence[str], lines: Iterable[Line], delimiter: str, where: str
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each line's number, and its cells by their columns."""
+    split = ((number, list(cells)) for number, cells in lines)
+    return ((number, dict(row)) for number, row in rows_under(names, split, delimiter, where))
+
+
+def rows_under(
+    names: Sequence[str], lines: Iterable[Line], delimiter: str, where: str
+) -> Iterator[tuple[int, Mapping[str, str]]]:
+    """Like `under_header`, but a wide line stays as it is until its cells are asked for."""
     header: list[str] = [Header(name) for name in names]
     if twice := [key for key, count in Counter(header).items() if key and count > 1]:
         raise UserError(f"{where} has two columns named {twice[0]}. Rename one.")
+    places = {column: place for place, column in enumerate(header)}
     for number, cells in lines:
         if any(cells[len(header) :]):
             mark = repr(delimiter) if delimiter else "the delimiter"
@@ -241,7 +269,10 @@ def under_header(
                 f"{where}, line {number}, has more cells than the header. Put quotes around a cell "
                 f"that holds {mark}."
             )
-        yield number, dict(zip(header, cells + [""] * len(header), strict=False))
+        if isinstance(cells, WideLine):
+            yield number, WideRow(places, cells)
+        else:
+            yield number, dict(zip(header, chain(cells, repeat("")), strict=False))
 
 
 def number_reader(
@@ -263,6 +294,14 @@ def number_reader(
         return to_number(cell, where)
 
     return read
+
+
+def read_cells(cells: Sequence[Any], where: str, read: Callable[[str, str], float]) -> np.ndarray:
+    """Read many cells at once where they are plain numbers, and else each by `read`."""
+    if read is to_number:
+        with suppress(ValueError):
+            return np.array(cells, float)
+    return np.array([read(cell, where) if isinstance(cell, str) else cell for cell in cells], float)
 
 
 def _decimal_mark(cells: Iterable[tuple[str, str]]) -> str | None:

@@ -92,7 +92,7 @@ def opened_if_gzipped(file: File) -> File:
 
 def _tar_files(path: Path, reading: Reading) -> Iterator[File]:
     for name, stamp, read in tar_members(path, local_file(path, path.name, reading).stamp):
-        if any(map(_is_litter, name.split("/"))):
+        if any(map(is_litter, name.split("/"))):
             reading.ignored[f"{path}/{name}"] = LITTER
         else:
             yield File(name, f"{path}/{name}", stamp, partial(_read, read))
@@ -157,7 +157,7 @@ def diagnose(start: bytes, wanted: str) -> str:
     return f"is not {wanted}" if start else f"is not {wanted} (it is empty)"
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     system = ("__macosx", "thumbs.db", "desktop.ini")
     return (name.startswith(".") and name not in (".", "..")) or name.lower() in system
 
@@ -191,7 +191,7 @@ def _walk(folder: Path, root: Path, above: frozenset[Path], reading: Reading) ->
         return
     for entry in entries:
         path = Path(entry.path)
-        if _is_litter(entry.name):
+        if is_litter(entry.name):
             reading.ignored[str(path)] = LITTER
         elif _is_our_output(path):
             reading.ignored[str(path)] = OUR_OUTPUT
@@ -217,7 +217,7 @@ def _members(path: Path, reading: Reading) -> Iterator[File]:
     for member in archive.infolist():
         if (name := _name_of(member)).endswith("/") or name.startswith(runs):
             continue
-        if any(map(_is_litter, name.split("/"))):
+        if any(map(is_litter, name.split("/"))):
             reading.ignored[f"{path}/{name}"] = LITTER
         else:
             read = partial(_read, partial(_unpack, archive, member))

@@ -18,9 +18,10 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from common.core.console import has_terminal
 from common.core.errors import UserError, first_few, first_line
 from common.data.archives import is_archive_name
-from common.data.cache_folder import CACHE_REMEDY, cache_folder
+from common.data.cache_folder import CACHE_REMEDY, cache_folder, use
 from common.data.files import File, Unreadable, list_files, local_file
 from common.data.intake import or_default
+from common.data.parquet_size import check_parquet_size
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS, SPLITS, Kind, Row, Splits, file_columns, split_in_path
 from common.data.split_names import split_of_word
@@ -52,9 +53,10 @@ def read_parquet(
     for file in files:
         groups.setdefault(split_in_path(file.name) or "train", []).append(file.where)
     stamp = _stamp(files)
-    builder = partial(
-        datasets.Dataset.from_parquet, cache_dir=str(cache_folder() / f"parquet-{stamp}")
-    )
+    for file in files:
+        check_parquet_size(file.where, file.where, ", or read it with --stream")
+    folder = use(cache_folder() / f"parquet-{stamp}")
+    builder = partial(datasets.Dataset.from_parquet, cache_dir=str(folder))
     failure = f"{source} cannot be read as Parquet. Write it again."
     loaded = {name: _load(partial(builder, paths), failure) for name, paths in groups.items()}
     return _splits(loaded, kind, source, Path(files[0].where).parent, stamp, reading)

@@ -9,14 +9,16 @@ from torch.utils.data import Dataset
 
 from common.core.config import Config
 from common.core.errors import UserError, first_few
-from common.data.cache import Arrays, Decode, decode_usable
+from common.data.cache import decode_usable
 from common.data.cache_folder import digest_of
+from common.data.decoded import Decode, Decoded
 from common.data.labels import LABEL_COLUMNS
 from common.data.loading import DataSplits, load_splits, training_reading
 from common.data.reading import Listing, Reading
 from common.data.rows import Kind, Row
 from common.data.sources import choose_column, columns_of, read_source, read_splits
 from common.data.splits import hold_out
+from common.data.stream.examples import StreamedExamples, streamed
 from common.data.targets import Target
 
 Transform = Callable[[Any], Any]
@@ -31,7 +33,7 @@ class LabelledFiles(Dataset[tuple[Any, int]]):
     classes: dict[str, int]
     """Each class of the training data, in alphabetical order, with its number."""
     reading: Reading
-    _arrays: Arrays
+    _arrays: Decoded
     _places: Sequence[int]
     _open: Transform
     transform: Transform
@@ -53,6 +55,10 @@ class LabelledFiles(Dataset[tuple[Any, int]]):
             labels=[self.labels[index] for index in indices],
             _places=[self._places[index] for index in indices],
         )
+
+    @property
+    def streamed(self) -> StreamedExamples | None:
+        return streamed(self._arrays, self._places)
 
     def digests(self) -> list[str]:
         return [self._arrays.digests[place] for place in self._places]

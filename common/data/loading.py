@@ -13,6 +13,8 @@ from common.data.labels import Unlabelled
 from common.data.overview import announce
 from common.data.reading import FULL_RANGE, Listing, Reading, options_of
 from common.data.splits import hold_out_groups
+from common.data.stream.examples import StreamedExamples
+from common.data.stream.holding_out import in_few_blocks
 
 Found = TypeVar("Found")
 Part = TypeVar("Part", bound=Sized)
@@ -33,6 +35,7 @@ def training_reading(config: Config) -> Reading:
     reading = or_default(None)
     reading.options = replace(reading.options, **options_of(config))
     reading.command = shell_command(["lockstep", config.recipe, "--data", config.data or ""])
+    reading.patience_seconds = min(reading.patience_seconds, config.timeout_seconds / 3)
     if config.reads_as_0_2:
         reading.as_0_2, reading.pixel_range = True, FULL_RANGE
     if picture := config.inspection_picture:
@@ -67,7 +70,7 @@ def load_splits(
                 raise
             notice(f"Left out the {name} split. {error}")
     if "val" not in parts:
-        whole = parts["train"]
+        whole, has_groups = parts["train"], bool(reading.groups)
         train_indices, val_indices = hold_out(whole)
         if reading.groups and val_indices and describe:
             names = describe(whole, False).names
@@ -75,7 +78,15 @@ def load_splits(
             train_indices, val_indices = _hold_out_groups(
                 names, reading, share, config.seed_of_split
             )
+        if (examples := _streamed(whole)) and val_indices and describe and config.fold is None:
+            sides, labels = (train_indices, val_indices), describe(whole, False).groups
+            train_indices, val_indices = in_few_blocks(
+                examples, sides, labels, has_groups, config.seed_of_split
+            )
         parts["train"], parts["val"] = take(whole, train_indices), take(whole, val_indices)
+    for name in parts.keys() - {"train"}:
+        if (examples := _streamed(parts[name])) and examples.files.skips:
+            parts[name] = take(parts[name], list(filter(examples.is_usable, range(len(examples)))))
     if describe:
         listings = {
             name: describe(part, not config.data and name == "train")
@@ -88,6 +99,10 @@ def load_splits(
         announce(listings, bool(config.data), reading)
     val = parts["val"] if len(parts["val"]) else None
     return DataSplits(parts["train"], val, parts.get("test"), reading)
+
+
+def _streamed(part: object) -> StreamedExamples | None:
+    return getattr(part, "streamed", None)
 
 
 def _hold_out_groups(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from common.core.errors import UserError, first_few, suggest
 from common.core.storage import expand_home
+from common.core.urls import is_url
 from common.data import hub
 from common.data.archives import is_archive_name, refuse_other_archive
 from common.data.file_index import FileIndex
@@ -17,6 +18,10 @@ from common.data.files import File, list_files, local_file
 from common.data.intake import or_default
 from common.data.reading import Reading
 from common.data.rows import Kind, Splits
+from common.data.stream.download import download
+from common.data.stream.formats import is_parquet, is_tar
+from common.data.stream.index import refuse_unfinished
+from common.data.stream.listing import open_shards
 from common.data.table_files import TABLE_SUFFIXES, read_any_table
 
 FOLDERS_UP = 2
@@ -46,8 +51,15 @@ class Source:
 def open_source(name: str, kind: Kind, reading: Reading | None = None) -> Source:
     """Decide what form of data `name` is, and open it. Nothing else makes that decision."""
     reading = or_default(reading)
-    path = expand_home(name)
+    if reading.options.stream and (is_url(name) or _may_be_shards(expand_home(name))):
+        files, rows = open_shards(name, kind, reading)
+        return Source(name, Path(name, "shards"), files, rows, suffixes=kind.suffixes)
+    path = download(name, reading) if is_url(name) else expand_home(name)
     if not path.exists():
+        if reading.options.stream and _may_be_hub_id(name):
+            raise UserError(
+                f"{missing_path_message(name)} To stream from the Hub, give hf://datasets/{name}."
+            )
         if not (kind.is_on_hub and _may_be_hub_id(name)):
             raise UserError(missing_path_message(name))
         found = hub.read_hub(name, kind, missing_path_message(name), reading)
@@ -61,6 +73,7 @@ def open_source(name: str, kind: Kind, reading: Reading | None = None) -> Source
         return Source(name, path, dataset=hub.read_saved(path, kind, reading))
 
     files = list_files(path, reading)
+    refuse_unfinished([file.name for file in files], name)
     if not _has_examples(files, kind) and not reading.as_0_2:
         files = _with_archives_opened(files, reading)
     if _has_examples(files, kind):
@@ -76,6 +89,13 @@ def open_source(name: str, kind: Kind, reading: Reading | None = None) -> Source
     if is_one_table:
         return _around_table(name, path, files[0], kind, reading)
     return _without_examples(name, path, files, kind)
+
+
+def _may_be_shards(path: Path) -> bool:
+    """Whether a path is for `--stream`. Other data beside a stream, such as a test set, is not."""
+    if not path.is_dir():
+        return is_tar(path.name) or is_parquet(path.name)
+    return any(is_tar(own.name) or is_parquet(own.name) for own in path.rglob("*.*"))
 
 
 def _without_examples(name: str, path: Path, files: list[File], kind: Kind) -> Source:

@@ -1,5 +1,6 @@
 """What readers are told, and the record that they keep of what they found and left out."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ class Listing:
 
 
 MOST_LISTED = 50
+USUAL_CACHE_GB = 20
 FULL_RANGE = (0.0, 65535.0)
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 NEEDS = {
@@ -37,6 +39,7 @@ NEEDS = {
     "encoding": "no table is read as text",
     "delimiter": "no table is read as text",
     "decimal": "no table of numbers is read",
+    "stream": "the data has no shards of images or sounds, which `lockstep pack` writes",
 }
 """An option -> why it has had no effect, if no reader has used it."""
 
@@ -56,8 +59,16 @@ class ReadOptions:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    stream: bool = False
+    cache_gb: float | None = None
+
+    @property
+    def cache_bytes(self) -> int:
+        return round(1e9 * (self.cache_gb or USUAL_CACHE_GB))
 
     def __post_init__(self) -> None:
+        if self.cache_gb is not None and not 0 < self.cache_gb < math.inf:
+            raise UserError(f"--cache-gb cannot be {self.cache_gb}: it must be greater than 0.")
         if self.decimal not in (None, ".", ","):
             raise UserError(f"--decimal cannot be {self.decimal}: it must be . or a comma.")
         if self.delimiter and (
@@ -112,6 +123,8 @@ class Reading:
     """An example's name -> its group, from `--group-column` or `--pattern`."""
     pixel_range: tuple[float, float] | None = None
     """The values that are black and white in images of more than 8 bits, once that is settled."""
+    patience_seconds: float = 60.0
+    """How long a store that fails is tried again."""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -125,7 +138,8 @@ class Reading:
         for name, reason in NEEDS.items():
             value = getattr(self.options, name)
             if value and name not in self.used | self.inherited and not self.as_0_2:
-                raise UserError(f"{flag(name)} {value} has no effect: {reason}. Leave it out.")
+                given = flag(name) if value is True else f"{flag(name)} {value}"
+                raise UserError(f"{given} has no effect: {reason}. Leave it out.")
 
     def set_aside(self, problems: Mapping[str, str], has_others: bool) -> None:
         """Refuse these files all together or, where the user allows it, go on without them."""

@@ -30,6 +30,7 @@ from common.data.files import File
 from common.data.hub import text_columns
 from common.data.intake import or_default
 from common.data.labels import LABEL_COLUMNS
+from common.data.parquet_size import check_parquet_size
 from common.data.reading import Reading, ReadOptions
 from common.data.rows import FILE_COLUMNS
 from common.data.split_names import split_of_word
@@ -157,6 +158,7 @@ def excel_lines(content: bytes, where: str) -> list[Line]:
 def _parquet_rows(content: bytes, where: str) -> list[Cells]:
     from pyarrow import parquet
 
+    check_parquet_size(content, where)
     try:
         table = parquet.read_table(pa.BufferReader(content))
         cells = text_columns(table, datasets.Features.from_arrow_schema(table.schema))

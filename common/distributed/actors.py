@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from common.core.console import say
-from common.core.errors import LockstepError, UserError
+from common.core.errors import LockstepError
 from common.distributed.forking import become_helper, helper_context, stop_signals_blocked
 from common.distributed.spawning import for_helper, forks, spawnable_bytes
 
@@ -112,7 +112,7 @@ class Actors:
                 report = actor.pipe.recv()
                 if report is None:
                     actor.jobs = actor.jobs[1:]
-                elif isinstance(report, UserError):
+                elif isinstance(report, LockstepError):
                     self.failure = report
                 else:
                     self.failure = LockstepError(f"Actor {number} failed:\n{report.rstrip()}")
@@ -175,4 +175,4 @@ def _act(given: tuple[Work, np.ndarray], pipe: Connection, parent: int) -> None:
                 pipe.send(None)
     except Exception as error:
         with suppress(OSError):
-            pipe.send(error if isinstance(error, UserError) else traceback.format_exc())
+            pipe.send(error if isinstance(error, LockstepError) else traceback.format_exc())

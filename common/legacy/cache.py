@@ -1,15 +1,17 @@
 """Decoding files without `--skip-bad-files`."""
 
+import math
 from collections.abc import Sequence
 
-from common.data.cache import Arrays, Decode, _cached
+from common.data.cached_files import cached_files
+from common.data.decoded import Decode, Decoded
 from common.data.files import File
 from common.data.reading import Reading
 
 
-def decode_cached(files: Sequence[File], decode: Decode, settings: str) -> Arrays:
+def decode_cached(files: Sequence[File], decode: Decode, settings: str) -> Decoded:
     """`settings` must name all that the result of `decode` depends on, its version included."""
-    arrays, problems = _cached(files, decode, settings)
+    arrays, problems = cached_files(files, decode, settings, math.inf)
     raise_for(list(problems.values()))
     assert arrays is not None
     return arrays

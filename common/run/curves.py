@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 NOT_DRAWN = ("step", "train/epoch", "train/skipped_steps", "train/data_wait")
-MOST_POINTS = 1000
+MOST_POINTS, MOST_HELD = 1000, 10_000
 LINES_IN_A_PANEL = 10
 
 Points = list[tuple[int, float]]
@@ -21,22 +21,37 @@ Panels = dict[str, dict[str, Points]]
 """A panel's title -> a curve's label -> its points."""
 
 
-def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
-    curves: dict[str, Points] = {}
-    for row in rows:
+class Curves:
+    """Each metric's points. A long curve is thinned as it grows, so its cost stays the same."""
+
+    def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
+        self.points: dict[str, Points] = {}
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Mapping[str, Any]) -> None:
         for key, value in row.items():
             if key not in NOT_DRAWN and not key.startswith("test/") and value is not None:
-                curves.setdefault(key, []).append((row["step"], value))
-    return curves
+                points = self.points.setdefault(key, [])
+                points.append((row["step"], value))
+                if len(points) > MOST_HELD:
+                    points[:] = [(int(step), own) for step, own in _thinned(points).tolist()]
+
+    def by_split(self) -> Panels:
+        """Return a panel for each metric, with training and validation together."""
+        panels: Panels = {}
+        for key, points in self.points.items():
+            split, _, name = key.partition("/")
+            panels.setdefault(name, {})[split] = points
+        return panels
+
+
+def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
+    return Curves(rows).points
 
 
 def panels_by_split(rows: Iterable[Mapping[str, Any]]) -> Panels:
-    """Return a panel for each metric of one run, with training and validation together."""
-    panels: Panels = {}
-    for key, points in curves_of(rows).items():
-        split, _, name = key.partition("/")
-        panels.setdefault(name, {})[split] = points
-    return panels
+    return Curves(rows).by_split()
 
 
 def draw(panels: Panels) -> bytes:
@@ -88,8 +103,11 @@ def _thinned(points: Points) -> np.ndarray:
     array = np.array(points, float)
     if len(array) <= MOST_POINTS:
         return array
-    stretches = np.array_split(array, MOST_POINTS // 2)
-    return np.concatenate([s[sorted({s[:, 1].argmin(), s[:, 1].argmax()})] for s in stretches])
+    steps = array[:, 0] - array[:, 0].min()
+    stretches = (steps * (MOST_POINTS // 2) / (steps.max() + 1)).astype(int)
+    order = np.lexsort((array[:, 1], stretches))
+    lasts = np.flatnonzero(np.diff(stretches[order]))
+    return array[np.unique([0, len(array) - 1, *order[[0, -1, *lasts, *(lasts + 1)]]])]
 
 
 def _write_values(

@@ -2,12 +2,11 @@
 
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from common.core.storage import json_numbers, write_file, writing
+from common.core.storage import json_numbers, replacing, write_file, writing
 from common.run import curves
 
 
@@ -16,12 +15,25 @@ class History:
 
     def __init__(self, run: Path, last_step: int) -> None:
         self.run, self.path = run, run / "metrics.jsonl"
-        rows = [row for row in read_rows(self.path) if last_step and row["step"] <= last_step]
-        write_file(self.path, "".join(json.dumps(row) + "\n" for row in rows))
+        self._curves = curves.Curves()
+        self._untrained: Mapping[str, Any] = {}
+        with replacing(self.path) as partial, partial.open("wb") as file:
+            for line, row in _lines(self.path):
+                if last_step and row["step"] <= last_step:
+                    file.write(line.rstrip() + b"\n")
+                    self._note(row)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _note(self, row: Mapping[str, Any]) -> None:
+        self._curves.add(row)
+        if row["step"] == 0 and not self._untrained:
+            self._untrained = row
 
     def append(self, row: Mapping[str, float]) -> None:
         with writing(self.path), self.path.open("a") as file:
             file.write(json.dumps(json_numbers(row)) + "\n")
+        self._note(json_numbers(row))
 
     def sync(self) -> None:
         """Flush the rows to the disk, so that a checkpoint is never ahead of them."""
@@ -30,21 +42,31 @@ class History:
 
     def untrained(self) -> dict[str, float]:
         """Return what was measured before the first step, if anything."""
-        row = next((row for row in read_rows(self.path) if row["step"] == 0), {})
+        row = self._untrained
         return {name: value for name, value in row.items() if "/" in name and value is not None}
 
     def draw(self) -> None:
         """Draw a panel for each metric, with training and validation together."""
-        if panels := curves.panels_by_split(read_rows(self.path)):
+        if panels := self._curves.by_split():
             write_file(self.run / "samples" / "curves.png", curves.draw(panels))
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """Read the whole rows of a file whose last line may be torn."""
+    return list(each_row(path))
+
+
+def each_row(path: Path) -> Iterator[dict[str, Any]]:
+    return (row for _, row in _lines(path))
+
+
+def _lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
     if not path.exists():
-        return []
-    rows = []
-    for line in path.read_bytes().splitlines():
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    return rows
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            yield line, row

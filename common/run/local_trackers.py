@@ -17,7 +17,7 @@ from common.core.config import Config
 from common.core.console import notice, shell_word
 from common.core.errors import first_line, missing_extra
 from common.run.folder import RunFolder
-from common.run.history import read_rows
+from common.run.history import each_row
 from common.run.wandb_copy import samples_folder
 
 Row = Mapping[str, float | None]
@@ -113,7 +113,7 @@ class LocalTrackers:
                     self.copies[title] = kind(folder, config)
                 except Exception as error:
                     _warn(title, error)
-        for row in read_rows(self.run / "metrics.jsonl") if self.copies else ():
+        for row in each_row(self.run / "metrics.jsonl") if self.copies else ():
             self.log(row)
 
     def log(self, row: Row, samples: Path | None = None) -> None:

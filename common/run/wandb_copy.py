@@ -15,7 +15,7 @@ from common.core.errors import LockstepError
 from common.core.storage import read_json
 from common.run.checkpoint import Checkpoints, Damaged, Progress
 from common.run.folder import RunFolder
-from common.run.history import read_rows
+from common.run.history import each_row
 from common.run.tracking import Tracker, offline_copies
 from common.run.wandb_account import is_online
 
@@ -27,7 +27,7 @@ def open_tracker(folder: RunFolder, config: Config, progress: Progress) -> Track
         return tracker
     earlier = offline_copies(folder.path, folder.record)
     folder.note(wandb=tracker.identity, wandb_is_behind=tracker.is_online)
-    for row in read_rows(folder.path / "metrics.jsonl"):
+    for row in each_row(folder.path / "metrics.jsonl"):
         files = _files_in(samples_folder(folder.path, row["step"]))
         send_row(tracker, _with_nan(row), files, progress, config)
     tracker.retire_offline_copies(earlier)

@@ -11,6 +11,8 @@ from common.core.batches import TensorDict, chunks
 from common.core.config import Config
 from common.core.devices import DeviceTransfer
 from common.core.evaluation import Evaluator, Report
+from common.data.labelled_files import LabelledFiles
+from common.data.stream.order import StreamOrder
 from common.data.torch_datasets import Collate, DatasetLoader
 from common.models.own_loss import label_counter, own_loss
 from common.training.task import Task
@@ -40,6 +42,8 @@ def dataset_task(
         loss, weight = own_loss, weight or label_counter(model)
     loader, forward = DatasetLoader(train, collate), partial(_named, loss)
     fingerprint = {"training": _fingerprint(train), "validation": _fingerprint(val)}
+    if isinstance(train, LabelledFiles) and (examples := train.streamed):
+        fields.setdefault("batches", StreamOrder(examples, config))
     if "evaluate" not in fields:
         size = config.micro_batch_size or config.batch_size
         fields["evaluate"] = partial(_mean_losses, forward, weight, size)

@@ -14,6 +14,7 @@ from common.core.errors import LocalError, LockstepError, Stopped
 from common.core.evaluation import Evaluator, Interrupted, Report, evaluating
 from common.core.memory import is_out_of_memory
 from common.core.profiling import Profile, phase
+from common.data.reading import options_of
 from common.distributed.accelerator import describe
 from common.distributed.processes import OutOfMemory
 from common.run.checkpoint import Progress
@@ -130,7 +131,7 @@ class Loop:
         asked_at = time.monotonic()
         with self.profile.step(self.progress.step + 1) if self.profile else nullcontext():
             with phase("data"), self._saving_on_failure("Loading the next batch"):
-                share = next(stream)
+                share = self._next(stream)
             loaded_at = time.monotonic()
             self.processes.wants_pause = loaded_at > self.deadline
             try:
@@ -147,6 +148,14 @@ class Loop:
         if self.profile and share.step == self.profile.wanted.stop - 1:
             self._report_profile()
         return result
+
+    def _next(self, stream: Iterator[LocalBatch]) -> LocalBatch:
+        """A store may fail one process alone, and the main one must know of that to save."""
+        if not options_of(self.config).get("stream"):
+            return next(stream)
+        box: list[LocalBatch] = []
+        self.processes.together(lambda: box.append(next(stream)))
+        return box[0]
 
     def _report_profile(self) -> None:
         profile, self.profile = self.profile, None

@@ -18,6 +18,7 @@ from common.run.checkpoint import Checkpoints, Progress
 from common.run.export import UNFINISHED, export, exported_weights, write_model
 from common.run.folder import RunFolder
 from common.run.history import History
+from common.run.kept_samples import thin_samples
 from common.run.local_trackers import LocalTrackers
 from common.run.tracking import Tracker
 from common.run.wandb_copy import (
@@ -84,6 +85,8 @@ class Recorder:
         if self._saving and self._saving.done():  # a full disk need not wait for the next save
             self.wait_for_save()
         files = self._write_samples(samples_folder(self.run, row["step"]), samples)
+        if files and not self.folder.reads_as_0_2:
+            thin_samples(self.run, int(row["step"]), self.progress.best_step)
         self.history.append(row)
         send_row(self.tracker, row, files, self.progress, self.learner.config)
         self.local_trackers.log(row)

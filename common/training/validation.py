@@ -14,7 +14,7 @@ from common.core.evaluation import Evaluator, Report, evaluating
 from common.core.randomness import seed_everything
 from common.run.checkpoint import Checkpoints, Damaged, Progress
 from common.run.export import exported_weights
-from common.run.history import read_rows
+from common.run.history import each_row
 from common.training.learner import Learner
 
 
@@ -77,7 +77,7 @@ class Validator:
 
     def _steps_from_best(self, run: Path) -> list[int]:
         evaluation = self.task.evaluation
-        name, rows = f"val/{evaluation.best_by}", read_rows(run / "metrics.jsonl")
+        name, rows = f"val/{evaluation.best_by}", each_row(run / "metrics.jsonl")
         scores = {row["step"]: row[name] for row in rows if row.get(name) is not None}
         return sorted(scores, key=scores.__getitem__, reverse=evaluation.higher_is_better)
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from common.core.errors import LocalError
+from common.core.errors import LocalError, LockstepError
 from common.distributed.forking import become_helper, helper_context, stop_signals_blocked
 from common.distributed.processes import Processes
 
@@ -49,12 +49,25 @@ class _Pickled:
         return pickle.loads, (self.content,)
 
 
+class _Reporting(Dataset[Any]):
+    """Hands our own errors over as they are. The DataLoader would wrap them in a traceback."""
+
+    def __init__(self, batches: Dataset[Any]) -> None:
+        self.batches = batches
+
+    def __getitem__(self, step: int) -> Any:
+        try:
+            return self.batches[step]
+        except LockstepError as error:
+            return error
+
+
 def load_in_workers(
     batches: Dataset[T], steps: range, count: int, timeout_seconds: float, processes: Processes
 ) -> Iterator[T]:
     """Yield `batches[step]` for each step. `batches` must have gone through `for_helper`."""
     loader = DataLoader(
-        batches,
+        _Reporting(batches),
         sampler=steps,
         batch_size=None,
         collate_fn=_Sender(),
@@ -93,6 +106,8 @@ def load_in_workers(
                         f"did not deliver step {step} in {timeout_seconds:g} s. If loading is only "
                         "slow, raise --timeout-seconds.",
                     ) from None
+                if isinstance(batch, LockstepError):
+                    raise batch
                 yield batch
     finally:
         with processes.watchdog.during("unbounded"), _on_child_exit(signal.SIG_DFL):

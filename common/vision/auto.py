@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from common.core.batches import evenly_spaced
 from common.core.config import Choice, flag
 from common.core.console import notice
 from common.data.files import File, Unreadable
+from common.data.stream.examples import sample_files
 from common.models.pretrained import why_unavailable
 from common.vision.files import open_image
 from common.vision.hub_encoder import HubImageEncoder
@@ -64,9 +65,9 @@ def is_drawing(pixels: np.ndarray) -> bool:
 
 def look_at(files: Sequence[File]) -> Look:
     sides, drawings = [], []
-    for at in evenly_spaced(len(files), IMAGES_LOOKED_AT):
+    for file in sample_files(files, IMAGES_LOOKED_AT):
         with suppress(Unreadable):  # training reports it
-            image = open_image(files[at].read(), SIZES[-1])
+            image = open_image(file.read(), SIZES[-1])
             sides.append(min(image.size))
             drawings.append(
                 is_drawing(np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)))
@@ -102,6 +103,15 @@ def frozen_backbone(config: ImageSettings, given: Collection[str], look: Look) -
     if look.side < SIZES[0]:  # a small crop of so few pixels shows nothing
         settings["min_crop"] = 0.7
     return settings | {"views": look.views(size)}
+
+
+def without_features_kept(config: ImageSettings, given: Collection[str], look: Look) -> Choice:
+    """Return a frozen backbone that sees each batch as it comes, beneath a head that learns."""
+    settings = frozen_backbone(config, given, look) | {"views": 0}
+    if "backbone" not in given and not config.image_size:
+        settings["image_size"] = replace(look, count=1).size
+    backbone = settings.get("backbone", config.backbone)
+    return Choice(settings, f"{look.count:,} photographs train a head on the frozen {backbone}.")
 
 
 def advise_pretrained(sample: np.ndarray, count: int) -> None:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from common.core.config import Config
-from common.data.cache import Arrays, decode_usable
+from common.data.cache import decode_usable
 from common.data.cache_folder import digest_of
+from common.data.decoded import Decoded
 from common.data.files import File
 from common.data.intake import or_default
 from common.data.labels import LABEL_COLUMNS
@@ -30,6 +31,7 @@ from common.data.sources import (
     read_source,
     read_splits,
 )
+from common.data.stream.examples import StreamedExamples, sample_files, streamed
 from common.data.tables import column_key
 from common.data.targets import Target
 from common.data.texts import Texts
@@ -51,7 +53,7 @@ class Images:
     labels: Sequence[str]
     """Empty where the class is not known."""
     framing: Framing
-    _stored: Arrays | np.ndarray | Sequence[np.ndarray]
+    _stored: Decoded | np.ndarray | Sequence[np.ndarray]
     _places: Sequence[int]
     _files: Sequence[File] = ()
     """Held only for `inspect`."""
@@ -74,8 +76,15 @@ class Images:
         """Return uint8 (batch, size, size, 3), as a network sees them outside training."""
         return self.framing.middle(self.stored(indices))
 
+    @cached_property
+    def streamed(self) -> StreamedExamples | None:
+        return streamed(self._stored, self._places)
+
     def sample(self) -> Tensor:
         """Return evenly spaced plain images, for statistics that need not read them all."""
+        if self.streamed:
+            some = self.streamed.sample(ceil(PIXELS_IN_A_SAMPLE / self.framing.size**2))
+            return torch.from_numpy(self.plain(some))
         stride = ceil(len(self) * self.framing.size**2 / PIXELS_IN_A_SAMPLE)
         return torch.from_numpy(self.plain(range(0, len(self), stride)))
 
@@ -101,7 +110,7 @@ class Images:
         return np.array([number.get(label, -1) for label in self.labels], np.int64)
 
     def digests(self) -> list[str]:
-        assert isinstance(self._stored, Arrays)
+        assert isinstance(self._stored, Decoded)
         every = list(self._stored.digests)
         return [every[place] for place in self._places]
 
@@ -191,7 +200,7 @@ def load_images(
 
 def picture_sizes(files: Sequence[File]) -> list[str]:
     """Describe the sizes of the images on disk. The cache has only the training size."""
-    some_files = files[:: ceil(len(files) / MOST_MEASURED)]
+    some_files = sample_files(files, MOST_MEASURED)
     widths, heights = zip(*(open_image(file.read()).size for file in some_files), strict=True)
     among = f" (of {len(some_files)} of them)" if len(some_files) < len(files) else ""
     return [

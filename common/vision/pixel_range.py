@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from common.core.batches import evenly_spaced
 from common.data.cache import Decode
 from common.data.files import File, Unreadable
 from common.data.intake import or_default
 from common.data.outliers import ABSURD
 from common.data.reading import FULL_RANGE, Reading
+from common.data.stream.examples import sample_files
 from common.vision.files import Framing, Range, decode_image, is_deep, open_raw_image
 
 PROBED, MEASURED = 12, 400
@@ -37,9 +37,9 @@ def image_decoder(
 
 def measure_range(files: Sequence[File]) -> Range | None:
     """Return the range of the deep images among evenly spaced files, or None if there are none."""
-    if not any(_extremes(files[at]) for at in evenly_spaced(len(files), PROBED)):
+    if not any(map(_extremes, sample_files(files, PROBED))):
         return None
-    found = [own for at in evenly_spaced(len(files), MEASURED) if (own := _extremes(files[at]))]
+    found = [own for file in sample_files(files, MEASURED) if (own := _extremes(file))]
     if not found:
         return None
     lows, highs, are_whole = zip(*found, strict=True)

@@ -191,4 +191,8 @@ def test_a_killed_preparation_and_two_at_once_leave_the_right_cache(tmp_path):
             assert (one.wait(), two.wait()) == (0, 0)
     ends = sorted(other.output.splitlines()[-1] for other in (one, two))
     assert ends == [f"decoded {count}, sum {sum(range(200))}" for count in (0, 200)]
-    assert sorted(path.suffix for path in cache.iterdir() if path.suffix != ".lock") == [".arrow"]
+    assert sorted(path.suffix for path in cache.iterdir() if path.is_file()) == [
+        ".arrow",
+        ".list",
+        ".lock",
+    ]

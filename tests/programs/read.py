@@ -53,7 +53,11 @@ def cache(folder):
 
     print("started", flush=True)
     arrays = decode_usable(list_files(folder), lambda file: file, decode, "numbers")[1]
-    print(f"decoded {len(decoded)}, sum {sum(arrays[at][0] for at in range(len(arrays)))}")
+    print(
+        f"decoded {len(decoded)}, sum {sum(arrays[at][0] for at in range(len(arrays)))}", flush=True
+    )
+    if "STAY" in os.environ:
+        time.sleep(600)
 
 
 globals()[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -19,7 +19,7 @@ def choose_captioner(config: CaptionerSettings, given: Collection[str]) -> Choic
     settings = {
         "encoder": named or audio.ENCODER,
         "encoder_layers": "several",
-        "length_pool": 16,
+        "length_pool": 1 if getattr(config, "stream", False) else 16,
         "mixup": 0.4,
         "sentence_model": SENTENCE_MODEL,
     }

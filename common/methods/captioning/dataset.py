@@ -15,8 +15,9 @@ from common.core.batches import TensorDict
 from common.core.config import Config
 from common.core.console import notice
 from common.core.errors import first_few
-from common.data.cache import Arrays, decode_usable
+from common.data.cache import decode_usable
 from common.data.cache_folder import digest_of
+from common.data.decoded import Decoded, extent_of
 from common.data.files import File
 from common.data.intake import or_default
 from common.data.labels import Unlabelled
@@ -25,6 +26,7 @@ from common.data.overview import describe_range
 from common.data.reading import Listing, Reading
 from common.data.sources import read_splits
 from common.data.splits import hold_out, usual_fraction
+from common.data.stream.examples import StreamedExamples, streamed
 from common.methods.captioning.demo import generated_sounds
 from common.methods.captioning.layouts import Captioned, read_captioned
 from common.methods.captioning.metrics import split_words
@@ -32,6 +34,7 @@ from common.methods.captioning.vocabulary import IGNORED
 from common.models.masked import pad_batch
 
 TOKENS_IN_A_SHAPE = 16
+MOST_WORDS = 250
 MOST_HELD_OUT = 500
 """Unless the user asks for more. Writing captions is slow."""
 
@@ -41,7 +44,7 @@ class Clip:
     name: str
     captions: Sequence[str]
     file: File
-    _arrays: Arrays | Sequence[np.ndarray]
+    _arrays: Decoded | Sequence[np.ndarray]
     _index: int
     _longest: int
     window: SoundWindow | None = None
@@ -53,12 +56,27 @@ class Clip:
         return self._arrays[self._index][frames.start : frames.stop]
 
     @property
+    def length(self) -> int:
+        """Like `size`, it is known without reading the values, and for a stream is an estimate."""
+        frames = self.window.frames if self.window else range(self._longest)
+        return len(range(extent_of(self._arrays, self._index)[0])[frames.start : frames.stop])
+
+    @property
+    def size(self) -> int:
+        length, size = extent_of(self._arrays, self._index)
+        return self.length * (size // length)
+
+    @property
     def digest(self) -> str:
-        assert isinstance(self._arrays, Arrays)
+        assert isinstance(self._arrays, Decoded)
         return self._arrays.digests[self._index]
 
 
 class Clips(list[Clip]):
+    @property
+    def streamed(self) -> StreamedExamples | None:
+        return streamed(self[0]._arrays, (clip._index for clip in self)) if self else None
+
     def fingerprint(self) -> str:
         return f"{len(self)} clips, {digest_of([(c.digest, list(c.captions)) for c in self])}"
 
@@ -86,7 +104,7 @@ class ClipReader:
             found, lambda one: one.file, encoder.spectrogram, encoder.identity, self.reading
         )
         longest = self.longest
-        if too_long := [one.name for at, one in enumerate(found) if len(arrays[at]) > longest]:
+        if too_long := [one.name for at, one in enumerate(found) if arrays.extent(at)[0] > longest]:
             notice(
                 f"Warning: only the first {self.max_seconds:g} s of {len(too_long):,} clips are "
                 f"heard: {first_few(too_long)}. A larger --max-seconds takes more."
@@ -116,6 +134,7 @@ class ClipReader:
 
     def captioned(self, found: Sequence[Captioned], what: str) -> Clips:
         """Decode the clips that have a caption, and merge copies of one recording."""
+        found = self._without_overlong(found)
         has_words = [any(map(split_words, one.captions)) for one in found]
         if not any(has_words):
             column = self.caption_column or "caption (or caption_1, caption_2, ...)"
@@ -133,10 +152,25 @@ class ClipReader:
                 ignored[clip.file.where] = "copies of a clip, which gets their captions"
         return Clips(merged.values())
 
+    def _without_overlong(self, found: Sequence[Captioned]) -> Sequence[Captioned]:
+        """Refuse a caption that is an essay: it would set the cost of every search and batch."""
+        reading = or_default(self.reading)
+        longest = [max((len(text.split()) for text in one.captions), default=0) for one in found]
+        if reading.as_0_2:
+            return found
+        problems = {
+            one.file.where: f"{one.name} has a caption of {words:,} words, and the limit is "
+            f"{MOST_WORDS} (a stray quote may have joined rows)"
+            for one, words in zip(found, longest, strict=True)
+            if words > MOST_WORDS
+        }
+        reading.set_aside(problems, has_others=len(problems) < len(found))
+        return [one for one in found if one.file.where not in problems]
+
     def listing(self, clips: Clips, kind: str) -> Listing:
         def sizes() -> Iterator[str]:
             rate = self.encoder.inputs_per_second
-            yield describe_range("duration", [len(clip.values) / rate for clip in clips], " s")
+            yield describe_range("duration", [clip.length / rate for clip in clips], " s")
             yield describe_range("captions of a clip", [len(clip.captions) for clip in clips])
             yield describe_range(
                 "words of a caption", [len(split_words(t)) for c in clips for t in c.captions]

@@ -43,7 +43,7 @@ class CaptionWriter:
         if longest == math.inf:
             return
         for clip in clips:
-            frames = len(clip.values) * encoder.frames_per_second / encoder.inputs_per_second
+            frames = clip.length * encoder.frames_per_second / encoder.inputs_per_second
             lengths = [
                 self.search.max_tokens,
                 *map(len, map(self.vocabulary.encode, clip.captions)),
@@ -89,7 +89,7 @@ class CaptionWriter:
 
         self.check_room(model, clips)
         sizes, factor = (
-            [clip.values.size for clip in clips],
+            [clip.size for clip in clips],
             math.isqrt(batch_factor(evaluator.device)),
         )
         batches = batches_by_size(sizes, factor * CLIPS_AT_ONCE, factor * VALUES_AT_ONCE)

@@ -7,7 +7,9 @@ from common.core.config import Choice, Config, flag
 from common.data.loading import training_reading
 from common.data.reading import Reading
 from common.data.sources import choose_split, read_source
+from common.data.tables import is_number
 from common.methods.classifier.build import make_hints
+from common.methods.classifier.closed_form import MOST_SOLVED_CLASSES
 from common.methods.classifier.modalities import modality_name, open_modality
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import read_labelled
@@ -48,7 +50,10 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
     if own := [name for name in OF_THE_SERIES_NETWORK if name in given]:
         return Choice.small(f"{flag(own[0])} is given")
     modality = open_modality(config, config.data, reading=reading)
-    count = len(read_labelled(config, modality, reading)[0]["train"])
+    parts, scheme = read_labelled(config, modality, reading)
+    if len(scheme.classes) > MOST_SOLVED_CLASSES:
+        return Choice.small(f"{len(scheme.classes):,} classes are too many to solve a head for")
+    count = len(parts["train"])
     if count < FEWEST_FOR_A_NETWORK:
         return Choice(
             {"network": "fixed"},
@@ -67,6 +72,9 @@ def _for_images(config: InputSettings, given: Collection[str], reading: Reading)
     look = vision.look_at([row.file for row in choose_split(splits, "train", config.data)])
     if small := vision.small_if_better(config, given, look):
         return small
+    classes = {row.columns.get("label", row.folder) for rows in splits.values() for row in rows}
+    if config.stream or (len(classes) > MOST_SOLVED_CLASSES and not _are_measured(classes)):
+        return vision.without_features_kept(config, given, look)
     settings = vision.frozen_backbone(config, given, look) | {"head": "ridge"}
     backbone = settings.get("backbone", config.backbone)
     reason = (
@@ -82,13 +90,19 @@ def _for_images(config: InputSettings, given: Collection[str], reading: Reading)
     return Choice(settings, f"{reason}, which is then tuned, as there are enough of them.")
 
 
+def _are_measured(labels: Collection[str]) -> bool:
+    return all(map(is_number, labels)) and any("." in label for label in labels)
+
+
 def _for_sounds(config: InputSettings, given: Collection[str]) -> Choice:
     named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
     if small := audio.small_if_needed(named, given, OF_THE_SOUND_NETWORK):
         return small
-    settings = {"head": "ridge", "freeze_backbone": True} | (
-        {} if named else {"encoder": audio.ENCODER}
-    )
+    settings = {"freeze_backbone": True} | ({} if named else {"encoder": audio.ENCODER})
+    assert isinstance(config, Config)
+    if config.stream:
+        return Choice(settings, f"sounds train a head on the frozen {named or audio.ENCODER}.")
     return Choice(
-        settings, f"sounds get a ridge head on several layers of {named or audio.ENCODER}."
+        settings | {"head": "ridge"},
+        f"sounds get a ridge head on several layers of {named or audio.ENCODER}.",
     )

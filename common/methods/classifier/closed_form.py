@@ -25,6 +25,8 @@ PRIORS = {"share": 2.0, "place": 0.5, "run": 0.5, "match": 2.0, "quantiles": 0.5
 """How far a kind of feature is trusted before the data has spoken, where that is not 1."""
 EXAMPLES_AT_ONCE, VALUES_AT_ONCE = 256, 1 << 17
 SCALES = [2 ** (power / 4) for power in range(-4, 25)]
+MOST_SOLVED_CLASSES = 2000
+"""A solved head holds a score for every example and class."""
 MIXER_SHARE = 8
 """One example in so many teaches the mixer, and is kept from the network."""
 
@@ -68,7 +70,7 @@ def cached_features(
         return model.features(**on_device(batch, device))
 
     settings = repr(["groups", modality.identity, (view, how) if view else None])
-    digests, sizes = [item.digest for item in items], [item.values.size for item in items]
+    digests, sizes = [item.digest for item in items], [item.size for item in items]
     cache = FeatureCache(model.encoder, settings, digests, sizes, encode)
     cache.fill(evaluator)
     return cache.stacked(range(len(items)))
@@ -82,7 +84,7 @@ def _computed_features(
     def encode(rows: list[int]) -> Tensor:
         return model.features(**on_device(modality.batch(items.take(rows), None), device)).cpu()
 
-    lengths = [item.values.size for item in items]
+    lengths = [item.size for item in items]
     values, done, halving = torch.empty(0), 0, Halving()
     with progress("Features", len(items), transient=True) as show:
         for rows in batches_by_size(lengths, EXAMPLES_AT_ONCE, VALUES_AT_ONCE):

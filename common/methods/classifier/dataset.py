@@ -6,13 +6,15 @@ from hashlib import sha256
 
 import numpy as np
 
-from common.data.cache import Arrays, Decode, decode_usable
+from common.data.cache import decode_usable
 from common.data.cache_folder import digest_of
+from common.data.decoded import Decode, Decoded, extent_of
 from common.data.files import File
 from common.data.intake import or_default
 from common.data.labels import Label
 from common.data.rows import PATTERN_GROUP, Row
 from common.data.sources import columns_of
+from common.data.stream.examples import StreamedExamples, sample_indices, streamed
 from common.methods.classifier.hints import Hints
 
 
@@ -35,7 +37,7 @@ class Item:
     name: str
     label: Label
     group: str
-    _arrays: Arrays | Sequence[np.ndarray]
+    _arrays: Decoded | Sequence[np.ndarray]
     _index: int
     file: File | None = None
     """Held only for `inspect`."""
@@ -46,8 +48,17 @@ class Item:
         return self._arrays[self._index]
 
     @property
+    def length(self) -> int:
+        """Like `size`, it is known without reading the values, and for a stream is an estimate."""
+        return extent_of(self._arrays, self._index)[0]
+
+    @property
+    def size(self) -> int:
+        return extent_of(self._arrays, self._index)[1]
+
+    @property
     def digest(self) -> str:
-        if isinstance(self._arrays, Arrays):
+        if isinstance(self._arrays, Decoded):
             return self._arrays.digests[self._index]
         return sha256(self.values.tobytes()).hexdigest()[:16]
 
@@ -55,6 +66,13 @@ class Item:
 class Labelled(list[Item]):
     def take(self, indices: Sequence[int]) -> "Labelled":
         return Labelled(self[index] for index in indices)
+
+    @property
+    def streamed(self) -> StreamedExamples | None:
+        return streamed(self[0]._arrays, (item._index for item in self)) if self else None
+
+    def sample(self, most: int) -> "Labelled":
+        return self.take(sample_indices(self.streamed, len(self), most))
 
     def fingerprint(self) -> str:
         content = digest_of([(item.digest, sorted(item.label.items())) for item in self])

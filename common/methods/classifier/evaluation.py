@@ -1,8 +1,9 @@
 """A classifier's predictions, its metrics, and the pictures and tables that explain them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import ClassVar
 
 import numpy as np
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from common.core.batches import TensorDict, batches_by_size
+from common.core.console import quietly
 from common.core.devices import batch_factor
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
 from common.methods.classifier import metrics as scoring
 from common.methods.classifier.blend import Blend
 from common.methods.classifier.closed_form import cached_features, on_device
-from common.methods.classifier.dataset import Labelled
+from common.methods.classifier.dataset import Item, Labelled
+from common.methods.classifier.many_classes import is_too_large, score_in_parts
 from common.methods.classifier.modalities import Modality
 from common.methods.classifier.regression import PredictedAgainstTrue, regression_metrics
 from common.methods.classifier.targets import LabelScheme
@@ -24,7 +27,7 @@ from common.methods.classifier.targets import LabelScheme
 VALUES_AT_ONCE = 1 << 19
 EXAMPLES_AT_ONCE = 64
 MISTAKES_LISTED, MISTAKES_SHOWN = 50, 8
-MOST_CLASSES_NAMED = 40
+MOST_CLASSES_NAMED, MOST_CLASSES_DRAWN = 40, 1000
 
 
 def predict_probabilities(
@@ -42,7 +45,7 @@ def _outputs(
     compute: Callable[[TensorDict, list[int]], Tensor],
 ) -> Tensor:
     """Call `compute` with batches of like length and their rows, and join its results in order."""
-    sizes, factor = [item.values.size for item in items], batch_factor(evaluator.device)
+    sizes, factor = [item.size for item in items], batch_factor(evaluator.device)
     batches = batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE)
 
     def predict(rows: list[int]) -> np.ndarray:
@@ -97,7 +100,11 @@ def evaluate_classifier(
     modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
 ) -> Report:
     """Return metrics and samples. A label that training never saw counts as a mistake."""
-    predicted = predict_probabilities(modality, scheme, model, evaluator, items)
+    predict = partial(predict_probabilities, modality, scheme, model, evaluator)
+    if is_too_large(scheme, items):
+        with quietly():
+            return score_in_parts(scheme, items, lambda run: predict(items.take(run)))
+    predicted = predict(items)
     return score_predictions(modality, scheme, items, predicted)
 
 
@@ -150,8 +157,9 @@ def _score_classes(
         "classes": Table(
             scoring.PER_CLASS, list(scoring.per_class(names, is_true, is_predicted, probabilities))
         ),
-        "confusion": Confusion(names, _confusion(is_true, is_predicted)),
     }
+    if len(names) <= MOST_CLASSES_DRAWN:
+        samples["confusion"] = Confusion(names, _confusion(is_true, is_predicted))
     errors = np.square(truth - probabilities).sum(1)
     wrong = [
         at for at in np.argsort(-errors, kind="stable") if (is_true[at] != is_predicted[at]).any()
@@ -208,16 +216,17 @@ class Confusion:
 
 
 def prediction_table(
-    scheme: LabelScheme, items: Labelled, predicted: np.ndarray
-) -> tuple[list[str], list[list[object]]]:
+    scheme: LabelScheme, items: Labelled, predicted: Iterable[np.ndarray]
+) -> tuple[list[str], Iterator[list[object]]]:
     """Return the header and the rows that `predict` writes."""
     has_windows, has_classes = any(i.window for i in items), scheme.mode != "regression"
     header = ["name", "start", "end"] if has_windows else ["name"]
     header += ["label", *(f"p_{n}" for n in scheme.classes)] if has_classes else scheme.classes
-    rows = []
-    for item, row in zip(items, predicted, strict=True):
+
+    def cells_of(item: Item, row: np.ndarray) -> list[object]:
         cells: list[object] = [item.name]
         if has_windows:
             cells += [item.window.start, item.window.end] if item.window else ["", ""]
-        rows.append([*cells, scheme.named(row), *row] if has_classes else [*cells, *row])
-    return header, rows
+        return [*cells, scheme.named(row), *row] if has_classes else [*cells, *row]
+
+    return header, starmap(cells_of, zip(items, predicted, strict=True))

@@ -60,8 +60,12 @@ def mean_average_precision(has: np.ndarray, predicted: np.ndarray) -> float:
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
     """How far confidence is from accuracy, over 15 bins of equal width (Guo et al. 2017)."""
+    return float(np.abs(calibration_bins(confidence, right)).sum() / len(confidence))
+
+
+def calibration_bins(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
     bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
-    return float(np.abs(np.bincount(bins, confidence - right)).sum() / len(confidence))
+    return np.bincount(bins, confidence - right, BINS)
 
 
 def decisions(values: np.ndarray, independent: bool) -> np.ndarray:

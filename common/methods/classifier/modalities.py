@@ -179,9 +179,7 @@ class ImageModality:
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         if train:
-            self.encoder.adapt(
-                self.batch(train.take(evenly_spaced(len(train), 256)), None)["values"]
-            )
+            self.encoder.adapt(self.batch(train.sample(256), None)["values"])
         return nn.Identity(), self.encoder
 
     def fixed_features(self, train: Labelled | None, seed: int) -> nn.Module:
@@ -260,7 +258,7 @@ class AudioModality:
         return pad_batch(varied, coarsely=is_compiled())
 
     def augments(self, train: Labelled) -> bool:
-        return bool(self.config.distortion) or any(len(i.values) > self.frames for i in train)
+        return bool(self.config.distortion) or any(i.length > self.frames for i in train)
 
     def _varied(self, mels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         frames = self.frames
@@ -280,7 +278,7 @@ class AudioModality:
 
     def sizes(self, items: Labelled) -> list[str]:
         rate = self.frames_per_second
-        return [describe_range("duration", [len(item.values) / rate for item in items], " s")]
+        return [describe_range("duration", [item.length / rate for item in items], " s")]
 
 
 MODALITIES: dict[str, Callable[..., Modality]] = {
@@ -332,7 +330,8 @@ def _modality_of(source: str, reading: Reading | None) -> str:
             return "series"
         opened = open_source(source, media, Reading(or_default(reading).options))
     except UserError as error:
-        if not expand_home(source).exists() or isinstance(error, NoFiles):
+        is_there = expand_home(source).exists() and not or_default(reading).options.stream
+        if not is_there or isinstance(error, NoFiles):
             raise
         return "series"  # such as Parquet without a column of files
     if not opened.dataset:

@@ -30,5 +30,5 @@ def encoder_cache(model: Classifier, modality: Modality, items: Labelled) -> Fea
         batch = {n: t.to(device) for n, t in modality.batch(items.take(rows), None).items()}
         return model.encoder(model.standardise(batch.pop("values")), **batch)
 
-    digests, sizes = [item.digest for item in items], [item.values.size for item in items]
+    digests, sizes = [item.digest for item in items], [item.size for item in items]
     return FeatureCache(frozen, repr([modality.identity, modality.assets]), digests, sizes, encode)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from common.methods.classifier.dataset import Labelled
@@ -16,22 +18,22 @@ class Targets:
     """What each training example should give, and how much it counts."""
 
     mode: Mode
-    values: Tensor
+    values: csr_array
     """(examples, classes)."""
     weights: Tensor
     class_weights: Tensor
 
     @classmethod
     def of(cls, train: Labelled, scheme: LabelScheme, class_weights: Sequence[str]) -> "Targets":
-        rows, dtype = scheme.targets(train), torch.get_default_dtype()
-        values = torch.from_numpy(rows).to(dtype)
-        by_class = torch.from_numpy(scheme.class_weights(class_weights, rows)).to(dtype)
-        weights = values @ by_class if scheme.is_exclusive else torch.ones(len(train))
-        return cls(scheme.mode, values, weights, by_class)
+        values, dtype = scheme.sparse_targets(train), torch.get_default_dtype()
+        by_class = scheme.class_weights(class_weights, values)
+        weights = values @ by_class if scheme.is_exclusive else np.ones(len(train))
+        tensors = (torch.from_numpy(own).to(dtype) for own in (weights, by_class))
+        return cls(scheme.mode, values, *tensors)
 
     def batch(self, rows: list[int]) -> dict[str, Tensor]:
         return {
-            "targets": self.values[rows],
+            "targets": torch.from_numpy(self.values[rows].toarray()).to(self.weights.dtype),
             "weights": self.weights[rows],
             "class_weights": self.class_weights,
         }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy.sparse import csr_array
 from sklearn import metrics
 from torch import Tensor
 
@@ -85,6 +86,9 @@ class Regression(LabelScheme):
     def targets(self, items: Labelled) -> np.ndarray:
         return (self.truth(items) - self.mean) / self.std
 
+    def sparse_targets(self, items: Labelled) -> csr_array:
+        return csr_array(self.targets(items))
+
     def usable(self, items: Labelled, what: str) -> Labelled:
         is_whole = ~np.isnan(self.truth(items)).any(axis=1)
         if not is_whole.any():
@@ -106,7 +110,7 @@ class Regression(LabelScheme):
         ranks = self.truth(items)[:, 0].argsort(kind="stable").argsort()
         return (ranks * 10 // len(items)).tolist()
 
-    def class_weights(self, asked: Sequence[str], targets: np.ndarray) -> np.ndarray:
+    def class_weights(self, asked: Sequence[str], targets: np.ndarray | csr_array) -> np.ndarray:
         if asked:
             raise UserError("--class-weights needs classes, and the labels are numbers.")
         return np.ones(len(self.classes))

@@ -178,7 +178,8 @@ def _without_overlaps(items: Labelled, kept: list[int], held: list[int]) -> list
 
 
 def _main_classes(label: Label) -> list[str]:
-    return [name for name, weight in label.items() if 0 < weight == max(label.values())]
+    most = max(label.values(), default=0)
+    return [name for name, weight in label.items() if 0 < weight == most]
 
 
 def _split_indices(

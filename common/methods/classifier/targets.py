@@ -1,11 +1,13 @@
 """From labels as they were written to what the network learns."""
 
 import re
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from common.core.console import notice
@@ -121,29 +123,43 @@ class LabelScheme:
 
     def truth(self, items: Labelled, extra: Sequence[str] = ()) -> np.ndarray:
         """Return (examples, classes) distributions, or for sigmoids each class's probability."""
+        return self.sparse_truth(items, extra).toarray()
+
+    def sparse_truth(self, items: Labelled, extra: Sequence[str] = ()) -> csr_array:
         column = {name: number for number, name in enumerate([*self.classes, *extra])}
-        truth = np.zeros((len(items), len(column)))
-        for row, item in zip(truth, items, strict=True):
-            for name, weight in item.label.items():
-                if weight:
-                    row[column[name]] = weight
-        return truth.clip(max=1) if self.mode == "multi" else truth / truth.sum(1, keepdims=True)
+        columns, weights, ends = array("q"), array("d"), array("q", [0])
+        for item in items:
+            columns.extend(column[name] for name, weight in item.label.items() if weight)
+            weights.extend(filter(None, item.label.values()))
+            ends.append(len(columns))
+        truth = csr_array((weights, columns, ends), shape=(len(items), len(column)))
+        truth.sort_indices()
+        if self.mode == "multi":
+            truth.data = truth.data.clip(max=1)
+        else:
+            truth.data /= np.repeat(truth.sum(axis=1), np.diff(truth.indptr))
+        return truth
 
     def targets(self, items: Labelled) -> np.ndarray:
-        truth = self.truth(items)
-        return np.eye(len(self.classes))[truth.argmax(1)] if self.mode == "hard" else truth
+        return self.sparse_targets(items).toarray()
+
+    def sparse_targets(self, items: Labelled) -> csr_array:
+        truth, count = self.sparse_truth(items), len(items)
+        if self.mode != "hard":
+            return truth
+        return csr_array((np.ones(count), _largest(truth), np.arange(count + 1)), truth.shape)
 
     def strata(self, items: Labelled) -> list[int]:
         """Return each example's class, for a split. One of several counts for its rarest."""
-        truth = self.truth(items)
+        truth = self.sparse_truth(items)
         if self.mode == "multi":
-            truth = truth / (truth > 0).sum(0).clip(min=1)
-        return truth.argmax(1).tolist()
+            truth.data /= np.bincount(truth.indices)[truth.indices]
+        return _largest(truth).tolist()
 
-    def class_weights(self, asked: Sequence[str], targets: np.ndarray) -> np.ndarray:
+    def class_weights(self, asked: Sequence[str], targets: np.ndarray | csr_array) -> np.ndarray:
         """Return each class's weight, from `balanced` or from `NAME=WEIGHT` entries."""
         if list(asked) == ["balanced"]:
-            shares = targets.mean(0).clip(min=1 / len(targets))
+            shares = (targets.sum(axis=0) / targets.shape[0]).clip(min=1 / targets.shape[0])
             return (1 - shares).clip(min=1e-3) / shares if self.mode == "multi" else 1 / shares
         weights = dict.fromkeys(self.classes, 1.0)
         for entry in asked:
@@ -161,9 +177,20 @@ class LabelScheme:
 
     def named(self, row: np.ndarray, extra: Sequence[str] = ()) -> str:
         """Return the class or classes that a row of probabilities predicts."""
-        names = [*self.classes, *extra]
+        known = len(self.classes)
         chosen = np.flatnonzero(row >= 0.5) if self.mode == "multi" else [row.argmax()]
-        return ";".join(names[number] for number in chosen)
+        return ";".join(
+            self.classes[n] if n < known else extra[n - known] for n in map(int, chosen)
+        )
+
+
+def _largest(table: csr_array) -> np.ndarray:
+    """Return the column of each row's first largest value, or 0 for an empty row."""
+    rows = np.repeat(np.arange(table.shape[0]), np.diff(table.indptr))
+    order, has_any = np.lexsort((-table.data, rows)), np.diff(table.indptr) > 0
+    columns = np.zeros(table.shape[0], np.int64)
+    columns[has_any] = table.indices[order[table.indptr[:-1][has_any]]]
+    return columns
 
 
 def _parted(label: Label) -> Label:

@@ -22,6 +22,8 @@ from common.vision.sheets import Sheet, Tile, sample_neighbours
 
 MOST_KNOWN = 10_000
 MOST_PAIRS = 2048
+MOST_CLASSES_FITTED = 2000
+"""The linear probe holds a score for every known image and class."""
 
 Probe = Callable[[Tensor, Sequence[str], Tensor, Sequence[str]], float]
 KNN: dict[str, Probe] = {"knn_accuracy": knn_accuracy}
@@ -44,6 +46,8 @@ def probe(
     if len(known.classes) > 1 and set(known.classes) & set(images.classes):
         vectors, asked = embed_images(encoder, known, evaluator), torch.tensor(images.numbers >= 0)
         labels = [label for label in images.labels if label]
+        if len(known.classes) > MOST_CLASSES_FITTED:
+            probes = {name: own for name, own in probes.items() if name not in LINEAR}
         metrics |= {n: f(vectors, known.labels, features[asked], labels) for n, f in probes.items()}
     return Report(metrics, {"neighbours": sample_neighbours(images, features)})
 

@@ -12,6 +12,7 @@ from common.core.console import notice
 from common.core.devices import Deferred
 from common.core.randomness import generator
 from common.data.cache import fingerprints
+from common.data.stream.order import stream_order
 from common.distributed.rounds import ActorConfig, Rounds, collect
 from common.methods.moco.simulator import Simulator
 from common.vision.augmentation import DRAWS, Augmentation
@@ -20,6 +21,7 @@ from common.vision.sheets import Sheet, Tile
 
 PIXELS_IN_A_PIECE = 1 << 17
 PROBE_FRAMES = 16
+MOST_SAMPLED = 2000
 VALIDATION_WALKS = 4
 
 
@@ -46,22 +48,29 @@ def from_images(
 ) -> ViewSource:
     """Make a source whose rounds run through shuffled epochs of the images."""
 
-    def chosen(round_: int) -> list[int]:
-        return _images_of_round(len(train), config.slots, config.seed + 1, round_ + 1)
+    order = stream_order(train.streamed, config)
+
+    def chosen(round_: int, slots: Sequence[int]) -> list[int]:
+        if order:
+            first = min(slots)
+            images = order.stretch(round_ * config.slots + first, max(slots) + 1 - first)
+            return [images[slot - first] for slot in slots]
+        images = _images_of_round(len(train), config.slots, config.seed + 1, round_ + 1)
+        return [images[slot] for slot in slots]
 
     def stored(round_: int, slots: Sequence[int]) -> np.ndarray:
-        images = chosen(round_)
-        return train.stored([images[slot] for slot in slots])
+        return train.stored(chosen(round_, slots))
 
     def frames(round_: int, slots: range) -> Iterator[np.ndarray]:
         yield stored(round_, slots)
 
     def name_of(example: int) -> str:
-        return train.names[chosen(example // config.slots)[example % config.slots]]
+        return train.names[chosen(example // config.slots, [example % config.slots])[0]]
 
     piece_size = max(8, PIXELS_IN_A_PIECE // train.framing.side**2)
     marks = fingerprints(train, val)
-    return ViewSource(frames, piece_size, len(train), name_of, marks, train, val, test, stored)
+    sample = train.take(train.streamed.sample(MOST_SAMPLED)) if train.streamed else train
+    return ViewSource(frames, piece_size, len(train), name_of, marks, sample, val, test, stored)
 
 
 @lru_cache(maxsize=2)

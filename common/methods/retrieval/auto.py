@@ -25,6 +25,8 @@ def choose_retrieval(config: FreezingSettings, given: Collection[str]) -> Choice
     look = vision.look_at([row.file for row in choose_split(splits, "train", config.data)])
     if small := vision.small_if_better(config, given, look):
         return small
+    if config.stream:
+        return vision.without_features_kept(config, given, look)
     settings = vision.frozen_backbone(config, given, look)
     backbone = settings.get("backbone", config.backbone)
     return Choice(

@@ -37,6 +37,9 @@ class Refinement:
     qe: int = 0
 
 
+MOST_VALIDATED = 20_000
+
+
 def searchable(images: Images, what: str, least_classes: int = 1) -> Images:
     """Return the images that have a class, or refuse if there is nothing to find among them."""
     known = images.labelled()
@@ -65,6 +68,16 @@ def searchable_split(images: Images | None, what: str, is_named: bool) -> Images
             raise
         notice(f"Left out {what}: {error}")
         return None
+
+
+def few_enough(images: Images) -> Images:
+    """Keep evenly spaced classes of a large validation set: its cost is the square of its size."""
+    stride = -(-len(images) // MOST_VALIDATED)
+    if stride == 1 or len(images.classes) < 2 * stride:
+        return images
+    kept = images.take(np.flatnonzero(images.numbers % stride == 0).tolist())
+    notice(f"Validation searches among {kept.describe()}, of the {len(images):,} that it has.")
+    return kept
 
 
 def evaluate_retrieval(

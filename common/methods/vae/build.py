@@ -34,5 +34,5 @@ def indexed_segments(
     """Return the segments of `--index` that lie in the training recordings, or None without it."""
     if not config.index:
         return None
-    lengths = {recording.name: len(recording.mels) for recording in (*(val or ()), *train)}
+    lengths = {recording.name: recording.frames for recording in (*(val or ()), *train)}
     return read_index(config.index, lengths, [recording.name for recording in train])

@@ -12,8 +12,9 @@ from common.audio.f0 import RATE
 from common.audio.files import AUDIO, decode_audio, log_mels
 from common.audio.spectrogram import LogMel
 from common.core.config import Config
-from common.data.cache import Arrays, decode_usable
+from common.data.cache import decode_usable
 from common.data.cache_folder import digest_of
+from common.data.decoded import Decoded
 from common.data.files import File
 from common.data.intake import or_default
 from common.data.loading import DataSplits, load_splits
@@ -22,6 +23,7 @@ from common.data.reading import Listing, Reading
 from common.data.rows import Row, Splits
 from common.data.sources import choose_column, choose_split, columns_of, read_source, read_splits
 from common.data.splits import hold_out
+from common.data.stream.examples import StreamedExamples, streamed
 from common.data.tables import column_key
 from common.data.targets import Target
 from common.methods.vae.adain_features import (
@@ -33,6 +35,7 @@ from common.methods.vae.adain_features import (
 from common.methods.vae.demo import generated_rows
 
 SPEAKER_COLUMNS = ("speaker", "speaker_id", "speaker_name", "spk", "spk_id", "client_id")
+MOST_FETCHED = 200
 WORDS_COLUMNS = ("word", "words", "keyword", "command", "digit")
 
 
@@ -43,7 +46,7 @@ class Recording:
     """Empty where it is not known."""
     words: str
     """A label for what is said, or empty."""
-    _arrays: Arrays
+    _arrays: Decoded
     _index: int
     _file: File | None = None
 
@@ -63,6 +66,11 @@ class Recording:
         return self._arrays[self._index]
 
     @property
+    def frames(self) -> int:
+        """It is known without reading the mels, and for a stream is an estimate."""
+        return self._arrays.extent(self._index)[0]
+
+    @property
     def digest(self) -> str:
         return self._arrays.digests[self._index]
 
@@ -78,8 +86,14 @@ class Speech(list[Recording]):
             found.setdefault(recording.speaker or index, []).append(index)
         return list(found.values())
 
+    @cached_property
+    def streamed(self) -> StreamedExamples | None:
+        return streamed(self[0]._arrays, (own._index for own in self)) if self else None
+
     def sample(self, most: int) -> list[Recording]:
         """Return evenly spaced recordings, for statistics that need not read a whole corpus."""
+        if self.streamed:
+            return [self[at] for at in self.streamed.sample(min(most, MOST_FETCHED))]
         return self[:: -(-len(self) // most)]
 
     def fingerprint(self) -> str:
@@ -90,7 +104,7 @@ class Speech(list[Recording]):
         def sizes() -> list[str]:
             return [
                 describe_range(
-                    "duration", [len(r.mels) / features.frames_per_second for r in self], " s"
+                    "duration", [r.frames / features.frames_per_second for r in self], " s"
                 )
             ]
 
@@ -100,11 +114,12 @@ class Speech(list[Recording]):
         )
 
     def describe(self, features: LogMel) -> str:
-        minutes = sum(len(r.mels) for r in self) / features.frames_per_second / 60
+        minutes = sum(r.frames for r in self) / features.frames_per_second / 60
         speakers = Counter(recording.speaker for recording in self)
         unknown = speakers.pop("", 0)
         rest = f" ({unknown:,} of unknown speakers)" if unknown else ""
-        return f"{len(self):,} recordings{rest}, {len(speakers):,} speakers, {minutes:.1f} min"
+        length = f"about {minutes:.0f} min" if self.streamed else f"{minutes:.1f} min"
+        return f"{len(self):,} recordings{rest}, {len(speakers):,} speakers, {length}"
 
 
 @dataclass(frozen=True)

@@ -39,11 +39,11 @@ class EnvelopeSegments:
         self, speech: Speech, model: EnvelopeVAE, steps: int, mels_per_second: float
     ) -> None:
         self.speech, self.steps = speech, steps
-        seconds = np.array([len(recording.mels) for recording in speech]) / mels_per_second
+        seconds = np.array([recording.frames for recording in speech]) / mels_per_second
         counts = np.maximum(1, np.round(seconds * STEPS_PER_SECOND / steps)).astype(int)
         self._recording_of = np.repeat(np.arange(len(speech)), counts)
         self._voice_of = {index: voice for voice in speech.voices for index in voice}
-        digests, sizes = [r.digest for r in speech], [len(r.mels) for r in speech]
+        digests, sizes = [r.digest for r in speech], [r.frames for r in speech]
         encode = partial(_encode, model, speech)
         self.cache = FeatureCache(model.encoder, "speech 2", digests, sizes, encode, torch.float16)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from common.audio.spectrogram import SILENCE
 from common.core.batches import Examples
 from common.core.samples import Sample, Spectrograms
+from common.data.stream.examples import StreamedExamples
 from common.methods.vae.dataset import Speech
 
 Reference = Literal["other", "same"]
@@ -27,12 +28,20 @@ class Segments:
         self, speech: Speech, frames: int, reference: Reference, starts: np.ndarray | None = None
     ) -> None:
         self.speech, self.frames, self.reference, self.starts = speech, frames, reference, starts
-        self._counts = np.array([max(1, round(len(r.mels) / frames)) for r in speech])
+        self._counts = np.array([max(1, round(r.frames / frames)) for r in speech])
         self._ends = self._counts.cumsum()
         self._voice_of = {index: at for at, voice in enumerate(speech.voices) for index in voice}
+        self._in_block: dict[tuple[int, int], list[int]] = {}
+        for index, block in enumerate(speech.streamed.blocks.tolist() if speech.streamed else ()):
+            self._in_block.setdefault((self._voice_of[index], block), []).append(index)
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if self.starts is None else len(self.starts)
+
+    @property
+    def streamed(self) -> StreamedExamples | None:
+        owners = np.repeat(np.arange(len(self.speech)), self._counts)
+        return self.speech.streamed and self.speech.streamed.take(owners)
 
     def name_of(self, example: int) -> str:
         return self.speech[self._locate(example)[0]].name
@@ -90,12 +99,19 @@ class Segments:
         draws = np.r_[rng.uniform(-1, 1), rng.standard_normal(EQUALISER_TERMS)]
         return segment, mask, piece, draws
 
+    def _at_hand(self, index: int) -> list[int]:
+        """Return the recordings of this one's speaker. Of a stream, only those in its block."""
+        if not (streamed := self.speech.streamed):
+            return self.speech.voices[self._voice_of[index]]
+        voice = self._in_block[self._voice_of[index], streamed.blocks[index]]
+        return list(filter(streamed.is_usable, voice))
+
     def _other_speech(self, index: int, start: int, rng: np.random.Generator) -> np.ndarray:
         """Pick another recording of the speaker or, with none, another part of this one.
 
         A speaker encoder that gets the very segment being rebuilt learns to carry its words.
         """
-        voice, mels = self.speech.voices[self._voice_of[index]], self.speech[index].mels
+        voice, mels = self._at_hand(index), self.speech[index].mels
         if len(voice) > 1:
             other = voice[rng.integers(len(voice) - 1)]
             mels = self.speech[voice[-1] if other == index else other].mels

@@ -165,7 +165,7 @@ def test_the_cache_decodes_once_and_notices_changed_files_and_settings(folder):
     assert [load(), load(), load("two")] == [(raw[-6:], 12), (raw[-6:], 0), (raw[-6:], 12)]
     path.write_bytes(raw[:-6] + b"abcdef")
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert load() == (b"abcdef", 12)
+    assert load() == (b"abcdef", 1)
 
 
 def test_a_cut_cache_is_made_again(folder, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A file's cells before they are understood, and whether its rows are series or moments."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from common.core.errors import UserError
 from common.data.dialect import Line, under_header
 from common.data.files import File
 from common.data.labels import LABEL_COLUMNS
@@ -33,6 +35,7 @@ MOST_CHANNELS = 16
 """More columns than this are taken for channels only where something else says so."""
 FEWEST_MOMENTS = 4
 ROWS_SAMPLED = 200
+MOST_CELLS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class Grid:
         if self.typed:
             rows = [row for _, row in self.typed]
             return {name: [as_text(row[name]) for row in rows] for name in rows[0]}
+        if math.prod(self.shape) > MOST_CELLS:
+            raise UserError(
+                f"{self.where} has {math.prod(self.shape):,} cells, and a table with a row for "
+                f"each moment may have {MOST_CELLS:,}. Split it into files, or save it as .npy."
+            )
         names = self.header or [str(n + 1) for n in range(self.shape[1])]
         columns: dict[str, list[str]] = {Header(name): [] for name in names}
         for _, row in under_header(names, self.lines, "", self.where):

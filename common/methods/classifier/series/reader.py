@@ -12,6 +12,8 @@ import numpy as np
 
 from common.core.console import notice
 from common.core.errors import UserError, first_few
+from common.data.cache import Arrays, computed_arrays
+from common.data.cache_folder import digest_of
 from common.data.earlier_layout import into_splits, with_metadata
 from common.data.file_index import FileIndex
 from common.data.file_tables import TABLE_WORDS, find_tables
@@ -45,6 +47,7 @@ ABOUT_THE_DATA = (
     "labels",
 )
 FEWEST_FOR_A_TABLE = 4
+MOST_VALUES_HELD = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,19 @@ def read_source_of_series(source: str | File, hints: Hints) -> SeriesSource:
             f"{first_few(short_channels, 3)}. Its missing values are filled from its neighbours."
         )
     parts = _into_parts(items, [trace.where for trace in everything], reading)
+    parts = {name: _mapped_if_large(part) for name, part in parts.items()}
     return SeriesSource(parts, contents.channel_names, contents.period)
+
+
+def _mapped_if_large(items: Labelled) -> Labelled:
+    """Move many series into the cache, whose memory the processes share and the system reclaims."""
+    if sum(item.size for item in items) <= MOST_VALUES_HELD:
+        return items
+    identity = f"series {digest_of([item.length for item in items])}"
+    digests = [item.digest for item in items]
+    arrays = computed_arrays(identity, digests, lambda: [item.values for item in items])
+    arrays = Arrays(arrays.path)  # which does not hold on to the series to make them again
+    return Labelled(replace(item, _arrays=arrays, _index=at) for at, item in enumerate(items))
 
 
 def _short_channels(values: np.ndarray, trace: Trace, names: Sequence[str]) -> list[str]:

@@ -8,13 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from common.core.errors import UserError, first_few, first_line
-from common.data.dialect import number_reader
+from common.data.dialect import number_reader, read_cells
 from common.data.intake import or_default
 from common.data.labels import LABEL_COLUMNS, from_weights
+from common.data.parquet_size import check_parquet_size
 from common.data.reading import Reading
 from common.data.table_labels import read_splits_of
 from common.data.tables import Header, as_text, column_key, find_column, is_number, to_number
 from common.data.targets import SPLIT_COLUMNS, Target
+from common.data.wide_rows import cells_of, may_hold_comma
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.moments import find_runs
 from common.methods.classifier.series.traces import (
@@ -39,6 +41,7 @@ def parquet_rows(content: bytes, where: str) -> list[tuple[str, Cells]]:
     from datasets import Features
     from pyarrow import parquet
 
+    check_parquet_size(content, where)
     try:
         table = parquet.read_table(pa.BufferReader(content))
         features = Features.from_arrow_schema(table.schema)
@@ -70,25 +73,29 @@ def read_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> It
     split_columns, splits = splits_of_rows(cells, where, reading)
     group = hints.key("--group-column", hints.group_column, columns, (), where) or ""
     name = find_column(columns, NAME_KEYS) or ""
-    free = [
-        column
-        for column in columns
-        if column not in (*labels.used, group, *split_columns, *NOT_VALUES)
-    ]
+    taken = {*labels.used, group, *split_columns, *NOT_VALUES}
+    free = [column for column in columns if column not in taken]
     channels = _channels(free, cells, where, hints)
     in_series = set(chain.from_iterable(channels))
     if left_out := [Header.typed(c) for c in free if c not in in_series]:
         reading.note(f"Not part of the series: the columns {first_few(left_out)} of {where}.")
     moments = [column for run in channels if len(run) > 1 for column in run]
-    texts = ((row[c], here) for here, row in rows for c in moments if isinstance(row[c], str))
+    texts = (
+        (cell, here)
+        for here, row in rows
+        if may_hold_comma(row)
+        for cell in cells_of(row, moments)
+        if isinstance(cell, str)
+    )
     read = number_reader(texts, reading)
     vectors = _label_vectors([row.get(labels.column or "") for row in cells])
+    about = [column for column in (*labels.used, group, name) if column]
     for index, (here, row) in enumerate(rows):
-        parts = [_channel([row[column] for column in channel], here, read) for channel in channels]
+        parts = [_channel(cells_of(row, channel), here, read) for channel in channels]
         may_turn = len(parts) == 1 and parts[0].ndim == 2
         if not may_turn and any(values.ndim != 1 for values in parts):
             raise UserError(f"{here} has lists nested too deep. Name one column with --input-key.")
-        text = {column: as_text(row[column]) for column in (*labels.used, group, name) if column}
+        text = dict(zip(about, map(as_text, cells_of(row, about)), strict=True))
         if vectors is None:
             label = labels.read(text, here)
         else:
@@ -115,9 +122,10 @@ def _channels(
     columns: list[str], rows: Sequence[Cells], where: str, hints: Hints
 ) -> list[list[str]]:
     """Return the columns of each channel: `a0, a1, ..., b0, b1, ...` are two."""
-    lists = [column for column in columns if any(_holds_list(row[column]) for row in rows[:20])]
+    sample = [cells_of(row, columns) for row in rows[:20]]
+    lists = [c for c, *cells in zip(columns, *sample, strict=True) if any(map(_holds_list, cells))]
     found = {column: [column] for column in lists} or find_runs(columns)
-    are_numbers = all(is_number(as_text(row[column])) for row in rows[:20] for column in columns)
+    are_numbers = all(is_number(as_text(cell)) for cells in sample for cell in cells)
     if not found and len(columns) > 2 and are_numbers:
         found = {"": columns}
     if hints.input_key:
@@ -153,7 +161,7 @@ def _channel(cells: Sequence[Any], where: str, read: Callable[[str, str], float]
     elif len(cells) == 1:
         cells, read = _items(cells[0]), to_number
     try:
-        return np.array([read(c, where) if isinstance(c, str) else c for c in cells], float)
+        return read_cells(cells, where, read)
     except (ValueError, TypeError):
         raise UserError(f"{where} has a cell that is not an even array of numbers.") from None
 

@@ -10,12 +10,14 @@ from common.data.dialect import (
     decode_text,
     find_header,
     number_reader,
-    under_header,
+    read_cells,
+    rows_under,
 )
 from common.data.intake import or_default
 from common.data.labels import Label, from_cell
 from common.data.table_files import lines_of
 from common.data.tables import MISSING, column_key, is_number, to_number
+from common.data.wide_rows import may_hold_comma
 from common.methods.classifier.hints import Hints
 from common.methods.classifier.series.table import read_rows
 from common.methods.classifier.series.traces import LABEL_KEYS, NAME_KEYS, Trace, stacked
@@ -31,6 +33,8 @@ def read_text(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
 
 
 def is_ts(content: bytes, where: str) -> bool:
+    if b"@" not in content:
+        return False
     text = content.replace(b"\0", b"") + b"\n"
     return not where.lower().endswith(".xlsx") and bool(re.search(rb"(?im)(^|\r)\s*@data\s", text))
 
@@ -52,7 +56,7 @@ def read_lines(
         return _bare_rows(lines, where, hints)
     if hints.label_key in (FIRST, LAST) and hints.label_key not in map(column_key, header):
         hints = replace(hints, label_key=header[0 if hints.label_key == FIRST else -1])
-    rows = under_header(header, lines, "", where)
+    rows = rows_under(header, lines, "", where)
     return read_rows([(f"{where}, line {n},", row) for n, row in rows], where, hints)
 
 
@@ -94,9 +98,9 @@ def _bare_rows(lines: Sequence[Line], where: str, hints: Hints) -> Iterator[Trac
         )
     values = {FIRST: slice(1, None), LAST: slice(-1), None: slice(None)}[side]
     places = [f"{where}, line {number}," for number, _ in lines]
+    unclear = (row for row in zip(rows, places, strict=True) if may_hold_comma(row[0]))
     read = number_reader(
-        ((c, here) for cells, here in zip(rows, places, strict=True) for c in cells[values]),
-        hints.reading,
+        ((cell, here) for cells, here in unclear for cell in cells[values]), hints.reading
     )
     for cells, here in zip(rows, places, strict=True):
         label: Label = {}
@@ -105,7 +109,7 @@ def _bare_rows(lines: Sequence[Line], where: str, hints: Hints) -> Iterator[Trac
             label = from_cell(name, "" if is_number(name) else hints.certain_separators)
         if side == LAST:
             cells = cells[: max(at for at, cell in enumerate(cells) if cell) + 1]
-        yield Trace(here, stacked([[read(cell, here) for cell in cells[values]]]), label)
+        yield Trace(here, stacked([read_cells(list(cells[values]), here, read)]), label)
 
 
 def _last_filled(cells: Sequence[str]) -> str:

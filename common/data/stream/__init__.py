@@ -1,0 +1,1 @@
+"""Reading shards from any store while the work goes on, within so much disk."""

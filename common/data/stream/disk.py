@@ -1,0 +1,118 @@
+"""Fetched blocks on the local disk, which all processes share and which stays within a bound."""
+
+import os
+import struct
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from common.core.errors import LockstepError
+from common.core.storage import remove_partials, replacing, writing
+from common.data.cache_contents import BLOCKS
+from common.data.cache_folder import CACHE_REMEDY, cache_folder, use
+
+PLACE = struct.Struct("<QQI")
+"""A block starts with one for each of its files: the offset, the size and the checksum."""
+PAGE_BYTES = 4096
+SHARE_KEPT = 0.875
+"""A full cache is emptied to this, so that it need not be listed for every block."""
+
+
+class BlockCache:
+    """A folder of blocks, of which those that were wanted longest ago make room."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes, self.folder = most_bytes, (cache_folder() / "stream").absolute()
+        use(self.folder / BLOCKS)
+        with writing(self.folder, LockstepError, CACHE_REMEDY):
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / "locks" / "room"):
+                self._make_room(0)
+
+    def path(self, key: str) -> Path:
+        return self.folder / f"{key}.block"
+
+    def read(self, key: str, number: int) -> bytes | None:
+        """Return one file of a block, or None if that is not here or is damaged."""
+        try:
+            with self.path(key).open("rb") as file:
+                file.seek(number * PLACE.size)
+                offset, size, checksum = PLACE.unpack(file.read(PLACE.size))
+                file.seek(offset)
+                content = file.read(min(size, os.fstat(file.fileno()).st_size))
+            if offset and zlib.crc32(content) == checksum:
+                return content
+        except FileNotFoundError:
+            return None
+        except (OSError, OverflowError, ValueError, struct.error):
+            pass
+        with suppress(OSError):
+            self.path(key).unlink()
+        return None
+
+    def want(self, keys: Iterable[str]) -> list[str]:
+        """Keep these blocks longest, the first of them above all. Return those that are missing."""
+        missing, now = [], time.time_ns()
+        for rank, key in enumerate(keys):
+            try:
+                os.utime(self.path(key), ns=(now, now - 1000 * rank))
+            except FileNotFoundError:
+                missing.append(key)
+            except OSError:  # it is another user's
+                pass
+        return missing
+
+    def write(self, key: str, contents: Sequence[bytes]) -> None:
+        offsets, size = {}, PLACE.size * len(contents)
+        for content in contents:
+            if content not in offsets:
+                offsets[content], size = size, size + len(content)
+        if _on_disk(size) > self.most_bytes:
+            return
+        places = [PLACE.pack(offsets[own], len(own), zlib.crc32(own)) for own in contents]
+        with writing(self.folder, LockstepError, CACHE_REMEDY):
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / "locks" / "room"):
+                self._make_room(_on_disk(size))
+                with replacing(self.path(key), remedy=CACHE_REMEDY) as partial:
+                    partial.write_bytes(b"".join([*places, *offsets]))
+        self.want([key])
+
+    def _make_room(self, size: int) -> None:
+        """The total is noted before a write, so a kill or a removal can only leave it too high."""
+        note, total = self.folder / "locks" / "total", self.most_bytes + 1
+        with suppress(OSError, ValueError):
+            total = int(note.read_text())
+        if total + size > self.most_bytes:
+            remove_partials(self.folder, "*.block")
+            blocks = []
+            for path in self.folder.glob("*.block"):
+                with suppress(FileNotFoundError):
+                    blocks.append((path.stat(), path))
+            blocks.sort(key=lambda block: block[0].st_mtime_ns, reverse=True)
+            total = sum(_on_disk(status.st_size) for status, _ in blocks)
+            while blocks and total + size > SHARE_KEPT * self.most_bytes:
+                status, path = blocks.pop()
+                with suppress(PermissionError):  # on Windows, while it is being read
+                    path.unlink(missing_ok=True)
+                    total -= _on_disk(status.st_size)
+        note.write_text(str(total + size))
+
+    @contextmanager
+    def fetching(self, key: str, seconds: float) -> Iterator[bool]:
+        """Wait so long for another process that fetches the same, and yield whether none does."""
+        lock = FileLock(self.folder / "locks" / key[:2])
+        with suppress(Timeout):
+            lock.acquire(seconds, poll_interval=0.005)
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // PAGE_BYTES) * PAGE_BYTES

@@ -1,0 +1,127 @@
+"""The index of a folder of shards: the one that `lockstep pack` wrote, or else made and kept."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from common.core.console import notice, progress
+from common.core.errors import UserError, first_few
+from common.data.cache_folder import cache_folder, digest_of, use
+from common.data.cache_tables import CHECKSUM_BYTES, checksummed, is_intact
+from common.data.stream.formats import INDEX, index_parquet, index_tar, is_parquet, is_tar
+from common.data.stream.store import Store, Stored
+
+PACKED_INDEX, UNFINISHED = "_index.arrow", "_unfinished"
+"""Files beside packed shards. Readers of Parquet folders pass over names with an underscore."""
+SHARDS_AT_ONCE = 8
+
+
+def read_indexes(
+    store: Store, files: Sequence[Stored], usual: tuple[str, ...]
+) -> tuple[dict[Stored, pa.Table], int]:
+    """Return each shard's index, and the bytes that they take in the cache."""
+    shards = [file for file in files if is_tar(file.name)]
+    shards = shards or [file for file in files if is_parquet(file.name)]
+    paths: list[Path] = []
+    indexes = _packed(store, files, paths)
+    others = [shard for shard in shards if shard not in indexes]
+    paths += (own := [_path_of(shard, usual if is_parquet(shard.name) else ()) for shard in others])
+    if tars := [
+        s for s, path in zip(others, own, strict=True) if is_tar(s.name) and not path.exists()
+    ]:
+        notice(
+            f"Tar files have no index, so {sum(shard.size for shard in tars) / 1e6:,.0f} MB are "
+            "read once to make one. The shards of `lockstep pack` need no such pass."
+        )
+
+    def index(shard: Stored, path: Path) -> pa.Table:
+        make = partial(index_parquet, partial(store.read, shard), shard, usual)
+        if is_tar(shard.name):
+            make = partial(index_tar, store, shard)
+        return from_bytes(_kept(path, lambda: to_bytes(make())))
+
+    pool = ThreadPoolExecutor(SHARDS_AT_ONCE)
+    try:
+        with progress("Indexing", len(others), transient=True) as show:
+            for done, (shard, table) in enumerate(
+                zip(others, pool.map(index, others, own), strict=True)
+            ):
+                indexes[shard] = table
+                show(done + 1, "shards")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    size = sum(path.stat().st_size for path in paths)
+    return {shard: indexes[shard] for shard in shards if len(indexes[shard])}, size
+
+
+def _packed(store: Store, files: Sequence[Stored], paths: list[Path]) -> dict[Stored, pa.Table]:
+    """Return the indexes of those shards that are as `lockstep pack` wrote them."""
+    by_name, indexes = {file.name: file for file in files}, {}
+    for file in files:
+        if file.name.rpartition("/")[2] != PACKED_INDEX:
+            continue
+        paths.append(_path_of(file, ()))
+        try:
+            table = from_bytes(_kept(paths[-1], partial(store.read, file)))
+            names, firsts, counts = np.unique(
+                table["shard"].to_numpy(), return_index=True, return_counts=True
+            )
+        except (pa.ArrowException, OSError, KeyError):
+            raise UserError(f"{file.where} is damaged. Restore it, or remove it.") from None
+        folder = file.name.removesuffix(PACKED_INDEX)
+        if missing := [name for name in names if folder + name not in by_name]:
+            raise UserError(
+                f"{file.where} lists shards that are not there: {first_few(missing)}. Restore "
+                "them, or remove the index."
+            )
+        for name, first, count in zip(names, firsts, counts, strict=True):
+            if (shard := by_name[folder + name]).size == table["shard_size"][first].as_py():
+                indexes[shard] = table.slice(first, count).select(INDEX.names)
+    return indexes
+
+
+def packed_index(indexes: Mapping[Stored, pa.Table]) -> bytes:
+    tables = (
+        table.append_column("shard", pa.repeat(shard.name, len(table))).append_column(
+            "shard_size", pa.repeat(shard.size, len(table))
+        )
+        for shard, table in indexes.items()
+    )
+    return to_bytes(pa.concat_tables(tables).combine_chunks())
+
+
+def refuse_unfinished(names: Sequence[str], source: str) -> None:
+    if any(name.rpartition("/")[2] == UNFINISHED for name in names):
+        raise UserError(f"`lockstep pack` has not finished writing {source}. Run it again.")
+
+
+def _path_of(file: Stored, usual: tuple[str, ...]) -> Path:
+    name = digest_of(1, file.where, file.size, file.version, usual)
+    return use(cache_folder() / "stream" / f"index-{name}.arrow")
+
+
+def _kept(path: Path, make: Callable[[], bytes]) -> bytes:
+    if is_intact(path):
+        return path.read_bytes()[:-CHECKSUM_BYTES]
+    content = make()
+    with checksummed(path) as file:
+        file.write(content)
+    return content
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="zstd")
+    with pa.ipc.new_file(sink, table.schema, options=options) as writer:
+        writer.write_table(table, 1 << 16)
+    return sink.getvalue().to_pybytes()
+
+
+def from_bytes(content: bytes) -> pa.Table:
+    table = pa.ipc.open_file(content).read_all()
+    table.validate(full=True)
+    return table

@@ -1,0 +1,137 @@
+"""The order in which streamed examples are trained on: a function of the seed and the step."""
+
+from functools import cached_property
+
+import numpy as np
+
+from common.core.batches import class_batch
+from common.core.config import Config
+from common.core.console import notice
+from common.core.errors import UserError
+from common.core.randomness import generator
+from common.data.stream.examples import StreamedExamples
+
+BATCHES_AHEAD = 4
+WINDOWS_CHECKED = 8
+
+
+class StreamOrder:
+    """Shuffled epochs that need only a window of blocks at a time.
+
+    An epoch cuts the stored order into as many stretches as the window has blocks, and takes from
+    all of them in turn. So a batch comes from all over the data, even if that is sorted by class.
+    Within a stretch the downloads come in a random order, and so do the examples within a block.
+    """
+
+    def __init__(self, examples: StreamedExamples, config: Config) -> None:
+        self.examples, self.batch_size, self.seed = examples, config.batch_size, config.seed
+        shards, block_count = examples.files.shards, len(np.unique(examples.blocks))
+        self.window = shards.window = min(config.shuffle_blocks or shards.usual_window, block_count)
+        self._in_window = len(examples) * self.window // block_count
+        self._epochs: dict[int, np.ndarray] = {}
+        if (needed := shards.window_gb(self.window)) * 1e9 > 1.5 * shards.cache_bytes:
+            notice(
+                f"Warning: the {self.window} blocks that are shuffled together do not fit in the "
+                f"cache, and will be fetched again and again. Give --cache-gb {needed:.2g}."
+            )
+
+    def __call__(self, step: int) -> list[int]:
+        """Return a step's batch, and start fetching what follows."""
+        return self.stretch((step - 1) * self.batch_size, self.batch_size)
+
+    def stretch(self, start: int, count: int) -> list[int]:
+        """Return `count` examples of the endless order, and start fetching what follows."""
+        examples = self._ahead(start, count)[:count].tolist()
+        return [self._usable(own, start + at) for at, own in enumerate(examples)]
+
+    def at(self, start: int, count: int) -> np.ndarray:
+        parts, stop = [], start + count
+        while start < stop:
+            epoch, offset = divmod(start, len(self.examples))
+            parts.append(self._epoch(epoch)[offset : offset + stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def _ahead(self, start: int, count: int) -> np.ndarray:
+        more = min(len(self.examples), self._in_window + BATCHES_AHEAD * self.batch_size)
+        self.examples.fetch_ahead(coming := self.at(start, count + more))
+        return coming
+
+    def _usable(self, example: int, place: int) -> int:
+        """Put the next example that can be used in the place of one that cannot."""
+        if self.examples.is_usable(example):
+            return example
+        others = (int(self.at(place + at, 1)[0]) for at in range(len(self.examples)))
+        return next(filter(self.examples.is_usable, others), example)
+
+    def _epoch(self, epoch: int) -> np.ndarray:
+        if epoch not in self._epochs:
+            self._epochs = dict(list(self._epochs.items())[-1:]) | {epoch: self._shuffled(epoch)}
+        return self._epochs[epoch]
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        rng, blocks, count = (
+            generator(self.seed, "stream", epoch),
+            self.examples.blocks,
+            len(self.examples),
+        )
+        shards, noise = self.examples.files.shards, rng.random(count)
+        stored = np.roll(np.lexsort((noise, blocks)), rng.integers(count))
+        stretches = np.arange(count) * self.window // count
+        turns = rng.permutation(len(shards.downloads))[shards.download_of_block[blocks[stored]]]
+        by_stretch = stored[np.lexsort((turns, stretches))]
+        ranks = np.arange(count) - stretches.searchsorted(stretches)
+        return by_stretch[np.argsort(ranks + rng.random(count))]
+
+    def near(self, step: int) -> np.ndarray:
+        """Return all examples of the blocks that are open at a step, and fetch what follows."""
+        self._ahead(start := (step - 1) * self.batch_size, self.batch_size + 2 * self.window)
+        return self.open_at(start)
+
+    @cached_property
+    def _by_block(self) -> tuple[np.ndarray, np.ndarray]:
+        examples = self.examples.blocks.argsort(kind="stable")
+        return examples, self.examples.blocks[examples]
+
+    def open_at(self, start: int) -> np.ndarray:
+        examples, their_blocks = self._by_block
+        coming = self.at(start, max(self.batch_size, 2 * self.window))
+        blocks = np.unique(self.examples.blocks[coming])
+        ends = their_blocks.searchsorted(blocks), their_blocks.searchsorted(blocks, "right")
+        return np.concatenate([examples[a:b] for a, b in zip(*ends, strict=True)])
+
+
+class StreamedClassBatches:
+    """Batches of several examples from each of several classes, among the blocks that are open."""
+
+    def __init__(self, order: StreamOrder, classes: np.ndarray, per_class: int) -> None:
+        self.order, self.classes, self.per_class = order, classes, per_class
+        starts = np.arange(WINDOWS_CHECKED) * len(classes) // WINDOWS_CHECKED
+        windows = [order.open_at(int(start)) for start in starts]
+        paired = [sum(len(own) for own in self._members(w) if len(own) > 1) for w in windows]
+        _, sizes = np.unique(classes, return_counts=True)
+        possible = sizes[sizes > 1].sum() / len(classes)
+        if sum(paired) < 0.5 * possible * sum(map(len, windows)):
+            raise UserError(
+                "A batch needs several images of a class, and in these shards they lie too far "
+                "apart to be streamed together. Write the data with `lockstep pack`, which keeps "
+                "them side by side, or raise --shuffle-blocks."
+            )
+
+    def __call__(self, step: int) -> list[int]:
+        order = self.order
+        near = order.near(step)
+        if order.examples.files.skips:
+            near = near[[order.examples.is_usable(example) for example in near.tolist()]]
+        members = self._members(near)
+        paired = [own for own in members if len(own) > 1]
+        members = paired if len(paired) > 1 else members
+        return class_batch(members, order.batch_size, self.per_class, order.seed, step)
+
+    def _members(self, examples: np.ndarray) -> list[np.ndarray]:
+        examples = examples[self.classes[examples].argsort(kind="stable")]
+        return np.split(examples, np.flatnonzero(np.diff(self.classes[examples])) + 1)
+
+
+def stream_order(examples: StreamedExamples | None, config: Config) -> StreamOrder | None:
+    return StreamOrder(examples, config) if examples else None

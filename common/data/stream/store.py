@@ -1,0 +1,221 @@
+"""A folder behind any URL that fsspec knows, whose failures are tried again."""
+
+import io
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from posixpath import commonpath
+from typing import Any, TypeVar
+
+import fsspec
+
+from common.core.console import notice
+from common.core.errors import LockstepError, UserError, first_line, missing_extra
+from common.core.storage import expand_home
+from common.core.urls import SECRET_IN_URL, holds_secret, is_url, without_secrets
+
+T = TypeVar("T")
+
+BYTES_IN_A_REQUEST = 1 << 23
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, SECONDS_BEFORE_NOTICE = 0.05, 5.0, 5.0
+VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "last_modified", "mtime")
+NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+
+
+class StoreError(LockstepError):
+    """The store stays away, or no longer holds what it held."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file in a store."""
+
+    path: str
+    name: str
+    """Relative to the data."""
+    where: str
+    """How a message names it."""
+    size: int
+    version: str
+    """Changes whenever the content may have."""
+
+
+class Store:
+    def __init__(self, url: str, patience_seconds: float) -> None:
+        """`url` may be a local path. It may hold a `*`, or a range such as `{000..099}`."""
+        if holds_secret(url):
+            raise UserError(f"The data's URL {SECRET_IN_URL}.")
+        self.url = url.rstrip("/") if is_url(url) else expand_home(url).absolute().as_posix()
+        self.patience_seconds = patience_seconds
+        self._opened: dict[int, tuple[Any, str]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}}
+
+    @property
+    def root(self) -> str:
+        return self._open()[1]
+
+    def _open(self) -> tuple[Any, str]:
+        """Connect once in each process: a connection does not survive a fork."""
+        if os.getpid() not in self._opened:
+            try:
+                system, root = fsspec.url_to_fs(self.url, skip_instance_cache=True)
+            except (ImportError, ValueError) as error:
+                if self.url.startswith("s3"):
+                    raise missing_extra("Data on S3", "s3fs", "s3") from None
+                raise UserError(f"{self.url} cannot be opened: {first_line(error)}.") from None
+            if "s3" in system.protocol:  # whose own retries draw from Python's global generator
+                system.config_kwargs = {"retries": {"total_max_attempts": 1}} | system.config_kwargs
+                system.retries = 1
+            self._opened = {os.getpid(): (system, root.rstrip("/"))}
+        return self._opened[os.getpid()]
+
+    def files(self) -> list[Stored]:
+        """List all files in the order of their names, without hidden ones."""
+        found = self._find()
+        base = commonpath([path.rpartition("/")[0] for path in found]) if found else ""
+        if all(path.startswith(f"{self.root}/") for path in found):
+            base = self.root
+        prefix = self.url.removesuffix(self.root)
+        stored = []
+        for path, about in sorted(found.items()):
+            name = PurePosixPath(path).relative_to(base).as_posix()
+            if not any(part.startswith(".") for part in name.split("/")) and path[-1] != "/":
+                if about.get("size") is None or about.get("islink"):
+                    about = self._call("info", os.path.realpath(path) if not prefix else path)
+                stored.append(Stored(path, name, prefix + path, about["size"], _version(about)))
+        return stored
+
+    def _find(self) -> dict[str, Mapping[str, Any]]:
+        root = self.root
+        try:
+            if span := NUMBER_RANGE.search(root):
+                numbers = range(int(span[1]), int(span[2]) + 1)
+                return {root.replace(span[0], f"{n:0{len(span[1])}d}", 1): {} for n in numbers}
+            if "*" in root:
+                found = self._call("glob", root, detail=True, is_long=True)
+            elif PurePosixPath(root).suffix and self._call("isfile", root):
+                found = {root: {}}
+            else:
+                found = self._call("find", root, detail=True, is_long=True)
+        except StoreError as error:
+            raise UserError(str(error)) from None
+        return {path: about for path, about in found.items() if about.get("type") != "directory"}
+
+    def read(self, file: Stored, start: int = 0, end: int | None = None) -> bytes:
+        end = file.size if end is None else min(end, file.size)
+        steps = range(start, end, BYTES_IN_A_REQUEST)
+        return b"".join(self._piece(file, at, min(at + BYTES_IN_A_REQUEST, end)) for at in steps)
+
+    def _piece(self, file: Stored, start: int, end: int) -> bytes:
+        def attempt() -> bytes:
+            try:
+                content = self._once("cat_file", file.path, start=start, end=end)
+                if len(content) == file.size:  # as from a web server that knows no ranges
+                    return content[start:end]
+                if len(content) != end - start:
+                    raise OSError("the download was cut short")
+            except OSError:
+                self.check_unchanged(file, self._once)
+                raise
+            return content
+
+        return self._patiently(attempt, file.where)
+
+    def check_unchanged(self, file: Stored, call: Callable[..., Any] | None = None) -> None:
+        self._open()[0].invalidate_cache()
+        is_local = not is_url(self.url)
+        about = (call or self._call)("info", os.path.realpath(file.path) if is_local else file.path)
+        if about["size"] != file.size or _version(about) != file.version:
+            raise changed(file)
+
+    def write(self, name: str, content: bytes) -> None:
+        if not is_url(self.url):
+            self._call("makedirs", self.root, exist_ok=True)
+        self._call("pipe_file", f"{self.root}/{name}", content, is_long=True)
+
+    def remove(self, name: str) -> None:
+        self._call("rm_file", f"{self.root}/{name}")
+
+    def _once(self, method: str, *values: Any, is_long: bool = False, **options: Any) -> Any:
+        system = self._open()[0]
+        if system.async_impl and not is_long:
+            options["timeout"] = self.patience_seconds / 3
+        return getattr(system, method)(*values, **options)
+
+    def _call(self, method: str, path: str, *values: Any, **options: Any) -> Any:
+        where = self.url.removesuffix(self.root) + path
+        return self._patiently(lambda: self._once(method, path, *values, **options), where)
+
+    def _patiently(self, attempt: Callable[[], T], where: str) -> T:
+        started, pause, has_told = time.monotonic(), FIRST_PAUSE_SECONDS, False
+        while True:
+            try:
+                return attempt()
+            except LockstepError:
+                raise
+            except Exception as error:  # each store's library has errors of its own
+                reason, waited = without_secrets(first_line(error)), time.monotonic() - started
+                if isinstance(error, FileNotFoundError) and not _is_outage(error):
+                    raise StoreError(f"{where} does not exist.") from None
+                if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+                    raise StoreError(
+                        f"Access to {where} is refused ({reason}). Check the credentials in the "
+                        "environment. For a public bucket, set FSSPEC_S3_ANON=true."
+                    ) from None
+                if waited > self.patience_seconds or not is_url(self.url):
+                    raise StoreError(
+                        f"The store failed for {waited:.0f} s at {where} ({reason}). Give the same "
+                        "command once it is back."
+                    ) from None
+                if waited > SECONDS_BEFORE_NOTICE and not has_told:
+                    notice(f"The store fails ({reason}). Trying for {self.patience_seconds:g} s.")
+                    has_told = True
+            time.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+
+def _is_outage(error: FileNotFoundError) -> bool:
+    """Whether a file only seems missing, as fsspec has it for any failure of a web server."""
+    cause = error.__cause__
+    is_of_http = type(cause).__module__.startswith("aiohttp")
+    return is_of_http and getattr(cause, "status", 500) >= 429
+
+
+def _version(about: Mapping[str, Any]) -> str:
+    value = next((about[key] for key in VERSION_KEYS if about.get(key)), "")
+    return str(value).strip('"')
+
+
+def changed(file: Stored) -> StoreError:
+    return StoreError(
+        f"{file.where} has changed since it was indexed, or is damaged. Restore it, or start a "
+        "new run on the data as it is now."
+    )
+
+
+class RangeReader(io.RawIOBase):
+    """A file for a library's reader, from a function that gives any range of its bytes."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._place = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._read(self._place, min(self._place + len(buffer), self._size))
+        memoryview(buffer)[: len(content)] = content
+        self._place += len(content)
+        return len(content)

@@ -1,0 +1,139 @@
+"""Writing files and their labels as Parquet shards, in an order and with an index for streaming."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from common.core.console import progress
+from common.core.errors import UserError, first_few
+from common.core.randomness import generator
+from common.data.decoded import content_digest
+from common.data.files import File
+from common.data.stream.formats import index_parquet, is_parquet
+from common.data.stream.index import PACKED_INDEX, UNFINISHED, packed_index
+from common.data.stream.shards import FEWEST_IN_A_BLOCK, block_bytes
+from common.data.stream.store import Store, Stored
+
+SHARDS_WANTED, LARGEST_SHARD_BYTES = 64, 1 << 28
+SPLIT_NAMES = {"val": "validation"}
+
+
+@dataclass(frozen=True)
+class Example:
+    file: File
+    size: int
+    cells: Mapping[str, str | list[str]]
+    kin: str = ""
+    """Its class or speaker, of which a few examples are stored side by side."""
+
+
+def check_empty(store: Store) -> list[str]:
+    """Refuse an output that holds anything but what a cut-off `pack` left, and return that."""
+    names = [file.name for file in store.files()]
+    is_ours = all(is_parquet(name) or name in (PACKED_INDEX, UNFINISHED) for name in names)
+    if names and not (is_ours and UNFINISHED in names):
+        raise UserError(f"{store.url} holds {first_few(names, 3)}. Give --output a new folder.")
+    return [name for name in names if name != UNFINISHED]
+
+
+def write_shards(
+    store: Store, splits: Mapping[str, Sequence[Example]], column: str, shard_bytes: int | None
+) -> int:
+    """Write each split's shards and then the index, and return the number of shards."""
+    total = sum(example.size for examples in splits.values() for example in examples)
+    shard_bytes = shard_bytes or min(LARGEST_SHARD_BYTES, total // SHARDS_WANTED)
+    leftovers = check_empty(store)
+    store.write(UNFINISHED, b"`lockstep pack` has not finished.\n")
+    for name in leftovers:
+        store.remove(name)
+    schema = _schema([example for examples in splits.values() for example in examples], column)
+    indexes, done = {}, 0
+    with progress("Packing", sum(map(len, splits.values()))) as show:
+        for split, examples in splits.items():
+            runs = _shuffled_runs(examples) if split == "train" else [[own] for own in examples]
+            groups = [
+                list(chain(*own)) for own in _gathered(runs, block_bytes(total), FEWEST_IN_A_BLOCK)
+            ]
+            shards = list(_gathered(groups, max(shard_bytes, 4 * block_bytes(total)), 1))
+            for number, own in enumerate(shards):
+                name = f"{SPLIT_NAMES.get(split, split)}-{number:05d}-of-{len(shards):05d}.parquet"
+                shard, indexes_own = _write_shard(store, name, own, schema, column)
+                indexes[shard] = indexes_own
+                show(done := done + len(indexes_own), "files")
+    store.write(PACKED_INDEX, packed_index(indexes))
+    store.remove(UNFINISHED)
+    return len(indexes)
+
+
+def _shuffled_runs(examples: Sequence[Example]) -> list[list[Example]]:
+    """Shuffle runs of four to seven examples of a class, which a batch may need together."""
+    rng, classes = generator(0, "packing"), dict[str | int, list[Example]]()
+    for at in rng.permutation(len(examples)).tolist():
+        classes.setdefault(examples[at].kin or at, []).append(examples[at])
+    runs = [
+        [own[at] for at in part]
+        for own in classes.values()
+        for part in np.array_split(range(len(own)), max(1, len(own) // FEWEST_IN_A_BLOCK))
+    ]
+    return [runs[at] for at in rng.permutation(len(runs))]
+
+
+def _gathered(
+    runs: Sequence[list[Example]], size: int, fewest: int
+) -> Iterator[list[list[Example]]]:
+    """Gather consecutive runs until they hold `size` bytes and `fewest` examples."""
+    taken, taken_bytes, count = [], 0, 0
+    for run in runs:
+        taken.append(run)
+        taken_bytes, count = taken_bytes + sum(example.size for example in run), count + len(run)
+        if taken_bytes >= size and count >= fewest:
+            yield taken
+            taken, taken_bytes, count = [], 0, 0
+    if taken:
+        yield taken
+
+
+def _schema(examples: Sequence[Example], column: str) -> pa.Schema:
+    features: dict[str, Any] = {column: datasets.Image() if column == "image" else datasets.Audio()}
+    text = datasets.Value("string")
+    for example in examples:
+        for name, cell in example.cells.items():
+            if name not in features:
+                features[name] = datasets.List(text) if isinstance(cell, list) else text
+    return datasets.Features(features).arrow_schema
+
+
+def _write_shard(
+    store: Store, name: str, groups: Sequence[Sequence[Example]], schema: pa.Schema, column: str
+) -> tuple[Stored, pa.Table]:
+    from pyarrow import parquet
+
+    sink, digests = pa.BufferOutputStream(), list[str]()
+    plain = {"use_dictionary": False, "write_statistics": False}
+    with parquet.ParquetWriter(sink, schema, compression="none", **plain) as writer:
+        for group in groups:
+            contents = [example.file.content() for example in group]
+            digests += map(content_digest, contents)
+            rows = [
+                {name: _as_unicode(cell) for name, cell in example.cells.items()}
+                | {column: {"bytes": content, "path": _as_unicode(example.file.name)}}
+                for example, content in zip(group, contents, strict=True)
+            ]
+            writer.write_table(pa.Table.from_pylist(rows, schema))
+    content = sink.getvalue().to_pybytes()
+    store.write(name, content)
+    shard = Stored(name, name, name, len(content), "")
+    index = index_parquet(lambda start, end: content[start:end], shard, (column,))
+    for field, values in (("digest", digests), ("is_verified", [True] * len(digests))):
+        index = index.set_column(index.schema.get_field_index(field), field, pa.array(values))
+    return shard, index
+
+
+def _as_unicode(cell: str | list[str]) -> str | list[str]:
+    """Spell out the bytes of a file's name that are not text."""
+    return cell if isinstance(cell, list) else cell.encode(errors="backslashreplace").decode()
