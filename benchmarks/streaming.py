@@ -150,10 +150,10 @@ def mixing() -> None:
             "One block at a time": ["--stream", "--shuffle-blocks=1"],
         }
         print_row("Order", "Test accuracy of each seed")
-        for title, own in orders.items():
+        for title, more in orders.items():
             runs = [folder / f"{title}-{seed}" for seed in range(2)]
             jobs = [
-                start(run, [*flags, *own, f"--seed={seed}"], OMP_NUM_THREADS="1")
+                start(run, [*flags, *more, f"--seed={seed}"], OMP_NUM_THREADS="1")
                 for seed, run in enumerate(runs)
             ]
             assert not any([job.wait() for job in jobs])

@@ -158,7 +158,7 @@ def test_it_leaves_no_trace_and_serves_several_threads(tmp_path, monkeypatch, ca
 def test_a_run_can_be_used_as_it_trains_and_by_any_checkpoint(photos, tiny_model, run, monkeypatch):
     seen, save = {}, Loop._save
 
-    def save_and_look(loop):
+    def save_and_look(loop, waits=True):
         save(loop)
         if not (run / "model").exists():
             seen[loop.progress.step] = load_predictor(run).predict_proba(photos / "red/0.png")

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.audio.encoders import HubAudioEncoder
-from common.audio.f0 import RATE
 from common.core.errors import UserError
 from common.models import pretrained
 
@@ -62,6 +61,18 @@ class SpeechEncoder(nn.Module):
             return cls(HubAudioEncoder.remake(assets), assets)
         return cls(pretrained.remake_model("AutoModel", assets["model"]), assets)
 
+    def _whisper_mels(self, wave: np.ndarray) -> Tensor:
+        """Return (1, frames, mels), as the extractor does, which works only in single precision."""
+        extractor, samples = self.network.extractor, torch.from_numpy(wave).float()
+        window = torch.hann_window(extractor.n_fft, dtype=samples.dtype)
+        with torch.autocast("cpu", enabled=False):
+            spectrum = torch.stft(
+                samples, extractor.n_fft, extractor.hop_length, window=window, return_complex=True
+            )
+            power = torch.from_numpy(extractor.mel_filters).float().T @ spectrum[:, :-1].abs() ** 2
+        logs = power.clamp(min=1e-10).log10()
+        return ((logs.maximum(logs.max() - 8) + 4) / 4).T[None]
+
     def forward(self, wave: np.ndarray, frames: int) -> Tensor:
         """Return (frames, features). The first frame is centred on the first sample."""
         weight = next(self.parameters())
@@ -70,10 +81,7 @@ class SpeechEncoder(nn.Module):
             wave = np.pad(
                 0.05 * wave, (0, max(FIELD, frames * STRIDE) - min(len(wave), frames * STRIDE))
             )
-            options = {"padding": "longest", "truncation": False, "return_tensors": "pt"}
-            with torch.autocast("cpu", enabled=False):
-                mels = self.network.extractor(wave, sampling_rate=RATE, **options).input_features
-            mels = mels.mT.to(weight)
+            mels = self._whisper_mels(wave).to(weight)
             states, _ = self.network.hidden_states(mels, torch.ones_like(mels[..., 0]).bool())
         else:
             padded = torch.from_numpy(np.pad(wave, (FIELD // 2, FIELD)))[None].to(weight)

@@ -52,6 +52,9 @@ class _Anything(ModuleType):
     def _itself(self, *_: object, **__: object) -> Any:
         return self
 
+    def __len__(self) -> int:
+        return 1
+
     __call__ = __getitem__ = __or__ = __ror__ = _itself
     __iter__ = None  # or `__getitem__` would make it endless
 

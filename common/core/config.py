@@ -356,6 +356,10 @@ class Config(
     _layers: Any = PrivateAttr(None)
     """What the user gave, kept until the `auto` preset has made its choice."""
 
+    def __eq__(self, other: object) -> bool:
+        """Compare the values, and not which of them the user gave."""
+        return type(self) is type(other) and vars(self) == vars(other)
+
     @property
     def seed_of_split(self) -> int:
         return self.seed if self.split_seed is None else self.split_seed

@@ -187,6 +187,7 @@ class Loop:
 
     def _log(self, validates: bool) -> None:
         config, step = self.config, self.progress.step
+        self._record(Recorder.check_save)
         unreported = deepcopy(self.progress)
         report = Report({})
         if validates:

@@ -81,9 +81,12 @@ class Recorder:
     def store_settings(self) -> None:
         self.folder.store(self._config())
 
-    def log(self, row: Mapping[str, float], samples: Mapping[str, Sample]) -> None:
-        if self._saving and self._saving.done():  # a full disk need not wait for the next save
+    def check_save(self) -> None:
+        """Raise what has kept the last checkpoint from the disk, without waiting for it."""
+        if self._saving and self._saving.done():
             self.wait_for_save()
+
+    def log(self, row: Mapping[str, float], samples: Mapping[str, Sample]) -> None:
         files = self._write_samples(samples_folder(self.run, row["step"]), samples)
         if files and not self.folder.reads_as_0_2:
             thin_samples(self.run, int(row["step"]), self.progress.best_step)

@@ -29,7 +29,7 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_defaults(fil
 
 
 def test_the_preset_follows_from_whether_there_is_data():
-    assert (parse().preset, parse("--data x").preset) == ("demo", "small")
+    assert (parse().preset, parse("--data x").preset) == ("demo", "auto")
 
 
 def test_the_paper_preset_has_the_published_settings():

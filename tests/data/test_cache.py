@@ -95,7 +95,8 @@ def test_files_beyond_the_limit_are_not_stored(data, cache, tmp_path):
     numbers, limit = list(range(100)), 30 * 8000 / 1e9
     assert load(data, cache_gb=limit) == (numbers, numbers)
     assert sum(path.stat().st_size for path in cache.glob("*.arrow")) < 31 * 8000
-    assert load(moved := data.rename(tmp_path / "moved"), cache_gb=limit) == (numbers, [])
+    moved = data.rename(tmp_path / "moved")
+    assert load(moved, cache_gb=limit) == (numbers, [])
     reading = Reading(ReadOptions(cache_gb=limit))
     arrays = decode_usable(list_files(moved), lambda f: f, pytest.fail, "test", reading)[1]
     (moved / "099").write_text("7")

@@ -84,7 +84,7 @@ def test_a_killed_and_resumed_run_is_one_offline_run_with_every_step_once(run, m
 def test_every_panel_names_a_metric_that_a_run_logs(run, name, monkeypatch, capsys):
     monkeypatch.setenv("WANDB_MODE", "offline")
     tiny = TINY_VAE if name == "vae" else "--width 4 --batch-size 8 --steps 2 --val-fraction 0.2"
-    train(name, run, tiny)
+    train(name, run, tiny, "--lambda-adversary 1" if name == "vae" else "")
     logged = set(read_back(run, "summary")["summary"])
     assert tool("dashboard --dry-run") == 0
     (view,) = (text for text in capsys.readouterr().out.split("\n\n") if f"== '{name}'" in text)

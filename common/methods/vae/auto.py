@@ -29,16 +29,16 @@ def choose_converter(config: Config, encoder: str | None, given: Collection[str]
         return Choice.small("the data has features and no sound")
     if config.stream:
         return Choice.small("a speech encoder's features cannot be kept for a stream")
-    if encoder is None:
-        if names := [name for name in ("encoder", *OF_THE_SMALL_NETWORK) if name in given]:
-            return Choice.small(f"{flag(names[0])} is given")
-        if lack := why_unavailable(ENCODER, lambda: SpeechEncoder.load(ENCODER)):
-            return Choice.small(f"{lack} as --encoder")
+    names = [name for name in ("encoder", *OF_THE_SMALL_NETWORK) if name in given]
+    if encoder is None and names:
+        return Choice.small(f"{flag(names[0])} is given")
     speech = load_speech(config, make_speech_reader(config, or_default(None))).train
     seconds = np.array([r.frames for r in speech]) / make_features(config).frames_per_second
     is_of_words = seconds[seconds < SHORTEST_SECONDS].sum() > seconds.sum() / 2
     if encoder is None and is_of_words:
         return Choice.small("the recordings are single words, and a speech encoder needs sentences")
+    if encoder is None and (lack := why_unavailable(ENCODER, lambda: SpeechEncoder.load(ENCODER))):
+        return Choice.small(f"{lack} as --encoder")
     steps = int(np.clip(round(STEPS_A_MINUTE * seconds.sum() / 60, -2), FEWEST_STEPS, MOST_STEPS))
     settings = {"encoder": encoder or ENCODER, "steps": steps, "eval_every": steps // 2}
     reason = f"a VAE on the frozen features of {settings['encoder']}, with a source-filter vocoder."

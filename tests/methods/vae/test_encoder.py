@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from common import load_predictor
 from common.audio.f0 import RATE, track_f0
+from common.audio.speech_encoders import SpeechEncoder
 from common.methods.vae import auto, judges
 from common.methods.vae.demo import VOICES
 from common.methods.vae.demo_sentences import REFERENCE, SOURCE, say
@@ -145,3 +146,11 @@ def test_a_demo_that_began_with_other_defaults_resumes_with_its_own(run, monkeyp
     assert read(run, "results.json")["step"] == 4
     assert yaml.safe_load((run / "config.yaml").read_text())["lr"] == 3e-3
     assert call(VAE, TINY_VAE, "--val-fraction 0 --lr 0.1 --output", run) == 2
+
+
+def test_whisper_gets_the_spectrogram_of_its_own_extractor(tiny_model):
+    encoder = SpeechEncoder.load(str(tiny_model("whisper")))
+    wave = np.random.default_rng(0).normal(0, 0.05, 8000).astype(np.float32)
+    options = {"sampling_rate": 16_000, "padding": "longest", "return_tensors": "pt"}
+    theirs = encoder.network.extractor(wave, **options).input_features
+    assert encoder._whisper_mels(wave).equal(theirs.mT)

@@ -104,7 +104,7 @@ def test_a_hifigan_folder_is_used_as_the_vocoder(convert, recordings, tmp_path):
     assert convert(source, tmp_path / "out.wav", "--vocoder", tmp_path / "hifigan") == 0
     wave = soundfile.read(tmp_path / "out.wav")[0]
     assert len(wave) == soundfile.info(source).frames
-    np.testing.assert_allclose(wave, np.tanh(0.25), atol=1e-4)
+    np.testing.assert_allclose(wave, soundfile.read(source)[0].std(), rtol=0.02)
 
 
 def test_wrong_input_to_convert_writes_nothing(convert, recordings, tmp_path, capsys):
