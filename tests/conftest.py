@@ -42,6 +42,12 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the longest files, so that neither worker is left alone with one at the end."""
+    longest = ("test_promise.py", "test_command.py", "test_install.py", "test_export.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 def pytest_unconfigure():
     shutil.rmtree(HOME, ignore_errors=True)
 

@@ -45,7 +45,7 @@ def workplace(tmp_path, monkeypatch, recordings, pictures, sounds, tiny_model):
     folders |= dict.fromkeys(
         ("images", "new_images", "test_images", "labelled", "gallery"), pictures
     )
-    folders |= dict.fromkeys(("products", "other_products"), pictures)
+    folders |= dict.fromkeys(("products", "other_products", "pets"), pictures)
     for name, source in (folders | {name: tiny_model(kind) for name, kind in HUB.items()}).items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(source)

@@ -8,28 +8,22 @@ from torch import Tensor
 
 from common.core.config import Config
 from common.core.errors import UserError, first_few
-from common.core.storage import expand_home
-from common.core.urls import is_url
 from common.data.cache_folder import digest_of
 from common.data.dialect import find_header, number_reader
 from common.data.files import local_file, opened_if_gzipped
-from common.data.intake import or_default
 from common.data.loading import DataSplits, load_splits, training_reading
-from common.data.opening import missing_path_message
+from common.data.opening import existing_path
 from common.data.outliers import find_outliers
 from common.data.reading import Reading
 from common.data.sources import read_splits
 from common.data.splits import hold_out
-from common.data.stream.download import download
 from common.data.table_files import lines_of
 from common.data.tables import column_key
 
 
 def read_numbers(source: str, reading: Reading | None = None) -> np.ndarray:
     """Read a table as (rows, columns), without its header, an index, and columns with nothing."""
-    path = download(source, or_default(reading)) if is_url(source) else expand_home(source)
-    if not path.exists():
-        raise UserError(missing_path_message(source))
+    path = existing_path(source, reading)
     file = opened_if_gzipped(local_file(path, path.name, reading))
     header, lines = find_header(lines_of(file.content(), file.where, reading))
     used = sorted({at for _, cells in lines for at, cell in enumerate(cells) if cell})

@@ -169,6 +169,14 @@ def _may_be_hub_id(source: str) -> bool:
     )
 
 
+def existing_path(source: str, reading: Reading | None) -> Path:
+    """Return the path that a flag names, or that of a URL's local copy."""
+    path = download(source, or_default(reading)) if is_url(source) else expand_home(source)
+    if not path.exists():
+        raise UserError(missing_path_message(source))
+    return path
+
+
 def missing_path_message(source: str) -> str:
     path = expand_home(source)
     near = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from common.core.config import Config
 from common.core.errors import UserError, first_few
-from common.core.storage import expand_home
 from common.data.cache_folder import digest_of
 from common.data.dialect import decode_text
 from common.data.files import local_file, opened_if_gzipped
 from common.data.loading import DataSplits, load_splits, training_reading
-from common.data.opening import missing_path_message
+from common.data.opening import existing_path
 from common.data.reading import Reading
 from common.data.sources import choose_column, read_splits
 from common.data.splits import hold_out
@@ -29,9 +28,7 @@ class TextSplits(DataSplits[list[str]]):
 
 def read_texts(source: str, reading: Reading) -> list[str]:
     """Read the texts that are not empty. `--label-column` names a table's column."""
-    path = expand_home(source)
-    if not path.exists():
-        raise UserError(missing_path_message(source))
+    path = existing_path(source, reading)
     if path.is_dir():
         raise UserError(f"{source} is a folder. Give a .txt with an example a line, or a table.")
     file = opened_if_gzipped(local_file(path, path.name, reading))

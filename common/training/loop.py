@@ -43,6 +43,7 @@ class Loop:
         self.saved = (progress.step, progress.reported_step)
         self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
         self.turns, self.validator = Turns(learner), Validator(learner, progress)
+        self.is_streamed = "stream" in options_of(self.config)
         self.recorder: Recorder | None = None
         self.profile: Profile | None = None
         if self.config.profile and self.processes.is_main:
@@ -151,7 +152,7 @@ class Loop:
 
     def _next(self, stream: Iterator[LocalBatch]) -> LocalBatch:
         """A store may fail one process alone, and the main one must know of that to save."""
-        if not options_of(self.config).get("stream"):
+        if not self.is_streamed:
             return next(stream)
         box: list[LocalBatch] = []
         self.processes.together(lambda: box.append(next(stream)))

@@ -13,6 +13,7 @@ from harness import (
     assert_identical,
     finish,
     read,
+    tool,
     train,
     words,
 )
@@ -29,9 +30,18 @@ SHORT = "--steps 3 --batch-size 8 --val-fraction 0"
 def test_every_recipe_gives_the_same_bits_with_spawned_helpers_as_on_windows(
     tmp_path, photos, recordings, tiny_model
 ):
+    assert tool("pack --data", recordings, "--output", tmp_path / "shards") == 0
     subjects = {name: (name, LIGHTER.get(name, TINY_VAE)) for name in recipe_files()}
     subjects |= {
         "own": (TOY, ""),
+        "streamed": (
+            "classifier",
+            "--stream --encoder",
+            tiny_model("whisper"),
+            "--data",
+            tmp_path / "shards",
+        ),
+        "unstored": ("classifier", "--width 4 --cache-gb 1e-9 --data", photos),
         "cached": ("classifier", "--data", photos, "--backbone", tiny_model("dinov2")),
         "speech": ("vae", "--data", recordings, "--encoder", tiny_model("whisper"), "--channels 8"),
     }
