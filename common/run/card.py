@@ -11,7 +11,6 @@ import yaml
 
 from common.core.config import ADJUSTABLE, PATH, READING_NAMES, Config, flag
 from common.core.console import shell_command
-from common.core.urls import is_url
 
 C = TypeVar("C", bound=Config)
 
@@ -34,7 +33,7 @@ def _looks_like_path(value: Any) -> bool:
     with suppress(OSError, ValueError):  # of a text that is too long to be a name
         has_folder = bool(re.search(r"[/\\]", value))
         return has_folder and (
-            value[0] in ".~" or is_url(value) or Path(value).is_absolute() or Path(value).exists()
+            value[0] in ".~" or Path(value).is_absolute() or Path(value).exists()
         )
     return False
 
