@@ -98,9 +98,10 @@ def validation_loss(name: str, flags: list[str], rate: float) -> float:
     recipe, _ = load_recipe(name)
     config = recipe.parse([*flags, f"--lr={rate}", "--eval-every=100000"])
     try:
-        return read_json(fit(config, recipe.build) / "results.json")["val/loss"]
+        results = read_json(fit(config, recipe.build) / "results.json")
     except LockstepError:  # it diverged
         return float("inf")
+    return results["val/log_loss" if name == "classifier" else "val/loss"]
 
 
 def suggested_rate(name: str, flags: list[str], rate: float) -> float:

@@ -93,7 +93,8 @@ def _is_like_its_rows(first: Sequence[str], body: Sequence[Line], known: Sequenc
     """Whether a first line is data though it names no file, as in a list of numbered classes."""
     if {column_key(cell) for cell in first} & set(known):
         return False
-    return first[0].isdecimal() or any(first[-1] == cells[-1] for _, cells in body)
+    last = max((at for at, cell in enumerate(first) if cell), default=0)  # before a trailing mark
+    return first[0].isdecimal() or any(first[last] in cells[last : last + 1] for _, cells in body)
 
 
 def _text_lines(

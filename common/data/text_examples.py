@@ -1,19 +1,20 @@
 """Texts to train a language model on: the lines of a file, or a column of a table."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from common.core.config import Config
 from common.core.errors import UserError, first_few
 from common.data.cache_folder import digest_of
-from common.data.dialect import decode_text
-from common.data.files import local_file, opened_if_gzipped
+from common.data.dialect import decode, decode_text
+from common.data.files import File, local_file, opened_if_gzipped
 from common.data.loading import DataSplits, load_splits, training_reading
 from common.data.opening import existing_path
-from common.data.reading import Reading
+from common.data.reading import Reading, ReadOptions
 from common.data.sources import choose_column, read_splits
 from common.data.splits import hold_out
 from common.data.table_files import read_any_table
+from common.data.tables import column_key
 
 TEXT_COLUMNS = ("text", "content", "sentence", "document")
 TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
@@ -34,22 +35,33 @@ def read_texts(source: str, reading: Reading) -> list[str]:
     file = opened_if_gzipped(local_file(path, path.name, reading))
     if file.suffix in TABLES:
         reading.used |= {"encoding", "delimiter", "label_column"}
-        rows = read_any_table(file, reading.options, lambda _: False).rows
+        rows = read_any_table(file, _table_options(file, reading.options), lambda _: False).rows
         columns = list(dict.fromkeys(column for row in rows for column in row))
         column = choose_column(
             columns, "--label-column", reading.options.label_column, TEXT_COLUMNS
         )
-        if column is None:
+        if rows and column is None:
             raise UserError(
                 f"{source} has no column named text, only {first_few(columns, 10)}. Name the one "
                 "to train on with --label-column."
             )
-        texts = [row.get(column, "") for row in rows]
+        texts = [row.get(column or "", "") for row in rows]
     else:
         texts = decode_text(file.content(), file.where, reading).splitlines()
     if not (texts := [text.strip() for text in texts if text.strip()]):
         raise UserError(f"{source} holds no text.")
     return texts
+
+
+def _table_options(file: File, options: ReadOptions) -> ReadOptions:
+    """Keep a table of one column from being split at its sentences' own spaces or semicolons."""
+    if options.delimiter or file.suffix not in (".csv", ".tsv"):
+        return options
+    text, _ = decode(file.content(), file.where, options.encoding)
+    header = column_key(text.lstrip().partition("\n")[0].strip().strip('"'))
+    if header not in (*TEXT_COLUMNS, column_key(options.label_column or "text")):
+        return options
+    return replace(options, delimiter="," if file.suffix == ".csv" else "\t")
 
 
 def load_texts(config: Config, demo: Callable[[], list[str]]) -> TextSplits:

@@ -253,6 +253,8 @@ def test_folders_of_images_and_sounds_come_as_data_sets(pictures, recordings):
     [
         ("a.txt", "\ufeffcafé, au lait\r\n\r\n007\r\n".encode()),
         ("a.csv", 'id;Text\n1;"café, au lait"\n2;007\n3;\n'.encode("cp1252")),
+        ("a.csv", 'id,text,\n1,"café, au lait",\n2,007,\n'.encode()),
+        ("a.tsv", "text\ncafé, au lait\n007\n".encode()),
         ("a.jsonl", '{"text": "café, au lait"}\n{"text": "007"}\n'.encode()),
     ],
 )
@@ -260,3 +262,10 @@ def test_texts_are_read_from_lines_and_tables(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     data = common.load_texts(Config(data=str(tmp_path / name), val_fraction=0), list)
     assert data.train == ["café, au lait", "007"]
+
+
+@pytest.mark.parametrize("texts", [["Hello there", "Good day"], ["One; two", "Three; four five"]])
+def test_a_table_of_one_column_is_not_split_inside_its_sentences(tmp_path, texts):
+    (tmp_path / "a.csv").write_text("\n".join(["text", *texts]))
+    data = common.load_texts(Config(data=str(tmp_path / "a.csv"), val_fraction=0), list)
+    assert data.train == texts
