@@ -1,8 +1,9 @@
 """Bringing one's own model, and finding its settings.
 
-python benchmarks/own_model.py trainer    # the text template against the Hugging Face Trainer
-python benchmarks/own_model.py rates      # find-lr against a grid of whole runs
-python benchmarks/own_model.py search     # twelve trials, killed once
+python benchmarks/own_model.py trainer      # the text template against the Hugging Face Trainer
+python benchmarks/own_model.py rates        # find-lr against a grid of whole runs, on the demos
+python benchmarks/own_model.py real_rates   # and on public data
+python benchmarks/own_model.py search       # twelve trials, killed once
 """
 
 import json
@@ -17,7 +18,7 @@ from typing import Any
 
 import psutil
 from contests.timing import Clock, alone, recipe_task, timed_fit
-from running import ROOT, choose, print_row
+from running import ROOT, choose, data, print_row
 
 from common import fit
 from common.commands.catalogue import load_recipe
@@ -29,12 +30,12 @@ from common.training.lr_finder import range_test
 
 TEXT = str(ROOT / "templates/text.py"), "--no-dropout", "--log-every", 1, "--val-fraction", 0
 WARM_UP, TIMED, TURNS = 4, 35, 3
-SUBJECTS = {
-    "vae": "--pairs 0",
-    "classifier": "",
-    "captioning": "",
-    str(ROOT / "templates/dataset.py"): "",
-    str(ROOT / "templates/my_recipe.py"): "",
+DEMOS = {
+    "vae": ["vae", "--pairs=0"],
+    "classifier": ["classifier"],
+    "captioning": ["captioning"],
+    "dataset template": [str(ROOT / "templates/dataset.py")],
+    "table template": [str(ROOT / "templates/my_recipe.py")],
 }
 
 Measured = tuple[list[float], float, int]
@@ -109,18 +110,33 @@ def suggested_rate(name: str, flags: list[str], rate: float) -> float:
     return range_test(recipe.parse([*flags, f"--lr={rate}"]), recipe.build).suggestion
 
 
-def rates() -> None:
+def against_grid(subjects: dict[str, list[str]]) -> None:
     """The grid has steps of 2, and grows from the default until its best lies inside it."""
     print_row("Recipe", "The grid's best", "find-lr", "Factor", "The grid's validation losses")
-    for name, words in SUBJECTS.items():
-        flags, losses = words.split(), dict[float, float]()
+    for title, (name, *flags) in subjects.items():
+        losses = dict[float, float]()
         best = load_recipe(name)[0].parse(flags).lr
         while new := [rate for rate in (best, best / 2, best * 2, best * 4) if rate not in losses]:
             losses |= {rate: alone(partial(validation_loss, name, flags, rate)) for rate in new}
             best = min(losses, key=losses.__getitem__)
         found = alone(partial(suggested_rate, name, flags, best / 100))
         grid = ", ".join(f"{rate:g}: {losses[rate]:.4g}" for rate in sorted(losses))
-        print_row(Path(name).stem, f"{best:g}", f"{found:g}", max(found / best, best / found), grid)
+        print_row(title, f"{best:g}", f"{found:g}", max(found / best, best / found), grid)
+
+
+def rates() -> None:
+    against_grid(DEMOS)
+
+
+def real_rates() -> None:
+    short = "--preset=small", "--steps=400"
+    against_grid(
+        {
+            "FSDD": ["vae", f"--data={data('fsdd', 'train.zip')}", "--pairs=0", *short],
+            "CIFAR-10": ["classifier", f"--data={data('cifar10', 'train.zip')}", *short],
+            "CricketX": ["classifier", f"--data={data('ucr', 'CricketX.zip')}", *short],
+        }
+    )
 
 
 def search() -> None:
@@ -146,4 +162,4 @@ def search() -> None:
 
 
 if __name__ == "__main__":
-    choose(trainer, rates, search)
+    choose(trainer, rates, real_rates, search)

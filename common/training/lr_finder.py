@@ -23,8 +23,8 @@ from common.training.task import Task
 C = TypeVar("C", bound=Config)
 
 LOWEST, HIGHEST, STEPS_PER_DECADE = 1e-6, 100.0, 40
-BELOW_LOWEST_LOSS = 6.0
-"""Where the loss is lowest, the rate is already too high to keep up. This much less is not."""
+BELOW_LOWEST_LOSS = 2.0
+"""Where the loss is lowest, the rate is a little too high. benchmarks/own_model.py measures it."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,31 @@ class RangeTest:
 
     @property
     def smoothed(self) -> np.ndarray:
-        return gaussian_filter1d(self.losses, STEPS_PER_DECADE / 8, mode="nearest")
+        capped = self.losses.clip(max=_ceiling(self.losses))  # so one explosion spoils no others
+        return gaussian_filter1d(capped, STEPS_PER_DECADE / 8, mode="nearest")
+
+    @property
+    def bottom(self) -> int:
+        """The lowest step of the first valley, which ends where a quarter of the fall is lost.
+
+        A model may settle again at far higher rates, which no whole run could use.
+        """
+        smoothed, first = self.smoothed, self.losses[:STEPS_PER_DECADE]
+        lowest = np.minimum.accumulate(smoothed)
+        fall = first.mean() - lowest
+        has_ended = (fall > first.std()) & (smoothed - lowest > fall / 4)
+        return int(smoothed[: has_ended.argmax() if has_ended.any() else None].argmin())
 
     @property
     def suggestion(self) -> float:
-        return float(f"{self.rates[self.smoothed.argmin()] / BELOW_LOWEST_LOSS:.2g}")
+        return float(f"{self.rates[self.bottom] / BELOW_LOWEST_LOSS:.2g}")
 
     @property
     def has_valley(self) -> bool:
         """Whether the loss falls by more than the batches' noise, and rises again."""
-        smoothed, first = self.smoothed, self.losses[:STEPS_PER_DECADE]
-        has_fallen = smoothed.min() < first.mean() - first.std()
-        return bool(has_fallen and self.rates[smoothed.argmin()] < HIGHEST / 2)
+        first = self.losses[:STEPS_PER_DECADE]
+        has_fallen = self.smoothed[self.bottom] < first.mean() - first.std()
+        return bool(has_fallen and self.rates[self.bottom] < HIGHEST / 2)
 
     def draw(self) -> bytes:
         figure = new_figure(7, 4)
@@ -94,7 +107,11 @@ def range_test(config: C, build: Callable[[C], Task]) -> RangeTest:
 
 
 def _has_diverged(losses: list[float]) -> bool:
-    """Whether the latest losses lie far above those at the start, which show the batches' noise."""
-    first, latest = losses[:STEPS_PER_DECADE], losses[STEPS_PER_DECADE:][-5:]
-    margin = max(abs(np.mean(first)), 4 * np.std(first))
-    return len(latest) == 5 and bool(np.median(latest) > np.mean(first) + margin)
+    latest = losses[STEPS_PER_DECADE:][-5:]
+    return len(latest) == 5 and bool(np.median(latest) > _ceiling(np.array(losses)))
+
+
+def _ceiling(losses: np.ndarray) -> float:
+    """Return a loss far above those at the start, which show the batches' noise."""
+    first = losses[:STEPS_PER_DECADE]
+    return float(first.mean() + max(abs(first.mean()), 4 * first.std()))

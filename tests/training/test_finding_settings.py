@@ -3,6 +3,7 @@
 import json
 import time
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -10,7 +11,7 @@ from harness import TOY, call, finish, history, launcher, read, words
 
 from common import Config, Task, UserError, fit
 from common.run.config_layers import resolve
-from common.training.lr_finder import range_test
+from common.training.lr_finder import RangeTest, range_test
 
 
 def bowl(curvature):
@@ -33,6 +34,13 @@ def test_the_suggested_rate_follows_the_curvature_and_not_the_given_rate(curvatu
     low, high = (range_test(Config(optimizer="sgd", lr=lr), bowl(curvature)) for lr in (1e-7, 1))
     assert low.suggestion == high.suggestion
     assert 0.05 / curvature < low.suggestion < 2 / curvature
+
+
+@pytest.mark.parametrize("later", [[4, 1.5], [2.5, 1e12]], ids=["a deeper valley", "an explosion"])
+def test_the_suggested_rate_lies_in_the_first_valley(later):
+    exponents = np.linspace(-6, 2, 320)
+    losses = np.interp(exponents, [-4, -2, -1, 1], [8, 2, *later])
+    assert 0.004 < RangeTest(10**exponents, losses).suggestion < 0.01
 
 
 def test_find_lr_prints_json_and_leaves_only_its_picture(tmp_path, monkeypatch, capsys):
