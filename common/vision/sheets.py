@@ -138,4 +138,4 @@ def _font(size: int = 13) -> ImageFont.FreeTypeFont:
     """Return DejaVu Sans, which matplotlib ships. Pillow's own font has little beyond ASCII."""
     from matplotlib import get_data_path
 
-    return ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
+    return ImageFont.truetype(str(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")), size)
