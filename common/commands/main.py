@@ -15,7 +15,7 @@ TOOLS = (
     *("compare", "dashboard", "doctor", "configs", "new", "export", "push", "runs", "report"),
     *("pack", "cache"),
 )
-MODULES = {"pack": "common.packing"}
+MODULES = {"pack": "common.packing.command"}
 """The tools that know kinds of data, and so lie above the commands."""
 WITH_TRAINING_FLAGS = ("crossval", "tune")
 USAGE = """\

@@ -42,7 +42,7 @@ class Catalogue:
         lists = sorted(self._folder.glob(f"{self._prefix}-*.list"))  # the newest last
         entries = np.concatenate([np.zeros(0, ENTRY), *map(_read_list, lists)])
         gone = [n for n in np.unique(entries["table"]).tolist() if n and not self.path(n).exists()]
-        entries = entries[~np.isin(entries["table"], np.array(gone, np.uint64))]
+        entries = entries[~np.isin(entries["table"], np.array(gone, np.uint64), kind="sort")]
         self._entries = entries[np.argsort(entries["table"] != NO_TABLE, kind="stable")]
         self._sorted = {}
         for key in ("stamp", "digest"):

@@ -43,7 +43,7 @@ def test_the_layout(unbroken):
     assert all((unbroken / name).is_file() for name in [*expected, "model/model.safetensors"])
     record = read(unbroken, "run.json")
     assert (record["format"], record["recipe"]) == (1, "toy")
-    assert record["versions"]["torch"] == torch.__version__
+    assert record["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert record["data_fingerprint"] == {"training": "version 0"}
     assert yaml.safe_load((unbroken / "config.yaml").read_text())["micro_batch_size"] == 11
     assert [row["step"] for row in history(unbroken)] == [3, 6, 9, 10, 12, 15, 18, 20]

@@ -99,7 +99,7 @@ def _exclusive(truth: csr_array, predicted: np.ndarray) -> _Part:
     count, known = predicted.shape
     rows, columns, weights = (cells := truth.tocoo()).row, cells.col, cells.data
     given = np.where(columns < known, predicted[rows, columns.clip(max=known - 1)], 0)
-    labels, guesses = truth.argmax(axis=1), predicted.argmax(1)
+    labels, guesses = np.ravel(truth.argmax(axis=1)), predicted.argmax(1)
     is_seen = np.bincount(rows, columns >= known, count) == 0
     p, q = weights[is_seen[rows]], given[is_seen[rows]].clip(scoring.FLOOR)
     sums = {"log_loss": -p @ np.log(q), "kl": rel_entr(p, q).sum(), "counted": is_seen.sum()}

@@ -14,7 +14,7 @@ from common.audio.spectrogram import LogMel
 from common.core.config import Config
 from common.data.cache import decode_usable
 from common.data.cache_folder import digest_of
-from common.data.decoded import Decoded
+from common.data.decoded import Decoded, extent_of
 from common.data.files import File
 from common.data.intake import or_default
 from common.data.loading import DataSplits, load_splits
@@ -68,7 +68,7 @@ class Recording:
     @property
     def frames(self) -> int:
         """It is known without reading the mels, and for a stream is an estimate."""
-        return self._arrays.extent(self._index)[0]
+        return extent_of(self._arrays, self._index)[0]
 
     @property
     def digest(self) -> str:

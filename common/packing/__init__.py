@@ -1,0 +1,1 @@
+"""Writing shards from any kind of data."""
