@@ -92,7 +92,8 @@ def test_a_data_frames_channels_are_matched_by_name(tmp_path, run):
     values = np.random.default_rng(0).normal(size=(6, 20, 2)).round(3)
     rows = [(at, t, *row, at % 2) for at, own in enumerate(values) for t, row in enumerate(own)]
     data = write_table(tmp_path / "a.csv", ("id", "time", "u", "v", "label"), *rows)
-    predictor = load_predictor(train(CLASSIFIER, run, "--data", data, "--network rocket --steps 1"))
+    flags = "--modality series --network rocket --steps 1"
+    predictor = load_predictor(train(CLASSIFIER, run, "--data", data, flags))
     expected, frame = commanded(run, data, tmp_path / "p.csv")[1], pd.read_csv(data)
     recordings = [own[["v", "u"]] for _, own in frame.groupby("id")]
     for form in (frame.sample(frac=1, random_state=0), recordings, values):

@@ -10,6 +10,7 @@ from common.core.config import Config
 from common.core.console import notice, quietly
 from common.core.streams import surviving_lost_output
 from common.data.intake import intake_of, taking_in
+from common.data.stream.prefetch import stop_prefetching
 from common.distributed.accelerator import keep_freed_memory
 from common.distributed.busy_machine import yielding_to_other_programs
 from common.distributed.processes import Processes
@@ -40,6 +41,7 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
     with ExitStack() as stack:
         stack.enter_context(surviving_lost_output())
         stack.callback(processes.watchdog.close)
+        stack.callback(stop_prefetching)
         output = processes.on_main(lambda: run_path(config))
         config = config.model_copy(update={"output": str(output)})
         folder = RunFolder(output)

@@ -139,8 +139,9 @@ def test_any_bytes_give_data_or_our_own_error(tmp_path_factory, name, edits, noi
     for share, removed, piece in edits:
         at = int(share * len(content))
         content = content[:at] + piece + content[at + removed :]
-    path = tmp_path_factory.getbasetemp() / f"any-{name}" / name
-    path.parent.mkdir(exist_ok=True)
+    # A table's files are sought in the two folders above it, which must not hold other tests'.
+    path = tmp_path_factory.getbasetemp() / f"any-{name}" / "a" / "b" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
     for data in (content, noise or b""):
         path.write_bytes(data)
         try:

@@ -3,6 +3,7 @@
 import io
 import re
 import shutil
+import threading
 import tarfile
 from collections import Counter
 
@@ -245,6 +246,7 @@ def test_a_shard_that_changed_is_noticed(forms, form, tmp_path, run, capsys, cac
     shutil.copytree(forms / form, data := tmp_path / "data")
     flags = SMALL, "--stream --steps 70 --val-fraction 0 --output", run, "--data", data
     assert call(CLASSIFIER, *flags, "--stop-at 2") == 0
+    assert "prefetch" not in {thread.name for thread in threading.enumerate()}
     shutil.rmtree(cache)
     shard = sorted(data.glob("train-*"))[5]
     content = bytearray(shard.read_bytes())

@@ -55,6 +55,7 @@ class _Prefetcher:
 _prefetcher = _Prefetcher()
 prefetch = _prefetcher.replace
 """(jobs, threads): start on these jobs, in place of those that are still waiting."""
+stop_prefetching = _prefetcher.finish
 
 atexit.register(_prefetcher.finish)
 if hasattr(os, "register_at_fork"):
