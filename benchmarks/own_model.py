@@ -29,7 +29,7 @@ from common.training.loader import batch_of
 from common.training.lr_finder import range_test
 
 TEXT = str(ROOT / "templates/text.py"), "--no-dropout", "--log-every", 1, "--val-fraction", 0
-WARM_UP, TIMED, TURNS = 4, 35, 3
+WARM_UP, TIMED, TURNS = 4, 35, 5
 DEMOS = {
     "vae": ["vae", "--pairs=0"],
     "classifier": ["classifier"],
@@ -80,6 +80,8 @@ def with_trainer() -> Measured:
         disable_tqdm=True,
         dataloader_pin_memory=False,
     )
+    # GPT-2 does not say so, and the Trainer would then count each text's first token as a target.
+    task.model.get_base_model().loss_type = "ForCausalLM"  # type: ignore[operator]
     rows: Any = [loader.dataset[index] for index in order]
     Timed(task.model, arguments, loader.collate, rows).train()
     return list(map(float, losses)), clock.steps_a_second, size_of(max(Path("trainer").glob("c*")))
