@@ -31,7 +31,7 @@ from common.data.sources import (
     read_source,
     read_splits,
 )
-from common.data.stream.examples import StreamedExamples, sample_files, streamed
+from common.data.stream.examples import StreamedExamples, sample_files, stack_decoded, streamed
 from common.data.tables import column_key
 from common.data.targets import Target
 from common.data.texts import Texts
@@ -70,7 +70,8 @@ class Images:
 
     def stored(self, indices: Sequence[int]) -> np.ndarray:
         """Return uint8 (batch, side, side, 3), to be augmented."""
-        return np.stack([self._stored[self._places[index]] for index in indices])
+        places = [self._places[index] for index in indices]
+        return stack_decoded(self._stored.__getitem__, places, is_slow=bool(self.streamed))
 
     def plain(self, indices: Sequence[int]) -> np.ndarray:
         """Return uint8 (batch, size, size, 3), as a network sees them outside training."""

@@ -3,9 +3,10 @@
 import io
 import re
 import shutil
-import threading
 import tarfile
+import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -231,6 +232,16 @@ def test_packed_sounds_keep_their_captions_speakers_and_splits(sounds, recording
         plain, streamed = (test_split(script, *flags) for flags in sides)
         assert plain.fingerprint() == streamed.fingerprint()
         assert [own.name for own in plain] == [own.name for own in streamed]
+
+
+def test_decoding_on_threads_changes_no_weight(forms, tmp_path, monkeypatch):
+    flags = SMALL, "--stream --cache-gb 0.001 --steps 8 --data", forms / "packed"
+    runs = []
+    for count in (1, 4):
+        threads = SimpleNamespace(get_num_threads=lambda count=count: count)
+        monkeypatch.setattr("common.data.stream.examples.torch", threads)
+        runs.append(train(CLASSIFIER, tmp_path / str(count), *flags))
+    assert_identical(*runs)
 
 
 def test_commands_read_a_stream(forms, run, tmp_path):

@@ -34,6 +34,7 @@ from common.data.overview import describe_range
 from common.data.reading import Reading, ReadOptions
 from common.data.rows import Kind
 from common.data.sources import all_rows, read_source
+from common.data.stream.examples import stack_decoded
 from common.data.table_files import TEXT_SUFFIXES
 from common.methods.classifier.dataset import Item, Labelled, Window, from_rows
 from common.methods.classifier.hints import Hints
@@ -186,7 +187,7 @@ class ImageModality:
         return self.networks(train)[1]
 
     def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
-        stored = np.stack([item.values for item in items])
+        stored = stack_decoded(lambda item: item.values, items, is_slow=bool(items.streamed))
         if generators:
             return {"values": self.augment(stored, generators, defer)}
         return {"values": torch.from_numpy(self.framing.middle(stored))}
