@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -55,7 +56,10 @@ class Processes:
         self.shard = wants_sharding()
         if self.count > 1:
             # Messages stay on the CPU: they neither wait for a GPU nor need its memory.
-            self._messages = distributed.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
+            group = distributed.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
+            # Torch alone keeps it, so its threads are joined at the exit. One that freed the last
+            # message while Python shuts down would abort the process.
+            self._messages = weakref.ref(group)
             self.watchdog.watch_peers(self.each(os.getpid))
 
     def each(self, function: Callable[[], T]) -> list[T]:
@@ -81,7 +85,7 @@ class Processes:
                 row[: 1 + len(numbers)] = torch.tensor([1, *numbers], dtype=row.dtype)
             rows = row.new_empty(self.count, len(row))
             with self.talking():
-                distributed.all_gather(list(rows), row, group=self._messages)
+                distributed.all_gather(list(rows), row, group=self._messages())
             if rows[:, 0].all():
                 self.out_of_time = False
                 pairs = zip(known, rows[:, 1:].tolist(), strict=True)
@@ -132,7 +136,7 @@ class Processes:
         self.each(lambda: box.append(function() if self.is_main else None))
         if self.count > 1:
             with self.talking():
-                distributed.broadcast_object_list(box, 0, self._messages)
+                distributed.broadcast_object_list(box, 0, self._messages())
         return box[0]
 
     def main_first(self, function: Callable[[], T]) -> T:
@@ -163,7 +167,7 @@ class Processes:
     def _gather(self, message: Any) -> list[Any]:
         messages = [None] * self.count
         with self.talking():
-            distributed.all_gather_object(messages, message, self._messages)
+            distributed.all_gather_object(messages, message, self._messages())
         return messages
 
     @contextmanager

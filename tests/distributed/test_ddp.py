@@ -1,7 +1,19 @@
 """The promise where DDP carries the gradients, in the cases that DDP alone does not survive."""
 
+import sys
+
 import pytest
-from harness import ROOT, TOY, assert_identical, distance, launch_many, train, weights
+from harness import (
+    ROOT,
+    TOY,
+    assert_identical,
+    distance,
+    finish,
+    launch_many,
+    launcher,
+    train,
+    weights,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -44,3 +56,10 @@ def test_three_processes_resume_to_the_bit(runs):
 @pytest.mark.parametrize("name", ["whole", "reentrant"])
 def test_layers_that_are_shared_or_unused_by_turns_train_as_on_one_process(runs, name, run):
     assert distance(weights(runs[0] / name), weights(train(AWKWARD, run))) <= 1e-6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's scheduler.")
+def test_a_late_thread_of_gloo_does_not_abort_the_exit(tmp_path):
+    status, output = finish([*launcher(2), str(ROOT / "tests/programs/late_threads.py")], tmp_path)
+    assert output.count("One of 2 processes.") == 2
+    assert status == 0, output
