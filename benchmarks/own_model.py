@@ -29,7 +29,7 @@ from common.training.loader import batch_of
 from common.training.lr_finder import range_test
 
 TEXT = str(ROOT / "templates/text.py"), "--no-dropout", "--log-every", 1, "--val-fraction", 0
-WARM_UP, TIMED, TURNS = 4, 35, 5
+WARM_UP, TIMED, TURNS = 4, 35, 8
 DEMOS = {
     "vae": ["vae", "--pairs=0"],
     "classifier": ["classifier"],
@@ -87,8 +87,15 @@ def with_trainer() -> Measured:
     return list(map(float, losses)), clock.steps_a_second, size_of(max(Path("trainer").glob("c*")))
 
 
+def both_sides(turn: int) -> tuple[Measured, Measured]:
+    """Lockstep's and the Trainer's. They take turns to go first."""
+    sides = with_lockstep, with_trainer
+    measured = {side: alone(side) for side in sides[:: -1 if turn % 2 else 1]}
+    return measured[with_lockstep], measured[with_trainer]
+
+
 def trainer() -> None:
-    turns = [(alone(with_lockstep), alone(with_trainer)) for _ in range(TURNS)]
+    turns = [both_sides(turn) for turn in range(TURNS)]
     ours, theirs = turns[0]
     difference = max(abs(a - b) for a, b in zip(ours[0], theirs[0], strict=True))
     ratios = sorted(own[1] / other[1] for own, other in turns)
