@@ -1,6 +1,5 @@
 """Real signals, kills and hangs under the real launcher. `Job.wait` checks that nothing is left."""
 
-import math
 import os
 import re
 import signal
@@ -110,9 +109,11 @@ def test_a_second_ctrl_c_stops_at_once(run, processes):
     with start(processes, run, "--fault forward:hang --workers 1") as job:
         job.until((run / "hanging").exists)
         os.killpg(job.process.pid, signal.SIGINT)
-        # The launcher of one process copies its output, and drops what it holds at a Ctrl-C.
-        enough = time.monotonic() + (2 if processes == 1 else math.inf)
-        job.until(lambda: "Ctrl-C again" in job.output or time.monotonic() > enough)
+        if processes == 1:
+            # Its launcher may drop the message, and dies of a second Ctrl-C that comes at once.
+            time.sleep(2)
+        else:
+            job.until(lambda: "Ctrl-C again" in job.output)
         os.killpg(job.process.pid, signal.SIGINT)
         assert job.wait(20) == 130  # the launcher of several would wait for 30 s
     assert checkpoints(run) == [4]
