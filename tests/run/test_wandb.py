@@ -60,6 +60,7 @@ def test_a_killed_and_resumed_run_is_one_offline_run_with_every_step_once(run, m
     fault = words("--fault forward:hang --fault-steps 15")
     with Job(command + fault, run.parent / "log", WANDB_MODE="offline", **team) as job:
         job.until((run / "hanging").exists)
+        job.until_step(run, 12)
     assert (checkpoints(run)[-1], history(run)[-1]["step"]) == (12, 14)
     monkeypatch.setenv("WANDB_MODE", "offline")
     train(TOY, run, flags, "--stop-at 21")

@@ -61,6 +61,7 @@ def test_a_run_killed_ahead_of_wandb_and_behind_it_has_every_step_once(service, 
     (run / "hanging").unlink()
     with Job([*command, "--fault-steps", "19"], run.parent / "log") as job:
         job.until((run / "hanging").exists)
+        job.until_step(run, 16)
     assert (checkpoints(run)[-1], len(logged["history"])) == (16, 6)
 
     service.refuses_rows = False

@@ -108,6 +108,7 @@ def test_a_signal_during_validation_leaves_that_validation_to_the_resume(run, tm
 def test_a_second_ctrl_c_stops_at_once(run, processes):
     with start(processes, run, "--fault forward:hang --workers 1") as job:
         job.until((run / "hanging").exists)
+        job.until_step(run, 4)  # which is saved in the background
         os.killpg(job.process.pid, signal.SIGINT)
         if processes == 1:
             # Its launcher may drop the message, and dies of a second Ctrl-C that comes at once.
