@@ -57,15 +57,17 @@ def analyse(wave: np.ndarray) -> Frames:
     return Frames(_envelope(wave, hertz, voiced), octaves, voiced, _noise(wave, hertz[:, None]))
 
 
-def synthesise(frames: Frames, samples: int) -> np.ndarray:
+def synthesise(frames: Frames, samples: int, tries: int = 1) -> np.ndarray:
     """Make a wave whose analysis gives these frames.
 
-    Synthesis blurs an envelope, so a first try is analysed and the blur is made up for.
+    Synthesis blurs an envelope, so each try is analysed and its blur is made up for.
     """
     frames = Frames(*(part[: 1 + samples // HOP] for part in frames))
-    heard = _envelope(_filtered_source(frames, samples), 2.0**frames.octaves, frames.voiced)
-    corrected = frames.envelope + 0.7 * (frames.envelope - heard).clip(-1, 1)
-    return _filtered_source(frames._replace(envelope=corrected), samples)
+    wanted = frames.envelope
+    for _ in range(tries):
+        heard = _envelope(_filtered_source(frames, samples), 2.0**frames.octaves, frames.voiced)
+        frames = frames._replace(envelope=frames.envelope + 0.7 * (wanted - heard).clip(-1, 1))
+    return _filtered_source(frames, samples)
 
 
 def _envelope(wave: np.ndarray, hertz: np.ndarray, voiced: np.ndarray) -> np.ndarray:

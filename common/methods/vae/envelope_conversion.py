@@ -39,8 +39,11 @@ from common.methods.vae.utterance import (
 OVERLAP_SECONDS = 2
 FORMANTS_PER_PITCH = 0.2
 """A voice that is an octave higher has formants about this many octaves higher."""
-LEVEL_FREEDOM = 0.5
-"""A frame's level stays this near to the source's (4 dB), so a target's noise is not copied."""
+PAUSE_FREEDOM, SPEECH_FREEDOM = 0.5, 1.5
+"""A level stays this near to the source's: in a pause 4 dB, so a target's noise is not copied."""
+PITCH_QUANTILES, MEDIAN = (0.03, 0.16, 0.5, 0.84, 0.97), 2
+STRETCH_LIMITS = 0.4, 2.5
+"""Without a limit, the wobble of a monotone source would become the target's whole range."""
 PITCH_BINS = np.arange(5.0, 10.0, 1 / 96)
 
 
@@ -54,11 +57,10 @@ class Pitches(NamedTuple):
         weights = (speech.voiced * speech.is_speech).numpy()
         return cls(np.histogram(speech.octaves.numpy(), PITCH_BINS, weights=weights)[0])
 
-    def middle_and_range(self) -> tuple[float, float]:
-        """Return the median in octaves, and half the distance between the outer sextiles."""
+    def quantiles(self) -> np.ndarray:
+        """Return the `PITCH_QUANTILES`, in octaves."""
         shares = self.counts.cumsum() / self.counts.sum()
-        low, middle, high = PITCH_BINS[1:][shares.searchsorted([0.16, 0.5, 0.84])]
-        return middle, (high - low) / 2 + 0.01
+        return PITCH_BINS[1:][shares.searchsorted(PITCH_QUANTILES)]
 
 
 class AdaptedVoice(NamedTuple):
@@ -70,6 +72,8 @@ class AdaptedVoice(NamedTuple):
     """Of speech, without the pauses."""
     noise: Tensor
     """The usual share of noise in voiced sound: the voice's breathiness."""
+    quick_std: np.ndarray
+    """The deviation of the cepstra's quick changes."""
 
 
 @dataclass(frozen=True)
@@ -114,15 +118,15 @@ class EnvelopeConverter:
             self.envelopes.target_ridge,
         )
         whole = Utterance.unpack(torch.cat([piece.speech.pack() for piece in pieces]))
-        cepstra = whole.envelope[whole.is_speech > 0].numpy() @ cepstral_basis()
-        seconds = len(cepstra) / FRAMES_PER_SECOND
+        cepstra, is_speech = whole.envelope.numpy() @ cepstral_basis(), whole.is_speech.numpy() > 0
         return AdaptedVoice(
             summary,
             correction,
             Pitches.of(whole),
-            cepstra.std(0),
-            seconds,
+            cepstra[is_speech].std(0),
+            is_speech.sum() / FRAMES_PER_SECOND,
             _usual_noise(whole),
+            _quick_changes(cepstra)[is_speech].std(0),
         )
 
     def stream(
@@ -139,7 +143,7 @@ class EnvelopeConverter:
                 return wave
             source = self.encode(wave)
             np.add(heard.counts, Pitches.of(source.speech).counts, out=heard.counts)
-            output = synthesise(self._frames(source, heard, voice), len(wave))
+            output = synthesise(self._frames(source, heard, voice), len(wave), tries=2)
             if not np.isfinite(output).all():
                 raise LockstepError("The model's output is not finite. Check the recordings.")
             return as_loud_as(self.revoice(output) if self.revoice else output, wave)
@@ -165,7 +169,9 @@ class EnvelopeConverter:
         envelope = (adapted + envelopes.detail_share * warp(detail[None], log_factor)[0]).numpy()
 
         level = speech.level.numpy()
-        wanted = log_level(envelope).clip(level - LEVEL_FREEDOM, level + LEVEL_FREEDOM)
+        speaking = gaussian_filter1d(speech.is_speech.numpy(), 2)
+        freedom = np.interp(speaking, (0, 1), (PAUSE_FREEDOM, SPEECH_FREEDOM))
+        wanted = log_level(envelope).clip(level - freedom, level + freedom)
         envelope = _sharpened(envelope, speech.is_speech.numpy() > 0, voice)
         envelope += (wanted - log_level(envelope))[:, None]
         noise = speech.noise - _usual_noise(speech) + voice.noise
@@ -177,28 +183,36 @@ def _usual_noise(speech: Utterance) -> Tensor:
 
 
 def _for_each_frame(pairs: Tensor) -> Tensor:
-    return torch.from_numpy(gaussian_filter1d(pairs.repeat_interleave(2, 0).numpy(), 0.7, axis=0))
+    return pairs.repeat_interleave(2, 0)
 
 
 def _transposed(octaves: Tensor, own: Pitches, voice: AdaptedVoice) -> tuple[Tensor, float]:
-    """Move a melody to the target's median and towards its range. Return the interval too."""
+    """Move a melody to the target's median and towards its quantiles. Return the interval too."""
     if not (own.counts.any() and voice.pitches.counts.any()):
         return octaves, 0.0
-    (middle, extent), (wanted, wanted_extent) = (
-        own.middle_and_range(),
-        voice.pitches.middle_and_range(),
-    )
+    known, wanted = own.quantiles(), voice.pitches.quantiles()
     seconds = min(own.counts.sum() / FRAMES_PER_SECOND, voice.seconds)
-    scale = np.clip(wanted_extent / extent, 0.6, 1.6) ** (0.7 * trust(seconds))
-    return (wanted + (octaves - middle) * scale).clamp(5.6, 9.6), wanted - middle
+    stretch = ((np.diff(wanted) + 0.01) / (np.diff(known) + 0.01)).clip(*STRETCH_LIMITS)
+    moved = np.r_[0, np.cumsum(np.diff(known) * stretch ** (0.85 * trust(seconds)))]
+    moved += wanted[MEDIAN] - moved[MEDIAN]
+    shifts = octaves.new_tensor(np.interp(octaves.numpy(), known, moved - known))
+    return (octaves + shifts).clamp(5.6, 9.6), wanted[MEDIAN] - known[MEDIAN]
+
+
+def _quick_changes(cepstra: np.ndarray) -> np.ndarray:
+    return cepstra - gaussian_filter1d(cepstra, 2, axis=0)
 
 
 def _sharpened(envelope: np.ndarray, is_speech: np.ndarray, voice: AdaptedVoice) -> np.ndarray:
     """Give the cepstra the target's deviations, since a predicted envelope is too smooth."""
     cepstra = envelope @ cepstral_basis()
+    share = trust(min(is_speech.sum() / FRAMES_PER_SECOND, voice.seconds))
+    quick = _quick_changes(cepstra)
+    quick_gain = ((voice.quick_std + 1e-3) / (quick[is_speech].std(0) + 1e-3)).clip(0.7, 2)
+    cepstra[:, 2:] += (quick * (quick_gain ** (share / 2) - 1))[:, 2:]
+
     mean, std = cepstra[is_speech].mean(0), cepstra[is_speech].std(0)
     measured = gaussian_filter1d(np.log((voice.cepstral_std + 1e-3) / (std + 1e-3)), 1.5)
-    share = trust(min(is_speech.sum() / FRAMES_PER_SECOND, voice.seconds))
     gain = share * np.exp(measured.clip(-0.1, 0.6)) + (1 - share) * USUAL_GAIN
     gain[:2] = 1  # the level and the tilt belong to the words
     return (mean + (cepstra - mean) * gain) @ cepstral_basis().T

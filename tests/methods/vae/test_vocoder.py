@@ -1,5 +1,7 @@
 """The source-filter vocoder, on signals whose pitch and spectrum are known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from scipy.signal import lfilter, welch
 from common.audio.f0 import RATE, track_f0
 from common.audio.source_filter import analyse, band_hertz, synthesise
 from common.methods.vae.adaptation import MOST_CENTRES, Kernel, Regression
+from common.methods.vae.envelope_conversion import PITCH_BINS, Pitches, _transposed
 from common.methods.vae.loudness import as_loud_as
 from common.methods.vae.utterance import warp, without_long_pauses
 
@@ -88,3 +91,32 @@ def test_the_regression_is_scikit_learns_kernel_ridge_on_all_frames(frames):
     padded = (torch.cat([own, own[:4]])[None] for own in (keys, errors))
     mask = (torch.arange(frames + 4) < frames).double()[None]
     np.testing.assert_allclose(kernel.regress(queries[None], *padded, mask)[0], expected, atol=1e-6)
+
+
+def transposed(source, target):
+    """The melody `source` in a voice that has the pitches `target`, both in octaves."""
+    own, wanted = (Pitches(np.histogram(x, PITCH_BINS)[0]) for x in (source, target))
+    voice = SimpleNamespace(pitches=wanted, seconds=10)
+    return _transposed(torch.tensor(source), own, voice)[0].numpy()
+
+
+def test_a_melody_keeps_its_order_and_takes_a_range_that_is_wider_above_than_below():
+    source = np.linspace(6.5, 7.0, 1000)
+    target = np.r_[np.linspace(7.6, 7.7, 500), np.linspace(7.7, 8.3, 500)]
+    moved = transposed(source, target)
+    low, middle, high = np.quantile(moved, [0.03, 0.5, 0.97])
+    assert (np.diff(moved) > 0).all()
+    assert middle == pytest.approx(7.7, abs=0.02)
+    assert high - middle > 3 * (middle - low)
+
+
+def test_a_monotone_source_stays_monotone():
+    moved = transposed(np.linspace(6.99, 7.01, 1000), np.linspace(7.2, 8.2, 1000))
+    assert np.ptp(moved) < 0.1
+
+
+def test_a_second_try_brings_the_envelope_nearer():
+    frames = analyse(vowel(np.linspace(110, 160, RATE)))
+    heard = (analyse(synthesise(frames, RATE, tries)).envelope for tries in (0, 1, 2))
+    none, one, two = (np.abs(own - frames.envelope)[5:-5].mean() for own in heard)
+    assert two < one < none
