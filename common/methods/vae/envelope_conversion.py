@@ -143,7 +143,8 @@ class EnvelopeConverter:
                 return wave
             source = self.encode(wave)
             np.add(heard.counts, Pitches.of(source.speech).counts, out=heard.counts)
-            output = synthesise(self._frames(source, heard, voice), len(wave), tries=2)
+            tries = 2 if self.envelopes.is_precise else 1
+            output = synthesise(self._frames(source, heard, voice), len(wave), tries)
             if not np.isfinite(output).all():
                 raise LockstepError("The model's output is not finite. Check the recordings.")
             return as_loud_as(self.revoice(output) if self.revoice else output, wave)
@@ -159,17 +160,17 @@ class EnvelopeConverter:
         envelopes, speech = self.envelopes, source.speech
         detail, keys = self._errors(source, envelopes.summarise([source]))
         own = Regression.fit(envelopes.kernel, keys, in_pairs(detail), envelopes.source_ridge)
-        detail = detail - _for_each_frame(own(keys))
+        detail = detail - self._for_each_frame(own(keys))
 
         octaves, interval = _transposed(speech.octaves, pitches, voice)
         log_factor = detail.new_tensor([FORMANTS_PER_PITCH * interval * np.log(2)])
         moved = replace(source, speech=speech._replace(octaves=octaves))
         predicted, keys = envelopes.predict(moved, voice.summary)
-        adapted = predicted + _for_each_frame(voice.correction(keys))
+        adapted = predicted + self._for_each_frame(voice.correction(keys))
         envelope = (adapted + envelopes.detail_share * warp(detail[None], log_factor)[0]).numpy()
 
         level = speech.level.numpy()
-        speaking = gaussian_filter1d(speech.is_speech.numpy(), 2)
+        speaking = gaussian_filter1d(speech.is_speech.numpy(), 2) * envelopes.is_precise
         freedom = np.interp(speaking, (0, 1), (PAUSE_FREEDOM, SPEECH_FREEDOM))
         wanted = log_level(envelope).clip(level - freedom, level + freedom)
         envelope = _sharpened(envelope, speech.is_speech.numpy() > 0, voice)
@@ -177,13 +178,15 @@ class EnvelopeConverter:
         noise = speech.noise - _usual_noise(speech) + voice.noise
         return Frames(envelope, octaves.numpy(), speech.voiced.numpy() > 0, noise.numpy())
 
+    def _for_each_frame(self, pairs: Tensor) -> Tensor:
+        frames = pairs.repeat_interleave(2, 0)
+        if self.envelopes.is_precise:
+            return frames
+        return torch.from_numpy(gaussian_filter1d(frames.numpy(), 0.7, axis=0))
+
 
 def _usual_noise(speech: Utterance) -> Tensor:
     return weighted_mean(speech.noise[None], (speech.voiced * speech.is_speech)[None])
-
-
-def _for_each_frame(pairs: Tensor) -> Tensor:
-    return pairs.repeat_interleave(2, 0)
 
 
 def _transposed(octaves: Tensor, own: Pitches, voice: AdaptedVoice) -> tuple[Tensor, float]:

@@ -37,6 +37,8 @@ class Envelopes(Protocol):
     """The lower this is, the more of the source's voice is taken out of that detail first."""
     target_ridge: float
     """The lower this is, the closer the output keeps to the target's own frames."""
+    is_precise: bool
+    """Whether its levels and steps can be followed closely. A rough model's would be heard."""
 
     def encode(self, wave: np.ndarray, speech: Utterance) -> Encoded: ...
 
@@ -54,6 +56,7 @@ class PretrainedEnvelopes:
     detail_share: float = 0.4
     source_ridge: float = 1.0
     target_ridge: float = 0.2
+    is_precise: bool = True
 
     @property
     def kernel(self) -> Kernel:
@@ -85,6 +88,7 @@ class MelEnvelopes:
     source_ridge: float = 1.0
     target_ridge: float = 0.4
     kernel: Kernel = field(default_factory=lambda: Kernel().requires_grad_(False))
+    is_precise: bool = False
 
     def encode(self, wave: np.ndarray, speech: Utterance) -> Encoded:
         mels = self.converter.features(0.05 * wave / (wave.std() + 1e-9))
