@@ -40,7 +40,8 @@ HUB = {
 def workplace(tmp_path, monkeypatch, recordings, pictures, sounds, tiny_model):
     """A clone's files, and what the pages call their data. A Hub id names a tiny model's folder."""
     monkeypatch.chdir(tmp_path)
-    folders = {name: ROOT / name for name in ("recipes", "accelerate_configs", "configs", "sweeps")}
+    shutil.copytree(ROOT / "sweeps", "sweeps")  # `lockstep new` writes there
+    folders = {name: ROOT / name for name in ("recipes", "accelerate_configs", "configs")}
     folders |= dict.fromkeys(("speech", "other_speech"), recordings)
     folders |= dict.fromkeys(
         ("images", "new_images", "test_images", "labelled", "gallery"), pictures
