@@ -17,7 +17,7 @@ from statistics import median
 from typing import Any
 
 import psutil
-from contests.timing import Clock, alone, recipe_task, timed_fit
+from contests.timing import Clock, alone, in_turns, recipe_task, timed_fit
 from running import ROOT, choose, data, print_row
 
 from common import fit
@@ -87,15 +87,12 @@ def with_trainer() -> Measured:
     return list(map(float, losses)), clock.steps_a_second, size_of(max(Path("trainer").glob("c*")))
 
 
-def both_sides(turn: int) -> tuple[Measured, Measured]:
-    """Lockstep's and the Trainer's. They take turns to go first."""
-    sides = with_lockstep, with_trainer
-    measured = {side: alone(side) for side in sides[:: -1 if turn % 2 else 1]}
-    return measured[with_lockstep], measured[with_trainer]
-
-
 def trainer() -> None:
-    turns = [both_sides(turn) for turn in range(TURNS)]
+    sides = {"Lockstep": with_lockstep, "Trainer": with_trainer}
+    measured: dict[str, list[Measured]] = {name: [] for name in sides}
+    for name, result in in_turns(sides, TURNS):
+        measured[name].append(result)
+    turns = list(zip(measured["Lockstep"], measured["Trainer"], strict=True))
     ours, theirs = turns[0]
     difference = max(abs(a - b) for a, b in zip(ours[0], theirs[0], strict=True))
     ratios = sorted(own[1] / other[1] for own, other in turns)

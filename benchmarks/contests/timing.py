@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from dataclasses import dataclass, replace
@@ -72,12 +72,18 @@ def _inside(folder: str, function: Callable[[], T]) -> T:
         return function()
 
 
-def interleaved(sides: Mapping[str, Callable[[], float]], repeats: int) -> Turns:
-    turns: Turns = {name: [] for name in sides}
+def in_turns(sides: Mapping[str, Callable[[], T]], repeats: int) -> Iterator[tuple[str, T]]:
+    """Give each side's name and result. The order is reversed in every other turn."""
     for turn in range(repeats):
         for name in list(sides)[:: -1 if turn % 2 else 1]:
-            turns[name].append(alone(sides[name]))
-            print(f"Measured {name}: {turns[name][-1]:.4g}", file=sys.stderr)
+            yield name, alone(sides[name])
+
+
+def interleaved(sides: Mapping[str, Callable[[], float]], repeats: int) -> Turns:
+    turns: Turns = {name: [] for name in sides}
+    for name, figure in in_turns(sides, repeats):
+        turns[name].append(figure)
+        print(f"Measured {name}: {figure:.4g}", file=sys.stderr)
     return turns
 
 
