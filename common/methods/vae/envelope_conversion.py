@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter1d
+from scipy.ndimage import gaussian_filter, gaussian_filter1d
 from torch import Tensor
 
 from common.audio.f0 import RATE
@@ -39,8 +39,8 @@ from common.methods.vae.utterance import (
 OVERLAP_SECONDS = 2
 FORMANTS_PER_PITCH = 0.2
 """A voice that is an octave higher has formants about this many octaves higher."""
-PAUSE_FREEDOM, SPEECH_FREEDOM = 0.5, 1.5
-"""A level stays this near to the source's: in a pause 4 dB, so a target's noise is not copied."""
+PAUSE_FREEDOM = 0.5
+"""A pause's level stays this near to the source's (4 dB), so a target's noise is not copied."""
 PITCH_QUANTILES, MEDIAN = (0.03, 0.16, 0.5, 0.84, 0.97), 2
 STRETCH_LIMITS = 0.4, 2.5
 """Without a limit, the wobble of a monotone source would become the target's whole range."""
@@ -143,7 +143,7 @@ class EnvelopeConverter:
                 return wave
             source = self.encode(wave)
             np.add(heard.counts, Pitches.of(source.speech).counts, out=heard.counts)
-            tries = 2 if self.envelopes.is_precise else 1
+            tries = self.envelopes.synthesis_tries
             output = synthesise(self._frames(source, heard, voice), len(wave), tries)
             if not np.isfinite(output).all():
                 raise LockstepError("The model's output is not finite. Check the recordings.")
@@ -170,8 +170,8 @@ class EnvelopeConverter:
         envelope = (adapted + envelopes.detail_share * warp(detail[None], log_factor)[0]).numpy()
 
         level = speech.level.numpy()
-        speaking = gaussian_filter1d(speech.is_speech.numpy(), 2) * envelopes.is_precise
-        freedom = np.interp(speaking, (0, 1), (PAUSE_FREEDOM, SPEECH_FREEDOM))
+        speaking = gaussian_filter1d(speech.is_speech.numpy(), 2)
+        freedom = np.interp(speaking, (0, 1), (PAUSE_FREEDOM, envelopes.level_freedom))
         wanted = log_level(envelope).clip(level - freedom, level + freedom)
         envelope = _sharpened(envelope, speech.is_speech.numpy() > 0, voice)
         envelope += (wanted - log_level(envelope))[:, None]
@@ -179,10 +179,8 @@ class EnvelopeConverter:
         return Frames(envelope, octaves.numpy(), speech.voiced.numpy() > 0, noise.numpy())
 
     def _for_each_frame(self, pairs: Tensor) -> Tensor:
-        frames = pairs.repeat_interleave(2, 0)
-        if self.envelopes.is_precise:
-            return frames
-        return torch.from_numpy(gaussian_filter1d(frames.numpy(), 0.7, axis=0))
+        frames = pairs.repeat_interleave(2, 0).numpy()
+        return torch.from_numpy(gaussian_filter(frames, (self.envelopes.smoothing, 0)))
 
 
 def _usual_noise(speech: Utterance) -> Tensor:

@@ -37,8 +37,12 @@ class Envelopes(Protocol):
     """The lower this is, the more of the source's voice is taken out of that detail first."""
     target_ridge: float
     """The lower this is, the closer the output keeps to the target's own frames."""
-    is_precise: bool
-    """Whether its levels and steps can be followed closely. A rough model's would be heard."""
+    level_freedom: float
+    """How far the level of speech may part from the source's. One is 8.7 dB."""
+    smoothing: float
+    """The width, in frames, of a Gaussian that hides the steps of a rough model's regressions."""
+    synthesis_tries: int
+    """More tries follow the envelope more closely, and so its faults too."""
 
     def encode(self, wave: np.ndarray, speech: Utterance) -> Encoded: ...
 
@@ -56,7 +60,9 @@ class PretrainedEnvelopes:
     detail_share: float = 0.4
     source_ridge: float = 1.0
     target_ridge: float = 0.2
-    is_precise: bool = True
+    level_freedom: float = 1.5
+    smoothing: float = 0.0
+    synthesis_tries: int = 2
 
     @property
     def kernel(self) -> Kernel:
@@ -88,7 +94,9 @@ class MelEnvelopes:
     source_ridge: float = 1.0
     target_ridge: float = 0.4
     kernel: Kernel = field(default_factory=lambda: Kernel().requires_grad_(False))
-    is_precise: bool = False
+    level_freedom: float = 0.5
+    smoothing: float = 0.7
+    synthesis_tries: int = 1
 
     def encode(self, wave: np.ndarray, speech: Utterance) -> Encoded:
         mels = self.converter.features(0.05 * wave / (wave.std() + 1e-9))
