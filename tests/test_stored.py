@@ -1,0 +1,71 @@
+"""What earlier releases stored opens, predicts what it predicted, and resumes.
+
+`write_stored.py` wrote each folder, with the release of that format. Never write one again.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import ROOT, call, history, read, tool
+from write_stored import RUNS, SEARCH, predictions
+
+from common import load_index, load_predictor
+
+FORMATS = ("format_1_reading_2",)
+
+
+@pytest.fixture(params=FORMATS)
+def expected(request, tmp_path, monkeypatch):
+    """Work in a copy of one format's folder, and return what its own release computed."""
+    shutil.copytree(ROOT / "tests" / request.param, tmp_path / "stored")
+    monkeypatch.chdir(tmp_path / "stored")
+    return json.loads(Path("expected.json").read_text())
+
+
+def same(values):
+    return values if isinstance(values[0], str) else pytest.approx(values, rel=2e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("state", ["paused", "finished"])
+@pytest.mark.parametrize("name", RUNS)
+def test_a_model_predicts_what_it_predicted(expected, name, state):
+    shutil.rmtree("models")  # an export holds its pretrained parts
+    assert predictions(name, f"{state}/{name}") == same(expected[name][state])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_paused_run_resumes_into_the_finished_one(expected, name):
+    run = Path("paused", name)
+    assert call(RUNS[name].split()[0], "--config", run / "config.yaml") == 0
+    assert read(run, "results.json")["step"] == 4
+    losses = [row["train/loss"] for row in history(run) if "train/loss" in row]
+    assert losses == same(expected[name]["losses"])
+    assert predictions(name, run) == same(expected[name]["finished"])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_is_known_by_its_first_command(expected, name, capsys):
+    command = f"{RUNS[name]} --steps 4 --batch-size 4 --warmup-steps 0 --output finished/{name}"
+    assert call(*command.split(maxsplit=1)) == 0
+    assert "is already finished" in capsys.readouterr().err
+
+
+def test_an_index_is_searched_and_added_to(expected):
+    vectors = load_predictor("finished/layers").embed("data/photos/red/0.png")
+    hits = load_index("index").search(vectors, 3)[0]
+    names, scores = zip(*expected["index"], strict=True)
+    assert [hit.name for hit in hits] == list(names)
+    assert [hit.score for hit in hits] == same(scores)
+    shutil.copytree("data/photos/red", "more/crimson")
+    assert call("retrieval", "index finished/layers --data more --output index") == 0
+    assert len(load_index("index")) == 16
+
+
+@pytest.mark.slow
+def test_a_search_goes_on(expected):
+    before = read(Path("search"), "trials.json")["trials"]
+    assert tool(SEARCH, "--trials 3") == 0
+    after = read(Path("search"), "trials.json")["trials"]
+    assert after[:2] == before and after[2]["state"] in ("finished", "pruned")
