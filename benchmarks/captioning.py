@@ -20,8 +20,9 @@ from common.audio.files import decode_audio
 from common.core.csv_output import write_csv
 from common.core.samples import Sound
 from common.core.storage import write_file
-from common.methods.captioning.meaning import SENTENCE_MODEL, SentenceSimilarity
-from common.methods.captioning.scoring import score_files
+from common.data.reading import Reading
+from common.methods.captioning.evaluation.meaning import SENTENCE_MODEL, SentenceSimilarity
+from common.methods.captioning.evaluation.scoring import score_files
 
 RATE, PART, OVERLAP = 16_000, 32_000, 4000
 PHRASES = {
@@ -46,7 +47,7 @@ def captions(run: Path, source: Path) -> dict[str, str]:
 
 def scoring() -> None:
     file, started = data("captions", "clotho_scored_candidates.csv"), time.monotonic()
-    ours, seconds = score_files(file, file).metrics, time.monotonic() - started
+    ours, seconds = score_files(file, file, Reading()).metrics, time.monotonic() - started
     published = json.loads(data("captions", "corpus_scores.json").read_text())
     print_row("Largest difference", "Seconds")
     print_row(f"{max(abs(ours[name] - published[name]) for name in published):.0e}", seconds)

@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 import typer
 
-from common.commands.verify import TIMINGS
+from common.tools.verify import TIMINGS
 
 ROOT = Path(__file__).parent.parent
 FLAGS = (

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from running import choose, data, print_row, train, zips
 
-from common.methods.classifier.demo import EVENTS, generated_traces
-from common.methods.classifier.series.traces import stacked
+from common.methods.classifier.data.demo import EVENTS, generated_traces
+from common.series.io.traces import stacked
 
 
 def archive(name: str) -> list[object]:

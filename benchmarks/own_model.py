@@ -21,12 +21,12 @@ from contests.timing import Clock, alone, in_turns, recipe_task, timed_fit
 from running import ROOT, choose, data, print_row
 
 from common import fit
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 from common.core.errors import LockstepError
 from common.core.storage import read_json
-from common.run.history import read_rows
-from common.training.loader import batch_of
-from common.training.lr_finder import range_test
+from common.run.history import read_history
+from common.training.loading.loader import batch_of
+from common.training.probes.lr_finder import range_test
 
 TEXT = str(ROOT / "templates/text.py"), "--no-dropout", "--log-every", 1, "--val-fraction", 0
 WARM_UP, TIMED, TURNS = 4, 35, 8
@@ -48,7 +48,7 @@ def size_of(folder: Path) -> int:
 
 def with_lockstep() -> Measured:
     run = timed_fit(*recipe_task(*TEXT), clock := Clock(WARM_UP, TIMED))
-    losses = [row["train/loss"] for row in read_rows(run / "metrics.jsonl")]
+    losses = [row["train/loss"] for row in read_history(run / "metrics.jsonl")]
     return losses, clock.steps_a_second, size_of(max(run.glob("checkpoints/step-*")))
 
 
@@ -147,7 +147,7 @@ def real_rates() -> None:
 
 def search() -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, lockstep = Path(name), [sys.executable, "-m", "common.commands.main"]
+        folder, lockstep = Path(name), [sys.executable, "-m", "common.tools.main"]
         subprocess.run([*lockstep, "new", "mine"], check=True, cwd=folder)
         command = [*lockstep, "tune", "./mine.py", "--trials=12", "--output=search"]
         command += ["--steps=3000", "--eval-every=250"]

@@ -20,10 +20,11 @@ from sklearn.preprocessing import StandardScaler, normalize
 
 from common import load_model
 from common.audio.encoders import PooledAudioEncoder
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.modalities import open_modality
+from common.data.reading import Reading
+from common.methods.classifier.modalities.detection import open_modality
 from common.models.pretrained import pooled_layers
-from common.vision.dataset import ImageReader
+from common.series.io.hints import Hints
+from common.vision.data.images import ImageReader
 from common.vision.hub_encoder import HubImageEncoder
 
 Labelled = tuple[np.ndarray, np.ndarray]
@@ -34,7 +35,7 @@ def image_features(config: Any, *sources: Path) -> list[Labelled]:
     """The untouched backbone's own output, at the size that the run chose."""
     encoder, found = HubImageEncoder.load(config.backbone, config.image_size).eval(), []
     for source in sources:
-        images = ImageReader(encoder.framing).read_all(str(source))
+        images = ImageReader(encoder.framing, Reading()).read_all(str(source))
         pixels = torch.from_numpy(images.plain(range(len(images))))
         found.append(
             (torch.cat([encoder(b) for b in pixels.split(16)]).numpy(), np.array(images.labels))
@@ -45,11 +46,11 @@ def image_features(config: Any, *sources: Path) -> list[Labelled]:
 @torch.no_grad()
 def sound_features(config: Any, *sources: Path) -> list[Labelled]:
     """The mean and spread of every layer."""
-    modality, found = open_modality(config, str(sources[0])), []
+    modality, found = open_modality(config), []
     pooled = modality.networks(None)[1].eval()
     assert isinstance(pooled, PooledAudioEncoder)
     for source in sources:
-        (items,), rows = modality.read(str(source), Hints()).values(), []
+        (items,), rows = modality.read(str(source), Hints(Reading())).values(), []
         for at in range(len(items)):
             values = modality.batch(items.take([at]), None)["values"]
             states, _ = pooled.encoder.hidden_states(values, torch.ones(values.shape[:2]).bool())

@@ -20,11 +20,13 @@ from running import choose, data, print_row
 from common import fit
 from common.core.console import quietly
 from common.core.evaluation import Evaluator, evaluating
-from common.methods.classifier.demo import generated_traces
-from common.methods.classifier.evaluation import predict_probabilities
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.reader import read_series
-from common.methods.classifier.series.traces import stacked
+from common.data.reading import Reading, with_reading
+from common.methods.classifier import load
+from common.methods.classifier.data.demo import generated_traces
+from common.methods.classifier.data.series_reader import read_series
+from common.methods.classifier.evaluation.scoring import predict_probabilities
+from common.series.io.hints import Hints
+from common.series.io.traces import stacked
 from recipes import classifier
 
 SEEDS = (0, 1, 2)
@@ -65,7 +67,7 @@ def accuracy() -> None:
 
 def run_peer(make: Callable[[], Any], source: Path) -> dict[str, Any]:
     """Fit and test one of aeon's classifiers. Reading the files is not counted."""
-    parts = read_series(str(source), Hints())
+    parts = read_series(str(source), Hints(Reading()))
     x, y = {}, {}
     for name, items in parts.items():
         x[name] = np.stack([item.values.T for item in items])
@@ -78,11 +80,14 @@ def run_peer(make: Callable[[], Any], source: Path) -> dict[str, Any]:
 def run_method(source: Path, *flags: object) -> dict[str, Any]:
     """Do only what aeon does: from series in memory to test labels, with no run folder."""
     config = classifier.recipe.parse(list(map(str, ["--data", source, *flags])))
+    config = with_reading(config)
     with quietly():
-        modality, scheme, splits = classifier.load_data(config)
+        data = load(config)  # which `build` then finds read
+        modality, scheme, splits = data.parts.modality, data.parts.scheme, data.splits
         started = time.perf_counter()
-        task = classifier.build_blend(config, modality, scheme, splits)
-        assert splits.test
+        task = classifier.build(config)
+        assert splits.test and task.weights.start
+        task.weights.start()
         with evaluating(task.model):
             evaluator = Evaluator(torch.device("cpu"), config.seed)
             found = predict_probabilities(modality, scheme, task.model, evaluator, splits.test)

@@ -21,15 +21,16 @@ import torch
 from running import print_row
 
 from common import load_predictor
-from common.data.sources import all_rows, read_source
-from common.vision.files import IMAGES
-from common.vision.inputs import ImageInputs
+from common.data.reading import Reading
+from common.data.sources.rows_by_split import all_rows, read_source
+from common.vision.data.files import IMAGES
+from common.vision.data.inputs import ImageInputs
 
 MANY, TURNS = 16, 7
 
 
 def exported(run: str, folder: Path, *flags: str) -> Callable[[np.ndarray], Any]:
-    command = [sys.executable, "-m", "common.commands.main", "export", run, "--output", str(folder)]
+    command = [sys.executable, "-m", "common.tools.main", "export", run, "--output", str(folder)]
     subprocess.run([*command, *flags], check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -48,7 +49,9 @@ def main(run: str, source: str) -> None:
     torch.set_grad_enabled(False)
     predictor = load_predictor(run)
     inputs = ImageInputs.of(predictor.modality.framing, predictor.assets)
-    contents = [row.file.content() for row in all_rows(read_source(source, IMAGES))[:MANY]]
+    contents = [
+        row.file.content() for row in all_rows(read_source(source, IMAGES, Reading()))[:MANY]
+    ]
     pixels = inputs.framing.middle(np.stack([inputs.decode(own, 0) for own in contents]))
     with tempfile.TemporaryDirectory() as folder:
         whole, small = exported(run, Path(folder, "a")), exported(run, Path(folder, "b"), "--int8")

@@ -28,7 +28,7 @@ from s3_server import Relay, serving
 from safetensors.numpy import load_file
 
 from common.core.storage import read_json
-from common.run.history import read_rows
+from common.run.history import read_history
 
 IMAGES, TURNS = 3000, 3
 RESNET = ["--backbone=resnet18", "--image-size=224", "--val-fraction=0", "--log-every=1"]
@@ -53,7 +53,7 @@ def store() -> Iterator[tuple[Path, Relay, list[str]]]:
             Image.fromarray(pixels).resize((500, 375)).save(own / f"{number}.jpg", quality=90)
         shards = folder / "store/bucket/shards"
         packing = ["pack", "--data", str(folder / "images"), "--output", str(shards)]
-        subprocess.run([sys.executable, "-m", "common.commands.main", *packing], check=True)
+        subprocess.run([sys.executable, "-m", "common.tools.main", *packing], check=True)
         flags = ["--data=s3://bucket/shards", "--stream", f"--cache-gb={size_of(shards) / 1e10}"]
         print(f"{IMAGES:,} images in {size_of(shards) / 1e6:.0f} MB.")
         with serving(folder / "store") as relay:
@@ -73,12 +73,12 @@ def timed(run: Path, flags: list[str], **environment: str) -> tuple[float, float
     started, first, most = time.monotonic(), 0.0, 0
     process = start(run, [*RESNET, "--steps=20", *flags], 1, **environment)
     while process.poll() is None:
-        if not first and read_rows(run / "metrics.jsonl"):
+        if not first and read_history(run / "metrics.jsonl"):
             first = time.monotonic() - started
         most = max(most, size_of(Path(f"{run}-cache")))
         time.sleep(0.25)
     assert process.returncode == 0
-    paces = [row["train/examples_per_second"] for row in read_rows(run / "metrics.jsonl")[2:]]
+    paces = [row["train/examples_per_second"] for row in read_history(run / "metrics.jsonl")[2:]]
     return first, len(paces) / sum(1 / pace for pace in paces), most
 
 

@@ -27,6 +27,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
+from common.data.reading import Reading
+from common.methods.vae.commands import convert
 from recipes import vae
 
 
@@ -91,7 +93,7 @@ def main(
             others = [clip for clip in clips if speaker(clip) != speaker(source)]
             others = [clip for clip in others if corpus != "fsdd" or digit(clip) != digit(source)]
             target, output = others[rng.integers(len(others))], scratch / f"{len(trials)}.wav"
-            vae.convert(run, [source], [target], output)
+            convert(vae.recipe.open(run), Reading(), [source], [target], output)
             trials.append((source, target, output))
         sources, targets, outputs = zip(*trials, strict=True)
         frames = {path: cepstra(path, rate) for path in (*known, *clips, *outputs)}

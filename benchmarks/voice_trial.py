@@ -28,7 +28,8 @@ from scipy.ndimage import binary_dilation
 from transformers import AutoProcessor, WhisperForConditionalGeneration, logging
 from transformers.audio_utils import mel_filter_bank
 
-from common.methods.vae.judges import WORD_JUDGE, Ge2eEncoder, load_word_judge, word_errors
+from common.methods.vae.evaluation.judges import Ge2eEncoder, load_word_judge, word_errors
+from common.methods.vae.settings import WORD_JUDGE
 
 RATE, WHISPER = 16_000, "openai/whisper-base"
 WOMEN = {"367", "533", "1998"}

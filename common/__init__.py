@@ -7,22 +7,26 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from common import _moved
-
 if TYPE_CHECKING:
+    from common.api import load_model, load_predictor
     from common.audio.folder import load_sound_folder
-    from common.commands.recipe import Recipe
-    from common.core.batches import Examples
-    from common.core.config import Config, Schedule
+    from common.cli.recipe import Recipe
+    from common.core.batches import Examples, TensorDict
+    from common.core.console import notice
     from common.core.errors import UserError
     from common.core.evaluation import Evaluator, Report
-    from common.data.text_examples import load_texts
-    from common.data.torch_datasets import DatasetLoader
-    from common.inference import load_model, load_predictor
+    from common.data.custom.text_examples import load_texts
+    from common.data.custom.torch_datasets import DatasetLoader
+    from common.data.numbers import load_table, table_fingerprint
+    from common.data.reading import Reading
+    from common.data.splits import hold_out
     from common.methods.retrieval.index import load_index
-    from common.run.export import Exported
+    from common.models.exported import Exported
+    from common.settings.config import Choice, Config
+    from common.settings.sections import ADJUSTABLE, IN_STEPS, INHERITED, Schedule
     from common.training.dataset_task import dataset_task
     from common.training.fit import fit
+    from common.training.optim.optimizers import is_matrix
     from common.training.task import (
         Evaluation,
         Export,
@@ -32,9 +36,13 @@ if TYPE_CHECKING:
         Turn,
         Weights,
     )
-    from common.vision.folder import load_image_folder
+    from common.vision.data.folder import load_image_folder
 
 __all__ = [
+    "ADJUSTABLE",
+    "INHERITED",
+    "IN_STEPS",
+    "Choice",
     "Config",
     "DatasetLoader",
     "Evaluation",
@@ -43,49 +51,67 @@ __all__ = [
     "Export",
     "Exported",
     "Objective",
+    "Reading",
     "Recipe",
     "Report",
     "Schedule",
     "Task",
+    "TensorDict",
     "TrainingData",
     "Turn",
     "UserError",
     "Weights",
     "dataset_task",
     "fit",
+    "hold_out",
+    "is_matrix",
     "load_image_folder",
     "load_index",
     "load_model",
     "load_predictor",
     "load_sound_folder",
+    "load_table",
     "load_texts",
+    "notice",
+    "table_fingerprint",
 ]
 
 _HOMES = {
-    "Config": "core.config",
-    "Evaluator": "core.evaluation",
+    "load_model": "api",
+    "load_predictor": "api",
+    "load_sound_folder": "audio.folder",
+    "Recipe": "cli.recipe",
     "Examples": "core.batches",
-    "Exported": "run.export",
-    "Recipe": "commands.recipe",
+    "TensorDict": "core.batches",
+    "notice": "core.console",
+    "UserError": "core.errors",
+    "Evaluator": "core.evaluation",
     "Report": "core.evaluation",
+    "load_texts": "data.custom.text_examples",
+    "DatasetLoader": "data.custom.torch_datasets",
+    "load_table": "data.numbers",
+    "table_fingerprint": "data.numbers",
+    "Reading": "data.reading",
+    "hold_out": "data.splits",
+    "load_index": "methods.retrieval.index",
+    "Exported": "models.exported",
+    "Config": "settings.config",
+    "Choice": "settings.config",
+    "Schedule": "settings.sections",
+    "ADJUSTABLE": "settings.sections",
+    "INHERITED": "settings.sections",
+    "IN_STEPS": "settings.sections",
+    "dataset_task": "training.dataset_task",
+    "fit": "training.fit",
+    "is_matrix": "training.optim.optimizers",
     "Task": "training.task",
     "TrainingData": "training.task",
     "Evaluation": "training.task",
     "Export": "training.task",
     "Objective": "training.task",
     "Weights": "training.task",
-    "UserError": "core.errors",
-    "fit": "training.fit",
-    "load_model": "inference",
-    "load_predictor": "inference",
-    "load_index": "methods.retrieval.index",
-    "Schedule": "core.config",
     "Turn": "training.task",
-    "DatasetLoader": "data.torch_datasets",
-    "dataset_task": "training.dataset_task",
-    "load_image_folder": "vision.folder",
-    "load_sound_folder": "audio.folder",
-    "load_texts": "data.text_examples",
+    "load_image_folder": "vision.data.folder",
 }
 
 # `datasets` reads this when it is imported. Without it, loading a local file calls the Hub.
@@ -93,12 +119,8 @@ os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 # On CUDA, transformers would fetch kernels from the Hub, and swap them in at the first `.eval()`.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 
-_moved.install()
-
 
 def __getattr__(name: str) -> Any:
-    if _moved.is_earlier_path(f"common.{name}"):
-        return import_module(f"common.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'common' has no attribute {name!r}")
     return getattr(import_module(f"common.{_HOMES[name]}"), name)

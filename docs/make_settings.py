@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from common import Config
-from common.commands.catalogue import load_recipe, recipe_files
-from common.commands.flags import default_text, metavar_of
-from common.core.config import ADJUSTABLE, flag
+from common.cli.catalogue import load_recipe
+from common.cli.flags import default_text, metavar_of
+from common.core.shipped import recipe_files
+from common.settings.sections import ADJUSTABLE, flag
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\

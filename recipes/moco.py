@@ -4,69 +4,17 @@ Two views of one image should lie closer to each other than to a queue of other 
 encoder learns that, against keys from a second encoder that follows it slowly. No label is used.
 """
 
-import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping
 from functools import cache, partial
-from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any
 
-import numpy as np
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
 from torch.nn import functional as F
-from typer import Option
 
-from common import (
-    Evaluation,
-    Evaluator,
-    Examples,
-    Export,
-    Exported,
-    Objective,
-    Recipe,
-    Report,
-    Task,
-    TrainingData,
-    UserError,
-    Weights,
-)
-from common.commands.recipe import Run
-from common.core.batches import TensorDict
-from common.core.config import TRUE
-from common.core.console import notice
-from common.core.devices import Deferred, default_device
-from common.core.evaluation import print_metrics
-from common.core.portable import Portable
-from common.core.randomness import generator
-from common.core.storage import check_output
-from common.data.intake import or_default
-from common.data.loading import training_reading
-from common.data.reading import Reading
-from common.data.splits import hold_out
-from common.distributed.rounds import ActorConfig
-from common.methods.moco.evaluation import KNN, LINEAR, match_views, probe
-from common.methods.moco.losses import dispersion, info_nce_logits
-from common.methods.moco.model import MoCo
-from common.methods.moco.simulator import Simulator
-from common.methods.moco.views import (
-    ViewSource,
-    deferred_views,
-    from_images,
-    from_simulator,
-    pair_rounds,
-    show_pairs,
-)
-from common.run.export import initialise_from, read_export
-from common.vision.auto import advise_pretrained
-from common.vision.build import make_augmentation, make_image_encoder, make_image_reader
-from common.vision.dataset import Images, load_images
-from common.vision.demo import digit_rows
-from common.vision.embedding import write_embeddings
-from common.vision.encoders import ImageEncoder
-from common.vision.inputs import ImageInputs
-from common.vision.predictor import EmbeddingPredictor
-from common.vision.settings import ImageSettings, is_pretrained
+from common import Exported, Recipe, Task, TensorDict, notice
+from common.methods import moco
 
 DEMO = dict(
     image_size=16, view_scale=1, width=24, min_crop=0.7, flip=0, warp=1, queue_size=512,
@@ -84,26 +32,16 @@ PAPER = dict(
 COLLAPSED = 0.05
 
 
-class Settings(ImageSettings, ActorConfig):
+class Settings(moco.ViewSettings):
     """Train an image encoder without labels, on images or on a simulator's frames."""
 
     title = "Model and loss"
     recipe = "moco"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
-    sources = ("data", "env")
     help_example = "--data images/ --output runs/features"
     help_settings = ("env", "backbone", "image_size")
+    card_example = 'embeddings = predictor.embed(["photo.jpg"])'
 
-    env: str | None = None
-    """A Gymnasium environment to take frames from, instead of --data: ID, or MODULE:ID."""
-    env_options: str = "{}"
-    """Arguments for the environment, as a JSON object."""
-    frame_skip: PositiveInt = 4
-    """Random actions from one frame to the next."""
-    walk_length: PositiveInt = 128
-    """Frames in one walk, which starts from a reset."""
-    view_scale: float = Field(0.75, ge=0.5, le=1)
-    """A view's side as a share of --image-size. Crops are small anyway, and this is faster."""
     head_width: PositiveInt = 256
     """The hidden width of the MLP head."""
     head_norm: bool = True
@@ -130,26 +68,21 @@ class Settings(ImageSettings, ActorConfig):
     warmup_steps: int = 50
     eval_every: int = 1000
 
-    @classmethod
-    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        if given["preset"] != "small":
+    def implied(self, given: Collection[str]) -> dict[str, Any]:
+        if self.preset != "small":
             return {}
-        frames = FRAMES if given.get("env") else {}
-        streamed = STREAMED if str(given.get("stream")).lower() in TRUE else {}
-        return frames | streamed | (PRETRAINED if is_pretrained(given.get("backbone")) else {})
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if self.env and self.data:
-            raise ValueError("Give either --data or --env")
-        with suppress(ValueError):
-            if isinstance(json.loads(self.env_options), dict):
-                return self
-        raise ValueError("--env-options must be a JSON object, such as '{\"size\": 8}'")
+        frames = FRAMES if self.env else {}
+        streamed = STREAMED if self.stream else {}
+        return frames | streamed | (PRETRAINED if self.pretrained_part else {})
 
 
-def make_model(config: Settings, encoder: ImageEncoder) -> MoCo:
-    return MoCo(
+def make_encoder(config: Settings, assets: Mapping[str, Any] | None = None) -> Any:
+    """Return the network that is kept: uint8 (batch, side, side, 3) -> (batch, features)."""
+    return moco.make_image_encoder(config, assets)
+
+
+def make_model(config: Settings, encoder: Any) -> moco.MoCo:
+    return moco.MoCo(
         encoder,
         head_width=config.head_width,
         size=config.embedding_size,
@@ -159,77 +92,37 @@ def make_model(config: Settings, encoder: ImageEncoder) -> MoCo:
     )
 
 
-def load_data(
-    config: Settings, encoder: ImageEncoder, reading: Reading | None = None
-) -> ViewSource:
-    """Open the images of `--data`, or the simulator of `--env`."""
-    reader = make_image_reader(config, encoder, reading)
-    if not config.env:
-        split = partial(hold_out, fraction=config.val_fraction, seed=config.seed_of_split)
-        data = load_images(config, reader, digit_rows, split)
-        return from_images(config, data.train, data.val, data.test)
-    paths = {"val": config.val_data, "test": config.test_data}
-    others = {name: reader.read(path, name) for name, path in paths.items() if path}
-    simulator = Simulator(
-        config.env, config.env_options, config.frame_skip, encoder.framing, config.seed
-    )
-    return from_simulator(config, simulator, config.walk_length, others)
+def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -> TensorDict:
+    """Have each query pick its own key from the queue. All are unit vectors, (count, size)."""
+    positives = (queries * keys).sum(1, keepdim=True)
+    logits = torch.cat([positives, queries @ queue.T], dim=1) / temperature  # (batch, 1 + queue)
+    return {
+        "loss": F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long)),
+        "positive_first": (logits.argmax(1) == 0).to(logits.dtype).mean(),
+        "spread": moco.dispersion(queries.detach()),
+    }
 
 
 def build(config: Settings) -> Task:
-    encoder = make_image_encoder(config)
-    reading = training_reading(config)
-    source = load_data(config, encoder, reading)
-    if source.val and len(source.val) == 1:
-        notice("One validation image gives no loss, so the last weights are exported.")
-    sample = source.sample.sample()
-    encoder.adapt(sample)
-    if config.data and not (is_pretrained(config.backbone) or config.init_from):
-        advise_pretrained(sample.numpy(), source.size)
-    augment = make_augmentation(config, round(config.view_scale * encoder.framing.size))
-    rounds = pair_rounds(config, source, augment)
+    encoder = make_encoder(config)
+    train = moco.TrainingSet(config, encoder)
     model = make_model(config, encoder)
 
-    # A GPU makes views of images faster than any number of actors, so it needs no rounds.
-    views_on_device = source.stored is not None and default_device().type == "cuda"
-
-    def views(examples: Sequence[int], view: int) -> torch.Tensor | Deferred:
-        if views_on_device:
-            return deferred_views(config, source, augment, examples, view)
-        return torch.from_numpy(rounds.read(examples, view))
-
-    def load(examples: Examples) -> dict[str, Any]:
-        # A micro-batch makes the keys of other examples than its queries. Otherwise the two would
-        # share BatchNorm statistics, and a query could find its key by those.
-        regrouped = generator(config.seed, "keys", examples.step).permutation(config.batch_size)
-        owners = regrouped[examples.positions]
-        keyed = np.array(rounds.batch(examples.step))[owners]
-        return {
-            "query": views(examples.indices, 0),
-            "key": views(keyed.tolist(), 1),
-            "owner": torch.from_numpy(owners),
-        }
-
-    def forward(model: MoCo, batch: TensorDict, step: int) -> TensorDict:
+    def forward(model: nn.Module, batch: TensorDict, step: int) -> TensorDict:
         queries, keys = model(batch["query"], batch["key"])
         return {"query": queries, "key": keys, "owner": batch["owner"]}
 
-    def keys_in_order(outputs: TensorDict) -> torch.Tensor:
+    def keys_in_order(outputs: TensorDict) -> Tensor:
+        """Undo the shuffle that keeps a query and its key in different BatchNorm groups."""
         return outputs["key"].detach()[outputs["owner"].argsort()]
 
     def batch_loss(outputs: TensorDict, step: int) -> TensorDict:
-        queries = outputs["query"]
-        logits = info_nce_logits(queries, keys_in_order(outputs), model.queue, config.temperature)
-        return {
-            "loss": F.cross_entropy(logits, torch.zeros_like(outputs["owner"])),
-            "positive_first": (logits.argmax(1) == 0).to(logits.dtype).mean(),
-            "spread": dispersion(queries.detach()),
-        }
+        return info_nce(outputs["query"], keys_in_order(outputs), model.queue, config.temperature)
 
     def after_step(outputs: TensorDict, step: int) -> None:
         model.momentum_update(config.key_momentum)
         model.enqueue(keys_in_order(outputs))
-        if step % config.log_every == 0 and dispersion(outputs["query"]) < COLLAPSED:
+        if step % config.log_every == 0 and moco.dispersion(outputs["query"]) < COLLAPSED:
             warn_of_collapse()
 
     @cache
@@ -239,116 +132,37 @@ def build(config: Settings) -> Task:
             "that the images differ, then lower --lr or raise --key-momentum."
         )
 
-    def initialise(run: str) -> None:
-        initialise_from(run, model)
-        model.momentum_update(0)
-
-    def assess(model: MoCo, evaluator: Evaluator, images: Images) -> Report:
-        matched = match_views(augment, config.temperature, model, evaluator, images)
-        return matched | probe(KNN, source.sample, model.encoder, evaluator, images)
-
-    def linear_probe(model: MoCo, evaluator: Evaluator, images: Images) -> Report:
-        return probe(LINEAR, source.sample, model.encoder, evaluator, images)
-
-    next_command = "lockstep moco embed {run} --data IMAGES/ --output features.npz"
+    next_command = "lockstep {recipe} embed {run} --data IMAGES/ --output features.npz"
     if not (config.data or config.env):
-        next_command = "lockstep moco --data IMAGES/  # no labels needed"
+        next_command = "lockstep {recipe} --data IMAGES/  # no labels needed"
 
     return Task(
         model=model,
-        train_size=source.size,
-        load=load,
+        train_size=len(train),
+        load=train.load,
+        data=train.data,
         forward=forward,
-        data=TrainingData(
-            rounds=None if views_on_device else rounds,
-            batches=rounds.batch,
-            name_of=source.name_of,
-            preview=partial(show_pairs, source, rounds),
-            fingerprint=source.fingerprint,
-            reading=reading,
-        ),
-        objective=Objective(batch_loss=batch_loss, after_step=after_step),
-        weights=Weights(layers=[*encoder.layers(), model.head], initialise=initialise),
-        evaluation=Evaluation(
-            evaluate=assess,
-            evaluate_at_end=linear_probe,
-            evaluate_untrained=not config.stream,
-            val=source.val,
-            test=source.test,
-            best_by="loss" if source.val and len(source.val) > 1 else None,
-        ),
-        export=Export(
-            exported=("encoder.",),
-            assets={"backbone": encoder.assets, "pixel_range": reading.pixel_range},
-            next_command=next_command,
-        ),
+        batch_loss=batch_loss,
+        after_step=after_step,
+        start=lambda: model.momentum_update(0),  # the key encoder starts as the query encoder
+        layers=[*encoder.layers(), model.head],
+        evaluate=partial(train.evaluate, config.temperature),
+        evaluate_at_end=train.linear_probe,
+        evaluate_untrained=not config.stream,
+        val=train.val,
+        test=train.test,
+        best_by=train.best_by,
+        exported=("encoder.",),
+        assets=train.assets,
+        next_command=next_command,
     )
 
 
-def restore(saved: Exported[Settings]) -> ImageEncoder:
-    return saved.load_into(make_image_encoder(saved.config, saved.assets), "encoder.")
+def restore(saved: Exported[Settings]) -> nn.Module:
+    return saved.load_into(make_encoder(saved.config, saved.assets), "encoder.")
 
 
-def make_predictor(saved: Exported[Settings]) -> EmbeddingPredictor:
-    encoder = restore(saved)
-    inputs = ImageInputs.of(encoder.framing, saved.assets)
-    return EmbeddingPredictor(encoder, inputs, has_unit_length=False)
-
-
-def portable(saved: Exported[Settings], reading: Reading) -> Portable:
-    predictor = make_predictor(saved)
-    return predictor.portable(predictor.reader(saved.config.label_column, reading))
-
-
-recipe = Recipe(Settings, build, restore, make_predictor, portable)
-
-DataPaths = Annotated[
-    list[str], Option(help="An image, or a folder or zip of them. It may be repeated.")
-]
-DataPath = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]
-
-
-@recipe.command
-def embed(
-    run: Run,
-    data: DataPaths,
-    output: Annotated[Path, Option(help="A .npz file.")],
-    reading: Reading | None = None,
-) -> None:
-    """Write each image's name and its features from before the head."""
-    output = check_output(output, ".npz")
-    saved = read_export(run, Settings, reading)
-    predictor = make_predictor(saved)
-    reader = predictor.reader(saved.config.label_column, reading)
-    names, features = predictor.embed_sources(reader, data)
-    write_embeddings(output, names, features, saved.digest)
-
-
-@recipe.command
-def evaluate(
-    run: Run,
-    data: DataPath,
-    known: Annotated[
-        str | None, Option(help="Labelled images to classify from. By default, half of --data.")
-    ] = None,
-    label_column: Annotated[str | None, Option(help="The column that names the class.")] = None,
-    reading: Reading | None = None,
-) -> None:
-    """Print the features' spread and, with classes, kNN and linear accuracy as JSON."""
-    saved = read_export(run, Settings, reading)
-    encoder = restore(saved)
-    reader = make_image_reader(saved.config, encoder, reading).for_other_data(label_column)
-    train = images = reader.read(data)
-    if known:
-        train = reader.read(known, "train")
-        if not set(train.classes) & set(images.classes):
-            raise UserError(f"--known {known} shares no class with {data}. Give images that do.")
-    elif len(images.classes) > 1:
-        first_half, second_half = hold_out(images.labels, 0.5, saved.config.seed)
-        train, images = images.take(first_half), images.take(second_half)
-    or_default(reading).refuse_unused_options()
-    print_metrics(probe(KNN | LINEAR, train, encoder, saved.evaluator, images))
-
+recipe = Recipe(Settings, build, restore, moco.make_predictor, moco.portable, moco.COMMANDS)
 
 if __name__ == "__main__":
     recipe.main()

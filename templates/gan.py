@@ -6,8 +6,17 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common import Config, Evaluator, Exported, Recipe, Report, Task, Turn
-from common.data.numbers import load_table, table_fingerprint
+from common import (
+    Config,
+    Evaluator,
+    Exported,
+    Recipe,
+    Report,
+    Task,
+    Turn,
+    load_table,
+    table_fingerprint,
+)
 
 NOISE = 8
 MOST_COMPARED = 1000

@@ -5,8 +5,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from common import Config, Evaluator, Exported, Recipe, Report, Task
-from common.data.numbers import load_table, table_fingerprint
+from common import Config, Evaluator, Exported, Recipe, Report, Task, load_table, table_fingerprint
 
 
 class Settings(Config):

@@ -16,9 +16,10 @@ import psutil
 import safetensors.torch
 
 from common import fit
-from common.commands.catalogue import load_recipe
-from common.commands.main import main
-from common.data.cache import decode_usable
+from common.cli.catalogue import load_recipe
+from common.data.decoding import decode_usable
+from common.data.reading import Reading
+from common.tools.main import main
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests/programs/toy.py"
@@ -219,4 +220,4 @@ def assert_identical(run, reference):
 
 
 def decode_files(files, decode, settings):
-    return decode_usable(files, lambda file: file, decode, settings)[1]
+    return decode_usable(files, lambda file: file, decode, settings, Reading())[1]

@@ -21,12 +21,14 @@ from harness import LIGHTER, ROOT, TINY_VAE, build, call, tool, write_table
 from wandb_stand_in import StandIn
 
 import common
-from common.commands.catalogue import load_recipe, recipe_files
-from common.commands.launch import read_config
+from common.cli.catalogue import load_recipe
+from common.cli.launch import read_config
+from common.core.shipped import recipe_files
 from common.training import recorder
 from common.training.task import GROUP_OF
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+RESULTS = ROOT / "docs/results.md"
 PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatch")
 SHORT = "--steps 2 --batch-size 4"
 HUB = {
@@ -136,7 +138,7 @@ def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
     names = {}
     with StandIn() as service:
         for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M):
-            if language == "python" and "aac_metrics" not in block:  # which needs Java
+            if language == "python":
                 exec(block, names)
             for line in [] if language else block.replace(" && ", "\n").splitlines():
                 if line.partition(" ")[0] in PROGRAMS:
@@ -153,8 +155,8 @@ def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
 def test_a_demo_suggests_a_command_that_needs_no_clone(name):
     task = build(name, LIGHTER.get(name, TINY_VAE))
     program, recipe, *flags = shlex.split(task.next_command, comments=True)
-    assert (program, recipe) == ("lockstep", name)
-    load_recipe(recipe)[0].check_flags(flags, program)
+    assert (program, recipe) == ("lockstep", "{recipe}")
+    load_recipe(name)[0].parse(flags)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -182,3 +184,25 @@ def test_the_api_page_names_every_public_name_and_field():
 def test_every_file_that_a_page_names_exists(page):
     for name in re.findall(r"`((?:common|recipes|tests|benchmarks)/[\w/.]*)`", page.read_text()):
         assert (ROOT / name).exists() or name == "common/shipped/", name
+
+
+def test_each_result_names_its_benchmark_and_can_be_recorded_again(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    record, page = runpy.run_path(str(ROOT / "benchmarks/record.py")), RESULTS.read_text()
+    commands = re.findall(r"<!-- (.*) -->", page)
+    assert len(commands) == len(set(commands)) == len(re.findall(r"^\*`benchmarks/", page, re.M))
+    for command in commands:
+        script, *parts = command.split()
+        source = (ROOT / "benchmarks" / script).read_text()
+        assert all(part.strip("-") in source for part in parts if not part.isdigit()), command
+    changed = record["with_output"](page, "moco.py", "noise\n| A | B |\n| 1 | 2 |")
+    assert (
+        "<!-- moco.py -->\n| A | B |\n| --- | --- |\n| 1 | 2 |\n\n*`benchmarks/moco.py`" in changed
+    )
+    assert changed.count("<!--") == len(commands)
+
+
+def test_the_readmes_figures_are_those_of_the_results_page():
+    table = (ROOT / "README.md").read_text().split("## Results")[1].split("##")[0]
+    figures = re.findall(r"\d+\.\d+", table)
+    assert figures and [figure for figure in figures if figure not in RESULTS.read_text()] == []

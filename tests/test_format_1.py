@@ -12,7 +12,8 @@ import torch
 from harness import ROOT, call, distance, exported, history, read, tool
 
 from common import UserError, load_model
-from common.commands.catalogue import recipe_files
+from common.core.shipped import recipe_files
+from common.run.migrations import FORMAT
 
 STORED = ROOT / "tests/format_1"
 DATA = {"vae": "sounds", "captioning": "sounds", "classifier": "series.csv"}
@@ -57,13 +58,16 @@ def test_load_model_needs_no_data(run, name):
 
 def test_a_newer_format_is_refused_wherever_a_run_is_named(run, name, capsys):
     for file in ("run.json", "model/model.json"):
-        (run / file).write_text(json.dumps(read(run, file) | {"format": 2}))
+        (run / file).write_text(json.dumps(read(run, file) | {"format": FORMAT + 1}))
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     assert call(name, "--config", run / "config.yaml") == 2
     assert call(name, "--config", run / "config.yaml", "--output new --init-from", run) == 2
     assert call(name, "evaluate", run, "--data data") == 2
     assert tool("compare", run) == 2
-    assert capsys.readouterr().err.count("has format 2, newer than this Lockstep reads") == 4
+    assert (
+        capsys.readouterr().err.count(f"has format {FORMAT + 1}, newer than this Lockstep reads")
+        == 4
+    )
     with pytest.raises(UserError, match="Upgrade"):
         load_model(run)
     assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before

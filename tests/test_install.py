@@ -92,7 +92,7 @@ def test_a_new_recipe_trains_resumes_logs_and_passes_verify(installed, tmp_path)
         assert status == 0, output
         return output
 
-    run("-m common.commands.main new mine")
+    run("-m common.tools.main new mine")
     launch = "-m accelerate.commands.launch mine.py --steps 300 --output run"
     run(launch, "--stop-at 100", WANDB_MODE="offline")
     assert "Resuming run from step 100" in run(launch, WANDB_MODE="offline")
@@ -100,7 +100,7 @@ def test_a_new_recipe_trains_resumes_logs_and_passes_verify(installed, tmp_path)
     assert process_counts(folder) == [1, 1]
     assert read(folder, "results.json")["val/loss"] < history(folder)[0]["train/loss"] / 2
     assert len(list(folder.glob("wandb/offline-run-*"))) == 1
-    assert "The promise holds." in run("-m common.commands.main verify ./mine.py")
+    assert "The promise holds." in run("-m common.tools.main verify ./mine.py")
 
 
 def test_every_template_keeps_the_promise_outside_the_checkout(installed, tmp_path, tiny_model):
@@ -113,7 +113,7 @@ def test_every_template_keeps_the_promise_outside_the_checkout(installed, tmp_pa
     }
     common = "--steps 8 --batch-size 11 --micro-batch-size 3 --log-every 2 --val-fraction 0.02"
     for template in flags:
-        new = f"-m common.commands.main new my_{template} --template {template}"
+        new = f"-m common.tools.main new my_{template} --template {template}"
         assert finish(words(python, new), tmp_path)[0] == 0
     for processes, pause in ((1, "--stop-at 3"), (3, "--stop-at 6"), (2, "")):
         ways = {"moved": f"--exact {pause}", f"plain{processes}": "--lr 1e-5"}
@@ -141,5 +141,5 @@ def test_every_template_keeps_the_promise_outside_the_checkout(installed, tmp_pa
         for name in ("plain2", "plain3"):
             assert distance(weights(runs[name]), weights(runs["plain1"])) <= 1e-5
     assert all("lora" in name for name in weights(tmp_path / "text-whole"))
-    status, output = finish(words(python, "-m common.commands.main verify ./my_gan.py"), tmp_path)
+    status, output = finish(words(python, "-m common.tools.main verify ./my_gan.py"), tmp_path)
     assert status == 0 and "The promise holds." in output, output

@@ -14,7 +14,7 @@ from harness import CLASSIFIER, ROOT, call, distance, read, read_csv, train, wei
 from PIL import Image
 
 from common import Recipe, UserError, load_model, load_predictor
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 from common.training.loop import Loop
 
 STORED = ROOT / "tests/format_1"

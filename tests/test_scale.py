@@ -12,19 +12,22 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from common.core.errors import UserError
-from common.data import dialect
-from common.data.parquet_size import check_parquet_size
-from common.methods.classifier import many_classes
-from common.methods.classifier.dataset import Item, Labelled
-from common.methods.classifier.evaluation import score_predictions
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.modalities import SeriesModality
-from common.methods.classifier.objective import Targets
-from common.methods.classifier.series import grid, reader
+from common.data.files.parquet_size import check_parquet_size
+from common.data.reading import Reading
+from common.data.tables import dialect
+from common.data.tables.wide_rows import WideLine
+from common.methods.classifier.data import series_reader as reader
+from common.methods.classifier.data.items import Item, Labelled
+from common.methods.classifier.data.labels import LabelScheme
+from common.methods.classifier.data.targets import Targets
+from common.methods.classifier.evaluation import many_classes
+from common.methods.classifier.evaluation.scoring import score_predictions
+from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.settings import InputSettings
-from common.methods.classifier.targets import LabelScheme
 from common.run.history import History
 from common.run.kept_samples import MOST_KEPT, thin_samples
+from common.series.io import grid
+from common.series.io.hints import Hints
 
 
 def items_of(labels):
@@ -100,13 +103,13 @@ def test_a_large_table_is_read_as_a_small_one_is(form, tmp_path, monkeypatch):
     (path := tmp_path / "series.csv").write_text("\r\n".join(WIDE[form](rows)), newline="")
 
     def series():
-        items = reader.read_series(str(path), Hints())["train"]
+        items = reader.read_series(str(path), Hints(Reading()))["train"]
         return [(item.name, item.label, item.digest, item.values.tolist()) for item in items]
 
     small = series()
     monkeypatch.setattr(dialect, "LARGE_TABLE", 0)
     monkeypatch.setattr(reader, "MOST_VALUES_HELD", 0)
-    monkeypatch.setattr(dialect, "read_lines", lambda *_: pytest.fail("the lines were split"))
+    assert {type(cells) for _, cells in dialect.split_lines(path.read_text(), "")} == {WideLine}
     assert series() == small and len(small) == 30
 
 
@@ -116,7 +119,7 @@ def test_a_logger_s_table_has_a_limit(tmp_path, monkeypatch):
         tmp_path / "log.csv", ("time", "x", "label"), *((n, 1, "a") for n in range(50))
     )
     with pytest.raises(UserError, match="150 cells"):
-        reader.read_series(str(path), Hints(window=10))
+        reader.read_series(str(path), Hints(Reading(), window=10))
 
 
 def test_a_caption_has_a_limit(sounds, tmp_path, run, capsys):

@@ -45,7 +45,17 @@ def captioning_task(count: int, seconds: int) -> tuple[Any, Any, np.ndarray]:
     with Path("clips/metadata.csv").open("w") as file:
         rows = [(f"{number:04d}.wav", CAPTION) for number in range(count)]
         csv.writer(file).writerows([("file_name", "caption"), *rows])
-    flags = "--data", "clips", "--val-fraction", 0, "--batch-size", BATCH, *PARTS
+    flags = (
+        "--preset",
+        "small",
+        "--data",
+        "clips",
+        "--val-fraction",
+        0,
+        "--batch-size",
+        BATCH,
+        *PARTS,
+    )
     return *recipe_task("captioning", *flags), waves
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from common.run.history import read_rows
+from common.run.history import read_history
 from contests import moco
 from contests.timing import Clock, Row, interleaved, recipe_task, row, timed_fit
 
@@ -15,7 +15,7 @@ def steps_a_second(recipe: str, *flags: object) -> float:
 def data_wait(recipe: str) -> float:
     flags = "--preset", "small", "--log-every", 5
     run = timed_fit(*recipe_task(recipe, *flags), Clock(4, 15))
-    return read_rows(run / "metrics.jsonl")[-1]["train/data_wait"]
+    return read_history(run / "metrics.jsonl")[-1]["train/data_wait"]
 
 
 def run(repeats: int) -> list[Row]:

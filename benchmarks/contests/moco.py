@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 from common.core.devices import default_device
-from common.run.history import read_rows
+from common.run.history import read_history
 from contests.engine import endless
 from contests.timing import (
     Clock,
@@ -147,7 +147,7 @@ def lockstep(size: int) -> float:
 def data_wait(size: int) -> float:
     timer = clock(size)
     run = timed_fit(*moco_task(size, "--log-every", timer.steps - 5), timer)
-    return read_rows(run / "metrics.jsonl")[-1]["train/data_wait"]
+    return read_history(run / "metrics.jsonl")[-1]["train/data_wait"]
 
 
 def check(size: int) -> None:

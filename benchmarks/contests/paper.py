@@ -14,9 +14,9 @@ from filelock import FileLock
 from common import Evaluator, Examples, Task
 from common.core.devices import DeviceTransfer, default_device
 from common.core.evaluation import evaluating
-from common.run.history import read_rows
-from common.training.loader import batch_of
-from common.training.optim import make_optimizer
+from common.run.history import read_history
+from common.training.loading.loader import batch_of
+from common.training.optim.optimizers import make_optimizer
 from contests.timing import Clock, recipe_task, timed_fit
 
 WARM_UP_STEPS = 20
@@ -35,7 +35,7 @@ def untrained_captioner(folder: Path, is_toy: bool) -> list[object]:
     import transformers as hf
     from tokenizers import ByteLevelBPETokenizer
 
-    from common.methods.captioning.demo import SOUNDS
+    from common.methods.captioning.data.demo import SOUNDS
 
     width, layers = (24, 1) if is_toy else (768, 12)
     encoder, decoder = folder / "whisper", folder / "gpt2"
@@ -104,7 +104,7 @@ def main(recipe: str, steps: int, shared: Path, is_toy: bool) -> None:
     if not is_toy:  # so few steps would not seem worth any workers
         config = config.model_copy(update={"workers": config.workers or 4})
     run = timed_fit(config, task, clock := Clock(warm_up, steps))
-    rows = read_rows(run / "metrics.jsonl")
+    rows = read_history(run / "metrics.jsonl")
     shutil.rmtree(run)
     found = {
         "batch_size": config.batch_size,

@@ -12,7 +12,7 @@ from running import ROOT
 
 from common.core.devices import default_device
 from common.core.storage import read_json
-from common.run.history import read_rows
+from common.run.history import read_history
 from contests.timing import Row, interleaved, row
 
 SMALL = "--preset small --steps 70 --log-every 10"
@@ -37,7 +37,7 @@ def examples_a_second(processes: int, flags: str) -> float:
     subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     if read_json(Path("run/run.json"))["hardware"]["processes"] != processes:
         raise SystemExit(f"The launcher did not start {processes} processes.")
-    rows = read_rows(Path("run/metrics.jsonl"))[1:]
+    rows = read_history(Path("run/metrics.jsonl"))[1:]
     return median(row["train/examples_per_second"] for row in rows)
 
 

@@ -20,10 +20,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from common import fit
 from common.core.devices import default_device
 from common.core.storage import read_json
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.losses import kl_divergence
-from common.methods.classifier.series.reader import read_series
+from common.data.reading import Reading
+from common.methods.classifier.data.series_reader import read_series
+from common.series.io.hints import Hints
 from contests.timing import Row, alone, now, recipe_task, require_same, row
+from recipes.classifier import example_losses
 
 PEER = "the published ResNet as a plain loop"
 MOST_TIMES_OURS = 4
@@ -49,7 +50,7 @@ def file_of(split: str) -> str:
 
 
 def tensors(split: str) -> tuple[Tensor, Tensor]:
-    (items,) = read_series(file_of(split), Hints()).values()
+    (items,) = read_series(file_of(split), Hints(Reading())).values()
     x = torch.from_numpy(np.stack([item.values.T for item in items])).float()
     y = torch.tensor([int(next(iter(item.label))) - 1 for item in items])
     return x.to(default_device()), y.to(default_device())
@@ -58,7 +59,7 @@ def tensors(split: str) -> tuple[Tensor, Tensor]:
 def lockstep(seed: int) -> tuple[float, float]:
     """Seconds from the first step to the exported model and its test, and the accuracy."""
     flags = "--data", file_of("TRAIN"), "--test-data", file_of("TEST"), "--seed", seed
-    config, task = recipe_task("classifier", *flags)
+    config, task = recipe_task("classifier", *flags, "--preset", "small")
     times: list[float] = []
 
     def load(examples: Any) -> Any:
@@ -98,7 +99,7 @@ def plain(seed: int, wanted: float, most_seconds: float) -> tuple[float, float]:
 
 def check() -> None:
     logits, labels = torch.randn(20, 6), torch.arange(20) % 6
-    ours = kl_divergence(logits, F.one_hot(labels).float(), 0).mean()
+    ours = example_losses(logits, {"targets": F.one_hot(labels).float()}, "hard").mean()
     require_same("the loss without smoothing", ours.item(), F.cross_entropy(logits, labels).item())
 
 

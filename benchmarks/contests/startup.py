@@ -6,7 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from common.commands.catalogue import recipe_files
+from common.core.shipped import recipe_files
 from contests.timing import Row, interleaved, row
 
 LOCKSTEP = str(Path(sys.executable).with_name("lockstep"))

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from common import Config, Task, fit
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 from common.core.devices import default_device
 from common.training.task import Evaluation
 

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 
 from common.audio.encoders import HubAudioEncoder
-from common.core.config import Choice, flag
 from common.models.pretrained import why_unavailable
+from common.settings.config import Choice
+from common.settings.sections import flag
 
 ENCODER = "openai/whisper-base"
 

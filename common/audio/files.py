@@ -10,7 +10,7 @@ import soundfile
 import soxr
 
 from common.audio.spectrogram import EVERYDAY_SOUND, SILENCE, LogMel
-from common.data.files import Unreadable, diagnose
+from common.data.files.listing import Unreadable, diagnose
 from common.data.rows import Kind
 
 READABLE = (

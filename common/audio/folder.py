@@ -5,9 +5,9 @@ from functools import partial
 import torch
 
 from common.audio.files import AUDIO, decode_audio
-from common.core.config import Config
-from common.data.labelled_files import LabelledFiles, Transform, load_labelled_files
-from common.data.loading import DataSplits
+from common.data.custom.labelled_files import LabelledFiles, Transform, load_labelled_files
+from common.data.load import DataSplits
+from common.settings.config import Config
 
 
 def load_sound_folder(

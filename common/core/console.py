@@ -15,6 +15,8 @@ from pathlib import Path
 
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from common.core.environment import TYPED_COMMAND, is_first_process, terminal_behind_launcher
 
@@ -47,11 +49,13 @@ def shell_command(words: Iterable[object]) -> str:
 
 
 def print_table(rows: Iterable[Iterable[str]]) -> None:
-    """Print rows in aligned columns, on standard output."""
-    table = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    """Print rows in aligned columns, on standard output. No cell is cut, or read as markup."""
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(" ".join(cell.split()))) for cell in row))
+    console = Console(width=1_000_000, color_system=None)
+    for line in console.render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def _is_harmless(character: str) -> bool:

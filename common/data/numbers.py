@@ -6,25 +6,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.core.config import Config
+from common.core.cache_folder import digest_of
 from common.core.errors import UserError, first_few
-from common.data.cache_folder import digest_of
-from common.data.dialect import find_header, number_reader
-from common.data.files import local_file, opened_if_gzipped
-from common.data.loading import DataSplits, load_splits, training_reading
-from common.data.opening import existing_path
-from common.data.outliers import find_outliers
-from common.data.reading import Reading
-from common.data.sources import read_splits
-from common.data.splits import hold_out
-from common.data.table_files import lines_of
-from common.data.tables import column_key
+from common.data.cells import column_key
+from common.data.files.listing import local_file, opened_if_gzipped
+from common.data.load import DataSplits, load_splits
+from common.data.reading import Reading, training_reading
+from common.data.sources.opening import existing_path
+from common.data.sources.rows_by_split import read_splits
+from common.data.splits.holding_out import hold_out
+from common.data.tables.dialect import find_header, number_reader
+from common.data.tables.formats import lines_of
+from common.data.tables.outliers import find_outliers
+from common.settings.config import Config
 
 
-def read_numbers(source: str, reading: Reading | None = None) -> np.ndarray:
+def read_numbers(source: str, reading: Reading) -> np.ndarray:
     """Read a table as (rows, columns), without its header, an index, and columns with nothing."""
     path = existing_path(source, reading)
-    file = opened_if_gzipped(local_file(path, path.name, reading))
+    file = opened_if_gzipped(local_file(path, path.name, reading.results))
     header, lines = find_header(lines_of(file.content(), file.where, reading))
     used = sorted({at for _, cells in lines for at, cell in enumerate(cells) if cell})
     if header:

@@ -1,14 +1,15 @@
 """What readers are told, and the record that they keep of what they found and left out."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from common.core.config import Config, flag
 from common.core.console import notice, shell_command
 from common.core.errors import UserError
+from common.settings.config import Config
+from common.settings.sections import flag
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Listing:
     sizes: Callable[[], Iterable[str]] = tuple
     """Lines on durations or sizes, which only `inspect` asks for."""
 
+
+T = TypeVar("T")
+C = TypeVar("C", bound=Config)
 
 MOST_LISTED = 50
 USUAL_CACHE_GB = 20
@@ -62,6 +66,11 @@ class ReadOptions:
     stream: bool = False
     cache_gb: float | None = None
 
+    @classmethod
+    def of(cls, config: Config) -> "ReadOptions":
+        names = (option.name for option in fields(cls) if not config.redeclares(option.name))
+        return cls(**{name: getattr(config, name) for name in names})
+
     @property
     def cache_bytes(self) -> int:
         return round(1e9 * (self.cache_gb or USUAL_CACHE_GB))
@@ -86,7 +95,7 @@ class ReadOptions:
             ) from None
 
 
-@dataclass
+@dataclass(eq=False)
 class Reading:
     """One reading of data. Every reader takes it, obeys its options and adds to its record."""
 
@@ -113,10 +122,10 @@ class Reading:
     """The options that have had an effect."""
     inherited: set[str] = field(default_factory=set)
     """The options that come from a trained run, and apply only where they fit."""
+    is_training: bool = False
+    """Whether the data is trained on. Side parts are then left out, and doubts are errors."""
     command: str = ""
-    """The start of a command that trains on this data. It is empty unless this is training."""
-    as_0_2: bool = False
-    """Whether to find labels and splits as release 0.2 did, for a run that it started."""
+    """The start of the command, for advice on further flags."""
     known_classes: set[str] = field(default_factory=set)
     """The classes of the training data, by which other data's folders are recognised."""
     groups: dict[str, str] = field(default_factory=dict)
@@ -126,18 +135,33 @@ class Reading:
     patience_seconds: float = 60.0
     """How long a store that fails is tried again."""
 
+    _opened: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, read: Callable[[], T]) -> T:
+        """Return what `read` gives, which is called only the first time for each key."""
+        if key not in self._opened:
+            self._opened[key] = read()
+        return self._opened[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}}
+
+    def close(self) -> None:
+        """Let go of what `once` holds, such as a million files' names."""
+        self._opened.clear()
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
     def advice(self, *flags: str) -> str:
-        """Return a line of flags to try, as a whole command where this is training."""
+        """Return a line of flags to try, after the command where that is known."""
         return "\n  " + " ".join(filter(None, [self.command, shell_command(flags)]))
 
     def refuse_unused_options(self) -> None:
         for name, reason in NEEDS.items():
             value = getattr(self.options, name)
-            if value and name not in self.used | self.inherited and not self.as_0_2:
+            if value and name not in self.used | self.inherited:
                 given = flag(name) if value is True else f"{flag(name)} {value}"
                 raise UserError(f"{given} has no effect: {reason}. Leave it out.")
 
@@ -161,25 +185,36 @@ class Reading:
         )
 
 
-def inherit_options(reading: Reading, config: Config, assets: Mapping[str, Any]) -> None:
-    """Read a trained run's new data as its own was read, unless the command says otherwise."""
-    theirs = options_of(config)
-    for name in ("file_column", "split_column", "pattern"):
-        if name in theirs and not getattr(reading.options, name):
-            reading.options = replace(reading.options, **{name: theirs[name]})
-            reading.inherited.add(name)
-    if isinstance(classes := assets.get("classes"), list):
-        reading.known_classes |= set(map(str, classes))
-    pixel_range = assets.get("pixel_range", FULL_RANGE)
-    reading.pixel_range = (pixel_range[0], pixel_range[1]) if pixel_range else None
+def with_reading(config: C, program: str | None = None, **entries: Any) -> C:
+    """Return the settings with a new `Reading` of their data, which `training_reading` gives.
+
+    `program` is the recipe as the user would type it after `lockstep`.
+    """
+    reading = Reading(ReadOptions.of(config), is_training=True, **entries)
+    words = ["lockstep", program or config.recipe, "--data", config.data or ""]
+    reading.command = shell_command(words)
+    reading.patience_seconds = min(reading.patience_seconds, config.timeout_seconds / 3)
+    config = config.model_copy()
+    config._reading = reading
+    return config
 
 
-def options_of(config: Config) -> dict[str, Any]:
-    """Return the reading options that are set, without a recipe's own of the same names."""
-    own, ours = type(config).model_fields, Config.model_fields
-    names = [option.name for option in fields(ReadOptions)]
-    return {
-        name: getattr(config, name)
-        for name in names
-        if getattr(config, name) and own[name].description == ours[name].description
+def training_reading(config: Config) -> Reading:
+    """Return the run's reading of its data. Outside a run it is a new one each time."""
+    return config._reading or with_reading(config)._reading
+
+
+def reading_like_run(options: ReadOptions, config: Config, assets: Mapping[str, Any]) -> Reading:
+    """Read a trained run's new data as its own was read, unless `options` say otherwise."""
+    trained = ReadOptions.of(config)
+    inherited = {
+        name: getattr(trained, name)
+        for name in ("file_column", "split_column", "pattern")
+        if getattr(trained, name) and not getattr(options, name)
     }
+    reading = Reading(replace(options, **inherited), inherited=set(inherited))
+    if isinstance(classes := assets.get("classes"), list):
+        reading.known_classes = set(map(str, classes))
+    if pixel_range := assets.get("pixel_range"):
+        reading.pixel_range = pixel_range[0], pixel_range[1]
+    return reading

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 
-from common.data.files import File
-from common.data.intake import or_default
+from common.data.cells import column_key, find_column
+from common.data.files.listing import File
 from common.data.reading import Reading
-from common.data.tables import column_key, find_column
 
 FILE_COLUMNS = ("file_name", "filename", "file", "path", "file_path", "filepath")
 PATTERN_GROUP = "{group}"
@@ -20,11 +20,9 @@ SPLITS = {
 }
 
 
-def file_columns(
-    usual: Sequence[str] = FILE_COLUMNS, reading: Reading | None = None
-) -> Sequence[str]:
+def file_columns(reading: Reading, usual: Sequence[str] = FILE_COLUMNS) -> Sequence[str]:
     """Return the columns that may name a file, with that of `--file-column` first."""
-    named = or_default(reading).options.file_column
+    named = reading.options.file_column
     return (column_key(named), *usual) if named else usual
 
 
@@ -67,3 +65,23 @@ def split_in_path(name: str) -> str:
     *folders, file = name.lower().split("/")
     words = (re.split(r"[^a-z]+", part) for part in (file, *folders[::-1]))
     return next((SPLITS[word] for word in chain(folders, *words) if word in SPLITS), "")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What `--data` names, opened: either loose files, or the rows of a Hugging Face dataset."""
+
+    name: str
+    path: Path
+    files: list[File] = field(default_factory=list)
+    """All files of a folder or archive, those near a table, or the one file that was named."""
+    dataset: Splits | None = None
+    """The rows of Parquet files, a saved dataset or a Hub dataset."""
+    table: File | None = None
+    """The table of files, where that is what was named."""
+    suffixes: Collection[str] = ()
+    """Those of the kind of file that was looked for."""
+
+    @property
+    def is_table(self) -> bool:
+        return self.table is not None

@@ -51,14 +51,11 @@ def _refuse_unsupported() -> None:
             raise unsupported("FSDP with torch.compile")
 
 
-def make_accelerator(exact: bool, deterministic: bool = True) -> Accelerator:
-    """Make the `Accelerator`, check that all processes joined, and set threads and precision."""
+def make_accelerator() -> Accelerator:
+    """Make the `Accelerator`, and check that all processes joined."""
     _refuse_unsupported()
     # With this, transformers may load real weights in one process only.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
-    if exact:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
 
     on_cpu, here = default_device().type == "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not on_cpu and here > (devices := torch.accelerator.device_count()):
@@ -82,20 +79,26 @@ def make_accelerator(exact: bool, deterministic: bool = True) -> Accelerator:
         )
     if accelerator.mixed_precision == "fp16" and on_cpu:
         notice("A CPU has no fp16 mode, so this run is in fp32. bf16 works on a CPU.")
+    return accelerator
+
+
+def choose_kernels(device: torch.device, exact: bool, deterministic: bool) -> None:
+    """Set the thread count, and trade the kernels' speed against repeating their bits."""
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if exact:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
     if not threads_were_chosen():
         # Rounding depends on the thread count, so --exact must not derive it from the processes.
         torch.set_num_threads(1 if exact else max(1, usable_cores() // here))
-    if accelerator.device.type == "cuda":
-        torch.backends.cudnn.deterministic = (
-            deterministic  # or a resume parts from the unbroken run
-        )
+    if device.type == "cuda":
+        torch.backends.cudnn.deterministic = deterministic  # or a resume parts from its run
         torch.backends.cudnn.benchmark = not deterministic
         # The fused attention kernels sum their gradients in any order, and only warn of that.
         torch.backends.cuda.enable_flash_sdp(not exact)
         torch.backends.cuda.enable_mem_efficient_sdp(not exact)
         torch.backends.cuda.enable_cudnn_sdp(not deterministic)  # which also plans for each shape
         torch.set_float32_matmul_precision("highest" if exact else "high")  # the latter is TF32
-    return accelerator
 
 
 def keep_freed_memory() -> None:

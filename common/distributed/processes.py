@@ -13,12 +13,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from common.core.config import Config
 from common.core.errors import LocalError, LockstepError
 from common.core.memory import is_out_of_memory
 from common.core.profiling import phase
-from common.distributed.accelerator import GROUP_TIMEOUT, make_accelerator, wants_sharding
+from common.distributed.accelerator import (
+    GROUP_TIMEOUT,
+    choose_kernels,
+    make_accelerator,
+    wants_sharding,
+)
 from common.distributed.watchdog import Watchdog, exit_now
+from common.settings.config import Config
 
 T = TypeVar("T")
 
@@ -45,7 +50,7 @@ class Processes:
 
         self.watchdog = Watchdog(config.timeout_seconds, self._on_orphaned)
         try:
-            self.accelerator = make_accelerator(config.exact, config.deterministic)
+            self.accelerator = make_accelerator()
         except BaseException:
             self.watchdog.close()
             raise
@@ -54,6 +59,7 @@ class Processes:
         self.is_main = self.rank == 0
         self.device: torch.device = self.accelerator.device
         self.shard = wants_sharding()
+        self.configure(config)
         if self.count > 1:
             # Messages stay on the CPU: they neither wait for a GPU nor need its memory.
             group = distributed.new_group(backend="gloo", timeout=GROUP_TIMEOUT)
@@ -129,6 +135,11 @@ class Processes:
             if failure:
                 raise failure
         return list(results)
+
+    def configure(self, config: Config) -> None:
+        """Apply the settings that concern a whole process. A resume learns some of them late."""
+        self.watchdog.timeout_seconds = config.timeout_seconds
+        choose_kernels(self.device, config.exact, config.deterministic)
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Run `function` in the main process while the others wait, and give all its result."""

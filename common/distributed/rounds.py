@@ -16,13 +16,14 @@ import torch
 from pydantic import Field, PositiveInt
 
 from common.core.batches import shuffled_batch
-from common.core.config import ADJUSTABLE, Config, Section
 from common.core.errors import UserError
 from common.core.evaluation import Interrupted
 from common.core.randomness import preserved_random_state, seed_everything
 from common.distributed.actors import Actors, Work, shared_bytes
 from common.distributed.forking import one_thread
 from common.distributed.processes import Processes
+from common.settings.config import Config
+from common.settings.sections import ADJUSTABLE, THIS_LAUNCH, Section
 
 Fill = Callable[[int, range], Iterable[np.ndarray]]
 """(round, slots) -> their content in order, as uint8 arrays of a few slots each."""
@@ -33,7 +34,7 @@ POLL_SECONDS = 0.2
 class ActorSettings(Section):
     title = "Actors"
 
-    actors: Annotated[int, ADJUSTABLE] = Field(0, ge=0)
+    actors: Annotated[int, ADJUSTABLE, THIS_LAUNCH] = Field(0, ge=0)
     """Processes that fill the next round, for each training process. Changes no result."""
     round_size: PositiveInt = 4096
     """Examples in a round. It is rounded up to whole batches."""

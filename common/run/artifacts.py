@@ -45,7 +45,7 @@ def local_path(source: str | Path) -> Path:
 
 @cache
 def _download(name: str) -> Path:
-    from common.data.cache_folder import cache_folder, digest_of, locked
+    from common.core.cache_folder import cache_folder, digest_of, locked
 
     with asking_wandb(f"fetch the W&B artifact {name}") as wandb:
         artifact = wandb.Api(timeout=30).artifact(name, type="model")

@@ -1,6 +1,5 @@
 """Claiming a run folder, recording what a run is, and refusing to resume it as something else."""
 
-import inspect
 import json
 import os
 import secrets
@@ -20,16 +19,17 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common.core.config import ADJUSTABLE, PATH, Config, flag
 from common.core.console import notice, shell_word
 from common.core.environment import TYPED_COMMAND
 from common.core.errors import UserError
+from common.core.shipped import PACKAGE
 from common.core.storage import PARTIAL, read_json, remove_partials, write_file, write_json, writing
-from common.run.config_layers import resolve, to_yaml
+from common.run.migrations import FORMAT, read_record
+from common.run.script import Script
+from common.settings.config import Config
+from common.settings.files import stored_config, to_yaml
+from common.settings.sections import ADJUSTABLE, PATH, flag
 
-FORMAT = 1
-READING = 2
-"""Which rules found a run's labels and splits. A run that does not say has 1."""
 LOCK, HOLDER = ".lock", ".holder"
 EXPORTED_FILES = ("model.safetensors", "config.yaml", "model.json")
 SECONDS_FOR_SHARED_DISK = 5
@@ -39,8 +39,8 @@ LIBRARIES = ("lockstep-recipes", "torch", "accelerate", "datasets", "numpy", "wa
 class RunFolder:
     """A run's folder, which the main process holds from `claim` to `release`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, script: Script) -> None:
+        self.path, self.script = path, script
         self.record: dict[str, Any] = {}
         """The content of run.json; empty for a new run."""
         self.stored: Config | None = None
@@ -61,7 +61,7 @@ class RunFolder:
         """Make and lock the folder, and read what it holds of an earlier launch."""
         path = self.path
         if (path / "run.json").is_file():  # before the lock, which is a write
-            check_origin(path, read_json(path / "run.json"), config.recipe)
+            self.script.check(path, read_record(path / "run.json", path), config.recipe)
         with writing(path, UserError):
             if path.exists() and not (path / "run.json").is_file() and not _is_empty(path):
                 raise UserError(
@@ -80,22 +80,12 @@ class RunFolder:
             since = f"{datetime.now():%Y-%m-%d %H:%M:%S}"
             (path / HOLDER).write_text(f"pid {os.getpid()} on {socket.gethostname()} since {since}")
         if (path / "run.json").exists():
-            self.record = read_json(path / "run.json")
+            self.record = read_record(path / "run.json", path)
             if (path / "config.yaml").exists():
-                self.stored = resolve(type(config), {}, path / "config.yaml")
+                self.stored = stored_config(type(config), path / "config.yaml")
             self.is_copy = self._has_original()
         for folder in (path, path / "model", path / "samples", *path.glob("samples/*")):
             remove_partials(folder)
-
-    @property
-    def reads_as_0_2(self) -> bool:
-        """Whether release 0.2 started this run, which found labels and splits by fewer rules."""
-        return bool(self.record) and self.record.get("reading", 1) == 1
-
-    @property
-    def finds_frozen(self) -> bool:
-        """Whether checkpoints omit frozen weights that the task does not name."""
-        return not self.record or bool(self.record.get("finds_frozen"))
 
     @property
     def fitted_before(self) -> dict[str, Any]:
@@ -110,8 +100,8 @@ class RunFolder:
             location = (
                 location or yaml.safe_load((self.path / "config.yaml").read_bytes())["output"]
             )
-            theirs = json.loads(Path(location, "run.json").read_bytes())
-            return theirs["id"] == self.record["id"] and not self.path.samefile(location)
+            original = json.loads(Path(location, "run.json").read_bytes())
+            return original["id"] == self.record["id"] and not self.path.samefile(location)
         return False
 
     def holder(self) -> str | None:
@@ -153,18 +143,14 @@ class RunFolder:
         """Refuse other training or validation data than the run has had."""
         if self.stored is None:
             return
-        was, now = self.record["data_fingerprint"], fingerprint
+        was, now = self.record["data_fingerprint"], dict(fingerprint)
+        if "pretrained" not in was:  # then its checkpoints hold the frozen weights too
+            now.pop("pretrained", None)
         changed = [
             f"the {name} data differs (was {was.get(name)}; now {now.get(name)})"
             for name in sorted({*was, *now})
             if was.get(name) != now.get(name)
         ]
-        if changed and self.reads_as_0_2:
-            changed.append(
-                "if the files are the same, their cells are now read otherwise than by the earlier "
-                "Lockstep that started this run, which can still resume it (`inspect` shows "
-                "today's reading)"
-            )
         if changed:
             self._refuse("; ".join(changed))
         self.check_settings(config.model_copy(update={"epochs": None}))
@@ -199,7 +185,7 @@ class RunFolder:
         launch = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "command": TYPED_COMMAND,
-            "git": _git_state(config),
+            "git": _git_state(self.script),
             "versions": _versions(),
             "hardware": hardware,
         }
@@ -209,9 +195,9 @@ class RunFolder:
             self._keep_finished_state()
         self.note(
             location=str(self.path.absolute()),
-            reading=self.record.get("reading", 1) if self.record else READING,
             format=FORMAT,
             recipe=config.recipe,
+            script=self.script.entry,
             id=self.record.get("id") or secrets.token_hex(6),
             **launch,
             data_fingerprint=dict(fingerprint),
@@ -225,8 +211,6 @@ class RunFolder:
         entries: dict[str, Any] = {"fold": self.fold} if self.fold else {}
         if self.fitted:
             entries["fitted"] = self.fitted
-        if not self.record:
-            entries["finds_frozen"] = True
         if not self.record and (self.choice or config.preset == "auto"):
             entries["auto"] = self.choice
         return entries
@@ -234,9 +218,9 @@ class RunFolder:
     def _become_own_run(self) -> None:
         """Give a copy its own id, so that it never writes into the original's W&B run."""
         notice(f"{self.path} is a copy of another run, and goes on as a run of its own.")
-        theirs = self.record.get("wandb", {})
-        team = {name: theirs.get(name) for name in ("project", "entity", "group", "tags")}
-        copied_from = theirs.get("id") or self.record["id"]
+        original = self.record.get("wandb", {})
+        team = {name: original.get(name) for name in ("project", "entity", "group", "tags")}
+        copied_from = original.get("id") or self.record["id"]
         self.record |= {"id": secrets.token_hex(6), "wandb": team, "copied_from": copied_from}
 
     def _keep_finished_state(self) -> None:
@@ -289,33 +273,26 @@ def new_run_path(recipe: str) -> Path:
     return Path("runs", f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
 
 
-def check_origin(path: Path, record: Any, recipe: str | None = None) -> None:
-    """Check that run.json or model.json is ours, of a known format, and of any given recipe."""
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise UserError(f"{path} holds something other than a Lockstep run. Choose another folder.")
-    if record["format"] > FORMAT:
-        raise UserError(
-            f"{path} has format {record['format']}, newer than this Lockstep reads. Upgrade it."
-        )
-    if recipe and record.get("recipe") != recipe:
-        raise UserError(f"{path} is a run of the {record.get('recipe')} recipe, not of {recipe}.")
-
-
 def _is_empty(path: Path) -> bool:
     """Whether a folder holds no more than a command leaves that is killed before run.json."""
     ours = (LOCK, HOLDER, f".run.json*{PARTIAL}", ".DS_Store")
     return path.is_dir() and all(any(map(entry.match, ours)) for entry in path.iterdir())
 
 
-def _git_state(config: Config) -> dict[str, Any]:
+def _git_state(script: Script) -> dict[str, Any]:
     """Return the commit of the checkout that holds the recipe, if one does."""
     try:
-        git = ["git", "--no-optional-locks", "-C", str(Path(inspect.getfile(type(config))).parent)]
+        git = [
+            "git",
+            "--no-optional-locks",
+            "-C",
+            str(script.path.parent if script.path else PACKAGE),
+        ]
         commit, changes = (
             subprocess.run([*git, *words], capture_output=True, text=True, check=True, timeout=20)
             for words in (["rev-parse", "HEAD"], ["status", "--porcelain", "--untracked-files=no"])
         )
-    except (OSError, TypeError, subprocess.SubprocessError):
+    except (OSError, subprocess.SubprocessError):
         return {"commit": None, "dirty": None}
     return {"commit": commit.stdout.strip(), "dirty": bool(changes.stdout)}
 

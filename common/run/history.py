@@ -51,7 +51,7 @@ class History:
             write_file(self.run / "samples" / "curves.png", curves.draw(panels))
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_history(path: Path) -> list[dict[str, Any]]:
     """Read the whole rows of a file whose last line may be torn."""
     return list(each_row(path))
 

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from common.core.batches import TensorDict, chunks
-from common.core.config import Config
 from common.core.devices import DeviceTransfer
 from common.core.evaluation import Evaluator, Report
-from common.data.labelled_files import LabelledFiles
+from common.data.custom.labelled_files import LabelledFiles
+from common.data.custom.torch_datasets import Collate, DatasetLoader
 from common.data.stream.order import StreamOrder
-from common.data.torch_datasets import Collate, DatasetLoader
 from common.models.own_loss import label_counter, own_loss
+from common.settings.config import Config
 from common.training.task import Task
 
 Loss = Callable[[Any, Any], Tensor | Mapping[str, Tensor]]

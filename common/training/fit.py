@@ -4,28 +4,31 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from common.core.config import Config
 from common.core.console import notice, quietly
-from common.core.streams import surviving_lost_output
-from common.data.intake import intake_of, taking_in
+from common.core.lost_output import surviving_lost_output
+from common.data.reading import training_reading
+from common.data.splits.folds import folding
 from common.data.stream.prefetch import stop_prefetching
 from common.distributed.accelerator import keep_freed_memory
 from common.distributed.busy_machine import yielding_to_other_programs
 from common.distributed.processes import Processes
-from common.run.config_layers import with_changes
 from common.run.folder import RunFolder, run_path
-from common.run.local_trackers import check_installed
-from common.run.wandb_copy import complete_finished_run
-from common.training.dry_run import warn_of_mean_loss
+from common.run.migrations import explaining_earlier_readers
+from common.run.script import Script
+from common.run.trackers.local import check_installed
+from common.run.trackers.wandb_copy import complete_finished_run
+from common.settings.config import Config
+from common.training.complete_settings import with_changes
 from common.training.learner import Learner, load_weights
+from common.training.loading.micro_batch import with_micro_batch_size
 from common.training.loop import Loop
-from common.training.micro_batch import with_micro_batch_size
-from common.training.optim import optimizer_class
+from common.training.optim.optimizers import optimizer_class
+from common.training.probes.dry_run import warn_of_mean_loss
+from common.training.probes.time_budget import fitted_settings
 from common.training.start import build_task, claim, fingerprint_of_test, starting_point, with_steps
 from common.training.task import Task
-from common.training.time_budget import fitted_settings
 
 C = TypeVar("C", bound=Config)
 
@@ -44,28 +47,17 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         stack.callback(stop_prefetching)
         output = processes.on_main(lambda: run_path(config))
         config = config.model_copy(update={"output": str(output)})
-        folder = RunFolder(output)
+        folder = RunFolder(output, Script.of(type(config), build))
         stack.callback(folder.release)
         config = claim(folder, config, processes)
         stack.enter_context(yielding_to_other_programs())
         if owns_process and processes.device.type == "cpu" and config.fit_minutes:
             keep_freed_memory()  # which changes the pace
 
-        is_new, reads_as_0_2, finds_frozen = processes.on_main(
-            lambda: (folder.stored is None, folder.reads_as_0_2, folder.finds_frozen)
-        )
-        if reads_as_0_2:
-            config = config.for_run_of_0_2()
-        if config.fit_minutes and is_new:
-            folder.fitted = _fit_to_time(config, build, processes, started)
-            config = with_changes(config, folder.fitted)
-        with taking_in(intake_of(config)) as intake:
-            task = build_task(config, build, processes, finds_frozen)
-        folder.skipped_files = (task.data.reading or intake.reading()).skipped
-        if intake.fold:
-            folder.fold = intake.fold.summary()
-        config = with_steps(config, task)
-        processes.on_main(lambda: folder.check_data(config, task.data.fingerprint))
+        record = processes.on_main(lambda: folder.record)
+        with explaining_earlier_readers(record, output):
+            config, task = _build(config, build, processes, folder, started)
+            processes.on_main(lambda: folder.check_data(config, task.data.fingerprint))
         if processes.on_main(lambda: folder.is_finished(config)):
             tested = processes.on_main(lambda: fingerprint_of_test(task, config))
             lacking = processes.on_main(lambda: folder.lacks(config, tested))
@@ -80,7 +72,8 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         state, progress = processes.on_main(
             lambda: starting_point(config, task, folder, processes.count)
         )
-        omitted = load_weights(task, state["model"])
+        with explaining_earlier_readers(record, output):
+            omitted = load_weights(task, state["model"])
         if not progress.step and task.objective.reduction is None:
             size = progress.micro_batch_size
             processes.on_main(lambda: warn_of_mean_loss(task, config, size, processes.device))
@@ -104,11 +97,20 @@ def _check_names(config: Config) -> None:
     check_installed(config)
 
 
-def _fit_to_time(
-    config: C, build: Callable[[C], Task], processes: Processes, started: float
-) -> dict[str, Any]:
-    assert config.fit_minutes
-    with taking_in(intake_of(config)), quietly():  # the real `build` will say what the data holds
+def _build(
+    config: C, build: Callable[[C], Task], processes: Processes, folder: RunFolder, started: float
+) -> tuple[C, Task]:
+    """Return the settings with their number of steps, and the task."""
+    reading = training_reading(config)
+    with folding(config) as fold:
         task = build_task(config, build, processes)
-    deadline = started + 60 * config.fit_minutes
-    return fitted_settings(with_steps(config, task), task, processes, deadline)
+        if config.fit_minutes and processes.on_main(lambda: folder.stored is None):
+            deadline = started + 60 * config.fit_minutes
+            folder.fitted = fitted_settings(with_steps(config, task), task, processes, deadline)
+            config = with_changes(config, folder.fitted)
+            del task  # whose model has taken steps
+            with quietly():
+                task = build_task(config, build, processes)
+    reading.close()
+    folder.skipped_files, folder.fold = reading.skipped, fold.summary() if fold else None
+    return with_steps(config, task), task

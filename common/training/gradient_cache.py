@@ -7,7 +7,7 @@ from common.core.batches import TensorDict
 from common.core.profiling import phase
 from common.core.randomness import seed_everything
 from common.training.learner import Learner
-from common.training.loader import LocalBatch, MicroBatch
+from common.training.loading.loader import LocalBatch, MicroBatch
 
 Layout = dict[str, tuple[int, torch.Size, torch.dtype]]
 """name -> how many rows of it a process has, and a row's shape and type."""
@@ -16,8 +16,8 @@ Layout = dict[str, tuple[int, torch.Size, torch.dtype]]
 class GradientCache:
     """Gathers every example's outputs, takes the loss, and hands each micro-batch its gradient."""
 
-    def __init__(self, learner: Learner, share: LocalBatch) -> None:
-        self.learner, self.share = learner, share
+    def __init__(self, learner: Learner, local_batch: LocalBatch) -> None:
+        self.learner, self.local_batch = learner, local_batch
         self._kept: TensorDict | None = None
         self._parts: list[TensorDict] = []
         reports = learner.processes.each_numbers("layout", lambda: (self._embed(), []))
@@ -29,13 +29,15 @@ class GradientCache:
 
     def _embed(self) -> Layout:
         """Run forward over this process's micro-batches, and return its outputs' layout."""
-        learner, micro_batches = self.learner, self.share.micro_batches
+        learner, micro_batches = self.learner, self.local_batch.micro_batches
         if len(micro_batches) == 1:  # its graph fits in memory, so it need not be replayed
-            self._kept = learner.forward(micro_batches[0], self.share.step)
+            self._kept = learner.forward(micro_batches[0], self.local_batch.step)
             self._parts = [_detached(self._kept)]
         else:
             # With a graph that is dropped at once: under no_grad some layers take other kernels.
-            self._parts = [_detached(learner.forward(m, self.share.step)) for m in micro_batches]
+            self._parts = [
+                _detached(learner.forward(m, self.local_batch.step)) for m in micro_batches
+            ]
             learner.statistics.undo()
         parts = self._parts
         if not parts:
@@ -70,7 +72,7 @@ class GradientCache:
 
     def take_loss(self) -> None:
         """Compute the loss, the same in every process, and its gradient at the outputs."""
-        learner, step = self.learner, self.share.step
+        learner, step = self.learner, self.local_batch.step
         assert learner.task.objective.batch_loss
         self._leaves = {
             name: output.detach().requires_grad_(output.is_floating_point())
@@ -86,7 +88,7 @@ class GradientCache:
 
     def backward(self, micro_batch: MicroBatch) -> None:
         """Send a micro-batch's rows of that gradient back through the model."""
-        outputs = self._kept or self.learner.forward(micro_batch, self.share.step)
+        outputs = self._kept or self.learner.forward(micro_batch, self.local_batch.step)
         rows = slice(micro_batch.start, micro_batch.start + micro_batch.size)
         pairs = [
             (output, gradient[rows])
@@ -96,7 +98,7 @@ class GradientCache:
         self.learner.gradients.backward(
             [output for output, _ in pairs],
             [gradient for _, gradient in pairs],
-            is_last=micro_batch is self.share.micro_batches[-1],
+            is_last=micro_batch is self.local_batch.micro_batches[-1],
         )
 
 

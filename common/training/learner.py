@@ -10,18 +10,20 @@ from torch.nn.utils import get_total_norm
 from torch.utils._pytree import tree_map_only
 
 from common.core.batches import TensorDict
-from common.core.config import Config
 from common.core.devices import DeviceTransfer
+from common.core.errors import UserError
 from common.core.profiling import phase
 from common.core.randomness import seed_everything
 from common.distributed.processes import OutOfMemory, Processes
-from common.training.batchnorm import RunningStatistics
-from common.training.ddp import OverlappedGradientSum
-from common.training.exact_gradients import ExactGradientSum
-from common.training.gradients import GradientSum
-from common.training.loader import MicroBatch
-from common.training.optim import MovingAverage
-from common.training.optimization import Optimization
+from common.models.exported import first_misfit
+from common.settings.config import Config
+from common.training.gradients.batchnorm import RunningStatistics
+from common.training.gradients.ddp import OverlappedGradientSum
+from common.training.gradients.exact import ExactGradientSum
+from common.training.gradients.summation import GradientSum
+from common.training.loading.loader import MicroBatch
+from common.training.optim.optimizers import MovingAverage
+from common.training.optim.state import Optimization
 from common.training.task import Task, Turn
 
 if TYPE_CHECKING:
@@ -207,7 +209,13 @@ def load_weights(task: Task, weights: dict[str, Tensor]) -> set[str]:
     """Load a checkpoint's weights, and return the names of the frozen ones that it leaves out."""
     own = task.model.state_dict()
     omitted = {name for name in own if name.startswith(task.weights.frozen) and name not in weights}
-    task.model.load_state_dict({name: own[name] for name in omitted} | weights)
+    try:
+        task.model.load_state_dict({name: own[name] for name in omitted} | weights)
+    except RuntimeError as error:
+        raise UserError(
+            "The checkpoint does not fit the model that `build` now makes. Restore the script, or "
+            f"start a new run with --init-from. ({first_misfit(error)})"
+        ) from None
     return omitted
 
 

@@ -14,14 +14,14 @@ from common.core.errors import LocalError, LockstepError, Stopped
 from common.core.evaluation import Evaluator, Interrupted, Report, evaluating
 from common.core.memory import is_out_of_memory
 from common.core.profiling import Profile, phase
-from common.data.reading import options_of
+from common.data.reading import ReadOptions
 from common.distributed.accelerator import describe
 from common.distributed.processes import OutOfMemory
 from common.run.checkpoint import Progress
 from common.run.folder import RunFolder
 from common.training.learner import Learner, load_weights
-from common.training.loader import LocalBatch, LocalBatches, load
-from common.training.micro_batch import with_micro_batch_size
+from common.training.loading.loader import LocalBatch, LocalBatches, load
+from common.training.loading.micro_batch import with_micro_batch_size
 from common.training.recorder import Recorder
 from common.training.recovery import count_skipped, halve_micro_batch
 from common.training.step import StepResult
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class Loop:
-    """The loop, which every process runs, taking each decision from values that all share."""
+    """The loop, which every process runs, taking each decision from values that all local_batch."""
 
     def __init__(self, learner: Learner, progress: Progress, folder: RunFolder, started: float):
         self.learner, self.progress, self.folder = learner, progress, folder
@@ -43,7 +43,7 @@ class Loop:
         self.saved = (progress.step, progress.reported_step)
         self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
         self.turns, self.validator = Turns(learner), Validator(learner, progress)
-        self.is_streamed = "stream" in options_of(self.config)
+        self.is_streamed = ReadOptions.of(self.config).stream
         self.recorder: Recorder | None = None
         self.profile: Profile | None = None
         if self.config.profile and self.processes.is_main:
@@ -132,21 +132,21 @@ class Loop:
         asked_at = time.monotonic()
         with self.profile.step(self.progress.step + 1) if self.profile else nullcontext():
             with phase("data"), self._saving_on_failure("Loading the next batch"):
-                share = self._next(stream)
+                local_batch = self._next(stream)
             loaded_at = time.monotonic()
             self.processes.wants_pause = loaded_at > self.deadline
             try:
-                result = self.turns.take(share)
+                result = self.turns.take(local_batch)
             except OutOfMemory as error:
                 halve_micro_batch(self.learner, self.progress, error)
                 self._record(Recorder.store_settings)
                 return None
-        self.examples += share.batch_size
+        self.examples += local_batch.batch_size
         self.waiting_seconds += loaded_at - asked_at
         self.busy_seconds += time.monotonic() - asked_at
-        self.progress.step = share.step
+        self.progress.step = local_batch.step
         self._count(result)
-        if self.profile and share.step == self.profile.wanted.stop - 1:
+        if self.profile and local_batch.step == self.profile.wanted.stop - 1:
             self._report_profile()
         return result
 

@@ -8,20 +8,19 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from common.core.config import Config
 from common.core.console import notice, resume_command, shell_word
 from common.core.errors import LockstepError, first_line
 from common.core.samples import Sample, write_samples
 from common.core.storage import json_numbers, read_json, write_file, write_json, writing
-from common.run.card import CARD, model_card
 from common.run.checkpoint import Checkpoints, Progress
-from common.run.export import UNFINISHED, export, exported_weights, write_model
+from common.run.export.card import CARD, model_card
+from common.run.export.model_folder import UNFINISHED, export, exported_weights, write_model
 from common.run.folder import RunFolder
 from common.run.history import History
 from common.run.kept_samples import thin_samples
-from common.run.local_trackers import LocalTrackers
-from common.run.tracking import Tracker
-from common.run.wandb_copy import (
+from common.run.trackers.local import LocalTrackers
+from common.run.trackers.wandb import Tracker
+from common.run.trackers.wandb_copy import (
     note_delivery,
     open_tracker,
     samples_folder,
@@ -29,8 +28,9 @@ from common.run.wandb_copy import (
     send_row,
     status_of,
 )
+from common.settings.config import Config
 from common.training.learner import Learner, on_cpu
-from common.training.micro_batch import with_micro_batch_size
+from common.training.loading.micro_batch import with_micro_batch_size
 from common.training.start import fingerprint_of_test
 from common.training.validation import prefixed
 
@@ -88,7 +88,7 @@ class Recorder:
 
     def log(self, row: Mapping[str, float], samples: Mapping[str, Sample]) -> None:
         files = self._write_samples(samples_folder(self.run, row["step"]), samples)
-        if files and not self.folder.reads_as_0_2:
+        if files and not self.folder.record.get("keeps_all_samples"):
             thin_samples(self.run, int(row["step"]), self.progress.best_step)
         self.history.append(row)
         send_row(self.tracker, row, files, self.progress, self.learner.config)
@@ -134,6 +134,7 @@ class Recorder:
     def _notes(self) -> dict[str, Any]:
         task = self.learner.task
         return {
+            "script": self.folder.script.entry,
             "examples": task.train_size,
             "exported": list(task.export.exported),
             "chooses_best": bool(task.evaluation.best_by),
@@ -257,5 +258,6 @@ class Recorder:
         lines = [f"  {name:<{width}}  {value}" for name, value in places.items()]
         if command := self.learner.task.export.next_command:
             command = command.replace("{run}", shell_word(self.run))
+            command = command.replace("{recipe}", shell_word(self.folder.script.program))
             lines += ["Try next:", f"  {command}"]
         notice("\n".join([f"Finished at step {self.progress.step}.", *lines]))

@@ -10,25 +10,25 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.nn import Parameter
 
-from common.core.config import Config
 from common.core.console import notice
 from common.core.environment import machine_count
 from common.core.errors import UserError
 from common.core.randomness import seed_everything
-from common.data.feature_cache import digest_of_weights
+from common.data.cache.features import digest_of_weights
+from common.data.reading import training_reading, with_reading
 from common.distributed.processes import Processes
-from common.run.auto import choose_defaults, settled
 from common.run.checkpoint import Checkpoints, Progress
-from common.run.config_layers import with_changes
-from common.run.export import initialise_from
+from common.run.export.initialise import initialise_from
 from common.run.folder import RunFolder
+from common.settings.config import Config
+from common.training.complete_settings import open_layers, with_changes, with_layers
 from common.training.learner import on_cpu
-from common.training.micro_batch import (
+from common.training.loading.micro_batch import (
     asked_micro_batch_size,
     first_micro_batch_size,
     resume_micro_batch_size,
 )
-from common.training.optim import STRETCHED
+from common.training.optim.optimizers import STRETCHED
 from common.training.task import Task
 
 C = TypeVar("C", bound=Config)
@@ -37,7 +37,7 @@ C = TypeVar("C", bound=Config)
 def claim(folder: RunFolder, config: C, processes: Processes) -> C:
     """Lock the run folder, and refuse settings that would make it another experiment.
 
-    Return the settings, with what `auto` has chosen.
+    Return the settings, with what the run has stored or else what `auto` has chosen.
     """
     processes.on_main(lambda: folder.claim(config))
     if machine_count() > 1 and config.shared_disk:
@@ -48,26 +48,29 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
                 "a disk that all machines share, or pass --no-shared-disk and always resume with "
                 "the same machine first."
             )
-    folder.choice = processes.on_main(lambda: choose_defaults(config, folder.record))
-    config = settled(config, folder.choice)
-    if stored := processes.on_main(lambda: folder.stored and folder.stored.model_dump(mode="json")):
-        config = with_changes(config, {name: stored[name] for name in config.defaults_to_keep()})
+    config = with_reading(config, folder.script.program)
+    layers = processes.on_main(lambda: open_layers(config, folder))
+    folder.choice, config = layers["chosen"], with_layers(config, layers)
     if config.fit_minutes:  # a run that exists has measured its pace
         config = with_changes(config, processes.on_main(lambda: folder.fitted_before))
     processes.on_main(lambda: folder.check_settings(config))
+    processes.configure(config)
+    if record := processes.on_main(lambda: folder.record):  # its settings say how to read
+        pixel_range = tuple(record.get("pixel_range", ())) or None
+        config = with_reading(config, folder.script.program, pixel_range=pixel_range)
     return config
 
 
-def build_task(
-    config: C, build: Callable[[C], Task], processes: Processes, finds_frozen: bool = False
-) -> Task:
-    """Build the task in every process, and check that all have the same data.
-
-    With `finds_frozen`, checkpoints also omit frozen weights that the task does not name.
-    """
+def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> Task:
+    """Build the task in every process, and check that all have the same data."""
     seed_everything(processes.device, config.seed, "build")
     task = processes.main_first(lambda: build(config))
-    if finds_frozen and not task.weights.frozen:
+    if config.preset == "auto" and task.data.reading not in (None, training_reading(config)):
+        raise UserError(
+            "This task was built before `auto` had chosen its settings. Give `fit` the function "
+            'that builds it, or make the settings with preset="small".'
+        )
+    if not task.weights.frozen:
         task = replace(task, weights=replace(task.weights, frozen=_constant_weights(task)))
     if task.weights.frozen:
         fingerprint = {**task.data.fingerprint, "pretrained": _frozen_digest(task)}
@@ -176,15 +179,18 @@ def starting_point(
 
 def first_weights(task: Task, source: str | None) -> dict[str, Tensor]:
     """Return a new run's weights, without frozen ones that are as `build` made them."""
-    own = task.model.state_dict()
-    omitted = {name: tensor for name, tensor in own.items() if name.startswith(task.weights.frozen)}
-    if source:
-        built = on_cpu(omitted)
-        if task.weights.initialise:
-            task.weights.initialise(source)
-        else:
-            initialise_from(source, task.model)
-        omitted = {name: tensor for name, tensor in built.items() if tensor.equal(own[name])}
+    model, weights = task.model, task.weights
+    frozen = {n: t for n, t in model.state_dict().items() if n.startswith(weights.frozen)}
+    built = on_cpu(frozen) if source else {}
+    if source and weights.initialise:
+        weights.initialise(source)
+    elif source:
+        keys = weights.skipped_keys, weights.required_keys
+        initialise_from(source, model, *keys, needs_parameter=weights.start is None)
+    if weights.start:
+        weights.start()
+    own = model.state_dict()
+    omitted = {name for name in frozen if not source or built[name].equal(own[name])}
     return on_cpu({name: tensor for name, tensor in own.items() if name not in omitted})
 
 

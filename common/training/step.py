@@ -14,7 +14,7 @@ from common.core.profiling import phase
 from common.core.randomness import seed_everything
 from common.training.gradient_cache import GradientCache
 from common.training.learner import Learner
-from common.training.loader import LocalBatch, MicroBatch
+from common.training.loading.loader import LocalBatch, MicroBatch
 
 Sums = list[tuple[float, dict[str, float]]]
 """Each micro-batch's weight and named loss sums, in batch order."""
@@ -45,22 +45,22 @@ class Accumulated:
 
 
 @phase("optimizer")
-def train_step(learner: Learner, share: LocalBatch) -> StepResult:
+def train_step(learner: Learner, local_batch: LocalBatch) -> StepResult:
     """Make one update from the whole batch, of which `share` is this process's part.
 
     If any process runs out of memory, all raise `OutOfMemory` before a weight has changed.
     """
-    config, objective, step = learner.config, learner.task.objective, share.step
+    config, objective, step = learner.config, learner.task.objective, local_batch.step
     accumulate = accumulate_batch_loss if objective.batch_loss else accumulate_sums
 
     # Accumulate: each process runs forward and backward over its own micro-batches. DDP sums the
     # gradients over the processes during the last backward pass.
     learner.gradients.clear()
     learner.statistics.begin_step()
-    accumulated = accumulate(learner, share)
+    accumulated = accumulate(learner, local_batch)
 
     # Sync: what DDP does not carry is summed now, once.
-    learner.gradients.combine(share, accumulated.used)
+    learner.gradients.combine(local_batch, accumulated.used)
     learner.scaler.unscale_(learner.optimizer)
 
     # Normalise: the loss is a mean over the whole batch, whose total weight is known only now.
@@ -96,27 +96,29 @@ def train_step(learner: Learner, share: LocalBatch) -> StepResult:
     return StepResult(accumulated.losses, norm, skipped=False)
 
 
-def accumulate_sums(learner: Learner, share: LocalBatch) -> Accumulated:
+def accumulate_sums(learner: Learner, local_batch: LocalBatch) -> Accumulated:
     """Accumulate the gradient of a loss that is a sum, or a mean, over examples."""
     is_mean = learner.task.objective.reduction == "mean"
 
     def run_own_micro_batches() -> list[TensorDict]:
         sums: list[TensorDict] = []
-        for micro_batch in share.micro_batches:
-            losses = learner.forward(micro_batch, share.step)
+        for micro_batch in local_batch.micro_batches:
+            losses = learner.forward(micro_batch, local_batch.step)
             if is_mean:
                 losses = {name: _mean_to_sum(value, micro_batch) for name, value in losses.items()}
             # The gradient of a mean over nothing is not a number. FSDP needs the pass even so.
             if micro_batch.weight or not is_mean or learner.shards:
-                loss = learner.scaler.scale(losses["loss"] / share.batch_size)
-                learner.gradients.backward([loss], [None], micro_batch is share.micro_batches[-1])
+                loss = learner.scaler.scale(losses["loss"] / local_batch.batch_size)
+                learner.gradients.backward(
+                    [loss], [None], micro_batch is local_batch.micro_batches[-1]
+                )
             sums.append({name: value.detach() for name, value in losses.items()})
-            _collect(learner, share, micro_batch)
+            _collect(learner, local_batch, micro_batch)
         if learner.shards:
             learner.shards.take_gradients()
         return sums
 
-    sums, used = _in_every_process(learner, share, run_own_micro_batches)
+    sums, used = _in_every_process(learner, local_batch, run_own_micro_batches)
     total_weight = 0.0
     totals: dict[str, float] = defaultdict(float)
     for weight, losses in sums:
@@ -126,29 +128,29 @@ def accumulate_sums(learner: Learner, share: LocalBatch) -> Accumulated:
     total_weight = total_weight or 1.0
     return Accumulated(
         losses={name: total / total_weight for name, total in totals.items()},
-        gradient_scale=share.batch_size / total_weight,
+        gradient_scale=local_batch.batch_size / total_weight,
         used=used,
     )
 
 
-def accumulate_batch_loss(learner: Learner, share: LocalBatch) -> Accumulated:
+def accumulate_batch_loss(learner: Learner, local_batch: LocalBatch) -> Accumulated:
     """Accumulate the gradient of a loss that couples examples, by gradient caching."""
-    cache = GradientCache(learner, share)  # runs forward, and gathers every example's outputs
+    cache = GradientCache(learner, local_batch)  # runs forward, and gathers every example's outputs
 
     def run_own_micro_batches() -> list[TensorDict]:
         cache.take_loss()
-        for micro_batch in share.micro_batches:
+        for micro_batch in local_batch.micro_batches:
             cache.backward(micro_batch)
-            _collect(learner, share, micro_batch)
+            _collect(learner, local_batch, micro_batch)
         return []
 
-    _, used = _in_every_process(learner, share, run_own_micro_batches)
+    _, used = _in_every_process(learner, local_batch, run_own_micro_batches)
     (losses,) = _to_floats([cache.losses])
     return Accumulated(losses, gradient_scale=1.0, used=used, outputs=cache.outputs)
 
 
 def _in_every_process(
-    learner: Learner, share: LocalBatch, passes: Callable[[], list[TensorDict]]
+    learner: Learner, local_batch: LocalBatch, passes: Callable[[], list[TensorDict]]
 ) -> tuple[Sums, list[bool]]:
     """Run each process's passes. Return all micro-batches' sums, and what got any gradient."""
     gradients = learner.gradients
@@ -160,12 +162,12 @@ def _in_every_process(
         except Exception as error:
             is_shared = isinstance(error, LockstepError) and not isinstance(error, LocalError)
             if is_shared or is_out_of_memory(error):
-                gradients.abandon(share)
+                gradients.abandon(local_batch)
             raise
         numbers = list(map(float, gradients.used()))
-        gradients.finish(share)
+        gradients.finish(local_batch)
         parts = _to_floats(tensors)
-        for micro_batch, part in zip(share.micro_batches, parts, strict=False):
+        for micro_batch, part in zip(local_batch.micro_batches, parts, strict=False):
             numbers += [micro_batch.weight, *part.values()]
         return [tuple(part) for part in parts], numbers
 
@@ -184,9 +186,9 @@ def _mean_to_sum(mean: torch.Tensor, micro_batch: MicroBatch) -> torch.Tensor:
     return mean * micro_batch.weight if micro_batch.weight else 0 * mean.nan_to_num()
 
 
-def _collect(learner: Learner, share: LocalBatch, micro_batch: MicroBatch) -> None:
+def _collect(learner: Learner, local_batch: LocalBatch, micro_batch: MicroBatch) -> None:
     """Add a micro-batch's gradient, and its change to BatchNorm's statistics, to the step's."""
-    learner.statistics.set_aside(micro_batch.size / share.batch_size)
+    learner.statistics.set_aside(micro_batch.size / local_batch.batch_size)
     learner.gradients.add(micro_batch.number)
 
 

@@ -92,6 +92,12 @@ class Weights:
     """parameter -> whether `--weight-decay` applies to it. By default it applies to all."""
     initialise: Callable[[str], None] | None = None
     """What `--init-from` does with its value. By default it loads each tensor that fits."""
+    skipped_keys: Callable[[Mapping[str, Any]], tuple[str, ...]] | None = None
+    """That run's assets -> name prefixes of its weights that would mean something else here."""
+    required_keys: tuple[str, ...] = ()
+    """Name prefixes that `--init-from` must supply, since they would be frozen at random values."""
+    start: Callable[[], None] | None = None
+    """Sets a new run's weights in place, after any `--init-from`: the place for a closed form."""
     frozen: tuple[str, ...] = ()
     """Name prefixes of weights that `build` loads and nothing changes. Checkpoints omit them."""
     blocks: nn.ModuleList | None = None
@@ -131,7 +137,7 @@ class Export:
     assets: Mapping[str, Any] = field(default_factory=dict)
     """What inference needs beside weights and settings, as JSON values."""
     next_command: str = ""
-    """What to suggest when the run ends. `{run}` stands for its folder."""
+    """What to suggest when the run ends. `{run}` is its folder, and `{recipe}` its script."""
 
 
 GROUPS: dict[str, type] = {

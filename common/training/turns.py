@@ -1,7 +1,7 @@
 """A whole step: one update, or one for each of a task's turns."""
 
 from common.training.learner import Learner
-from common.training.loader import LocalBatch
+from common.training.loading.loader import LocalBatch
 from common.training.step import StepResult, train_step
 
 
@@ -17,12 +17,12 @@ class Turns:
         """Whether the weights lie between two steps, so that they must not be saved."""
         return bool(self._results)
 
-    def take(self, share: LocalBatch) -> StepResult:
+    def take(self, local_batch: LocalBatch) -> StepResult:
         """Make the step's updates. With several, `loss` is the sum of theirs."""
         learner = self.learner
-        for optimization in learner.due(share.step)[len(self._results) :]:
+        for optimization in learner.due(local_batch.step)[len(self._results) :]:
             with learner.turn_of(optimization):
-                self._results[optimization.turn.name] = train_step(learner, share)
+                self._results[optimization.turn.name] = train_step(learner, local_batch)
         results, self._results = self._results, {}
         if not learner.task.objective.turns:
             return results[""]

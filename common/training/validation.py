@@ -13,7 +13,7 @@ from common.core.errors import UserError, first_few
 from common.core.evaluation import Evaluator, Report, evaluating
 from common.core.randomness import seed_everything
 from common.run.checkpoint import Checkpoints, Damaged, Progress
-from common.run.export import exported_weights
+from common.run.export.model_folder import exported_weights
 from common.run.history import each_row
 from common.training.learner import Learner
 

@@ -9,12 +9,13 @@ import numpy as np
 from PIL import Image
 
 from common.core.batches import evenly_spaced
-from common.core.config import Choice, flag
 from common.core.console import notice
-from common.data.files import File, Unreadable
+from common.data.files.listing import File, Unreadable
 from common.data.stream.examples import sample_files
 from common.models.pretrained import why_unavailable
-from common.vision.files import open_image
+from common.settings.config import Choice
+from common.settings.sections import flag
+from common.vision.data.files import open_image
 from common.vision.hub_encoder import HubImageEncoder
 from common.vision.settings import ImageSettings, is_pretrained
 
@@ -33,7 +34,7 @@ VIEWS = {"min_crop": 0.3, "flip": 0.5, "jitter": 0.15, "warp": 0}
 
 
 @dataclass(frozen=True)
-class Look:
+class ImageStatistics:
     """What a sample of the images is like."""
 
     count: int
@@ -63,7 +64,7 @@ def is_drawing(pixels: np.ndarray) -> bool:
     return bool(np.ptp(pixels, axis=2).mean() < 2 and is_extreme.mean() > 0.8)
 
 
-def look_at(files: Sequence[File]) -> Look:
+def image_statistics(files: Sequence[File]) -> ImageStatistics:
     sides, drawings = [], []
     for file in sample_files(files, IMAGES_LOOKED_AT):
         with suppress(Unreadable):  # training reports it
@@ -72,10 +73,14 @@ def look_at(files: Sequence[File]) -> Look:
             drawings.append(
                 is_drawing(np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)))
             )
-    return Look(len(files), int(np.median(sides or [0])), 2 * sum(drawings) > len(drawings))
+    return ImageStatistics(
+        len(files), int(np.median(sides or [0])), 2 * sum(drawings) > len(drawings)
+    )
 
 
-def small_if_better(config: ImageSettings, given: Collection[str], look: Look) -> Choice | None:
+def small_if_better(
+    config: ImageSettings, given: Collection[str], images: ImageStatistics
+) -> Choice | None:
     """Return the choice of `small` where it is asked for, better, or all that can be had."""
     if "backbone" in given:
         is_own = not is_pretrained(config.backbone)
@@ -85,33 +90,37 @@ def small_if_better(config: ImageSettings, given: Collection[str], look: Look) -
     if not getattr(config, "lora_rank", 0):
         if config.image_size and config.image_size < SIZES[0]:
             return Choice.small(f"--image-size {config.image_size} is too small for {BACKBONE}")
-        if look.side < SMALLEST_SIDE:
-            return Choice.small(f"images of {look.side} pixels are too small for {BACKBONE}")
-        if look.are_drawings:
+        if images.side < SMALLEST_SIDE:
+            return Choice.small(f"images of {images.side} pixels are too small for {BACKBONE}")
+        if images.are_drawings:
             return Choice.small("these are drawings, which a backbone for photographs sees poorly")
     lack = why_unavailable(BACKBONE, lambda: HubImageEncoder.load(BACKBONE, SIZES[0]))
     return Choice.small(f"{lack} as --backbone") if lack else None
 
 
-def frozen_backbone(config: ImageSettings, given: Collection[str], look: Look) -> dict[str, Any]:
+def frozen_backbone(
+    config: ImageSettings, given: Collection[str], images: ImageStatistics
+) -> dict[str, Any]:
     """Return the settings of a frozen backbone, with as many views as the budget allows."""
     settings: dict[str, Any] = {"freeze_backbone": True, **VIEWS}
     size = config.image_size or SIZES[-1]
     if "backbone" not in given:
-        size = config.image_size or look.size
+        size = config.image_size or images.size
         settings |= {"backbone": BACKBONE, "image_size": size}
-    if look.side < SIZES[0]:  # a small crop of so few pixels shows nothing
+    if images.side < SIZES[0]:  # a small crop of so few pixels shows nothing
         settings["min_crop"] = 0.7
-    return settings | {"views": look.views(size)}
+    return settings | {"views": images.views(size)}
 
 
-def without_features_kept(config: ImageSettings, given: Collection[str], look: Look) -> Choice:
+def without_features_kept(
+    config: ImageSettings, given: Collection[str], images: ImageStatistics
+) -> Choice:
     """Return a frozen backbone that sees each batch as it comes, beneath a head that learns."""
-    settings = frozen_backbone(config, given, look) | {"views": 0}
+    settings = frozen_backbone(config, given, images) | {"views": 0}
     if "backbone" not in given and not config.image_size:
-        settings["image_size"] = replace(look, count=1).size
+        settings["image_size"] = replace(images, count=1).size
     backbone = settings.get("backbone", config.backbone)
-    return Choice(settings, f"{look.count:,} photographs train a head on the frozen {backbone}.")
+    return Choice(settings, f"{images.count:,} photographs train a head on the frozen {backbone}.")
 
 
 def advise_pretrained(sample: np.ndarray, count: int) -> None:

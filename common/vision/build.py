@@ -10,7 +10,7 @@ from common.data.reading import Reading
 from common.models import pretrained
 from common.models.lora import add_adapters
 from common.vision.augmentation import Augmentation
-from common.vision.dataset import ImageReader
+from common.vision.data.images import ImageReader
 from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
 from common.vision.hub_encoder import HubImageEncoder, locate_backbone
 from common.vision.settings import BUILT_IN, FreezingSettings, ImageSettings
@@ -46,9 +46,9 @@ def make_augmentation(config: ImageSettings, size: int) -> Augmentation:
 
 
 def make_image_reader(
-    config: ImageSettings, encoder: ImageEncoder, reading: Reading | None = None
+    config: ImageSettings, encoder: ImageEncoder, reading: Reading
 ) -> ImageReader:
-    return ImageReader(encoder.framing, config.label_column, reading=reading)
+    return ImageReader(encoder.framing, reading, config.label_column)
 
 
 def frozen_prefixes(config: FreezingSettings) -> tuple[str, ...]:

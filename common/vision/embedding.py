@@ -14,9 +14,8 @@ from common.core.devices import batch_factor
 from common.core.errors import UserError, first_line
 from common.core.evaluation import Evaluator
 from common.core.storage import replacing
-from common.data.intake import or_default
-from common.data.sources import each_source
-from common.vision.dataset import ImageReader, Images
+from common.data.sources.rows_by_split import each_source
+from common.vision.data.images import ImageReader, Images
 
 PIXELS_AT_ONCE = 1 << 16
 
@@ -45,7 +44,7 @@ def embed_sources(
 ) -> tuple[list[str], Tensor]:
     """Return the names and the features of all images of one or several sources."""
     parts = [(reader.read_all(source), prefix) for source, prefix in each_source(sources)]
-    or_default(reader.reading).refuse_unused_options()
+    reader.reading.refuse_unused_options()
     names = [prefix + name for images, prefix in parts for name in images.names]
     return names, torch.cat([embed_images(network, images, evaluator) for images, _ in parts])
 

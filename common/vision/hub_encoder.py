@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from common.core.errors import UserError, first_line, suggest
 from common.models import pretrained
+from common.vision.data.files import Framing
 from common.vision.encoders import ImageEncoder
-from common.vision.files import Framing
 
 
 class HubImageEncoder(ImageEncoder):

@@ -1,6 +1,5 @@
 """A trained image encoder, ready for use: MoCo's and retrieval's predictor."""
 
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -12,13 +11,15 @@ from torch.nn import functional as F
 from common.core.batches import chunks
 from common.core.devices import device_of
 from common.core.errors import UserError
-from common.core.portable import Graph, Portable
-from common.core.prediction import INPUTS_AT_ONCE, Inference, silently
 from common.data.reading import Reading
+from common.models.exported import Exported
 from common.models.lora import merge_adapters
-from common.vision.dataset import ImageReader, Images
-from common.vision.embedding import embed_images, embed_sources
-from common.vision.inputs import ImageInputs
+from common.models.portable import Graph, Portable
+from common.models.prediction import INPUTS_AT_ONCE, Inference, silently
+from common.vision.data.files import Framing
+from common.vision.data.images import ImageReader, Images
+from common.vision.data.inputs import ImageInputs
+from common.vision.embedding import embed_images
 from common.vision.neighbours import nearest
 
 
@@ -30,9 +31,11 @@ class UnitLength(nn.Module):
 class EmbeddingPredictor:
     """Turns images into vectors."""
 
-    def __init__(self, model: nn.Module, inputs: ImageInputs, has_unit_length: bool) -> None:
+    def __init__(self, saved: Exported[Any], framing: Framing, has_unit_length: bool) -> None:
+        model = saved.model
         merge_adapters(model)
-        self.model, self.inputs = model, inputs
+        self.model, self.inputs = model, ImageInputs.of(framing, saved.assets)
+        self._label_column = saved.config.label_column
         self.network = nn.Sequential(model, UnitLength()) if has_unit_length else model
         self.evaluator = Inference(device_of(model))
 
@@ -47,23 +50,17 @@ class EmbeddingPredictor:
                 return self.embed(np.zeros((8, 8, 3), np.uint8))[:0]
         return torch.cat(parts).numpy()
 
-    def reader(
-        self, usual_column: str | None, reading: Reading | None, named: str | None = None
-    ) -> ImageReader:
+    def reader(self, reading: Reading, label_column: str | None = None) -> ImageReader:
         """Return a reader of new data, which prefers the training data's column of classes."""
-        return ImageReader(self.inputs.framing, usual_column, reading=reading).for_other_data(named)
+        reader = ImageReader(self.inputs.framing, reading, self._label_column)
+        return reader.for_other_data(label_column)
 
     def embed_images(self, images: Images) -> Tensor:
         return embed_images(self.network, images, self.evaluator)
 
-    def embed_sources(
-        self, reader: ImageReader, sources: Sequence[str]
-    ) -> tuple[list[str], Tensor]:
-        return embed_sources(self.network, reader, sources, self.evaluator)
-
-    def portable(self, reader: ImageReader) -> Portable:
+    def portable(self, reading: Reading) -> Portable:
         def score(script: ModuleType, data: str) -> dict[str, float]:
-            images = reader.read(data).labelled()
+            images = self.reader(reading).read(data).labelled()
             if len(images) < 2:
                 raise UserError(
                     f"--data {data} has no classes to measure by. Give a folder for each."

@@ -1,15 +1,14 @@
 """The settings that the image recipes share: the backbone, and the augmentation."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from common.core.config import INHERITED, TRUE, ReadingSettings
+from common.settings.sections import INHERITED, ReadingSettings
 
 BUILT_IN = ("small", "resnet18", "resnet50")
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 def is_pretrained(backbone: object) -> bool:
@@ -28,17 +27,21 @@ class ImageSettings(ReadingSettings):
     image_size: Annotated[int | None, INHERITED] = Field(None, ge=16, le=4096)
     """Images become squares of this side. By default 32 for `small`, else the backbone's own."""
     min_crop: float = Field(1.0, gt=0, le=1)
-    """The smallest share of an image's area that a random crop keeps."""
-    flip: Share = 0.0
-    """The share of views that are mirrored. Keep it at 0 where left and right differ."""
+    """The smallest fraction of an image's area that a random crop keeps."""
+    flip: Probability = 0.0
+    """The fraction of views that are mirrored. Keep it at 0 where left and right differ."""
     warp: float = Field(0.0, ge=0, le=4)
     """At 1, views are turned by up to 15 degrees, sheared and zoomed by 20 %, shifted by 10 %."""
     jitter: float = Field(0.0, ge=0, le=2)
     """How much brightness, contrast and saturation change. Hue changes by a quarter of it."""
-    greyscale: Share = 0.0
-    """The share of views that lose their colour."""
-    blur: Share = 0.0
-    """The share of views that are blurred."""
+    greyscale: Probability = 0.0
+    """The fraction of views that lose their colour."""
+    blur: Probability = 0.0
+    """The fraction of views that are blurred."""
+
+    @property
+    def pretrained_part(self) -> str | None:
+        return self.backbone if is_pretrained(self.backbone) else None
 
 
 class FreezingSettings(ImageSettings):
@@ -54,18 +57,5 @@ class FreezingSettings(ImageSettings):
     """Augmented views of each example that a closed-form start learns from, if there is one."""
 
     @property
-    def pretrained_part(self) -> str | None:
-        return self.backbone if is_pretrained(self.backbone) else None
-
-    @property
     def trains_backbone(self) -> bool:
         return not self.freeze_backbone or bool(self.lora_rank or self.tune_blocks)
-
-    @staticmethod
-    def freezes(given: Mapping[str, Any]) -> bool:
-        return str(given.get("freeze_backbone")).lower() in TRUE
-
-    @staticmethod
-    def counts(given: Mapping[str, Any], name: str) -> bool:
-        """Whether a setting is given, and is not 0."""
-        return str(given.get(name) or 0) != "0"

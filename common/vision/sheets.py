@@ -16,7 +16,7 @@ from torch import Tensor
 
 from common.core.batches import evenly_spaced
 from common.core.console import printable
-from common.vision.dataset import Images
+from common.vision.data.images import Images
 from common.vision.neighbours import nearest
 
 TILE, GAP, FRAME = 72, 6, 4

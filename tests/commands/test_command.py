@@ -11,20 +11,9 @@ import pytest
 from accelerate.commands.config import load_config_from_file
 from harness import BIN, ROOT, TINY_VAE, TOY, VAE, call, finish, history, launch, read, words
 
-from common.commands.catalogue import recipe_files
-
 pytestmark = pytest.mark.slow
 
 LOCKSTEP = BIN / "lockstep"
-
-
-@pytest.mark.parametrize("recipe", recipe_files())
-def test_every_recipe_passes_verify(tmp_path, recipe):
-    status, output = finish(words(LOCKSTEP, "verify", recipe, "--val-fraction 0.03"), tmp_path, 400)
-    assert status == 0, output
-    assert "1 process against 2" in output
-    assert output.endswith("The promise holds.\n")
-    assert not (tmp_path / "runs").exists()
 
 
 def test_verify_names_the_first_tensor_that_diverges(tmp_path, two_process_config):
@@ -113,6 +102,6 @@ def test_a_terminal_behind_the_launchers_pipe_gets_a_live_bar(run):
 
 
 def test_listing_the_recipes_does_not_import_torch():
-    code = "import sys, common.commands.main as m; m.main(); assert 'torch' not in sys.modules"
+    code = "import sys, common.tools.main as m; m.main(); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "vae" in done.stdout

@@ -8,7 +8,7 @@ from harness import CLASSIFIER, LIGHTER, ROOT, TINY_VAE, build, read, tool
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data.folds import Fold
+from common.data.splits.folds import Fold
 
 QUICK = "--network rocket --steps 2"
 

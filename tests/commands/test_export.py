@@ -12,7 +12,7 @@ from harness import CAPTIONING, CLASSIFIER, ROOT, call, read_csv, tool, train, w
 from sklearn.preprocessing import normalize
 
 from common import load_predictor
-from common.commands import export
+from common.tools import export
 
 pytestmark = pytest.mark.slow
 

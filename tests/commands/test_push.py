@@ -12,7 +12,7 @@ import pytest
 from harness import BIN, CLASSIFIER, call, distance, exported, finish, read, read_csv, train, words
 
 from common import load_model
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 
 COMMIT = "b" * 40
 

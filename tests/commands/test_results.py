@@ -2,13 +2,22 @@
 
 import base64
 import io
+import re
 import shutil
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from filelock import FileLock
-from harness import TOY, history, read, read_csv, tool, train, write_table
+from harness import (
+    TOY,
+    history,
+    read,
+    read_csv,
+    tool,
+    train,
+    write_table,
+)
 from PIL import Image
 
 from common.core.samples import Sound
@@ -128,3 +137,9 @@ def test_tensorboard_and_mlflow_get_each_row_once_across_a_lost_checkpoint(run, 
     assert sorted((metric.step, metric.value) for metric in sent) == expected
     assert copy.info.status == "FINISHED" and copy.data.params["lr"] == "0.05"
     assert copy.data.metrics["test/loss"] == read(run, "results.json")["test/loss"]
+
+
+def test_compare_shows_the_step_at_which_a_run_stopped(run, tmp_path, capsys):
+    train(TOY, run, "--stop-at 11 --log-every 5")
+    assert tool("compare", run, "--output", tmp_path / "curves.png") == 0
+    assert re.search(r"(?m)^step +11$", capsys.readouterr().out)

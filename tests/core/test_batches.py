@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.core.batches import Examples, chunks, shard, shuffled_batch
-from common.core.randomness import key
-from common.data.splits import hold_out
-from common.training.exact_gradients import merged, root
+from common.core.keys import key
+from common.data.splits.holding_out import hold_out
+from common.training.gradients.exact import merged, root
 
 counts = st.integers(1, 60)
 seeds = st.integers(0, 2**32 - 1)

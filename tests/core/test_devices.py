@@ -30,16 +30,17 @@ from programs import toy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import Evaluator, Examples
-from common.commands.catalogue import load_recipe, recipe_files
+from common.cli.catalogue import load_recipe
 from common.core.devices import Deferred, DeviceTransfer
 from common.core.randomness import generator
+from common.core.shipped import recipe_files
 from common.distributed.processes import Processes
 from common.methods.retrieval import losses as metric_losses
 from common.methods.retrieval import pairs
-from common.methods.vae.model import instance_norm
+from common.methods.vae.layers import instance_norm
 from common.models import masked
 from common.training.learner import Learner
-from common.training.loader import LocalBatches
+from common.training.loading.loader import LocalBatches
 from common.training.step import train_step
 from common.vision.augmentation import Augmentation
 

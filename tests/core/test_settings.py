@@ -2,13 +2,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import TOY, call, train, words
+from harness import TOY, assert_identical, call, train, words
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import Config, UserError
-from common.run.config_layers import read_config_file, to_yaml
-from common.training.optim import MovingAverage, learning_rate, make_optimizer
+from common import Config, UserError, load_model
+from common.settings.files import read_config_file, to_yaml
+from common.training.fit import fit
+from common.training.optim.optimizers import MovingAverage, learning_rate, make_optimizer
 from recipes.vae import Settings, recipe
 
 
@@ -26,6 +27,25 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_defaults(fil
     config = parse("--config", file, "--channels 16")
     assert (config.channels, config.bank_size, config.mels, config.keep) == (16, 2, 512, 2)
     assert (config.lr, config.wandb_name) == (0.001, "007")
+
+
+def test_settings_that_are_made_in_python_are_those_of_the_flags():
+    assert Settings(preset="paper", channels=16) == parse("--preset paper --channels 16")
+    assert Settings(data="x", encoder="a/b").code_size == 64  # which the encoder implies
+    assert Settings(epochs=2).steps is None
+
+
+def test_fit_trains_the_preset_that_it_records(run):
+    given = dict(channels=4, code_size=4, batch_size=2, steps=1, val_fraction=0, workers=0)
+    fit(Settings(preset="paper", segment_frames=16, output=str(run), **given), recipe.build)
+    assert load_model(run).space.size == 512
+
+
+def test_a_resume_starts_from_its_stored_settings(run, tmp_path, monkeypatch):
+    unbroken = train(TOY, tmp_path / "unbroken", "--lr 0.02 --exact --seed 3")
+    train(TOY, run, "--lr 0.02 --exact --seed 3 --stop-at 4")
+    monkeypatch.setattr(Config, "implied", lambda self, given: {"batch_size": 3})
+    assert_identical(train(TOY, run), unbroken)
 
 
 def test_the_preset_follows_from_whether_there_is_data():
@@ -143,7 +163,7 @@ def test_a_recipes_default_keeps_the_range_the_help_and_the_base_default():
 def test_help_groups_the_flags_and_lists_the_commands(capsys):
     assert call("vae", "--help") == 0
     text = capsys.readouterr().out
-    places = [text.index(part) for part in ("convert", "─ Data", "--val-data", "─ Batch", "─ W&B")]
+    places = [text.index(part) for part in ("─ Data", "--val-data", "─ Batch", "─ W&B", "convert")]
     assert places == sorted(places)
 
 

@@ -20,15 +20,15 @@ from pyarrow import parquet
 
 from common import Config, UserError
 from common.audio.files import decode_audio
-from common.data.cache import decode_usable
-from common.data.files import Unreadable, list_files
-from common.data.intake import Intake, taking_in
-from common.methods.captioning.layouts import read_captioned
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.reader import read_series
-from common.methods.vae.plain_pickle import load_arrays
-from common.run.config_layers import resolve
-from common.vision.files import open_image
+from common.data.decoding import decode_usable
+from common.data.files.listing import Unreadable, list_files
+from common.data.reading import Reading, ReadOptions
+from common.methods.captioning.data.layouts import read_captioned
+from common.methods.classifier.data.series_reader import read_series
+from common.methods.vae.data.plain_pickle import load_arrays
+from common.series.io.hints import Hints
+from common.settings.files import make_config
+from common.vision.data.files import open_image
 
 READ = ROOT / "tests/programs/read.py"
 
@@ -66,20 +66,20 @@ def test_what_is_past_a_limit_is_refused_under_a_cap_on_memory(tmp_path):
 
 
 def test_a_tilde_that_names_no_home_is_part_of_the_name():
-    assert resolve(Config, {"data": "~old data"}).data == "~old data"
+    assert make_config(Config, {"data": "~old data"}).data == "~old data"
 
 
 def test_a_zip_writes_nothing_whatever_its_names(tmp_path):
     (tmp_path / "in").mkdir()
     with zipfile.ZipFile(tmp_path / "in/a.zip", "w") as archive:
         archive.writestr("../out.png", "x")
-    files = list_files(tmp_path / "in/a.zip")
+    files = list_files(tmp_path / "in/a.zip", Reading())
     assert decode_files(files, lambda raw: np.frombuffer(raw, "B"), "names")[0].tobytes() == b"x"
     assert [path.name for path in tmp_path.rglob("*.*")] == ["a.zip"]
 
 
 def series(path):
-    for items in read_series(str(path), Hints()).values():
+    for items in read_series(str(path), Hints(Reading())).values():
         assert all(item.values.dtype == np.float32 and item.values.size for item in items)
 
 
@@ -100,13 +100,13 @@ WHOLE = {
     ),
     "a.zip": (
         written(lambda file: np.savez_compressed(file, x=np.ones(9))),
-        lambda path: [file.read() for file in list_files(path)],
+        lambda path: [file.read() for file in list_files(path, Reading())],
     ),
     "c.csv": (b'file_name,caption_1\na.wav,"A dog, far."\n', captions),
     "c.jsonl": (b'{"youtube_id": "a", "start_time": 3, "captions": ["x"]}', captions),
     "a.yaml": (
         b"lr: 1e-3\nbetas: [0.9, 0.99]\ndata: ~/a\n",
-        lambda path: resolve(Config, {}, path),
+        lambda path: make_config(Config, {}, path),
     ),
     "a.pkl": (
         pickle.dumps({"a": np.ones((2, 2))}),
@@ -161,15 +161,16 @@ def test_a_failure_is_not_cached_and_the_rest_is(tmp_path):
             raise Unreadable("is out of reach")
         return np.frombuffer(raw, "B")
 
-    def load():
+    def load(**options):
         decoded.clear()
-        files, arrays = decode_usable(list_files(tmp_path), lambda file: file, decode, "failing")
+        reading = Reading(ReadOptions(**options))
+        files = list_files(tmp_path, reading)
+        files, arrays = decode_usable(files, lambda file: file, decode, "failing", reading)
         return [(file.name, arrays[at].tobytes().decode()) for at, file in enumerate(files)]
 
     with pytest.raises(UserError, match="b is out of reach"):
         load()
-    with taking_in(Intake(skip_bad_files=True)):
-        assert (load(), decoded) == ([("a", "a"), ("c", "c")], [b"b"])
+    assert (load(skip_bad_files=True), decoded) == ([("a", "a"), ("c", "c")], [b"b"])
     failing.clear()
     assert load() == [(name, name) for name in "abc"]
 

@@ -11,9 +11,10 @@ import pytest
 from harness import CLASSIFIER, ROOT, Job, assert_identical, tool, train
 
 from common.core.errors import LocalError
-from common.data import cache_catalogue, cached_files
-from common.data.cache import decode_usable
-from common.data.files import File, list_files
+from common.data.cache import catalogue as cache_catalogue
+from common.data.cache import files as cached_files
+from common.data.decoding import decode_usable
+from common.data.files.listing import File, list_files
 from common.data.reading import Reading, ReadOptions
 
 READ = ROOT / "tests/programs/read.py"
@@ -41,7 +42,7 @@ def load(files, **options):
         decoded.append(int(raw))
         return np.full(1000, int(raw))
 
-    files = files if isinstance(files, list) else list_files(files)
+    files = files if isinstance(files, list) else list_files(files, Reading())
     arrays = decode_usable(files, lambda f: f, decode, "test", Reading(ReadOptions(**options)))[1]
     at_start = sorted(decoded)
     return [arrays[at][-1] for at in range(len(arrays))], at_start
@@ -64,7 +65,9 @@ def test_only_new_content_is_decoded(data, tmp_path):
 
 def test_a_file_that_is_known_is_not_read_again(data):
     load(data)
-    unread = [File(f.name, f.where, f.stamp, pytest.fail, True) for f in list_files(data)]
+    unread = [
+        File(f.name, f.where, f.stamp, pytest.fail, True) for f in list_files(data, Reading())
+    ]
     assert load(unread) == (list(range(100)), [])
 
 
@@ -79,13 +82,15 @@ def test_many_additions_end_in_few_tables(data, monkeypatch):
     for number in range(100, 110):
         (data / str(number)).write_text(str(number))
         assert load(data) == (list(range(number + 1)), [number])
-    arrays = decode_usable(list_files(data), lambda f: f, pytest.fail, "test")[1]
+    arrays = decode_usable(
+        list_files(data, Reading()), lambda f: f, pytest.fail, "test", Reading()
+    )[1]
     assert len(arrays._tables) <= 3
 
 
 def test_a_cut_off_preparation_keeps_its_full_tables(data, monkeypatch):
     monkeypatch.setattr(cache_catalogue, "TABLE_BYTES", 30 * 8000)
-    files = list_files(data)
+    files = list_files(data, Reading())
     with pytest.raises(ZeroDivisionError):
         load([*files[:70], File("x", "x", "", lambda: 1 / 0)])
     assert load(files) == (list(range(100)), list(range(60, 100)))
@@ -98,7 +103,9 @@ def test_files_beyond_the_limit_are_not_stored(data, cache, tmp_path):
     moved = data.rename(tmp_path / "moved")
     assert load(moved, cache_gb=limit) == (numbers, [])
     reading = Reading(ReadOptions(cache_gb=limit))
-    arrays = decode_usable(list_files(moved), lambda f: f, pytest.fail, "test", reading)[1]
+    arrays = decode_usable(list_files(moved, Reading()), lambda f: f, pytest.fail, "test", reading)[
+        1
+    ]
     (moved / "099").write_text("7")
     with pytest.raises(LocalError, match="099 has changed"):
         arrays[99]
@@ -110,8 +117,8 @@ def test_an_archive_s_members_are_stored_whatever_the_limit(tmp_path):
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         archive.writestr("a", "1")
     load(tmp_path / "data.zip", cache_gb=1e-9)
-    files = list_files(tmp_path / "data.zip")
-    assert decode_usable(files, lambda f: f, pytest.fail, "test")[1][0][0] == 1
+    files = list_files(tmp_path / "data.zip", Reading())
+    assert decode_usable(files, lambda f: f, pytest.fail, "test", Reading())[1][0][0] == 1
 
 
 def test_the_limit_changes_no_weight(pictures, tmp_path):

@@ -13,9 +13,10 @@ from common.audio.spectrogram import LogMel
 from common.core.errors import UserError
 from common.data.numbers import read_numbers
 from common.data.reading import Reading, ReadOptions
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.reader import read_series
-from common.methods.vae.dataset import SpeechReader
+from common.data.tables.dialect import decode
+from common.methods.classifier.data.series_reader import read_series
+from common.methods.vae.data.speech import SpeechReader
+from common.series.io.hints import Hints
 
 VALUES = np.random.default_rng(0).normal(size=(24, 7)).round(3)
 LABELS = ["a", "b"] * 12
@@ -24,7 +25,7 @@ QUICK = "--steps 2 --width 8 --batch-size 4 --val-fraction 0"
 
 
 def series(path, **options):
-    hints = Hints(reading=Reading(ReadOptions(**options)))
+    hints = Hints(Reading(ReadOptions(**options)))
     items = read_series(str(path), hints)["train"]
     return [(";".join(item.label), item.values.T.ravel().tolist()) for item in items]
 
@@ -143,10 +144,10 @@ def test_rows_without_labels_keep_their_first_value_even_if_it_is_a_class(tmp_pa
 def test_the_templates_table_has_no_index_and_needs_its_target(tmp_path):
     rows = [(n, *row) for n, row in enumerate(VALUES[:, :3])]
     path = write_table(tmp_path / "indexed.csv", ("", "a", "b", "y"), *rows)
-    assert (read_numbers(str(path)) == VALUES[:, :3]).all()
+    assert (read_numbers(str(path), Reading()) == VALUES[:, :3]).all()
     path = write_table(tmp_path / "empty.csv", ("a", "b", "y"), *((*r[1:3], "") for r in rows))
     with pytest.raises(UserError, match="nothing in its last column, y"):
-        read_numbers(str(path))
+        read_numbers(str(path), Reading())
 
 
 def test_a_cell_may_hold_a_long_list(tmp_path):
@@ -179,11 +180,17 @@ def test_twelve_bit_images_fill_the_range_together(tmp_path):
 
 def test_a_flac_without_a_length_is_read_whole(tmp_path):
     sound(path := tmp_path / "a.flac", seconds=1.3)
-    (clean,) = SpeechReader(LogMel()).read(str(path))
+    (clean,) = SpeechReader(LogMel(), Reading()).read(str(path))
     content = bytearray(path.read_bytes())
     content[21] &= 0xF0
     content[22:42] = bytes(20)  # the count of samples, and the checksum
     (piped := tmp_path / "b.flac").write_bytes(content)
     assert soundfile.info(piped).frames != soundfile.info(path).frames
-    (found,) = SpeechReader(LogMel()).read(str(piped))
-    assert np.array_equal(found.mels, clean.mels)
+    (found,) = SpeechReader(LogMel(), Reading()).read(str(piped))
+    assert np.array_equal(found.values, clean.values)
+
+
+@pytest.mark.parametrize("label", ["→", "☃ 猫", "Zoé", "5 µm"])
+def test_valid_utf_8_is_never_taken_for_another_encoding(label):
+    text = f"file,label\n0.png,{label}\n1.png,cat\n"
+    assert decode(text.encode(), "a.csv") == (text, "")

@@ -10,7 +10,7 @@ from harness import CLASSIFIER, MOCO, call, distance, finish, train, weights, wo
 from pyarrow import parquet
 
 from common import fit
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 
 FLAGS = "--width 4 --steps 6 --batch-size 8 --val-fraction 0"
 

@@ -15,15 +15,16 @@ import pytest
 from harness import finish
 
 from common.audio.spectrogram import LogMel
-from common.methods.vae.dataset import SpeechReader
+from common.data.reading import Reading
+from common.methods.vae.data.speech import SpeechReader
 
 COMMIT = "a" * 40
 CLIENT = """
 import datasets
 datasets.config.USE_PARQUET_EXPORT = False  # that service has a host of its own
-from common.methods.vae.dataset import SpeechReader
+from common.methods.vae.data.speech import SpeechReader
 from common.audio.spectrogram import LogMel
-speech = SpeechReader(LogMel()).read("team/voices")
+speech = SpeechReader(LogMel(), Reading()).read("team/voices")
 print("\\n" + speech.fingerprint(), [recording.speaker for recording in speech])
 """
 
@@ -99,7 +100,7 @@ def test_a_hub_dataset_equals_the_folder_and_is_kept_for_when_the_hub_is_gone(
         ]
         pq.write_table(pa.Table.from_pylist(rows), table := io.BytesIO())
         files = {"data/train-00000-of-00001.parquet": table.getvalue()}
-    speech = SpeechReader(LogMel()).read(str(recordings))
+    speech = SpeechReader(LogMel(), Reading()).read(str(recordings))
 
     def assert_read(port):
         status, output = finish(
@@ -129,12 +130,12 @@ datasets.config.USE_PARQUET_EXPORT = False
 from common.audio.spectrogram import LogMel
 from common.core.errors import UserError
 from common.data.reading import Reading, ReadOptions
-from common.methods.vae.dataset import SpeechReader
+from common.methods.vae.data.speech import SpeechReader
 answers = []
 for name, config in json.loads(sys.argv[1]):
     try:
         reading = Reading(ReadOptions(data_config=config))
-        answers.append(SpeechReader(LogMel(), reading=reading).read(name).fingerprint())
+        answers.append(SpeechReader(LogMel(), Reading(), reading=reading).read(name).fingerprint())
     except UserError as error:
         answers.append(str(error))
 print("\\n" + json.dumps(answers))
@@ -163,7 +164,7 @@ def answers_of(server, folder, *requests):
 def voices(recordings):
     paths = sorted(recordings.rglob("*.wav"))
     files = {path.relative_to(recordings).as_posix(): path.read_bytes() for path in paths}
-    return files, SpeechReader(LogMel()).read(str(recordings)).fingerprint()
+    return files, SpeechReader(LogMel(), Reading()).read(str(recordings)).fingerprint()
 
 
 def as_parquet(rows):

@@ -13,6 +13,8 @@ import pytest
 from harness import CLASSIFIER, RETRIEVAL, ROOT, VAE, build, call, read, train, write_table
 from layouts import CASES, counts, picture, text
 
+from common.api import load_predictor
+
 ONLY_THE_USER_KNOWS = {"omniglot"}
 ROWS = [(f"p{n}.png", ("oak", "elm", "ash")[n % 3]) for n in range(12)]
 
@@ -193,24 +195,23 @@ def test_another_archive_is_named_for_what_it_is(root, inspect, name, kind):
         assert status == 2 and f"{kind} archive" in message
 
 
-def test_a_run_keeps_the_reading_that_it_was_started_with(root, run, capsys):
-    """Release 0.2 took the first folders for the classes, and did not see this table."""
+def test_a_run_whose_data_now_reads_otherwise_is_told_how_to_go_on(root, run, capsys):
+    """The first release took the first folders for the classes, and did not see this table."""
     rows = [(f"fold{n % 2}/{name}", label) for n, (name, label) in enumerate(ROWS)]
     for name, _ in rows:
         picture(root / name)
     flags = "--data", root, "--steps 4 --width 8 --batch-size 4 --val-fraction 0"
     train(CLASSIFIER, run, *flags, "--pattern {label}/* --stop-at 2")
-    state = read(run, "run.json")
-    del state["reading"]
-    (run / "run.json").write_text(json.dumps(state))
+    (run / "run.json").write_text(json.dumps(read(run, "run.json") | {"format": 1}))
     settings = (run / "config.yaml").read_text().splitlines()
     text(run / "config.yaml", (line for line in settings if not line.startswith("pattern")))
     write_table(root / "trees.csv", ("image", "label"), *rows)
 
-    train(CLASSIFIER, run, *flags)
-    assert "read as it was then" in capsys.readouterr().err
-    assert read(run, "model/model.json")["assets"]["classes"] == ["fold0", "fold1"]
-    train(CLASSIFIER, new := run.with_name("new"), *flags)
+    assert call(CLASSIFIER, *flags, "--output", run) == 2
+    assert "by fewer rules. If the files are the same" in (message := capsys.readouterr().err)
+    assert f"--init-from {run}" in message
+    assert load_predictor(run).classes == ["fold0", "fold1"]
+    train(CLASSIFIER, new := run.with_name("new"), *flags, "--init-from", run)
     assert read(new, "model/model.json")["assets"]["classes"] == ["ash", "elm", "oak"]
 
 

@@ -5,17 +5,27 @@ import os
 import shutil
 import unicodedata
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
-from harness import build, call, read, read_csv, train, write_table
+from harness import (
+    CLASSIFIER,
+    build,
+    call,
+    read,
+    read_csv,
+    tool,
+    train,
+    write_table,
+)
 from PIL import Image
 
-from common.data.intake import Intake, taking_in
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.reader import read_series
-from common.run.tracking import _media
+from common.data.reading import Reading
+from common.methods.classifier.data.series_reader import read_series
+from common.run.trackers.wandb import _media
+from common.series.io.hints import Hints
 
 CLASSES = ("Zoé (old)", "[b] two")
 WRITERS = {
@@ -100,9 +110,9 @@ def test_bad_files_are_listed_together_or_skipped(tmp_path, capsys, recipe, suff
     message = capsys.readouterr().err
     assert all(words in message for words in (*bad, "2 files cannot be used", "--skip-bad-files"))
     assert not (tmp_path / "run").exists()
-    with taking_in(Intake(skip_bad_files=True)) as intake:
-        assert seen(recipe, data) == expected
-    assert set(intake.skipped) == {str(data / name) for name in bad}
+    assert seen(recipe, data, "--skip-bad-files") == expected
+    skipped = build(recipe, "--data", data, "--skip-bad-files").reading.skipped
+    assert set(skipped) == {str(data / name) for name in bad}
 
 
 @pytest.mark.slow
@@ -135,8 +145,7 @@ def test_inspect_tells_what_would_be_trained_on(tmp_path, capsys, recipe, suffix
 def test_training_prints_the_short_form(tmp_path, capsys):
     data = make(tmp_path / "data", "retrieval", ".png")
     (data / "notes.pdf").touch()
-    with taking_in(Intake()):
-        build("retrieval", "--data", data, "--test-data", data)
+    build("retrieval", "--data", data, "--test-data", data)
     notices = capsys.readouterr().err
     assert "train: 6 images, 2 classes" in notices
     assert "Ignored files that are not image files (1)" in notices
@@ -166,8 +175,7 @@ def test_a_spreadsheets_table_is_the_clean_one(tmp_path, delimiter, encoding, en
     (data / "metadata.csv").write_bytes(
         end.join([*lines, *map(delimiter.join, rows)]).encode(encoding)
     )
-    with taking_in(Intake(file_column="picture id")):
-        assert seen("classifier", data) == expected
+    assert seen("classifier", data, "--file-column 'picture id'") == expected
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
@@ -204,9 +212,9 @@ def test_series_in_class_folders_are_not_split_by_their_names(tmp_path):
     for name in ("a/train_1", "a/test_2", "b/train_3"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         np.savez(tmp_path / name, x=np.ones(5))
-    assert {split: len(part) for split, part in read_series(str(tmp_path), Hints()).items()} == {
-        "train": 3
-    }
+    assert {
+        split: len(part) for split, part in read_series(str(tmp_path), Hints(Reading())).items()
+    } == {"train": 3}
 
 
 @pytest.mark.parametrize("recipe", ["vae", "classifier", "captioning"])
@@ -239,3 +247,13 @@ def test_names_stay_text_and_commands_skip_bad_files_too(tmp_path, capsys):
     assert call("classifier", *predict) == 2
     assert call("classifier", *predict, "--skip-bad-files") == 0
     assert [row["name"] for row in read_csv(output)] == files[:-1]
+
+
+def test_run_folders_and_our_pictures_are_never_data(pictures, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(pictures, tmp_path / "here"))
+    flags = "--data . --output runs/a --width 4 --steps 4 --eval-every 2 --val-fraction 0.2"
+    assert call(CLASSIFIER, flags, "--stop-at 2") == 0
+    assert call(CLASSIFIER, "inspect", flags) == tool("compare runs/a") == 0
+    assert len(list(Path("runs").rglob("*.png"))) > 3
+    assert call(CLASSIFIER, flags) == 0
+    assert len(read(Path("runs/a"), "model/model.json")["assets"]["classes"]) == 10

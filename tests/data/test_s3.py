@@ -26,9 +26,9 @@ from PIL import Image
 
 from benchmarks.s3_server import KEY, SECRET, serving
 from common.data.reading import Reading, ReadOptions
-from common.data.sources import read_source
+from common.data.sources.rows_by_split import read_source
 from common.data.stream.store import StoreError
-from common.vision.files import IMAGES
+from common.vision.data.files import IMAGES
 
 pytestmark = pytest.mark.skipif(not shutil.which("rclone"), reason="rclone is not installed")
 

@@ -33,12 +33,11 @@ from harness import (
 from PIL import Image
 from pyarrow import parquet
 
-from common.commands.catalogue import load_recipe
-from common.data.intake import intake_of, taking_in
+from common.cli.catalogue import load_recipe
 from common.data.reading import Reading, ReadOptions
-from common.data.sources import read_source
+from common.data.sources.rows_by_split import read_source
 from common.data.stream.shards import Shards
-from common.vision.files import IMAGES
+from common.vision.data.files import IMAGES
 
 CLASSES, EACH = 10, 120
 SMALL = "--preset small --width 4 --image-size 16 --batch-size 20 --steps 6"
@@ -222,8 +221,7 @@ def test_packed_sounds_keep_their_captions_speakers_and_splits(sounds, recording
     def test_split(script, *flags):
         recipe = load_recipe(str(script))[0]
         config = recipe.parse(words("--preset small --val-fraction 0", *flags))
-        with taking_in(intake_of(config)):
-            return recipe.build(config).evaluation.test
+        return recipe.build(config).evaluation.test
 
     for script, data in ((CAPTIONING, sounds), (VAE, recordings)):
         shards = tmp_path / script.stem

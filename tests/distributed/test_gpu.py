@@ -7,7 +7,7 @@ the tests themselves are known to work.
 import pytest
 from harness import LIGHTER, TOY, assert_identical, distance, history, launch_many, read, weights
 
-from common.commands.catalogue import recipe_files
+from common.core.shipped import recipe_files
 
 pytestmark = pytest.mark.slow
 

@@ -13,10 +13,11 @@ from pathlib import Path
 
 cuda.install()
 
-from common.commands.catalogue import load_recipe
-from common.methods.captioning import evaluation
+from common.cli.catalogue import load_recipe
+from common.methods.captioning.evaluation import writer as evaluation
 from common.methods.captioning.model import Captioner
-from common.training import recorder, turns, workers
+from common.training import recorder, turns
+from common.training.loading import workers
 
 recorder.History.draw = lambda history: None
 workers.PINS_IN_A_THREAD = False  # torch's thread for that would ask the driver

@@ -33,7 +33,7 @@ from common.audio import auto as audio_auto
 from common.audio.windows import sound_windows
 from common.core.batches import similar_length_batch
 from common.core.samples import Sound
-from common.data.feature_cache import FeatureCache
+from common.data.cache.features import FeatureCache
 from common.methods.retrieval.metrics import retrieval_metrics
 from common.methods.retrieval.whitening import Whitening
 from common.models.lora import merge_adapters
@@ -144,7 +144,7 @@ def test_cached_features_give_the_loss_of_computed_ones(toys, sounds):
     computed = task.forward(model, task.load(examples), 1)["loss"]
     task.prepare(Evaluator(torch.device("cpu"), 0))
     batch = task.load(examples)
-    assert batch["is_encoded"]
+    assert batch["encoded"]
     torch.testing.assert_close(task.forward(model, batch, 1)["loss"], computed)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from common import Config, Recipe, Task
-from common.core.config import ADJUSTABLE
+from common.settings.sections import ADJUSTABLE
 
 
 class Settings(Config):

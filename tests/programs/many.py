@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from common import fit
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 from common.training import recorder
 
 # Pictures would take as long as the training, and no weight or metric depends on them.

@@ -11,20 +11,21 @@ import psutil
 
 from common import Config, UserError
 from common.audio.files import decode_audio
-from common.data.cache import decode_usable
-from common.data.files import Unreadable, list_files
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.reader import read_series
-from common.methods.vae.adain_features import contents
-from common.run.config_layers import resolve
-from common.vision.files import open_image
+from common.data.decoding import decode_usable
+from common.data.files.listing import Unreadable, list_files
+from common.data.reading import Reading
+from common.methods.classifier.data.series_reader import read_series
+from common.methods.vae.data.adain_features import contents
+from common.series.io.hints import Hints
+from common.settings.resolve import resolve
+from common.vision.data.files import open_image
 
 READERS = {
     ".png": lambda path: open_image(path.read_bytes()),
     ".flac": lambda path: decode_audio(path, 16_000),
-    ".wav": lambda path: list_files(path)[0].read(),
+    ".wav": lambda path: list_files(path, Reading())[0].read(),
     ".zip": list_files,
-    ".npz": lambda path: read_series(str(path), Hints()),
+    ".npz": lambda path: read_series(str(path), Hints(Reading())),
     ".yaml": lambda path: resolve(Config, {}, path),
     ".pkl": lambda path: contents(str(path)),
 }
@@ -52,7 +53,7 @@ def cache(folder):
         return np.array([int(raw)])
 
     print("started", flush=True)
-    arrays = decode_usable(list_files(folder), lambda file: file, decode, "numbers")[1]
+    arrays = decode_usable(list_files(folder, Reading()), lambda file: file, decode, "numbers")[1]
     print(
         f"decoded {len(decoded)}, sum {sum(arrays[at][0] for at in range(len(arrays)))}", flush=True
     )

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from common import UserError
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 from common.distributed.processes import Processes
 from common.training.learner import Learner
-from common.training.loader import LocalBatches
+from common.training.loading.loader import LocalBatches
 from common.training.start import build_task
 from common.training.step import train_step
 

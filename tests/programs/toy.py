@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from common import Config, Recipe, Report, Task
-from common.core.config import ADJUSTABLE
 from common.core.randomness import generator
+from common.settings.sections import ADJUSTABLE, THIS_LAUNCH
 
 
 class Settings(Config):
@@ -35,9 +35,9 @@ class Settings(Config):
     overfits: bool = False
     """Validation wants the opposite of training, so the first validation is the best."""
     data_version: Annotated[int, ADJUSTABLE] = 0
-    fault: Annotated[str, ADJUSTABLE] = ""
-    fault_steps: Annotated[tuple[int, ...], ADJUSTABLE] = (5,)
-    fault_rank: Annotated[int, ADJUSTABLE] = 0
+    fault: Annotated[str, ADJUSTABLE, THIS_LAUNCH] = ""
+    fault_steps: Annotated[tuple[int, ...], ADJUSTABLE, THIS_LAUNCH] = (5,)
+    fault_rank: Annotated[int, ADJUSTABLE, THIS_LAUNCH] = 0
     fits: Annotated[int, ADJUSTABLE] = 3
     """The largest micro-batch that the `memory` fault lets through."""
 

@@ -25,7 +25,7 @@ from harness import (
     words,
 )
 
-from common.commands.catalogue import recipe_files
+from common.core.shipped import recipe_files
 
 pytestmark = pytest.mark.slow
 

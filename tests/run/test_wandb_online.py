@@ -25,9 +25,10 @@ from harness import (
 from wandb_stand_in import StandIn
 
 from common import load_model
-from common.commands.catalogue import load_recipe, recipe_files
-from common.commands.dashboard import layouts
+from common.cli.catalogue import load_recipe
+from common.core.shipped import recipe_files
 from common.run.artifacts import local_path
+from common.tools.results.dashboard import layouts
 
 pytestmark = pytest.mark.slow
 
@@ -197,7 +198,7 @@ def test_a_preemption_that_reaches_wandbs_service_too_is_still_reported(service,
 def test_a_finished_run_sends_the_rows_that_wandb_did_not_take(service, run, capsys):
     service.refuses_rows = True
     impatient = (
-        "import common.run.tracking as t, runpy, sys; t.PATIENCE_SECONDS = 1; del sys.argv[0]"
+        "import common.run.trackers.wandb as t, runpy, sys; t.PATIENCE_SECONDS = 1; del sys.argv[0]"
     )
     command = [
         sys.executable,

@@ -20,8 +20,9 @@ from harness import (
 )
 
 from common import Evaluator, fit
-from common.commands.catalogue import load_recipe, recipe_files
+from common.cli.catalogue import load_recipe
 from common.core.evaluation import evaluating
+from common.core.shipped import recipe_files
 
 
 @pytest.mark.parametrize(

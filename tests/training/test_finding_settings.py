@@ -10,8 +10,8 @@ import yaml
 from harness import TOY, call, finish, history, launcher, read, words
 
 from common import Config, Task, UserError, fit
-from common.run.config_layers import resolve
-from common.training.lr_finder import RangeTest, range_test
+from common.cli.flags import parse_settings
+from common.training.probes.lr_finder import RangeTest, range_test
 
 
 def bowl(curvature):
@@ -89,4 +89,4 @@ def test_fit_minutes_ends_a_whole_schedule_in_the_time_and_a_resume_keeps_its_st
 
 def test_a_length_cannot_be_given_twice():
     with pytest.raises(UserError, match="either --steps or --fit-minutes"):
-        resolve(Config, {"steps": 5, "fit_minutes": 1})
+        parse_settings(Config, {"steps": 5, "fit_minutes": 1}, None)

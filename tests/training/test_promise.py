@@ -12,7 +12,7 @@ from harness import (
     weights,
 )
 
-from common.commands.catalogue import recipe_files
+from common.core.shipped import recipe_files
 
 pytestmark = pytest.mark.slow
 
@@ -36,35 +36,52 @@ SUBJECTS = {
         "--encoder {whisper} --channels 8 --data {speech} --pairs 2 --val-fraction 0.2",
     ),
 }
-every_subject = pytest.mark.parametrize("subject", SUBJECTS)
+TOYS = [subject for subject, (file, _) in SUBJECTS.items() if file == TOY]
+RECIPES = [subject for subject in SUBJECTS if subject not in TOYS]
+every_subject = pytest.mark.parametrize(
+    "subject", [*TOYS, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in RECIPES)]
+)
+
+
+def ways(processes):
+    """(way, flags, whether in fp64) for one launch. A way without a number spans the launches."""
+    pause = {1: "--stop-at 7", 3: "--stop-at 14 --workers 1", 2: ""}[processes]
+    yield "moved-exact", f"{EXACT} {pause}", False
+    yield "moved", f"{SGD} {pause}", False
+    yield f"exact{processes}", EXACT, False
+    yield f"fp32{processes}", SGD, False
+    yield f"fp64{processes}", SGD, True
+    if processes < 3:
+        yield f"workers{processes}", f"{SGD} --workers 2", False
+        yield f"resumed{processes}", f"{SGD} --stop-at 8", False
+        yield f"resumed{processes}", SGD, False
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, tiny_model, recordings):
-    """(subject, way, processes) -> run folder."""
+def runs(request, tmp_path_factory, tiny_model, recordings):
+    """(subject, way, processes) -> run folder. Only what the selected tests compare is trained."""
     folder = tmp_path_factory.mktemp("promise")
+    is_exhaustive = any(item.get_closest_marker("exhaustive") for item in request.session.items)
+    has_others = not all(item.get_closest_marker("exhaustive") for item in request.session.items)
+    wanted = dict.fromkeys(TOYS * has_others, "")
+    if is_exhaustive:  # the ways' names start so
+        wanted |= dict.fromkeys(RECIPES, "" if has_others else ("fp", "workers", "resumed"))
+    else:
+        wanted |= dict.fromkeys(RECIPES, ("moved-exact", "exact1"))
 
     def path(subject, way, processes=""):
         return folder / f"{subject}-{way}{processes}"
 
-    for processes, pause in ((1, "--stop-at 7"), (3, "--stop-at 14"), (2, "")):
+    for processes in (1, 3, 2):
         jobs = []
-        for subject, (file, own) in SUBJECTS.items():
+        for subject, starts in wanted.items():
+            file, own = SUBJECTS[subject]
             own = own.format(whisper=tiny_model("whisper"), speech=recordings)
             jobs += [
-                (file, path(subject, "fp32", processes), f"{SGD} {own}", False),
-                (file, path(subject, "fp64", processes), f"{SGD} {own}", True),
-                (file, path(subject, "exact", processes), f"{EXACT} {own}", False),
-                (file, path(subject, "moved"), f"{SGD} {own} {pause}", False),
-                (file, path(subject, "moved-exact"), f"{EXACT} {own} {pause}", False),
+                (file, path(subject, way), f"{flags} {own}", double)
+                for way, flags, double in ways(processes)
+                if way.startswith(starts)
             ]
-            if processes < 3:
-                resumed = path(subject, "resumed", processes)
-                jobs += [
-                    (file, path(subject, "workers", processes), f"{SGD} {own} --workers 2", False),
-                    (file, resumed, f"{SGD} {own} --stop-at 8", False),
-                    (file, resumed, f"{SGD} {own}", False),
-                ]
         launch_many(processes, jobs, folder)
     return path
 
@@ -77,9 +94,9 @@ def test_process_count_changes_no_weight(runs, subject, processes, precision, to
     assert distance(weights(one), weights(several)) <= tolerance
 
 
-@every_subject
+@pytest.mark.parametrize("subject", SUBJECTS)
 def test_the_compared_runs_really_train(runs, subject):
-    run = runs(subject, "moved")
+    run = runs(subject, "moved-exact")
     assert distance(weights(run, 14), weights(run, 20)) > 1e-4
     assert history(run)[-1]["train/skipped_steps"] == 0
 
@@ -98,7 +115,7 @@ def test_each_validation_example_counts_once(runs, subject, count, processes):
     assert history(runs(subject, "fp32", processes))[-1]["val/count"] == count
 
 
-@every_subject
+@pytest.mark.parametrize("subject", TOYS)
 @pytest.mark.parametrize("processes", [2, 3])
 def test_exact_is_bit_identical_over_process_counts_with_adam(runs, subject, processes):
     assert_identical(runs(subject, "exact", processes), runs(subject, "exact", 1))
@@ -118,8 +135,13 @@ def test_a_pause_changes_no_bit(runs, subject, processes):
     assert_identical(resumed, runs(subject, "fp32", processes))
 
 
-@every_subject
+@pytest.mark.parametrize("subject", TOYS)
 def test_a_run_moved_from_1_to_3_to_2_processes_is_the_same_run(runs, subject):
     assert process_counts(runs(subject, "moved")) == [1, 3, 2]
     assert distance(weights(runs(subject, "moved")), weights(runs(subject, "fp32", 1))) <= 1e-5
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_an_exact_run_moved_from_1_to_3_to_2_processes_has_the_same_bits(runs, subject):
+    assert process_counts(runs(subject, "moved-exact")) == [1, 3, 2]
     assert_identical(runs(subject, "moved-exact"), runs(subject, "exact", 1))

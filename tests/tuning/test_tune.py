@@ -6,9 +6,10 @@ import yaml
 from harness import ROOT, TOY, Job, checkpoints, read, tool, train, words
 
 from common import Config, UserError
-from common.commands.catalogue import load_recipe, recipe_files
-from common.tuning.space import read_space
-from common.tuning.study import Study
+from common.cli.catalogue import load_recipe
+from common.core.shipped import recipe_files
+from common.tools.tuning.space import read_space
+from common.tools.tuning.study import Study
 
 
 def write_space(path, parameters, **rest):
@@ -75,7 +76,7 @@ def test_a_killed_search_resumes_prunes_survives_a_failure_and_its_best_reproduc
     space, search = write_space(tmp_path / "s.yaml", rates, method="grid"), tmp_path / "search"
     flags = words("--steps 600 --eval-every 50 --log-every 50 --save-every 50")
     arguments = words("tune", TOY, "--space", space, "--output", search, "--trials 5", *flags)
-    with Job([sys.executable, "-m", "common.commands.main", *arguments], tmp_path / "log") as job:
+    with Job([sys.executable, "-m", "common.tools.main", *arguments], tmp_path / "log") as job:
         job.until_step(search / "trial-001", 50)
     assert read(search, "trials.json")["trials"][1]["state"] == "running"
 

@@ -10,12 +10,13 @@ import torch
 from PIL import Image
 
 from common.core.randomness import generator
-from common.data.files import Unreadable
-from common.data.texts import Texts
+from common.data.cache.texts import Texts
+from common.data.files.listing import Unreadable
+from common.data.reading import Reading
 from common.vision.augmentation import Augmentation
-from common.vision.dataset import ImageReader
+from common.vision.data.files import Framing, open_image
+from common.vision.data.images import ImageReader
 from common.vision.encoders import ResNet
-from common.vision.files import Framing, open_image
 from common.vision.hub_encoder import HubImageEncoder
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (9, 20, 20, 3), dtype=np.uint8)
@@ -106,7 +107,7 @@ def test_names_come_back_as_they_are_even_where_they_are_not_unicode():
 
 
 def test_real_parquet_has_its_class_names(real_data):
-    images = ImageReader(Framing(16, 16)).read(str(real_data / "fashion_mnist"))
+    images = ImageReader(Framing(16, 16), Reading()).read(str(real_data / "fashion_mnist"))
     assert (len(images), len(images.classes)) == (200, 10)
     assert not any(name.isdecimal() for name in images.classes)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from common.core.cache_folder import CACHE_REMEDY, cache_folder, use
 from common.core.errors import LockstepError
 from common.core.storage import remove_partials, replacing, writing
-from common.data.cache_contents import BLOCKS
-from common.data.cache_folder import CACHE_REMEDY, cache_folder, use
+from common.data.cache.contents import BLOCKS
 
 PLACE = struct.Struct("<QQI")
 """A block starts with one for each of its files: the offset, the size and the checksum."""

@@ -8,17 +8,16 @@ from functools import lru_cache, partial
 from pathlib import PurePosixPath
 from typing import Any
 
-import datasets
 import pyarrow as pa
 
+from common.core.cache_folder import digest_of
 from common.core.errors import UserError, first_few, first_line
-from common.data.archives import TAR_ERRORS, TAR_SUFFIXES
-from common.data.cache_folder import digest_of
-from common.data.decoded import content_digest
-from common.data.hub import text_columns
+from common.data.cache.decoded import content_digest
+from common.data.cells import Header, find_column
+from common.data.files.archives import TAR_ERRORS, TAR_SUFFIXES
 from common.data.stream.store import BYTES_IN_A_REQUEST, RangeReader, Store, Stored
-from common.data.table_files import TABLE_SUFFIXES
-from common.data.tables import Header, find_column
+from common.data.tables.arrow_cells import text_columns
+from common.data.tables.formats import TABLE_SUFFIXES
 
 INDEX = pa.schema(
     {
@@ -52,6 +51,7 @@ def is_plain_tar(name: str) -> bool:
 
 def index_parquet(read: Read, shard: Stored, usual: tuple[str, ...]) -> pa.Table:
     """Read the footer and the small columns. `usual` are the likely names of the files' column."""
+    import datasets
     from pyarrow import parquet
 
     try:

@@ -9,7 +9,9 @@ from pathlib import PurePosixPath
 import pyarrow as pa
 
 from common.core.errors import UserError, first_few
-from common.data.files import File, is_litter
+from common.data.cache.texts import Texts
+from common.data.cells import Header, column_key, find_column
+from common.data.files.listing import File, is_litter
 from common.data.reading import Reading
 from common.data.rows import Kind, Row, Splits, file_columns, split_in_path
 from common.data.stream.examples import StreamedContent
@@ -17,9 +19,7 @@ from common.data.stream.formats import is_parquet
 from common.data.stream.index import read_indexes, refuse_unfinished
 from common.data.stream.shards import Shards
 from common.data.stream.store import Store, Stored
-from common.data.table_files import TABLE_SUFFIXES
-from common.data.tables import Header, column_key, find_column
-from common.data.texts import Texts
+from common.data.tables.formats import TABLE_SUFFIXES
 
 
 def open_shards(source: str, kind: Kind, reading: Reading) -> tuple[list[File], Splits | None]:
@@ -62,7 +62,7 @@ def _rows(shards: Shards, indexes: Mapping[Stored, pa.Table], reading: Reading) 
             reading.used.add("file_column")
         rows = splits.setdefault(split_in_path(shard.name) or "train", [])
         cells = json.loads(b"[%b]" % b",".join(table["about"].to_pylist()))
-        listed = find_column(map(header, cells[0]), file_columns(reading=reading)) or ""
+        listed = find_column(map(header, cells[0]), file_columns(reading)) or ""
         for at, (name, own) in enumerate(zip(Texts(table["name"]), cells, strict=True)):
             where = f"{shard.where}, row {at}" + (f" ({name})" if name else "")
             file = File(name or str(len(rows)), where, "", StreamedContent(shards, next(numbers)))

@@ -5,11 +5,11 @@ from functools import cached_property
 import numpy as np
 
 from common.core.batches import class_batch
-from common.core.config import Config
 from common.core.console import notice
 from common.core.errors import UserError
 from common.core.randomness import generator
 from common.data.stream.examples import StreamedExamples
+from common.settings.config import Config
 
 BATCHES_AHEAD = 4
 WINDOWS_CHECKED = 8

@@ -11,6 +11,13 @@ from posixpath import commonpath
 from typing import Any, TypeVar
 
 import fsspec
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception,
+    stop_after_delay,
+    wait_exponential,
+)
 
 from common.core.console import notice
 from common.core.errors import LockstepError, UserError, first_line, missing_extra
@@ -152,38 +159,59 @@ class Store:
         return self._patiently(lambda: self._once(method, path, *values, **options), where)
 
     def _patiently(self, attempt: Callable[[], T], where: str) -> T:
-        started, pause, has_told = time.monotonic(), FIRST_PAUSE_SECONDS, False
-        while True:
-            try:
-                return attempt()
-            except LockstepError:
-                raise
-            except Exception as error:  # each store's library has errors of its own
-                reason, waited = without_secrets(first_line(error)), time.monotonic() - started
-                if isinstance(error, FileNotFoundError) and not _is_outage(error):
-                    raise StoreError(f"{where} does not exist.") from None
-                if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-                    raise StoreError(
-                        f"Access to {where} is refused ({reason}). Check the credentials in the "
-                        "environment. For a public bucket, set FSSPEC_S3_ANON=true."
-                    ) from None
-                if waited > self.patience_seconds or not is_url(self.url):
-                    raise StoreError(
-                        f"The store failed for {waited:.0f} s at {where} ({reason}). Give the same "
-                        "command once it is back."
-                    ) from None
-                if waited > SECONDS_BEFORE_NOTICE and not has_told:
-                    notice(f"The store fails ({reason}). Trying for {self.patience_seconds:g} s.")
-                    has_told = True
-            time.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+        def tell_once(state: RetryCallState) -> None:
+            waited = state.seconds_since_start or 0
+            if waited > SECONDS_BEFORE_NOTICE and not told and state.outcome:
+                told.append(_reason(state.outcome.exception()))
+                notice(f"The store fails ({told[0]}). Trying for {self.patience_seconds:g} s.")
+
+        told: list[str] = []
+        retrying = Retrying(
+            retry=retry_if_exception(lambda error: is_url(self.url) and _may_pass(error)),
+            wait=wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS),
+            stop=stop_after_delay(self.patience_seconds),
+            before_sleep=tell_once,
+            reraise=True,
+        )
+        started = time.monotonic()
+        try:
+            return retrying(attempt)
+        except LockstepError:
+            raise
+        except Exception as error:  # each store's library has errors of its own
+            if _is_missing(error):
+                raise StoreError(f"{where} does not exist.") from None
+            if _is_refusal(error):
+                raise StoreError(
+                    f"Access to {where} is refused ({_reason(error)}). Check the credentials in "
+                    "the environment. For a public bucket, set FSSPEC_S3_ANON=true."
+                ) from None
+            raise StoreError(
+                f"The store failed for {time.monotonic() - started:.0f} s at {where} "
+                f"({_reason(error)}). Give the same command once it is back."
+            ) from None
 
 
-def _is_outage(error: FileNotFoundError) -> bool:
-    """Whether a file only seems missing, as fsspec has it for any failure of a web server."""
+def _may_pass(error: BaseException) -> bool:
+    is_final = isinstance(error, LockstepError) or _is_missing(error) or _is_refusal(error)
+    return isinstance(error, Exception) and not is_final
+
+
+def _is_missing(error: BaseException) -> bool:
+    """Whether a file is really missing. fsspec says so for any failure of a web server too."""
     cause = error.__cause__
-    is_of_http = type(cause).__module__.startswith("aiohttp")
-    return is_of_http and getattr(cause, "status", 500) >= 429
+    is_outage = (
+        type(cause).__module__.startswith("aiohttp") and getattr(cause, "status", 500) >= 429
+    )
+    return isinstance(error, FileNotFoundError) and not is_outage
+
+
+def _is_refusal(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or "Credential" in type(error).__name__
+
+
+def _reason(error: Any) -> str:
+    return without_secrets(first_line(error))
 
 
 def _version(about: Mapping[str, Any]) -> str:

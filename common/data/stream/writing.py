@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
 
 from common.core.console import progress
 from common.core.errors import UserError, first_few
 from common.core.randomness import generator
-from common.data.decoded import content_digest
-from common.data.files import File
+from common.data.cache.decoded import content_digest
+from common.data.files.listing import File
 from common.data.stream.formats import index_parquet, is_parquet
 from common.data.stream.index import PACKED_INDEX, UNFINISHED, packed_index
 from common.data.stream.shards import FEWEST_IN_A_BLOCK, block_bytes
@@ -24,7 +23,7 @@ SPLIT_NAMES = {"val": "validation"}
 
 
 @dataclass(frozen=True)
-class Example:
+class PackedExample:
     file: File
     size: int
     cells: Mapping[str, str | list[str]]
@@ -42,7 +41,10 @@ def check_empty(store: Store) -> list[str]:
 
 
 def write_shards(
-    store: Store, splits: Mapping[str, Sequence[Example]], column: str, shard_bytes: int | None
+    store: Store,
+    splits: Mapping[str, Sequence[PackedExample]],
+    column: str,
+    shard_bytes: int | None,
 ) -> int:
     """Write each split's shards and then the index, and return the number of shards."""
     total = sum(example.size for examples in splits.values() for example in examples)
@@ -70,9 +72,9 @@ def write_shards(
     return len(indexes)
 
 
-def _shuffled_runs(examples: Sequence[Example]) -> list[list[Example]]:
+def _shuffled_runs(examples: Sequence[PackedExample]) -> list[list[PackedExample]]:
     """Shuffle runs of four to seven examples of a class, which a batch may need together."""
-    rng, classes = generator(0, "packing"), dict[str | int, list[Example]]()
+    rng, classes = generator(0, "packing"), dict[str | int, list[PackedExample]]()
     for at in rng.permutation(len(examples)).tolist():
         classes.setdefault(examples[at].kin or at, []).append(examples[at])
     runs = [
@@ -84,8 +86,8 @@ def _shuffled_runs(examples: Sequence[Example]) -> list[list[Example]]:
 
 
 def _gathered(
-    runs: Sequence[list[Example]], size: int, fewest: int
-) -> Iterator[list[list[Example]]]:
+    runs: Sequence[list[PackedExample]], size: int, fewest: int
+) -> Iterator[list[list[PackedExample]]]:
     """Gather consecutive runs until they hold `size` bytes and `fewest` examples."""
     taken, taken_bytes, count = [], 0, 0
     for run in runs:
@@ -98,7 +100,9 @@ def _gathered(
         yield taken
 
 
-def _schema(examples: Sequence[Example], column: str) -> pa.Schema:
+def _schema(examples: Sequence[PackedExample], column: str) -> pa.Schema:
+    import datasets
+
     features: dict[str, Any] = {column: datasets.Image() if column == "image" else datasets.Audio()}
     text = datasets.Value("string")
     for example in examples:
@@ -109,7 +113,11 @@ def _schema(examples: Sequence[Example], column: str) -> pa.Schema:
 
 
 def _write_shard(
-    store: Store, name: str, groups: Sequence[Sequence[Example]], schema: pa.Schema, column: str
+    store: Store,
+    name: str,
+    groups: Sequence[Sequence[PackedExample]],
+    schema: pa.Schema,
+    column: str,
 ) -> tuple[Stored, pa.Table]:
     from pyarrow import parquet
 

@@ -1,1 +1,35 @@
-"""Audio captioning."""
+"""Audio captioning.
+
+These are the names that its script uses. docs/api.md describes them.
+"""
+
+from common.methods.captioning.auto import choose
+from common.methods.captioning.build import freeze_parts, make_audio_encoder, make_decoder
+from common.methods.captioning.commands import COMMANDS
+from common.methods.captioning.losses import keyword_loss, token_losses
+from common.methods.captioning.model import Captioner
+from common.methods.captioning.portable import portable
+from common.methods.captioning.predictor import CaptionPredictor
+from common.methods.captioning.settings import SMALL, TrainingSettings
+from common.methods.captioning.training_set import TrainingSet, load
+from common.methods.captioning.vocabulary import IGNORED
+from common.models.pretrained import blocks_of
+
+__all__ = [
+    "COMMANDS",
+    "IGNORED",
+    "SMALL",
+    "CaptionPredictor",
+    "Captioner",
+    "TrainingSet",
+    "TrainingSettings",
+    "blocks_of",
+    "choose",
+    "freeze_parts",
+    "keyword_loss",
+    "load",
+    "make_audio_encoder",
+    "make_decoder",
+    "portable",
+    "token_losses",
+]

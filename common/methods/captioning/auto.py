@@ -3,14 +3,14 @@
 from collections.abc import Collection
 
 from common.audio import auto as audio
-from common.core.config import Choice
-from common.methods.captioning.meaning import SENTENCE_MODEL
+from common.methods.captioning.evaluation.meaning import SENTENCE_MODEL
 from common.methods.captioning.settings import CaptionerSettings
+from common.settings.config import Choice
 
 OF_THE_SMALL_ENCODER = ("width", "distortion", "init_from")
 
 
-def choose_captioner(config: CaptionerSettings, given: Collection[str]) -> Choice:
+def choose(config: CaptionerSettings, given: Collection[str]) -> Choice:
     named = config.encoder if "encoder" in given else None
     if "init_from" in given:
         return Choice.small("--init-from gives the network")
@@ -19,7 +19,7 @@ def choose_captioner(config: CaptionerSettings, given: Collection[str]) -> Choic
     settings = {
         "encoder": named or audio.ENCODER,
         "encoder_layers": "several",
-        "length_pool": 1 if getattr(config, "stream", False) else 16,
+        "length_pool": 1 if config.stream else 16,
         "mixup": 0.4,
         "sentence_model": SENTENCE_MODEL,
     }

@@ -13,13 +13,15 @@ from common.audio.encoders import (
     SmallAudioEncoder,
 )
 from common.core.errors import UserError
-from common.data.feature_cache import FeatureCache
+from common.data.cache.features import FeatureCache
 from common.data.reading import Reading
 from common.methods.captioning.beam_search import Search
-from common.methods.captioning.dataset import Clip, ClipReader, sound_batch
+from common.methods.captioning.data.clips import Clip, ClipReader, sound_batch
 from common.methods.captioning.decoders import HubTextDecoder, SmallTextDecoder, TextDecoder
+from common.methods.captioning.evaluation.meaning import SentenceSimilarity
+from common.methods.captioning.evaluation.writer import CaptionWriter
 from common.methods.captioning.model import Captioner
-from common.methods.captioning.settings import SMALL, CaptionerSettings
+from common.methods.captioning.settings import SMALL, CaptionerSettings, TrainingSettings
 from common.methods.captioning.vocabulary import Subwords, Vocabulary, Words
 from common.models import pretrained
 from common.models.lora import add_adapters
@@ -38,47 +40,50 @@ def make_audio_encoder(config: CaptionerSettings, assets: Assets = None) -> Audi
     return LayeredAudioEncoder(encoder) if config.encoder_layers == "several" else encoder
 
 
-def make_captioner(
-    config: CaptionerSettings,
-    encoder: AudioEncoder,
-    captions: Iterable[str] = (),
-    assets: Assets = None,
-) -> tuple[Captioner, Vocabulary]:
-    """Put a decoder behind `encoder`. A small one's vocabulary is the words of `captions`."""
-    decoder: TextDecoder
-    vocabulary: Vocabulary
+def make_decoder(
+    config: CaptionerSettings, captions: Iterable[str] = (), assets: Assets = None
+) -> tuple[TextDecoder, Vocabulary]:
+    """Make the language model. A small one's vocabulary is the words of `captions`."""
     if config.decoder == SMALL:
-        vocabulary = Words(assets["vocabulary"]["words"]) if assets else Words.of(captions)
-        decoder = SmallTextDecoder(
-            len(vocabulary), config.decoder_width, config.decoder_layers, config.dropout
-        )
-    elif assets:
-        decoder = HubTextDecoder.remake(assets["decoder"])
-        vocabulary = Subwords(**assets["vocabulary"])
-    else:
-        name = pretrained.locate(config.decoder, "--decoder", (SMALL,))
-        decoder, vocabulary = HubTextDecoder.load(name), Subwords.load(name)
-    model = Captioner(encoder, decoder, config.bridge_seconds, config.dropout)
+        words = vocabulary_of(assets) if assets else Words.of(captions)
+        sizes = config.decoder_width, config.decoder_layers
+        return SmallTextDecoder(len(words), *sizes, config.dropout), words
+    if assets:
+        return HubTextDecoder.remake(assets["decoder"]), vocabulary_of(assets)
+    name = pretrained.locate(config.decoder, "--decoder", (SMALL,))
+    return HubTextDecoder.load(name), Subwords.load(name)
+
+
+def vocabulary_of(assets: Mapping[str, Any]) -> Vocabulary:
+    stored = assets["vocabulary"]
+    return Words(stored["words"]) if "words" in stored else Subwords(**stored)
+
+
+def freeze_parts(config: CaptionerSettings, model: Captioner) -> None:
+    """Freeze the encoder and the decoder as the settings ask, and add any adapters."""
     for part in frozen_parts(config):
         pretrained.freeze(model.get_submodule(part))
     for part in adapted_parts(config):
         add_adapters(model.get_submodule(part), config.lora_rank)
-    return model, vocabulary
 
 
 def make_clip_reader(
-    config: CaptionerSettings, encoder: AudioEncoder, reading: Reading | None = None
+    config: CaptionerSettings, encoder: AudioEncoder, reading: Reading
 ) -> ClipReader:
     return ClipReader(
         encoder, config.max_seconds, config.caption_column or config.label_column, reading
     )
 
 
-def make_search(config: CaptionerSettings, usual: Mapping[str, int]) -> Search:
-    """Make the search's settings. `usual` has the values that suit the training captions."""
+def make_writer(
+    config: TrainingSettings, vocabulary: Vocabulary, usual: Mapping[str, int]
+) -> CaptionWriter:
+    """Make what searches for captions. `usual` has the limits that suit the training captions."""
     no_repeat = usual["no_repeat"] if config.no_repeat is None else config.no_repeat
     max_tokens = config.max_tokens or usual["max_tokens"]
-    return Search(config.beams, max_tokens, no_repeat, config.length_penalty)
+    search = Search(config.beams, max_tokens, no_repeat, config.length_penalty)
+    similarity = SentenceSimilarity(config.sentence_model) if config.sentence_model else None
+    return CaptionWriter(vocabulary, search, config.label_smoothing, similarity)
 
 
 def frozen_parts(config: CaptionerSettings) -> list[str]:

@@ -24,13 +24,15 @@ class Captioner(nn.Module):
         self.decoder = decoder
 
     def forward(
-        self, sound: Tensor, mask: Tensor, tokens: Tensor, heard: bool = False
+        self, sound: Tensor, mask: Tensor, tokens: Tensor, encoded: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Return the logits of what follows each token, and each clip's summary.
 
-        With `heard`, `sound` holds the output of `encode` instead of spectrograms.
+        With `encoded`, `sound` holds the output of `encode` instead of spectrograms.
         """
-        if not heard:
+        if encoded:
+            sound = sound.to(self.bridge.norm.weight.dtype)
+        else:
             sound, mask = self.encode(sound, mask)
         return self.decode(self.bridge(sound), mask, tokens), sound[:, 0]
 

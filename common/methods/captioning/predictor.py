@@ -1,36 +1,35 @@
-"""A trained captioner, ready for use, and the same as two graphs for greedy search."""
+"""A trained captioner, ready for use."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from common.audio.encoders import HubAudioEncoder
-from common.audio.graph import SpectrogramLayer
-from common.audio.inputs import decode_sound, each_sound, sample_waves
+from common.audio.inputs import decode_sound, each_sound
 from common.core.batches import chunks
 from common.core.devices import device_of
-from common.core.portable import Graph, Portable
-from common.core.prediction import INPUTS_AT_ONCE, Inference, name_of, silently
-from common.data.files import File
-from common.data.sources import choose_split
-from common.methods.captioning.dataset import Clip, ClipReader, sound_batch
-from common.methods.captioning.evaluation import CaptionWriter
-from common.methods.captioning.metrics import caption_metrics
+from common.data.files.listing import File
+from common.data.reading import Reading
+from common.methods.captioning.build import make_clip_reader, make_writer, vocabulary_of
+from common.methods.captioning.data.clips import Clip
 from common.methods.captioning.model import Captioner
+from common.methods.captioning.settings import TrainingSettings
+from common.models.exported import Exported
 from common.models.lora import merge_adapters
+from common.models.prediction import INPUTS_AT_ONCE, Inference, name_of, silently
 
 
 class CaptionPredictor:
     """Describes sounds in words."""
 
-    def __init__(self, model: Captioner, writer: CaptionWriter, reader: ClipReader) -> None:
-        merge_adapters(model)
-        self.model, self.writer, self.reader = model, writer, reader
-        self.evaluator = Inference(device_of(model))
+    def __init__(
+        self, saved: Exported[TrainingSettings], reading: Reading | None = None, **changes: Any
+    ) -> None:
+        """`changes` are settings of the search or the reader. None keeps the run's own."""
+        config = saved.config.model_copy(update={n: v for n, v in changes.items() if v is not None})
+        self.model: Captioner = saved.model
+        merge_adapters(self.model)
+        self.writer = make_writer(config, vocabulary_of(saved.assets), saved.assets["search"])
+        self.reader = make_clip_reader(config, self.model.encoder, reading or Reading())
+        self.evaluator = Inference(device_of(self.model))
 
     def caption(self, inputs: Any) -> list[str]:
         """Return a sentence for each of one sound or many: paths, bytes or `(wave, rate)`."""
@@ -49,81 +48,3 @@ class CaptionPredictor:
             decode_sound(source, number, self.model.encoder.spectrogram),
         )
         return Clip(name, (), File(name, name, "", bytes), [mels], 0, self.reader.longest)
-
-
-class Listener(nn.Module):
-    """(batch, samples) -> the prefix that the decoder reads, (batch, places, width)."""
-
-    def __init__(self, front: SpectrogramLayer, model: Captioner) -> None:
-        super().__init__()
-        self.front, self.model = front, model
-
-    def forward(self, waves: Tensor) -> Tensor:
-        mels = self.front(waves)
-        mask = torch.ones_like(mels[..., 0], dtype=torch.bool)
-        return self.model.bridge(self.model.encode(mels, mask)[0])
-
-
-class NextToken(nn.Module):
-    """(prefix, tokens so far) -> the probabilities of the next token, (batch, vocabulary)."""
-
-    def __init__(self, model: Captioner) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, prefix: Tensor, tokens: Tensor) -> Tensor:
-        mask = torch.ones_like(prefix[..., 0], dtype=torch.bool)
-        return self.model.decode(prefix, mask, tokens, last=1)[:, 0].softmax(1)
-
-
-def portable_captioner(predictor: CaptionPredictor) -> Portable:
-    model, reader, writer = predictor.model, predictor.reader, predictor.writer
-    pretrained = (part for part in model.encoder.modules() if isinstance(part, HubAudioEncoder))
-    front, vocabulary = SpectrogramLayer(next(pretrained, None)), writer.vocabulary
-    waves = sample_waves(front.rate)
-
-    def prefix_of(batch: Tensor) -> np.ndarray:
-        sounds = [decode_sound((wave, front.rate), 0, model.encoder.spectrogram) for wave in batch]
-        return model.bridge(model.encode(*sound_batch(sounds).values())[0]).numpy()
-
-    model.cpu()
-    generator, texts = torch.Generator().manual_seed(0), []
-    for (batch,), length in zip(waves, (3, 1, 4), strict=False):
-        tokens = torch.randint(len(vocabulary), (len(batch), length), generator=generator)
-        texts.append([torch.from_numpy(prefix_of(batch)), tokens])
-    free = {"prefix": {0: "batch", 1: "places"}, "tokens": {0: "batch", 1: "length"}}
-    graphs = [
-        Graph(
-            "model",
-            Listener(front, model),
-            {"waves": {0: "batch", 1: "samples"}},
-            "prefix",
-            waves,
-            prefix_of,
-        ),
-        Graph("decoder", NextToken(model), free, "probabilities", texts),
-    ]
-    # So many samples give the frames that the predictor keeps of a long clip.
-    most_samples = (reader.longest + front.is_whisper) * front.hop - 1
-    about = front.about | {
-        "most_samples": most_samples,
-        **vocabulary.assets,
-        "start": vocabulary.start,
-        "end": vocabulary.end,
-        "suppressed": list(vocabulary.suppressed_tokens),
-        "max_tokens": writer.search.max_tokens,
-        "no_repeat": writer.search.no_repeat,
-    }
-
-    def score(script: ModuleType, data: str) -> dict[str, float]:
-        clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
-        waves = (
-            wave for clip in clips for _, wave in script.read_sound(clip.name, clip.file.content())
-        )
-        found = [script.describe_caption(script.run(wave[None])[0])["caption"] for wave in waves]
-        metrics = caption_metrics(found, [clip.captions for clip in clips])
-        return {name: metrics[name] for name in ("cider_d", "rouge_l")}
-
-    return Portable(
-        graphs, "read_sound", "describe_caption", about, score, [front.basis, front.filters]
-    )

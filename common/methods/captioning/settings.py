@@ -1,18 +1,19 @@
-"""The settings that say what a captioner is made of, and how it searches for a caption."""
+"""The settings that say what a captioner is made of, how it searches, and what it trains on."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
-from common.core.config import ADJUSTABLE, INHERITED, Fraction, ReadingSettings
 from common.methods.captioning.decoders import (
     HEAD_SIZE,
 )
+from common.settings.config import Config
+from common.settings.sections import ADJUSTABLE, INHERITED, Fraction
 
 SMALL = "small"
 
 
-class CaptionerSettings(ReadingSettings):
+class CaptionerSettings(Config):
     title = "Model"
 
     caption_column: Annotated[str | None, ADJUSTABLE] = None
@@ -56,3 +57,24 @@ class CaptionerSettings(ReadingSettings):
     """Which parts get adapters, of those that are pretrained."""
     sentence_model: Annotated[str | None, ADJUSTABLE] = None
     """The sentence embeddings that `sentence_similarity` is measured by: a Hub id or folder."""
+
+
+class TrainingSettings(CaptionerSettings):
+    title = "Targets and augmentation"
+
+    label_smoothing: Fraction = 0.1
+    """The fraction of each target that is spread over the whole vocabulary."""
+    spec_augment: float = Field(1.0, ge=0, le=5)
+    """At 1, four stripes of up to 10 % are masked. By default 0 for a frozen encoder."""
+    distortion: float = Field(1.0, ge=0, le=10)
+    """How much loudness, tone and pitch vary, for the small encoder."""
+    mixup: float = Field(0.0, ge=0, le=4)
+    """Mix a little of another clip into each. This is the alpha of the mixing weights."""
+    length_pool: int = Field(1, ge=1)
+    """Sort the batches of this many steps by length together, so that they need less padding."""
+
+    @model_validator(mode="after")
+    def _stream_has_no_pool(self) -> Self:
+        if self.stream and self.length_pool > 1:
+            raise ValueError("--length-pool needs the clips' lengths, which --stream does not know")
+        return self

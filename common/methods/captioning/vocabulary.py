@@ -1,5 +1,6 @@
 """Between text and tokens: the training captions' words, or a pretrained model's tokenizer."""
 
+import string
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -9,7 +10,6 @@ import torch
 
 from common.core.batches import TensorDict
 from common.core.errors import UserError
-from common.methods.captioning.metrics import split_words
 from common.models import pretrained
 
 IGNORED = -100
@@ -110,3 +110,10 @@ def teacher_forced(vocabulary: Vocabulary, captions: Sequence[Sequence[int]]) ->
         tokens[row, : len(caption) + 1] = [vocabulary.start, *caption]
         targets[row, : len(caption) + 1] = [*caption, vocabulary.end]
     return {"tokens": torch.from_numpy(tokens), "targets": torch.from_numpy(targets)}
+
+
+def split_words(text: str) -> tuple[str, ...]:
+    """Split a text into lower-case words, with punctuation deleted."""
+    text = unicodedata.normalize("NFC", text).lower()
+    marks = (c for c in set(text) if c in string.punctuation or unicodedata.category(c)[0] == "P")
+    return tuple(text.translate(dict.fromkeys(map(ord, marks))).split())

@@ -1,20 +1,21 @@
 """What the classifier's `auto` preset chooses."""
 
 from collections.abc import Collection
+from typing import Any
 
 from common.audio import auto as audio
-from common.core.config import Choice, Config, flag
-from common.data.loading import training_reading
-from common.data.reading import Reading
-from common.data.sources import choose_split, read_source
-from common.data.tables import is_number
-from common.methods.classifier.build import make_hints
-from common.methods.classifier.closed_form import MOST_SOLVED_CLASSES
-from common.methods.classifier.modalities import modality_name, open_modality
+from common.data.cells import is_number
+from common.data.reading import Reading, training_reading
+from common.data.sources.rows_by_split import choose_split, read_source
+from common.methods.classifier.data.hints import make_hints
+from common.methods.classifier.modalities.detection import modality_name, open_modality
+from common.methods.classifier.ridge.solving import MOST_SOLVED_CLASSES
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import read_labelled
+from common.settings.config import Choice
+from common.settings.sections import flag
 from common.vision import auto as vision
-from common.vision.files import IMAGES
+from common.vision.data.files import IMAGES
 
 FEWEST_FOR_A_NETWORK = 2000
 """Below this a network usually adds little to the fixed features, at many times their cost."""
@@ -26,10 +27,9 @@ OF_THE_SERIES_NETWORK = ("width", "distortion", "patience", "init_from")
 OF_THE_SOUND_NETWORK = ("width", "init_from")
 
 
-def choose_classifier(config: InputSettings, given: Collection[str]) -> Choice:
-    assert isinstance(config, Config)
+def choose(config: InputSettings, given: Collection[str]) -> Choice:
     reading = training_reading(config)
-    kind = modality_name(config, config.data, reading)
+    kind = modality_name(config)
     if kind == "series":
         return _for_series(config, given, reading)
     if "init_from" in given and "head" in given:
@@ -42,14 +42,13 @@ def choose_classifier(config: InputSettings, given: Collection[str]) -> Choice:
 
 
 def _for_series(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
-    assert isinstance(config, Config)
     if "network" in given:
         if config.network in ("residual", "inception"):
             return Choice.small(f"--network is {config.network}")
         return Choice({}, f"--network {config.network}, as given.")
     if own := [name for name in OF_THE_SERIES_NETWORK if name in given]:
         return Choice.small(f"{flag(own[0])} is given")
-    modality = open_modality(config, config.data, reading=reading)
+    modality = open_modality(config)
     parts, scheme = read_labelled(config, modality, reading)
     if len(scheme.classes) > MOST_SOLVED_CLASSES:
         return Choice.small(f"{len(scheme.classes):,} classes are too many to solve a head for")
@@ -67,26 +66,28 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
 
 
 def _for_images(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
-    assert isinstance(config, Config) and config.data
-    splits = read_source(config.data, IMAGES, reading, make_hints(config).target)
-    look = vision.look_at([row.file for row in choose_split(splits, "train", config.data)])
-    if small := vision.small_if_better(config, given, look):
+    assert config.data
+    splits = read_source(config.data, IMAGES, reading, make_hints(config, reading).target)
+    images = vision.image_statistics(
+        [row.file for row in choose_split(splits, "train", config.data)]
+    )
+    if small := vision.small_if_better(config, given, images):
         return small
     classes = {row.columns.get("label", row.folder) for rows in splits.values() for row in rows}
     if config.stream or (len(classes) > MOST_SOLVED_CLASSES and not _are_measured(classes)):
-        return vision.without_features_kept(config, given, look)
-    settings = vision.frozen_backbone(config, given, look) | {"head": "ridge"}
+        return vision.without_features_kept(config, given, images)
+    settings: dict[str, Any] = vision.frozen_backbone(config, given, images) | {"head": "ridge"}
     backbone = settings.get("backbone", config.backbone)
     reason = (
-        f"{look.count:,} photographs of about {look.side} pixels get a ridge head on {backbone}"
+        f"{images.count:,} photographs of about {images.side} pixels get a ridge head on {backbone}"
     )
     says_what_learns = {"freeze_backbone", "lora_rank", "tune_blocks"} & set(given)
-    if look.count < FEWEST_TO_TUNE or says_what_learns:
+    if images.count < FEWEST_TO_TUNE or says_what_learns:
         return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
-    epochs = look.passes(size) / PASSES_IN_A_STEP
+    epochs = images.passes(size) / PASSES_IN_A_STEP
     settings |= {"views": 0, "freeze_backbone": False}
-    settings["steps"] = max(100, round(epochs * look.count / config.batch_size))
+    settings["steps"] = max(100, round(epochs * images.count / config.batch_size))
     return Choice(settings, f"{reason}, which is then tuned, as there are enough of them.")
 
 
@@ -99,7 +100,6 @@ def _for_sounds(config: InputSettings, given: Collection[str]) -> Choice:
     if small := audio.small_if_needed(named, given, OF_THE_SOUND_NETWORK):
         return small
     settings = {"freeze_backbone": True} | ({} if named else {"encoder": audio.ENCODER})
-    assert isinstance(config, Config)
     if config.stream:
         return Choice(settings, f"sounds train a head on the frozen {named or audio.ENCODER}.")
     return Choice(

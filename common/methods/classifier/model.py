@@ -1,20 +1,21 @@
 """The classifier's network: an encoder for the kind of data, and a linear head."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from common.data.feature_cache import FeatureCache
-from common.methods.classifier.dataset import Labelled
-from common.methods.classifier.modalities import Modality
+from common.data.cache.features import FeatureCache
+from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.modalities.interface import Modality
 
 
 class Classifier(nn.Module):
-    """Gives the logits of a batch. `train` is where a new network takes its statistics from."""
+    """Gives the logits of a batch."""
 
-    def __init__(self, modality: Modality, classes: int, train: Labelled | None = None) -> None:
+    def __init__(self, standardise: nn.Module, encoder: Any, head: nn.Module) -> None:
         super().__init__()
-        self.standardise, self.encoder = modality.networks(train)
-        self.head = nn.Linear(self.encoder.features, classes)
+        self.standardise, self.encoder, self.head = standardise, encoder, head
 
     def forward(self, values: Tensor, *, encoded: bool = False, **mask: Tensor) -> Tensor:
         """Return (batch, classes) logits. With `encoded`, `values` are the encoder's features."""

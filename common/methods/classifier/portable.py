@@ -10,17 +10,20 @@ from torch import Tensor, nn
 from common.audio.files import decode_audio
 from common.audio.graph import SpectrogramLayer
 from common.audio.inputs import sample_waves
-from common.core.portable import Graph, Portable
 from common.data.reading import Reading
-from common.data.sources import choose_split
-from common.methods.classifier.blend import Blend
-from common.methods.classifier.dataset import Item, Labelled
-from common.methods.classifier.evaluation import score_predictions
-from common.methods.classifier.modalities import AudioModality, ImageModality
+from common.data.sources.rows_by_split import choose_split
+from common.methods.classifier.data.items import Item, Labelled
+from common.methods.classifier.data.labels import LabelScheme
+from common.methods.classifier.evaluation.scoring import score_predictions
+from common.methods.classifier.modalities.audio import AudioModality
+from common.methods.classifier.modalities.images import ImageModality
 from common.methods.classifier.predictor import ClassifierPredictor
-from common.methods.classifier.series.encoders import Standardiser
-from common.methods.classifier.targets import LabelScheme
-from common.vision.inputs import ImageInputs
+from common.methods.classifier.ridge.blend import Blend
+from common.methods.classifier.settings import InputSettings
+from common.models.exported import Exported
+from common.models.portable import Graph, Portable
+from common.series.encoders import Standardiser
+from common.vision.data.inputs import ImageInputs
 
 METRICS = ("accuracy", "brier", "mean_average_precision", "mae", "rmse", "r2")
 
@@ -43,7 +46,8 @@ class OwnScale(nn.Module):
         return centred / torch.where(std > 0, std, 1.0)
 
 
-def portable_classifier(predictor: ClassifierPredictor, reading: Reading) -> Portable:
+def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
+    predictor = ClassifierPredictor(saved)
     modality, scheme, model = predictor.modality, predictor.scheme, predictor.model
     about: dict[str, Any] = {"classes": predictor.classes, "labels": scheme.mode}
     precise = [model.head.weight] if isinstance(model, Blend) else []

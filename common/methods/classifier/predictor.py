@@ -1,43 +1,39 @@
 """A trained classifier, ready for use."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from common.audio.inputs import decode_sound, each_sound
 from common.core.batches import chunks
 from common.core.devices import device_of
-from common.core.prediction import INPUTS_AT_ONCE, Inference, WrongInput, name_of, silently
 from common.data.reading import Reading
-from common.methods.classifier.build import hints_for_new_data
-from common.methods.classifier.dataset import Item, Labelled
-from common.methods.classifier.evaluation import predict_probabilities
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.modalities import (
-    AudioModality,
-    ImageModality,
-    Modality,
-    SeriesModality,
-)
-from common.methods.classifier.regression import scheme_of
-from common.methods.classifier.series_inputs import series_items
+from common.methods.classifier.data.hints import hints_for_new_data
+from common.methods.classifier.data.items import Item, Labelled
+from common.methods.classifier.evaluation.scoring import predict_probabilities
+from common.methods.classifier.modalities.audio import AudioModality
+from common.methods.classifier.modalities.images import ImageModality
+from common.methods.classifier.modalities.series import SeriesModality
+from common.methods.classifier.modalities.series_inputs import series_items
+from common.methods.classifier.parts import parts_of
 from common.methods.classifier.settings import InputSettings
+from common.models.exported import Exported
 from common.models.lora import merge_adapters
-from common.vision.inputs import ImageInputs
+from common.models.prediction import INPUTS_AT_ONCE, Inference, WrongInput, name_of, silently
+from common.series.io.hints import Hints
+from common.vision.data.inputs import ImageInputs
 
 
 class ClassifierPredictor:
     """Labels series, images or sounds. Each method takes one input or many, and returns many."""
 
-    def __init__(
-        self, model: nn.Module, modality: Modality, config: InputSettings, assets: Mapping[str, Any]
-    ) -> None:
-        merge_adapters(model)
-        self.model, self.modality, self.config, self.assets = model, modality, config, assets
-        self.scheme, self.evaluator = scheme_of(assets), Inference(device_of(model))
+    def __init__(self, saved: Exported[InputSettings]) -> None:
+        self.model, self.config, self.assets = saved.model, saved.config, saved.assets
+        merge_adapters(self.model)
+        self.modality, self.scheme = parts_of(saved).modality, parts_of(saved).scheme
+        self.evaluator = Inference(device_of(self.model))
         self.classes = list(self.scheme.classes)
         """The classes or, for regression, the names of the numbers."""
 
@@ -58,7 +54,7 @@ class ClassifierPredictor:
         """Return the probabilities or numbers of examples that are read already."""
         return predict_probabilities(self.modality, self.scheme, self.model, self.evaluator, items)
 
-    def hints(self, reading: Reading | None, **named: Any) -> Hints:
+    def hints(self, reading: Reading, **named: Any) -> Hints:
         return hints_for_new_data(self.config, self.scheme, reading, named)
 
     def outputs_for(self, inputs: Any) -> np.ndarray:

@@ -4,18 +4,23 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from common.core.config import ADJUSTABLE, INHERITED
-from common.methods.classifier.series.encoders import Network
+from common.series.encoders import Network
+from common.settings.config import Config
+from common.settings.sections import ADJUSTABLE, INHERITED, NEEDS_ALL_FEATURES
 from common.vision.settings import FreezingSettings, is_pretrained
 
 FIXED_NETWORKS = ("rocket", "fixed", "blend")
 
 
-class InputSettings(FreezingSettings):
-    title = "Inputs"
+class InputSettings(FreezingSettings, Config):
+    title = "Inputs and labels"
 
     labels: Literal["auto", "hard", "soft", "multi", "regression"] = "auto"
     """Learn the most likely class, a distribution, each class by itself, or numbers."""
+    label_smoothing: float | None = Field(None, ge=0, lt=1)
+    """The fraction of a target that is spread evenly. By default 0.05 for hard labels, else 0."""
+    class_weights: tuple[str, ...] = ()
+    """`balanced`, or NAME=WEIGHT for the classes that should not count 1."""
     modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"
     """What the data holds. By default its files decide."""
     input_key: Annotated[str | None, ADJUSTABLE] = None
@@ -24,7 +29,7 @@ class InputSettings(FreezingSettings):
     """The array or column of the labels; or A,B,C, a column for each class; or `first` or `last`.
     """
     label_separators: Annotated[str, ADJUSTABLE] = ";|,"
-    """What parts several names in one cell. By default a comma does only where that is plain."""
+    """The separators of several labels in a cell. By default a comma only where that is plain."""
     channel_axis: Annotated[Literal["auto", "first", "last"], ADJUSTABLE] = "auto"
     """Where a series' array has its channels. By default, on the shorter axis."""
     standardise: Annotated[Literal["training", "series"], INHERITED] = "training"
@@ -70,7 +75,9 @@ class InputSettings(FreezingSettings):
         return self.head == "ridge" and self.trains_backbone
 
     @model_validator(mode="after")
-    def _stride_has_window(self) -> Self:
+    def _options_fit(self) -> Self:
         if self.stride and not self.window:
             raise ValueError("--stride needs a --window")
+        if self.stream and self.head == "ridge":
+            raise ValueError(f"--head ridge {NEEDS_ALL_FEATURES}")
         return self

@@ -6,22 +6,22 @@ from functools import partial
 from itertools import pairwise
 
 from common.core.batches import shard
-from common.core.config import Config
 from common.core.console import notice
 from common.core.errors import UserError, first_few
-from common.data.labels import Label, NoWeight
-from common.data.loading import DataSplits, load_splits
+from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
-from common.data.sources import read_splits
-from common.data.splits import hold_out, hold_out_groups, usual_fraction
-from common.methods.classifier.build import make_hints
-from common.methods.classifier.dataset import Labelled
-from common.methods.classifier.demo import generated_traces
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.modalities import Modality
-from common.methods.classifier.regression import Regression, are_measurements
+from common.data.sources.rows_by_split import read_splits
+from common.data.splits.holding_out import hold_out, hold_out_groups, usual_fraction
+from common.data.tables.labels import Label, NoWeight, are_measurements
+from common.methods.classifier.data.demo import generated_traces
+from common.methods.classifier.data.hints import make_hints
+from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.labels import LabelScheme
+from common.methods.classifier.data.regression import Regression
+from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.settings import InputSettings
-from common.methods.classifier.targets import LabelScheme
+from common.series.io.hints import Hints
+from common.settings.config import Config
 
 FEWEST_TO_CHOOSE_BY = 50
 FEWEST_TO_LEAVE_OUT = 4
@@ -32,9 +32,8 @@ def read_labelled(
     config: InputSettings, modality: Modality, reading: Reading
 ) -> tuple[dict[str, Labelled], LabelScheme]:
     """Read the splits, and find out whether their labels are classes or numbers."""
-    assert isinstance(config, Config)
-    hints = make_hints(config, reading=reading)
-    may_guess = config.labels == "auto" and not reading.as_0_2
+    hints = make_hints(config, reading)
+    may_guess = config.labels == "auto"
     try:
         parts = read_parts(config, modality, hints)
     except NoWeight:
@@ -43,10 +42,14 @@ def read_labelled(
         parts = read_parts(config, modality, replace(hints, are_numbers=True))
         if not are_measurements(item.label for item in parts["train"]):
             raise
-    train = parts["train"]
-    if config.labels == "regression" or (may_guess and are_measurements(i.label for i in train)):
-        return parts, Regression.of(train)
-    return parts, LabelScheme.choose(train, config.labels, "," in config.label_separators)
+    return parts, reading.once("label scheme", lambda: _scheme_for(config, parts["train"]))
+
+
+def _scheme_for(config: InputSettings, train: Labelled) -> LabelScheme:
+    are_numbers = config.labels == "auto" and are_measurements(item.label for item in train)
+    if config.labels == "regression" or are_numbers:
+        return Regression.of(train)
+    return LabelScheme.choose(train, config.labels, "," in config.label_separators)
 
 
 def read_parts(config: Config, modality: Modality, hints: Hints) -> dict[str, Labelled]:
@@ -65,7 +68,7 @@ def load_labelled(
     parts: dict[str, Labelled],
     scheme: LabelScheme,
     by_group: bool,
-    reading: Reading | None = None,
+    reading: Reading,
     may_leave_one_out: bool = False,
 ) -> DataSplits[Labelled]:
     """Keep the examples that have a label, and hold out some of each class where need be.
@@ -85,8 +88,6 @@ def load_labelled(
             fraction = 0.0
         elif fraction is None:
             fraction = usual_fraction(len(items), "examples", "test" in parts)
-        if reading:
-            reading.groups.clear()  # they are held out here, where the classes are known too
         kept, held = _split_indices(
             items, scheme, fraction, config.seed_of_split, by_group or is_cut
         )
@@ -110,6 +111,7 @@ def load_labelled(
         hold_out=hold_out_examples,
         take=Labelled.take,
         describe=describe,
+        keeps_groups=True,
     )
     if data.test and scheme.mode == "regression":  # whose listing holds no labels
         data.reading.test_fingerprint = data.test.fingerprint()

@@ -10,12 +10,11 @@ from torch.nn import functional as F
 from common.core.batches import chunks, evenly_spaced
 from common.core.evaluation import Evaluator, Report
 from common.core.randomness import generator
-from common.methods.moco.losses import dispersion
-from common.methods.moco.metrics import knn_accuracy, linear_accuracy
+from common.methods.moco.metrics import dispersion, knn_accuracy, linear_accuracy
 from common.methods.moco.model import MoCo
 from common.methods.moco.views import two_views
 from common.vision.augmentation import Augmentation
-from common.vision.dataset import Images
+from common.vision.data.images import Images
 from common.vision.embedding import embed_images
 from common.vision.encoders import ImageEncoder
 from common.vision.sheets import Sheet, Tile, sample_neighbours

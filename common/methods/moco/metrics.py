@@ -36,3 +36,8 @@ def linear_accuracy(
     with warnings.catch_warnings(action="ignore"):  # of slow convergence, or of many classes
         probe.fit(known.numpy(), known_labels)
     return float(probe.score(features.numpy(), labels))
+
+
+def dispersion(z: Tensor) -> Tensor:
+    """Measure how far unit vectors lie from their mean: 1 all over the sphere, 0 on one point."""
+    return (z - z.mean(0)).square().sum(1).mean().sqrt()

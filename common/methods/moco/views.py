@@ -11,12 +11,12 @@ from common.core.batches import Examples, shuffled_batch
 from common.core.console import notice
 from common.core.devices import Deferred
 from common.core.randomness import generator
-from common.data.cache import fingerprints
+from common.data.examples import fingerprints
 from common.data.stream.order import stream_order
 from common.distributed.rounds import ActorConfig, Rounds, collect
 from common.methods.moco.simulator import Simulator
 from common.vision.augmentation import DRAWS, Augmentation
-from common.vision.dataset import Images
+from common.vision.data.images import Images
 from common.vision.sheets import Sheet, Tile
 
 PIXELS_IN_A_PIECE = 1 << 17

@@ -9,12 +9,12 @@ from torch import Tensor
 from common.core.batches import chunks
 from common.core.devices import default_device
 from common.core.evaluation import Evaluator, Report, evaluating
-from common.data.feature_cache import FeatureCache, view_generators
+from common.data.cache.features import FeatureCache, view_generators
 from common.methods.retrieval.model import Embedder
 from common.methods.retrieval.search import score_embeddings
 from common.methods.retrieval.whitening import MOST_ROWS
 from common.vision.augmentation import Augmentation
-from common.vision.dataset import Images
+from common.vision.data.images import Images
 
 EMBEDDED_AT_ONCE = 256
 
@@ -60,7 +60,7 @@ def fit_whitening(model: Embedder, train: Images, augment: Augmentation, views: 
 def evaluate_from_cache(model: Embedder, evaluator: Evaluator, images: Images) -> Report:
     cache = view_cache(model, images)
     cache.fill(evaluator)
-    embed = partial(model, seen=True)
+    embed = partial(model, encoded=True)
     batches = (cache.stacked(run) for run in chunks(len(images), EMBEDDED_AT_ONCE))
     embeddings = torch.cat([embed(batch.to(evaluator.device)).cpu() for batch in batches])
     return score_embeddings(images, embeddings)

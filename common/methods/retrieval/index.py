@@ -22,10 +22,10 @@ from PIL import Image
 from torch import Tensor
 
 from common.core.errors import UserError, first_line
-from common.core.prediction import WrongInput, as_array
 from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
 from common.methods.retrieval.approximate import ApproximateSearch
-from common.vision.dataset import Images
+from common.models.prediction import WrongInput, as_array
+from common.vision.data.images import Images
 from common.vision.neighbours import nearest
 from common.vision.sheets import TILE
 
@@ -40,7 +40,7 @@ class Hit(NamedTuple):
     label: str
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     label: str
     digest: str
     source: str
@@ -54,7 +54,7 @@ class Index:
     """Named vectors of unit length, all from the model whose weights have the digest `model`."""
 
     model: str
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, IndexEntry] = field(default_factory=dict)
     approximate: ApproximateSearch | None = None
 
     def __len__(self) -> int:
@@ -103,7 +103,9 @@ class Index:
         digests = images.digests()
         fresh = list({d: at for at, d in enumerate(digests) if d not in known}.values())
         for at, vector in zip(fresh, embed(images.take(fresh)) if fresh else (), strict=True):
-            known[digests[at]] = Entry("", digests[at], "", _thumbnail(images, at), vector.numpy())
+            known[digests[at]] = IndexEntry(
+                "", digests[at], "", _thumbnail(images, at), vector.numpy()
+            )
         changed = 0
         for name, label, digest in zip(images.names, images.labels, digests, strict=True):
             earlier = self.entries.get(name)
@@ -177,7 +179,9 @@ def load_index(folder: str | Path) -> Index:
             index, thumbnails = Index(str(arrays["model"])), io.BytesIO(arrays["thumbnails"])
             vectors, rows = arrays["embeddings"], json.loads(arrays["about"].tobytes())
             for (name, label, digest, source, size), vector in zip(rows, vectors, strict=True):
-                index.entries[name] = Entry(label, digest, source, thumbnails.read(size), vector)
+                index.entries[name] = IndexEntry(
+                    label, digest, source, thumbnails.read(size), vector
+                )
             index.vectors = torch.from_numpy(vectors)
             if "approximate" in arrays:
                 index.approximate = ApproximateSearch.restored(arrays["approximate"])

@@ -19,6 +19,7 @@ class Embedder(nn.Module):
         super().__init__()
         self.encoder, self.attends, self.flattens = encoder, attention, pooling == "flatten"
         self.attention = SelfAttention(encoder.features) if attention else nn.Identity()
+        self.size = size
         places = encoder.place_count if self.flattens else 1
         self.whitening = Whitening(encoder.group_features(), size) if pooling == "layers" else None
         self.projection = nn.Linear(size if self.whitening else places * encoder.features, size)
@@ -27,9 +28,9 @@ class Embedder(nn.Module):
             nn.init.zeros_(self.projection.bias)
         self.encoded_size = encoder.features * (encoder.place_count if attention else places)
 
-    def forward(self, pixels: Tensor, seen: bool = False) -> Tensor:
-        """Embed a batch. With `seen`, `pixels` holds the output of `encode` instead."""
-        x = pixels if seen else self.encode(pixels)
+    def forward(self, pixels: Tensor, encoded: bool = False) -> Tensor:
+        """Embed a batch. With `encoded`, `pixels` holds the output of `encode` instead."""
+        x = pixels if encoded else self.encode(pixels)
         if self.whitening:
             return self.projection(self.whitening(x))
         return self.projection(self._pool(self.attention(x)) if self.attends else x)

@@ -16,13 +16,12 @@ from common.core.csv_output import write_csv
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.storage import expand_home, write_file
-from common.data.files import check_result
-from common.data.intake import or_default
-from common.data.sources import each_source
+from common.data.files.listing import check_result
+from common.data.sources.rows_by_split import each_source
 from common.methods.retrieval.index import Index, index_of_model, is_index
 from common.methods.retrieval.metrics import gallery_metrics, retrieval_metrics
 from common.methods.retrieval.model import Embedder
-from common.vision.dataset import ImageReader, Images
+from common.vision.data.images import ImageReader, Images
 from common.vision.embedding import embed_images, read_embeddings
 from common.vision.neighbours import nearest, refine
 from common.vision.sheets import NEIGHBOURS, Sheet, Tile, sample_neighbours
@@ -129,11 +128,11 @@ class Searcher:
         """Write each query's `top` hits in the gallery as CSV, and draw them in any `sheet`."""
         reading = self.reader.reading
         inputs = [source for source, _ in (*each_source(gallery), *each_source(query))]
-        output = check_result(output, ".csv", inputs, reading=reading)
+        output = check_result(output, ".csv", inputs, reading)
         if sheet:
-            sheet = check_result(sheet, ".png", inputs, "--sheet", reading)
+            sheet = check_result(sheet, ".png", inputs, reading, "--sheet")
         asked, known = self._open(query), self._open(gallery)
-        or_default(reading).refuse_unused_options()
+        reading.refuse_unused_options()
         if sheet and not (asked.picture and known.picture):
             raise UserError("--sheet needs the images. Give them in place of the .npz file.")
         if known.index and how == Refinement():
@@ -165,7 +164,7 @@ class Searcher:
     def evaluate(self, data: str, gallery: str | Sequence[str], how: Refinement) -> Report:
         """Score the queries of `data` against a separate gallery."""
         asked, known = self.reader.read(data), self._open(gallery)
-        or_default(self.reader.reading).refuse_unused_options()
+        self.reader.reading.refuse_unused_options()
         numbers = {label: number for number, label in enumerate(dict.fromkeys(known.labels))}
         usable = [at for at, label in enumerate(asked.labels) if label and label in numbers]
         if not usable:
@@ -178,8 +177,8 @@ class Searcher:
         asked = asked.take(usable)
         embeddings = embed_images(self.model, asked, self.evaluator)
         queries, vectors = refine(embeddings, known.vectors(), **vars(how))
-        ours, theirs = (torch.tensor([numbers[n] for n in own.labels]) for own in (asked, known))
-        return Report(gallery_metrics(queries, ours, vectors, theirs))
+        labels = [torch.tensor([numbers[n] for n in own.labels]) for own in (asked, known)]
+        return Report(gallery_metrics(queries, labels[0], vectors, labels[1]))
 
     def _open(self, sources: str | Sequence[str]) -> Collection:
         """Open each source, and join them. Vectors are computed only when they are asked for."""
@@ -207,8 +206,7 @@ class Searcher:
             labels = [entry.label for entry in index.entries.values()]
             return Collection(index.names, labels, lambda: index.vectors, index.thumbnail, index)
         if source.lower().endswith(".npz"):
-            size = self.model.projection.out_features
-            names, vectors = read_embeddings(expand_home(source), self.digest, size)
+            names, vectors = read_embeddings(expand_home(source), self.digest, self.model.size)
             return Collection(names, [""] * len(names), lambda: vectors, None)
         images = self.reader.read_all(source)
         embed = partial(embed_images, self.model, images, self.evaluator)

@@ -5,14 +5,16 @@ from collections.abc import Collection
 import numpy as np
 
 from common.audio.auto import ENCODER
-from common.audio.speech_encoders import SpeechEncoder
-from common.core.config import Choice, Config, flag
-from common.data.intake import or_default
-from common.methods.vae.adain_features import is_features
-from common.methods.vae.build import make_features, make_speech_reader
-from common.methods.vae.dataset import load_speech
-from common.methods.vae.settings import SpeechSettings
+from common.audio.speech.encoders import SpeechEncoder
+from common.core.console import quietly
+from common.data.reading import training_reading
+from common.methods.vae.data.adain_features import is_features
+from common.methods.vae.data.speech import find_speech, load_speech
+from common.methods.vae.reader import make_features, make_speech_reader
+from common.methods.vae.settings import ConversionSettings
 from common.models.pretrained import why_unavailable
+from common.settings.config import Choice
+from common.settings.sections import flag
 
 OF_THE_SMALL_NETWORK = (
     *("channels", "bank_size", "kernel_size", "subsampling", "activation", "cepstra", "guided"),
@@ -23,8 +25,8 @@ SHORTEST_SECONDS = 1.5
 STEPS_A_MINUTE, FEWEST_STEPS, MOST_STEPS = 40, 400, 6000
 
 
-def choose_converter(config: Config, encoder: str | None, given: Collection[str]) -> Choice:
-    assert isinstance(config, SpeechSettings)
+def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
+    encoder = config.encoder
     if is_features(config.data):
         return Choice.small("the data has features and no sound")
     if config.stream:
@@ -32,8 +34,12 @@ def choose_converter(config: Config, encoder: str | None, given: Collection[str]
     names = [name for name in ("encoder", *OF_THE_SMALL_NETWORK) if name in given]
     if encoder is None and names:
         return Choice.small(f"{flag(names[0])} is given")
-    speech = load_speech(config, make_speech_reader(config, or_default(None))).train
-    seconds = np.array([r.frames for r in speech]) / make_features(config).frames_per_second
+    reader = make_speech_reader(config, training_reading(config))
+    for rows in find_speech(config, reader).values():
+        reader.decode(rows)
+    with quietly():  # `build` will say what the splits hold
+        speech = load_speech(config, reader).train
+    seconds = np.array([r.length for r in speech]) / make_features(config).frames_per_second
     is_of_words = seconds[seconds < SHORTEST_SECONDS].sum() > seconds.sum() / 2
     if encoder is None and is_of_words:
         return Choice.small("the recordings are single words, and a speech encoder needs sentences")

@@ -7,14 +7,17 @@ import numpy as np
 
 from common.audio.files import decode_audio
 from common.audio.inputs import decode_sound, each_sound
-from common.core.prediction import WrongInput, silently
-from common.methods.vae.evaluation import AnyConverter
+from common.methods.vae.architectures import BEST, architecture
+from common.methods.vae.settings import ConversionSettings
+from common.models.exported import Exported
+from common.models.prediction import WrongInput, silently
 
 
 class VoicePredictor:
     """Says one recording's words in the voice of others."""
 
-    def __init__(self, converter: AnyConverter) -> None:
+    def __init__(self, saved: Exported[ConversionSettings]) -> None:
+        converter = architecture(saved.config).converter(saved.model, BEST)
         self.converter, self.model = converter, converter.model
         self.sample_rate = converter.features.sample_rate
 

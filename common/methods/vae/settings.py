@@ -1,16 +1,26 @@
 """The settings that say how speech is read. The defaults are SpeechT5's features."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from common.audio.spectrogram import LogMel
-from common.core.config import ADJUSTABLE, PATH, ReadingSettings
-from common.methods.vae.adain_features import THEIR_FEATURES, contents, is_features
+from common.methods.vae.adain.segments import Reference
+from common.methods.vae.data.adain_features import THEIR_FEATURES, contents, is_features
+from common.methods.vae.data.demo import RATE
+from common.settings.config import Config
+from common.settings.sections import (
+    ADJUSTABLE,
+    INHERITED,
+    NEEDS_ALL_FEATURES,
+    PATH,
+)
+
+WORD_JUDGE = "facebook/wav2vec2-base-960h"
 
 
-class SpeechSettings(ReadingSettings):
+class SpeechSettings(Config):
     title = "Speech"
 
     speaker_column: Annotated[str | None, ADJUSTABLE] = None
@@ -34,11 +44,10 @@ class SpeechSettings(ReadingSettings):
     max_hertz: float = Field(LogMel.max_hertz, gt=0)
     """The upper edge of the mel bands."""
 
-    @classmethod
-    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        if not is_features(given.get("data")):
+    def implied(self, given: Collection[str]) -> dict[str, Any]:
+        if not (self.data and is_features(self.data)):
             return {}
-        return THEIR_FEATURES | ({} if "mels" in given else {"mels": contents(given["data"])[1]})
+        return THEIR_FEATURES | ({} if "mels" in given else {"mels": contents(self.data)[1]})
 
     @model_validator(mode="after")
     def _features_exist(self) -> Self:
@@ -48,4 +57,34 @@ class SpeechSettings(ReadingSettings):
             )
         if not 2 * self.hop_size <= self.window_size <= self.fft_size:
             raise ValueError("--window-size must lie between twice --hop-size and --fft-size")
+        return self
+
+
+Encoder = Annotated[str | None, AfterValidator(lambda name: None if name == "small" else name)]
+
+
+class ConversionSettings(SpeechSettings):
+    title = "Examples and judges"
+
+    segment_frames: PositiveInt = 48
+    """The length of a training example. With --encoder a frame is 20 ms."""
+    reference: Reference = "other"
+    """What the speaker encoder hears: other speech of the speaker, or the paper's same segment."""
+    disguise: float = Field(0.9, ge=0, le=5)
+    """How strongly the voice is altered before the content encoder hears it."""
+    pairs: Annotated[int, ADJUSTABLE] = Field(100, ge=0)
+    """Conversions that each evaluation has judged."""
+    encoder: Annotated[Encoder, INHERITED] = None
+    """A Whisper, wav2vec2, HuBERT or WavLM by Hub id or folder, whose features are the content."""
+    word_judge: Annotated[str, ADJUSTABLE] = WORD_JUDGE
+    """The recogniser that counts word errors at the end: a CTC model, a Whisper, or `off`."""
+    speaker_judge: Annotated[str | None, ADJUSTABLE] = None
+    """An x-vector model, or `resemblyzer`, which is the default where it is installed, or `off`."""
+
+    @model_validator(mode="after")
+    def _encoder_has_sound(self) -> Self:
+        if self.encoder and (self.sample_rate != RATE or self.index or is_features(self.data)):
+            raise ValueError(f"--encoder needs recordings at --sample-rate {RATE}, and no --index")
+        if self.stream and self.encoder:
+            raise ValueError(f"--encoder {NEEDS_ALL_FEATURES}")
         return self

@@ -9,11 +9,12 @@ from harness import CAPTIONING, build, write_table
 from pyarrow import parquet
 
 from common import UserError
-from common.methods.captioning.layouts import read_captioned
+from common.data.reading import Reading
+from common.methods.captioning.data.layouts import read_captioned
 
 
 def found(source, column=None):
-    splits = read_captioned(str(source), column).items()
+    splits = read_captioned(str(source), column, Reading()).items()
     return {split: {clip.name: clip.captions for clip in clips} for split, clips in splits}
 
 

@@ -10,13 +10,14 @@ from harness import CAPTIONING, words
 from torch.nn import functional as F
 
 from common.audio.files import decode_audio
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 from common.core.samples import Sound
 from common.methods.captioning.beam_search import Search, beam_search, shortest_unrepeated
-from common.methods.captioning.build import make_audio_encoder, make_captioner
-from common.methods.captioning.dataset import sound_batch
+from common.methods.captioning.build import make_audio_encoder, make_decoder
+from common.methods.captioning.data.clips import sound_batch
 from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.vocabulary import IGNORED, Subwords, Words, teacher_forced
+from recipes.captioning import make_model
 
 PAIRS = [("small", "small"), ("whisper", "gpt2"), ("ast", "llama")]
 
@@ -28,7 +29,9 @@ def make(tiny_model):
         flags = words("--encoder", parts[0], "--decoder", parts[1], "--bridge-seconds 0.5")
         config = load_recipe(str(CAPTIONING))[0].parse(flags)
         torch.manual_seed(1)
-        model, vocabulary = make_captioner(config, make_audio_encoder(config), ["one two three"])
+        audio = make_audio_encoder(config)
+        text, vocabulary = make_decoder(config, ["one two three"])
+        model = make_model(config, audio, text)
         return model.eval().requires_grad_(False), vocabulary
 
     return make

@@ -21,9 +21,10 @@ from harness import (
 )
 
 from common import UserError
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
 from common.training.learner import Learner
-from common.training.optim import learning_rate
+from common.training.optim.optimizers import learning_rate
+from common.training.start import first_weights
 
 TINY = "--width 8 --decoder-width 32 --decoder-layers 1 --batch-size 6 --warmup-steps 2"
 
@@ -161,7 +162,7 @@ def test_another_vocabulary_gets_a_new_embedding(trained, sounds, tmp_path):
     table = shutil.copytree(sounds, tmp_path / "other") / "metadata.csv"
     table.write_text(table.read_text().replace("beep", "tone"))
     task = build(CAPTIONING, "--data", table.parent, "--init-from", trained)
-    task.initialise(str(trained))
+    first_weights(task, str(trained))
     assert torch.equal(task.model.bridge.output.weight, exported(trained)["bridge.output.weight"])
     assert not torch.allclose(task.model.decoder.embedding, exported(trained)["decoder.embedding"])
 

@@ -22,10 +22,10 @@ from torch.nn import functional as F
 
 from common.audio.small_encoder import SoundEncoder
 from common.core.batches import Examples
-from common.methods.classifier.losses import kl_divergence
-from common.methods.classifier.metrics import calibration_error
-from common.methods.classifier.series.encoders import SeriesEncoder
+from common.methods.classifier.evaluation.metrics import calibration_error
 from common.models.masked import pad_batch
+from common.series.encoders import SeriesEncoder
+from recipes.classifier import example_losses
 
 TINY = "--width 8 --batch-size 12 --warmup-steps 0 --lr 0.02"
 NAMES = np.array(["-1", "007", "NA"])
@@ -103,8 +103,13 @@ def test_padding_changes_nothing(network, training):
 
 def test_kl_is_zero_at_a_perfect_fit():
     targets = torch.tensor([[0.2, 0.8, 0.0], [0.0, 0.0, 1.0]])
-    assert kl_divergence(targets.clamp(min=1e-30).log(), targets, 0).abs().max() < 1e-6
-    assert kl_divergence(torch.zeros(2, 3), targets, 0)[1].item() == pytest.approx(np.log(3))
+    assert (
+        example_losses(targets.clamp(min=1e-30).log(), {"targets": targets}, "soft").abs().max()
+        < 1e-6
+    )
+    assert example_losses(torch.zeros(2, 3), {"targets": targets}, "soft")[
+        1
+    ].item() == pytest.approx(np.log(3))
 
 
 def test_class_weights_are_normalised_over_the_whole_batch(tmp_path):

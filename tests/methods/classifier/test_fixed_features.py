@@ -15,16 +15,18 @@ from harness import (
     read,
     read_csv,
     train,
-    words,
 )
 
 from common import fit, load_model
-from common.commands.catalogue import load_recipe
+from common.cli.catalogue import load_recipe
+from common.core.errors import UserError
 from common.methods.classifier import auto
-from common.methods.classifier.series.banks import RocketBank, ShapeletBank
-from common.methods.classifier.series.features import FixedFeatures
-from common.methods.classifier.series.windows import BankShape
 from common.models.masked import pad_batch
+from common.run.export.model_folder import read_export
+from common.run.script import Script
+from common.series.features.banks import RocketBank, ShapeletBank
+from common.series.features.fixed import FixedFeatures
+from common.series.features.windows import BankShape
 
 QUICK = "--network rocket --steps 20"
 
@@ -108,11 +110,18 @@ def test_a_run_from_before_auto_is_resumed_by_its_command(tmp_path, run):
     assert settings(run)["network"] == "residual"
 
 
-def test_a_task_that_a_program_built_first_is_stored_with_its_own_settings(tmp_path, run):
+def test_a_task_that_a_program_built_first_is_never_stored_with_other_settings(tmp_path, run):
     recipe = load_recipe("classifier")[0]
-    config = recipe.parse(words("--data", waves(tmp_path / "a.npz"), "--steps 1 --output", run))
+    given = dict(data=str(waves(tmp_path / "a.npz")), steps=1, output=str(run))
+    early = recipe.build(recipe.settings(**given))
+    with pytest.raises(UserError, match='preset="small"'):
+        fit(recipe.settings(**given), lambda _: early)
+    config = recipe.settings(**given, preset="small")
     task = recipe.build(config)
-    assert distance(load_model(fit(config, lambda _: task)).state_dict(), exported(run)) == 0
+    fit(config, lambda _: task)
+    assert read(run, "run.json")["script"]["file"] == "test_fixed_features.py"
+    weights = recipe.restore(read_export(run, type(config), Script.of(type(config), waves), None))
+    assert distance(weights.state_dict(), exported(run)) == 0
 
 
 @pytest.mark.slow

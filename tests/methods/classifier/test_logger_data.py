@@ -9,8 +9,10 @@ from harness import CLASSIFIER, call, distance, exported, read_csv, train, words
 from pyarrow import parquet
 
 from common import UserError
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.reader import read_series
+from common.data.reading import Reading
+from common.methods.classifier import load
+from common.methods.classifier.data.series_reader import read_series
+from common.series.io.hints import Hints
 from recipes import classifier
 
 QUICK = "--network rocket --steps 4"
@@ -38,7 +40,7 @@ def recording(path, values=VALUES, labels=LABELS, channels=CHANNELS):
 
 
 def found(source, **hints):
-    items = read_series(str(source), Hints(**hints))["train"]
+    items = read_series(str(source), Hints(Reading(), **hints))["train"]
     return sorted((*item.label, item.values.tolist()) for item in items)
 
 
@@ -125,7 +127,7 @@ def test_gaps_rates_and_short_channels_are_reported(tmp_path, capsys):
 @pytest.mark.parametrize("write", [long_table, recording])
 def test_windows_that_share_a_row_or_a_subject_stay_on_one_side(tmp_path, write):
     flags = words("--data", write(tmp_path / "a.csv"), "--window 10 --stride 2 --val-fraction 0.3")
-    data = classifier.load_data(classifier.recipe.parse(flags))[2]
+    data = load(classifier.recipe.parse(flags)).splits
     ours, theirs = (
         {(i.window.recording, row) for i in part for row in i.window.places}
         for part in (data.train, data.val)
@@ -162,7 +164,7 @@ def test_one_new_recording_is_one_prediction(tmp_path, run, form):
 @pytest.mark.slow
 def test_basic_motions_gives_the_same_weights_in_every_form(real_data, tmp_path):
     archive = real_data / "timeseries/BasicMotions/BasicMotions_TRAIN.ts"
-    items = read_series(str(archive), Hints())["train"]
+    items = read_series(str(archive), Hints(Reading()))["train"]
     values, labels = np.stack([i.values for i in items]), [next(iter(i.label)) for i in items]
     names = ("ax", "ay", "az", "gx", "gy", "gz")
     for at, (series, label) in enumerate(zip(values, labels, strict=True)):

@@ -9,7 +9,7 @@ from PIL import Image
 from sklearn import metrics
 
 from common.core.samples import Sound
-from common.methods.classifier.regression import are_measurements
+from common.data.tables.labels import are_measurements
 
 
 def tones(count, seed):

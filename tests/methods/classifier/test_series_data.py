@@ -8,16 +8,17 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from common import UserError
-from common.data.splits import hold_out_groups
-from common.methods.classifier.hints import Hints
-from common.methods.classifier.series.reader import read_series
+from common.data.reading import Reading
+from common.data.splits.holding_out import hold_out_groups
+from common.methods.classifier.data.series_reader import read_series
+from common.series.io.hints import Hints
 
 X = np.array([[1, 2.5, 3, 4], [5, 6, 7, 8], [0, -1, -2, -3]])
 NAMES = ["-1", "007", "NA"]
 
 
 def read(path, **hints):
-    (items,) = read_series(str(path), Hints(**hints)).values()
+    (items,) = read_series(str(path), Hints(Reading(), **hints)).values()
     return [item.values.T.tolist() for item in items], [dict(item.label) for item in items]
 
 
@@ -130,7 +131,7 @@ def test_bad_arrays_are_refused(tmp_path, arrays, message):
     ],
 )
 def test_the_real_archives(real_data, name, counts, shape, classes):
-    parts = read_series(str(real_data / "timeseries" / name), Hints())
+    parts = read_series(str(real_data / "timeseries" / name), Hints(Reading()))
     items = parts["train"] + parts["test"]
     assert (len(parts["train"]), len(parts["test"])) == counts
     assert max(item.values.shape for item in items) == shape

@@ -25,8 +25,9 @@ from PIL import Image
 from sklearn.neighbors import KNeighborsClassifier
 from torch.nn import functional as F
 
-from common.commands.catalogue import load_recipe, recipe_files
+from common.cli.catalogue import load_recipe
 from common.core.batches import Examples
+from common.core.shipped import recipe_files
 from common.methods.moco.metrics import knn_accuracy
 
 TINY = "--image-size 16 --width 8 --batch-size 12 --queue-size 20 --round-size 48 --warmup-steps 0"
@@ -143,3 +144,18 @@ def test_one_pass_in_groups_is_batchnorm_on_each_group_in_turn(affine):
     )
     torch.testing.assert_close(ours.running_mean, theirs.running_mean)
     torch.testing.assert_close(ours.running_var, theirs.running_var)
+
+
+def test_moco_reports_no_loss_from_one_image(run, pictures):
+    flags = "--steps 2 --val-fraction 0.001 --data"
+    assert "val/loss" not in read(train(MOCO, run, TINY, flags, pictures), "results.json")
+
+
+@pytest.mark.slow
+def test_training_without_labels_improves_the_vote_on_unseen_images(run):
+    """The demo's digits: a fifth is held out, and its nearest neighbours in training vote."""
+    train(MOCO, run, "--steps 250 --width 12 --eval-every 250")
+    results = read(run, "results.json")
+    errors, untrained = (1 - results[f"{when}val/knn_accuracy"] for when in ("", "untrained/"))
+    assert errors < 0.6 * untrained
+    assert results["val/positive_first"] > 2 * results["untrained/val/positive_first"]

@@ -13,12 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import load_predictor
-from common.audio.f0 import RATE, track_f0
-from common.audio.speech_encoders import SpeechEncoder
-from common.methods.vae import auto, judges
-from common.methods.vae.demo import VOICES
-from common.methods.vae.demo_sentences import REFERENCE, SOURCE, say
-from common.run.auto import settled
+from common.audio.speech.encoders import SpeechEncoder
+from common.audio.speech.f0 import RATE, track_f0
+from common.methods.vae import auto
+from common.methods.vae.data.demo import VOICES
+from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
+from common.methods.vae.evaluation import judges
+from common.training.complete_settings import completed
 from recipes import vae
 
 SHORT = "--channels 16 --steps 30 --warmup-steps 2 --batch-size 4 --pairs 2"
@@ -127,7 +128,7 @@ def test_auto_takes_the_encoder_for_sentences_and_small_for_words(
     sentences, recordings, tiny_model, monkeypatch, capsys
 ):
     def chosen(data, *flags):
-        config = settled(vae.recipe.parse(["--data", str(data), *flags]))
+        config = completed(vae.recipe.parse(["--data", str(data), *flags]))
         return config.preset, config.encoder
 
     assert chosen(sentences) == ("small", None)

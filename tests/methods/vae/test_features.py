@@ -14,9 +14,10 @@ from common import UserError
 from common.audio.files import decode_audio
 from common.audio.spectrogram import LogMel
 from common.core.batches import Examples
-from common.methods.vae import adain_features as features
-from common.methods.vae.dataset import SpeechReader
-from common.methods.vae.plain_pickle import load_arrays
+from common.data.reading import Reading
+from common.methods.vae.data import adain_features as features
+from common.methods.vae.data.plain_pickle import load_arrays
+from common.methods.vae.data.speech import SpeechReader
 
 THEIRS = LogMel(24_000, 40, 2048, 300, 1200, 0, 12_000)
 
@@ -45,23 +46,23 @@ def index(data, pairs):
 
 
 def test_the_features_are_those_of_the_audio_and_are_unpickled_only_once(data, waves, monkeypatch):
-    speech = SpeechReader(THEIRS).read(str(data))
+    speech = SpeechReader(THEIRS, Reading()).read(str(data))
     assert [r.speaker for r in speech] == ["alto"] * 4 + ["bass"] * 4 + ["child"] * 4
     for recording in speech:
         clean = THEIRS(waves[recording.name])
-        assert np.median(np.abs(recording.mels - clean)[clean > -3]) < 0.03
+        assert np.median(np.abs(recording.values - clean)[clean > -3]) < 0.03
     loaded = []
     monkeypatch.setattr(
         features, "load_arrays", lambda raw, at: loaded.append(at) or load_arrays(raw, at)
     )
-    assert SpeechReader(THEIRS).read(str(data)).fingerprint() == speech.fingerprint()
+    assert SpeechReader(THEIRS, Reading()).read(str(data)).fingerprint() == speech.fingerprint()
     assert loaded == [str(data.with_name("attr.pkl"))]
 
 
 def test_the_index_gives_the_segments(data, waves):
     names = list(waves)
     task = build(VAE, *index(data, [[names[5], 7], [names[0], 0]]), TINY_VAE, "--val-fraction 0")
-    mels = SpeechReader(THEIRS).read(str(data))[5].mels
+    mels = SpeechReader(THEIRS, Reading()).read(str(data))[5].values
     assert task.train_size == 2
     assert np.array_equal(task.load(Examples([0], range(1), 1, 0))["mels"][0], mels[7:23])
 

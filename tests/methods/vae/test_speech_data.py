@@ -19,20 +19,23 @@ from hypothesis import strategies as st
 from common import Config, UserError
 from common.audio.files import decode_audio
 from common.audio.spectrogram import LogMel
-from common.data.dialect import read_table
-from common.data.files import Unreadable, list_files
-from common.methods.vae.dataset import SpeechReader, load_speech
+from common.data.files.listing import File, Unreadable, list_files
+from common.data.reading import Reading, ReadOptions
+from common.data.tables.formats import read_any_table
+from common.methods.vae.data.speech import SpeechReader, load_speech
 
-READER = SpeechReader(LogMel())
+
+def new_reader():
+    return SpeechReader(LogMel(), Reading())
 
 
 def splits_of(config):
-    data = load_speech(config, READER)
+    data = load_speech(config, new_reader())
     return data.train, data.val, data.test
 
 
-def content(source, reader=READER):
-    return [(r.speaker, r.mels.tobytes()) for r in reader.read(str(source))]
+def content(source):
+    return [(r.speaker, r.values.tobytes()) for r in new_reader().read(str(source))]
 
 
 @pytest.fixture
@@ -51,11 +54,11 @@ def as_table(folder):
 
 def test_speakers_come_from_sub_folders_and_nothing_is_written_beside_them(folder):
     before = sorted(folder.parent.rglob("*"))
-    speech = READER.read(str(folder))
+    speech = new_reader().read(str(folder))
     assert [r.speaker for r in speech] == ["alto"] * 4 + ["bass"] * 4 + ["child"] * 4
     expected = np.maximum(LogMel()(soundfile.read(folder / speech[5].name)[0]), -5)
-    assert np.allclose(speech[5].mels, expected, atol=4e-3)
-    assert not speech[5].mels.flags.writeable
+    assert np.allclose(speech[5].values, expected, atol=4e-3)
+    assert not speech[5].values.flags.writeable
     assert sorted(folder.parent.rglob("*")) == before
 
 
@@ -69,8 +72,8 @@ def test_a_wrapped_zip_with_litter_equals_the_folder(folder, tmp_path):
         archive.writestr("README.txt", "hello")
     assert content(tmp_path / "speech.zip") == content(folder)
     assert (
-        READER.read(str(tmp_path / "speech.zip")).fingerprint()
-        == READER.read(str(folder)).fingerprint()
+        new_reader().read(str(tmp_path / "speech.zip")).fingerprint()
+        == new_reader().read(str(folder)).fingerprint()
     )
 
 
@@ -89,20 +92,20 @@ def test_metadata_names_the_speakers_as_typed(folder, delimiter, encoding, title
     rows = [(f"{p.parent.name}\\{p.name}", names[p.parent.name]) for p in waves(folder)]
     csv.writer(text, delimiter=delimiter).writerows([("File Name", " Speaker"), (), *rows[::-1]])
     (folder / "metadata.csv").write_bytes((title + text.getvalue()).encode(encoding))
-    assert [r.speaker for r in READER.read(str(folder))] == [speaker for _, speaker in rows]
+    assert [r.speaker for r in new_reader().read(str(folder))] == [speaker for _, speaker in rows]
 
 
 def test_rows_without_a_file_and_files_without_a_row_are_named(folder, capsys):
     (folder / "metadata.csv").write_text("file_name,who\nalto/aus_0.wav,ann\ngone.wav,bob\n")
-    speech = SpeechReader(LogMel(), speaker_column="Who").read(str(folder))
+    speech = SpeechReader(LogMel(), Reading(), speaker_column="Who").read(str(folder))
     assert [r.speaker for r in speech[:2]] == ["ann", "alto"]
     said = capsys.readouterr().err
     assert "have no file: gone.wav" in said
     assert "11 files have no row" in said
     with pytest.raises(UserError, match="no such column. It has file_name, who"):  # noqa: RUF043
-        SpeechReader(LogMel(), speaker_column="talker").read(str(folder))
+        SpeechReader(LogMel(), Reading(), speaker_column="talker").read(str(folder))
     for trained_with, speaker in (("who", "ann"), ("talker", "alto")):
-        reader = SpeechReader(LogMel(), trained_with).for_other_data(None, None)
+        reader = SpeechReader(LogMel(), Reading(), trained_with).for_other_data(None, None)
         assert reader.read(str(folder))[0].speaker == speaker
 
 
@@ -158,7 +161,9 @@ def test_the_cache_decodes_once_and_notices_changed_files_and_settings(folder):
     def load(settings="one"):
         decoded.clear()
         decode = lambda raw: decoded.append(1) or np.frombuffer(raw[-6:], np.uint8).reshape(2, 3)  # noqa: E731
-        return decode_files(list_files(folder), decode, settings)[0].tobytes(), len(decoded)
+        return decode_files(list_files(folder, Reading()), decode, settings)[0].tobytes(), len(
+            decoded
+        )
 
     path = waves(folder)[0]
     raw, stat = path.read_bytes(), path.stat()
@@ -209,7 +214,7 @@ def test_all_bad_files_are_listed_together(folder):
     (folder / "bass/lost.wav").symlink_to(folder / "nowhere")
     soundfile.write(folder / "child/nan.wav", [0.0, np.nan], 8000, "FLOAT")
     with pytest.raises(UserError, match=r"(?s)3 files .*is empty.*cannot be read.*not numbers"):
-        READER.read(str(folder))
+        new_reader().read(str(folder))
 
 
 @pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16000, 2), (44100, 3)])
@@ -240,10 +245,14 @@ def test_real_files_decode_to_their_duration(real_data):
 
 
 def test_real_corpora_have_their_documented_speakers(real_data):
-    digits = SpeechReader(LogMel(), words_column="digit").read(str(real_data / "fsdd/test.zip"))
+    digits = SpeechReader(LogMel(), Reading(), words_column="digit").read(
+        str(real_data / "fsdd/test.zip")
+    )
     assert [len(voice) for voice in digits.voices] == [50] * 6
     assert all(r.name.startswith(f"{r.speaker}/{r.words}_") for r in digits)
-    assert [len(v) for v in READER.read(str(real_data / "librispeech/test.zip")).voices] == [10] * 6
+    assert [len(v) for v in new_reader().read(str(real_data / "librispeech/test.zip")).voices] == [
+        10
+    ] * 6
 
 
 @given(
@@ -253,6 +262,8 @@ def test_real_corpora_have_their_documented_speakers(real_data):
 )
 def test_any_bytes_are_a_table_or_our_own_error(raw):
     try:
-        assert all("file" in row for row in read_table(raw, "table.csv", ["file"]))
+        file = File("table.csv", "table.csv", "", lambda: raw)
+        rows = read_any_table(file, ReadOptions(), lambda _: False).rows
+        assert all(isinstance(cell, str) for row in rows for cell in row.values())
     except UserError as error:
         assert "table.csv" in str(error)

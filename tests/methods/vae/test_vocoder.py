@@ -7,12 +7,12 @@ import pytest
 import torch
 from scipy.signal import lfilter, welch
 
-from common.audio.f0 import RATE, track_f0
-from common.audio.source_filter import analyse, band_hertz, synthesise
-from common.methods.vae.adaptation import MOST_CENTRES, Kernel, Regression
-from common.methods.vae.envelope_conversion import PITCH_BINS, Pitches, _transposed
-from common.methods.vae.loudness import as_loud_as
-from common.methods.vae.utterance import warp, without_long_pauses
+from common.audio.speech.f0 import RATE, track_f0
+from common.audio.speech.source_filter import analyse, band_hertz, synthesise
+from common.methods.vae.conversion.loudness import as_loud_as
+from common.methods.vae.conversion.source_filter import PITCH_BINS, Pitches, _transposed
+from common.methods.vae.envelope.adaptation import MOST_CENTRES, Kernel, Regression
+from common.methods.vae.envelope.utterance import warp, without_long_pauses
 
 NOISE = np.random.default_rng(0).standard_normal(10 * RATE).astype(np.float32)
 

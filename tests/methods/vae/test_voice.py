@@ -11,19 +11,21 @@ from hypothesis import strategies as st
 from scipy.fft import dct
 from torch.nn import functional as F
 
-from common.audio.pitch import PitchTracker, median_pitch, to_hertz
 from common.audio.spectrogram import SILENCE, LogMel
-from common.audio.vocoders import griffin_lim
+from common.audio.speech.mel_pitch import PitchTracker, median_pitch, to_hertz
+from common.audio.speech.vocoders import griffin_lim
 from common.core.evaluation import Evaluator
-from common.methods.vae.conversion import in_chunks
-from common.methods.vae.dataset import Recording, Speech, SpeechReader, load_speech
-from common.methods.vae.demo import VOICES, speak
-from common.methods.vae.evaluation import conversion_metrics
-from common.methods.vae.feature_space import FeatureSpace
+from common.data.reading import Reading
+from common.methods.vae.adain.feature_space import FeatureSpace
+from common.methods.vae.adain.model import Adversary
+from common.methods.vae.adain.segments import Segments, disguise, widened
+from common.methods.vae.conversion.mels import in_chunks
+from common.methods.vae.conversion.timbre import Timbre, match_timbre
+from common.methods.vae.data.demo import VOICES, speak
+from common.methods.vae.data.speech import Recording, Speech, SpeechReader, load_speech
+from common.methods.vae.evaluation.classifiers import conversion_metrics
+from common.methods.vae.layers import TimeConv, instance_norm
 from common.methods.vae.losses import gaussian_kl, global_variance_l1, masked_l1, pitch_l1
-from common.methods.vae.model import Adversary, TimeConv, instance_norm
-from common.methods.vae.segments import Segments, disguise
-from common.methods.vae.timbre import Timbre, match_timbre
 
 PAPER_FEATURES = LogMel(24000, 512, 2048, 300, 1200, 0, 12000)
 
@@ -181,7 +183,8 @@ def test_segments_use_every_clip_and_take_the_reference_from_other_speech(clips)
 
 
 def test_the_papers_reference_is_the_segment_itself():
-    batch = Segments(numbered("aa", [40, 40]), 16, "same").load([3], [np.random.default_rng(0)])
+    segments = Segments(numbered("aa", [40, 40]), 16, "same")
+    batch = widened(segments.load([3], [np.random.default_rng(0)]))
     assert torch.equal(batch["reference"], batch["mels"])
 
 
@@ -225,7 +228,7 @@ def test_the_judge_tells_a_copy_of_the_source_from_a_copy_of_the_target(gives):
         def vocoder(self, mels):
             return griffin_lim(self.features, mels)
 
-    speech = load_speech(Config(val_fraction=0), SpeechReader(LogMel())).train
+    speech = load_speech(Config(val_fraction=0), SpeechReader(LogMel(), Reading())).train
     metrics = conversion_metrics(Copier(), Evaluator(torch.device("cpu"), 0), speech, 60)
     kept = ["source_speaker_accuracy", "words_accuracy", "content_speaker_accuracy"]
     high, low = (kept, ["target_speaker_accuracy"])[:: 1 if gives == "source" else -1]

@@ -1,0 +1,1 @@
+"""What is particular to speech: its pitch, its encoders and its vocoders."""

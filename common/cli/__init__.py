@@ -1,0 +1,1 @@
+"""A recipe's command line: its flags, its launch, `inspect` and `find-lr`."""

@@ -1,0 +1,30 @@
+"""`find-lr`: suggest a learning rate, and draw the test that it comes from."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from common.core.console import notice
+from common.core.environment import is_first_process
+from common.core.storage import check_output, write_file
+from common.settings.config import Config
+from common.training.probes.lr_finder import range_test
+from common.training.task import Task
+
+C = TypeVar("C", bound=Config)
+
+
+def find_lr(config: C, build: Callable[[C], Task]) -> None:
+    """Print the rate as JSON. A run folder as `--output` is left alone."""
+    picture = Path(config.output or "")
+    if picture.suffix.lower() != ".png":
+        picture = Path("runs", f"{config.recipe}-lr.png")
+    picture = check_output(picture, ".png", [config.data or ""])
+    test = range_test(config, build)
+    if is_first_process():
+        write_file(picture, test.draw())
+        notice(f"The curve is in {picture}.")
+        if not test.has_valley:
+            notice("Warning: the loss has no clear valley, so this rate is only a guess.")
+        print(json.dumps({"lr": test.suggestion}))

@@ -1,0 +1,194 @@
+"""Flags, made from settings or a function's signature, and read as people and sweeps type them."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import typer
+from rich.markup import escape
+
+from common.core.console import notice
+from common.core.errors import UserError, first_few, suggest
+from common.core.storage import expand_home
+from common.run.earlier_settings import inherited_settings, output_of_config_file
+from common.settings.config import Config
+from common.settings.files import make_config, read_config_file, takes_list
+from common.settings.resolve import ALTERNATIVES, Values, merge
+from common.settings.sections import FALSE, MAIN_SETTINGS, PATH, TRUE, flag
+
+C = TypeVar("C", bound=Config)
+
+MAIN_SECTION = "Main flags"
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name or file.")]
+TrainingFlags = Annotated[
+    list[str] | None, typer.Argument(metavar="FLAGS", help="The recipe's training flags.")
+]
+
+
+def invoke(
+    function: Callable[..., Any],
+    arguments: list[str],
+    program: str,
+    other_commands: Mapping[str, str] | None = None,
+    passes_flags_on: bool = False,
+) -> Any:
+    """Call a function with the arguments that typer reads for it from a command line.
+
+    `other_commands` are listed in its help. With `passes_flags_on`, flags that it does not know go
+    to its last argument, a list.
+    """
+    app = typer.Typer(add_completion=False, rich_markup_mode="rich")
+    if other_commands and "--help" in arguments:
+        app.callback(invoke_without_command=True)(function)
+        for name, about in other_commands.items():
+            app.command(name, help=escape(about))(lambda: None)
+    else:
+        app.command(context_settings={"ignore_unknown_options": passes_flags_on})(function)
+    command: Any = typer.main.get_command(app)
+    for part in (command, *command.params):
+        part.help = escape(part.help or "")
+    if not passes_flags_on:
+        _refuse_unknown_flags(command, arguments, program)
+    _warn_of_repeats(command, arguments)
+    try:
+        with command.make_context(program, arguments) as context:
+            return command.invoke(context)
+    except typer.Exit as done:
+        sys.exit(done.exit_code)
+    except typer.TyperException as error:
+        raise UserError(f"{error.format_message()} See `{program} --help`.") from None
+
+
+def _refuse_unknown_flags(command: Any, arguments: Sequence[str], program: str) -> None:
+    known = [name for p in command.params for name in (*p.opts, *p.secondary_opts)] + ["--help"]
+    for word in arguments:
+        name = word.partition("=")[0]
+        if name.startswith("--") and name not in known:
+            hint = suggest(name[2:], (option[2:] for option in known if option[:2] == "--"))
+            hint = hint.replace("mean ", "mean --") or f" See `{program} --help`."
+            raise UserError(f"There is no flag {name}.{hint}")
+
+
+def _warn_of_repeats(command: Any, arguments: Sequence[str]) -> None:
+    """Warn where a flag that names one file is repeated. Repeating a number is a usual override."""
+    values: dict[str, list[str]] = {}
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        values.setdefault(name, []).append(value if equals else following)
+    for option in command.params:
+        name = option.opts[0]
+        is_single = option.param_type_name == "option" and not (option.multiple or option.is_flag)
+        if is_single and option.metavar in (None, "PATH") and len(set(values.get(name, ()))) > 1:
+            *dropped, last = values[name]
+            notice(
+                f"Warning: {name} takes one value, so {last} is used and {first_few(dropped)} is "
+                f"not."
+            )
+
+
+def signature_of(settings: type[Config]) -> inspect.Signature:
+    """Make a signature with one typer option for each setting. Pydantic checks the values."""
+    file = typer.Option(
+        help="A YAML file of settings, such as a run's config.yaml.",
+        metavar="PATH",
+        rich_help_panel=MAIN_SECTION,
+    )
+    options: dict[str, Any] = {"config": Annotated[Path | None, file]}
+    for name, field in settings.model_fields.items():
+        switch = field.annotation is bool
+        is_main = name in (*MAIN_SETTINGS, *settings.help_settings)
+        about, metavar = [field.description or ""], " " if switch else metavar_of(settings, name)
+        if "|" in metavar:  # which would widen the column of every flag
+            about, metavar = [*about, f"One of {metavar.replace('|', ', ')}."], "NAME"
+        if name != "preset" and (default := default_text(field.default)):
+            about.append(f"Default: {default}.")
+        option = typer.Option(
+            f"{flag(name)}/--no-{flag(name)[2:]}" if switch else flag(name),
+            help=" ".join(about),
+            metavar=metavar,
+            show_default=False,
+            rich_help_panel=MAIN_SECTION if is_main else settings.section_of(name),
+        )
+        options[name] = Annotated[bool | None, option] if switch else Annotated[str | None, option]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Signature(
+        [inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in options.items()]
+    )
+
+
+def parse_settings(kind: type[C], flags: Values, file: Path | None) -> C:
+    """Return the settings that a `--config` file and the flags above it ask for."""
+    from_file = read_config_file(kind, file) if file else {}
+    if file and from_file.get("output"):
+        from_file["output"] = output_of_config_file(expand_home(file), from_file["output"])
+    for first, second in (*ALTERNATIVES, ("steps", "fit_minutes"), ("epochs", "fit_minutes")):
+        if flags.get(first) is not None and flags.get(second) is not None:
+            raise UserError(f"Give either {flag(first)} or {flag(second)}, not both.")
+    names = from_file.keys() | flags.keys()
+    given = {name: value for name, value in merge(from_file, flags).items() if name in names}
+    origins = {name: file for name in from_file if file and name not in flags}
+    return make_config(kind, given, earlier=inherited_settings(kind, given), origins=origins)
+
+
+def default_text(default: Any) -> str:
+    """Return a default as it would be typed, or nothing for one that is off or absent."""
+    if default is None or default is False:
+        return ""
+    if default is True:
+        return "on"
+    return ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
+
+
+def metavar_of(settings: type[Config], name: str) -> str:
+    """Return what stands for a setting's value in the help."""
+    annotation: Any = settings.model_fields[name].annotation
+    if takes_list(settings, name):
+        return "A,B"
+    if get_origin(annotation) is Literal:
+        return "|".join(map(str, get_args(annotation)))
+    if PATH in settings.model_fields[name].metadata:
+        return "PATH"
+    kinds = (annotation, *get_args(annotation))
+    kinds = tuple(get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in kinds)
+    return "N" if int in kinds else "X" if float in kinds else "TEXT"
+
+
+def with_dashes(arguments: Sequence[str]) -> list[str]:
+    """Rewrite `--snake_case=value`, as W&B sweeps write it, as `--snake-case=value`."""
+    words = []
+    for word in arguments:
+        name, equals, value = word.partition("=")
+        words.append(name.replace("_", "-") + equals + value if name.startswith("--") else word)
+    return words
+
+
+def normalise_flags(settings: type[Config], arguments: Sequence[str]) -> list[str]:
+    """Rewrite `--switch=True`, `--switch false` and `--list 1 2` in the forms that typer reads."""
+    words, result = with_dashes(arguments), []
+    lists: dict[str, list[str]] = {}
+    while words:
+        word = words.pop(0)
+        option, equals, value = word.partition("=")
+        name = option[2:].replace("-", "_")
+        if not option.startswith("--") or name not in settings.model_fields:
+            result.append(word)
+            continue
+        values = [value] if equals else []
+        while words and not words[0].startswith("--"):
+            values.append(words.pop(0))
+        if settings.model_fields[name].annotation is bool:
+            answer = " ".join(values).lower() or "true"
+            if answer not in TRUE + FALSE:
+                raise UserError(f"{option} cannot be {answer!r}: it must be true or false.")
+            result.append(option if answer in TRUE else f"--no-{option[2:]}")
+        elif not values:
+            raise UserError(f"{option} needs a value.")
+        elif len(values) > 1 and not takes_list(settings, name):
+            raise UserError(f"{option} takes one value, not {len(values)}. Quote any with spaces.")
+        else:
+            if takes_list(settings, name):  # a list's flag may be repeated
+                values = lists[name] = lists.get(name, []) + values
+            result.append(f"{option}={','.join(values)}")
+    return result

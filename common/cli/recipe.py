@@ -1,0 +1,128 @@
+"""A recipe's command line: training, its other commands, and exit statuses."""
+
+import atexit
+import gc
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from common.cli.commands import as_command
+from common.cli.exit_status import exit_status
+from common.cli.flags import invoke, normalise_flags, parse_settings, signature_of, with_dashes
+from common.cli.launcher_output import bypass_launchers_pipe
+from common.core.environment import is_first_process
+from common.core.errors import UserError, suggest
+from common.run.script import Script
+from common.settings.config import Config
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from common.data.reading import Reading
+    from common.models.exported import Exported
+    from common.models.portable import Portable
+    from common.training.task import Task
+
+C = TypeVar("C", bound=Config)
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+INSPECT = "Show what training would read. It takes training's flags; --output may name a .png."
+FIND_LR = "Suggest a learning rate. It takes training's flags; --output may name a .png."
+BUILT_IN = {"inspect": INSPECT, "find-lr": FIND_LR}
+
+
+class Recipe(Generic[C]):
+    """A recipe's command line, made from its settings and its `build` function.
+
+    With no command it trains. `restore` makes the trained network from an export, without the
+    data, for `load_model`. `predictor` makes what `load_predictor` returns, and `portable` what
+    `lockstep export` writes. `commands` are functions such as `command` takes.
+    """
+
+    def __init__(
+        self,
+        settings: type[C],
+        build: Callable[[C], "Task"],
+        restore: "Callable[[Exported[C]], nn.Module] | None" = None,
+        predictor: "Callable[[Exported[C]], Any] | None" = None,
+        portable: "Callable[[Exported[C], Reading], Portable] | None" = None,
+        commands: Sequence[Callable[..., None]] = (),
+    ) -> None:
+        self.predictor, self.portable = predictor, portable
+        self.settings, self.build, self.restore = settings, build, restore
+        self.commands = {function.__name__: function for function in commands}
+        self.script = Script.of(settings, build)
+
+    def command(self, function: Command) -> Command:
+        """Add a command, whose arguments typer reads from the function's signature.
+
+        A parameter of the type `Exported` becomes RUN. One of the type `Reading` gets the flags of
+        the readers.
+        """
+        self.commands[function.__name__] = function
+        return function
+
+    def main(self, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
+        """Train, or run the command that the first argument names."""
+        arguments = sys.argv[1:] if arguments is None else arguments
+        program = program or sys.argv[0]
+        atexit.register(gc.freeze)  # or the exit spends a second sweeping torch's objects
+        bypass_launchers_pipe()
+        with exit_status():
+            if not self.is_command(arguments):
+                config = self.parse(arguments, program)
+                from common.training.fit import fit
+
+                fit(config, self.build, owns_process=True)
+            else:
+                self._run_command(arguments[0], arguments[1:], f"{program} {arguments[0]}")
+
+    def _run_command(self, name: str, arguments: Sequence[str], program: str) -> None:
+        if name == "find-lr":  # which all processes run, as they would train
+            config = self.parse(arguments, program, FIND_LR)
+            from common.cli.find_lr import find_lr
+
+            find_lr(config, self.build)
+        elif is_first_process() and name in self.commands:
+            invoke(as_command(self.commands[name], self.open), with_dashes(arguments), program)
+        elif is_first_process():
+            config = self.parse(arguments, program, INSPECT)
+            from common.cli.inspection import inspect_data
+
+            inspect_data(config, self.build)
+
+    def is_command(self, arguments: Sequence[str]) -> bool:
+        """Whether the arguments start with a command. An unknown one is refused."""
+        if not arguments or arguments[0].startswith("-"):
+            return False
+        if arguments[0] not in (known := [*self.commands, *BUILT_IN]):
+            hint = suggest(arguments[0], known) or " To train on data, give it as --data."
+            raise UserError(f"{self.settings.recipe} has no command {arguments[0]}.{hint}")
+        return True
+
+    def parse(self, arguments: Sequence[str], program: str = "lockstep", about: str = "") -> C:
+        """Return the settings that training flags ask for. `--help` prints and exits."""
+
+        def train(config: Path | None, **flags: Any) -> C:
+            given = {name: value for name, value in flags.items() if value is not None}
+            return parse_settings(self.settings, given, config)
+
+        example = f"Example: {program} {self.settings.help_example}"
+        train.__signature__ = signature_of(self.settings)  # type: ignore[attr-defined]
+        train.__annotations__ = {}
+        train.__doc__ = about or f"{inspect.cleandoc(self.settings.__doc__ or '')}\n\n{example}"
+        others = {name: function.__doc__ or "" for name, function in self.commands.items()}
+        arguments = normalise_flags(self.settings, arguments)
+        return invoke(train, arguments, program, {} if about else others | BUILT_IN)
+
+    def open(self, run: str | Path) -> "Exported[C]":
+        """Open a run that this script made, or its `model/`, a checkpoint or a stored copy."""
+        from common.run.export.model_folder import read_export
+
+        def rebuild(saved: "Exported[C]") -> "nn.Module":
+            return saved.load_into(self.build(saved.config).model)
+
+        return read_export(Path(run), self.settings, self.script, self.restore or rebuild)

@@ -1,1 +1,0 @@
-"""The command lines of the recipes and of `lockstep`."""

@@ -1,0 +1,1 @@
+"""Decoded files and computed features, kept on disk."""

@@ -1,0 +1,1 @@
+"""Data sets for a recipe of one's own."""

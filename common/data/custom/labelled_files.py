@@ -1,0 +1,118 @@
+"""Decoded files with their classes as a torch `Dataset`, for a recipe of one's own."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from common.core.errors import UserError, first_few
+from common.data.cache.decoded import Decode, Decoded
+from common.data.decoding import decode_usable
+from common.data.examples import ExampleSet
+from common.data.layout.targets import Target
+from common.data.load import DataSplits, load_splits
+from common.data.reading import Listing, Reading, training_reading
+from common.data.rows import Kind, Row
+from common.data.sources.rows_by_split import choose_column, columns_of, read_source, read_splits
+from common.data.splits.holding_out import hold_out
+from common.data.tables.labels import LABEL_COLUMNS
+from common.settings.config import Config
+
+Transform = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class LabelledFiles(Dataset[tuple[Any, int]], ExampleSet):
+    """Gives `(transform(example), number of its class)`. A file without a class has -1."""
+
+    noun = "files"
+
+    names: Sequence[str]
+    labels: Sequence[str]
+    classes: dict[str, int]
+    """Each class of the training data, in alphabetical order, with its number."""
+    reading: Reading
+    _arrays: Decoded
+    _places: Sequence[int]
+    _open: Transform
+    transform: Transform
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        example = self._open(self._arrays[self._places[index]])
+        return self.transform(example), self.classes.get(self.labels[index], -1)
+
+    def with_transform(self, transform: Transform) -> "LabelledFiles":
+        return replace(self, transform=transform)
+
+    def take(self, indices: Sequence[int]) -> "LabelledFiles":
+        return replace(
+            self,
+            names=[self.names[index] for index in indices],
+            labels=[self.labels[index] for index in indices],
+            _places=[self._places[index] for index in indices],
+        )
+
+    def _storage(self) -> tuple[object, Iterable[int]]:
+        return self._arrays, self._places
+
+    def digests(self) -> list[str]:
+        return [self._arrays.digests[place] for place in self._places]
+
+    def _content(self) -> tuple[Any, ...]:
+        return self.digests(), list(self.labels)
+
+
+def load_labelled_files(
+    config: Config,
+    kind: Kind,
+    decoder: Callable[[Sequence[Row], Reading], tuple[Decode, str]],
+    demo: Callable[[], list[Row]] | None,
+    open_stored: Transform,
+    transform: Transform,
+) -> DataSplits[LabelledFiles]:
+    """Read the splits that the settings ask for. `decoder` gives a decoder and its identity."""
+    reading = training_reading(config)
+    target = Target(usual=LABEL_COLUMNS, named=config.label_column)
+    classes: dict[str, int] = {}
+
+    def without_data() -> list[Row]:
+        if demo is None:
+            raise UserError(f"Give --data: a folder of {kind.name} files, or a table of them.")
+        return demo()
+
+    def decode(rows: list[Row], split: str) -> LabelledFiles:
+        flag = "--label-column"
+        column = choose_column(columns_of(rows), flag, config.label_column, LABEL_COLUMNS)
+        rows, arrays = decode_usable(rows, lambda row: row.file, *decoder(rows, reading), reading)
+        cells = (row.columns.get(column, row.folder) if column else row.folder for row in rows)
+        labels = [unicodedata.normalize("NFC", str(cell)) for cell in cells]
+        found = sorted(set(labels) - {""})
+        if split == "train":
+            classes.update((name, number) for number, name in enumerate(found))
+        elif classes and (new := [name for name in found if name not in classes]):
+            raise UserError(f"The {split} data has classes that training lacks: {first_few(new)}.")
+        names, places = [row.file.name for row in rows], range(len(rows))
+        return LabelledFiles(
+            names, labels, classes, reading, arrays, places, open_stored, transform
+        )
+
+    def describe(files: LabelledFiles, _: bool) -> Listing:
+        summary = f"{len(files):,} {kind.name} files, {len(set(files.labels) - {''}):,} classes"
+        return Listing(summary, files.names, files.digests(), [(x,) for x in files.labels], list)
+
+    return load_splits(
+        config,
+        read_splits(
+            config, lambda source: read_source(source, kind, reading, target), without_data
+        ),
+        reading,
+        decode=decode,
+        hold_out=lambda files: hold_out(files.labels, config.val_fraction, config.seed_of_split),
+        take=LabelledFiles.take,
+        describe=describe,
+    )

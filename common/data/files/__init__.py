@@ -1,0 +1,1 @@
+"""Listing folders and archives, within limits on their size."""

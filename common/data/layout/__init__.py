@@ -1,0 +1,1 @@
+"""Finding labels and splits in a data set's folders, tables and file names."""

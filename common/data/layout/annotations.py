@@ -1,0 +1,149 @@
+"""Where a data set keeps what it says of its files: in tables near them, or beside each one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from common.core.errors import UserError
+from common.core.storage import expand_home
+from common.data.files.archives import is_archive_name
+from common.data.files.listing import File, local_file, normalise_path, opened_if_gzipped
+from common.data.layout.file_index import FileIndex
+from common.data.layout.file_tables import MOST_ALIKE, NoFiles, find_tables
+from common.data.layout.table_labels import FileRecord, name_target, read_entries
+from common.data.layout.targets import Target
+from common.data.reading import Reading
+from common.data.rows import Source
+from common.data.splits.names import may_be_same_split, split_of_name
+from common.data.tables.dialect import decode_text, json_lines
+from common.data.tables.formats import TABLE_SUFFIXES, Cells
+
+TABLE_FOLDERS = re.compile(r"meta|annot|label|csv|list|split", re.IGNORECASE)
+
+
+def read_tables(
+    source: Source,
+    files: Mapping[str, File],
+    target: Target,
+    reading: Reading,
+    classes: Collection[str],
+) -> tuple[dict[str, FileRecord], str]:
+    """Return what tables say of each file, and the split of a folder whose table lies beside it."""
+    suffixes = {file.suffix for file in files.values()} | set(source.suffixes)
+    index = FileIndex(list(files.values()), suffixes)
+    chosen = source.table or _named_table(source, reading)
+    if chosen:
+        is_main = "table" not in reading.used
+        try:
+            tables = find_tables([chosen], index, reading, is_named=True)
+        except NoFiles:
+            if is_main:
+                raise
+            tables = []
+        if tables or source.table:
+            if not source.table:
+                reading.used.add("table")
+            return read_entries(tables, target, reading, classes, is_chosen=True), ""
+    stems = {
+        path.rpartition(".")[0]
+        for path in files
+        if PurePosixPath(path).suffix.lower() not in TABLE_SUFFIXES
+    }
+    candidates = [
+        file
+        for file in source.files
+        if file.suffix in TABLE_SUFFIXES
+        and normalise_path(file.name) not in files
+        and normalise_path(file.name).rpartition(".")[0] not in stems
+    ]
+    if not source.path.is_file() or is_archive_name(source.path.name):
+        entries = read_entries(
+            find_tables(candidates, index, reading), target, reading, classes, False
+        )
+        if entries or classes or not source.path.is_dir() or not target.is_needed:
+            return entries, ""
+        return _read_tables_beside(source.path, files, suffixes, target, reading)
+    return {}, ""
+
+
+def _named_table(source: Source, reading: Reading) -> File | None:
+    if not reading.options.table:
+        return None
+    path = expand_home(reading.options.table)
+    for file in source.files:  # its path may also be given from the data, even inside an archive
+        if (not path.exists() and file.name == reading.options.table) or Path(file.where) == path:
+            return file
+    if not path.is_file():
+        raise UserError(f"--table {path} does not exist. Check the path.")
+    return opened_if_gzipped(local_file(path, path.name, reading.results))
+
+
+def _read_tables_beside(
+    path: Path,
+    files: Mapping[str, File],
+    suffixes: Collection[str],
+    target: Target,
+    reading: Reading,
+) -> tuple[dict[str, FileRecord], str]:
+    """Look next to the folder, where many data sets keep its table."""
+    folder = path.absolute() if path.name not in ("", "..") else path.resolve()
+    index = FileIndex(list(files.values()), suffixes, below=folder.name)
+    nearby = [p for p in folder.parent.glob("[!.]*") if p != folder]
+    nearby += [p for f in nearby if TABLE_FOLDERS.match(f.name) for p in f.glob("[!.]*")]
+    candidates = [
+        local_file(p, p.relative_to(folder.parent).as_posix(), reading.results)
+        for p in sorted(nearby)
+        if p.suffix.lower() in TABLE_SUFFIXES and p.is_file()
+    ]
+    own_split = split_of_name(folder.name)
+    tables = []
+    for file in candidates[:MOST_ALIKE]:
+        with suppress(UserError if Path(file.where).resolve() not in reading.results else NoFiles):
+            tables += find_tables([file], index, reading)
+    kept = []
+    for table in tables:
+        is_ours = bool(own_split) and table.split == own_split
+        names = [row[table.file_column] for _, row in table.rows]
+        covers = 2 * len(set(names)) >= len(files) and not all(name.isdecimal() for name in names)
+        if is_ours or (covers and may_be_same_split(own_split, table.split)):
+            kept.append(table if is_ours else replace(table, lost=[]))
+    entries = read_entries(kept, target, reading, (), False)
+    inside = {path.removeprefix(f"{folder.name}/"): entry for path, entry in entries.items()}
+    return inside, own_split if entries else ""
+
+
+def add_sidecars(
+    source: Source,
+    files: Mapping[str, File],
+    entries: dict[str, FileRecord],
+    target: Target,
+    reading: Reading,
+    classes: Collection[str],
+) -> None:
+    """Read what lies beside a file under its name, as in WebDataset: `.cls`, `.json` and `.txt`."""
+    if entries:
+        return
+    wanted = {".cls": "label"} | ({".txt": "caption"} if target.noun == "caption" else {})
+    if not classes:
+        wanted[".json"] = ""
+    by_stem = {path.rpartition(".")[0]: path for path in files}
+    found: dict[str, Cells] = defaultdict(dict)
+    for file in source.files:
+        path = by_stem.get(normalise_path(file.name).rpartition(".")[0])
+        if path and file.suffix in wanted and files[path] is not file:
+            text = decode_text(file.content(), file.where, reading)
+            if column := wanted[file.suffix]:
+                found[path][column] = text.strip()
+            elif text.strip():
+                with suppress(UserError):
+                    found[path] |= json_lines(" ".join(text.splitlines()), file.where)[0]
+            reading.ignored.pop(file.where, None)
+    if found:
+        name_target(
+            list(found.values()), [], target, reading, classes, "the files beside each example"
+        )
+    for path, cells in found.items():
+        entries[path] = FileRecord(len(entries), "", cells, "")

@@ -1,0 +1,266 @@
+"""Finding the tables that name a data set's files, by what they hold."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from common.core.batches import evenly_spaced
+from common.core.errors import UserError, first_few
+from common.data.cells import Header, column_key
+from common.data.files.listing import File, Unreadable, local_file, normalise_path
+from common.data.layout.file_index import FileIndex
+from common.data.reading import Reading
+from common.data.rows import FILE_COLUMNS
+from common.data.splits.names import split_of_path, split_of_word
+from common.data.tables.formats import Cells, Table, read_any_table
+
+NAME_COLUMNS = (*FILE_COLUMNS, "fname", "audio", "audio_path", "image", "image_path", "youtube_id")
+TABLES_FOR_THE_DATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+MOST_ALIKE, PROBED, ROWS_SAMPLED = 40, 5, 500
+TABLE_WORDS = re.compile(r"meta|label|annot|class|caption|list|info|train|val|dev|test")
+
+
+@dataclass
+class FileTable:
+    """A table, with the file that each of its rows names."""
+
+    table: Table
+    file_column: str
+    split: str
+    """What the table's own name says."""
+    rows: list[tuple[str, Cells]]
+    """The path of each file that was found, with its row."""
+    lost: list[str]
+    """The names that no file was found for."""
+    joined: dict[str, File] = field(default_factory=dict)
+    """The columns that come from other lists, joined by a number, and those lists."""
+
+    @property
+    def where(self) -> str:
+        return self.table.file.where
+
+
+def find_tables(
+    candidates: Sequence[File],
+    index: FileIndex,
+    reading: Reading,
+    is_named: bool = False,
+    is_outside: bool = False,
+) -> list[FileTable]:
+    """Return the tables that name files of the index. With `is_named`, the user has chosen them.
+
+    With `is_outside`, the index is of a folder that the user has not given, and may hold anything.
+    Bare numbers then name files only in a column of names or ids.
+    """
+    read: dict[str, Table] = {}
+    found: dict[str, FileTable] = {}
+
+    def try_table(file: File) -> bool:
+        if file.where not in read and (table := _read(file, index, reading, is_named)):
+            read[file.where] = table
+            if matched := _match(table, index, reading, is_named, is_outside):
+                found[file.where] = matched
+        return file.where in found and found[file.where].table.has_header
+
+    for group in _groups(candidates):
+        # A corpus may have a transcript for each recording, which a few can speak for.
+        is_large = len(group) > MOST_ALIKE
+        if is_large and not any([try_table(group[at]) for at in evenly_spaced(len(group), PROBED)]):
+            for file in group:
+                found.pop(file.where, None)
+            group = [f for f in group if TABLE_WORDS.search(PurePosixPath(f.name).stem.lower())]
+            group = group if len(group) <= MOST_ALIKE else []
+        for file in group:
+            try_table(file)
+    tables = [found[file.where] for file in candidates if file.where in found]
+    for table in tables:
+        _join(table, [other for where, other in read.items() if where not in found])
+    return tables
+
+
+def _groups(files: Sequence[File]) -> list[list[File]]:
+    groups: dict[tuple[int, str], list[File]] = defaultdict(list)
+    for file in files:
+        groups[file.name.count("/"), file.suffix].append(file)
+    return list(groups.values())
+
+
+def _read(file: File, index: FileIndex, reading: Reading, is_named: bool) -> Table | None:
+    """Read a table. One that cannot be read matters only if it seems to be about these files."""
+    is_result = Path(file.where).resolve() in reading.results
+    readable = local_file(Path(file.where), file.name) if is_result else file
+    try:
+        table = read_any_table(readable, reading.options, index.is_file_name)
+    except UserError:
+        if is_named or _is_metadata(file) or _mentions_files(readable, index):
+            raise
+        return None
+    if not is_named and _is_prediction(table):
+        return None
+    if is_result and (is_named or _match(table, index, reading, False)):
+        file.read()  # which refuses to replace the data
+    return table
+
+
+def _is_metadata(file: File) -> bool:
+    return PurePosixPath(file.name).name.lower() in TABLES_FOR_THE_DATA
+
+
+def _mentions_files(file: File, index: FileIndex) -> bool:
+    if file.suffix not in (".csv", ".tsv", ".jsonl"):
+        return False
+    with suppress(Unreadable):
+        cells = re.split(r'[,;|\t\r\n"]', file.read()[:20_000].decode(errors="ignore"))
+        return sum(not cell.isdecimal() and index.is_file_name(cell) for cell in cells if cell) > 1
+    return False
+
+
+def _is_prediction(table: Table) -> bool:
+    """Whether a table holds a model's output, or a competition's example of it, and no labels."""
+    columns, name = list(table.rows[0]) if table.rows else [], table.file.name.lower()
+    is_ours = (
+        columns[:2] == ["query", "rank"]
+        or "caption_predicted" in columns
+        or (
+            columns[:2] == ["name", "label"]
+            and len(columns) > 3
+            and all(c[:2] == "p_" for c in columns[2:])
+        )
+    )
+    return is_ours or "submission" in name.rpartition("/")[2]
+
+
+def _match(
+    table: Table, index: FileIndex, reading: Reading, is_named: bool, is_outside: bool = False
+) -> FileTable | None:
+    folder, split = (
+        normalise_path(table.file.name).rpartition("/")[0],
+        split_of_path(table.file.name),
+    )
+    named = column_key(reading.options.file_column or "")
+    columns = table.columns
+
+    def paths_of(row: Cells, column: str) -> list[str]:
+        own = split_of_word(row.get("split", "")) or split
+        for name in _spellings(row, column):
+            # A class may be called `train`, and validation files may lie in the training folder.
+            found = index.candidates(name, folder, own)
+            if not found and own != "test" and not name.isdecimal():
+                found = [p for p in index.candidates(name, folder) if split_of_path(p) != "test"]
+            if found:
+                return found
+        return []
+
+    def found_by(column: str) -> set[str]:
+        sample = (table.rows[at] for at in evenly_spaced(len(table.rows), ROWS_SAMPLED))
+        if column not in (named, *NAME_COLUMNS, "id") and not any(
+            paths_of(r, column) for r in sample
+        ):
+            return set()
+        paths = {path for row in table.rows for path in paths_of(row, column)[:1]}
+        cells = table.values(column)
+        return paths if _is_convincing(cells, column, paths, index, named, is_outside) else set()
+
+    choices = [named] if named in columns and named else columns
+    found = {column: paths for column in choices if (paths := found_by(column))}
+    if not found:
+        if is_named or _is_metadata(table.file):
+            _refuse_lost_paths(table, named, index)
+        return None
+
+    def rank(column: str) -> tuple[bool, int, bool]:
+        has_suffix = any(map(index.has_suffix, table.values(column)[:ROWS_SAMPLED]))
+        return column in NAME_COLUMNS or has_suffix, len(found[column]), column in NAME_COLUMNS
+
+    column = max(found, key=rank)
+    if column == named:
+        reading.used.add("file_column")
+    rows, lost = [], []
+    for row in table.rows:
+        if meant := paths_of(row, column):
+            rows.append((_the_one(meant, row, column, table), row))
+        else:
+            lost.append(row.get(column) or "(no name)")
+    return FileTable(table, column, split, rows, list(dict.fromkeys(lost)))
+
+
+def _is_convincing(
+    cells: Sequence[str],
+    column: str,
+    paths: Collection[str],
+    index: FileIndex,
+    named: str,
+    is_outside: bool,
+) -> bool:
+    """Whether a column names files, and does not just hold numbers that some are called."""
+    if not paths:
+        return False
+    if column in (named, *NAME_COLUMNS) or any(map(index.has_suffix, cells[:ROWS_SAMPLED])):
+        return True
+    are_numbers = all(cell.isdecimal() for cell in cells if cell)
+    if are_numbers and is_outside and not column.endswith("id"):
+        return False
+    beside = sum(index.folders[folder] for folder in {path.rpartition("/")[0] for path in paths})
+    return 2 * len(paths) >= beside or (not are_numbers and 2 * len(paths) >= len(set(cells)) > 2)
+
+
+def _refuse_lost_paths(table: Table, named: str, index: FileIndex) -> None:
+    """Refuse a table that is meant for this data, where its names lead to no file."""
+    for column in table.columns:
+        first = next(filter(None, table.values(column)), "")
+        if first and (column in (named, *FILE_COLUMNS) or index.has_suffix(first)):
+            raise NoFiles(
+                f"{table.file.where} names no file that exists, such as {first}. Give --data the "
+                "folder of the files, and --table the table."
+            )
+
+
+class NoFiles(UserError):
+    """A table names files, and none of them is there."""
+
+
+def _the_one(paths: list[str], row: Cells, column: str, table: Table) -> str:
+    """Choose among files of one name: by a folder that the row names too, or outside `test`."""
+    if len(paths) > 1:
+        paths = [path for path in paths if set(path.split("/")[:-1]) & set(row.values())] or paths
+    if len(paths) > 1:
+        paths = [
+            path for path in paths if split_of_path(path.rpartition("/")[0] or "x") != "test"
+        ] or paths
+    if len(paths) > 1:
+        raise UserError(
+            f"{table.file.where} names {row[column]}, which could be any of {first_few(paths)}. "
+            "Give its path from the table's folder."
+        )
+    return paths[0]
+
+
+def _spellings(row: Cells, column: str) -> Iterator[str]:
+    """Yield the table's own name, then those that download tools give a clip of a video."""
+    yield row.get(column, "")
+    if column in ("youtube_id", "ytid") and (video := row.get(column)):
+        start = row.get("start_time", "")
+        ends = [f"_{start}"]
+        if start.isdecimal() and len(start) < 10:
+            ends += [f"_{int(start) * 1000}_{int(start) * 1000 + 10_000}", f"_{int(start) * 1000}"]
+        yield from (f"{lead}{video}{end}" for end in (*ends, "") for lead in ("", "Y"))
+        yield row.get("audiocap_id", "")
+
+
+def _join(table: FileTable, others: Sequence[Table]) -> None:
+    """Add the lists of two columns that speak of the same rows by their number."""
+    key = table.table.columns[0]
+    numbers = set(table.table.values(key))
+    if key == table.file_column or len(numbers) < len(table.table.rows):
+        return
+    for other in others:
+        if len(other.columns) == 2 and set(other.values(other.columns[0])) == numbers:
+            values = dict(zip(*map(other.values, other.columns), strict=True))
+            name = Header(PurePosixPath(other.file.name).stem)
+            column = other.columns[1] if other.has_header else name
+            for _, row in table.rows:
+                row.setdefault(column, values[row[key]])
+            table.joined[column] = other.file

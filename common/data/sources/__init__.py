@@ -1,0 +1,1 @@
+"""Opening what `--data` names, as rows in splits."""

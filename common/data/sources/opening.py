@@ -1,0 +1,182 @@
+"""Deciding what form of data `--data` names, and listing what it holds."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from common.core.errors import UserError, first_few, suggest
+from common.core.storage import expand_home
+from common.core.urls import is_url
+from common.data.files.archives import is_archive_name, refuse_other_archive
+from common.data.files.listing import File, list_files, local_file
+from common.data.layout.file_index import FileIndex
+from common.data.layout.file_tables import NoFiles, find_tables
+from common.data.reading import Reading
+from common.data.rows import Kind, Source
+from common.data.sources import hub
+from common.data.stream.download import download
+from common.data.stream.formats import is_parquet, is_tar
+from common.data.stream.index import refuse_unfinished
+from common.data.stream.listing import open_shards
+from common.data.tables.formats import TABLE_SUFFIXES, read_any_table
+
+T = TypeVar("T")
+
+FOLDERS_UP = 2
+"""How far above a table that is given as the data its files may lie."""
+
+
+def open_source(name: str, kind: Kind, reading: Reading) -> Source:
+    """Decide what form of data `name` is, and open it. Nothing else makes that decision."""
+    key = "source", name, kind.name, tuple(kind.suffixes)
+    return reading.once(key, lambda: _open(name, kind, reading))
+
+
+def _open(name: str, kind: Kind, reading: Reading) -> Source:
+    def once(read: Callable[..., T], *arguments: Any) -> T:
+        """Share a data set's rows with the look that tells its modality."""
+        return reading.once((read, name, kind.name), lambda: read(*arguments))
+
+    if reading.options.stream and (is_url(name) or _may_be_shards(expand_home(name))):
+        files, rows = once(open_shards, name, kind, reading)
+        return Source(name, Path(name, "shards"), files, rows, suffixes=kind.suffixes)
+    path = _local_path(name, reading)
+    if not path.exists():
+        if reading.options.stream and _may_be_hub_id(name):
+            raise UserError(
+                f"{missing_path_message(name)} To stream from the Hub, give hf://datasets/{name}."
+            )
+        if not (kind.is_on_hub and _may_be_hub_id(name)):
+            raise UserError(missing_path_message(name))
+        found = once(hub.read_hub, name, kind, missing_path_message(name), reading)
+        if not isinstance(found, Path):
+            return Source(name, path, dataset=found)
+        path = found
+    elif reading.options.data_config and (path / reading.options.data_config).is_dir():
+        reading.used.add("data_config")  # a clone of a Hub data set
+        path /= reading.options.data_config
+    if kind.is_on_hub and hub.is_saved_dataset(path):
+        return Source(name, path, dataset=once(hub.read_saved, path, kind, reading))
+
+    files = list_files(path, reading)
+    refuse_unfinished([file.name for file in files], name)
+    if not _has_examples(files, kind):
+        files = _with_archives_opened(files, reading)
+    if _has_examples(files, kind):
+        return Source(name, path, files, suffixes=kind.suffixes)
+    if not kind.is_on_hub:
+        return _without_examples(name, path, files, kind)
+    parquet = [file for file in files if file.suffix == ".parquet" and file.is_on_disk]
+    is_one_table = (
+        path.is_file() and not is_archive_name(path.name) and files[0].suffix in TABLE_SUFFIXES
+    )
+    if parquet and (not is_one_table or hub.holds_files(path)):
+        return Source(name, path, files, once(hub.read_parquet, parquet, kind, name, reading))
+    if is_one_table:
+        return _around_table(name, path, files[0], kind, reading)
+    return _without_examples(name, path, files, kind)
+
+
+def _may_be_shards(path: Path) -> bool:
+    """Whether a path is for `--stream`. Other data beside a stream, such as a test set, is not."""
+    if not path.is_dir():
+        return is_tar(path.name) or is_parquet(path.name)
+    return any(is_tar(own.name) or is_parquet(own.name) for own in path.rglob("*.*"))
+
+
+def _without_examples(name: str, path: Path, files: list[File], kind: Kind) -> Source:
+    for file in files:
+        refuse_other_archive(file.where)
+    return Source(name, path, files, suffixes=kind.suffixes)
+
+
+def _has_examples(files: Sequence[File], kind: Kind) -> bool:
+    """Whether there are loose files of the kind, other than a picture or two beside shards."""
+    loose = sum(file.suffix in kind.suffixes for file in files)
+    return loose > 2 or (loose > 0 and not any(is_archive_name(file.name) for file in files))
+
+
+def _with_archives_opened(files: Sequence[File], reading: Reading) -> list[File]:
+    """Put each archive's members in its place. Beside loose examples, archives are only copies."""
+    opened = []
+    for file in files:
+        if file.is_on_disk and is_archive_name(file.name):
+            members = list_files(Path(file.where), reading)
+            opened += [replace(member, name=f"{file.name}/{member.name}") for member in members]
+        else:
+            opened.append(file)
+    return opened
+
+
+def _around_table(name: str, path: Path, file: File, kind: Kind, reading: Reading) -> Source:
+    """Find the files that a table names: by its own paths, else in or above its folder."""
+    folder = path.absolute().parent
+    index = FileIndex([], kind.suffixes)
+    table = read_any_table(file, reading.options, index.is_file_name)
+    has_names = False
+    for column in table.columns:
+        names = {c.replace("\\", "/") for c in table.values(column) if index.has_suffix(c)}
+        has_names = has_names or bool(names)
+        if names and all(os.path.isfile(folder / n) for n in names):  # noqa: PTH113
+            files = [local_file(folder / n, n, reading.results) for n in sorted(names)]
+            return Source(name, folder, files, table=file, suffixes=kind.suffixes)
+    for root in [folder, *folder.parents][: FOLDERS_UP + 1]:
+        if root != folder and (len(root.parts) < 3 or root == Path.home()):
+            break
+        near = reading.once(
+            ("near", root), partial(list_files, root, Reading(results=reading.results))
+        )
+        files = [other for other in near if other.suffix in kind.suffixes]
+        placed = replace(file, name=(folder / file.name).relative_to(root).as_posix())
+        index = FileIndex(files, kind.suffixes)
+        with suppress(NoFiles):
+            if find_tables([placed], index, reading, is_named=True, is_outside=root != folder):
+                return Source(name, root, files, table=placed, suffixes=kind.suffixes)
+    if has_names:
+        raise NoFiles(
+            f"{name} names no {kind.name} file in or near its folder. Give --data the folder of "
+            "the files, and --table the table."
+        )
+    if file.suffix == ".parquet":
+        raise UserError(
+            f"{name} has no column of {kind.name} files, nor of the names of any near it, only "
+            f"{first_few(table.columns, 10)}. Store them as datasets.{kind.name.title()}()."
+        )
+    raise UserError(
+        f"{name} is not {kind.name} data, nor a table that names such files near it. Give --data "
+        "the folder of the files."
+    )
+
+
+def _may_be_hub_id(source: str) -> bool:
+    source = source.partition("@")[0]
+    path = Path(source)
+    is_file_name = re.fullmatch(r"\.[A-Za-z]\w{1,6}", path.suffix)
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not (
+        path.parent.exists() or is_file_name
+    )
+
+
+def _local_path(source: str, reading: Reading) -> Path:
+    if not is_url(source):
+        return expand_home(source)
+    return reading.once(("download", source), lambda: download(source, reading))
+
+
+def existing_path(source: str, reading: Reading) -> Path:
+    """Return the path that a flag names, or that of a URL's local copy."""
+    path = _local_path(source, reading)
+    if not path.exists():
+        raise UserError(missing_path_message(source))
+    return path
+
+
+def missing_path_message(source: str) -> str:
+    path = expand_home(source)
+    near = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    return f"{source} does not exist.{suggest(path.name, near) or ' Check the path.'}"

@@ -1,0 +1,120 @@
+"""What a recipe is about to train on: the warnings that training prints, and `inspect`'s report."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+
+import numpy as np
+
+from common.core.console import notice
+from common.core.errors import first_few
+from common.data.reading import Listing, Reading
+
+ORDER = ("train", "val", "test")
+MOST_GROUPS, MOST_NAMED = 40, 20
+
+
+def describe_range(what: str, values: Sequence[float], unit: str = "") -> str:
+    least, middle, most = (f"{value:.4g}" for value in np.percentile(values, (0, 50, 100)))
+    return f"{what}: " + (
+        least + unit if least == most else f"{least} to {most}{unit}, median {middle}"
+    )
+
+
+def announce(listings: Mapping[str, Listing], is_users: bool, reading: Reading) -> None:
+    """Print the short form, or keep the listings for `inspect`."""
+    listings = {name: listings[name] for name in ORDER if name in listings}
+    if is_users:
+        for note in reading.notes:
+            notice(note)
+        _warn_of_alike_names(listings)
+    if reading.is_inspected:
+        reading.listings.update(listings)
+        return
+    for split, listing in listings.items():
+        notice(f"{split}: {listing.summary}")
+    for reason, places in _by_reason(reading.ignored).items():
+        notice(f"Ignored {reason} ({len(places):,}): {first_few(places, 3)}.")
+    if not is_users:
+        return
+    for title, pairs in _repeats(listings):
+        notice(f"Warning: {title} ({len(pairs):,}): {first_few(pairs, 2)}. `inspect` lists more.")
+
+
+def _warn_of_alike_names(listings: Mapping[str, Listing]) -> None:
+    """Name the classes that differ only in case, in spaces, or in how a number is written."""
+    alike: dict[str, list[str]] = {}
+    for name in sorted({g for listing in listings.values() for own in listing.groups for g in own}):
+        key = " ".join(name.casefold().split())
+        if re.fullmatch(r"[+-]?\d+(\.\d*)?", key):
+            key = str(Decimal(key).normalize())
+        alike.setdefault(key, []).append(name)
+    if found := [" and ".join(map(repr, names)) for names in alike.values() if len(names) > 1]:
+        notice(
+            f"Warning: these names are alike, but count as different: {first_few(found)}. If they "
+            "mean the same, spell them the same."
+        )
+
+
+def report(reading: Reading) -> Iterator[str]:
+    """Yield the lines of `inspect`'s report."""
+    for split, listing in reading.listings.items():
+        yield f"{split}: {listing.summary}"
+        yield from (f"  {line}" for line in listing.sizes())
+    yield from _counts(reading.listings)
+    sections = [(f"ignored {why}", places) for why, places in _by_reason(reading.ignored).items()]
+    if reading.skipped:
+        sections.append(("files that cannot be used", list(reading.skipped.values())))
+    repeats = list(_repeats(reading.listings))
+    for title, lines in (*sections, *repeats):
+        yield f"\n{title.capitalize()} ({len(lines):,}):"
+        yield from (f"  {line}" for line in lines[:MOST_NAMED])
+        if len(lines) > MOST_NAMED:
+            yield f"  and {len(lines) - MOST_NAMED:,} more"
+    if reading.listings and not repeats:
+        yield "\nNo example occurs twice, within a split or across them."
+
+
+def _by_reason(ignored: Mapping[str, str]) -> dict[str, list[str]]:
+    places: dict[str, list[str]] = {}
+    for place, reason in sorted(ignored.items()):
+        places.setdefault(reason, []).append(place)
+    return places
+
+
+def _repeats(listings: Mapping[str, Listing]) -> Iterator[tuple[str, list[str]]]:
+    """Find examples with the same bytes, within a split and between training and another."""
+    train_names: dict[str, str] = {}
+    for split, listing in listings.items():
+        seen: dict[str, str] = {}
+        twins, leaks = [], []
+        for name, digest in zip(listing.names, listing.digests, strict=True):
+            if digest in seen:
+                twins.append(f"{name} = {seen[digest]}")
+            if digest in train_names:
+                leaks.append(f"{name} = {train_names[digest]}")
+            seen.setdefault(digest, name)
+        if twins:
+            yield f"duplicates in {split}", twins
+        if leaks:
+            yield f"examples of {split} that are trained on too", leaks
+        if split == "train":
+            train_names = seen
+
+
+def _counts(listings: Mapping[str, Listing]) -> Iterator[str]:
+    """Yield a line for each class or speaker. Of many, only the largest and the smallest."""
+    counts = {
+        split: Counter(group or "(none)" for own in listing.groups for group in own)
+        for split, listing in listings.items()
+    }
+    groups = [group for group, _ in sum(counts.values(), Counter[str]()).most_common()]
+    if not set(groups) - {"(none)"}:
+        return
+    yield "\n" + "".join(f"{split:>9}" for split in counts)
+    for place, group in enumerate(groups):
+        if min(place, len(groups) - 1 - place) < MOST_GROUPS // 2:
+            yield "".join(f"{own[group]:>9,}" for own in counts.values()) + f"  {group}"
+        elif place == MOST_GROUPS // 2:
+            yield f"{'':>{9 * len(counts)}}  and {len(groups) - MOST_GROUPS:,} more"

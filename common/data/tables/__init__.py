@@ -1,0 +1,1 @@
+"""Reading tables of any format, and the labels and numbers in them."""

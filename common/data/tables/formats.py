@@ -1,0 +1,216 @@
+"""Reading a table of any format into rows of text: delimited text, JSON, Parquet or Excel."""
+
+import io
+import json
+import warnings
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+
+from common.core.errors import UserError, first_line
+from common.data.cells import Header, as_text, column_key, find_column
+from common.data.files.archives import check_unpacked_size
+from common.data.files.listing import File
+from common.data.files.parquet_size import check_parquet_size
+from common.data.reading import Reading, ReadOptions
+from common.data.rows import FILE_COLUMNS
+from common.data.splits.names import split_of_word
+from common.data.tables.arrow_cells import text_columns
+from common.data.tables.dialect import (
+    LINES_SAMPLED,
+    Line,
+    decode,
+    decode_text,
+    find_delimiter,
+    find_header,
+    json_lines,
+    split_lines,
+    under_header,
+)
+from common.data.tables.labels import LABEL_COLUMNS
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".psv", ".lst", ".list")
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+CELLS_SAMPLED = 50
+
+Cells = dict[str, str]
+
+
+@dataclass
+class Table:
+    file: File
+    rows: list[Cells]
+    has_header: bool = True
+    """Without one, the columns are named 1, 2, 3 and so on."""
+    guess: str = ""
+    """A notice about its encoding, to be given if the table is used."""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(chain.from_iterable(self.rows)))
+
+    def values(self, column: str) -> list[str]:
+        return [row.get(column, "") for row in self.rows]
+
+
+def read_any_table(file: File, options: ReadOptions, is_file_name: Callable[[str], bool]) -> Table:
+    """Read a table that may name files. A first line with such a name is no header."""
+    content = file.content()
+    if file.suffix == ".parquet":
+        return Table(file, _parquet_rows(content, file.where))
+    guess = ""
+    if file.suffix == ".xlsx":
+        lines = excel_lines(content, file.where)
+    else:
+        text, guess = decode(content, file.where, options.encoding)
+        if file.suffix in (".json", ".jsonl", ".ndjson"):
+            return Table(file, _json_rows(text, file), guess=guess)
+        lines = _text_lines(text, file, options.delimiter, is_file_name)
+    known = (*FILE_COLUMNS, *LABEL_COLUMNS, column_key(options.file_column or "file"))
+
+    def is_data(cells: Sequence[str]) -> bool:
+        names = {column_key(cell) for cell in cells}
+        return any(map(is_file_name, cells)) and not names & set(known)
+
+    header, body = find_header(lines, known, is_data)
+    if header and _is_like_its_rows(header, body, known):
+        body.insert(0, (0, header))
+        header = None
+    if header is None:
+        rows = [{str(n): cell for n, cell in enumerate(cells, start=1)} for _, cells in body]
+        return Table(file, rows, has_header=False, guess=guess)
+    return Table(file, [row for _, row in under_header(header, body, "", file.where)], guess=guess)
+
+
+def _is_like_its_rows(first: Sequence[str], body: Sequence[Line], known: Sequence[str]) -> bool:
+    """Whether a first line is data though it names no file, as in a list of numbered classes."""
+    if {column_key(cell) for cell in first} & set(known):
+        return False
+    last = max((at for at, cell in enumerate(first) if cell), default=0)  # before a trailing mark
+    return first[0].isdecimal() or any(first[last] in cells[last : last + 1] for _, cells in body)
+
+
+def _text_lines(
+    text: str, file: File, delimiter: str | None, is_file_name: Callable[[str], bool]
+) -> list[Line]:
+    """Split the lines. In a list of names, or of a name and a text, not every space parts cells."""
+    plain = [(n, line.strip()) for n, line in enumerate(text.splitlines(), start=1) if line.strip()]
+    plain = [(n, line) for n, line in plain if not line.startswith("#")]
+    sample = [line for _, line in plain[:LINES_SAMPLED]]
+    if delimiter or not sample:
+        return split_lines(text, file.where, delimiter)
+
+    def shows_names(split: Callable[[str], list[str]]) -> bool:
+        rows = [[cell.strip(' "') for cell in split(line)[:CELLS_SAMPLED]] for line in sample]
+        return 2 * sum(any(map(is_file_name, cells)) for cells in rows) > len(rows)
+
+    if shows_names(lambda line: [line]):
+        return [(n, [line.strip('"')]) for n, line in plain]
+    mark = find_delimiter(text)
+    if mark != " " and shows_names(lambda line: line.split(mark)):
+        return split_lines(text, file.where)
+    is_even = len({len(line.split()) for line in sample[2:]}) < 2
+    if is_even and shows_names(str.split):
+        return split_lines(text, file.where, " ")
+    if shows_names(lambda line: line.split(None, 1)):
+        return [(n, line.split(None, 1)) for n, line in plain]
+    if shows_names(lambda line: line.rsplit(None, 1)):
+        return [(n, line.rsplit(None, 1)) for n, line in plain]
+    return split_lines(text, file.where)
+
+
+def lines_of(content: bytes, where: str, reading: Reading) -> list[Line]:
+    """Return the lines of a text or Excel file that is certain to be used."""
+    if where.lower().endswith(".xlsx"):
+        return excel_lines(content, where)
+    reading.used.add("delimiter")
+    return split_lines(decode_text(content, where, reading), where, reading.options.delimiter)
+
+
+def excel_lines(content: bytes, where: str) -> list[Line]:
+    """Return the rows of a workbook's first sheet that holds anything."""
+    from openpyxl import load_workbook
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            check_unpacked_size(archive, len(content), where)
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions
+            book = load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+            sheets = (list(sheet.iter_rows(values_only=True)) for sheet in book.worksheets)
+            rows = next((rows for rows in sheets if any(map(any, rows))), [])
+    except UserError:
+        raise
+    except Exception as error:  # openpyxl lets through those of zip and XML
+        raise UserError(
+            f"{where} is not a whole Excel file ({first_line(error)}). Save it again."
+        ) from None
+    lines = ((number, [as_text(value) for value in row]) for number, row in enumerate(rows, 1))
+    return [(number, cells) for number, cells in lines if any(cells)]
+
+
+def _parquet_rows(content: bytes, where: str) -> list[Cells]:
+    import datasets
+    from pyarrow import parquet
+
+    check_parquet_size(content, where)
+    try:
+        table = parquet.read_table(pa.BufferReader(content))
+        cells = text_columns(table, datasets.Features.from_arrow_schema(table.schema))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UserError(
+            f"{where} is not whole Parquet ({first_line(error)}). Write it again."
+        ) from None
+    for name in table.column_names:  # a column of files that holds only their paths
+        kind = table.schema.field(name).type
+        if pa.types.is_struct(kind) and "path" in kind.names:
+            cells[Header(name)] = [
+                as_text((cell or {}).get("path")) for cell in table[name].to_pylist()
+            ]
+    return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+
+
+def _json_rows(text: str, file: File) -> list[Cells]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return json_lines(text, file.where)
+    is_one_line = file.suffix != ".json" and isinstance(value, dict)
+    records = [value] if is_one_line else _records(value)
+    return [{Header(name): as_text(cell) for name, cell in record.items()} for record in records]
+
+
+def _records(value: Any) -> list[dict[str, Any]]:
+    """Find the rows in the shapes that JSON files of labels come in."""
+    if isinstance(value, list):
+        return [_record(item) for item in value]
+    if not isinstance(value, dict) or not value:
+        return []
+    lists = {key: item for key, item in value.items() if isinstance(item, list)}
+    if lists and all(split_of_word(key) for key in lists):  # {"train": [...], "test": [...]}
+        return [_record(item) | {"split": key} for key, items in lists.items() for item in items]
+    if of_records := [items for items in lists.values() if items and isinstance(items[0], dict)]:
+        return max(of_records, key=len)  # {"data": [{...}, ...]}
+    if len(lists) == len(value):
+        if find_column(map(column_key, value), (*FILE_COLUMNS, *LABEL_COLUMNS)):  # by columns
+            return [
+                dict(zip(value, row, strict=False)) for row in zip(*lists.values(), strict=False)
+            ]
+        # {"a.jpg": ["cat", "dog"]} or {"cat": ["a.jpg", "b.jpg"]}
+        if not any(PurePosixPath(key).suffix for key in value):
+            return [{"1": item, "2": key} for key, items in lists.items() for item in items]
+    return [
+        {"1": key, **(item if isinstance(item, dict) else {"2": item})}
+        for key, item in value.items()
+    ]
+
+
+def _record(item: Any) -> dict[str, Any]:
+    if isinstance(item, dict):
+        return item
+    cells = item if isinstance(item, list) else [item]
+    return {str(number): cell for number, cell in enumerate(cells, start=1)}

@@ -1,0 +1,173 @@
+"""Labels as people write them: one class, a distribution, or several classes."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import isfinite, isinf
+from typing import Any
+
+import numpy as np
+
+from common.core.errors import UserError
+from common.data.cells import (
+    Header,
+    as_list,
+    as_text,
+    column_key,
+    find_column,
+    is_number,
+    to_number,
+)
+
+LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "target")
+
+TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+Label = Mapping[str, float]
+"""class -> weight. One class has the weight 1, and a row without a label is empty."""
+
+
+def from_cell(text: str, separators: str, signed: bool = False) -> Label:
+    """Read a label such as `cat`, or several names such as `cat;dog` or `['cat', 'dog']`."""
+    names = as_list(text.strip())
+    if names and len(names) > 1 and all(map(is_number, names)) and _are_weights(names):
+        weights = [to_number(name, "") for name in names]
+        return from_weights([str(number) for number in range(len(names))], weights, text, signed)
+    if names is None:
+        names = re.split(f"[{re.escape(separators)}]", text) if separators else [text]
+    return {unicodedata.normalize("NFC", name.strip()): 1.0 for name in names if name.strip()}
+
+
+def _are_weights(numbers: Sequence[str]) -> bool:
+    """Whether a list gives each class a weight, as `[0.2, 0.8]` does and `[0, 3]` does not."""
+    return any("." in number for number in numbers) or len(set(numbers)) < len(numbers)
+
+
+def _are_vectors(lists: Iterable[Sequence[str] | None]) -> bool:
+    """Whether every cell of a column gives each class a weight, as `[1, 0]` and `[0, 1]` do."""
+    lengths, values = set(), set()
+    for items in lists:
+        if items is None:
+            return False
+        lengths.add(len(items))
+        values |= {TRUTHS.get(item.lower(), item) for item in items}
+    is_even = len(lengths) == 1 and lengths != {1} and all(map(is_number, values))
+    return is_even and (values <= {"0", "1"} or any("." in value for value in values))
+
+
+def commas_part_names(names: Collection[str]) -> bool:
+    """Whether labels such as `cat, dog` are plainly lists, unlike `pneumonia, viral`."""
+    lists = [[part.strip() for part in name.split(",")] for name in names if "," in name]
+    if not lists:
+        return False
+    if not any(", " in name for name in names):
+        return True
+    firsts, others = {own[0] for own in lists}, {part for own in lists for part in own[1:]}
+    # In a list, what follows a comma also stands first or alone somewhere.
+    return 2 * len(others & (firsts | set(names))) >= len(others)
+
+
+def from_weights(
+    classes: Sequence[str], weights: Iterable[float], where: str, signed: bool = False
+) -> Label:
+    """Read a multi-hot row, a distribution or, if `signed`, any numbers.
+
+    A row of only missing values has no label.
+    """
+    weights = list(weights)
+    if any((weight < 0 and not signed) or isinf(weight) for weight in weights):
+        raise NoWeight(
+            f"{where} has a label weight that is negative or infinite. Correct it, or give "
+            "--labels regression for measurements."
+        )
+    known = [isfinite(weight) for weight in weights]
+    return {c: float(w) for c, w, ok in zip(classes, weights, known, strict=True) if ok}
+
+
+class LabelColumns:
+    """Finds the label among a table's columns: `p_<class>` columns, or one with class names."""
+
+    def __init__(
+        self,
+        columns: Sequence[str],
+        named: str | None,
+        separators: str,
+        rows: Sequence[Mapping[str, Any]] = (),
+        usual: Sequence[str] = LABEL_COLUMNS,
+        signed: bool = False,
+    ) -> None:
+        """`rows` settle whether `p_` columns are classes, and what lists stand for."""
+        self.separators, self.signed = separators, signed
+        self.weights: dict[str, str] = {}
+        """column -> class."""
+        self.column: str | None = None
+        several = [column_key(name) for name in (named or "").split(",")]
+        if named and column_key(named) in columns:
+            self.column = column_key(named)
+        elif named and all(name in columns for name in several):
+            self.weights = {column: Header.typed(column) for column in columns if column in several}
+        elif named:
+            return
+        else:
+            typed = {column: Header.typed(column) for column in columns}
+            found = {c: name[2:] for c, name in typed.items() if name[:2].lower() == "p_"}
+            self.weights = found if len(found) > 1 else {}
+            self.column = find_column(columns, usual)
+            # Beside a label, `p_value` is no class. Probabilities have the labels' own names.
+            labels = {as_text(row.get(self.column or "")) for row in rows} - {""}
+            names = {name for label in labels for name in label.split(";")}
+            if self.column and not (rows and names <= set(self.weights.values())):
+                self.weights = {}
+            if self.weights:
+                self.column = None
+        lists = (as_list(cell) for row in rows if (cell := as_text(row.get(self.column or ""))))
+        self.holds_vectors = _are_vectors(lists)
+
+    @property
+    def used(self) -> list[str]:
+        return [self.column] if self.column else list(self.weights)
+
+    def read(self, row: Mapping[str, str], where: str) -> Label:
+        if self.holds_vectors and (cells := as_list(row.get(self.column or "", ""))):
+            weights = [to_number(TRUTHS.get(cell.lower(), cell), where) for cell in cells]
+            return from_weights(list(map(str, range(len(cells)))), weights, where, self.signed)
+        if not self.weights:
+            return from_cell(row.get(self.column or "", ""), self.separators, self.signed)
+        cells = [row.get(column, "") for column in self.weights]
+        numbers = [to_number(TRUTHS.get(cell.lower(), cell), where) for cell in cells]
+        return from_weights(list(self.weights.values()), numbers, where, self.signed)
+
+
+class NoWeight(UserError):
+    """A label holds a number that cannot be a class's weight."""
+
+
+class Unlabelled(UserError):
+    """A split has no labels. One that merely lies beside the training data is left out."""
+
+
+MOST_CLASSES = 12
+"""So many distinct numbers, such as doses of 0.5, 1 and 1.5, may well be classes."""
+
+
+def are_measurements(labels: Iterable[Label]) -> bool:
+    """Whether labels are plainly numbers to predict, and not classes, shares or votes."""
+    labels = [label for label in labels if label]
+    if labels and all(list(label.values()) == [1] for label in labels):
+        names = {name for label in labels for name in label}
+        if not all(map(is_number, names)):
+            return False
+        values = np.array([to_number(name, "") for name in names])
+        are_many = len(values) > min(MOST_CLASSES, len(labels) / 2)
+        return are_many and bool((values % 1 > 0).any())
+    values = np.array([weight for label in labels for weight in label.values()])
+    if not (values % 1 > 0).any() or ((values >= 0) & (values <= 1)).all():
+        return False
+    sums = [sum(label.values()) for label in labels]
+    return bool((values < 0).any() or np.ptp(sums) > 0.06 * np.mean(sums))  # unlike percentages
+
+
+def natural_key(name: str) -> tuple[bool, float, str]:
+    """Sort numbers first and by their value, so that 2 comes before 10."""
+    is_number = bool(re.fullmatch(r"[+-]?\d+(\.\d*)?", name))
+    return not is_number, float(name) if is_number else 0, name

@@ -1,0 +1,212 @@
+"""Captioned recordings as an encoder's spectrograms: read, split and batched."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from common.audio.encoders import AudioEncoder
+from common.audio.files import LONGEST_HOURS
+from common.audio.windows import SoundWindow, sound_windows
+from common.core.batches import TensorDict
+from common.core.console import notice
+from common.core.errors import first_few
+from common.data.cache.decoded import Decoded, extent_of
+from common.data.decoding import decode_usable
+from common.data.examples import Example, ExampleList
+from common.data.files.listing import File
+from common.data.load import DataSplits, load_splits
+from common.data.reading import Listing, Reading
+from common.data.sources.rows_by_split import read_splits
+from common.data.splits.holding_out import hold_out, usual_fraction
+from common.data.summary import describe_range
+from common.data.tables.labels import Unlabelled
+from common.methods.captioning.data.demo import generated_sounds
+from common.methods.captioning.data.layouts import Captioned, read_captioned
+from common.methods.captioning.vocabulary import IGNORED, split_words
+from common.models.masked import pad_batch
+from common.settings.config import Config
+
+TOKENS_IN_A_SHAPE = 16
+MOST_WORDS = 250
+MOST_HELD_OUT = 500
+"""Unless the user asks for more. Writing captions is slow."""
+
+
+@dataclass(frozen=True)
+class Clip(Example):
+    name: str
+    captions: Sequence[str]
+    file: File
+    _arrays: Decoded | Sequence[np.ndarray]
+    _index: int
+    _longest: int
+    window: SoundWindow | None = None
+
+    @property
+    def values(self) -> np.ndarray:
+        """(time, mels)."""
+        frames = self.window.frames if self.window else range(self._longest)
+        return self._arrays[self._index][frames.start : frames.stop]
+
+    @property
+    def length(self) -> int:
+        """Like `size`, it is known without reading the values, and for a stream is an estimate."""
+        frames = self.window.frames if self.window else range(self._longest)
+        return len(range(extent_of(self._arrays, self._index)[0])[frames.start : frames.stop])
+
+    @property
+    def size(self) -> int:
+        length, size = extent_of(self._arrays, self._index)
+        return self.length * (size // length)
+
+
+class Clips(ExampleList[Clip]):
+    noun = "clips"
+
+    def _content(self) -> tuple[Any, ...]:
+        return ([(clip.digest, list(clip.captions)) for clip in self],)
+
+
+@dataclass(frozen=True)
+class ClipReader:
+    """Finds captioned recordings, and decodes them for one encoder."""
+
+    encoder: AudioEncoder
+    max_seconds: float
+    caption_column: str | None
+    reading: Reading
+
+    @property
+    def longest(self) -> int:
+        """The most frames of a clip that are heard."""
+        return 1 + round(self.max_seconds * self.encoder.inputs_per_second)
+
+    def find(self, source: str) -> dict[str, list[Captioned]]:
+        return read_captioned(source, self.caption_column, self.reading)
+
+    def decode(self, found: Sequence[Captioned]) -> Clips:
+        encoder = self.encoder
+        found, arrays = decode_usable(
+            found, lambda one: one.file, encoder.spectrogram, encoder.identity, self.reading
+        )
+        longest = self.longest
+        if too_long := [one.name for at, one in enumerate(found) if arrays.extent(at)[0] > longest]:
+            notice(
+                f"Warning: only the first {self.max_seconds:g} s of {len(too_long):,} clips are "
+                f"heard: {first_few(too_long)}. A larger --max-seconds takes more."
+            )
+        return Clips(
+            Clip(
+                one.name, [c for c in one.captions if split_words(c)], one.file, arrays, at, longest
+            )
+            for at, one in enumerate(found)
+        )
+
+    def each_once(self, source: str) -> Clips:
+        """Read all splits, with or without captions. Clips that share a name go by their paths."""
+        found = [one for part in self.find(source).values() for one in part]
+        clips = Clips({(clip.name, clip.digest): clip for clip in self.decode(found)}.values())
+        counts = Counter(clip.name for clip in clips)
+        return Clips(replace(c, name=c.file.name) if counts[c.name] > 1 else c for c in clips)
+
+    def windows(self, source: str, seconds: float, stride: float | None) -> Clips:
+        """Read whole recordings, however long, and cut each into windows."""
+        rate = self.encoder.inputs_per_second
+        return Clips(
+            replace(clip, window=window)
+            for clip in replace(self, max_seconds=3600 * LONGEST_HOURS).each_once(source)
+            for window in sound_windows(len(clip.values), rate, seconds, stride)
+        )
+
+    def captioned(self, found: Sequence[Captioned], what: str) -> Clips:
+        """Decode the clips that have a caption, and merge copies of one recording."""
+        found = self._without_overlong(found)
+        has_words = [any(map(split_words, one.captions)) for one in found]
+        if not any(has_words):
+            column = self.caption_column or "caption (or caption_1, caption_2, ...)"
+            raise Unlabelled(
+                f"No clip of {what} has a caption. Put a CSV with the columns file_name and "
+                f"{column} in or beside its folder, or name another column with --caption-column."
+            )
+        if bare := [one.name for one, has in zip(found, has_words, strict=True) if not has]:
+            notice(f"Warning: left out {len(bare):,} clips without a caption: {first_few(bare)}.")
+        merged: dict[str, Clip] = {}
+        for clip in self.decode([one for one, has in zip(found, has_words, strict=True) if has]):
+            if (first := merged.setdefault(clip.digest, clip)) is not clip:
+                merged[clip.digest] = replace(first, captions=[*first.captions, *clip.captions])
+                ignored = self.reading.ignored
+                ignored[clip.file.where] = "copies of a clip, which gets their captions"
+        return Clips(merged.values())
+
+    def _without_overlong(self, found: Sequence[Captioned]) -> Sequence[Captioned]:
+        """Refuse a caption that is an essay: it would set the cost of every search and batch."""
+        reading = self.reading
+        longest = [max((len(text.split()) for text in one.captions), default=0) for one in found]
+        problems = {
+            one.file.where: f"{one.name} has a caption of {words:,} words, and the limit is "
+            f"{MOST_WORDS} (a stray quote may have joined rows)"
+            for one, words in zip(found, longest, strict=True)
+            if words > MOST_WORDS
+        }
+        reading.set_aside(problems, has_others=len(problems) < len(found))
+        return [one for one in found if one.file.where not in problems]
+
+    def listing(self, clips: Clips, kind: str) -> Listing:
+        def sizes() -> Iterator[str]:
+            rate = self.encoder.inputs_per_second
+            yield describe_range("duration", [clip.length / rate for clip in clips], " s")
+            yield describe_range("captions of a clip", [len(clip.captions) for clip in clips])
+            yield describe_range(
+                "words of a caption", [len(split_words(t)) for c in clips for t in c.captions]
+            )
+
+        summary = f"{len(clips):,} {kind} with {sum(len(c.captions) for c in clips):,} captions"
+        return Listing(summary, [c.name for c in clips], [c.digest for c in clips], sizes=sizes)
+
+
+def load_clips(config: Config, reader: ClipReader) -> DataSplits[Clips]:
+    """Return the training, validation and test clips. A clip's captions stay on one side."""
+    found = read_splits(config, reader.find, generated_sounds)
+
+    def hold_out_clips(clips: Clips) -> tuple[list[int], list[int]]:
+        fraction = config.val_fraction
+        if fraction is None:
+            fraction = usual_fraction(len(clips), "clips", "test" in found)
+            fraction = min(fraction, MOST_HELD_OUT / len(clips))
+        return hold_out([0] * len(clips), fraction, config.seed_of_split)
+
+    return load_splits(
+        config,
+        found,
+        reader.reading,
+        decode=lambda part, name: reader.captioned(part, f"the {name} data"),
+        hold_out=hold_out_clips,
+        take=Clips.take,
+        describe=lambda clips, _: reader.listing(
+            clips, "clips" if config.data else "generated clips"
+        ),
+    )
+
+
+def in_few_shapes(batch: TensorDict, multiple: int) -> TensorDict:
+    """Pad the sound to a `multiple` of frames, and the text too, since a GPU plans by shape."""
+    frames = -batch["sound"].shape[1] % multiple
+    tokens = -batch["tokens"].shape[1] % TOKENS_IN_A_SHAPE
+    return {
+        "sound": F.pad(batch["sound"], (0, 0, 0, frames)),
+        "mask": F.pad(batch["mask"], (0, frames)),
+        "tokens": F.pad(batch["tokens"], (0, tokens)),
+        "targets": F.pad(batch["targets"], (0, tokens), value=IGNORED),
+    }
+
+
+def sound_batch(spectrograms: Sequence[np.ndarray], coarsely: bool = False) -> TensorDict:
+    """Pad spectrograms into `sound` (batch, time, mels) and its `mask`."""
+    batch = pad_batch(spectrograms, coarsely)
+    whole = torch.ones(batch["values"].shape[:2], dtype=torch.bool)
+    return {"sound": batch["values"], "mask": batch.get("mask", whole)}

@@ -1,0 +1,1 @@
+"""Writing captions for many clips, and scoring them."""

@@ -1,0 +1,1 @@
+"""The classifier's examples: read, split and batched."""

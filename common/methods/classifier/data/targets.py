@@ -1,0 +1,38 @@
+"""What each training example should give, and how much it counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.labels import LabelScheme, Mode
+
+
+@dataclass(frozen=True)
+class Targets:
+    mode: Mode
+    values: csr_array
+    """(examples, classes)."""
+    weights: Tensor
+    class_weights: Tensor
+
+    @classmethod
+    def of(cls, train: Labelled, scheme: LabelScheme, class_weights: Sequence[str]) -> "Targets":
+        values, dtype = scheme.sparse_targets(train), torch.get_default_dtype()
+        by_class = scheme.class_weights(class_weights, values)
+        weights = values @ by_class if scheme.is_exclusive else np.ones(len(train))
+        tensors = (torch.from_numpy(own).to(dtype) for own in (weights, by_class))
+        return cls(scheme.mode, values, *tensors)
+
+    def batch(self, rows: list[int], smoothing: float = 0.0) -> dict[str, Tensor]:
+        """Return the targets, with `smoothing` of each spread evenly, and their weights."""
+        targets = torch.from_numpy(self.values[rows].toarray()).to(self.weights.dtype)
+        if self.mode != "regression":
+            outcomes = 2 if self.mode == "multi" else targets.shape[1]
+            targets = (1 - smoothing) * targets + smoothing / outcomes
+        weights = {"weights": self.weights[rows], "class_weights": self.class_weights}
+        return {"targets": targets, **weights}

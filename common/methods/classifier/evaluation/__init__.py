@@ -1,0 +1,1 @@
+"""A classifier's metrics, and the pictures and tables that explain them."""

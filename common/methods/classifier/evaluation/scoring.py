@@ -1,0 +1,232 @@
+"""A classifier's predictions, its metrics, and the pictures and tables that explain them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common.core.batches import TensorDict, batches_by_size
+from common.core.console import quietly
+from common.core.devices import batch_factor
+from common.core.evaluation import Evaluator, Report
+from common.core.samples import Sample, Table, new_figure, to_png
+from common.methods.classifier.data.items import Item, Labelled
+from common.methods.classifier.data.labels import LabelScheme
+from common.methods.classifier.evaluation import metrics as scoring
+from common.methods.classifier.evaluation.many_classes import is_too_large, score_in_parts
+from common.methods.classifier.evaluation.regression import PredictedAgainstTrue, regression_metrics
+from common.methods.classifier.modalities.interface import Modality
+from common.methods.classifier.ridge.blend import Blend
+from common.methods.classifier.ridge.solving import cached_features, on_device
+
+VALUES_AT_ONCE = 1 << 19
+EXAMPLES_AT_ONCE = 64
+MISTAKES_LISTED, MISTAKES_SHOWN = 50, 8
+MOST_CLASSES_NAMED, MOST_CLASSES_DRAWN = 40, 1000
+
+
+def predict_probabilities(
+    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> np.ndarray:
+    """Return (examples, classes) probabilities, or for regression the numbers."""
+    logits = _outputs(modality, evaluator, items, lambda batch, _: model(**batch))
+    return _finite(scheme, logits, evaluator, items)
+
+
+def _outputs(
+    modality: Modality,
+    evaluator: Evaluator,
+    items: Labelled,
+    compute: Callable[[TensorDict, list[int]], Tensor],
+) -> Tensor:
+    """Call `compute` with batches of like length and their rows, and join its results in order."""
+    sizes, factor = [item.size for item in items], batch_factor(evaluator.device)
+    batches = batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE)
+
+    def predict(rows: list[int]) -> np.ndarray:
+        batch = on_device(modality.batch(items.take(rows), None), evaluator.device)
+        return compute(batch, rows).cpu().double().numpy()
+
+    by_size = np.concatenate(evaluator.map_batches(predict, batches))
+    return torch.from_numpy(by_size[np.argsort(np.concatenate(batches))])
+
+
+def _finite(
+    scheme: LabelScheme, logits: Tensor, evaluator: Evaluator, items: Labelled
+) -> np.ndarray:
+    probabilities = scheme.probabilities(logits).numpy()
+    evaluator.check_finite(probabilities, [item.name for item in items])
+    return probabilities
+
+
+class BlendEvaluation:
+    """Evaluates a blend. Its head never changes, so each split's scores are computed once.
+
+    The split `train` is scored by the head's held-out scores, which makes it an estimate.
+    """
+
+    def __init__(
+        self, modality: Modality, scheme: LabelScheme, train: Labelled, is_cached: bool
+    ) -> None:
+        self.modality, self.scheme, self.train = modality, scheme, train
+        self.is_cached = is_cached
+        self._scores: dict[int, Tensor] = {}
+
+    def __call__(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
+        outputs = partial(_outputs, self.modality, evaluator, items)
+        if items is self.train:
+            self._scores[id(items)] = model.held_out
+        elif id(items) not in self._scores and self.is_cached:
+            features = cached_features(model, self.modality, items, evaluator)
+            self._scores[id(items)] = model.head(features.to(evaluator.device))
+        elif id(items) not in self._scores:
+            scores = outputs(lambda batch, _: model.head(model.features(**batch)))
+            self._scores[id(items)] = scores.to(model.held_out)
+        scores = self._scores[id(items)]
+        if model.network:
+            logits = outputs(lambda batch, rows: model(**batch, scores=scores[rows]))
+        else:
+            logits = model(scores=scores).cpu().double()
+        predicted = _finite(self.scheme, logits, evaluator, items)
+        return score_predictions(self.modality, self.scheme, items, predicted)
+
+
+def evaluate_classifier(
+    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> Report:
+    """Return metrics and samples. A label that training never saw counts as a mistake."""
+    predict = partial(predict_probabilities, modality, scheme, model, evaluator)
+    if is_too_large(scheme, items):
+        with quietly():
+            return score_in_parts(scheme, items, lambda run: predict(items.take(run)))
+    predicted = predict(items)
+    return score_predictions(modality, scheme, items, predicted)
+
+
+def score_predictions(
+    modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+) -> Report:
+    if scheme.mode == "regression":
+        return _score_numbers(modality, scheme, items, np.nan_to_num(predicted))
+    return _score_classes(modality, scheme, items, predicted)
+
+
+def _score_numbers(
+    modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+) -> Report:
+    truth = scheme.truth(items)
+    errors = np.square((truth - predicted) / truth.std(axis=0).clip(min=1e-12)).sum(1)
+    worst = np.argsort(-errors, kind="stable")[:MISTAKES_LISTED]
+    rows = [(items[at].name, scheme.named(truth[at]), scheme.named(predicted[at])) for at in worst]
+    titles = [
+        f"{rank}. {value}, taken for {guess} ({name})"
+        for rank, (name, value, guess) in enumerate(rows[:MISTAKES_SHOWN], start=1)
+    ]
+    samples: dict[str, Sample] = {
+        "predicted_against_true": PredictedAgainstTrue(scheme.classes, truth, predicted),
+        "mistakes": Table(("name", "value", "predicted"), rows),
+        "worst": modality.show([items[at].values for at in worst[:MISTAKES_SHOWN]], titles),
+    }
+    return Report(regression_metrics(scheme.classes, truth, predicted), samples)
+
+
+def _score_classes(
+    modality: Modality, scheme: LabelScheme, items: Labelled, probabilities: np.ndarray
+) -> Report:
+    unseen, independent = scheme.unseen(items), scheme.mode == "multi"
+    names, truth = [*scheme.classes, *unseen], scheme.truth(items, unseen)
+    probabilities = np.pad(np.nan_to_num(probabilities), ((0, 0), (0, len(unseen))))
+    score = scoring.independent_metrics if independent else scoring.exclusive_metrics
+    metrics = score(truth, probabilities, len(scheme.classes))
+    is_true, is_predicted = (
+        scoring.decisions(values, independent) for values in (truth, probabilities)
+    )
+    lists_classes = all(weight in (0, 1) for item in items for weight in item.label.values())
+    if independent or (lists_classes and (truth > 0).sum(1).max() > 1):
+        present = is_true if independent else truth > 0
+        metrics["mean_average_precision"] = scoring.mean_average_precision(present, probabilities)
+    if unseen:
+        metrics["unseen_labels"] = int(truth[:, len(scheme.classes) :].any(1).sum())
+
+    samples: dict[str, Sample] = {
+        "classes": Table(
+            scoring.PER_CLASS, list(scoring.per_class(names, is_true, is_predicted, probabilities))
+        ),
+    }
+    if len(names) <= MOST_CLASSES_DRAWN:
+        samples["confusion"] = Confusion(names, _confusion(is_true, is_predicted))
+    errors = np.square(truth - probabilities).sum(1)
+    wrong = [
+        at for at in np.argsort(-errors, kind="stable") if (is_true[at] != is_predicted[at]).any()
+    ]
+    rows = [
+        (
+            items[at].name,
+            scheme.named(truth[at], unseen),
+            scheme.named(probabilities[at]),
+            errors[at],
+        )
+        for at in wrong[:MISTAKES_LISTED]
+    ]
+    samples["mistakes"] = Table(("name", "label", "predicted", "squared_error"), rows)
+    if titles := [f"{label}, taken for {guess or 'none'} ({n})" for n, label, guess, _ in rows]:
+        titles = [f"{rank}. {title}" for rank, title in enumerate(titles[:MISTAKES_SHOWN], start=1)]
+        samples["worst"] = modality.show(
+            [items[at].values for at in wrong[:MISTAKES_SHOWN]], titles
+        )
+    return Report(metrics, samples)
+
+
+def _confusion(is_true: np.ndarray, is_predicted: np.ndarray) -> np.ndarray:
+    """Count hits on the diagonal, and off it a class missed while another was predicted."""
+    missed, invented = (
+        (is_true & ~is_predicted).astype(float),
+        (is_predicted & ~is_true).astype(float),
+    )
+    return (missed.T @ invented).astype(int) + np.diag((is_true & is_predicted).sum(0))
+
+
+@dataclass(frozen=True)
+class Confusion:
+    names: Sequence[str]
+    counts: np.ndarray
+    suffix: ClassVar[str] = ".png"
+
+    def render(self) -> bytes:
+        count = len(self.names)
+        side = min(12, 3 + 0.35 * count)
+        figure = new_figure(side, side)
+        axes = figure.add_subplot(xlabel="predicted", ylabel="true")
+        shares = self.counts / self.counts.sum(1, keepdims=True).clip(min=1)
+        axes.imshow(shares, "Blues", clim=(0, 1))
+        if count <= MOST_CLASSES_NAMED:
+            names = [name[:30] for name in self.names]
+            axes.set_xticks(range(count), names, rotation=45, ha="right", parse_math=False)
+            axes.set_yticks(range(count), names, parse_math=False)
+            for row, column in zip(*self.counts.nonzero(), strict=True):
+                colour = "white" if shares[row, column] > 0.5 else "black"
+                number = str(self.counts[row, column])
+                axes.text(column, row, number, color=colour, ha="center", va="center", size=8)
+        return to_png(figure)
+
+
+def prediction_table(
+    scheme: LabelScheme, items: Labelled, predicted: Iterable[np.ndarray]
+) -> tuple[list[str], Iterator[list[object]]]:
+    """Return the header and the rows that `predict` writes."""
+    has_windows, has_classes = any(i.window for i in items), scheme.mode != "regression"
+    header = ["name", "start", "end"] if has_windows else ["name"]
+    header += ["label", *(f"p_{n}" for n in scheme.classes)] if has_classes else scheme.classes
+
+    def cells_of(item: Item, row: np.ndarray) -> list[object]:
+        cells: list[object] = [item.name]
+        if has_windows:
+            cells += [item.window.start, item.window.end] if item.window else ["", ""]
+        return [*cells, scheme.named(row), *row] if has_classes else [*cells, *row]
+
+    return header, starmap(cells_of, zip(items, predicted, strict=True))

@@ -1,0 +1,30 @@
+"""From the settings to the classifier's data, and to the training set that suits its model."""
+
+from dataclasses import replace
+from typing import Any
+
+from common.data.reading import training_reading
+from common.methods.classifier.modalities.detection import open_modality
+from common.methods.classifier.parts import ModelParts
+from common.methods.classifier.ridge.solving import in_fixed_order, most_solved
+from common.methods.classifier.ridge_set import RidgeSet
+from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.splitting import load_labelled, read_labelled
+from common.methods.classifier.training_set import LabelledData, NetworkSet, TrainingSet
+
+
+def load(config: InputSettings) -> LabelledData:
+    """Read the examples, and find out what kind they and their labels are."""
+    reading, modality = training_reading(config), open_modality(config)
+    found, scheme = read_labelled(config, modality, reading)
+    by_group = any(item.group for item in found["train"]) or bool(config.group_column)
+    is_all_solved = len(found["train"]) * (1 + config.views) <= most_solved(modality)
+    may_leave_out = is_all_solved and not (config.trains_network or config.tunes_features)
+    splits = load_labelled(config, modality, found, scheme, by_group, reading, may_leave_out)
+    if config.solves_head:
+        splits = replace(splits, train=in_fixed_order(splits.train))
+    return LabelledData(splits, ModelParts(config, modality, scheme, splits.train))
+
+
+def training_set(data: LabelledData, model: Any) -> TrainingSet:
+    return (RidgeSet if data.parts.config.solves_head else NetworkSet)(data, model)

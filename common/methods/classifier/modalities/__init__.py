@@ -1,0 +1,1 @@
+"""Series, images and audio: how each is read, batched, encoded and shown."""

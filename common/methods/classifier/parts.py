@@ -1,0 +1,70 @@
+"""What a classifier's model is made from: for new data, or again for a trained run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from common.core.errors import UserError
+from common.core.evaluation import evaluating
+from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.labels import LabelScheme
+from common.methods.classifier.data.regression import scheme_of
+from common.methods.classifier.modalities.detection import open_modality
+from common.methods.classifier.modalities.interface import Modality
+from common.methods.classifier.ridge.blend import BlendShape
+from common.methods.classifier.ridge.solving import MOST_SOLVED_CLASSES
+from common.methods.classifier.settings import InputSettings
+from common.models.exported import Exported
+from common.vision.build import freeze_backbone
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    config: InputSettings
+    modality: Modality
+    scheme: LabelScheme
+    train: Labelled | None = None
+    """Where new parts take their statistics from. A trained run has its own."""
+
+    @property
+    def outputs(self) -> int:
+        """How many classes or numbers there are."""
+        return len(self.scheme.classes)
+
+    def encoder(self) -> tuple[nn.Module, Any]:
+        """Make the module that standardises the values, and the encoder behind it."""
+        return self.modality.networks(self.train)
+
+    def fixed_features(self) -> Any:
+        """Make the encoder beneath a ridge head. Its `groups` gives named groups of features."""
+        encoder = self.modality.fixed_features(self.train, self.config.seed)
+        if self.config.head == "ridge":
+            freeze_backbone(self.config, encoder)
+        return encoder
+
+    def ridge_shape(self, encoder: Any) -> BlendShape:
+        if self.train is None:
+            return BlendShape(
+                self.modality.assets["features"], self.outputs, self.scheme.is_exclusive
+            )
+        if self.outputs > MOST_SOLVED_CLASSES:
+            raise UserError(
+                f"A head is solved for at most {MOST_SOLVED_CLASSES:,} classes, and there are "
+                f"{self.outputs:,}. Give --head linear, or for series --network residual."
+            )
+        with evaluating(encoder):
+            groups = encoder.groups(self.modality.batch(self.train.take([0]), None)["values"])
+        features = sum(group.shape[1] for group in groups.values())
+        return BlendShape(features, self.outputs, self.scheme.is_exclusive)
+
+
+def parts_of(saved: Exported[InputSettings]) -> ModelParts:
+    """Return a trained run's parts, whose weights are still to load. Nothing is downloaded."""
+    return saved.once(_open_parts)
+
+
+def _open_parts(saved: Exported[InputSettings]) -> ModelParts:
+    modality = open_modality(saved.config, saved.assets)
+    modality.assets |= saved.assets
+    return ModelParts(saved.config, modality, scheme_of(saved.assets))

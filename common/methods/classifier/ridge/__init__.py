@@ -1,0 +1,1 @@
+"""A ridge head on fixed features, solved in closed form."""

@@ -1,0 +1,169 @@
+"""Solving a blend's head on the training data, and estimating its quality without other data."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.core.batches import TensorDict, batches_by_size, evenly_spaced, shuffled_batch
+from common.core.console import notice, progress
+from common.core.devices import default_device
+from common.core.evaluation import Evaluator, evaluating
+from common.core.memory import Halving
+from common.data.cache.features import FeatureCache, view_generators
+from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.labels import LabelScheme
+from common.methods.classifier.modalities.interface import Modality
+from common.methods.classifier.ridge.blend import Blend
+from common.methods.classifier.settings import InputSettings
+from common.models.ridge import solve_ridge
+from common.vision.build import make_augmentation
+
+PRIORS = {"share": 2.0, "place": 0.5, "run": 0.5, "match": 2.0, "quantiles": 0.5}
+"""How far a kind of feature is trusted before the data has spoken, where that is not 1."""
+EXAMPLES_AT_ONCE, VALUES_AT_ONCE = 256, 1 << 17
+SCALES = [2 ** (power / 4) for power in range(-4, 25)]
+MOST_SOLVED_CLASSES = 2000
+"""A solved head holds a score for every example and class."""
+MIXER_STRIDE = 8
+"""One example in so many teaches the mixer, and is kept from the network."""
+
+
+def in_fixed_order(items: Labelled) -> Labelled:
+    """Sort examples by their content, so that the files' order and names change no weight."""
+    return Labelled(sorted(items, key=lambda item: (item.digest, sorted(item.label.items()))))
+
+
+def most_solved(modality: Modality) -> int:
+    """Return how many rows a head is solved on. Series have ten times as many features."""
+    return 6000 if modality.assets["modality"] == "series" else 30_000
+
+
+def rows_to_solve(strata: Sequence[int], most: int) -> list[int]:
+    """Return all rows or, of very many, the same share of each class and at least one of each."""
+    if len(strata) <= most:
+        return list(range(len(strata)))
+    by_class = np.argsort(strata, kind="stable")
+    firsts = np.unique(strata, return_index=True)[1]
+    return sorted({*by_class[evenly_spaced(len(strata), most)].tolist(), *firsts.tolist()})
+
+
+def on_device(batch: TensorDict, device: torch.device) -> TensorDict:
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def cached_features(
+    model: Blend,
+    modality: Modality,
+    items: Labelled,
+    evaluator: Evaluator,
+    view: int = 0,
+    how: str = "",
+) -> Tensor:
+    """Return a pretrained encoder's features of one view. `how` names the views' settings."""
+
+    def encode(rows: list[int], device: torch.device) -> Tensor:
+        some = items.take(rows)
+        batch = modality.batch(some, view_generators([item.digest for item in some], view))
+        return model.features(**on_device(batch, device))
+
+    settings = repr(["groups", modality.identity, (view, how) if view else None])
+    digests, sizes = [item.digest for item in items], [item.size for item in items]
+    cache = FeatureCache(model.encoder, settings, digests, sizes, encode)
+    cache.fill(evaluator)
+    return cache.stacked(range(len(items)))
+
+
+def _computed_features(
+    model: Blend, modality: Modality, items: Labelled, device: torch.device
+) -> Tensor:
+    """Return features that are quicker to compute than to read from a disk."""
+
+    def encode(rows: list[int]) -> Tensor:
+        return model.features(**on_device(modality.batch(items.take(rows), None), device)).cpu()
+
+    lengths = [item.size for item in items]
+    values, done, halving = torch.empty(0), 0, Halving()
+    with progress("Features", len(items), transient=True) as show:
+        for rows in batches_by_size(lengths, EXAMPLES_AT_ONCE, VALUES_AT_ONCE):
+            part = torch.cat(halving.apply(encode, rows))
+            if not done:
+                values = part.new_empty(len(items), part.shape[1])
+            values[rows], done = part, done + len(rows)
+            show(done, "")
+    return values
+
+
+def solve_head(
+    model: Blend,
+    config: InputSettings,
+    modality: Modality,
+    items: Labelled,
+    targets: Tensor,
+    folds: Sequence[str],
+) -> None:
+    """Give the model its head, and each example's scores without those of the same fold."""
+    device, views = default_device(), 1 + config.views * (config.head == "ridge")
+    with evaluating(model.to(device)):
+        groups = model.encoder.groups(modality.batch(items.take([0]), None)["values"].to(device))
+        if config.head == "ridge":
+            how = repr([make_augmentation(config, 0), config.distortion, config.crop_seconds])
+            evaluator = Evaluator(device, 0)
+            parts = [
+                cached_features(model, modality, items, evaluator, v, how) for v in range(views)
+            ]
+            features = torch.cat(parts)
+        else:
+            features = _computed_features(model, modality, items, device)
+    model.cpu()
+    numbers = torch.from_numpy(np.unique(folds, return_inverse=True)[1])
+    sizes = [own.shape[1] for own in groups.values()]
+    priors = [PRIORS.get(name.rpartition("/")[2], 1.0) for name in groups]
+    ridge = solve_ridge(features, sizes, priors, targets.repeat(views, 1), numbers.repeat(views))
+    model.head.load_state_dict({"mean": ridge.mean, "weight": ridge.weight, "bias": ridge.bias})
+    model.held_out.copy_(ridge.held_out[: len(items)].nan_to_num(0, 0, 0))
+    leaders = sorted(zip(ridge.shares, groups, strict=True), reverse=True)[:3]
+    notice(
+        f"Solved a ridge head on {sum(sizes):,} features of {len(items):,} examples. It leans "
+        f"most on {', '.join(f'{name} ({share:.0%})' for share, name in leaders)}."
+    )
+
+
+@torch.no_grad()
+def start_mixer(
+    model: Blend, scheme: LabelScheme, class_weights: Tensor, loss: Callable[[Tensor], Tensor]
+) -> None:
+    """Start at the scale whose held-out logits have the lowest `loss`. Members count the same."""
+    mixer, scale = model.mixer, 1.0
+    if scheme.mode != "regression":
+        middle = 0.5 if scheme.mode == "multi" else 0.0
+        shift = class_weights.clamp(min=1e-6).log()
+        scale = min(SCALES, key=lambda s: float(loss(s * (model.held_out - middle) + shift)))
+        mixer.bias.copy_(shift - scale * middle / (2 if model.network else 1))
+    mixer.log_scales.zero_()
+    mixer.log_scales.view(2 if model.network else 1, -1)[0] = math.log(scale)
+    if model.network:
+        mixer.log_scales.sub_(math.log(2))
+
+
+class BlendBatches:
+    """Batches for a blend with a network, which a few examples are kept from.
+
+    Neither member has then learned those, so they show the mixer how far to trust each.
+    """
+
+    def __init__(self, train_size: int, solved: Sequence[int], batch_size: int, seed: int) -> None:
+        self.for_mixer = list(solved[::MIXER_STRIDE])
+        self.for_network = sorted(set(range(train_size)) - set(self.for_mixer))
+        self.batch_size, self.seed = batch_size, seed
+
+    def __call__(self, step: int) -> list[int]:
+        few = max(1, self.batch_size // MIXER_STRIDE)
+        parts = (self.for_network, max(1, self.batch_size - few)), (self.for_mixer, few)
+        return [
+            rows[at]
+            for rows, size in parts
+            for at in shuffled_batch(len(rows), size, self.seed, step)
+        ]

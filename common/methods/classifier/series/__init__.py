@@ -1,1 +1,0 @@
-"""Reading, augmenting and encoding time series."""

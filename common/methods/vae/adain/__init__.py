@@ -1,0 +1,1 @@
+"""The model on log-mels, AdaIN-VC, and its training examples."""

@@ -1,0 +1,148 @@
+"""Spectrograms that AdaIN-VC's own preprocessing has made, with their index of segments."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from threading import Lock
+
+import numpy as np
+
+from common.audio.spectrogram import SILENCE, LogMel
+from common.core.cache_folder import CACHE_REMEDY, cache_folder, digest_of, locked
+from common.core.console import notice
+from common.core.errors import UserError, first_few, first_line
+from common.core.storage import expand_home, replacing
+from common.data.files.listing import File, Unreadable, local_file
+from common.data.rows import Row
+from common.data.sources.opening import missing_path_message
+from common.methods.vae.data.plain_pickle import load_arrays
+
+# The constants of preprocess/tacotron/ in the code of Chou, Yeh and Lee (2019).
+THEIR_FEATURES = dict(
+    sample_rate=24_000, fft_size=2048, hop_size=300, window_size=1200, min_hertz=0, max_hertz=12_000
+)  # fmt: skip
+FEATURES_STAMP = "features:"
+"""How the stamp of a file begins whose bytes are for `decode_features`."""
+RANGE_DB, TOP_DB, PRE_EMPHASIS = 100, 20, 0.97
+
+
+def is_features(source: object) -> bool:
+    return str(source).lower().endswith((".pkl", ".pickle"))
+
+
+def _file(source: str) -> File:
+    path = expand_home(source)
+    if not path.is_file():
+        raise UserError(missing_path_message(source))
+    return local_file(path, path.name)
+
+
+def _load(file: File) -> dict[str, np.ndarray]:
+    return load_arrays(file.content(), file.where)
+
+
+def contents(source: str) -> tuple[list[str], int]:
+    """Return the utterances' names and the number of mels, cached since a pickle is read whole."""
+    file = _file(source)
+    path = cache_folder() / f"{digest_of('features 1', file.stamp)}.json"
+    with locked(path):
+        with suppress(OSError, ValueError):
+            names, mels = json.loads(path.read_bytes())
+            return names, mels
+        arrays = _load(file)
+        widths = [array.shape[1] for array in arrays.values() if array.ndim == 2]
+        if not widths:
+            raise UserError(
+                f"{source} holds no array of (frames, mels). Give AdaIN-VC's train.pkl."
+            )
+        found = sorted(arrays), int(np.median(widths))
+        with replacing(path, remedy=CACHE_REMEDY) as partial_path:
+            partial_path.write_text(json.dumps(found))
+        return found
+
+
+def feature_rows(source: str, features: LogMel) -> list[Row]:
+    """Present each utterance as a file of log-mels. Its name starts with its speaker."""
+    file, (names, mels) = _file(source), contents(source)
+    if mels != features.mels:
+        raise UserError(f"{source} has {mels} mels, and the run has --mels {features.mels}.")
+    restore, stamp = _restoring(Path(file.where).with_name("attr.pkl"), features)
+    stamp = f"{FEATURES_STAMP}{digest_of(file.stamp, stamp)}:"
+    arrays, lock = cache(partial(_load, file)), Lock()
+
+    def read(name: str) -> bytes:
+        with lock:
+            array = arrays()[name]
+        if array.shape[1:] != (mels,) or not len(array) or not np.isfinite(array).all():
+            raise Unreadable(f"is not (frames, {mels}) finite numbers, but {array.shape}")
+        content = io.BytesIO()
+        np.save(content, restore(array).clip(SILENCE, 1e4).astype(np.float16, order="C"))
+        return content.getvalue()
+
+    return [
+        Row(
+            File(name, f"{source}, {name},", stamp + name, partial(read, name)),
+            {},
+            speaker[0] if (speaker := re.match(r"[^/_-]+(?=[/_-])", name)) else "",
+        )
+        for name in names
+    ]
+
+
+def decode_features(content: bytes) -> np.ndarray:
+    return np.load(io.BytesIO(content))
+
+
+def _restoring(path: Path, features: LogMel) -> tuple[Callable[[np.ndarray], np.ndarray], str]:
+    """Return the function that turns their decibels into our log-mels, and a stamp of it."""
+    if not path.is_file():
+        notice(
+            f"Warning: there is no {path}, so the values are taken for log10 mels as they are. "
+            "If they are standardised, training works but all audio from the model will be wrong."
+        )
+        return np.asarray, "as they are"
+    file = local_file(path, path.name)
+    statistics = _load(file)
+    if {statistics.get(name, np.empty(0)).shape for name in ("mean", "std")} != {(features.mels,)}:
+        raise UserError(f"{path} must hold a mean and a std of {features.mels} mels. Replace it.")
+    filters = features.filters.numpy()
+    response = np.abs(1 - PRE_EMPHASIS * np.exp(-1j * np.linspace(0, np.pi, filters.shape[1])))
+    emphasis = np.log10((filters @ response + 1e-12) / (filters.sum(1) + 1e-12))
+
+    def restore(array: np.ndarray) -> np.ndarray:
+        scaled = array * statistics["std"] + statistics["mean"]
+        levels = ((scaled - 1) * RANGE_DB + TOP_DB) / 20 - emphasis
+        return np.where(scaled > 1e-4, levels, SILENCE)  # at 0 they cut off whatever was softer
+
+    return restore, file.stamp
+
+
+def read_index(source: str, lengths: dict[str, int], taught: Sequence[str]) -> np.ndarray:
+    """Read the segments as (segments, 2): a place in the training recordings, and a start frame."""
+    try:
+        pairs = json.loads(_file(source).read())
+        if not all(type(name) is str and type(start) is int for name, start in pairs):
+            raise ValueError("it holds other things")
+    except (Unreadable, ValueError, TypeError, RecursionError) as error:
+        raise UserError(
+            f"--index {source} is not a JSON list of [name, start frame] pairs: "
+            f"{first_line(error)}."
+        ) from None
+    for name, start in pairs:
+        if not 0 <= start < lengths.get(name, np.inf):
+            raise UserError(
+                f"--index {source} starts a segment at frame {start}, outside {name}. Give the "
+                "index that was made for this data."
+            )
+    if lost := sorted({name for name, _ in pairs} - lengths.keys()):
+        notice(
+            f"Warning: {len(lost):,} utterances of {source} are not in the data: {first_few(lost)}."
+        )
+    places = {name: place for place, name in enumerate(taught)}
+    if not (kept := [(places[name], start) for name, start in pairs if name in places]):
+        raise UserError(f"--index {source} names no training utterance. Give the index of --data.")
+    return np.array(kept)

@@ -1,0 +1,1 @@
+"""The model on a pretrained encoder's features, and its training examples."""

@@ -1,0 +1,118 @@
+"""Pretrained judges that know nothing of the converter: one for the words, one for the voice."""
+
+import re
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.ndimage import maximum_filter1d
+from torch import nn
+from torch.nn import functional as F
+
+from common.audio.spectrogram import LogMel
+from common.audio.speech.f0 import RATE
+from common.core.errors import UserError
+from common.models import pretrained
+
+X_VECTORS, RESEMBLYZER = "microsoft/wavlm-base-plus-sv", "resemblyzer"
+
+WordJudge = Callable[[np.ndarray], list[str]]
+SpeakerJudge = Callable[[np.ndarray], np.ndarray]
+"""A wave at 16 kHz -> an embedding of unit length."""
+
+
+def load_word_judge(name: str, device: torch.device) -> WordJudge:
+    """Load a Whisper, or a recogniser with a CTC head."""
+    name = pretrained.locate(name, "--word-judge", ("off",))
+    with pretrained.loading(name, "--word-judge") as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        generates = config.is_encoder_decoder
+        kind = transformers.AutoModelForSpeechSeq2Seq if generates else transformers.AutoModelForCTC
+        model = pretrained.load_model(kind, name, ("masked_spec_embed",)).eval().to(device)
+        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+
+    @torch.no_grad()
+    def words_of(wave: np.ndarray) -> list[str]:
+        inputs = processor(_padded(wave), sampling_rate=RATE, return_tensors="pt")
+        inputs = inputs.to(device=device, dtype=model.dtype)
+        if generates:
+            with pretrained.loading(name, "--word-judge"):
+                tokens = model.generate(**inputs, max_new_tokens=20 + 10 * len(wave) // RATE)
+            text = processor.batch_decode(tokens, skip_special_tokens=True)[0]
+        else:
+            text = processor.batch_decode(model(**inputs).logits.argmax(2).cpu())[0]
+        return re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]|[\w']+", text.lower())  # or characters
+
+    return words_of
+
+
+def usual_speaker_judge() -> str:
+    return RESEMBLYZER if find_spec(RESEMBLYZER) else X_VECTORS
+
+
+def load_speaker_judge(name: str, device: torch.device) -> SpeakerJudge:
+    """Load Resemblyzer's encoder, or a model of transformers with an x-vector head."""
+    if name == RESEMBLYZER:
+        return Ge2eEncoder.of_resemblyzer().embed
+    name = pretrained.locate(name, "--speaker-judge", (RESEMBLYZER, "off"))
+    with pretrained.loading(name, "--speaker-judge") as transformers:
+        kind = transformers.AutoModelForAudioXVector
+        model = pretrained.load_model(kind, name, ("masked_spec_embed",)).eval().to(device)
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+
+    @torch.no_grad()
+    def embed(wave: np.ndarray) -> np.ndarray:
+        values = extractor(_padded(wave), sampling_rate=RATE, return_tensors="pt").input_values
+        return F.normalize(model(values.to(device, model.dtype)).embeddings)[0].cpu().numpy()
+
+    return embed
+
+
+def _padded(wave: np.ndarray) -> np.ndarray:
+    return np.pad(wave, (0, max(0, RATE // 2 - len(wave))))
+
+
+class Ge2eEncoder(nn.Module):
+    """The speaker encoder of Wan et al. (2018), in the sizes of Resemblyzer's weights."""
+
+    FEATURES = LogMel(RATE, 40, 400, 160, 400, 0, RATE / 2)
+    WINDOW, STRIDE = 160, 77
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.linear = nn.LSTM(40, 256, 3, batch_first=True), nn.Linear(256, 256)
+
+    @classmethod
+    def of_resemblyzer(cls) -> "Ge2eEncoder":
+        """Read the package's weights. It is not imported, so its dependencies are not needed."""
+        spec = find_spec(RESEMBLYZER)
+        if not (spec and spec.origin):
+            raise UserError("--speaker-judge resemblyzer needs: pip install --no-deps resemblyzer")
+        file, encoder = Path(spec.origin).with_name("pretrained.pt"), cls().float()
+        weights = torch.load(file, "cpu", weights_only=True)["model_state"]
+        encoder.load_state_dict({name: weights[name] for name in encoder.state_dict()})
+        return encoder
+
+    @torch.no_grad()
+    def embed(self, wave: np.ndarray) -> np.ndarray:
+        """Average over windows of 1.6 s of the speech, brought to -26 dB and without its pauses."""
+        levelled = torch.from_numpy(_padded(0.05 * wave / (wave.std() + 1e-9))).float()
+        power = (self.FEATURES.filters @ self.FEATURES.stft(levelled).abs().square()).T
+        energy = power.sum(1).numpy()
+        power = power[maximum_filter1d(energy >= 0.003 * np.quantile(energy, 0.95), 19)]
+        power = F.pad(power, (0, 0, 0, max(0, self.WINDOW - len(power))))
+        _, (hidden, _) = self.lstm(power.unfold(0, self.WINDOW, self.STRIDE).mT)
+        return F.normalize(F.normalize(self.linear(hidden[-1]).relu()).mean(0), dim=0).numpy()
+
+
+def word_errors(said: Sequence[str], heard: Sequence[str]) -> int:
+    """Return the edit distance, but at most the words said, so that one loop does not decide."""
+    distances = np.arange(len(heard) + 1)
+    offsets = distances.copy()
+    for word in said:
+        replaced = distances[:-1] + np.array([word != other for other in heard], int)
+        distances = np.r_[distances[0] + 1, np.minimum(distances[1:] + 1, replaced)]
+        distances = np.minimum.accumulate(distances - offsets) + offsets  # insertions
+    return min(int(distances[-1]), len(said))

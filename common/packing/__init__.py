@@ -1,1 +1,0 @@
-"""Writing shards from any kind of data."""

@@ -1,0 +1,1 @@
+"""What a run leaves for inference: `model/`, its card, and ONNX graphs."""

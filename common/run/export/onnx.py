@@ -1,0 +1,138 @@
+"""Writing a module as an ONNX graph, checking it against torch, and quantising it."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.core.errors import LockstepError, UserError, first_line, missing_extra
+from common.models.portable import Graph
+
+OPSET = 18
+FEWEST_INPUTS, FEWEST_WEIGHTS = 64, 1024
+"""A smaller layer stays as it is: it would gain nothing from 8 bits, and may lose much."""
+
+
+def require_onnx() -> None:
+    try:
+        import onnx  # noqa: F401
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise missing_extra("lockstep export", error.name or "onnx", "export") from None
+
+
+@contextmanager
+def _without_chatter() -> Iterator[None]:
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(io.StringIO()),
+            redirect_stdout(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def write_graph(graph: Graph, file: Path) -> None:
+    graph.module.eval().cpu()
+    try:
+        with _without_chatter():
+            (_trace if graph.is_traced else _export)(graph, file)
+    except RuntimeError as error:
+        parts = {type(part).__name__ for part in graph.module.modules() if hasattr(part, "config")}
+        name = min(parts, key=len, default="This network")
+        raise UserError(
+            f"{name} cannot be exported: {first_line(error.__cause__ or error)}."
+        ) from None
+
+
+def _export(graph: Graph, file: Path) -> None:
+    shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in graph.free_axes.values()]
+    program = torch.onnx.export(
+        graph.module,
+        tuple(graph.samples[0]),
+        input_names=list(graph.free_axes),
+        output_names=[graph.output],
+        dynamic_shapes=tuple(shapes),
+        verbose=False,
+    )
+    assert program
+    model = program.model
+    for value, axes in zip(model.graph.inputs, graph.free_axes.values(), strict=True):
+        assert value.shape
+        program.rename_axes({str(value.shape[axis]): name for axis, name in axes.items()})
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # which holds stack traces, with this machine's paths
+    model.graph.metadata_props.clear()
+    program.save(file)
+
+
+def _trace(graph: Graph, file: Path) -> None:
+    torch.onnx.export(
+        graph.module,
+        tuple(graph.samples[0]),
+        str(file),
+        input_names=list(graph.free_axes),
+        output_names=[graph.output],
+        dynamic_axes={**graph.free_axes, graph.output: {0: "batch"}},
+        opset_version=OPSET,
+        dynamo=False,
+    )
+
+
+@torch.no_grad()
+def largest_difference(graph: Graph, file: Path) -> float:
+    """Return how far the file's outputs are from torch's. Beyond 1, it is a share of those."""
+    import onnxruntime
+
+    session, worst = onnxruntime.InferenceSession(file), 0.0
+    for sample in graph.samples:
+        expected = graph.expected(*sample) if graph.expected else graph.module(*sample).numpy()
+        try:
+            (found,) = session.run(
+                None, {n: t.numpy() for n, t in zip(graph.free_axes, sample, strict=True)}
+            )
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            raise LockstepError(f"{file.name} fails on other sizes: {first_line(error)}.") from None
+        if found.shape != expected.shape or not np.isfinite(found).all():
+            return np.inf
+        worst = max(worst, float(np.abs(found - expected).max() / max(1, np.abs(expected).max())))
+    return worst
+
+
+def quantise(file: Path, precise: Sequence[Tensor]) -> None:
+    """Store large layers' weights in 8 bits, apart from those shaped like the `precise` ones."""
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    model = onnx.load(file)
+    del model.graph.value_info[:]  # which the quantiser's own shape inference trips over
+    shapes = {tensor.name: list(tensor.dims) for tensor in model.graph.initializer}
+    spared = [sorted(tensor.shape) for tensor in precise]
+    chosen = []
+    for node in model.graph.node:
+        if node.op_type in ("MatMul", "Gemm", "Conv") and (shape := shapes.get(node.input[1])):
+            inputs = shape[0] if node.op_type == "MatMul" else np.prod(shape[1:])
+            is_large = inputs >= FEWEST_INPUTS and np.prod(shape) >= FEWEST_WEIGHTS
+            if is_large and sorted(shape) not in spared:
+                chosen += [node.name, f"{node.name}_MatMul"]  # as the quantiser renames a Gemm
+    if chosen:
+        with _without_chatter():
+            # Seven bits of range keep the sums from saturating on CPUs without VNNI.
+            quantize_dynamic(
+                model,
+                file,
+                per_channel=True,
+                reduce_range=True,
+                weight_type=QuantType.QInt8,
+                nodes_to_quantize=chosen,
+            )

@@ -1,0 +1,1 @@
+"""Reading finished or running runs, without their recipes."""

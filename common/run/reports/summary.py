@@ -1,0 +1,161 @@
+"""What a run folder says of its run, read without its recipe and without changing it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from common.core.console import notice
+from common.core.errors import UserError, first_line
+from common.core.storage import expand_home, read_json
+from common.run import curves
+from common.run.checkpoint import Checkpoints
+from common.run.folder import HOLDER, LOCK
+from common.run.history import read_history
+from common.run.migrations import read_record
+
+ABSENT = "-"
+DEEPEST = 3
+"""How many folders down a search for runs goes."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    settings: dict[str, Any]
+    results: dict[str, Any]
+    rows: list[dict[str, Any]]
+    path: Path = Path()
+    state: str = "finished"
+    """`finished`, `running`, `stopped` with a checkpoint or an error, or `killed`."""
+    started: str = ""
+    metric: str = "val/loss"
+    """The validation metric that chose the weights."""
+    higher_is_better: bool = False
+
+    @property
+    def best(self) -> float | None:
+        """The exported weights' value of `metric`, or the best so far."""
+        if self.state == "finished" and self.metric in self.results:
+            return self.results[self.metric]
+        values = [row[self.metric] for row in self.rows if row.get(self.metric) is not None]
+        return (max if self.higher_is_better else min)(values, default=None)
+
+
+def is_held(run: Path) -> bool:
+    """Whether a live process holds the run."""
+    if not (run / HOLDER).exists():
+        return False
+    try:
+        with FileLock(run / LOCK, timeout=0):
+            return False
+    except (Timeout, OSError):  # a lock that we may not even try is somebody else's
+        return True
+
+
+def read_summary(run: Path) -> Summary:
+    if not (run / "run.json").is_file():
+        problem = "is not a run folder" if run.exists() else "does not exist"
+        raise UserError(f"{run} {problem}. Give the --output of a training run.")
+    record = read_record(run / "run.json", run)
+    try:
+        settings = {
+            "recipe": record["recipe"],
+            **yaml.safe_load((run / "config.yaml").read_bytes()),
+        }
+        facts = {name: record["hardware"][name] for name in ("processes", "device", "precision")}
+        facts["data_fingerprint"] = record["data_fingerprint"].get("training")
+        facts["git_commit"] = (record["git"]["commit"] or ABSENT)[:10]
+        rows = read_history(run / "metrics.jsonl")
+        results = {name: value for row in rows for name, value in row.items()}
+        results = {
+            n: v for n, v in results.items() if n in ("step", "train/loss") or n[:4] == "val/"
+        }
+        if saved := Checkpoints(run).steps():  # a run may stop between two logged rows
+            results["step"] = max(results.get("step", 0), saved[-1])
+        is_finished = (run / "results.json").is_file()
+        results |= read_json(run / "results.json") if is_finished else {}
+        started = record["launches"][0]["started"]
+    except (OSError, yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{run} is damaged ({first_line(error)}). Restore it from a copy."
+        ) from None
+    results = {name: v for name, v in results.items() if not name.startswith("untrained/")}
+    metric = record.get("best_by")
+    return Summary(
+        settings | facts,
+        {"finished": "yes" if is_finished else "no"} | results,
+        rows,
+        run,
+        "finished" if is_finished else _unfinished_state(run),
+        started,
+        f"val/{metric or 'loss'}",
+        bool(metric and record.get("higher_is_better")),
+    )
+
+
+def _unfinished_state(run: Path) -> str:
+    if is_held(run):
+        return "running"
+    return "killed" if (run / HOLDER).exists() else "stopped"
+
+
+def runs_below(folder: Path, depth: int = DEEPEST) -> list[Path]:
+    """Return the run that a folder is, or those within it, such as a search's trials."""
+    if (folder / "run.json").is_file():
+        return [folder]
+    children = sorted(child for child in folder.glob("[!.]*") if child.is_dir()) if depth else []
+    return [run for child in children for run in runs_below(child, depth - 1)]
+
+
+def read_summaries(paths: Iterable[Path]) -> dict[str, Summary]:
+    """Read runs and folders of runs, by short names. A damaged run in a folder is left out."""
+    found: dict[Path, Summary] = {}
+    for path in map(expand_home, paths):
+        if path.suffix in (".png", ".html", ".csv") and path.is_file():
+            continue  # `runs/*` also names what our commands leave there
+        runs = runs_below(path) or [path]
+        for run in runs:
+            try:
+                found[run] = read_summary(run)
+            except UserError as error:
+                if runs == [path]:
+                    raise
+                notice(f"Warning: {error}")
+    if not found:
+        raise UserError("There is no run to show. Give run folders, or a folder that holds some.")
+    names = [run.absolute().name for run in found]
+    labels = names if len(set(names)) == len(names) else list(map(str, found))
+    return dict(zip(labels, found.values(), strict=True))
+
+
+def as_cell(value: Any, float_format: str = "{:.4g}") -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or ABSENT
+    return (
+        ABSENT
+        if value is None
+        else (float_format if isinstance(value, float) else "{}").format(value)
+    )
+
+
+def side_by_side(columns: Sequence[Mapping[str, Any]], float_format: str) -> list[list[str]]:
+    """Return a row for each name: that name, and its value in each column."""
+    names = dict.fromkeys(name for column in columns for name in column)
+    return [[str(n), *(as_cell(column.get(n), float_format) for column in columns)] for n in names]
+
+
+def differing_settings(runs: Iterable[Summary]) -> list[list[str]]:
+    rows = side_by_side([run.settings for run in runs], "{}")
+    return [row for row in rows if len(set(row[1:])) > 1 and row[0] != "output"]
+
+
+def panels_of(runs: Mapping[str, Summary]) -> curves.Panels:
+    """Return a panel for each metric, with a curve for each run."""
+    panels: curves.Panels = {}
+    for label, run in runs.items():
+        for name, points in curves.curves_of(run.rows).items():
+            panels.setdefault(name, {})[label] = points
+    return dict(sorted(panels.items()))

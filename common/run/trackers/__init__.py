@@ -1,0 +1,1 @@
+"""Copies of a run's metrics in W&B, TensorBoard and MLflow."""

@@ -1,0 +1,1 @@
+"""Time series: reading them, augmenting them, and encoding them."""

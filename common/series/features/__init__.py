@@ -1,0 +1,1 @@
+"""Features of series that are computed once and never trained."""

@@ -1,0 +1,178 @@
+"""Three kinds of fixed filter for series, and how each one's responses are pooled.
+
+Where the papers count responses beyond a threshold, the count here rises over a narrow ramp. So
+rounding cannot flip a feature, and a GPU or an exported graph gives what the CPU gave.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from common.core.devices import is_captured
+from common.series.features.windows import Bank, BankShape, masked_quantiles, shares_of
+
+RAMP = 0.1
+"""The ramp's width, as a share of the responses' standard deviation or of a threshold."""
+FLAT = 1e-4
+"""A variance, on the training data's scale, below which a window counts as flat."""
+BARRED = -1e6
+
+
+def _random_kernels(inputs: int, count: int, taps: int, generator: torch.Generator) -> Tensor:
+    """Return (inputs, count) Gaussian weights that sum to zero over each channel's taps."""
+    weights = torch.randn(inputs // taps, taps, count, generator=generator, dtype=torch.float32)
+    return (weights - weights.mean(1, keepdim=True)).flatten(0, 1)
+
+
+class RocketBank(Bank):
+    """Random kernels whose thresholds are quantiles of their responses to training examples.
+
+    `share` is the share of responses above the threshold (MiniRocket; Dempster et al. 2021).
+    `place` says where those lie and `run` how long they last (after MultiRocket; Tan et al. 2022).
+    """
+
+    def __init__(self, shape: BankShape, with_runs: bool) -> None:
+        super().__init__(shape, extra_inputs=1)
+        self.with_runs = with_runs
+
+    def draw(self, series: Tensor, lengths: Tensor, generator: torch.Generator) -> None:
+        count = self.shape.count
+        windows = self.windows(series, self.span // 2).flatten(2)
+        kernels = _random_kernels(windows.shape[2], count, self.taps, generator).to(series)
+        # The kernels are shared out evenly, so that each example's responses are one product.
+        by_example = kernels.T.unflatten(0, (len(series), -1))
+        responses = (by_example @ windows.transpose(1, 2)).flatten(0, 1)  # (kernels, places)
+        real = (self.starts(series) < lengths[:, None]).repeat_interleave(count // len(series), 0)
+        levels = torch.rand(count, generator=generator, dtype=torch.float32)
+        thresholds = masked_quantiles(responses, real, levels)
+        variances = (responses.square() * shares_of(real, series.dtype)).sum(1)
+        widths = RAMP * (variances + FLAT).sqrt()
+        self.weight.copy_(torch.cat([kernels / widths, 0.5 - (thresholds / widths)[None]]))
+
+    def forward(self, series: Tensor, lengths: Tensor) -> dict[str, Tensor]:
+        windows = F.pad(self.windows(series, self.span // 2).flatten(2), (0, 1), value=1.0)
+        places, ends = self.starts(series), lengths[:, None]
+        everywhere = shares_of(places < ends, series.dtype)
+        is_inside = (places >= self.span // 2) & (places < ends - self.span // 2)
+        position = (2 * places + 1).to(series.dtype) / ends - 1  # from -1 to 1
+        weights = [
+            everywhere,
+            shares_of(is_inside, series.dtype),
+            everywhere * position,
+            everywhere * (position.square() - 1 / 3),
+        ]
+        pooled = self.in_parts(self._pool, windows, torch.stack(weights, dim=2))
+        share, half = pooled[:, 0], self.shape.count // 2
+        one_place = everywhere[:, :1]
+        features = {
+            "share": torch.cat([share[:, :half], pooled[:, 1, half:]], dim=1),
+            "place": torch.cat([pooled[:, 2, :half], pooled[:, 3, half:]], 1) / (share + one_place),
+        }
+        if self.with_runs:
+            features["run"] = share / (share - pooled[:, 4] + one_place)
+        return features
+
+    def _pool(self, windows: Tensor, weights: Tensor) -> Tensor:
+        above = (windows @ self.weight).clamp_(0, 1)
+        sums = weights.transpose(1, 2) @ above
+        if not self.with_runs:
+            return sums
+        continued = weights[:, 1:, :1].transpose(1, 2) @ (above[:, 1:] * above[:, :-1])
+        return torch.cat([sums, continued], dim=1)
+
+
+class HydraBank(Bank):
+    """Groups of random kernels that compete at each place (Hydra; Dempster et al. 2023).
+
+    A kernel's features are its summed response where it is the highest of its group, and how often
+    it is the lowest.
+    """
+
+    group_size = 8
+
+    def __init__(self, shape: BankShape) -> None:
+        super().__init__(shape, extra_inputs=0)
+
+    def draw(self, series: Tensor, lengths: Tensor, generator: torch.Generator) -> None:
+        windows = self.windows(series, self.span // 2).flatten(2)
+        kernels = _random_kernels(windows.shape[2], self.shape.count, self.taps, generator)
+        kernels = (kernels / kernels.abs().sum(0)).to(series)
+        responses = windows[self.starts(series) < lengths[:, None]] @ kernels[:, : self.group_size]
+        self.weight.copy_(kernels / (RAMP * responses.abs().median() + FLAT))
+
+    def forward(self, series: Tensor, lengths: Tensor) -> dict[str, Tensor]:
+        windows = self.windows(series, self.span // 2).flatten(2)
+        weights = shares_of(self.starts(series) < lengths[:, None], series.dtype)
+        means = self.in_parts(self._pool, windows, weights)
+        return {"wins": (means.relu() + 1e-4).sqrt()}
+
+    def _pool(self, windows: Tensor, weights: Tensor) -> Tensor:
+        products = windows @ self.weight
+        responses = products.reshape(*products.shape[:2], self.group_size, -1)
+        highest = lowest = responses
+        for _ in range(self.group_size.bit_length() - 1):  # faster than reducing a middle axis
+            highest, lowest = (
+                torch.maximum(*highest.chunk(2, 2)),
+                torch.minimum(*lowest.chunk(2, 2)),
+            )
+        wins = (responses - (highest - 1)).relu_().mul_(RAMP * highest)
+        losses = ((lowest + 1) - responses).relu_()
+        sums = [weights[:, None] @ counts.flatten(2) for counts in (wins, losses)]
+        return torch.cat(sums, dim=2)[:, 0]
+
+
+class ShapeletBank(Bank):
+    """Stretches of training examples, to which every window is compared (Guillaume et al. 2022).
+
+    A shapelet's features are the distance of its best match, and how often it is matched closely.
+    """
+
+    taps = 11
+    thresholds: Tensor
+
+    def __init__(self, shape: BankShape, normalises: bool) -> None:
+        super().__init__(shape, extra_inputs=3)
+        self.normalises = normalises
+        self.register_buffer("thresholds", torch.ones(shape.count))
+
+    def _windows(self, series: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the windows, and which lie inside their series. The first always counts."""
+        windows, places = self.windows(series, 0), self.starts(series)
+        if not is_captured():  # spare the windows that end beyond every series
+            count = max(1, -((self.span - series.shape[1]) // self.shape.stride))
+            windows, places = windows[:, :count], places[:count]
+        if self.normalises:
+            windows = windows - windows.mean(3, keepdim=True)
+            windows = windows * (windows.square().mean(3, keepdim=True) + FLAT).rsqrt()
+        return windows.flatten(2), (places < lengths[:, None] - self.span) | (places == 0)
+
+    def draw(self, series: Tensor, lengths: Tensor, generator: torch.Generator) -> None:
+        windows, inside = self._windows(series, lengths)
+        count, examples = self.shape.count, len(series)
+        draws = torch.rand(2, count, generator=generator, dtype=torch.float32)
+        sources = torch.randint(examples, (count,), generator=generator)
+        shapelets = windows[sources, (draws[0] * inside.sum(1)[sources]).long()]
+        distances = torch.cdist(shapelets.unflatten(0, (examples, -1)), windows).square()
+        inside = inside.repeat_interleave(count // examples, 0)
+        thresholds = masked_quantiles(distances.flatten(0, 1), inside, 0.05 + 0.05 * draws[1])
+        self.thresholds.copy_(thresholds.clamp(min=0.01))
+        # One product with [window, its squared norm, 1, whether it is outside] gives the ramp.
+        ones = torch.ones_like(self.thresholds)
+        offsets = self.thresholds * (1 + RAMP / 2) - shapelets.square().sum(1)
+        rows = torch.cat([2 * shapelets.T, torch.stack([-ones, offsets, BARRED * ones])])
+        self.weight.copy_(rows / (RAMP * self.thresholds))
+
+    def forward(self, series: Tensor, lengths: Tensor) -> dict[str, Tensor]:
+        windows, inside = self._windows(series, lengths)
+        norms = windows.square().sum(2)
+        extra = torch.stack([norms, torch.ones_like(norms), (~inside).to(norms.dtype)], dim=2)
+        inputs = torch.cat([windows, extra], dim=2)
+        pooled = self.in_parts(self._pool, inputs, shares_of(inside, series.dtype))
+        squared_distances = self.thresholds * (1 + RAMP / 2 - RAMP * pooled[:, 0])
+        distances = (squared_distances.relu() + 0.01).sqrt()
+        return {"match": torch.cat([distances, pooled[:, 1]], dim=1)}
+
+    def _pool(self, inputs: Tensor, weights: Tensor) -> Tensor:
+        closeness = inputs @ self.weight
+        best = closeness.amax(1, keepdim=True)
+        return torch.cat([best, weights[:, None] @ closeness.clamp_(0, 1)], dim=1)

@@ -1,0 +1,1 @@
+"""Reading series from tables, text files and arrays."""

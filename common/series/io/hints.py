@@ -1,0 +1,91 @@
+"""What the user has said about the series and labels that are read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from common.core.errors import UserError, first_few
+from common.data.cells import column_key, find_column
+from common.data.layout.targets import Target
+from common.data.reading import Reading
+from common.data.tables.labels import LabelColumns
+
+USUAL_SEPARATORS = ";|,"
+OPTIONS = {"--label-key": "label_column", "--group-column": "group_column"}
+
+
+@dataclass(frozen=True)
+class Hints:
+    reading: Reading = field(repr=False)
+    input_key: str | None = None
+    label_key: str | None = None
+    group_column: str | None = None
+    separators: str = USUAL_SEPARATORS
+    channel_axis: str = "auto"
+    classes: Sequence[str] = ()
+    """A trained model's classes. Where they are given, a file need not have the keys above."""
+    required: Sequence[str] = ()
+    """The keys that a file must have even so, because the command names them."""
+    length: int | None = None
+    """The length of the series that a trained model has seen, if they all had one."""
+    are_numbers: bool = False
+    """Whether the labels are measurements, which may be negative."""
+    rows: str = "auto"
+    """Whether a row of a table is a whole series or one moment of it."""
+    id_column: str | None = None
+    time_column: str | None = None
+    window: float | None = None
+    stride: float | None = None
+    """In rows of a series, or seconds of a sound."""
+    channels: int | None = None
+    channel_names: Sequence[str] = ()
+    period: float | None = None
+    """The time between two rows. Like the channels, it is known once training data is read."""
+
+    @property
+    def certain_separators(self) -> str:
+        """Those that always part names.
+
+        The usual comma is left to `LabelScheme`, which sees all.
+        """
+        if self.are_numbers:
+            return ""
+        is_usual = self.separators == USUAL_SEPARATORS
+        return self.separators.replace(",", "") if is_usual else self.separators
+
+    @property
+    def target(self) -> Target:
+        return Target(named=self.label_key, is_needed=True, may_be_number=True)
+
+    def label_columns(
+        self,
+        columns: Sequence[str],
+        rows: Sequence[Mapping[str, Any]],
+        usual: Sequence[str],
+        where: str,
+    ) -> LabelColumns:
+        """Find the labels' columns. One of `usual` will do where nothing else is found."""
+        find = partial(
+            LabelColumns,
+            columns,
+            separators=self.certain_separators,
+            rows=rows,
+            signed=self.are_numbers,
+        )
+        labels = find(self.label_key)
+        if labels.used:
+            return labels
+        return find(self.key("--label-key", self.label_key, columns, usual, where))
+
+    def key(
+        self, flag: str, named: str | None, keys: Sequence[str], usual: Sequence[str], where: str
+    ) -> str | None:
+        """Return the key that `flag` names, else the first of the usual ones."""
+        if named and column_key(named) in keys:
+            self.reading.used.add(OPTIONS.get(flag, ""))
+            return column_key(named)
+        if named and (named in self.required or not self.classes):
+            there = f"only {first_few(keys, 10)}" if keys else "and no names at all"
+            raise UserError(f"{flag} cannot be {named}: {where} has nothing so named, {there}.")
+        return find_column(keys, usual)

@@ -1,0 +1,185 @@
+"""Series in a table with a row for each: in a column for each moment, or as lists in cells."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from common.core.errors import UserError, first_few, first_line
+from common.data.cells import Header, as_text, column_key, find_column, is_number, to_number
+from common.data.files.parquet_size import check_parquet_size
+from common.data.layout.table_labels import read_splits_of
+from common.data.layout.targets import SPLIT_COLUMNS, Target
+from common.data.reading import Reading
+from common.data.tables.dialect import number_reader, read_cells
+from common.data.tables.labels import LABEL_COLUMNS, from_weights
+from common.data.tables.wide_rows import cells_of, may_hold_comma
+from common.series.io.hints import Hints
+from common.series.io.moments import find_runs
+from common.series.io.traces import (
+    GROUP_KEYS,
+    INPUT_KEYS,
+    LABEL_KEYS,
+    NAME_KEYS,
+    Trace,
+    stacked,
+)
+
+NOT_VALUES = (*NAME_KEYS, *GROUP_KEYS, *LABEL_COLUMNS, "", "unnamed:_0")
+
+Cells = Mapping[str, Any]
+
+
+def read_parquet(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
+    return series_of_rows(parquet_rows(content, where), where, hints)
+
+
+def parquet_rows(content: bytes, where: str) -> list[tuple[str, Cells]]:
+    from datasets import Features
+    from pyarrow import parquet
+
+    check_parquet_size(content, where)
+    try:
+        table = parquet.read_table(pa.BufferReader(content))
+        features = Features.from_arrow_schema(table.schema)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UserError(
+            f"{where} is not whole Parquet ({first_line(error)}). Write it again."
+        ) from None
+    columns: dict[str, list[Any]] = {}
+    for name in (name for name in table.column_names if not name.startswith("__")):
+        cells = columns[Header(name)] = table[name].to_pylist()
+        if classes := getattr(getattr(features[name], "feature", features[name]), "names", None):
+            cells[:] = [_class_names(cell, classes) for cell in cells]
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return [(f"{where}, row {n},", row) for n, row in enumerate(rows)]
+
+
+def series_of_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> Iterator[Trace]:
+    """Yield a series for each row. `rows` pairs how a message names a row with its cells."""
+    if not rows:
+        return
+    columns, cells = list(rows[0][1]), [row for _, row in rows]
+    labels = hints.label_columns(columns, cells, LABEL_KEYS, where)
+    reading = hints.reading
+    if labels.used:
+        reading.used.add("label_column")
+        reading.note(
+            f"Classes: the column {first_few(list(map(Header.typed, labels.used)), 3)} of {where}."
+        )
+    split_columns, splits = splits_of_rows(cells, where, reading)
+    group = hints.key("--group-column", hints.group_column, columns, (), where) or ""
+    name = find_column(columns, NAME_KEYS) or ""
+    taken = {*labels.used, group, *split_columns, *NOT_VALUES}
+    free = [column for column in columns if column not in taken]
+    channels = _channels(free, cells, where, hints)
+    in_series = set(chain.from_iterable(channels))
+    if left_out := [Header.typed(c) for c in free if c not in in_series]:
+        reading.note(f"Not part of the series: the columns {first_few(left_out)} of {where}.")
+    moments = [column for run in channels if len(run) > 1 for column in run]
+    texts = (
+        (cell, here)
+        for here, row in rows
+        if may_hold_comma(row)
+        for cell in cells_of(row, moments)
+        if isinstance(cell, str)
+    )
+    read = number_reader(texts, reading)
+    vectors = _label_vectors([row.get(labels.column or "") for row in cells])
+    about = [column for column in (*labels.used, group, name) if column]
+    for index, (here, row) in enumerate(rows):
+        parts = [_channel(cells_of(row, channel), here, read) for channel in channels]
+        may_turn = len(parts) == 1 and parts[0].ndim == 2
+        if not may_turn and any(values.ndim != 1 for values in parts):
+            raise UserError(f"{here} has lists nested too deep. Name one column with --input-key.")
+        text = dict(zip(about, map(as_text, cells_of(row, about)), strict=True))
+        if vectors is None:
+            label = labels.read(text, here)
+        else:
+            names = list(map(str, range(vectors.shape[1])))
+            label = from_weights(names, vectors[index], here, hints.are_numbers)
+        values = parts[0] if may_turn else stacked(parts)
+        split = splits[index] if splits else ""
+        yield Trace(here, values, label, text.get(name, ""), text.get(group, ""), split, may_turn)
+
+
+def splits_of_rows(
+    rows: Sequence[Cells], where: str, reading: Reading
+) -> tuple[list[str], list[str]]:
+    """Return the columns that may name a split, and each row's split if one does."""
+    named = column_key(reading.options.split_column or "split")
+    columns = [column for column in (*SPLIT_COLUMNS, named) if column in rows[0]]
+    texts = [{column: as_text(row[column]) for column in columns} for row in rows]
+    return columns, read_splits_of(texts, (), Target(), reading, where)
+
+
+def _channels(
+    columns: list[str], rows: Sequence[Cells], where: str, hints: Hints
+) -> list[list[str]]:
+    """Return the columns of each channel: `a0, a1, ..., b0, b1, ...` are two."""
+    sample = [cells_of(row, columns) for row in rows[:20]]
+    lists = [c for c, *cells in zip(columns, *sample, strict=True) if any(map(_holds_list, cells))]
+    found = {column: [column] for column in lists} or find_runs(columns)
+    are_numbers = all(is_number(as_text(cell)) for cells in sample for cell in cells)
+    if not found and len(columns) > 2 and are_numbers:
+        found = {"": columns}
+    if hints.input_key:
+        keys = [column_key(key).strip("_") for key in hints.input_key.split(",")]
+        chosen = [hints.key("--input-key", key, list(found), (), where) for key in keys]
+        if all(chosen):
+            return [found[key] for key in chosen if key]
+    if usual := find_column(lists, INPUT_KEYS[1:]):
+        return [[usual]]
+    if len({len(run) for run in found.values()}) != 1:
+        raise UserError(
+            f"{where} does not show which columns hold the series, among {first_few(columns, 8)}. "
+            "Number them, such as t0, t1, t2, and give that stem as --input-key."
+        )
+    return list(found.values())
+
+
+def _holds_list(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return len(items := _items(cell)) > 2 and all(map(is_number, items))
+    return isinstance(cell, list) and not any(isinstance(item, str) for item in cell)
+
+
+def _items(cell: str) -> list[str]:
+    inside = cell.strip("[] ")
+    return inside.split(next((mark for mark in ";," if mark in inside), None))
+
+
+def _channel(cells: Sequence[Any], where: str, read: Callable[[str, str], float]) -> np.ndarray:
+    """Read one channel from a cell for each moment, or from one cell with a list."""
+    if len(cells) == 1 and not isinstance(cells[0], str):
+        cells = cells[0] or []
+    elif len(cells) == 1:
+        cells, read = _items(cells[0]), to_number
+    try:
+        return read_cells(cells, where, read)
+    except (ValueError, TypeError):
+        raise UserError(f"{where} has a cell that is not an even array of numbers.") from None
+
+
+def _label_vectors(cells: Sequence[Any]) -> np.ndarray | None:
+    """Return (rows, classes) if the cells hold a weight for each class, else None."""
+    if not all(isinstance(cell, list) and len(cell) == len(cells[0]) > 1 for cell in cells):
+        return None
+    try:
+        vectors = np.array(cells)
+    except ValueError:
+        return None
+    is_hot = vectors.dtype.kind in "iub" and np.isin(vectors, (0, 1)).all()
+    return (
+        vectors.astype(float)
+        if vectors.ndim == 2 and (is_hot or vectors.dtype.kind == "f")
+        else None
+    )
+
+
+def _class_names(cell: Any, classes: Sequence[str]) -> Any:
+    if isinstance(cell, list):
+        return [_class_names(item, classes) for item in cell]
+    return classes[cell] if cell is not None and 0 <= cell < len(classes) else None

@@ -1,0 +1,1 @@
+"""`Config`, and how a run's settings come from defaults, presets, files and flags."""

@@ -1,0 +1,141 @@
+"""`Config`: the settings of a run, which a recipe extends with its own."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from pydantic import ModelWrapValidatorHandler, PrivateAttr, ValidationInfo, model_validator
+
+from common.core.urls import SECRET_IN_URL, holds_secret
+from common.settings.resolve import resolve
+from common.settings.sections import (
+    PATH,
+    READING_NAMES,
+    BatchSettings,
+    DataSettings,
+    LengthSettings,
+    OptimizerSettings,
+    ReadingSettings,
+    RunSettings,
+    ScheduleSettings,
+    Section,
+    SplitSettings,
+    StreamSettings,
+    WandbSettings,
+    flag,
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the `auto` preset makes of the data: defaults, and the reason for them."""
+
+    settings: Mapping[str, Any]
+    reason: str
+
+    @classmethod
+    def small(cls, reason: str) -> "Choice":
+        return cls({"preset": "small"}, f"the small preset, since {reason}.")
+
+
+class Config(
+    StreamSettings,
+    SplitSettings,
+    WandbSettings,
+    RunSettings,
+    ScheduleSettings,
+    OptimizerSettings,
+    BatchSettings,
+    LengthSettings,
+    ReadingSettings,
+    DataSettings,
+):
+    """A recipe subclasses this with its name, its own settings, and its presets."""
+
+    title = "Recipe"
+    recipe: ClassVar[str] = "recipe"
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    """What each preset changes in the class's defaults."""
+    sources: ClassVar[tuple[str, ...]] = ("data",)
+    """The settings that name data. With none of them given, the preset is `demo`."""
+    help_example: ClassVar[str] = "--data DATA --output runs/first"
+    """The flags of the command with which `--help` opens."""
+    help_settings: ClassVar[tuple[str, ...]] = ()
+    """The recipe's own settings that `--help` shows first, beside `MAIN_SETTINGS`."""
+    card_example: ClassVar[str] = ""
+    """A line of Python that uses the `predictor`, for the model card."""
+
+    _reading: Any = PrivateAttr(None)
+    """The run's `Reading`, which `choose` and `build` share so that the data is opened once."""
+
+    def implied(self, given: Collection[str]) -> dict[str, Any]:
+        """Return the defaults that follow from other settings, such as fine-tuning's lower rate.
+
+        `self` has every value but the implied ones, and `given` names those that are no defaults.
+        """
+        return {}
+
+    def choose(self, given: Collection[str]) -> Choice:
+        """Look at the data, and choose the defaults of `auto`. `given` names what the user set.
+
+        A recipe that does not override this has no `auto`, and takes `small`.
+        """
+        return Choice.small("this recipe has nothing better")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _resolve(
+        cls, given: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo
+    ) -> Self:
+        """Fill in the preset, however the settings are made: by flags, or by calling the class."""
+        if not isinstance(given, dict):
+            return validate(given)
+        config = validate(resolve(cls, given, **info.context or {}))
+        config.model_fields_set.intersection_update(given)
+        return config
+
+    @model_validator(mode="after")
+    def _urls_hold_no_secret(self) -> Self:
+        for name in self.marked(PATH):
+            if holds_secret(str(getattr(self, name))):
+                raise ValueError(f"{flag(name)} {SECRET_IN_URL}")
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        """Compare the values, and not which of them the user gave."""
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    @property
+    def given_values(self) -> dict[str, Any]:
+        """The values that the user has set, by flag, file or argument."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+    @property
+    def seed_of_split(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
+
+    @classmethod
+    def usual_preset(cls, values: Mapping[str, Any]) -> str:
+        """Return the preset that `values` name, or else the one for their kind of source."""
+        has_data = any(values.get(name) is not None for name in cls.sources)
+        preset = values.get("preset") or ("auto" if has_data else "demo")
+        return "small" if preset == "auto" and cls.choose is Config.choose else str(preset)
+
+    @classmethod
+    def marked(cls, marker: str) -> list[str]:
+        """Return the names of the settings that carry a marker such as `ADJUSTABLE`."""
+        return [name for name, field in cls.model_fields.items() if marker in field.metadata]
+
+    @classmethod
+    def redeclares(cls, name: str) -> bool:
+        """Whether the recipe has given one of `READING_NAMES` a meaning of its own."""
+        own_classes = (base for base in cls.__mro__ if base not in Config.__mro__)
+        return name in READING_NAMES and any(
+            name in vars(base).get("__annotations__", {}) for base in own_classes
+        )
+
+    @classmethod
+    def section_of(cls, name: str) -> str:
+        """Return the title of the class that first declared a setting."""
+        sections = (base for base in reversed(cls.__mro__) if issubclass(base, Section))
+        return next(base.title for base in sections if name in base.model_fields)

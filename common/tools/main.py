@@ -1,0 +1,117 @@
+"""The `lockstep` command: any recipe by name, under the user's accelerate config, and the tools.
+
+A sub-command's module is imported only when it is used, so that the command starts without torch.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module, metadata
+from typing import Annotated
+
+import typer
+
+from common.cli.exit_status import exit_status
+from common.core.console import quietly
+from common.core.environment import is_launched
+from common.core.errors import UserError, suggest
+from common.core.shipped import recipe_files
+
+TOOLS = {
+    "Before and around training": {
+        "new": "Write a recipe of your own, or a copy of a shipped one to change.",
+        "verify": "Check that processes and resuming change nothing.",
+        "tuning.tune": "Search for good settings.",
+        "tuning.crossval": "Train on folds and seeds, for a mean and its spread.",
+        "doctor": "Show what the accelerate config will really do.",
+        "configs": "Copy the accelerate configs and sweep files here.",
+        "pack": "Write shards for --stream.",
+        "cache": "Show the cache, or prune it.",
+    },
+    "After training": {
+        "results.runs": "List and rank runs.",
+        "results.compare": "Set runs' settings, results and curves side by side.",
+        "results.report": "Write one page with results, curves, pictures and sounds.",
+        "results.dashboard": "Create the team's W&B workspace.",
+        "export": "Write a model that needs neither torch nor Lockstep.",
+        "push": "Upload a model to the Hugging Face Hub.",
+    },
+}
+"""A section of the help -> a tool's module -> what it does."""
+TAKE_TRAINING_FLAGS = ("verify", "tune", "crossval")
+
+
+def main() -> None:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.callback(context_settings={"help_option_names": ["--help", "-h"]})(_lockstep)
+    first, *arguments = sys.argv[1:] or ["--help"]
+    names = []
+
+    def add(name: str, about: str, section: str, run: Callable[[Sequence[str]], None]) -> None:
+        names.append(name)
+        app.command(name, help=about, rich_help_panel=section)(lambda: run(arguments))
+
+    for name in recipe_files():
+        add(name, f"Train recipes/{name}.py.", "Recipes", partial(_run_recipe, name))
+    for section, tools in TOOLS.items():
+        for module, about in tools.items():
+            add(module.rpartition(".")[2], about, section, partial(_run_tool, module))
+    with exit_status():
+        if first not in names and not first.startswith("-"):
+            if "." not in first and (hint := suggest(first, names)):
+                raise UserError(f"There is no recipe {first}.{hint}")
+            add(first, "", "Recipes", partial(_run_recipe, first))
+        try:  # a sub-command reads its own flags
+            app([first], prog_name="lockstep", standalone_mode=False)
+        except typer.TyperException as error:
+            raise UserError(f"{error.format_message()} See `lockstep --help`.") from None
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(metadata.version("lockstep-recipes"))
+        raise typer.Exit
+
+
+def _lockstep(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train a recipe as `accelerate config` says, or use a tool.
+
+    COMMAND may also be the path of a recipe's file. A recipe's own --help lists its flags, and its
+    commands: `inspect`, `find-lr`, and those that use a trained model.
+    """
+
+
+def _run_tool(module: str, arguments: Sequence[str]) -> None:
+    from common.cli.flags import invoke, with_dashes
+
+    name = module.rpartition(".")[2]
+    tool = getattr(import_module(f"common.tools.{module}"), name)
+    if name == "pack":
+        from common.cli.commands import as_command
+
+        tool = as_command(tool)
+    program = f"lockstep {name}"
+    invoke(tool, with_dashes(arguments), program, passes_flags_on=name in TAKE_TRAINING_FLAGS)
+
+
+def _run_recipe(name: str, arguments: Sequence[str]) -> None:
+    from common.cli.catalogue import load_recipe
+
+    program = f"lockstep {name}"
+    recipe, file = load_recipe(name)
+    if not (recipe.is_command(arguments) or is_launched()):
+        with quietly():
+            recipe.parse(arguments, program)  # a wrong value need not wait for the launcher
+        from common.cli.launch import launch, needs_launcher
+
+        if needs_launcher():
+            return launch(file, arguments)
+    recipe.main(arguments, program)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""What `lockstep doctor` launches: it starts as a run does, and writes down what it got."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from common.cli.exit_status import exit_status
+from common.core.storage import write_json
+from common.distributed.accelerator import describe, usable_cores
+from common.distributed.processes import Processes
+from common.settings.config import Config
+
+
+def main() -> None:
+    processes = Processes(Config())
+    joined = processes.sum(torch.ones((), device=processes.device))
+    backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
+    found = describe(processes.accelerator) | {
+        "processes": int(joined),
+        "cores": usable_cores(),
+        "gpus": torch.accelerator.device_count(),
+        "compilation": "none" if backend == "no" else f"torch.compile with {backend}",
+        "accumulation": int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)),
+        "elastic": "TORCHELASTIC_RUN_ID" in os.environ,
+    }
+    processes.on_main(lambda: write_json(Path(sys.argv[1]), found))
+    processes.watchdog.close()
+
+
+if __name__ == "__main__":
+    with exit_status():
+        main()

@@ -1,0 +1,1 @@
+"""The commands that show runs: as a table, a picture, a page or a dashboard."""

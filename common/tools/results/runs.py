@@ -1,0 +1,89 @@
+"""`lockstep runs`: a folder's runs, ranked."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from common.core.console import notice, print_table
+from common.core.csv_output import write_csv
+from common.core.errors import UserError, suggest
+from common.core.storage import check_output, expand_home
+from common.run.reports.summary import (
+    Summary,
+    as_cell,
+    differing_settings,
+    read_summaries,
+    runs_below,
+)
+
+HIGHER_IS_BETTER = ("accuracy", "recall", "map", "f1", "r2", "auc", "bleu", "cider", "similarity")
+"""Parts of metrics' names, for a metric that a run was not ranked by."""
+
+
+def runs(
+    folder: Annotated[Path, Argument(help="A folder of runs.")] = Path("runs"),
+    sort: Annotated[str, Option(help="A column, a metric or a setting.")] = "best",
+    reverse: Annotated[bool, Option("--reverse", help="Turn the order round.")] = False,
+    output: Annotated[
+        Path | None, Option("--output", "--csv", help="A .csv file, with all results too.")
+    ] = None,
+) -> None:
+    """List runs with their state, their progress and their best validation, the best first."""
+    output = output and check_output(output, ".csv")
+    if not runs_below(expand_home(folder)):
+        raise UserError(f"There is no run in {folder}. Give the folder that holds your runs.")
+    found = read_summaries([folder])
+    rows = {label: _columns(label, run) for label, run in found.items()}
+    whole = {label: run.settings | run.results | rows[label] for label, run in found.items()}
+    known = list(dict.fromkeys(name for row in whole.values() for name in row))
+    sort = sort if sort in known else sort.replace("-", "_")
+    if sort not in known:
+        raise UserError(f"--sort cannot be {sort}: no run has it.{suggest(sort, known)}")
+
+    order = _ordered(found, whole, sort, reverse)
+    header = list(dict.fromkeys([*rows[order[0]], sort]))
+    print_table([header, *([as_cell(whole[label].get(n)) for n in header] for label in order)])
+    if output:
+        results = [name for name in known if "/" in name]
+        settings = [row[0] for row in differing_settings(found.values())]
+        header = list(dict.fromkeys([*header, *results, *settings]))
+        cells = ([whole[label].get(name) for name in header] for label in order)
+        text = (["" if cell is None else as_cell(cell, "{}") for cell in row] for row in cells)
+        write_csv(output, header, text)
+        notice(f"Wrote {output}.")
+
+
+def _columns(label: str, run: Summary) -> dict[str, Any]:
+    return {
+        "run": label,
+        "recipe": run.settings["recipe"],
+        "state": run.state,
+        "step": run.results.get("step", 0),
+        "steps": run.settings.get("steps"),
+        "metric": None if run.best is None else run.metric,
+        "best": run.best,
+        "started": run.started[:16].replace("T", " "),
+    }
+
+
+def _ordered(
+    found: dict[str, Summary], rows: dict[str, dict[str, Any]], name: str, reverse: bool
+) -> list[str]:
+    """Put the better or the lower value first, and the runs without one last."""
+
+    def key(label: str) -> tuple[str, float, str]:
+        run, value = found[label], rows[label][name]
+        if not isinstance(value, int | float):
+            return "text", 0, as_cell(value)
+        if name == "best" or name.partition("/")[2] == run.metric.partition("/")[2]:
+            falls = run.higher_is_better
+        else:
+            falls = "/" in name and any(part in name.lower() for part in HIGHER_IS_BETTER)
+        group = f"{run.settings['recipe']} {run.metric}" if name == "best" else ""
+        return group, -value if falls else value, ""
+
+    having = [label for label in rows if rows[label].get(name) is not None]
+    return sorted(having, key=key, reverse=reverse) + [
+        label for label in rows if label not in having
+    ]

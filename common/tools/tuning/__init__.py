@@ -1,0 +1,1 @@
+"""The commands that train many runs: a search, and a cross-validation."""

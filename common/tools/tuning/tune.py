@@ -1,0 +1,193 @@
+"""`lockstep tune`: a search for good settings."""
+
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from filelock import FileLock, Timeout
+from typer import Option
+
+from common.cli.catalogue import load_recipe
+from common.cli.flags import RecipeName, TrainingFlags
+from common.cli.recipe import Recipe
+from common.core.console import notice, print_table, shell_command
+from common.core.errors import LockstepError, UserError, missing_extra
+from common.core.shipped import shipped
+from common.core.storage import expand_home, write_file, writing
+from common.data.reading import with_reading
+from common.data.splits.folds import folding
+from common.run.reports.summary import as_cell
+from common.settings.config import Config
+from common.settings.files import read_config_file, stored_config, to_yaml
+from common.settings.sections import ADJUSTABLE, flag
+from common.training.complete_settings import completed
+
+if TYPE_CHECKING:
+    from common.tools.tuning.space import Space
+    from common.tools.tuning.study import Study
+
+USUAL_TRIALS = 20
+
+
+def tune(
+    name: RecipeName,
+    flags: TrainingFlags = None,
+    *,
+    output: Annotated[Path, Option(help="A folder for the trials. The same command resumes them.")],
+    trials: Annotated[
+        int | None, Option(min=1, help="How many to try. By default the space's run_cap, else 20.")
+    ] = None,
+    space_file: Annotated[
+        Path | None,
+        Option("--space", help="A W&B sweep file. By default sweeps/RECIPE.yaml, here or shipped."),
+    ] = None,
+) -> None:
+    """Search a recipe's settings with Optuna, and rank them by validation data.
+
+    A setting that is given as a flag or in --config is not searched.
+    """
+    if find_spec("optuna") is None:
+        raise missing_extra("lockstep tune", "optuna", "tune")
+    from common.tools.tuning.study import Study
+
+    flags, output = flags or [], expand_home(output)
+    recipe, file = load_recipe(name)
+    recipe.parse(flags, f"lockstep tune {name}")
+    if (output / "run.json").exists():
+        raise UserError(f"{output} is a run. Give --output a new or empty folder.")
+    space = _read_space(space_file and expand_home(space_file), recipe.settings, flags)
+    wanted = (space.trials or USUAL_TRIALS) if trials is None else trials
+    if not isinstance(wanted, int) or wanted < 1:
+        raise UserError(f"--trials cannot be {wanted}: it must be at least 1.")
+    config = recipe.parse([*flags, *_as_flags(space.fixed)])
+    if config.stop_at or config.max_minutes:
+        raise UserError("A trial must run to its end. Shorten it with --steps or --fit-minutes.")
+    space = _with_metric(space, recipe, config)
+    if "seed" in space.searched:
+        flags += [f"--split-seed={config.seed_of_split}"]
+    if not config.wandb_group:
+        flags += [f"--wandb-group={output.absolute().name}"]
+
+    with writing(output, UserError):
+        output.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(output / ".lock", timeout=3):
+            study = Study(output, space, config.seed, _identity(config, space))
+            _search(study, wanted, recipe, [str(file), *flags])
+    except Timeout:
+        raise UserError(f"Another search is at work in {output}.") from None
+    _announce(study, name)
+
+
+def _as_flags(values: dict[str, str]) -> list[str]:
+    return [f"{flag(name)}={value}" for name, value in values.items()]
+
+
+def _read_space(file: Path | None, settings: type[Config], flags: Sequence[str]) -> "Space":
+    from common.tools.tuning.space import read_space
+
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path)
+    config_file = parser.parse_known_args(flags)[0].config
+    given = set(read_config_file(settings, config_file) if config_file else ())
+    names = (word[2:].partition("=")[0] for word in flags if word.startswith("--"))
+    given |= {name.removeprefix("no-").replace("-", "_") for name in names}
+    if given & {"steps", "epochs", "fit_minutes"}:
+        given |= {"steps", "epochs"}
+    if "val_data" in given:
+        given.add("val_fraction")
+    if file is None:
+        usual = (
+            folder / f"{settings.recipe}.yaml" for folder in (Path("sweeps"), shipped("sweeps"))
+        )
+        if (file := next((path for path in usual if path.is_file()), None)) is None:
+            raise UserError(
+                f"There is no sweeps/{settings.recipe}.yaml. Give --space, a file like those that "
+                "`lockstep configs` copies here."
+            )
+        data = read_space(file, settings, given).fixed.get("data", "")
+        if data and not expand_home(data).exists() and "/" not in data.rstrip("/"):
+            notice(
+                f"{file} names the data {data}, which is not here, so the demo's is searched on."
+            )
+            given.add("data")
+    return read_space(file, settings, given)
+
+
+def _with_metric(space: "Space", recipe: Recipe[Any], config: Config) -> "Space":
+    """Build the task once: to fill the cache, and to see that it has validation data."""
+    config = completed(with_reading(config, recipe.script.program))
+    with folding(config):
+        evaluation = recipe.build(config).evaluation
+    if evaluation.val is None:
+        raise UserError(
+            "A search ranks its trials by validation data, and there is none. Give --val-data, or "
+            "--val-fraction 0.2."
+        )
+    if space.metric:
+        return space
+    maximise = bool(evaluation.best_by and evaluation.higher_is_better)
+    return replace(space, metric=f"val/{evaluation.best_by or 'loss'}", maximise=maximise)
+
+
+def _identity(config: Config, space: "Space") -> dict[str, Any]:
+    free = set(config.marked(ADJUSTABLE)) - {"data", "val_data", "epochs", "fit_minutes", "preset"}
+    settings = config.model_dump(mode="json", exclude=free)
+    for name in ("data", "val_data"):
+        if settings[name] and Path(settings[name]).exists():
+            settings[name] = Path(settings[name]).name  # the data may have moved
+    searched = {f"space of {name}": repr(values) for name, values in space.searched.items()}
+    goal = f"the {'highest' if space.maximise else 'lowest'} {space.metric}"
+    return {"recipe": config.recipe, "goal": goal, "method": space.method, **searched, **settings}
+
+
+def _search(study: "Study", wanted: int, recipe: Recipe[Any], arguments: Sequence[str]) -> None:
+    from common.tools.tuning.trial import last_error, run_trial
+
+    folder, space = study.path.parent, study.space
+    _write_best(study, recipe)
+    while trial := study.next_trial(wanted):
+        values, run = space.flag_values(trial.settings), folder / trial.name
+        shown = " ".join(f"{flag(name)} {values[name]}" for name in trial.settings)
+        notice(f"Trial {trial.number + 1} of {wanted}: {shown}")
+        command = [sys.executable, "-m", "common.tools.main", *arguments, *_as_flags(values)]
+        run_trial(study, trial, [*command, f"--output={run}"], run)
+        study.save()
+        _write_best(study, recipe)
+        if trial.state == "failed":
+            notice(f"  failed: {last_error(run)} See {run.with_suffix('.log')}.")
+        else:
+            notice(f"  {trial.state}: {space.metric} {trial.value:.4g}")
+
+
+def _write_best(study: "Study", recipe: Recipe[Any]) -> None:
+    if ranked := study.ranked():
+        folder = study.path.parent
+        best = stored_config(recipe.settings, folder / ranked[0].name / "config.yaml")
+        own = dict.fromkeys(("output", "wandb_group", "wandb_name"))
+        heading = f"# {ranked[0].name}: {study.space.metric} {ranked[0].value}\n"
+        write_file(folder / "best.yaml", heading + to_yaml(best.model_copy(update=own)))
+
+
+def _announce(study: "Study", recipe: str) -> None:
+    folder, ranked, space = study.path.parent, study.ranked(), study.space
+    table = [["trial", "state", str(space.metric), *space.searched]]
+    for trial in (*ranked, *(trial for trial in study.trials if trial not in ranked)):
+        values = space.flag_values(trial.settings)
+        table.append(
+            [
+                trial.name,
+                trial.state,
+                as_cell(trial.value),
+                *map(values.__getitem__, space.searched),
+            ]
+        )
+    print_table(table)
+    if not ranked:
+        raise LockstepError(f"No trial has finished. Their logs are in {folder}.")
+    again = shell_command(["lockstep", recipe, "--config", folder / "best.yaml"])
+    notice(f"The best model is {folder / ranked[0].name}. To train with its settings:\n  {again}")

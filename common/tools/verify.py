@@ -1,0 +1,278 @@
+"""`lockstep verify`: checking the promise on the user's recipe and hardware."""
+
+import io
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.commands.config import default_config_file
+
+from common.cli.catalogue import load_recipe
+from common.cli.flags import RecipeName, TrainingFlags
+from common.cli.launch import read_config
+from common.core.console import notice, printable
+from common.core.devices import default_device
+from common.core.errors import LockstepError, UserError
+from common.core.storage import read_json
+from common.data.reading import with_reading
+from common.run.checkpoint import Checkpoints
+from common.run.history import read_history
+from common.settings.config import Config
+from common.settings.files import to_yaml
+from common.training.complete_settings import completed
+from common.training.loading.micro_batch import asked_micro_batch_size, with_micro_batch_size
+from common.training.optim.state import ONLY_SETTINGS
+from common.training.probes.dry_run import MEAN_ADVICE, depends_on_micro_batches, looks_like_mean
+
+STEPS = 6
+TIMINGS = ("train/examples_per_second", "train/data_wait")
+# Adam divides by the gradient's size, which blows rounding noise up until it hides real faults.
+PLAIN_SGD: dict[str, Any] = {
+    "optimizer": "sgd",
+    "lr": 0.02,
+    "momentum": 0.0,
+    "betas": None,
+    "amsgrad": False,
+    "schedule": "constant",
+    "warmup_steps": 0,
+    "clip_norm": 5.0,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How several processes are launched. One process differs in nothing but the count."""
+
+    flags: list[str]
+    environment: dict[str, str]
+    processes: int
+    reduced_precision: bool
+
+
+def verify(name: RecipeName, flags: TrainingFlags = None) -> None:
+    """Train a few steps in several ways, and compare the weights after every step.
+
+    It sets one process against several, an unbroken run against a resumed one and, without dropout,
+    noise or BatchNorm, two micro-batch sizes. It exits with 1 if they differ by more than rounding,
+    or after a resume by a single bit.
+    """
+    recipe, file = load_recipe(name)
+    config = recipe.parse(flags or [], f"lockstep verify {name}")
+    if not promise_holds(file, with_reading(config, recipe.script.program)):
+        sys.exit(1)
+
+
+def promise_holds(file: Path, config: Config) -> bool:
+    """Run the checks, print their findings, and return whether the promise holds."""
+    own, setup = _setups()
+    config = completed(config)
+    asked = asked_micro_batch_size(config, setup.processes)
+    config = config.model_copy(
+        update={
+            # More micro-batches than processes, so that accumulation is tried too.
+            "micro_batch_size": asked or math.ceil(config.batch_size / (setup.processes + 1)),
+            **dict.fromkeys(("epochs", "gradient_accumulation_steps", "stop_at", "max_minutes")),
+            **dict.fromkeys(("fit_minutes", "patience", "test_data", "output")),
+            **dict.fromkeys(("steps", "keep", "eval_every"), STEPS),
+            **dict.fromkeys(("log_every", "save_every"), 1),
+            "profile": False,
+            "log_with": (),
+        }
+    )
+    plain = config if config.exact else config.model_copy(update=PLAIN_SGD)
+    tolerance = 0.0 if config.exact else 1e-3 if setup.reduced_precision else 1e-5
+
+    with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as scratch:
+        unbroken, resumed, one, several = (Path(scratch, name) for name in "abcd")
+        _train("an unbroken run", file, config, unbroken, own, 1)
+        _cut_short(unbroken, resumed)
+        _train("its second half again, as a resume", file, config, resumed, own, 1)
+        if plain is config and own is setup:
+            one = unbroken
+        else:
+            _train(f"one process with {plain.optimizer}", file, plain, one, setup, 1)
+        _train(f"{setup.processes} processes", file, plain, several, setup, setup.processes)
+        how = f"{plain.optimizer}, micro-batches of {plain.micro_batch_size}"
+        how += "" if own is setup else ", on the CPU"
+        title = f"1 process against {setup.processes} ({how})"
+        hardware = read_json(unbroken / "run.json")["hardware"]
+        print(f"Device: {hardware['device']} ({hardware['device_name']}), {hardware['precision']}")
+        held = {
+            "processes": _compare(title, one, several, tolerance),
+            "resume": _compare(
+                f"Unbroken against resumed ({config.optimizer})", unbroken, resumed, 0.0
+            ),
+        }
+        is_mean, obstacle = _dry_run(file, config)
+        if obstacle:
+            print(f"Micro-batch sizes are not compared, since {obstacle}.")
+        else:
+            first = one if own is setup and not config.exact else None
+            held["size"] = _compare_sizes(file, config, first, Path(scratch), own)
+    if is_mean:
+        print(f"Likely cause: {MEAN_ADVICE}.")
+    elif not all(held.values()):
+        print(f"Likely cause: {_likely_cause(held)}.")
+    holds = all(held.values()) and not is_mean
+    if own is not setup:
+        print(
+            f"There is one {hardware['device']} device, so several processes ran only on the CPU."
+        )
+    print("The promise holds." if holds else "The promise is broken.")
+    return holds
+
+
+def _dry_run(file: Path, config: Config) -> tuple[bool, str | None]:
+    """Return whether the loss is an undeclared mean, and why micro-batch sizes may differ."""
+    assert config.micro_batch_size
+    with redirect_stderr(io.StringIO()):  # the runs have said all that there is to say
+        task = load_recipe(str(file))[0].build(config)
+    device = default_device()
+    is_mean = task.objective.reduction != "mean" and looks_like_mean(
+        task, config, config.micro_batch_size, device
+    )
+    if config.batch_size == 1:
+        return is_mean, "the batch has one example"
+    return is_mean, depends_on_micro_batches(task, config, device)
+
+
+def _compare_sizes(
+    file: Path, config: Config, one: Path | None, scratch: Path, setup: Setup
+) -> bool:
+    """Train with another micro-batch size, and compare. `one` is a run with SGD on this set-up."""
+    plain, size = config.model_copy(update=PLAIN_SGD), config.micro_batch_size
+    assert size
+    if one is None:
+        one = scratch / "e"
+        _train("one process with SGD", file, plain, one, setup, 1)
+    other = math.ceil(size / 2) if size > 1 else 2
+    _train(
+        f"micro-batches of {other}",
+        file,
+        with_micro_batch_size(plain, other),
+        scratch / "f",
+        setup,
+        1,
+    )
+    tolerance = 1e-3 if setup.reduced_precision else 1e-5
+    return _compare(f"Micro-batches of {size} against {other}", one, scratch / "f", tolerance)
+
+
+def _likely_cause(held: dict[str, bool]) -> str:
+    if not held["processes"] and not held["resume"]:
+        return (
+            "random numbers that are not keyed, such as those of a generator made in build, or "
+            "state outside the model that changes from step to step"
+        )
+    if not held["resume"]:
+        return "state that a checkpoint does not hold. Keep it in the model's buffers"
+    if not held["processes"]:
+        return "state that forward changes in each process. Change it in after_step instead"
+    return (
+        "a loss that is no sum over examples. One that couples examples belongs in batch_loss, and "
+        "a mean over tokens needs a weight that counts them"
+    )
+
+
+def _cut_short(run: Path, copy: Path) -> None:
+    """Copy a run as a kill half way would have left it."""
+    later = [Checkpoints(run).path(step).name for step in range(STEPS // 2 + 1, STEPS + 1)]
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("results.json", "model", *later))
+
+
+def _setups() -> tuple[Setup, Setup]:
+    """Return the set-up of the user's own device, and the one that compares process counts."""
+    own = read_config()
+    has_several = own and own.distributed_type not in ("NO", "MULTI_CPU") and own.num_processes > 1
+    precision = (own and own.mixed_precision) or "no"
+    if has_several and own.num_machines == 1:
+        flags = ["--config_file", str(default_config_file)]
+        setup = Setup(flags, {}, own.num_processes, precision != "no")
+        return setup, setup
+    flags = ["--multi_gpu", "--num_machines=1", "--dynamo_backend=no"]
+    on_cpu = Setup([*flags, "--mixed_precision=no"], {"ACCELERATE_USE_CPU": "true"}, 2, False)
+    if default_device().type == "cpu" or (own and own.use_cpu):
+        return on_cpu, on_cpu
+    environment = {"ACCELERATE_MIXED_PRECISION": precision}
+    setup = Setup([*flags, f"--mixed_precision={precision}"], environment, 2, precision != "no")
+    return setup, setup if torch.accelerator.device_count() > 1 else on_cpu
+
+
+def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, processes: int) -> None:
+    notice(f"Training {STEPS} steps: {title}")
+    settings = run.with_suffix(".yaml")
+    settings.write_text(to_yaml(config), encoding="utf-8")
+    launcher = ["-m", "accelerate.commands.launch", *setup.flags, "--main_process_port", "0"]
+    launcher += ["--num_processes", str(processes)]
+    if processes == 1 and setup.environment:
+        launcher = []  # the environment says it all, and --multi_gpu refuses one process
+    command = [sys.executable, *launcher, str(file), f"--config={settings}", f"--output={run}"]
+    # Kernels round differently with other thread counts, which is no fault of the recipe.
+    environment = {
+        "OMP_NUM_THREADS": "1",
+        "NVIDIA_TF32_OVERRIDE": "0",  # TF32 would turn a last bit into a thousandth
+        **os.environ,
+        **setup.environment,
+        "WANDB_MODE": "disabled",
+        "WANDB_SWEEP_ID": "",
+        ONLY_SETTINGS: "1" if PLAIN_SGD.items() <= dict(config).items() else "",
+    }
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        # The launcher ends with SIGTERM's status after wrong input; see `end_launcher_quietly`.
+        if "Error: " in done.stderr and done.returncode in (UserError.status, 128 + signal.SIGTERM):
+            raise UserError(done.stderr.partition("Error: ")[2].strip())
+        raise LockstepError(f"Training failed ({title}):\n{done.stderr.strip()}")
+    joined = read_json(run / "run.json")["hardware"]["processes"]
+    if joined != processes:
+        raise LockstepError(
+            f"The launcher started {joined} processes where {processes} were asked."
+        )
+
+
+def _compare(title: str, first: Path, second: Path, tolerance: float) -> bool:
+    """Print how far two runs lie apart, and return whether that is within `tolerance`."""
+    weights = []
+    for step in range(1, STEPS + 1):
+        ours, theirs = (Checkpoints(run).load(step)[0]["model"] for run in (first, second))
+        weights += [(_distance(tensor, theirs[name]), name, step) for name, tensor in ours.items()]
+    histories = (read_history(run / "metrics.jsonl") for run in (first, second))
+    metrics = [
+        (_distance(_tensor(value), _tensor(theirs.get(name))), name, ours["step"])
+        for ours, theirs in zip(*histories, strict=True)
+        for name, value in ours.items()
+        # Other metrics may count votes, and a vote can flip on the last bit of a weight.
+        if name not in TIMINGS and (tolerance == 0 or name.endswith("/loss"))
+    ]
+    lines, held = [], True
+    for kind, found, limit in (("tensor", weights, tolerance), ("metric", metrics, 10 * tolerance)):
+        distance, name, step = max(found)
+        where = f"{name}, step {step}" if distance else "bit-identical"
+        lines.append(f"  largest {kind} difference: {distance:.2g} ({where}); allowed {limit:g}")
+        if distance > limit:
+            distance, name, step = next(entry for entry in found if entry[0] > limit)
+            lines.append(f"  first {kind} to diverge: {name}, by {distance:.2g} at step {step}")
+            held = False
+    print(printable("\n".join([f"{title}: {'same' if held else 'DIFFERENT'}", *lines])), flush=True)
+    return held
+
+
+def _tensor(value: float | None) -> torch.Tensor:
+    return torch.tensor(math.nan if value is None else value, dtype=torch.float64)
+
+
+def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    """Return the largest difference: absolute for values up to 1, relative for larger ones."""
+    ours, theirs = ours.double(), theirs.double()
+    apart = ((ours - theirs).abs() / ours.abs().clamp(min=1)).nan_to_num(nan=math.inf)
+    apart = apart.where((ours != theirs) & ~(ours.isnan() & theirs.isnan()), 0)
+    return float(apart.max()) if apart.numel() else 0.0

@@ -1,0 +1,1 @@
+"""Summing gradients over micro-batches and processes."""

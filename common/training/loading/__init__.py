@@ -1,0 +1,1 @@
+"""Loading each process's part of a batch."""

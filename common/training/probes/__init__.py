@@ -1,0 +1,1 @@
+"""Passes and steps that are taken only to measure something."""

@@ -1,0 +1,60 @@
+"""One range for all of a set's images of more than 8 bits, such as a 12-bit camera's."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from PIL import Image
+
+from common.data.cache.decoded import Decode
+from common.data.files.listing import File, Unreadable
+from common.data.reading import FULL_RANGE, Reading
+from common.data.stream.examples import sample_files
+from common.data.tables.outliers import ABSURD
+from common.vision.data.files import Framing, Range, decode_image, is_deep, open_raw_image
+
+PROBED, MEASURED = 12, 400
+
+
+def image_decoder(framing: Framing, files: Sequence[File], reading: Reading) -> tuple[Decode, str]:
+    """Return the function that decodes these files, and its identity for the cache.
+
+    The first deep images that a reading meets settle the range, for every later split too.
+    """
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit
+    if reading.pixel_range is None and (found := measure_range(files)):
+        reading.pixel_range = found
+        reading.note(f"Pixels: values from {found[0]:g} to {found[1]:g} become black to white.")
+    pixel_range = reading.pixel_range if reading.pixel_range != FULL_RANGE else None
+    identity = f"{framing.identity} {pixel_range}" if pixel_range else framing.identity
+    return partial(decode_image, framing=framing, pixel_range=pixel_range), identity
+
+
+def measure_range(files: Sequence[File]) -> Range | None:
+    """Return the range of the deep images among evenly spaced files, or None if there are none."""
+    if not any(map(_extremes, sample_files(files, PROBED))):
+        return None
+    found = [own for file in sample_files(files, MEASURED) if (own := _extremes(file))]
+    if not found:
+        return None
+    lows, highs, are_whole = zip(*found, strict=True)
+    low, high = min(0.0, *lows), max(1.0, *highs)
+    if all(are_whole) and low == 0:
+        high = 2.0 ** int(high).bit_length() - 1  # what the camera's bits can hold
+    return low, high
+
+
+def _extremes(file: File) -> tuple[float, float, bool] | None:
+    """Return a deep image's lowest and highest values, without hot pixels, and if all are whole."""
+    if file.suffix in (".jpg", ".jpeg", ".webp", ".gif"):
+        return None
+    try:
+        image = open_raw_image(file.read())
+    except Unreadable:
+        return None
+    if not is_deep(image):
+        return None
+    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    low, high = np.quantile(values, (0.0001, 0.9999), method="nearest")
+    return None if max(-low, high) >= ABSURD else (float(low), float(high), image.mode != "F")
