@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -44,7 +45,7 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """Start with the longest files, so that neither worker is left alone with one at the end."""
-    longest = ("test_promise.py", "test_command.py", "test_install.py", "test_export.py")
+    longest = ("test_promise.py", "test_forks.py", "test_survival.py", "test_install.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
 
@@ -58,6 +59,16 @@ def own_import_path():
     before = sys.path.copy()
     yield
     sys.path[:] = before
+
+
+@pytest.fixture(autouse=True, scope="session")
+def draw_curves():
+    """Runs in this process draw no curves, which take longer than they train. This does."""
+    from common.run.history import History
+
+    draw = History.draw
+    with mock.patch.object(History, "draw", lambda history: None):
+        yield draw
 
 
 @pytest.fixture(scope="session")

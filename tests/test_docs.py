@@ -24,7 +24,6 @@ import common
 from common.cli.catalogue import load_recipe
 from common.cli.launch import read_config
 from common.core.shipped import recipe_files
-from common.training import recorder
 from common.training.task import GROUP_OF
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -77,7 +76,6 @@ def workplace(tmp_path, monkeypatch, recordings, pictures, sounds, tiny_model):
     Path("train.pkl").write_bytes(pickle.dumps(mels))
     Path("attr.pkl").write_bytes(pickle.dumps({"mean": np.full(16, 0.5), "std": np.full(16, 0.1)}))
     Path("train_samples_128.json").write_text(json.dumps([[name, 3] for name in mels]))
-    monkeypatch.setattr(recorder.History, "draw", lambda _: None)  # a second a run
 
 
 def train_or_use(script, *arguments):
@@ -125,8 +123,11 @@ def run_command(program, *arguments):
     return 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.exhaustive] * (page != PAGES[0])) for page in PAGES],
+    ids=lambda page: page.stem,
+)
 def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
     if page.stem == "classifier":
         assert train_or_use("classifier", "--data", "other.npz", "--output", "runs/ecg") == 0

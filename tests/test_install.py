@@ -26,7 +26,7 @@ from harness import (
     words,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 PACKAGED = "common recipes accelerate_configs configs sweeps templates pyproject.toml README.md"
 PIP = "-m pip --quiet --disable-pip-version-check"

@@ -34,4 +34,4 @@ def run(repeats: int) -> list[Row]:
     }
     peer = "importing torch"
     turns = interleaved(ours | {peer: partial(slowest, [importing], "imported")}, repeats)
-    return [row(work, peer, turns | {"Lockstep": turns[work]}, "s", 1) for work in ours]
+    return [row(work, peer, turns | {"Lockstep": turns[work]}, "s", 0.7) for work in ours]

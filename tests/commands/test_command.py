@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 LOCKSTEP = BIN / "lockstep"
 
 
+@pytest.mark.exhaustive
 def test_verify_names_the_first_tensor_that_diverges(tmp_path, two_process_config):
     command = words(LOCKSTEP, "verify", TOY, "--exact --fault forward:unkeyed --fault-steps 4")
     status, output = finish(command, tmp_path, 400, HF_HOME=two_process_config)
@@ -46,6 +47,7 @@ def test_an_unknown_recipe_or_command_gets_a_suggestion(tmp_path, capsys):
     assert "Did you mean convert?" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_bf16_on_two_processes_is_really_bf16_and_close_to_fp32(run, tmp_path):
     config = ROOT / "accelerate_configs/multi_cpu.yaml"
     flags = f"{TINY_VAE} --micro-batch-size 2 --val-fraction 0.03"
@@ -61,6 +63,7 @@ def test_bf16_on_two_processes_is_really_bf16_and_close_to_fp32(run, tmp_path):
     assert 1e-6 < abs(half / full - 1) < 0.02
 
 
+@pytest.mark.exhaustive
 def test_with_no_config_the_launcher_does_not_leave_cores_idle(run, tmp_path):
     command = words(BIN / "accelerate", "launch --mixed_precision fp16", TOY, "--output", run)
     status, output = finish(command, tmp_path, OMP_NUM_THREADS=None)

@@ -48,6 +48,7 @@ def assert_same_classes(rows, run, data):
         assert ours["probabilities"] == pytest.approx(wanted, abs=1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("flags", ["", "--width 8 --standardise series"])
 def test_series_of_any_length(tmp_path, run, flags):
     rng = np.random.default_rng(0)
@@ -74,6 +75,7 @@ def test_numbers_from_a_recordings_named_channels(tmp_path, run):
     assert row["value"] == pytest.approx(load_predictor(run).predict(values[0])[0], abs=1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fixture", "flags", "kind"),
     [
@@ -105,6 +107,7 @@ def test_embeddings_of_every_kind_of_image_file(name, tmp_path, real_data):
     assert len(rows) == 39 and (normalize(ours) * normalize(theirs)).sum(1).min() > 0.9999
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_pretrained", [False, True])
 def test_captions_are_those_of_one_beam(sounds, tiny_model, run, is_pretrained):
     parts = ["--width 8 --decoder-width 32 --decoder-layers 1"]

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 ENDLESS = "--steps 1000000 --schedule constant"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("processes", [0, 1, 2])
 def test_a_hang_up_saves_like_sigterm(run, processes):
     first = launcher(processes) if processes else [sys.executable]
@@ -24,12 +25,14 @@ def test_a_hang_up_saves_like_sigterm(run, processes):
     assert process_counts(run) == [max(processes, 1)] and (run / "model/model.json").exists()
 
 
+@pytest.mark.exhaustive
 def test_under_nohup_a_hang_up_changes_nothing(run):
     command = ["nohup", sys.executable, *words(TOY, "--fault load:SIGHUP --output", run)]
     assert finish(command, run.parent)[0] == 0
     assert read(run, "results.json")["step"] == 20
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("processes", [0, 1])
 def test_a_terminal_that_closes_after_disown_does_not_end_training(run, processes):
     ours, theirs = os.openpty()
@@ -59,6 +62,7 @@ def test_inspect_into_a_closed_pipe_ends_quietly(tmp_path):
     assert status == 0 and "Error" not in output, output
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize(
     ("flags", "message"),

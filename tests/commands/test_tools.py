@@ -16,6 +16,7 @@ from common import UserError, load_model
 from common.cli.catalogue import load_recipe
 from common.core.shipped import recipe_files
 from common.data.numbers import read_numbers
+from common.data.reading import Reading
 
 
 @pytest.fixture(autouse=True)
@@ -139,7 +140,7 @@ def test_new_refuses_a_name_that_would_harm(tmp_path, name):
 def test_a_bad_table_of_numbers_names_its_line(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(UserError, match=message):
-        read_numbers("t.csv")
+        read_numbers("t.csv", Reading())
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_a_bad_table_of_numbers_names_its_line(tmp_path, text, message):
 )
 def test_empty_columns_and_pandas_numbered_header_are_no_data(tmp_path, text):
     (tmp_path / "t.csv").write_text(text)
-    assert read_numbers("t.csv").tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert read_numbers("t.csv", Reading()).tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):

@@ -85,7 +85,7 @@ def series(path):
 
 def captions(path):
     (path.parent / "a.wav").touch()
-    assert read_captioned(str(path))
+    assert read_captioned(str(path), None, Reading())
 
 
 WHOLE = {
@@ -126,6 +126,7 @@ PIECES = st.binary(max_size=4) | st.sampled_from(
 )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WHOLE)
 @settings(max_examples=200)

@@ -22,6 +22,7 @@ COMMIT = "a" * 40
 CLIENT = """
 import datasets
 datasets.config.USE_PARQUET_EXPORT = False  # that service has a host of its own
+from common.data.reading import Reading
 from common.methods.vae.data.speech import SpeechReader
 from common.audio.spectrogram import LogMel
 speech = SpeechReader(LogMel(), Reading()).read("team/voices")
@@ -135,7 +136,7 @@ answers = []
 for name, config in json.loads(sys.argv[1]):
     try:
         reading = Reading(ReadOptions(data_config=config))
-        answers.append(SpeechReader(LogMel(), Reading(), reading=reading).read(name).fingerprint())
+        answers.append(SpeechReader(LogMel(), reading).read(name).fingerprint())
     except UserError as error:
         answers.append(str(error))
 print("\\n" + json.dumps(answers))

@@ -75,6 +75,7 @@ def test_every_kind_of_failure_is_tried_again(store, from_disk, run):
     assert_identical(run, from_disk)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_killed_run_goes_on_with_other_processes_and_writes_no_secret(store, from_disk, run):
     store.fails_every = 20
@@ -90,6 +91,7 @@ def test_a_killed_run_goes_on_with_other_processes_and_writes_no_secret(store, f
     assert not [p for p in written for own in (KEY, SECRET) if own.encode() in p.read_bytes()]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_store_that_stays_away_saves_the_run_and_ends_it(store, from_disk, run):
     flags = FLAGS, "--save-every 1000 --log-every 1 --timeout-seconds 15 --workers 1"

@@ -133,6 +133,7 @@ def test_an_epoch_takes_each_example_once_and_mixes_a_sorted_set(forms, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.exhaustive
 def test_the_cache_s_size_changes_no_weight_and_is_kept(forms, form, tmp_path, cache, monkeypatch):
     flags = SMALL, "--stream --steps 30 --data", forms / form
     most, seen, real = size_of(forms / "packed") // 8, [], Shards._fetch

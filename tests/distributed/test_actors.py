@@ -42,6 +42,7 @@ def fault(calm, monkeypatch, tmp_path):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.exhaustive
 def test_one_and_three_actors_give_the_same_bits_on_a_real_environment(tmp_path):
     flags = WALKS, "--env CartPole-v1"
     one, three = (train(MOCO, tmp_path / n, *flags, "--actors", n) for n in "13")
@@ -49,6 +50,7 @@ def test_one_and_three_actors_give_the_same_bits_on_a_real_environment(tmp_path)
     assert (one / "samples/step-00000012/views.png").is_file()
 
 
+@pytest.mark.exhaustive
 def test_learner_processes_and_a_pause_in_mid_round_change_no_bit(calm, run):
     train(MOCO, run, DOT, "--actors 1 --stop-at 8")
     launch(2, MOCO, run, DOT, "--actors 2", PYTHONPATH=ROOT / "tests/programs")
@@ -68,6 +70,7 @@ def test_each_pass_takes_every_slot_once_in_a_new_order(pictures):
     assert sorted(passes[2]) == list(range(24, 48))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("kind", "news"), [("kill", "killed by SIGKILL"), ("hang", "no progress")])
 def test_a_lost_actor_is_replaced_and_changes_no_bit(calm, fault, run, capfd, kind, news):
     fault(kind, 2)
@@ -87,6 +90,7 @@ def test_actors_are_replaced_only_a_few_times(fault, run):
         train(MOCO, run, DOT, "--actors 1 --max-actor-restarts 2")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_leaves_nothing_even_while_an_actor_hangs(run, number, status):
     flags = DOT, "--actors 2 --actor-timeout-seconds 500 --output", run

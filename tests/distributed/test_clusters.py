@@ -29,7 +29,7 @@ from harness import (
     words,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 EXACT = "--exact --optimizer adam --lr 0.01 --momentum 0 --schedule constant --loss coupled"
 

@@ -15,7 +15,7 @@ from harness import (
     weights,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 AWKWARD = ROOT / "tests/programs/awkward.py"
 QUIET = "--no-noisy --fault-rank 1 --fits 2"

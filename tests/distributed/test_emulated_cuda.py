@@ -28,6 +28,7 @@ from harness import (
 
 CAN_EMULATE = sys.platform == "linux" and torch.__version__.startswith("2.13.0+cpu")
 pytestmark = [
+    pytest.mark.exhaustive,
     pytest.mark.slow,
     pytest.mark.skipif(not CAN_EMULATE, reason="the emulator needs torch 2.13 for Linux's CPU"),
     pytest.mark.skipif(not shutil.which("cc"), reason="the emulator needs a C compiler"),

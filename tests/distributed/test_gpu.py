@@ -9,7 +9,7 @@ from harness import LIGHTER, TOY, assert_identical, distance, history, launch_ma
 
 from common.core.shipped import recipe_files
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 SGD = (
     "--steps 8 --batch-size 11 --micro-batch-size 3 --optimizer sgd --lr 0.01 --clip-norm 5 "

@@ -26,6 +26,7 @@ from common.training.loading.loader import useful_workers
 SHORT = "--steps 3 --batch-size 8 --val-fraction 0"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_every_recipe_gives_the_same_bits_with_spawned_helpers_as_on_windows(
     tmp_path, photos, recordings, tiny_model

@@ -130,6 +130,7 @@ def test_a_resume_that_has_lost_the_cache_gives_the_same_bits(
     assert_identical(train(recipe, run, *flags), whole)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_two_processes_share_the_cache_and_match_one(tiny_model, photos, tmp_path, run):
     flags = "--data", photos, "--backbone", tiny_model("dinov2"), "--steps 4 --batch-size 8"

@@ -17,16 +17,16 @@ from common.data.reading import Reading
 from common.methods.classifier.data.series_reader import read_series
 from common.methods.vae.data.adain_features import contents
 from common.series.io.hints import Hints
-from common.settings.resolve import resolve
+from common.settings.files import stored_config
 from common.vision.data.files import open_image
 
 READERS = {
     ".png": lambda path: open_image(path.read_bytes()),
     ".flac": lambda path: decode_audio(path, 16_000),
     ".wav": lambda path: list_files(path, Reading())[0].read(),
-    ".zip": list_files,
+    ".zip": lambda path: list_files(path, Reading()),
     ".npz": lambda path: read_series(str(path), Hints(Reading())),
-    ".yaml": lambda path: resolve(Config, {}, path),
+    ".yaml": lambda path: stored_config(Config, path),
     ".pkl": lambda path: contents(str(path)),
 }
 
@@ -53,7 +53,9 @@ def cache(folder):
         return np.array([int(raw)])
 
     print("started", flush=True)
-    arrays = decode_usable(list_files(folder, Reading()), lambda file: file, decode, "numbers")[1]
+    arrays = decode_usable(
+        list_files(folder, Reading()), lambda file: file, decode, "numbers", Reading()
+    )[1]
     print(
         f"decoded {len(decoded)}, sum {sum(arrays[at][0] for at in range(len(arrays)))}", flush=True
     )

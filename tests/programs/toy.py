@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from common import Config, Recipe, Report, Task
 from common.core.randomness import generator
+from common.run.history import History
 from common.settings.sections import ADJUSTABLE, THIS_LAUNCH
 
 
@@ -209,4 +210,5 @@ def build(config):
 recipe = Recipe(Settings, build)
 
 if __name__ == "__main__":
+    History.draw = lambda history: None  # which would take a fifth of a launch
     recipe.main()

@@ -23,7 +23,9 @@ from common import load_model
 
 
 def files_of(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Without the log of W&B's service, which outlives a run in the tests' one process."""
+    files = (path for path in folder.rglob("*") if path.name != "debug-core.log")
+    return {path: path.read_bytes() for path in files if path.is_file()}
 
 
 @pytest.mark.parametrize("file", ["config.yaml", "model/config.yaml"])

@@ -27,6 +27,7 @@ from harness import (
 
 from common import UserError
 from common.core.errors import LockstepError
+from common.run.history import History
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,9 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_the_layout(unbroken):
+def test_the_layout(run, draw_curves, monkeypatch):
+    monkeypatch.setattr(History, "draw", draw_curves)
+    unbroken = train(TOY, run)
     expected = ["config.yaml", "run.json", "metrics.jsonl", "results.json", "samples/curves.png"]
     assert all((unbroken / name).is_file() for name in [*expected, "model/model.safetensors"])
     record = read(unbroken, "run.json")
@@ -115,6 +118,7 @@ def test_a_finished_run_says_so_and_changes_nothing(unbroken, capsys):
     assert snapshot(unbroken) == before
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(("schedule", "bends"), [("constant", False), ("cosine", True)])
 def test_more_steps_extend_a_run(run, tmp_path, capsys, schedule, bends):
@@ -184,6 +188,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"),
@@ -226,6 +231,7 @@ def test_rows_after_the_checkpoint_and_a_torn_line_are_dropped(unbroken, run):
     assert_identical(train(TOY, run), unbroken)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_kill_before_any_write_reaches_the_disk_is_survived(unbroken, tmp_path):
     """A copy of the folder before each sync, rename or removal is what a kill there leaves."""
@@ -289,6 +295,7 @@ def test_skipped_updates_are_counted_and_several_in_a_row_stop_the_run(run):
     assert all(tensor.isfinite().all() for tensor in weights(run, 4).values())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_halved_micro_batch_is_stored_and_outlives_the_same_command(run, tmp_path):
     train(TOY, run, "--micro-batch-size 11 --fault forward:memory --fault-steps 1 --stop-at 7")

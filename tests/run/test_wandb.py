@@ -94,6 +94,7 @@ def test_every_panel_names_a_metric_that_a_run_logs(run, name, monkeypatch, caps
     assert shown - logged == set()
 
 
+@pytest.mark.exhaustive
 def test_a_server_that_cannot_be_reached_does_not_stop_training(run):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -111,6 +112,7 @@ def test_a_server_that_cannot_be_reached_does_not_stop_training(run):
     assert read(run, "results.json")["step"] == 20
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_service_that_dies_or_freezes_does_not_stop_training(run, number):
     command = [sys.executable, *words(TOY, "--output", run, "--steps 1000000")]

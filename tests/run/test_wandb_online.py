@@ -30,7 +30,7 @@ from common.core.shipped import recipe_files
 from common.run.artifacts import local_path
 from common.tools.results.dashboard import layouts
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ def test_find_lr_prints_json_and_leaves_only_its_picture(tmp_path, monkeypatch, 
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["runs", "toy-lr.png"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_find_lr_gives_the_same_rate_on_two_processes(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -22,6 +22,7 @@ def test_an_undeclared_mean_is_noticed_without_changing_a_bit(run, tmp_path, cap
     assert_identical(looked_at, train(TOY, tmp_path / "declared", f"--is-mean={is_mean}"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_verify_finds_a_mean_by_comparing_micro_batch_sizes(capsys):
     assert tool("verify", TOY, "--no-noisy --is-mean") == 1

@@ -49,6 +49,7 @@ def assert_resumes_identically(run, processes):
     assert history(run) == history(reference)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("processes", "name"),
     [
@@ -83,6 +84,7 @@ def test_ctrl_c_in_a_terminal_reaches_the_whole_group_and_counts_once(run):
     assert_resumes_identically(run, 1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
 def test_a_signal_to_one_rank_stops_all_at_that_step(run, two_process_config, name):
     flags = f"{ENDLESS} --fault load:{name} --fault-rank 1 --micro-batch-size 6"
@@ -104,6 +106,7 @@ def test_a_signal_during_validation_leaves_that_validation_to_the_resume(run, tm
     assert_identical(train(TOY, run), train(TOY, tmp_path / "reference"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("processes", [0, 1, 2])
 def test_a_second_ctrl_c_stops_at_once(run, processes):
     with start(processes, run, "--fault forward:hang --workers 1") as job:
@@ -128,6 +131,7 @@ def test_sigkill_of_everything_while_saving_every_step(run, processes):
     assert not list(run.rglob("*.partial"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
@@ -151,6 +155,7 @@ def test_a_process_that_dies_or_hangs_is_named(run, two_process_config, fault, e
     assert process_counts(run) == [2]
 
 
+@pytest.mark.exhaustive
 def test_a_live_run_refuses_a_second_command_and_a_dead_one_does_not(run, capsys):
     with start(0, run, "--fault forward:hang") as job:
         job.until((run / "hanging").exists)
@@ -159,6 +164,7 @@ def test_a_live_run_refuses_a_second_command_and_a_dead_one_does_not(run, capsys
     assert call(TOY, "--output", run) == 0
 
 
+@pytest.mark.exhaustive
 def test_a_fault_in_one_process_is_handled_by_all(tmp_path):
     one, two = "--fault-rank 1 --fault-steps", "--micro-batch-size 6"
     jobs = {
@@ -181,6 +187,7 @@ def test_a_fault_in_one_process_is_handled_by_all(tmp_path):
         assert distance(weights(tmp_path / name), weights(reference)) < 1e-5
 
 
+@pytest.mark.exhaustive
 def test_the_launchers_accumulation_setting_chooses_the_micro_batch(run, tmp_path):
     output = launch(2, TOY, run, ACCELERATE_GRADIENT_ACCUMULATION_STEPS=2)
     assert "micro-batches of 3," in output

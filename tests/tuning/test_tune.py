@@ -70,6 +70,7 @@ def test_a_search_without_validation_data_is_refused_before_any_trial(tmp_path, 
     assert not (tmp_path / "search").exists()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_killed_search_resumes_prunes_survives_a_failure_and_its_best_reproduces(tmp_path):
     rates = {"lr": {"values": [0.01, 0.05, -1, 0.02, 1e-7]}}

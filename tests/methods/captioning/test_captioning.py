@@ -93,6 +93,7 @@ def test_the_loss_is_the_mean_over_tokens_however_the_batch_is_cut(sounds, tiny_
     assert history(whole) == [pytest.approx(row, rel=1e-5) for row in history(cut)]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(("encoder", "decoder"), [("whisper", "gpt2"), ("ast", "llama")])
 @pytest.mark.parametrize("tuned", ["", "encoder", "decoder"])

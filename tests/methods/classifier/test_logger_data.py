@@ -161,6 +161,7 @@ def test_one_new_recording_is_one_prediction(tmp_path, run, form):
     assert [(row["name"], row["label"]) for row in read_csv(output)] == [(form, "walk")]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_basic_motions_gives_the_same_weights_in_every_form(real_data, tmp_path):
     archive = real_data / "timeseries/BasicMotions/BasicMotions_TRAIN.ts"
