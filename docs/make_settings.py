@@ -7,8 +7,9 @@ from typing import Any
 from common import Config
 from common.cli.catalogue import load_recipe
 from common.cli.flags import default_text, metavar_of
+from common.core.console import flag
 from common.core.shipped import recipe_files
-from common.settings.sections import ADJUSTABLE, flag
+from common.settings.sections import ADJUSTABLE
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\

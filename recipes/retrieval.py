@@ -21,11 +21,11 @@ DEMO = dict(
     steps=1000, batch_size=64, val_fraction=0.2,
 )  # fmt: skip
 PRETRAINED = dict(
-    min_crop=0.5, warp=0, flip=0.5, lr=1e-4, steps=300, batch_size=64, warmup_steps=20,
+    min_crop=0.5, warp=0, lr=1e-4, steps=300, batch_size=64, warmup_steps=20,
     log_every=10, eval_every=100, save_every=100,
 )  # fmt: skip
 PAPER = dict(
-    backbone="microsoft/resnet-50", image_size=224, embedding_size=128,
+    backbone="microsoft/resnet-50", image_size=224, image_fit="backbone", embedding_size=128,
     loss="npair-angular", batch_size=256, per_class=4, min_crop=0.16, flip=0.5, warp=0, jitter=0,
     optimizer="adam", lr=1e-4, weight_decay=1e-4, warmup_steps=0,
     schedule="step", decay_every=4000, decay_rate=0.1, steps=10_000, workers=4,

@@ -1,15 +1,13 @@
 """Prints one JSON object for each example.
 
-    python predict.py FILE...
+    python predict.py [--force] FILE...
 
-A FILE may also be a folder or a zip. about.json has the classes and how inputs are prepared.
+A FILE may also be a folder or a zip. It is read by Lockstep's own code, which lies beside this
+script, as about.json says. --force takes series that are unlike the training data too.
 """
 
-import io
 import json
-import re
 import sys
-import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,8 @@ HERE = Path(__file__).parent
 ABOUT = json.loads((HERE / "about.json").read_text(encoding="utf-8"))
 GRAPHS = {file.stem: onnxruntime.InferenceSession(file) for file in HERE.glob("*.onnx")}
 
-Examples = Iterator[tuple[dict[str, Any], np.ndarray]]
+Examples = Iterator[tuple[dict[str, Any], list[np.ndarray]]]
+"""What is printed of each example, and the graph's inputs: one, or the parts of a long sound."""
 
 
 def run(*inputs: np.ndarray, graph: str = "model") -> np.ndarray:
@@ -30,101 +29,102 @@ def run(*inputs: np.ndarray, graph: str = "model") -> np.ndarray:
     return GRAPHS[graph].run(None, dict(zip(names, inputs, strict=True)))[0]
 
 
-def read_image(name: str, content: bytes) -> Examples:
-    """Yield uint8 (size, size, 3): upright, on white, resized and cropped as in training."""
-    from PIL import Image, ImageOps
+def open_files(argument: str) -> Any:
+    """List the files of a folder or a zip, or the one that is named."""
+    from common.data.files.listing import list_files
+    from common.data.reading import Reading
+    from common.data.rows import Source
 
-    size, side = ABOUT["size"], ABOUT["side"]
-    opened = Image.open(io.BytesIO(content))
-    opened.draft(None, (4 * side, 4 * side))
-    image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith(("I", "F")):  # more than 8 bits
-        values = np.nan_to_num(np.asarray(image, float), posinf=0, neginf=0)
-        whole = min(0, values.min()), max(1 if image.mode == "F" else 65535, values.max())
-        low, high = ABOUT["pixel_range"] or whole
-        image = Image.fromarray(
-            ((values.clip(low, high) - low) * 255 / (high - low)).round().astype("B")
-        )
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    box, margin = None, (side - size) // 2
-    if ABOUT["fit"] == "crop":
-        resized = np.array([int(side * length / min(image.size)) for length in image.size])
-        corner, scales = (resized - size) // 2 - margin, np.tile(image.size / resized, 2)
-        box = tuple((np.r_[corner, corner + side] * scales).clip(0, image.size * 2))
-    pixels = np.asarray(image.convert("RGB").resize((side, side), ABOUT["resample"], box))
-    yield {"name": name}, pixels[margin : margin + size, margin : margin + size]
+    if not (path := Path(argument)).exists() or ".tar" in path.suffixes or path.suffix == ".tgz":
+        sys.exit(f"Error: {argument!r} is no file, folder or zip.")
+    return Source(argument, path, list_files(path, Reading()), suffixes=ABOUT["suffixes"])
 
 
-def read_sound(name: str, content: bytes) -> Examples:
-    """Yield the mono wave at the model's rate."""
-    import soundfile
-    import soxr
-
-    wave, rate = soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True)
-    wave = soxr.resample(wave.mean(axis=1), rate, ABOUT["sample_rate"])
-    wave = np.pad(wave, (0, max(0, ABOUT["fewest_samples"] - len(wave))))
-    yield {"name": name}, wave[: ABOUT.get("most_samples")]
+def name_of(file: Any, source: Any) -> str:
+    return source.name if Path(file.where) == source.path else file.name
 
 
-def read_series(name: str, content: bytes) -> Examples:
-    """Yield each float32 (time, channels) series of a file, or each window of a recording."""
-    found = arrays_of(name, content) if name.endswith((".npy", ".npz")) else table_of(content)
-    for number, values in enumerate(found):
-        values = np.array(values if values.shape[1] == ABOUT["channels"] else values.T, np.float32)
-        values = values[: np.flatnonzero(~np.isnan(values).all(axis=1))[-1] + 1]
-        for channel in values.T:
-            if (gaps := np.isnan(channel)).any() and not gaps.all():
-                channel[gaps] = np.interp(
-                    np.flatnonzero(gaps), np.flatnonzero(~gaps), channel[~gaps]
-                )
-        about = {"name": name if len(found) == 1 else f"{name}:{number}"}
-        if not (size := ABOUT["window"]):
-            yield about, values
+def each_decoded(argument: str, decode: Callable[[bytes], Any]) -> Iterator[tuple[str, Any]]:
+    from common.data.files.listing import Unreadable
+    from common.data.reading import Reading
+    from common.data.rows import Kind, files_of_kind
+
+    source = open_files(argument)
+    for file in files_of_kind(source.path, source.files, Kind("such", source.suffixes), Reading()):
+        try:
+            yield name_of(file, source), decode(file.read())
+        except Unreadable as error:
+            sys.exit(f"Error: {file.where!r} {error}.")
+
+
+def read_image(argument: str) -> Examples:
+    """Yield uint8 (size, size, 3)."""
+    from common.vision.data.files import Framing, decode_image
+
+    framing = Framing(ABOUT["size"], ABOUT["side"], ABOUT["fit"], ABOUT["resample"])
+    black_and_white = ABOUT["pixel_range"] and tuple(ABOUT["pixel_range"])
+    for name, stored in each_decoded(argument, lambda c: decode_image(c, framing, black_and_white)):
+        yield {"name": name}, [framing.middle(stored[None])[0]]
+
+
+def read_sound(argument: str) -> Examples:
+    """Yield the mono wave at the model's rate: whole, or each window of a model that has them."""
+    from common.audio.files import decode_audio
+    from common.audio.windows import sound_windows
+
+    rate, hop = ABOUT["sample_rate"], ABOUT["hop"]
+    for name, wave in each_decoded(argument, lambda content: decode_audio(content, rate)):
+        if not ABOUT.get("window"):
+            yield {"name": name}, parts_of(wave)
             continue
-        for start in range(0, len(values) - size + 1, ABOUT["stride"] or size):
-            yield about | {"start": start, "end": start + size - 1}, values[start : start + size]
+        frames = len(wave) // hop + ABOUT["extra_frames"]
+        for window in sound_windows(frames, rate / hop, ABOUT["window"], ABOUT["stride"]):
+            about = {"name": name, "start": number(window.start), "end": number(window.end)}
+            yield about, [samples_of(wave, window.frames)]
 
 
-def arrays_of(name: str, content: bytes) -> list[np.ndarray]:
-    loaded = np.load(io.BytesIO(content))
-    array = loaded if name.endswith(".npy") else max(loaded.values(), key=np.size)
-    if ABOUT["channels"] == 1:
-        return [own.reshape(-1, 1) for own in (array if array[0].size > 1 else [array])]
-    return list(array) if array.ndim == 3 else [array]
+def parts_of(wave: np.ndarray) -> list[np.ndarray]:
+    """Cut a recording that is longer than a captioner hears at once."""
+    from common.audio.windows import even_parts
+
+    frames = len(wave) // ABOUT["hop"] + ABOUT["extra_frames"]
+    runs = even_parts(frames, ABOUT.get("most_frames") or frames)
+    return [samples_of(wave, run) for run in runs]
 
 
-def table_of(content: bytes) -> list[np.ndarray]:
-    """Read a .ts file, one recording with a column for each channel, or a series in each row."""
+def samples_of(wave: np.ndarray, frames: range) -> np.ndarray:
+    """Return the samples whose spectrogram has these frames."""
+    hop = ABOUT["hop"]
+    part = wave[frames.start * hop : (frames.stop + 1 - ABOUT["extra_frames"]) * hop - 1]
+    return np.pad(part, (0, max(0, ABOUT["fewest_samples"] - len(part))))
 
-    def numbers(cells: list[str]) -> np.ndarray:
-        return np.array([cell if cell not in ("", "?", "NA") else "nan" for cell in cells], float)
 
-    text, channels = content.decode("utf-8-sig"), ABOUT["channels"]
-    lines = [
-        line.strip() for line in text.splitlines() if line.strip()[:1] not in ("", "#", "%", "@")
-    ]
-    if "@data" in text.lower():
-        series = (line.split(":")[:channels] for line in lines)
-        return [np.stack([numbers(own.split(",")) for own in parts], axis=1) for parts in series]
-    mark = next((mark for mark in "\t;," if mark in lines[0]), None)
-    rows = [[cell.strip(' "').replace(",", ".") for cell in line.split(mark)] for line in lines]
-    header, names = [cell.lower() for cell in rows[0]], ABOUT["channel_names"]
-    if names and not re.match(r"[-+.\d]", header[-1]):
-        if len({row[at] for row in rows[1:] for at, own in enumerate(header) if own == "id"}) > 1:
-            raise ValueError("it holds several recordings, and each needs a file of its own")
-        places = [header.index(name.lower()) for name in names]
-        return [np.stack([numbers([row[at] for at in places]) for row in rows[1:]])]
-    if sum(bool(re.fullmatch(r"[a-z_]+\d+", cell)) for cell in header) > 1 or "label" in header:
-        places = [at for at, cell in enumerate(header) if cell[-1:].isdigit()]
-        return [numbers([row[at] for at in places]).reshape(channels, -1).T for row in rows[1:]]
-    if len(rows[0]) == channels:
-        return [np.stack([numbers(row) for row in rows])]
-    if ABOUT["length"]:
-        has_labels = len(rows[0]) == ABOUT["length"] + 1
-    else:
-        has_labels = all(row[0] in ABOUT["classes"] for row in rows)
-    return [numbers(row[has_labels:])[:, None] for row in rows]
+def read_series(argument: str) -> Examples:
+    """Yield each float32 (time, channels) series, or each window of a recording."""
+    from common.data.reading import Reading, ReadOptions
+    from common.series.io.examples import read_examples
+    from common.series.io.hints import Hints
+    from common.series.profile import SeriesProfile
+
+    source, options = open_files(argument), ABOUT["options"]
+    reading = Reading(ReadOptions(**options), inherited=set(options))
+    reading.known_classes = set(ABOUT["classes"])
+    found = read_examples(source, Hints(reading, **ABOUT["hints"])).series
+    if ABOUT["profile"] and "--force" not in sys.argv:
+        SeriesProfile(**ABOUT["profile"]).check([s.values for s in found], [s.name for s in found])
+    for series in found:
+        about = {"name": f"{name_of(series.file, source)}:{series.part}".removesuffix(":")}
+        if window := series.window:
+            about |= {"start": number(window.start), "end": number(window.end)}
+        yield about, [series.values]
+
+
+def number(text: str) -> Any:
+    """Return a time as a number, unless it is a date."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def describe_classes(probabilities: np.ndarray) -> dict[str, Any]:
@@ -144,7 +144,11 @@ def describe_embedding(embedding: np.ndarray) -> dict[str, Any]:
     return {"embedding": embedding.tolist()}
 
 
-def describe_caption(prefix: np.ndarray) -> dict[str, Any]:
+def describe_caption(*prefixes: np.ndarray) -> dict[str, Any]:
+    return {"caption": "; ".join(dict.fromkeys(map(sentence, prefixes)))}
+
+
+def sentence(prefix: np.ndarray) -> str:
     """Write the likeliest token again and again, but no run of `no_repeat` tokens twice."""
     tokens: list[int] = []
     size = ABOUT["no_repeat"]
@@ -158,43 +162,28 @@ def describe_caption(prefix: np.ndarray) -> dict[str, Any]:
             break
         tokens.append(best)
     if "words" in ABOUT:  # which follow the two special tokens
-        return {"caption": " ".join(ABOUT["words"][token - 2] for token in tokens)}
+        return " ".join(ABOUT["words"][token - 2] for token in tokens)
     if "decode" not in ABOUT:
         from tokenizers import Tokenizer
 
         ABOUT["decode"] = Tokenizer.from_str(ABOUT["tokenizer"]).decode
-    return {"caption": " ".join(ABOUT["decode"](tokens).split())}
+    return " ".join(ABOUT["decode"](tokens).split())
 
 
-def files_of(argument: str) -> Iterator[tuple[str, bytes]]:
-    """Yield the name and content of a file, or of each fitting one in a folder or a zip."""
-    path = Path(argument)
+def main(read: Callable[[str], Examples], describe: Callable[..., dict[str, Any]]) -> None:
+    sys.path.insert(0, str(HERE))
+    from common.core.console import printable
+    from common.core.errors import UserError
 
-    def fits(name: str) -> bool:
-        is_hidden = any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
-        return name.lower().endswith(tuple(ABOUT["suffixes"])) and not is_hidden
-
-    if path.is_dir():
-        names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*"))
-        yield from ((name, (path / name).read_bytes()) for name in filter(fits, names))
-    elif path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            yield from ((name, archive.read(name)) for name in filter(fits, archive.namelist()))
-    else:
-        yield argument, path.read_bytes()
-
-
-def main(read: Callable[[str, bytes], Examples], describe: Callable[[Any], dict[str, Any]]) -> None:
-    if not sys.argv[1:] or sys.argv[1] in ("-h", "--help"):
+    arguments = [word for word in sys.argv[1:] if word != "--force"]
+    if not arguments or arguments[0] in ("-h", "--help"):
         sys.exit(__doc__)
-    for argument in sys.argv[1:]:
-        name = argument
-        try:
-            for name, content in files_of(argument):
-                for about, example in read(name, content):
-                    print(json.dumps(about | describe(run(example[None])[0])))
-        except Exception as error:
-            sys.exit(f"Error: {name!r} cannot be used: {error}")
+    try:
+        for argument in arguments:
+            for about, parts in read(argument):
+                print(json.dumps(about | describe(*(run(part[None])[0] for part in parts))))
+    except UserError as error:
+        sys.exit(printable(f"Error: {error}"))
 
 
 if __name__ == "__main__":

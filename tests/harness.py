@@ -221,3 +221,17 @@ def assert_identical(run, reference):
 
 def decode_files(files, decode, settings):
     return decode_usable(files, lambda file: file, decode, settings, Reading())[1]
+
+
+def plain_keys(labels):
+    """Retrieval's keys of images that have no copies and no groups."""
+    import torch
+
+    from common.methods.retrieval.metrics import Keys
+
+    return Keys(labels, torch.arange(len(labels)), torch.arange(len(labels)))
+
+
+def scored_on_itself(data):
+    """The flags that test on the training data, which is otherwise left out of the figures."""
+    return "--data", data, "--test-data", data, "--no-group-related"

@@ -96,7 +96,10 @@ def test_a_data_frames_channels_are_matched_by_name(tmp_path, run):
     predictor = load_predictor(train(CLASSIFIER, run, "--data", data, flags))
     expected, frame = commanded(run, data, tmp_path / "p.csv")[1], pd.read_csv(data)
     recordings = [own[["v", "u"]] for _, own in frame.groupby("id")]
-    for form in (frame.sample(frac=1, random_state=0), recordings, values):
+    shuffled = frame.sample(frac=1, random_state=0)
+    in_its_order = expected[shuffled["id"].unique()]
+    np.testing.assert_allclose(predictor.predict_proba(shuffled), in_its_order, atol=1e-4)
+    for form in (frame, recordings, values):
         np.testing.assert_allclose(predictor.predict_proba(form), expected, atol=1e-4)
     with pytest.raises(UserError, match="has no column v"):
         predictor.predict(frame[["time", "u"]])

@@ -3,17 +3,17 @@
 from collections.abc import Collection
 
 from common.audio.encoders import HubAudioEncoder
-from common.models.pretrained import why_unavailable
+from common.core.console import flag
+from common.models.pretrained import require
 from common.settings.config import Choice
-from common.settings.sections import flag
 
 ENCODER = "openai/whisper-base"
 
 
-def small_if_needed(
+def small_if_asked(
     encoder: str | None, given: Collection[str], own: Collection[str]
 ) -> Choice | None:
-    """Return the choice of `small` where it is asked for, or all that can be had.
+    """Return the choice of `small` where it is asked for.
 
     `encoder` is the one that the user named, and `own` the settings of the small network alone.
     """
@@ -21,5 +21,5 @@ def small_if_needed(
         return Choice.small("the encoder is small") if encoder == "small" else None
     if names := [name for name in own if name in given]:
         return Choice.small(f"{flag(names[0])} is given")
-    lack = why_unavailable(ENCODER, lambda: HubAudioEncoder.load(ENCODER))
-    return Choice.small(f"{lack} as --encoder") if lack else None
+    require(lambda: HubAudioEncoder.load(ENCODER))
+    return None

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.audio.files import EVERYDAY_IDENTITY, decode_audio, log_mels
+from common.audio.files import decode_audio
 from common.audio.small_encoder import SoundEncoder
-from common.audio.spectrogram import EVERYDAY_SOUND
+from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, log_mels
 from common.core.errors import UserError
 from common.core.evaluation import evaluating
 from common.models import pretrained

@@ -9,7 +9,6 @@ import numpy as np
 import soundfile
 import soxr
 
-from common.audio.spectrogram import EVERYDAY_SOUND, SILENCE, LogMel
 from common.data.files.listing import Unreadable, diagnose
 from common.data.rows import Kind
 
@@ -39,18 +38,10 @@ LOUDEST = 1e10
 """Samples usually stay within 1, and some tools write floats on the scale of 32-bit integers."""
 UNKNOWN_LENGTH = 2**62
 """libsndfile announces more frames than this for a stream that does not give its length."""
-EVERYDAY_IDENTITY = f"sound 1 {EVERYDAY_SOUND}"
-"""For the cache: all that `log_mels` of `EVERYDAY_SOUND` depends on, its version included."""
 
 
 def decode_audio(source: bytes | Path, sample_rate: int) -> np.ndarray:
     return np.concatenate(list(stream_audio(source, sample_rate, LONGEST_HOURS)))
-
-
-def log_mels(features: LogMel, content: bytes) -> np.ndarray:
-    """Decode a file into (frames, mels) in half precision, as the cache holds them."""
-    mels = features(decode_audio(content, features.sample_rate))
-    return np.maximum(mels, SILENCE).astype(np.float16)
 
 
 def stream_audio(

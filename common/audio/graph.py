@@ -55,6 +55,8 @@ class SpectrogramLayer(nn.Module):
     def about(self) -> dict[str, Any]:
         return {
             "sample_rate": self.rate,
+            "hop": self.hop,
+            "extra_frames": int(not self.is_whisper),
             "fewest_samples": self.margin * 2,
             "suffixes": list(AUDIO.suffixes),
         }

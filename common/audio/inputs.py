@@ -10,8 +10,9 @@ import soundfile
 import torch
 from torch import Tensor
 
+from common.core.errors import WrongInput
 from common.data.files.listing import Unreadable
-from common.models.prediction import WrongInput, as_array, as_list, content_of, name_of
+from common.models.prediction import as_array, as_list, content_of, name_of
 
 EXPECTED = "a path, bytes, or (wave, rate) with a wave of (samples,) or (samples, channels)"
 MOST_CHANNELS = 8

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.audio.files import decode_audio
+
 SILENCE = -5.0
 """The log10 level of 16-bit rounding noise. What lies below it is not sound."""
 
@@ -73,3 +75,11 @@ class LogMel:
 
 EVERYDAY_SOUND = LogMel(mels=64, hop_size=320, window_size=640, min_hertz=40, max_hertz=8000)
 """For sounds of any kind: 50 frames a second."""
+EVERYDAY_IDENTITY = f"sound 1 {EVERYDAY_SOUND}"
+"""For the cache: all that `log_mels` of `EVERYDAY_SOUND` depends on, its version included."""
+
+
+def log_mels(features: LogMel, content: bytes) -> np.ndarray:
+    """Decode a file into (frames, mels) in half precision, as the cache holds them."""
+    mels = features(decode_audio(content, features.sample_rate))
+    return np.maximum(mels, SILENCE).astype(np.float16)

@@ -36,3 +36,9 @@ def sound_windows(
         SoundWindow(run, *(f"{at / frames_per_second:.2f}" for at in (run.start, run.stop)))
         for run in runs
     ]
+
+
+def even_parts(frames: int, most: int) -> list[range]:
+    """Cut into as few parts of about the same length as have at most `most` frames each."""
+    count = max(1, -(-frames // max(1, most)))
+    return [range(frames * at // count, frames * (at + 1) // count) for at in range(count)]

@@ -1,17 +1,22 @@
 """A function as a command: RUN for its `Exported`, and the readers' flags for its `Reading`."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
 import typer
 
+from common.core.console import flag
+from common.core.errors import UserError
+from common.core.storage import expand_home
 from common.data.reading import Reading, ReadOptions, reading_like_run
 from common.models.exported import Exported
 from common.settings.config import Config
-from common.settings.sections import flag
+from common.settings.sections import PATH
+
+METAVARS = {"cache_gb": "X", "pixel_bits": "N"}
 
 Run = Annotated[Path, typer.Argument(help="A run folder, its model/ folder, or a W&B artifact.")]
 
@@ -36,12 +41,29 @@ def as_command(
         data = Reading(options)
         if run and open_run:
             saved = arguments[run] = open_run(arguments.pop("run"))
+            _protect_training_data(saved, arguments)
             data = reading_like_run(options, saved.config, saved.assets)
         function(**arguments, **{reading: data} if reading else {})
 
     command.__signature__ = inspect.Signature([*parameters, *flags])  # type: ignore[attr-defined]
     command.__annotations__, command.__doc__ = {}, function.__doc__
     return command
+
+
+def _protect_training_data(saved: Exported[Any], arguments: Mapping[str, Any]) -> None:
+    """Refuse to write over what the run trained on: a named file, or an older one in a folder."""
+    named = (getattr(saved.config, name) for name in saved.config.marked(PATH) if name != "output")
+    sources = [expand_home(source).resolve() for source in named if source]
+    trained_at = (saved.folder / "model.json").stat().st_mtime
+    for name in ("output", "sheet"):
+        if not isinstance(path := arguments.get(name), Path) or not expand_home(path).is_file():
+            continue
+        file = expand_home(path).resolve()
+        is_inside = file.stat().st_mtime <= trained_at and set(file.parents) & set(sources)
+        if file in sources or is_inside:
+            raise UserError(
+                f"{flag(name)} {path} would replace the run's training data. Choose another name."
+            )
 
 
 def _reading_flags() -> Iterator[inspect.Parameter]:
@@ -51,7 +73,7 @@ def _reading_flags() -> Iterator[inspect.Parameter]:
         about = typer.Option(
             flag(option.name),
             help=Config.model_fields[option.name].description,
-            metavar=" " if option.type is bool else "X" if option.name == "cache_gb" else "TEXT",
+            metavar=" " if option.type is bool else METAVARS.get(option.name, "TEXT"),
             rich_help_panel="Reading data",
         )
         yield inspect.Parameter(

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from common.core.console import notice
-from common.core.environment import is_first_process
+from common.core.console import is_first_process, notice
 from common.core.storage import check_output, write_file
 from common.settings.config import Config
 from common.training.probes.lr_finder import range_test

@@ -9,14 +9,15 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import typer
 from rich.markup import escape
 
-from common.core.console import notice
+from common.core.console import flag, notice
 from common.core.errors import UserError, first_few, suggest
 from common.core.storage import expand_home
 from common.run.earlier_settings import inherited_settings, output_of_config_file
+from common.run.migrations import given_config
 from common.settings.config import Config
-from common.settings.files import make_config, read_config_file, takes_list
+from common.settings.files import make_config, takes_list
 from common.settings.resolve import ALTERNATIVES, Values, merge
-from common.settings.sections import FALSE, MAIN_SETTINGS, PATH, TRUE, flag
+from common.settings.sections import FALSE, MAIN_SETTINGS, PATH, TRUE
 
 C = TypeVar("C", bound=Config)
 
@@ -120,7 +121,7 @@ def signature_of(settings: type[Config]) -> inspect.Signature:
 
 def parse_settings(kind: type[C], flags: Values, file: Path | None) -> C:
     """Return the settings that a `--config` file and the flags above it ask for."""
-    from_file = read_config_file(kind, file) if file else {}
+    from_file = given_config(kind, file) if file else {}
     if file and from_file.get("output"):
         from_file["output"] = output_of_config_file(expand_home(file), from_file["output"])
     for first, second in (*ALTERNATIVES, ("steps", "fit_minutes"), ("epochs", "fit_minutes")):

@@ -7,7 +7,8 @@ from typing import TypeVar
 import torch
 
 from common.core.batches import Examples
-from common.core.console import printable
+from common.core.console import notice, printable
+from common.core.errors import Unavailable
 from common.core.randomness import seed_everything
 from common.core.storage import write_file
 from common.data.files.listing import check_result
@@ -34,7 +35,7 @@ def inspect_data(config: C, build: Callable[[C], Task]) -> None:
     config = with_reading(config, Script.of(type(config), build).program, is_inspected=True)
     reading = training_reading(config)
     picture = check_result(picture, ".png", [config.data or ""], reading)
-    config = completed(config)
+    config = _completed_if_possible(config)
     seed_everything(torch.device("cpu"), config.seed, "build")
     with folding(config):
         task = build(config)
@@ -46,3 +47,12 @@ def inspect_data(config: C, build: Callable[[C], Task]) -> None:
         write_file(picture, sample.render())
         lines.append(f"The start of the first batch, with its augmentation: {picture}")
     print(printable("\n".join(lines).lstrip()))
+
+
+def _completed_if_possible(config: C) -> C:
+    """Complete the settings. What the data holds can be told without a pretrained part."""
+    try:
+        return completed(config)
+    except Unavailable as error:
+        notice(f"Training would stop: {error} This report is of that preset.")
+        return completed(config.model_copy(update={"preset": "small"}))

@@ -12,7 +12,7 @@ from common.cli.commands import as_command
 from common.cli.exit_status import exit_status
 from common.cli.flags import invoke, normalise_flags, parse_settings, signature_of, with_dashes
 from common.cli.launcher_output import bypass_launchers_pipe
-from common.core.environment import is_first_process
+from common.core.console import is_first_process
 from common.core.errors import UserError, suggest
 from common.run.script import Script
 from common.settings.config import Config

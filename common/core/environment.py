@@ -21,10 +21,6 @@ def is_compiled() -> bool:
     return os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
 
 
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def is_first_on_its_machine() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 

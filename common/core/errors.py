@@ -16,6 +16,10 @@ class UserError(LockstepError):
     status = 2
 
 
+class Unavailable(UserError):
+    """A pretrained part that `auto` has chosen cannot be loaded."""
+
+
 class LocalError(LockstepError):
     """A failure that only this process knows of, so this process reports it."""
 
@@ -52,3 +56,7 @@ def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, to quote in ours."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[0].strip().rstrip(".")
+
+
+class WrongInput(UserError, ValueError):
+    """A predictor was given something that it cannot take."""

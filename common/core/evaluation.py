@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from common.core.batches import chunks, shard
-from common.core.console import notice, progress
+from common.core.console import notice
 from common.core.errors import LockstepError, first_few
 from common.core.memory import Halving
+from common.core.progress import progress
 from common.core.randomness import seed_everything
 from common.core.samples import Sample
 from common.core.storage import json_numbers

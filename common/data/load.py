@@ -1,14 +1,20 @@
 """From the settings to a run's training, validation and test data. Every recipe comes this way."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, Literal, TypeVar
+
+import numpy as np
 
 from common.core.cache_folder import digest_of
 from common.core.console import notice
 from common.core.errors import UserError, first_few
+from common.data.cells import Header
 from common.data.reading import Listing, Reading
+from common.data.rows import PATTERN_GROUP
+from common.data.splits.groups import are_groups
 from common.data.splits.holding_out import hold_out_groups
+from common.data.splits.related import families_of, unrelated
 from common.data.stream.examples import StreamedExamples
 from common.data.stream.holding_out import in_few_blocks
 from common.data.summary import announce
@@ -17,6 +23,8 @@ from common.settings.config import Config
 
 Found = TypeVar("Found")
 Part = TypeVar("Part", bound=Sized)
+Sides = tuple[list[int], list[int]]
+"""The indices for training, and those for validation."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +42,68 @@ def load_splits(
     reading: Reading,
     *,
     decode: Callable[[Found, str], Part],
-    hold_out: Callable[[Part], tuple[list[int], list[int]]],
+    hold_out: Callable[[Part], Sides],
     take: Callable[[Part, list[int]], Part],
-    describe: Callable[[Part, bool], Listing] | None = None,
-    keeps_groups: bool = False,
+    describe: Callable[[Part, bool], Listing],
+    holds_out: Literal["examples", "groups", "classes"] = "examples",
 ) -> DataSplits[Part]:
     """Decode what `read_splits` found, hold out validation data if there is none, and report.
 
     `decode` gets a split and its name. `hold_out` gives the indices for training and those for
     validation, which `take` picks. `describe` gets a split, and whether it is the demo's.
-    `keeps_groups` says that `hold_out` itself keeps each `--group-column` value on one side.
+    `holds_out` says what `hold_out` itself keeps on one side.
     """
+
+    def listing_of(part: Part, is_demo: bool = False) -> Listing:
+        listing = describe(part, is_demo)
+        return replace(listing, values=None) if _streamed(part) else listing
+
     reading.refuse_unused_options()
+    parts = _decoded(config, found, decode)
+    whole, listing = parts["train"], listing_of(parts["train"])
+    has_groups = are_groups(reading, listing.groups, listing.classes)
+    if has_groups:
+        _note_groups(reading, listing.groups, holds_out == "classes")
+    separates = config.group_related and bool(config.data)
+    unchecked = set(parts) - {"train"}
+    if "val" not in parts:
+        is_by_example = holds_out == "examples" and not (has_groups and _repeat(listing.groups))
+        if separates and is_by_example and not _streamed(whole):
+            sides = _hold_out_families(whole, listing, hold_out, take)
+        else:
+            sides = hold_out(whole)
+            if holds_out == "examples" and has_groups and sides[1]:
+                sides = _hold_out_groups(config, listing, len(sides[1]) / len(whole))
+            unchecked.add("val")
+        if (examples := _streamed(whole)) and sides[1] and config.fold is None:
+            sides = in_few_blocks(
+                examples, sides, listing.classes, has_groups, config.seed_of_split
+            )
+        parts["train"], parts["val"] = take(whole, sides[0]), take(whole, sides[1])
+
+    train = listing_of(parts["train"], not config.data)
+    listings = {"train": train}
+    for name in [name for name in parts if name != "train" and len(parts[name])]:
+        if (examples := _streamed(parts[name])) and examples.files.skips:
+            parts[name] = take(parts[name], list(filter(examples.is_usable, range(len(examples)))))
+        listings[name] = listing_of(parts[name])
+        if separates and name in unchecked:
+            kept = unrelated(listings[name], train, name, has_groups and holds_out != "classes")
+            if len(kept) < len(parts[name]):
+                reading.left_out[name] = len(parts[name]) - len(kept)
+                parts[name] = take(parts[name], list(kept))
+    if test := listings.get("test"):
+        labels = [list(classes) for classes in test.classes]
+        reading.test_fingerprint = digest_of(test.summary, list(test.digests), labels)
+    reading.trained_on = () if _streamed(whole) else train.digests
+    announce(listings, bool(config.data), reading)
+    val, scored = (parts[name] if len(parts.get(name, ())) else None for name in ("val", "test"))
+    return DataSplits(parts["train"], val, scored, reading)
+
+
+def _decoded(
+    config: Config, found: Mapping[str, Found], decode: Callable[[Found, str], Part]
+) -> dict[str, Part]:
     parts = {}
     for name, part in found.items():
         try:
@@ -54,50 +112,46 @@ def load_splits(
             if name == "train" or getattr(config, f"{name}_data"):
                 raise
             notice(f"Left out the {name} split. {error}")
-    if "val" not in parts:
-        whole, has_groups = parts["train"], bool(reading.groups)
-        train_indices, val_indices = hold_out(whole)
-        if has_groups and val_indices and describe and not keeps_groups:
-            names = describe(whole, False).names
-            fraction = len(val_indices) / len(whole)
-            train_indices, val_indices = _hold_out_groups(
-                names, reading, fraction, config.seed_of_split
-            )
-        if (examples := _streamed(whole)) and val_indices and describe and config.fold is None:
-            sides, labels = (train_indices, val_indices), describe(whole, False).groups
-            train_indices, val_indices = in_few_blocks(
-                examples, sides, labels, has_groups, config.seed_of_split
-            )
-        parts["train"], parts["val"] = take(whole, train_indices), take(whole, val_indices)
-    for name in parts.keys() - {"train"}:
-        if (examples := _streamed(parts[name])) and examples.files.skips:
-            parts[name] = take(parts[name], list(filter(examples.is_usable, range(len(examples)))))
-    if describe:
-        listings = {
-            name: describe(part, not config.data and name == "train")
-            for name, part in parts.items()
-            if len(part)
-        }
-        if test := listings.get("test"):
-            labels = [list(groups) for groups in test.groups]
-            reading.test_fingerprint = digest_of(test.summary, list(test.digests), labels)
-        announce(listings, bool(config.data), reading)
-    val = parts["val"] if len(parts["val"]) else None
-    return DataSplits(parts["train"], val, parts.get("test"), reading)
+    return parts
+
+
+def _note_groups(reading: Reading, groups: Sequence[str], is_search: bool) -> None:
+    source = (
+        "--pattern" if reading.group_name == PATTERN_GROUP else Header.typed(reading.group_name)
+    )
+    outcome = "No hit in a query's own counts" if is_search else "Each stays on one side of a split"
+    reading.note(f"Groups: {len(set(groups)):,}, by {source}. {outcome}.")
+
+
+def _repeat(groups: Sequence[str]) -> bool:
+    return len(set(groups)) < len(groups)
+
+
+def _hold_out_families(
+    whole: Part,
+    listing: Listing,
+    hold_out: Callable[[Part], Sides],
+    take: Callable[[Part, list[int]], Part],
+) -> Sides:
+    """Split the first example of each family of copies, and let the others follow it."""
+    families = families_of(listing)
+    firsts = np.unique(families)
+    if len(firsts) == len(whole):
+        return hold_out(whole)
+    is_held = np.isin(families, firsts[hold_out(take(whole, firsts.tolist()))[1]])
+    return np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
 
 
 def _streamed(part: object) -> StreamedExamples | None:
     return getattr(part, "streamed", None)
 
 
-def _hold_out_groups(
-    names: Sequence[str], reading: Reading, fraction: float, seed: int
-) -> tuple[list[int], list[int]]:
-    if bare := [name for name in names if not reading.groups.get(name)]:
+def _hold_out_groups(config: Config, listing: Listing, fraction: float) -> Sides:
+    bare = [name for name, group in zip(listing.names, listing.groups, strict=True) if not group]
+    if bare and config.group_column:
         raise UserError(f"The group is empty for {first_few(bare)}. Give every example a group.")
-    sides = hold_out_groups(
-        [0] * len(names), [reading.groups[name] for name in names], fraction, seed
-    )
+    groups = [own or digest for own, digest in zip(listing.groups, listing.digests, strict=True)]
+    sides = hold_out_groups([0] * len(groups), groups, fraction, config.seed_of_split)
     if not sides[1]:
         raise UserError("There is only one group, so none can be held out. Use --val-fraction 0.")
     return sides

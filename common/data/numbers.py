@@ -11,7 +11,7 @@ from common.core.errors import UserError, first_few
 from common.data.cells import column_key
 from common.data.files.listing import local_file, opened_if_gzipped
 from common.data.load import DataSplits, load_splits
-from common.data.reading import Reading, training_reading
+from common.data.reading import Listing, Reading, training_reading
 from common.data.sources.opening import existing_path
 from common.data.sources.rows_by_split import read_splits
 from common.data.splits.holding_out import hold_out
@@ -72,7 +72,13 @@ def load_table(config: Config, demo: Callable[[], np.ndarray]) -> DataSplits[Ten
         decode=to_tensor,
         hold_out=lambda rows: hold_out([0] * len(rows), config.val_fraction, config.seed_of_split),
         take=lambda rows, indices: rows[indices],
+        describe=lambda rows, _: _listing(rows.numpy()),
     )
+
+
+def _listing(rows: np.ndarray) -> Listing:
+    names = [f"row {number}" for number in range(1, len(rows) + 1)]
+    return Listing(f"{len(rows):,} rows", names, [digest_of(row.tobytes()) for row in rows])
 
 
 def table_fingerprint(data: DataSplits[Tensor]) -> dict[str, str]:

@@ -1,32 +1,39 @@
 """What readers are told, and the record that they keep of what they found and left out."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from common.core.console import notice, shell_command
+import numpy as np
+
+from common.core.console import flag, notice, shell_command
 from common.core.errors import UserError
-from common.settings.config import Config
-from common.settings.sections import flag
+
+if TYPE_CHECKING:  # an export ships this module, and no settings
+    from common.settings.config import Config
 
 
 @dataclass(frozen=True)
 class Listing:
-    """One split, with an entry for each example in `names`, `digests` and `groups`."""
+    """One split. Each sequence is empty, or has an entry for each example."""
 
     summary: str
     names: Sequence[str]
     digests: Sequence[str]
-    groups: Sequence[Iterable[str]] = ()
-    """Its classes or its speaker."""
+    classes: Sequence[Collection[str]] = ()
+    """Or its speaker."""
     sizes: Callable[[], Iterable[str]] = tuple
     """Lines on durations or sizes, which only `inspect` asks for."""
+    groups: Sequence[str] = ()
+    """Its patient, session or the like."""
+    values: Callable[[int], np.ndarray] | None = None
+    """Gives an example as it is decoded, where near-copies can be looked for."""
 
 
 T = TypeVar("T")
-C = TypeVar("C", bound=Config)
+C = TypeVar("C", bound="Config")
 
 MOST_LISTED = 50
 USUAL_CACHE_GB = 20
@@ -63,11 +70,12 @@ class ReadOptions:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    pixel_bits: int | None = None
     stream: bool = False
     cache_gb: float | None = None
 
     @classmethod
-    def of(cls, config: Config) -> "ReadOptions":
+    def of(cls, config: "Config") -> "ReadOptions":
         names = (option.name for option in fields(cls) if not config.redeclares(option.name))
         return cls(**{name: getattr(config, name) for name in names})
 
@@ -78,6 +86,8 @@ class ReadOptions:
     def __post_init__(self) -> None:
         if self.cache_gb is not None and not 0 < self.cache_gb < math.inf:
             raise UserError(f"--cache-gb cannot be {self.cache_gb}: it must be greater than 0.")
+        if self.pixel_bits is not None and not 8 <= self.pixel_bits <= 32:
+            raise UserError(f"--pixel-bits cannot be {self.pixel_bits}: it must be from 8 to 32.")
         if self.decimal not in (None, ".", ","):
             raise UserError(f"--decimal cannot be {self.decimal}: it must be . or a comma.")
         if self.delimiter and (
@@ -128,10 +138,18 @@ class Reading:
     """The start of the command, for advice on further flags."""
     known_classes: set[str] = field(default_factory=set)
     """The classes of the training data, by which other data's folders are recognised."""
-    groups: dict[str, str] = field(default_factory=dict)
-    """An example's name -> its group, from `--group-column` or `--pattern`."""
+    usual_groups: Sequence[str] = ()
+    """The names of the columns that give groups unasked, such as `patient`."""
+    group_name: str = ""
+    """The column of the groups, once one is found."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """A split's name -> how many of its examples are not scored, as training has their like."""
+    trained_on: Sequence[str] = ()
+    """The digests of the training examples."""
     pixel_range: tuple[float, float] | None = None
-    """The values that are black and white in images of more than 8 bits, once that is settled."""
+    """The values that are black and white in images of more than 8 bits, if training had any."""
+    may_measure_pixels: bool = False
+    """Whether the next images are the training data, which alone settle `pixel_range`."""
     patience_seconds: float = 60.0
     """How long a store that fails is tried again."""
 
@@ -191,6 +209,8 @@ def with_reading(config: C, program: str | None = None, **entries: Any) -> C:
     `program` is the recipe as the user would type it after `lockstep`.
     """
     reading = Reading(ReadOptions.of(config), is_training=True, **entries)
+    reading.may_measure_pixels = True
+    reading.usual_groups = config.usual_groups if config.group_related else ()
     words = ["lockstep", program or config.recipe, "--data", config.data or ""]
     reading.command = shell_command(words)
     reading.patience_seconds = min(reading.patience_seconds, config.timeout_seconds / 3)
@@ -199,12 +219,12 @@ def with_reading(config: C, program: str | None = None, **entries: Any) -> C:
     return config
 
 
-def training_reading(config: Config) -> Reading:
+def training_reading(config: "Config") -> Reading:
     """Return the run's reading of its data. Outside a run it is a new one each time."""
     return config._reading or with_reading(config)._reading
 
 
-def reading_like_run(options: ReadOptions, config: Config, assets: Mapping[str, Any]) -> Reading:
+def reading_like_run(options: ReadOptions, config: "Config", assets: Mapping[str, Any]) -> Reading:
     """Read a trained run's new data as its own was read, unless `options` say otherwise."""
     trained = ReadOptions.of(config)
     inherited = {

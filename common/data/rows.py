@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
+from common.core.errors import UserError, first_few
 from common.data.cells import column_key, find_column
+from common.data.files.archives import is_archive_name
 from common.data.files.listing import File
 from common.data.reading import Reading
 
@@ -49,6 +51,8 @@ class Row:
     name_in_table: str = ""
     more_columns: Sequence[Mapping[str, str]] = ()
     """Its further rows, where a table has one for each caption."""
+    group: str = ""
+    """Its patient, session or the like."""
 
     @property
     def listed_name(self) -> str:
@@ -85,3 +89,23 @@ class Source:
     @property
     def is_table(self) -> bool:
         return self.table is not None
+
+
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row.columns if column))
+
+
+def files_of_kind(path: Path, files: Sequence[File], kind: Kind, reading: Reading) -> list[File]:
+    """Pick the files of a kind by their suffixes. A file that is named on its own always counts."""
+    if path.is_file() and not is_archive_name(path.name):
+        return list(files)
+    wanted = [file for file in files if file.suffix in kind.suffixes]
+    if not wanted:
+        holds = f"only {first_few([file.name for file in files], 3)}" if files else "it is empty"
+        raise UserError(
+            f"{path} holds no {kind.name} files: {holds}. Give a folder or archive with files such "
+            f"as {', '.join(list(kind.suffixes)[:3])}."
+        )
+    others = (file.where for file in files if file.suffix not in kind.suffixes)
+    reading.ignored |= dict.fromkeys(others, f"files that are not {kind.name} files")
+    return wanted

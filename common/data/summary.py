@@ -39,13 +39,17 @@ def announce(listings: Mapping[str, Listing], is_users: bool, reading: Reading) 
     if not is_users:
         return
     for title, pairs in _repeats(listings):
-        notice(f"Warning: {title} ({len(pairs):,}): {first_few(pairs, 2)}. `inspect` lists more.")
+        if any(title.startswith(f"examples of {split}") for split in reading.left_out):
+            continue  # which has been said
+        notice(f"Found {title} ({len(pairs):,}): {first_few(pairs, 2)}. `inspect` lists more.")
 
 
 def _warn_of_alike_names(listings: Mapping[str, Listing]) -> None:
     """Name the classes that differ only in case, in spaces, or in how a number is written."""
     alike: dict[str, list[str]] = {}
-    for name in sorted({g for listing in listings.values() for own in listing.groups for g in own}):
+    for name in sorted(
+        {g for listing in listings.values() for own in listing.classes for g in own}
+    ):
         key = " ".join(name.casefold().split())
         if re.fullmatch(r"[+-]?\d+(\.\d*)?", key):
             key = str(Decimal(key).normalize())
@@ -106,7 +110,7 @@ def _repeats(listings: Mapping[str, Listing]) -> Iterator[tuple[str, list[str]]]
 def _counts(listings: Mapping[str, Listing]) -> Iterator[str]:
     """Yield a line for each class or speaker. Of many, only the largest and the smallest."""
     counts = {
-        split: Counter(group or "(none)" for own in listing.groups for group in own)
+        split: Counter(group or "(none)" for own in listing.classes for group in own)
         for split, listing in listings.items()
     }
     groups = [group for group, _ in sum(counts.values(), Counter[str]()).most_common()]

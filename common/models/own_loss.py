@@ -18,11 +18,22 @@ def own_loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
             "The model gave no loss. Give each batch the `labels` that it expects, or give "
             "dataset_task a `loss` function."
         )
+    if _ctc_reduction(model) == "sum":
+        return loss / len(batch["labels"])
     return loss
+
+
+def _ctc_reduction(model: nn.Module) -> str | None:
+    """A CTC model's loss is a sum or a mean over its examples, and never over tokens."""
+    if any(type(part).__name__.endswith("ForCTC") for part in model.modules()):
+        return getattr(getattr(model, "config", None), "ctc_loss_reduction", None)
+    return None
 
 
 def label_counter(model: nn.Module) -> Callable[[Any], float]:
     """Return the function that counts what the model's loss averages in a batch."""
+    if _ctc_reduction(model):
+        return lambda batch: len(batch["labels"])
     names = (kind.__name__ for part in model.modules() for kind in type(part).__mro__)
     predicts_next = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
     config = getattr(model, "config", None)

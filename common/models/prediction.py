@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from common.core.console import progress, quietly
-from common.core.errors import UserError
+from common.core.console import quietly
+from common.core.errors import WrongInput
 from common.core.evaluation import Evaluator
+from common.core.progress import progress
 from common.core.storage import expand_home
 
 Item = TypeVar("Item")
@@ -18,10 +19,6 @@ Result = TypeVar("Result")
 INPUTS_AT_ONCE = 512
 """So many inputs are held in memory, decoded, at a time."""
 FILE_COLUMNS = ("file_name", "filename", "file", "path", "file_path", "image", "audio")
-
-
-class WrongInput(UserError, ValueError):
-    """A predictor was given something that it cannot take."""
 
 
 class Inference(Evaluator):

@@ -4,16 +4,20 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from json import JSONDecodeError
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub.errors import GatedRepoError
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.core.console import has_terminal, notice
-from common.core.errors import UserError, first_few, first_line, suggest
+from common.core.errors import Unavailable, UserError, first_few, first_line, suggest
+from common.core.memory import is_out_of_memory
+from common.core.progress import has_terminal
 from common.core.storage import expand_home
 
 POOLED_LAYERS = 5
@@ -51,15 +55,40 @@ def loading(name: str, flag: str) -> Iterator[ModuleType]:
         logging.disable_progress_bar()
     try:
         yield transformers
-    except (OSError, ValueError, KeyError, ImportError) as error:
+    except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(
-            f"{flag} {name} cannot be loaded: {first_line(error)}. Check the name and the "
-            f"connection, or give the folder of a model saved with save_pretrained."
+            f"{flag} {name} cannot be loaded: {first_line(error)}. {_remedy(name, error)}"
         ) from None
     finally:
         logging.set_verbosity(level)
         if had_bars:
             logging.enable_progress_bar()
+
+
+def _remedy(name: str, error: BaseException) -> str:
+    """Tell a broken install, a gated model and a cut file from a failed download."""
+    causes = [error]
+    while cause := causes[-1].__cause__ or causes[-1].__context__:
+        causes.append(cause)
+    is_local = expand_home(name).is_dir()
+    if any(isinstance(cause, ImportError) for cause in causes):
+        return (
+            "A library is missing or broken, and the model is not at fault. Install what is named. "
+            "A torchvision must be of the same build as torch."
+        )
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return "The model is gated. Accept its terms on its page, and log in with `hf auth login`."
+    if any(isinstance(cause, SafetensorError | JSONDecodeError) for cause in causes):
+        again = "Copy it again" if is_local else f"Run `hf download {name} --force-download`"
+        return f"One of its files is cut or damaged. {again}."
+    if is_local:
+        return "Give the folder of a model saved with save_pretrained."
+    return (
+        f"Check the name and the connection. Without a network, run `hf download {name}` "
+        "elsewhere, and name a copy of that folder."
+    )
 
 
 def load_model(kind: Any, name: str, unused: Sequence[str] = ()) -> Any:
@@ -76,7 +105,10 @@ def load_model(kind: Any, name: str, unused: Sequence[str] = ()) -> Any:
     )
     words = "pooler", *unused
     if missing := sorted(key for key in found["missing_keys"] if not any(w in key for w in words)):
-        notice(f"Warning: {name} has no weights for {first_few(missing)}. They start at random.")
+        raise UserError(
+            f"{name} has no weights for {first_few(missing)}, which would be random. Name a model "
+            "that was saved whole, and is of the kind that this flag takes."
+        )
     return model
 
 
@@ -171,17 +203,15 @@ def frozen_names(model: nn.Module, prefixes: tuple[str, ...]) -> tuple[str, ...]
     return tuple(names)
 
 
-def why_unavailable(name: str, load: Callable[[], object]) -> str | None:
-    """Try to load a pretrained part. If that fails, return why, and how to get it."""
+def require(load: Callable[[], object]) -> None:
+    """Stop unless the pretrained part that `auto` wants can be loaded."""
     try:
         load()
     except UserError as error:
-        return (
-            f"{name} cannot be had ({first_line(error.__context__ or error)}). Warning: expect a "
-            f"weaker model. To get it, run `hf download {name}` with a network, or copy its folder "
-            "here and name that"
-        )
-    return None
+        raise Unavailable(
+            f"{error} `auto` needs it for this data. For a far weaker model that needs no "
+            "download, give --preset small."
+        ) from None
 
 
 def pooled_layers(states: Mapping[int, Tensor], mask: Tensor | None = None) -> dict[str, Tensor]:

@@ -63,6 +63,18 @@ def solve_ridge(
     return Ridge(mean, weight, bias, targets.double() - residuals, shares.tolist())
 
 
+def prior_shifts(targets: Tensor, folds: Tensor) -> Tensor:
+    """Return what each row's held-out scores lose because its fold is missing from the mean.
+
+    Leaving an example out makes its class the rarer one. Where the features say little, that alone
+    decides, and always against the example: noise would score 0, not 0.5 (Parker et al. 2007).
+    """
+    targets, numbers = targets.double(), folds.unique(return_inverse=True)[1]
+    centred, sizes = targets - targets.mean(0), numbers.bincount()
+    sums = centred.new_zeros(len(sizes), targets.shape[1]).index_add_(0, numbers, centred)
+    return (sums / (len(targets) - sizes).clamp(min=1)[:, None])[numbers]
+
+
 def _standardise(centred: Tensor, sizes: Sequence[int]) -> Tensor:
     """Give each group a variance of 1, shared evenly by its features, and return the factors."""
     scales = []

@@ -8,6 +8,7 @@ import yaml
 
 from common.core.storage import expand_home, read_json
 from common.run.artifacts import local_path
+from common.run.migrations import earlier_defaults
 from common.settings.config import Config
 from common.settings.resolve import Values
 from common.settings.sections import INHERITED, THIS_LAUNCH
@@ -37,6 +38,7 @@ def inherited_settings(kind: type[Config], given: Values) -> dict[str, Any]:
     for folder in folders:
         with suppress(OSError, yaml.YAMLError, TypeError):
             stored = yaml.safe_load((folder / "config.yaml").read_bytes())
+            stored |= earlier_defaults(kind, stored)
             return {name: stored[name] for name in names if name in stored}
     return {}
 

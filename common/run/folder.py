@@ -19,16 +19,16 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from common.core.console import notice, shell_word
+from common.core.console import flag, notice, shell_word
 from common.core.environment import TYPED_COMMAND
 from common.core.errors import UserError
 from common.core.shipped import PACKAGE
 from common.core.storage import PARTIAL, read_json, remove_partials, write_file, write_json, writing
-from common.run.migrations import FORMAT, read_record
+from common.run.migrations import FORMAT, read_record, stored_config
 from common.run.script import Script
 from common.settings.config import Config
-from common.settings.files import stored_config, to_yaml
-from common.settings.sections import ADJUSTABLE, PATH, flag
+from common.settings.files import to_yaml
+from common.settings.sections import ADJUSTABLE, PATH
 
 LOCK, HOLDER = ".lock", ".holder"
 EXPORTED_FILES = ("model.safetensors", "config.yaml", "model.json")

@@ -6,18 +6,50 @@ Format 1 names no script. Its runs come in two kinds: those with `reading: 2` fo
 splits by today's rules, and the others by fewer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from common.core.console import shell_word
 from common.core.errors import UserError
 from common.core.storage import read_json
+from common.settings.config import Config
+from common.settings.files import make_config, read_config_file
+
+C = TypeVar("C", bound=Config)
 
 FORMAT = 2
 SIXTEEN_BITS = [0.0, 65535.0]
 """The pixel range of deep images, before it was measured."""
+SETTINGS_BEFORE_FORMAT_2 = {
+    "group_related": False,
+    "image_fit": "backbone",
+    "follow_processor": False,
+    "resample": False,
+    "pixel_bits": None,
+}
+"""What a run did before these settings existed. Their defaults would make it another experiment."""
+
+
+def earlier_defaults(kind: type[Config], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that a run's stored `values` lack, as that run had them."""
+    added = SETTINGS_BEFORE_FORMAT_2.items()
+    return {name: was for name, was in added if name in kind.model_fields and name not in values}
+
+
+def stored_config(kind: type[C], file: Path) -> C:
+    """Return the settings that a run has stored."""
+    values = read_config_file(kind, file)
+    values |= earlier_defaults(kind, values)
+    return make_config(kind, values, origins=dict.fromkeys(values, file))
+
+
+def given_config(kind: type[Config], file: Path) -> dict[str, Any]:
+    """Return the values of `--config`. A run's own file, which has them all, repeats that run."""
+    values = read_config_file(kind, file)
+    is_whole = kind.model_fields.keys() - SETTINGS_BEFORE_FORMAT_2.keys() <= values.keys()
+    return values | earlier_defaults(kind, values) if is_whole else values
 
 
 def read_record(file: Path, run: Path) -> dict[str, Any]:
@@ -46,6 +78,23 @@ def _model_of_format_1(record: dict[str, Any]) -> dict[str, Any]:
     reads_images = record.get("recipe") in ("classifier", "moco", "retrieval")
     if reads_images and isinstance(record.get("assets"), dict):
         record["assets"].setdefault("pixel_range", SIXTEEN_BITS)
+    return record
+
+
+def read_search(file: Path, kind: type[Config]) -> dict[str, Any]:
+    """Return a search's trials.json, or nothing if there is none.
+
+    `implied` holds the settings that every trial of an earlier release's search had unasked.
+    """
+    if not file.exists():
+        return {}
+    record = read_json(file)
+    if "space" not in record:
+        implied = earlier_defaults(kind, record["search"])
+        if "max_seconds" in record["search"]:
+            implied["max_seconds"] = record["search"]["max_seconds"]
+        record["search"] |= implied
+        record |= {"space": kind.recipe, "implied": implied}
     return record
 
 

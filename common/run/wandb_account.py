@@ -11,7 +11,17 @@ from common.core.errors import LockstepError, UserError, first_line
 def has_key() -> bool:
     import wandb
 
+    if wandb.run:  # while which the library does not log in
+        return not (wandb.run.offline or wandb.run.disabled) or bool(wandb.run.settings.api_key)
     return bool(wandb.login(prompt=False, verify=False))
+
+
+def release_service(exit_code: int | None = None) -> None:
+    """End W&B's helper process, unless a run of the caller's, as in a notebook, still uses it."""
+    import wandb
+
+    if wandb.run is None:
+        wandb.teardown(exit_code)
 
 
 def is_online() -> bool:
@@ -38,6 +48,5 @@ def asking_wandb(purpose: str) -> Iterator[Any]:
             f"connection."
         ) from None
     finally:
-        if wandb.run is None:  # a notebook may have a run of its own
-            with suppress(Exception):
-                wandb.teardown()
+        with suppress(Exception):
+            release_service()

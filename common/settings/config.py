@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import ModelWrapValidatorHandler, PrivateAttr, ValidationInfo, model_validator
 
+from common.core.console import flag
 from common.core.urls import SECRET_IN_URL, holds_secret
 from common.settings.resolve import resolve
 from common.settings.sections import (
@@ -22,7 +23,6 @@ from common.settings.sections import (
     SplitSettings,
     StreamSettings,
     WandbSettings,
-    flag,
 )
 
 
@@ -64,6 +64,11 @@ class Config(
     """The recipe's own settings that `--help` shows first, beside `MAIN_SETTINGS`."""
     card_example: ClassVar[str] = ""
     """A line of Python that uses the `predictor`, for the model card."""
+    usual_groups: ClassVar[tuple[str, ...]] = (
+        "patient", "subject", "participant", "person", "user", "donor", "animal", "mouse",
+        "specimen", "cell", "group", "session",
+    )  # fmt: skip
+    """The columns that give groups without being named, the widest first."""
 
     _reading: Any = PrivateAttr(None)
     """The run's `Reading`, which `choose` and `build` share so that the data is opened once."""
@@ -109,6 +114,11 @@ class Config(
     def given_values(self) -> dict[str, Any]:
         """The values that the user has set, by flag, file or argument."""
         return {name: value for name, value in self if name in self.model_fields_set}
+
+    @property
+    def sweep_name(self) -> str:
+        """The file in `sweeps/` that searches the settings of this kind of model."""
+        return self.recipe
 
     @property
     def seed_of_split(self) -> int:

@@ -7,11 +7,12 @@ from typing import Any, TypeVar, get_args, get_origin
 import yaml
 from pydantic import ValidationError
 
+from common.core.console import flag
 from common.core.errors import UserError, suggest
 from common.core.storage import expand_home
 from common.settings.config import Config
 from common.settings.resolve import Values
-from common.settings.sections import PATH, flag
+from common.settings.sections import PATH
 
 C = TypeVar("C", bound=Config)
 
@@ -45,12 +46,6 @@ def make_config(
         reason = reason.replace("Input should", "it must")
         value = given.get(name, problem["input"])
         raise UserError(f"{where} cannot be {value!r}: {reason}.") from None
-
-
-def stored_config(kind: type[C], file: Path) -> C:
-    """Return the settings that a run has stored."""
-    values = read_config_file(kind, file)
-    return make_config(kind, values, origins=dict.fromkeys(values, file))
 
 
 def takes_list(kind: type[Config], name: str) -> bool:

@@ -52,11 +52,6 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Schedule = Literal["constant", "cosine", "step", "multistep", "linear", "wsd"]
 
 
-def flag(name: str) -> str:
-    """Return a setting's flag, such as `--batch-size` for `batch_size`."""
-    return "--" + name.replace("_", "-")
-
-
 class Section(BaseModel):
     """Settings that `--help` shows together, under `title`."""
 
@@ -121,6 +116,8 @@ class SplitSettings(Section):
     """Validate on this fold, counted from 0. `lockstep crossval` runs them all."""
     folds: int | None = Field(None, ge=2)
     """How many folds there are. By default one for each value of --group-column."""
+    group_related: bool = True
+    """Never score an example whose copy, near-copy or patient (or the like) is trained on."""
 
     @model_validator(mode="after")
     def _fold_exists(self) -> Self:
@@ -139,7 +136,7 @@ class ReadingSettings(Section):
     split_column: Annotated[str | None, ADJUSTABLE] = None
     """The column that says train, val or test. By default a usual name."""
     group_column: Annotated[str | None, ADJUSTABLE] = None
-    """The column of the patient or source, whose examples are held out together."""
+    """The column of the patient or source, held out as a whole. By default a usual name."""
     pattern: Annotated[str | None, ADJUSTABLE] = None
     """What the parts of a file's path mean, such as '{split}/*/{label}/*'."""
     data_config: Annotated[str | None, ADJUSTABLE] = None
@@ -150,6 +147,10 @@ class ReadingSettings(Section):
     """A table's delimiter: one character, `tab` or `space`. By default it is detected."""
     decimal: Annotated[str | None, ADJUSTABLE] = None
     """A table's decimal mark: `.` or `,`. The other then separates thousands."""
+    image_fit: Literal["whole", "backbone"] = "whole"
+    """Pad an image to a square; or crop or squeeze it, as the backbone's own processor does."""
+    pixel_bits: int | None = Field(None, ge=8, le=32)
+    """The bits that images of more than 8 really use, such as 12. By default they are measured."""
 
 
 class StreamSettings(Section):

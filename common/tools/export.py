@@ -1,9 +1,7 @@
 """`lockstep export`: a folder that predicts with neither torch nor Lockstep."""
 
-import ast
 import shutil
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated
 
 from typer import Option
@@ -12,20 +10,15 @@ from common.cli.catalogue import RecipeFile, recipe_of_run
 from common.cli.commands import Run
 from common.core.console import notice, shell_word
 from common.core.errors import LockstepError, UserError
-from common.core.shipped import shipped
 from common.core.storage import expand_home, partial_name, write_file, write_json, writing
 from common.data.reading import ReadOptions, reading_like_run
 from common.models.portable import Portable
 from common.run.export.card import CARD
 from common.run.export.model_folder import card_of
 from common.run.export.onnx import largest_difference, quantise, require_onnx, write_graph
+from common.run.export.script import READERS, load_script, write_script
 
-TOLERANCE = 1e-3
-REQUIREMENTS = {
-    "main": ["numpy", "onnxruntime"],
-    "read_image": ["pillow"],
-    "read_sound": ["soundfile", "soxr"],
-}
+TOLERANCE, INT8_BOUND = 1e-3, 0.05
 USE = """## Use
 
 This folder needs neither torch nor Lockstep. It prints one JSON object for each example.
@@ -42,6 +35,9 @@ def export(
     output: Annotated[Path, Option(help="A new folder, or an earlier export to replace.")],
     int8: Annotated[bool, Option("--int8", help="Store the weights in 8 bits.")] = False,
     data: Annotated[str | None, Option(help="Labelled data to measure the export on.")] = None,
+    int8_bound: Annotated[
+        float, Option(min=0, help="The largest difference from torch that --int8 may cause.")
+    ] = INT8_BOUND,
     script: RecipeFile = None,
 ) -> None:
     """Write a model as ONNX, with a card, requirements.txt and a short predict.py."""
@@ -51,36 +47,32 @@ def export(
             f"A model of the {recipe.settings.recipe} recipe cannot be exported. Use Python."
         )
     is_export = (output / "about.json").is_file() and (output / "model.onnx").is_file()
-    if output.is_file() or (output.is_dir() and any(output.iterdir()) and not is_export):
+    others = [path for path in output.glob("[!.]*") if path.name != "lost+found"]
+    if output.is_file() or (others and not is_export):
         raise UserError(f"--output {output} holds something else. Give a new folder.")
     require_onnx()
     saved = recipe.open(run)
     portable = recipe.portable(saved, reading_like_run(ReadOptions(), saved.config, saved.assets))
-    folder = partial_name(output.absolute())
+    is_new = not output.exists()
+    folder = partial_name(output / "export")  # on the output's own disk
     try:
-        _write(portable, folder, card_of(saved).partition("## Use")[0] + USE)
-        before = portable.score(_load_script(folder), data) if data else {}
-        if int8:
-            _quantise(portable, folder)
-        after = portable.score(_load_script(folder), data) if data and int8 else {}
-        for name, value in before.items():
-            cost = f", in int8 {after[name]:.4g} ({after[name] - value:+.2g})" if after else ""
-            print(f"{name}: {value:.4g}{cost}")
+        with writing(output, UserError):
+            folder.mkdir(parents=True)
         with writing(output):
-            output.mkdir(exist_ok=True)
+            _write(portable, folder, card_of(saved).partition("## Use")[0] + USE)
+            _measure(portable, folder, data, int8_bound if int8 else None)
+            shutil.rmtree(output / READERS, ignore_errors=True)
             for file in folder.iterdir():
                 file.replace(output / file.name)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        if is_new and output.is_dir() and not any(output.iterdir()):
+            output.rmdir()
     notice(f"Wrote {output}. Try:\n  python {shell_word(output / 'predict.py')} FILE")
 
 
 def _write(portable: Portable, folder: Path, card: str) -> None:
-    needs = [own for name in ("main", portable.reader) for own in REQUIREMENTS.get(name, ())]
-    if "tokenizer" in portable.about:
-        needs.append("tokenizers")
-    write_file(folder / "requirements.txt", "\n".join(needs) + "\n")
-    write_file(folder / "predict.py", _script(portable))
+    write_script(portable, folder)
     write_file(folder / CARD, card)
     write_json(folder / "about.json", dict(portable.about))
     for graph in portable.graphs:
@@ -93,40 +85,33 @@ def _write(portable: Portable, folder: Path, card: str) -> None:
             raise LockstepError(f"That is more than {TOLERANCE:g}, so nothing is exported.")
 
 
-def _quantise(portable: Portable, folder: Path) -> None:
+def _measure(portable: Portable, folder: Path, data: str | None, int8_bound: float | None) -> None:
+    """Print the metrics on any data. With a bound, quantise, and print them again."""
+    before = portable.score(load_script(portable, folder), data) if data else {}
+    if int8_bound is not None:
+        _quantise(portable, folder, int8_bound)
+    after = (
+        portable.score(load_script(portable, folder), data)
+        if data and int8_bound is not None
+        else {}
+    )
+    for name, value in before.items():
+        cost = f", in int8 {after[name]:.4g} ({after[name] - value:+.2g})" if after else ""
+        print(f"{name}: {value:.4g}{cost}")
+
+
+def _quantise(portable: Portable, folder: Path, bound: float) -> None:
     for graph in portable.graphs:
         file = folder / f"{graph.name}.onnx"
         before = file.stat().st_size
         quantise(file, portable.precise)
+        difference = largest_difference(graph, file)
         print(
             f"{file.name} in int8: {before / 1e6:.1f} MB became {file.stat().st_size / 1e6:.1f}, "
-            f"and the largest difference is {largest_difference(graph, file):.1e}"
+            f"and the largest difference is {difference:.1e}"
         )
-
-
-def _script(portable: Portable) -> str:
-    """Return the template with only the functions that this model needs."""
-    source = (shipped("templates") / "predict.py").read_text(encoding="utf-8")
-    source = source.replace(
-        "read_image, describe_classes)", f"{portable.reader}, {portable.describer})"
-    )
-    *nodes, ending = ast.parse(source).body
-    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
-    needed: set[str] = set()
-    waiting = [ending]
-    while waiting:
-        names = {node.id for node in ast.walk(waiting.pop()) if isinstance(node, ast.Name)}
-        waiting += [functions[name] for name in names & functions.keys() - needed]
-        needed |= names
-    lines = source.splitlines(keepends=True)
-    for name, node in reversed(functions.items()):
-        if name not in needed and node.end_lineno:
-            del lines[node.lineno - 1 : node.end_lineno + 2]
-    return "".join(lines)
-
-
-def _load_script(folder: Path) -> ModuleType:
-    script = ModuleType("predict")
-    script.__file__ = str(folder / "predict.py")
-    exec((folder / "predict.py").read_text(encoding="utf-8"), vars(script))
-    return script
+        if not difference <= bound:
+            raise LockstepError(
+                f"That is more than {bound:g}, so nothing is exported. Leave out --int8, or raise "
+                "--int8-bound and judge the result by --data."
+            )

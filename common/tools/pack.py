@@ -11,15 +11,16 @@ from typer import Option
 
 from common.audio.files import AUDIO, LONGEST_HOURS, stream_audio
 from common.core.batches import chunks
-from common.core.console import notice, progress, quietly, shell_command
+from common.core.console import notice, quietly, shell_command
 from common.core.errors import UserError
+from common.core.progress import progress
 from common.data.cells import Header, column_key, find_column
 from common.data.files.listing import File, Unreadable
 from common.data.layout.targets import SPLIT_COLUMNS, Target, caption_columns
 from common.data.reading import Reading
-from common.data.rows import FILE_COLUMNS, Kind, Row
+from common.data.rows import FILE_COLUMNS, Kind, Row, columns_of
 from common.data.sources.opening import open_source
-from common.data.sources.rows_by_split import all_rows, choose_split, columns_of, read_source
+from common.data.sources.rows_by_split import all_rows, choose_split, read_source
 from common.data.stream.store import Store
 from common.data.stream.writing import PackedExample, check_empty, write_shards
 from common.methods.captioning.data.layouts import captions_in

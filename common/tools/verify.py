@@ -29,9 +29,9 @@ from common.run.history import read_history
 from common.settings.config import Config
 from common.settings.files import to_yaml
 from common.training.complete_settings import completed
+from common.training.dry_run import depends_on_micro_batches, materialise_lazy_layers
 from common.training.loading.micro_batch import asked_micro_batch_size, with_micro_batch_size
 from common.training.optim.state import ONLY_SETTINGS
-from common.training.probes.dry_run import MEAN_ADVICE, depends_on_micro_batches, looks_like_mean
 
 STEPS = 6
 TIMINGS = ("train/examples_per_second", "train/data_wait")
@@ -112,17 +112,13 @@ def promise_holds(file: Path, config: Config) -> bool:
                 f"Unbroken against resumed ({config.optimizer})", unbroken, resumed, 0.0
             ),
         }
-        is_mean, obstacle = _dry_run(file, config)
-        if obstacle:
+        if obstacle := _obstacle_to_sizes(file, config):
             print(f"Micro-batch sizes are not compared, since {obstacle}.")
         else:
             first = one if own is setup and not config.exact else None
             held["size"] = _compare_sizes(file, config, first, Path(scratch), own)
-    if is_mean:
-        print(f"Likely cause: {MEAN_ADVICE}.")
-    elif not all(held.values()):
+    if not (holds := all(held.values())):
         print(f"Likely cause: {_likely_cause(held)}.")
-    holds = all(held.values()) and not is_mean
     if own is not setup:
         print(
             f"There is one {hardware['device']} device, so several processes ran only on the CPU."
@@ -131,18 +127,14 @@ def promise_holds(file: Path, config: Config) -> bool:
     return holds
 
 
-def _dry_run(file: Path, config: Config) -> tuple[bool, str | None]:
-    """Return whether the loss is an undeclared mean, and why micro-batch sizes may differ."""
-    assert config.micro_batch_size
+def _obstacle_to_sizes(file: Path, config: Config) -> str | None:
+    """Say why micro-batch sizes may differ for this task, if they may."""
+    if config.batch_size == 1:
+        return "the batch has one example"
     with redirect_stderr(io.StringIO()):  # the runs have said all that there is to say
         task = load_recipe(str(file))[0].build(config)
-    device = default_device()
-    is_mean = task.objective.reduction != "mean" and looks_like_mean(
-        task, config, config.micro_batch_size, device
-    )
-    if config.batch_size == 1:
-        return is_mean, "the batch has one example"
-    return is_mean, depends_on_micro_batches(task, config, device)
+    materialise_lazy_layers(task, config)
+    return depends_on_micro_batches(task, config, default_device())
 
 
 def _compare_sizes(

@@ -21,11 +21,11 @@ from common.run.trackers.local import check_installed
 from common.run.trackers.wandb_copy import complete_finished_run
 from common.settings.config import Config
 from common.training.complete_settings import with_changes
+from common.training.dry_run import check_loss
 from common.training.learner import Learner, load_weights
 from common.training.loading.micro_batch import with_micro_batch_size
 from common.training.loop import Loop
 from common.training.optim.optimizers import optimizer_class
-from common.training.probes.dry_run import warn_of_mean_loss
 from common.training.probes.time_budget import fitted_settings
 from common.training.start import build_task, claim, fingerprint_of_test, starting_point, with_steps
 from common.training.task import Task
@@ -74,9 +74,8 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         )
         with explaining_earlier_readers(record, output):
             omitted = load_weights(task, state["model"])
-        if not progress.step and task.objective.reduction is None:
-            size = progress.micro_batch_size
-            processes.on_main(lambda: warn_of_mean_loss(task, config, size, processes.device))
+        if not (progress.step or folder.script.is_shipped):
+            processes.on_main(lambda: check_loss(task, config, processes.device))
         # The learner's settings hold no micro-batch size, which would go stale at a halving.
         learner = Learner(with_micro_batch_size(config, None), task, processes, omitted)
         if progress.step:

@@ -1,6 +1,6 @@
 """Everything that an update reads and changes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -142,7 +142,32 @@ class Learner:
         seed_everything(self.processes.device, self.config.seed, stream, step, micro_batch.number)
         with phase("forward"):
             outputs = turn.forward(self.model, data, step)
+        if not self.task.objective.batch_loss:
+            outputs = self._as_losses(outputs)
         return outputs if micro_batch.size else {name: 0 * t for name, t in outputs.items()}
+
+    def _as_losses(self, outputs: Any) -> TensorDict:
+        """Accept a constant loss, such as 0 for a micro-batch with nothing to learn from."""
+        if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
+            raise UserError(
+                'The task gave no loss. `forward` must return {"loss": tensor}, and the `loss` of '
+                "dataset_task a tensor. Where a batch has nothing to learn from, return 0."
+            )
+        losses = {
+            name: value if isinstance(value, Tensor) else self._constant(value)
+            for name, value in outputs.items()
+        }
+        if not losses["loss"].requires_grad and torch.is_grad_enabled():
+            if losses["loss"].any():
+                raise UserError(
+                    "The loss has no gradient, so nothing would be learned. Compute it from the "
+                    "model's output, without .item(), .detach() or torch.no_grad()."
+                )
+            losses["loss"] = self._constant(0.0).requires_grad_()
+        return losses
+
+    def _constant(self, value: float) -> Tensor:
+        return torch.tensor(float(value), device=self.processes.device)
 
     def norms(self) -> list[float]:
         """Return the norms of the gradient and of any change to the running statistics."""

@@ -8,12 +8,12 @@ from contextlib import closing, contextmanager, nullcontext
 from copy import deepcopy
 from typing import TypeVar
 
-from common.core import console
 from common.core.console import notice
 from common.core.errors import LocalError, LockstepError, Stopped
 from common.core.evaluation import Evaluator, Interrupted, Report, evaluating
 from common.core.memory import is_out_of_memory
 from common.core.profiling import Profile, phase
+from common.core.progress import progress as progress_bar
 from common.data.reading import ReadOptions
 from common.distributed.accelerator import describe
 from common.distributed.processes import OutOfMemory
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class Loop:
-    """The loop, which every process runs, taking each decision from values that all local_batch."""
+    """The loop, which every process runs, taking each decision from values that all share."""
 
     def __init__(self, learner: Learner, progress: Progress, folder: RunFolder, started: float):
         self.learner, self.progress, self.folder = learner, progress, folder
@@ -114,7 +114,7 @@ class Loop:
             with self._saving_on_failure("The evaluation before training"):
                 if row := self.validator.untrained():
                     self._record(lambda recorder: recorder.log({"step": 0, **row}, {}))
-        with console.progress("Training", self.steps, progress.step) as show:
+        with progress_bar("Training", self.steps, progress.step) as show:
             if progress.reported_step < progress.step:
                 self._report()
             while self._goes_on():

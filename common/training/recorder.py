@@ -8,16 +8,19 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from common.core.console import notice, resume_command, shell_word
+from common.core.cache_folder import digest_of
+from common.core.console import notice, shell_word
 from common.core.errors import LockstepError, first_line
 from common.core.samples import Sample, write_samples
 from common.core.storage import json_numbers, read_json, write_file, write_json, writing
+from common.models.trained_on import write_trained_on
 from common.run.checkpoint import Checkpoints, Progress
-from common.run.export.card import CARD, model_card
+from common.run.export.card import CARD, NEW_CARD, model_card
 from common.run.export.model_folder import UNFINISHED, export, exported_weights, write_model
 from common.run.folder import RunFolder
 from common.run.history import History
 from common.run.kept_samples import thin_samples
+from common.run.resume_command import resume_command
 from common.run.trackers.local import LocalTrackers
 from common.run.trackers.wandb import Tracker
 from common.run.trackers.wandb_copy import (
@@ -145,6 +148,8 @@ class Recorder:
         if any((self.run / name / "model.json").is_file() for name in ("model", UNFINISHED)):
             return
         task = self.learner.task
+        if task.data.reading and task.data.reading.trained_on:
+            write_trained_on(self.run, task.data.reading.trained_on)
         tensors = task.model.state_dict()
         frozen = {n: tensors[n] for n in self.learner.omitted if n.startswith(task.export.exported)}
         write_model(
@@ -157,10 +162,15 @@ class Recorder:
         )
 
     def _write_card(self, results: Mapping[str, Any]) -> None:
-        folder = self.run / "model"
-        write_file(
-            folder / CARD, model_card(self._config(), read_json(folder / "model.json"), results)
-        )
+        """Write the card, or put it beside one that is not as we last wrote it."""
+        file = self.run / "model" / CARD
+        card = model_card(self._config(), read_json(file.with_name("model.json")), results)
+        if file.exists() and digest_of(file.read_bytes()) != self.folder.record.get("card"):
+            write_file(file.with_name(NEW_CARD), card)
+            notice(f"{file} stays as it is. The card of these weights is {NEW_CARD} beside it.")
+            return
+        write_file(file, card)
+        self.folder.note(card=digest_of(card.encode()))
 
     def export(self, step: int) -> None:
         task = self.learner.task

@@ -7,6 +7,7 @@ from hashlib import file_digest
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -22,6 +23,7 @@ from common.run.export.initialise import initialise_from
 from common.run.folder import RunFolder
 from common.settings.config import Config
 from common.training.complete_settings import open_layers, with_changes, with_layers
+from common.training.dry_run import materialise_lazy_layers
 from common.training.learner import on_cpu
 from common.training.loading.micro_batch import (
     asked_micro_batch_size,
@@ -70,6 +72,8 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
             "This task was built before `auto` had chosen its settings. Give `fit` the function "
             'that builds it, or make the settings with preset="small".'
         )
+    materialise_lazy_layers(task, config)
+    _check_precision(task)
     if not task.weights.frozen:
         task = replace(task, weights=replace(task.weights, frozen=_constant_weights(task)))
     if task.weights.frozen:
@@ -106,6 +110,16 @@ def _constant_weights(task: Task) -> tuple[str, ...]:
     names = {n for n, t in tensors.items() if isinstance(t, Parameter) and not t.requires_grad}
     others = tensors.keys() - names
     return tuple(sorted(n for n in names if not any(other.startswith(n) for other in others)))
+
+
+def _check_precision(task: Task) -> None:
+    for name, weight in task.model.named_parameters():
+        if weight.requires_grad and weight.dtype in (torch.bfloat16, torch.float16):
+            raise UserError(
+                f"{name} is trained in {weight.dtype}, which rounds small updates away. Load the "
+                "model with dtype=torch.float32, or call .float() on it. For speed, choose bf16 in "
+                "`accelerate config`, which keeps the weights in fp32."
+            )
 
 
 def _check_patience(task: Task) -> None:
@@ -173,7 +187,7 @@ def starting_point(
         notice(f"{folder.path} ended before its first checkpoint, so it starts from step 0.")
     weights = first_weights(task, folder.storable(config).init_from)
     stored = folder.stored.micro_batch_size if folder.stored else None
-    size = first_micro_batch_size(config, process_count, stored)
+    size = first_micro_batch_size(config, process_count, stored, task.model)
     return {"model": weights}, Progress(size, asked_micro_batch_size(config, process_count))
 
 

@@ -93,6 +93,8 @@ class Validator:
             else self._evaluate(task.evaluation.evaluate, task.evaluation.test)
         )
         results |= prefixed("test", test.metrics)
+        if task.data.reading:
+            results |= {f"{name}/left_out": n for name, n in task.data.reading.left_out.items()}
         results |= (
             self._all_splits(task.evaluation.evaluate_at_end)
             if task.evaluation.evaluate_at_end

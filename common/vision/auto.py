@@ -9,15 +9,17 @@ import numpy as np
 from PIL import Image
 
 from common.core.batches import evenly_spaced
-from common.core.console import notice
+from common.core.console import flag, notice
 from common.data.files.listing import File, Unreadable
 from common.data.stream.examples import sample_files
-from common.models.pretrained import why_unavailable
+from common.data.tables.labels import Label
+from common.models.pretrained import require
 from common.settings.config import Choice
-from common.settings.sections import flag
+from common.vision.build import make_image_encoder
 from common.vision.data.files import open_image
+from common.vision.harmless_views import MOST_IMAGES, OFF, harmful_views
 from common.vision.hub_encoder import HubImageEncoder
-from common.vision.settings import ImageSettings, is_pretrained
+from common.vision.settings import FreezingSettings, ImageSettings, is_pretrained
 
 BACKBONE = "facebook/dinov2-small"
 SIZES = (84, 112, 168, 224)
@@ -39,13 +41,14 @@ class ImageStatistics:
 
     count: int
     side: int
-    """The median of the shorter side."""
+    longer_side: int
+    """Medians."""
     are_drawings: bool
 
     @property
     def size(self) -> int:
         """The size at which the backbone sees all that there is, as far as the budget goes."""
-        useful = [size for size in SIZES if size <= ENLARGEMENT * self.side]
+        useful = [size for size in SIZES if size <= ENLARGEMENT * self.longer_side]
         affordable = [size for size in useful if self.passes(size) >= 1]
         return max(affordable or useful[:2] or SIZES[:1])
 
@@ -69,19 +72,18 @@ def image_statistics(files: Sequence[File]) -> ImageStatistics:
     for file in sample_files(files, IMAGES_LOOKED_AT):
         with suppress(Unreadable):  # training reports it
             image = open_image(file.read(), SIZES[-1])
-            sides.append(min(image.size))
+            sides.append(sorted(image.size))
             drawings.append(
                 is_drawing(np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)))
             )
-    return ImageStatistics(
-        len(files), int(np.median(sides or [0])), 2 * sum(drawings) > len(drawings)
-    )
+    shorter, longer = map(int, np.median(sides or [[0, 0]], axis=0))
+    return ImageStatistics(len(files), shorter, longer, 2 * sum(drawings) > len(drawings))
 
 
 def small_if_better(
     config: ImageSettings, given: Collection[str], images: ImageStatistics
 ) -> Choice | None:
-    """Return the choice of `small` where it is asked for, better, or all that can be had."""
+    """Return the choice of `small` where it is asked for, or better."""
     if "backbone" in given:
         is_own = not is_pretrained(config.backbone)
         return Choice.small(f"--backbone is {config.backbone}") if is_own else None
@@ -94,8 +96,8 @@ def small_if_better(
             return Choice.small(f"images of {images.side} pixels are too small for {BACKBONE}")
         if images.are_drawings:
             return Choice.small("these are drawings, which a backbone for photographs sees poorly")
-    lack = why_unavailable(BACKBONE, lambda: HubImageEncoder.load(BACKBONE, SIZES[0]))
-    return Choice.small(f"{lack} as --backbone") if lack else None
+    require(lambda: HubImageEncoder.load(BACKBONE, SIZES[0]))
+    return None
 
 
 def frozen_backbone(
@@ -121,6 +123,35 @@ def without_features_kept(
         settings["image_size"] = replace(images, count=1).size
     backbone = settings.get("backbone", config.backbone)
     return Choice(settings, f"{images.count:,} photographs train a head on the frozen {backbone}.")
+
+
+def with_harmless_views(
+    choice: Choice,
+    config: FreezingSettings,
+    given: Collection[str],
+    files: Sequence[File],
+    labels: Sequence[Label],
+) -> Choice:
+    """Turn off the augmentations of `auto`'s choice that the labels are not seen to survive."""
+    chosen = {name: value for name, value in choice.settings.items() if name not in given}
+    draft = config.model_copy(update=chosen)
+    views = {n: getattr(draft, n) for n in OFF if n not in given and getattr(draft, n) != OFF[n]}
+    if not is_pretrained(draft.backbone):  # whose features are not there to ask yet
+        views = {name: views[name] for name in views.keys() & {"jitter"}}
+    if not views or (draft.is_closed_form and not (draft.views or draft.trains_backbone)):
+        return choice
+    encoder = None
+    if is_pretrained(draft.backbone):
+        size = SIZES[0] if draft.backbone == BACKBONE else draft.image_size
+        encoder = make_image_encoder(draft.model_copy(update={"image_size": size}))
+    if getattr(config, "stream", False):  # of which only a few blocks are fetched
+        near = set(map(id, sample_files(files, MOST_IMAGES)))
+        labels = [own if id(file) in near else {} for file, own in zip(files, labels, strict=True)]
+    if not (harmful := harmful_views(views, files, labels, encoder)):
+        return choice
+    flags = " ".join(f"{flag(name)} {OFF[name]:g}" for name in harmful)
+    reason = f"{choice.reason} The labels are not seen to survive such changes, so: {flags}."
+    return Choice({**choice.settings, **{name: OFF[name] for name in harmful}}, reason)
 
 
 def advise_pretrained(sample: np.ndarray, count: int) -> None:

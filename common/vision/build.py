@@ -20,6 +20,12 @@ def make_image_encoder(
     config: ImageSettings, assets: Mapping[str, Any] | None = None
 ) -> ImageEncoder:
     """Make the backbone. With an export's `assets` nothing is downloaded, and it has no weights."""
+    encoder = _backbone(config, assets)
+    encoder.framing = encoder.framing.fitted(config.image_fit)
+    return encoder
+
+
+def _backbone(config: ImageSettings, assets: Mapping[str, Any] | None) -> ImageEncoder:
     if config.backbone == "small":
         return SmallResNet(config.image_size or 32, config.width)
     if config.backbone in BUILT_IN:
@@ -27,7 +33,7 @@ def make_image_encoder(
     if assets is not None:
         return HubImageEncoder.remake(assets["backbone"], config.image_size)
     name = locate_backbone(config.backbone, BUILT_IN)
-    encoder = HubImageEncoder.load(name, config.image_size)
+    encoder = HubImageEncoder.load(name, config.image_size, config.follow_processor)
     if config.keep_statistics:
         pretrained.freeze_statistics(encoder)
     return encoder

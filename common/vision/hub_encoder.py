@@ -2,78 +2,167 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from common.core.errors import UserError, first_line, suggest
+from common.core.evaluation import evaluating
 from common.models import pretrained
-from common.vision.data.files import Framing
 from common.vision.encoders import ImageEncoder
+from common.vision.preprocessing import framing_of, measured_preprocessing, timm_preprocessing
+
+RGB = [0, 1, 2]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """How a family lays out its last hidden state, and sums it up."""
+
+    leading: int
+    """The tokens before the patches: the class token, and any registers."""
+    pooling: str
+    """`class`, `mean`, or a key of `OWN_POOLING`."""
+    is_channels_last: bool = False
+    leads_only_last: bool = False
+    """Whether the earlier layers come without the leading tokens, as timm's do."""
+
+    @classmethod
+    def first_or_mean(cls, network: Any) -> "Tokens":
+        names = {name.rpartition(".")[2] for name, _ in network.named_parameters()}
+        return cls(1, "class") if {"cls_token", "class_embedding"} & names else cls(0, "mean")
+
+    @classmethod
+    def of(cls, network: Any) -> "Tokens":
+        plain, config = cls.first_or_mean(network), network.config
+        if model := getattr(network, "timm_model", None):
+            pooling = "mean" if getattr(model, "global_pool", "") == "avg" else plain.pooling
+            leading = getattr(model, "num_prefix_tokens", plain.leading)
+            return cls(leading, pooling, getattr(model, "output_fmt", "") == "NHWC", leading > 0)
+        is_distilled = any("distillation_token" in name for name, _ in network.named_parameters())
+        leading = plain.leading + is_distilled + getattr(config, "num_register_tokens", 0)
+        family = config.model_type.removesuffix("_vision_model")
+        return cls(leading, family if family in OWN_POOLING else plain.pooling)
+
+
+OWN_POOLING: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "beit": lambda network, places: network.pooler(places),
+    "clip": lambda network, places: network.post_layernorm(places[:, 0]),
+    "convnext": lambda network, places: network.layernorm(places.mean(1)),
+    "convnextv2": lambda network, places: network.layernorm(places.mean(1)),
+    "siglip": lambda network, places: network.head(places),
+}
 
 
 class HubImageEncoder(ImageEncoder):
-    def __init__(self, network: Any, preprocessing: Mapping[str, Any], size: int | None) -> None:
+    def __init__(
+        self, network: Any, preprocessing: Mapping[str, Any], size: int | None, tokens: Tokens
+    ) -> None:
         normalises = preprocessing.get("do_normalize", True)
         mean, std = (preprocessing.get(name, 0.5) for name in ("image_mean", "image_std"))
-        super().__init__(_framing(preprocessing, size), *((mean, std) if normalises else (0, 1)))
-        if any(name.startswith("pooler.") for name, _ in network.named_parameters()):
+        super().__init__(framing_of(preprocessing, size), *((mean, std) if normalises else (0, 1)))
+        has_pooler = any(name.startswith("pooler.") for name, _ in network.named_parameters())
+        if has_pooler and tokens.pooling != "beit":
             network.pooler = None  # unused here, and random where the file has none
-        self.network = network
-        self.assets = {"model": pretrained.describe_model(network), "preprocessing": preprocessing}
+        self._masks = network.config.model_type == "vit_mae"
+        if self._masks:  # or it drops patches at random, in eval mode too
+            network.config.mask_ratio = 0.0
+        self.network, self.tokens = network, tokens
+        self._order = preprocessing.get("channel_order", RGB)
+        self.assets = {
+            "model": pretrained.describe_model(network),
+            "preprocessing": preprocessing,
+            "tokens": asdict(tokens),
+        }
         resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
         resizes |= network.config.model_type.startswith(("clip", "siglip"))
         self._options = {"interpolate_pos_encoding": True} if resizes else {}
-        names = [name.rpartition(".")[2] for name, _ in network.named_parameters()]
-        self._has_class_token = bool({"cls_token", "class_embedding"} & set(names))
         self.measure()
 
     @classmethod
-    def load(cls, name: str, size: int | None) -> "HubImageEncoder":
+    def load(cls, name: str, size: int | None, follows_processor: bool = True) -> "HubImageEncoder":
         with pretrained.loading(name, "--backbone") as transformers:
-            network = pretrained.load_model(transformers.AutoModel, name)
+            network = pretrained.load_model(transformers.AutoModel, name, ["mask_token"])
             network = getattr(network, "vision_model", network)  # CLIP and its kin have two towers
             if network.main_input_name != "pixel_values":
                 raise UserError(f"--backbone {name} is not an image model. Choose one that is.")
             if network.config.model_type == "timm_wrapper":  # which has no processor's file
-                preprocessing = _timm_preprocessing(network.config.pretrained_cfg)
+                preprocessing = timm_preprocessing(network.config.pretrained_cfg)
+            elif follows_processor:
+                preprocessing = measured_preprocessing(transformers, name)
             else:
-                # The processor's class would need torchvision; its settings say all that matters.
                 preprocessing, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+        tokens = Tokens.of(network) if follows_processor else Tokens.first_or_mean(network)
         try:
-            return cls(network, preprocessing, size)
-        except (RuntimeError, ValueError) as error:
+            encoder = cls(network, preprocessing, size, tokens)
+        except (RuntimeError, ValueError, AssertionError, AttributeError, TypeError) as error:
+            remedy = "Try its own size, by leaving out --image-size" if size else "Choose another"
             raise UserError(
-                f"--backbone {name} cannot take these images: {first_line(error)}. Try its own "
-                f"size, by leaving out --image-size."
+                f"--backbone {name} cannot take these images: {first_line(error)}. {remedy}."
             ) from None
+        encoder._check(name)
+        return encoder
 
     @classmethod
     def remake(cls, assets: Mapping[str, Any], size: int | None) -> "HubImageEncoder":
         network = pretrained.remake_model("AutoModel", assets["model"])
-        return cls(network, assets["preprocessing"], size)
+        stored = assets.get("tokens")
+        tokens = Tokens(**stored) if stored else Tokens.first_or_mean(network)
+        return cls(network, assets["preprocessing"], size, tokens)
+
+    def _check(self, name: str) -> None:
+        """Refuse a model whose features of one image differ from call to call."""
+        side = self.framing.size
+        pixels = (torch.arange(side * side * 3) % 251).byte().view(1, side, side, 3)
+        with evaluating(self), torch.random.fork_rng(devices=[]):
+            first, second = self(pixels), self(pixels)
+        if not torch.allclose(first, second, rtol=1e-3, atol=1e-5):
+            raise UserError(f"--backbone {name} gives random features. Choose another.")
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return super().normalised(pixels if self._order == RGB else pixels[..., self._order])
+
+    def _outputs(self, x: Tensor, **options: Any) -> Any:
+        if self._masks:  # it orders its patches by this noise
+            patches = (x.shape[-1] // self.network.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=x.device).to(x).expand(x.shape[0], -1)
+        return self.network(pixel_values=x, **self._options, **options)
 
     def places(self, x: Tensor) -> Tensor:
-        return _as_places(self.network(pixel_values=x, **self._options).last_hidden_state)
+        return self._last_places(self._outputs(x))
+
+    def _last_places(self, outputs: Any) -> Tensor:
+        hidden = outputs.last_hidden_state
+        return hidden.flatten(1, 2) if self.tokens.is_channels_last else _as_places(hidden)
 
     def groups(self, pixels: Tensor) -> dict[str, Tensor]:
         """Return the class token, mean and spread of several layers.
 
         The last layer tells what a thing is, and earlier ones still know its colour and texture.
         """
-        options = self._options | {"output_hidden_states": True}
-        outputs = self.network(pixel_values=self.normalised(pixels), **options)
+        outputs = self._outputs(self.normalised(pixels), output_hidden_states=True)
         states = pretrained.some_layers([_as_places(state) for state in outputs.hidden_states])
-        if not self._has_class_token:
-            return pretrained.pooled_layers(states)
-        tokens = {f"layer {depth}/class": state[:, 0] for depth, state in states.items()}
-        return tokens | pretrained.pooled_layers({at: own[:, 1:] for at, own in states.items()})
+        leading, groups = self.tokens.leading, {}
+        are_patches_alone = self.tokens.leads_only_last
+        if are_patches_alone or self.tokens.pooling in OWN_POOLING:
+            groups["output"] = self.pool(self._last_places(outputs))
+        if are_patches_alone or not leading:
+            return groups | pretrained.pooled_layers(states)
+        groups |= {f"layer {depth}/class": state[:, 0] for depth, state in states.items()}
+        patches = {depth: state[:, leading:] for depth, state in states.items()}
+        return groups | pretrained.pooled_layers(patches)
 
     def pool(self, places: Tensor) -> Tensor:
-        return places[:, 0] if self._has_class_token else places.mean(1)
+        if own := OWN_POOLING.get(self.tokens.pooling):
+            return own(self.network, places)
+        if self.tokens.pooling == "class":
+            return places[:, 0]
+        return places[:, self.tokens.leading :].mean(1)
 
     def layers(self) -> list[nn.Module]:
         return pretrained.layers_of(self.network)
@@ -101,37 +190,3 @@ def locate_backbone(name: str, built_in: tuple[str, ...]) -> str:
             f"{suggest(name, built_in)}"
         )
     return pretrained.locate(name, "--backbone", built_in)
-
-
-def _timm_preprocessing(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Translate timm's description of its preprocessing into transformers'."""
-    size = settings["input_size"][-1]
-    return {
-        "size": {"shortest_edge": int(size / settings.get("crop_pct", 1.0))},
-        "do_center_crop": True,
-        "crop_size": size,
-        "resample": 3 if settings.get("interpolation") == "bicubic" else 2,
-        "image_mean": list(settings["mean"]),
-        "image_std": list(settings["std"]),
-    }
-
-
-def _framing(preprocessing: Mapping[str, Any], size: int | None) -> Framing:
-    """Return the processor's resize and centre crop, scaled to `size` if one is asked for."""
-
-    def pixels(value: Any) -> int:
-        is_number = isinstance(value, int)
-        return value if is_number else value.get("shortest_edge") or value.get("height") or 224
-
-    resize = preprocessing.get("size", 224)
-    side = own = pixels(resize)
-    crops = isinstance(resize, dict) and "shortest_edge" in resize
-    if share := preprocessing.get("crop_pct"):  # ConvNeXt's way, which ResNet shares
-        crops = own < 384
-        side = int(own / share) if crops else own
-    elif preprocessing.get("do_center_crop") and "crop_size" in preprocessing:
-        own = min(side, pixels(preprocessing["crop_size"]))
-        crops = crops or isinstance(resize, int)
-    size = size or own
-    resample = preprocessing.get("resample", 2)
-    return Framing(size, round(side * size / own), "crop" if crops else "squash", resample)

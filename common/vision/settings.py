@@ -22,6 +22,8 @@ class ImageSettings(ReadingSettings):
     """small, resnet18 or resnet50, from nothing; or a pretrained model's Hub id or folder."""
     keep_statistics: bool = True
     """A pretrained backbone's BatchNorm keeps its own. Those of other images spoil its features."""
+    follow_processor: Annotated[bool, INHERITED] = True
+    """Give a pretrained backbone its own processor's pixels, and pool its tokens as it does."""
     width: Annotated[PositiveInt, INHERITED] = 32
     """The channels of the small network's first stage."""
     image_size: Annotated[int | None, INHERITED] = Field(None, ge=16, le=4096)
@@ -55,6 +57,11 @@ class FreezingSettings(ImageSettings):
     """Freeze the backbone but for this many of its last blocks."""
     views: int = Field(0, ge=0, le=64)
     """Augmented views of each example that a closed-form start learns from, if there is one."""
+
+    @property
+    def is_closed_form(self) -> bool:
+        """Whether what follows the backbone is solved on its features of `views`."""
+        return False
 
     @property
     def trains_backbone(self) -> bool:

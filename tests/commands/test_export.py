@@ -1,5 +1,6 @@
-"""`lockstep export`: `predict.py` gives the commands' results where torch cannot be imported."""
+"""`lockstep export`: `predict.py` gives the commands' results with only its requirements.txt."""
 
+import errno
 import json
 import re
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 from harness import CAPTIONING, CLASSIFIER, ROOT, call, read_csv, tool, train, write_table
 from sklearn.preprocessing import normalize
@@ -20,8 +22,20 @@ STORED = ROOT / "tests/format_1"
 SHORT = "--steps 8 --batch-size 4 --warmup-steps 0"
 WITHOUT = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["torch", "common", "transformers", "scipy", "pandas", "onnx"]))
+from importlib.metadata import packages_distributions, requires
+from pathlib import Path
+import re
+
 sys.argv.pop(0)
+needed = Path(sys.argv[0]).with_name("requirements.txt").read_text().split()
+for name in needed:
+    needed += [re.match(r"[\\w-]+", own)[0] for own in requires(name) or () if ";" not in own]
+needed = {name.lower().replace("_", "-") for name in needed}
+for module, names in packages_distributions().items():
+    is_listed = needed & {name.lower().replace("_", "-") for name in names}
+    if not (is_listed or module in sys.stdlib_module_names):
+        sys.modules[module] = None
+sys.modules["common"] = None
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
@@ -158,3 +172,57 @@ def test_what_cannot_be_exported_is_refused_by_name(recordings, tiny_model, run,
     assert tool("export", run, "--output", run.parent / "export") == 2
     assert "AST encoder cannot be exported" in capsys.readouterr().err
     assert tool("export", run, "--output", recordings) == 2
+
+
+def test_a_failed_export_leaves_nothing_and_a_mount_point_is_written_in_place(
+    photos, run, tmp_path, monkeypatch, capsys
+):
+    train(CLASSIFIER, run, "--width 16 --steps 2 --batch-size 8 --data", photos)
+    assert tool("export", run, "--int8 --int8-bound 0 --output", tmp_path / "new") == 1
+    assert "nothing is exported" in capsys.readouterr().err and not (tmp_path / "new").exists()
+
+    def full_disk(graph, file):
+        assert file.is_relative_to(tmp_path / "mounted")  # so that no move crosses disks
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "mounted/lost+found").mkdir(parents=True)
+    monkeypatch.setattr("common.tools.export.write_graph", full_disk)
+    assert tool("export", run, "--output", tmp_path / "mounted") == 1
+    assert "No space left" in capsys.readouterr().err
+    assert [path.name for path in (tmp_path / "mounted").iterdir()] == ["lost+found"]
+
+
+def test_the_script_reads_tables_as_predict_does(tmp_path, run):
+    rng = np.random.default_rng(0)
+    columns = [f"{axis}{at}" for at in range(12) for axis in ("ax", "ay")]
+    rows = [
+        ("xy"[at % 2], *rng.normal(0, (1 + at % 2, 1), (12, 2)).round(3).flat) for at in range(8)
+    ]
+    data = write_table(tmp_path / "a.csv", ("label", *columns), *rows)
+    train(CLASSIFIER, run, "--data", data, SHORT, "--width 8")
+    assert_same_classes(predicted(run, data), run, data)
+
+    frame = pd.read_csv(data)[sorted(columns, reverse=True)]
+    frame.to_csv(tmp_path / "b.csv", sep=";", decimal=",", encoding="utf-16")
+    frame.to_parquet(tmp_path / "b.parquet")
+    frame.to_excel(tmp_path / "b.xlsx")
+    (1000 * frame).to_csv(tmp_path / "units.csv")
+    files = [tmp_path / f"b.{suffix}" for suffix in ("csv", "parquet", "xlsx")]
+    found = by_script(run.parent / "export", *files)
+    for first in (0, 8, 16):
+        assert_same_classes(found[first : first + 8], run, data)
+    with pytest.raises(AssertionError, match="check the units"):
+        by_script(run.parent / "export", tmp_path / "units.csv")
+
+
+@pytest.mark.exhaustive
+def test_windows_of_recordings_at_another_rate(tmp_path, run):
+    def logged(name, rate):
+        times = np.arange(8 * rate) / rate
+        rows = [(n, t, np.sin(t * (3 + n)), "ab"[n]) for n in (1, 0) for t in times]
+        return write_table(tmp_path / name, ("id", "time", "v", "label"), *rows)
+
+    train(CLASSIFIER, run, "--data", logged("a.csv", 10), SHORT, "--width 8 --window 20")
+    rows = predicted(run, new := logged("b.csv", 20))
+    assert_same_classes(rows, run, new)
+    assert [(row["name"], row["start"]) for row in rows[:2]] == [(f"{new}:1", 0), (f"{new}:1", 2)]

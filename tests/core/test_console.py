@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from common.core.console import progress
 from common.core.errors import first_line
+from common.core.progress import progress
 
 
 def test_an_error_that_starts_with_a_newline_is_still_quoted():
@@ -12,7 +12,7 @@ def test_an_error_that_starts_with_a_newline_is_still_quoted():
 
 def test_the_time_left_follows_the_recent_pace(monkeypatch, capsys):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("common.core.console.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("common.core.progress.time", SimpleNamespace(monotonic=lambda: clock.now))
     with progress("Training", 1000) as show:
         for done in (1, 2, 3, 103, 203, 303, 400):
             clock.now += 10

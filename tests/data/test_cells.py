@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 import soundfile
-from harness import CLASSIFIER, build, call, read_csv, train, write_table
+from harness import CLASSIFIER, build, call, read_csv, scored_on_itself, train, write_table
 from layouts import picture, sound, text
 from PIL import Image
 
@@ -171,7 +171,7 @@ def test_twelve_bit_images_fill_the_range_together(tmp_path):
             (folder / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
             ramp = np.tile(np.linspace(0, peak, 32).round(), (32, 1)) * scale
             Image.fromarray(ramp.round().astype(dtype)).save(folder / f"{'ab'[n % 2]}/{n}.png")
-        task = build(CLASSIFIER, "--data", folder, "--test-data", folder, "--val-fraction 0")
+        task = build(CLASSIFIER, *scored_on_itself(folder), "--val-fraction 0")
         return np.stack([item.values for item in task.evaluation.test]).astype(int)
 
     deep, clean = pixels(tmp_path / "12", 4095 / 255, "u2"), pixels(tmp_path / "8", 1, "u1")

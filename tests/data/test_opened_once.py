@@ -9,14 +9,14 @@ from harness import train
 from common.audio import auto as audio_auto
 from common.data.files import listing
 from common.data.sources import rows_by_split
-from common.methods.classifier.data import series_reader
 from common.methods.vae.data.speech import SpeechReader
+from common.series.io import examples
 from common.vision import auto as vision_auto
 
 WORK = [
     (listing, "_list_files"),
     (rows_by_split, "lay_out"),
-    (series_reader, "read_files"),
+    (examples, "read_files"),
     (SpeechReader, "_decode"),
 ]
 

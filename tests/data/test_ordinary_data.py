@@ -16,6 +16,7 @@ from harness import (
     call,
     read,
     read_csv,
+    scored_on_itself,
     tool,
     train,
     write_table,
@@ -106,7 +107,7 @@ def test_bad_files_are_listed_together_or_skipped(tmp_path, capsys, recipe, suff
     if recipe == "captioning":
         with (data / "metadata.csv").open("a", encoding="utf-8") as table:
             table.writelines(f"{name},a caption\n" for name in bad)
-    assert call(recipe, "--data", data, "--output", tmp_path / "run") == 2
+    assert call(recipe, "--preset small --data", data, "--output", tmp_path / "run") == 2
     message = capsys.readouterr().err
     assert all(words in message for words in (*bad, "2 files cannot be used", "--skip-bad-files"))
     assert not (tmp_path / "run").exists()
@@ -149,7 +150,7 @@ def test_training_prints_the_short_form(tmp_path, capsys):
     notices = capsys.readouterr().err
     assert "train: 6 images, 2 classes" in notices
     assert "Ignored files that are not image files (1)" in notices
-    assert "Warning: examples of test that are trained on too (6)" in notices
+    assert "Left out 6 of 6 test examples" in notices
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,7 @@ def test_a_table_of_labels_goes_before_the_folders(tmp_path, suffix, table):
     write_table(
         data / table, ("File", "Class", "who"), *zip(names, "xyzxyz", "aabbcc", strict=True)
     )
-    task = build("classifier", "--data", data, "--test-data", data, "--group-column who")
+    task = build("classifier", *scored_on_itself(data), "--group-column who")
     assert [(item.name, *item.label) for item in task.test] == list(
         zip(names, "xyzxyz", strict=True)
     )
@@ -223,7 +224,7 @@ def test_silence_a_few_samples_and_mixed_rates_train(tmp_path, recipe):
     first, second = (data / name for name in CLASSES)
     soundfile.write(first / "a.wav", np.zeros(9000), 8000)
     soundfile.write(second / "a.wav", np.full((3, 2), 0.1), 44_100)
-    flags = "--steps 3 --batch-size 6 --val-fraction 0 --max-skipped-steps 1"
+    flags = "--preset small --steps 3 --batch-size 6 --val-fraction 0 --max-skipped-steps 1"
     assert (train(recipe, tmp_path / "run", "--data", data, flags) / "results.json").is_file()
 
 
@@ -233,7 +234,7 @@ def test_names_stay_text_and_commands_skip_bad_files_too(tmp_path, capsys):
     files = sorted(os.path.relpath(path, data) for path in data.glob("*/*"))
     write_table(data / "metadata.csv", ("photo", "label"), *zip(files, names, strict=True))
     (data / files[-1]).write_text("<html>")
-    flags = "--file-column photo --skip-bad-files --steps 1 --test-data", data
+    flags = "--file-column photo --skip-bad-files --steps 1 --no-group-related --test-data", data
     run = train("classifier", tmp_path / "run", "--data", data, *flags)
     notices = capsys.readouterr().err
     assert "[bold]\\x1b[2J" in notices

@@ -26,6 +26,7 @@ from harness import (
     call,
     read,
     read_csv,
+    scored_on_itself,
     tool,
     train,
     words,
@@ -227,7 +228,7 @@ def test_packed_sounds_keep_their_captions_speakers_and_splits(sounds, recording
     for script, data in ((CAPTIONING, sounds), (VAE, recordings)):
         shards = tmp_path / script.stem
         assert tool("pack --data", data, "--test-data", data, "--output", shards) == 0
-        sides = (["--data", data, "--test-data", data], ["--stream --data", shards])
+        sides = ([*scored_on_itself(data)], ["--no-group-related --stream --data", shards])
         plain, streamed = (test_split(script, *flags) for flags in sides)
         assert plain.fingerprint() == streamed.fingerprint()
         assert [own.name for own in plain] == [own.name for own in streamed]

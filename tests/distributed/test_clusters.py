@@ -101,6 +101,7 @@ def sharded(tmp_path_factory, sounds, tiny_model):
     same = "--steps 6 --batch-size 7 --micro-batch-size 3 --lr 0.002 --warmup-steps 0 --keep 9"
     same += (
         f" --log-every 1 --eval-every 3 --val-fraction 0.25 --data {sounds} --test-data {sounds}"
+        " --no-group-related"
     )
     decoders = {
         "small": f"{LIGHTER['captioning']} --decoder-layers 2 --layer-decay 0.8",

@@ -74,8 +74,12 @@ def task_with(load):
 def test_a_task_that_cannot_be_sent_to_a_spawned_worker_is_told_so(run, monkeypatch):
     monkeypatch.setattr(spawning, "forks", lambda: False)
     rows = (torch.ones(2) for _ in range(99))
+
+    def load(examples):
+        return next(rows).expand(len(examples.indices), 2)
+
     with pytest.raises(UserError, match=r"can be pickled.*--workers 0"):
-        fit(Config(output=str(run), workers=1), task_with(lambda examples: next(rows)[None]))
+        fit(Config(output=str(run), workers=1), task_with(load))
 
 
 def test_workers_go_on_when_shared_memory_is_full(run, monkeypatch):

@@ -19,12 +19,15 @@ from harness import (
     distance,
     exported,
     launch,
+    plain_keys,
     read,
     read_csv,
+    scored_on_itself,
     train,
     weights,
     write_table,
 )
+from huggingface_hub.errors import GatedRepoError
 from PIL import Image, ImageDraw
 from transformers import AutoModel, AutoTokenizer
 
@@ -32,12 +35,15 @@ from common import Evaluator, Examples, load_model, load_predictor
 from common.audio import auto as audio_auto
 from common.audio.windows import sound_windows
 from common.core.batches import similar_length_batch
+from common.core.errors import UserError
 from common.core.samples import Sound
 from common.data.cache.features import FeatureCache
 from common.methods.retrieval.metrics import retrieval_metrics
 from common.methods.retrieval.whitening import Whitening
 from common.models.lora import merge_adapters
+from common.models.pretrained import loading
 from common.vision import auto as vision_auto
+from common.vision.hub_encoder import HubImageEncoder
 
 SMALL_DECODER = "--decoder-width 32 --decoder-layers 1 --sentence-model none"
 
@@ -66,7 +72,7 @@ def settings(run):
 
 
 def test_photographs_get_a_solved_head_and_a_second_run_encodes_nothing(toys, photos, encoded, run):
-    data = "--data", photos, "--test-data", photos
+    data = scored_on_itself(photos)
     train(CLASSIFIER, run, *data)
     assert (settings(run)["head"], settings(run)["views"]) == ("ridge", 4)
     assert read(run, "results.json")["val/accuracy"] > 0.9
@@ -98,10 +104,25 @@ def test_drawings_stay_with_the_small_network(toys, tmp_path, run, recipe, capsy
         (CAPTIONING, "sounds"),
     ],
 )
-def test_without_a_network_it_trains_and_says_what_it_lacked(request, run, recipe, fixture, capsys):
-    train(recipe, run, "--data", request.getfixturevalue(fixture), "--steps 1 --batch-size 4")
-    assert "cannot be had" in (notices := capsys.readouterr().err) and "hf download" in notices
-    assert settings(run)["preset"] == "small"
+def test_without_a_network_it_stops_and_its_advice_works(request, run, recipe, fixture, capsys):
+    flags = "--data", request.getfixturevalue(fixture), "--steps 1 --batch-size 4 --output", run
+    assert call(recipe, *flags) == 2
+    assert "hf download" in (message := capsys.readouterr().err) and "--preset small" in message
+    assert not run.exists()
+    assert call(recipe, *flags, "--preset small") == 0
+
+
+def test_a_cut_file_and_a_broken_install_are_told_from_a_failed_download(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("dinov2"), tmp_path / "cut")
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:900])
+    with pytest.raises(UserError, match="cut or damaged"):
+        HubImageEncoder.load(str(folder), 28)
+    for cause, advice in (
+        (ImportError("operator torchvision::nms does not exist"), "library is missing or broken"),
+        (GatedRepoError.__new__(GatedRepoError), "gated"),
+    ):
+        with pytest.raises(UserError, match=advice), loading("a/b", "--backbone"):
+            raise OSError("it failed") from cause
 
 
 def test_moco_points_to_a_pretrained_backbone_for_photographs(photos, pictures, capsys):
@@ -212,7 +233,9 @@ def test_whitening_ignores_what_varies_within_classes_also_for_new_ones():
     x = torch.randn(40, 30, generator=generator)[labels] + nuisance + noise
     whitening = Whitening(30, 30)
     whitening.fit(x[:200], labels[:200])
-    plain, whitened = (retrieval_metrics(z[200:], labels[200:]) for z in (x, whitening(x)))
+    plain, whitened = (
+        retrieval_metrics(z[200:], plain_keys(labels[200:])) for z in (x, whitening(x))
+    )
     assert plain["map_at_r"] < 0.5 and whitened["map_at_r"] > 0.9
 
 

@@ -16,8 +16,8 @@ from common.data.files.listing import Unreadable, list_files
 from common.data.reading import Reading
 from common.methods.classifier.data.series_reader import read_series
 from common.methods.vae.data.adain_features import contents
+from common.run.migrations import stored_config
 from common.series.io.hints import Hints
-from common.settings.files import stored_config
 from common.vision.data.files import open_image
 
 READERS = {

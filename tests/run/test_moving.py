@@ -113,3 +113,27 @@ def test_the_hint_to_resume_as_it_was_works_in_a_shell(tmp_path, capsys, name):
     pasted = subprocess.check_output(["bash", "-c", f"printf %s {hint}"], text=True)
     assert call(TOY, "--config", Path(pasted)) == 0
     assert read(run, "results.json")["step"] == 20
+
+
+def test_an_edited_card_outlives_an_extension(run):
+    card = train(TOY, run) / "model/README.md"
+    train(TOY, run, "--steps 25")
+    assert not card.with_name("README.new.md").exists()
+    card.write_text("Ours.")
+    train(TOY, run, "--steps 30")
+    assert card.read_text() == "Ours."
+    assert "toy recipe" in card.with_name("README.new.md").read_text()
+
+
+@pytest.mark.slow
+def test_fit_leaves_the_callers_wandb_run_alone(run, tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    with wandb.init(dir=tmp_path, mode="offline", config={"ours": 1}) as own:
+        train(TOY, run)
+        assert wandb.run is own and dict(own.config) == {"ours": 1}
+        own.log({"still": 1})
+        assert "train/loss" not in dict(own.summary)
+    wandb.teardown()
+    assert list(run.glob(f"wandb/offline-run-*/run-{read(run, 'run.json')['id']}.wandb"))

@@ -18,6 +18,7 @@ from harness import (
     finish,
     history,
     read,
+    scored_on_itself,
     tool,
     train,
     words,
@@ -120,7 +121,7 @@ def test_a_logged_model_is_taken_by_reference(service, run, tmp_path, pictures, 
 
 @pytest.mark.parametrize("pause", ["", "--stop-at 1"])
 def test_a_logged_model_has_the_card_that_the_run_ends_with(service, run, pictures, pause):
-    flags = "--data", pictures, "--test-data", pictures, "--steps 2 --batch-size 4"
+    flags = *scored_on_itself(pictures), "--steps 2 --batch-size 4"
     train(CLASSIFIER, run, *flags, "--width 4 --image-size 16 --wandb-log-model", pause)
     stored = local_path(f"wandb://team/lockstep/model-{read(run, 'run.json')['id']}:latest")
     assert (stored / "README.md").read_text() == (run / "model/README.md").read_text()

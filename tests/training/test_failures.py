@@ -64,6 +64,8 @@ def test_validation_takes_smaller_batches_where_memory_runs_out(name):
     assert refusals
     for metrics in (found, expected):  # votes among an untrained model's near ties flip by rounding
         metrics.pop("positive_first", None)
+    for name in expected.keys() & {"map_at_r", "r_precision"}:  # and so may one pair of ranks
+        assert found.pop(name) == pytest.approx(expected.pop(name), abs=0.002)
     assert found == pytest.approx(expected, rel=1e-3, nan_ok=True)
 
 

@@ -14,7 +14,7 @@ from common.data.cache.texts import Texts
 from common.data.files.listing import Unreadable
 from common.data.reading import Reading
 from common.vision.augmentation import Augmentation
-from common.vision.data.files import Framing, open_image
+from common.vision.data.files import Framing, decode_image, open_image
 from common.vision.data.images import ImageReader
 from common.vision.encoders import ResNet
 from common.vision.hub_encoder import HubImageEncoder
@@ -62,7 +62,7 @@ def test_crops_stay_inside_and_keep_the_asked_area():
 def test_transparent_and_16_bit_images_keep_their_look():
     assert open_image(png(Image.new("RGBA", (2, 2)))).getpixel((0, 0)) == (255, 255, 255)
     deep = Image.fromarray(np.full((2, 2), 257 * 100, np.uint16))
-    assert open_image(png(deep)).getpixel((0, 0)) == (100, 100, 100)
+    assert (decode_image(png(deep), Framing(2, 2)) == 100).all()
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_real_parquet_has_its_class_names(real_data):
 
 def test_a_hub_backbone_gets_its_own_crop_and_statistics(tiny_model):
     encoder = HubImageEncoder.load(str(tiny_model("resnet")), None).eval()
-    assert encoder.framing == Framing(32, 36, "crop", 2)
+    assert encoder.framing == Framing(32, 36, "crop", Image.Resampling.BICUBIC)
     pixels = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
     x = (pixels / 255 - torch.tensor([0.4, 0.5, 0.6])) / torch.tensor([0.2, 0.3, 0.4])
     theirs = encoder.network(x.permute(0, 3, 1, 2)).pooler_output.flatten(1)

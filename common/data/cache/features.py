@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from common.core.batches import Examples, batches_by_size, chunks
-from common.core.console import progress, quietly
+from common.core.console import quietly
 from common.core.devices import batch_factor, mixed_precision
 from common.core.evaluation import Evaluator
 from common.core.memory import Halving
+from common.core.progress import progress
 from common.core.randomness import generator
 from common.data.cache.arrays import computed_arrays
 from common.data.cache.arrow_files import Arrays

@@ -13,8 +13,9 @@ import numpy as np
 
 from common.core.batches import chunks
 from common.core.cache_folder import digest_of, locked
-from common.core.console import notice, progress
+from common.core.console import notice
 from common.core.errors import LocalError
+from common.core.progress import progress
 from common.core.storage import remove_partials
 from common.data.cache.arrow_files import Arrays, changed_in_use
 from common.data.cache.catalogue import (

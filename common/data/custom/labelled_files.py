@@ -14,8 +14,8 @@ from common.data.examples import ExampleSet
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading, training_reading
-from common.data.rows import Kind, Row
-from common.data.sources.rows_by_split import choose_column, columns_of, read_source, read_splits
+from common.data.rows import Kind, Row, columns_of
+from common.data.sources.rows_by_split import choose_column, read_source, read_splits
 from common.data.splits.holding_out import hold_out
 from common.data.tables.labels import LABEL_COLUMNS
 from common.settings.config import Config
@@ -38,6 +38,7 @@ class LabelledFiles(Dataset[tuple[Any, int]], ExampleSet):
     _places: Sequence[int]
     _open: Transform
     transform: Transform
+    _groups: Sequence[str]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -62,6 +63,16 @@ class LabelledFiles(Dataset[tuple[Any, int]], ExampleSet):
 
     def digests(self) -> list[str]:
         return [self._arrays.digests[place] for place in self._places]
+
+    def listing(self, kind: str) -> Listing:
+        return Listing(
+            f"{len(self):,} {kind} files, {len(set(self.labels) - {''}):,} classes",
+            self.names,
+            self.digests(),
+            [(label,) for label in self.labels],
+            groups=[self._groups[place] for place in self._places],
+            values=lambda at: self._arrays[self._places[at]],
+        )
 
     def _content(self) -> tuple[Any, ...]:
         return self.digests(), list(self.labels)
@@ -97,13 +108,10 @@ def load_labelled_files(
         elif classes and (new := [name for name in found if name not in classes]):
             raise UserError(f"The {split} data has classes that training lacks: {first_few(new)}.")
         names, places = [row.file.name for row in rows], range(len(rows))
+        groups = [row.group for row in rows]
         return LabelledFiles(
-            names, labels, classes, reading, arrays, places, open_stored, transform
+            names, labels, classes, reading, arrays, places, open_stored, transform, groups
         )
-
-    def describe(files: LabelledFiles, _: bool) -> Listing:
-        summary = f"{len(files):,} {kind.name} files, {len(set(files.labels) - {''}):,} classes"
-        return Listing(summary, files.names, files.digests(), [(x,) for x in files.labels], list)
 
     return load_splits(
         config,
@@ -114,5 +122,5 @@ def load_labelled_files(
         decode=decode,
         hold_out=lambda files: hold_out(files.labels, config.val_fraction, config.seed_of_split),
         take=LabelledFiles.take,
-        describe=describe,
+        describe=lambda files, _: files.listing(kind.name),
     )

@@ -8,7 +8,7 @@ from common.core.errors import UserError, first_few
 from common.data.cells import column_key
 from common.data.files.listing import File, local_file, opened_if_gzipped
 from common.data.load import DataSplits, load_splits
-from common.data.reading import Reading, ReadOptions, training_reading
+from common.data.reading import Listing, Reading, ReadOptions, training_reading
 from common.data.sources.opening import existing_path
 from common.data.sources.rows_by_split import choose_column, read_splits
 from common.data.splits.holding_out import hold_out
@@ -76,5 +76,6 @@ def load_texts(config: Config, demo: Callable[[], list[str]]) -> TextSplits:
             [0] * len(texts), config.val_fraction, config.seed_of_split
         ),
         take=lambda texts, indices: [texts[index] for index in indices],
+        describe=lambda texts, _: Listing(f"{len(texts):,} texts", [t[:40] for t in texts], texts),
     )
     return TextSplits(splits.train, splits.val, splits.test, splits.reading)

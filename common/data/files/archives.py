@@ -12,7 +12,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from common.core.cache_folder import CACHE_REMEDY, cache_folder, digest_of, locked
 from common.core.errors import UserError, first_line
 from common.core.storage import remove_partials, replacing
 
@@ -67,6 +66,9 @@ def _is_plain(path: Path) -> bool:
 
 def _unpacked(path: Path, stamp: str) -> Path:
     """Decompress a tar into the cache, since a compressed one can only be read from its start."""
+    # An export ships this module without the cache, and its script takes no tar.
+    from common.core.cache_folder import CACHE_REMEDY, cache_folder, digest_of, locked
+
     plain = cache_folder() / f"{digest_of(stamp)}.tar"
     with locked(plain):
         if plain.exists():

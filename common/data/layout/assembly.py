@@ -22,6 +22,7 @@ from common.data.layout.table_labels import FileRecord, name_target, plural, rea
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import PATTERN_GROUP, Row, Source, Splits, file_columns
+from common.data.splits.groups import usual_group
 from common.data.splits.names import settle_dev, split_of_name
 
 MAIN_SPLITS = ("train", "val", "test")
@@ -197,13 +198,7 @@ def _sort_into_splits(rows: Sequence[tuple[str, Row]], own_split: str, is_listed
 
 def finish_splits(splits: Splits, target: Target, reading: Reading) -> Splits:
     """Note classes and groups. For training, leave out the parts that it has no use for."""
-    group_column = column_key(reading.options.group_column or PATTERN_GROUP)
-    for row in chain.from_iterable(splits.values()):
-        if group_column in row.columns:
-            reading.used.add("group_column")
-            reading.groups |= dict.fromkeys(
-                (row.file.name, row.listed_name), row.columns[group_column]
-            )
+    splits = _with_groups(splits, target, reading)
     if not reading.is_training:
         return splits
 
@@ -233,6 +228,25 @@ def finish_splits(splits: Splits, target: Target, reading: Reading) -> Splits:
         else:
             kept[name] = rows
     return kept
+
+
+def _with_groups(splits: Splits, target: Target, reading: Reading) -> Splits:
+    """Give each row its group: by `--group-column`, by `--pattern`, or by a usual column."""
+    cells = [row.columns for rows in splits.values() for row in rows]
+    columns = list(dict.fromkeys(chain.from_iterable(cells)))
+    column: str | None = column_key(reading.options.group_column or PATTERN_GROUP)
+    if column and column in columns:
+        reading.used.add("group_column")
+        reading.group_name = column
+    else:
+        free = set(columns) - set(target.columns_in(columns))
+        column = usual_group(reading, free, lambda name: (own.get(name) for own in cells))
+    if not column:
+        return splits
+    return {
+        name: [replace(row, group=row.columns.get(column, "")) for row in rows]
+        for name, rows in splits.items()
+    }
 
 
 def lay_out_dataset(splits: Splits, source: str, target: Target, reading: Reading) -> Splits:

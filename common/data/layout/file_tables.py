@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from common.core.batches import evenly_spaced
 from common.core.errors import UserError, first_few
 from common.data.cells import Header, column_key
 from common.data.files.listing import File, Unreadable, local_file, normalise_path
@@ -68,7 +67,7 @@ def find_tables(
     for group in _groups(candidates):
         # A corpus may have a transcript for each recording, which a few can speak for.
         is_large = len(group) > MOST_ALIKE
-        if is_large and not any([try_table(group[at]) for at in evenly_spaced(len(group), PROBED)]):
+        if is_large and not any([try_table(file) for file in group[:: 1 + len(group) // PROBED]]):
             for file in group:
                 found.pop(file.where, None)
             group = [f for f in group if TABLE_WORDS.search(PurePosixPath(f.name).stem.lower())]
@@ -155,7 +154,7 @@ def _match(
         return []
 
     def found_by(column: str) -> set[str]:
-        sample = (table.rows[at] for at in evenly_spaced(len(table.rows), ROWS_SAMPLED))
+        sample = table.rows[:: 1 + len(table.rows) // ROWS_SAMPLED]
         if column not in (named, *NAME_COLUMNS, "id") and not any(
             paths_of(r, column) for r in sample
         ):

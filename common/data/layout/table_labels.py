@@ -21,6 +21,7 @@ from common.data.layout.targets import (
     one_hot_columns,
 )
 from common.data.reading import Reading
+from common.data.splits.groups import group_columns
 from common.data.splits.names import are_split_names, split_of_name, splits_of_column
 from common.data.tables.formats import Cells
 
@@ -63,7 +64,7 @@ def read_entries(
         if not labelled or target.columns_in(table.table.columns):
             labels = name_target(rows, taken, target, reading, classes, table.where)
         splits = read_splits_of(rows, table.joined, target, reading, table.where)
-        wanted = (reading.options.group_column, *target.also)
+        wanted = (reading.options.group_column, *group_columns(reading), *target.also)
         has_other = any(column_key(name) in rows[0] for name in wanted if name)
         is_metadata = PurePosixPath(table.table.file.name).stem.lower() == "metadata"
         is_list = split_of_name(PurePosixPath(table.table.file.name).stem)

@@ -15,8 +15,8 @@ from huggingface_hub import constants, dataset_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from common.core.cache_folder import CACHE_REMEDY, cache_folder, use
-from common.core.console import has_terminal
 from common.core.errors import UserError, first_few, first_line
+from common.core.progress import has_terminal
 from common.data.cells import Header, column_key, find_column
 from common.data.files.archives import is_archive_name
 from common.data.files.listing import File, Unreadable, list_files, local_file
@@ -24,7 +24,7 @@ from common.data.files.parquet_size import check_parquet_size
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS, SPLITS, Kind, Row, Splits, file_columns, split_in_path
 from common.data.splits.names import split_of_word
-from common.data.tables.arrow_cells import is_text, text_columns
+from common.data.tables.arrow_cells import class_names, is_text, text_columns
 
 ACCESS = "Accept its terms on its page, and log in with `hf auth login`."
 
@@ -242,7 +242,7 @@ def _rows(
             f"{first_few(table.column_names, 10)}. Store them as datasets.{kind.name.title()}()."
         )
 
-    cells = text_columns(table, dataset.features)
+    cells = text_columns(table, class_names(dataset.features.arrow_schema))
 
     rows = []
     for index, cell in enumerate(column):

@@ -1,18 +1,15 @@
 """From what `--data` names to rows: a file each, with whatever is known about it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key, find_column
-from common.data.files.archives import is_archive_name
-from common.data.files.listing import File
 from common.data.layout.assembly import lay_out, lay_out_dataset
 from common.data.layout.targets import Target
 from common.data.reading import Reading
-from common.data.rows import Kind, Row, Splits
+from common.data.rows import Kind, Row, Splits, files_of_kind
 from common.data.sources.opening import open_source
 from common.settings.config import Config
 
@@ -59,10 +56,6 @@ def all_rows(splits: Splits) -> list[Row]:
     return [row for rows in splits.values() for row in sorted(rows, key=lambda row: row.place)]
 
 
-def columns_of(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(column for row in rows for column in row.columns if column))
-
-
 def choose_column(
     columns: Sequence[str], flag: str, named: str | None, usual: Sequence[str]
 ) -> str | None:
@@ -82,22 +75,6 @@ def choose_split(splits: Mapping[str, Part], wanted: str, source: str) -> Part:
     raise UserError(
         f"{source} has no {wanted} split, only {first_few(list(splits))}. Point to one."
     )
-
-
-def files_of_kind(path: Path, files: Sequence[File], kind: Kind, reading: Reading) -> list[File]:
-    """Pick the files of a kind by their suffixes. A file that is named on its own always counts."""
-    if path.is_file() and not is_archive_name(path.name):
-        return list(files)
-    wanted = [file for file in files if file.suffix in kind.suffixes]
-    if not wanted:
-        holds = f"only {first_few([file.name for file in files], 3)}" if files else "it is empty"
-        raise UserError(
-            f"{path} holds no {kind.name} files: {holds}. Give a folder or archive with files such "
-            f"as {', '.join(list(kind.suffixes)[:3])}."
-        )
-    others = (file.where for file in files if file.suffix not in kind.suffixes)
-    reading.ignored |= dict.fromkeys(others, f"files that are not {kind.name} files")
-    return wanted
 
 
 def each_source(sources: str | Sequence[str]) -> list[tuple[str, str]]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from common.core.batches import chunks
 from common.core.cache_folder import CACHE_REMEDY, cache_folder, digest_of, locked
-from common.core.console import progress
 from common.core.errors import UserError
+from common.core.progress import progress
 from common.core.storage import replacing, write_json
 from common.data.reading import Reading
 from common.data.stream.store import BYTES_IN_A_REQUEST, Store, Stored

@@ -16,7 +16,7 @@ from common.data.cache.decoded import content_digest
 from common.data.cells import Header, find_column
 from common.data.files.archives import TAR_ERRORS, TAR_SUFFIXES
 from common.data.stream.store import BYTES_IN_A_REQUEST, RangeReader, Store, Stored
-from common.data.tables.arrow_cells import text_columns
+from common.data.tables.arrow_cells import class_names, text_columns
 from common.data.tables.formats import TABLE_SUFFIXES
 
 INDEX = pa.schema(
@@ -51,7 +51,6 @@ def is_plain_tar(name: str) -> bool:
 
 def index_parquet(read: Read, shard: Stored, usual: tuple[str, ...]) -> pa.Table:
     """Read the footer and the small columns. `usual` are the likely names of the files' column."""
-    import datasets
     from pyarrow import parquet
 
     try:
@@ -67,7 +66,7 @@ def index_parquet(read: Read, shard: Stored, usual: tuple[str, ...]) -> pa.Table
         small = [field.name for field in schema if _is_small(field.type)]
         has_paths = _has_field(column.type, "path")
         table = file.read([*small, f"{column.name}.path"] if has_paths else small)
-        cells = text_columns(table.select(small), datasets.Features.from_arrow_schema(schema))
+        cells = text_columns(table.select(small), class_names(schema))
     except (pa.ArrowException, OSError, ValueError) as error:
         raise UserError(
             f"{shard.where} is not whole Parquet ({first_line(error)}). Write it again."

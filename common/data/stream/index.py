@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from common.core.cache_folder import cache_folder, digest_of, use
-from common.core.console import notice, progress
+from common.core.console import notice
 from common.core.errors import UserError, first_few
+from common.core.progress import progress
 from common.data.cache.arrow_files import CHECKSUM_BYTES, checksummed, is_intact
 from common.data.stream.formats import INDEX, index_parquet, index_tar, is_parquet, is_tar
 from common.data.stream.store import Store, Stored

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from common.core.console import progress
 from common.core.errors import UserError, first_few
+from common.core.progress import progress
 from common.core.randomness import generator
 from common.data.cache.decoded import content_digest
 from common.data.files.listing import File

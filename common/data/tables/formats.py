@@ -20,7 +20,7 @@ from common.data.files.parquet_size import check_parquet_size
 from common.data.reading import Reading, ReadOptions
 from common.data.rows import FILE_COLUMNS
 from common.data.splits.names import split_of_word
-from common.data.tables.arrow_cells import text_columns
+from common.data.tables.arrow_cells import class_names, text_columns
 from common.data.tables.dialect import (
     LINES_SAMPLED,
     Line,
@@ -154,13 +154,12 @@ def excel_lines(content: bytes, where: str) -> list[Line]:
 
 
 def _parquet_rows(content: bytes, where: str) -> list[Cells]:
-    import datasets
     from pyarrow import parquet
 
     check_parquet_size(content, where)
     try:
         table = parquet.read_table(pa.BufferReader(content))
-        cells = text_columns(table, datasets.Features.from_arrow_schema(table.schema))
+        cells = text_columns(table, class_names(table.schema))
     except (pa.ArrowException, OSError, ValueError) as error:
         raise UserError(
             f"{where} is not whole Parquet ({first_line(error)}). Write it again."

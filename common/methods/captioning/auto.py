@@ -14,7 +14,7 @@ def choose(config: CaptionerSettings, given: Collection[str]) -> Choice:
     named = config.encoder if "encoder" in given else None
     if "init_from" in given:
         return Choice.small("--init-from gives the network")
-    if small := audio.small_if_needed(named, given, OF_THE_SMALL_ENCODER):
+    if small := audio.small_if_asked(named, given, OF_THE_SMALL_ENCODER):
         return small
     settings = {
         "encoder": named or audio.ENCODER,

@@ -16,7 +16,7 @@ from common.core.errors import UserError
 from common.data.cache.features import FeatureCache
 from common.data.reading import Reading
 from common.methods.captioning.beam_search import Search
-from common.methods.captioning.data.clips import Clip, ClipReader, sound_batch
+from common.methods.captioning.data.clips import Clip, ClipReader, frames_in, sound_batch
 from common.methods.captioning.decoders import HubTextDecoder, SmallTextDecoder, TextDecoder
 from common.methods.captioning.evaluation.meaning import SentenceSimilarity
 from common.methods.captioning.evaluation.writer import CaptionWriter
@@ -25,6 +25,9 @@ from common.methods.captioning.settings import SMALL, CaptionerSettings, Trainin
 from common.methods.captioning.vocabulary import Subwords, Vocabulary, Words
 from common.models import pretrained
 from common.models.lora import add_adapters
+
+USUAL_SECONDS = 60
+"""A longer recording is captioned in parts, unless training has had longer ones."""
 
 Assets = Mapping[str, Any] | None
 """An export's assets. With them nothing is downloaded, and the weights are still to load."""
@@ -70,20 +73,24 @@ def freeze_parts(config: CaptionerSettings, model: Captioner) -> None:
 def make_clip_reader(
     config: CaptionerSettings, encoder: AudioEncoder, reading: Reading
 ) -> ClipReader:
-    return ClipReader(
-        encoder, config.max_seconds, config.caption_column or config.label_column, reading
-    )
+    return ClipReader(encoder, config.caption_column or config.label_column, reading)
 
 
 def make_writer(
-    config: TrainingSettings, vocabulary: Vocabulary, usual: Mapping[str, int]
+    config: TrainingSettings,
+    vocabulary: Vocabulary,
+    encoder: AudioEncoder,
+    usual: Mapping[str, int],
 ) -> CaptionWriter:
-    """Make what searches for captions. `usual` has the limits that suit the training captions."""
+    """Make what searches for captions. `usual` has the limits that suit the training data."""
     no_repeat = usual["no_repeat"] if config.no_repeat is None else config.no_repeat
     max_tokens = config.max_tokens or usual["max_tokens"]
     search = Search(config.beams, max_tokens, no_repeat, config.length_penalty)
     similarity = SentenceSimilarity(config.sentence_model) if config.sentence_model else None
-    return CaptionWriter(vocabulary, search, config.label_smoothing, similarity)
+    most_frames = frames_in(config.max_seconds or USUAL_SECONDS, encoder)
+    if not config.max_seconds:
+        most_frames = max(most_frames, usual.get("frames", 0))
+    return CaptionWriter(vocabulary, search, most_frames, config.label_smoothing, similarity)
 
 
 def frozen_parts(config: CaptionerSettings) -> list[str]:

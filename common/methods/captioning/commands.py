@@ -18,6 +18,7 @@ from common.methods.captioning.evaluation.meaning import SENTENCE_MODEL
 from common.methods.captioning.evaluation.scoring import check_candidates_file, score_files
 from common.methods.captioning.predictor import CaptionPredictor
 from common.models.exported import Exported
+from common.models.trained_on import not_trained_on
 
 DataPaths = Annotated[
     list[str], Option(help="A recording, or a folder or zip of them. It may be repeated.")
@@ -25,7 +26,7 @@ DataPaths = Annotated[
 DataPath = Annotated[str, Option(help="A recording, or a folder or zip of them, as for training.")]
 Beams = Annotated[int | None, Option(min=1, help="The beam's width. 1 is greedy search.")]
 NoRepeat = Annotated[int | None, Option(min=0, help="No run of so many tokens is said twice.")]
-Seconds = Annotated[float | None, Option(min=0.1, help="A longer clip is cut to this.")]
+Seconds = Annotated[float | None, Option(min=0.1, help="A longer clip is captioned in parts.")]
 WindowSeconds = Annotated[
     float | None, Option(min=0, help="Caption every stretch of so many seconds.")
 ]
@@ -97,6 +98,7 @@ def evaluate(
     reader = predictor.reader
     clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
     reading.refuse_unused_options()
+    clips = clips.take(not_trained_on(saved.folder, [clip.digest for clip in clips]))
     report = predictor.writer.evaluate(predictor.model, predictor.evaluator, clips)
     if samples:
         write_samples(expand_home(samples), report.samples)

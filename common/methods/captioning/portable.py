@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from common.audio.encoders import HubAudioEncoder
+from common.audio.files import decode_audio
 from common.audio.graph import SpectrogramLayer
 from common.audio.inputs import decode_sound, sample_waves
 from common.data.reading import Reading
@@ -73,10 +74,8 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
         ),
         Graph("decoder", NextToken(model), free, "probabilities", texts),
     ]
-    # So many samples give the frames that the predictor keeps of a long clip.
-    most_samples = (reader.longest + front.is_whisper) * front.hop - 1
     about = front.about | {
-        "most_samples": most_samples,
+        "most_frames": writer.most_frames,
         **vocabulary.assets,
         "start": vocabulary.start,
         "end": vocabulary.end,
@@ -87,10 +86,9 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
 
     def score(script: ModuleType, data: str) -> dict[str, float]:
         clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
-        waves = (
-            wave for clip in clips for _, wave in script.read_sound(clip.name, clip.file.content())
-        )
-        found = [script.describe_caption(script.run(wave[None])[0])["caption"] for wave in waves]
+        waves = (decode_audio(clip.file.content(), front.rate) for clip in clips)
+        prefixes = ([script.run(part[None])[0] for part in script.parts_of(w)] for w in waves)
+        found = [script.describe_caption(*own)["caption"] for own in prefixes]
         metrics = caption_metrics(found, [clip.captions for clip in clips])
         return {name: metrics[name] for name in ("cider_d", "rouge_l")}
 

@@ -27,7 +27,8 @@ class CaptionPredictor:
         config = saved.config.model_copy(update={n: v for n, v in changes.items() if v is not None})
         self.model: Captioner = saved.model
         merge_adapters(self.model)
-        self.writer = make_writer(config, vocabulary_of(saved.assets), saved.assets["search"])
+        vocabulary = vocabulary_of(saved.assets)
+        self.writer = make_writer(config, vocabulary, self.model.encoder, saved.assets["search"])
         self.reader = make_clip_reader(config, self.model.encoder, reading or Reading())
         self.evaluator = Inference(device_of(self.model))
 
@@ -47,4 +48,4 @@ class CaptionPredictor:
             name_of(source, number),
             decode_sound(source, number, self.model.encoder.spectrogram),
         )
-        return Clip(name, (), File(name, name, "", bytes), [mels], 0, self.reader.longest)
+        return Clip(name, (), File(name, name, "", bytes), [mels], 0)

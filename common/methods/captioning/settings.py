@@ -18,8 +18,8 @@ class CaptionerSettings(Config):
 
     caption_column: Annotated[str | None, ADJUSTABLE] = None
     """The captions' column, or the name before their numbers. By default a usual name."""
-    max_seconds: float = Field(60.0, gt=0)
-    """A longer clip is cut to this, with a notice."""
+    max_seconds: float | None = Field(None, gt=0)
+    """Train on so much of each clip, and caption longer ones in parts. By default it hears all."""
     encoder: Annotated[str, INHERITED] = SMALL
     """small, from nothing; or a Whisper's or AST's Hub id or folder."""
     decoder: Annotated[str, INHERITED] = SMALL
@@ -57,6 +57,10 @@ class CaptionerSettings(Config):
     """Which parts get adapters, of those that are pretrained."""
     sentence_model: Annotated[str | None, ADJUSTABLE] = None
     """The sentence embeddings that `sentence_similarity` is measured by: a Hub id or folder."""
+
+    @property
+    def sweep_name(self) -> str:
+        return self.recipe if self.encoder == SMALL else f"{self.recipe}-pretrained"
 
 
 class TrainingSettings(CaptionerSettings):

@@ -1,7 +1,7 @@
 """The captioner's data as a task takes it. An example is one caption, with its clip."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,13 @@ from common.methods.captioning.build import (
     make_clip_reader,
     make_writer,
 )
-from common.methods.captioning.data.clips import Clips, in_few_shapes, load_clips, sound_batch
+from common.methods.captioning.data.clips import (
+    Clips,
+    as_trained_on,
+    in_few_shapes,
+    load_clips,
+    sound_batch,
+)
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.settings import SMALL, CaptionerSettings, TrainingSettings
 from common.methods.captioning.vocabulary import Vocabulary, teacher_forced
@@ -47,6 +53,7 @@ class CaptionedData:
 def load(config: CaptionerSettings, encoder: AudioEncoder) -> CaptionedData:
     """Read the clips as the encoder's spectrograms, and give it any statistics that it needs."""
     splits = load_clips(config, make_clip_reader(config, encoder, training_reading(config)))
+    splits = replace(splits, train=as_trained_on(splits.train, config.max_seconds, encoder))
     if isinstance(encoder, LayeredAudioEncoder):
         encoder.adapt([clip.values for clip in splits.train.sample(CLIPS_FOR_STATISTICS)])
     return CaptionedData(splits, [text for clip in splits.train for text in clip.captions])
@@ -72,7 +79,8 @@ class TrainingSet:
 
         longest = max(map(len, self.captions))
         search = {"no_repeat": shortest_unrepeated(self.captions), "max_tokens": longest}
-        writer = make_writer(config, vocabulary, search)
+        search["frames"] = self.longest_input
+        writer = make_writer(config, vocabulary, model.encoder, search)
         writer.check_room(model, [*self.clips, *(self.val or ()), *(self.test or ())])
         self.evaluate = writer.evaluate
         self.best_by = "cider_d" if self.val and len(self.val) > 1 else None

@@ -1,19 +1,23 @@
 """What the classifier's `auto` preset chooses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from common.audio import auto as audio
+from common.core.console import flag
 from common.data.cells import is_number
 from common.data.reading import Reading, training_reading
+from common.data.rows import Row
 from common.data.sources.rows_by_split import choose_split, read_source
+from common.data.tables.labels import NoWeight
 from common.methods.classifier.data.hints import make_hints
 from common.methods.classifier.modalities.detection import modality_name, open_modality
 from common.methods.classifier.ridge.solving import MOST_SOLVED_CLASSES
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import read_labelled
+from common.series.io.hints import row_labels
 from common.settings.config import Choice
-from common.settings.sections import flag
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
 
@@ -32,13 +36,29 @@ def choose(config: InputSettings, given: Collection[str]) -> Choice:
     kind = modality_name(config)
     if kind == "series":
         return _for_series(config, given, reading)
+    if kind != "images":
+        return _as_given(config, given) or _for_sounds(config, given)
+    assert config.data
+    hints = make_hints(config, reading)
+    splits = read_source(config.data, IMAGES, reading, hints.target)
+    rows = choose_split(splits, "train", config.data)
+    choice = _as_given(config, given) or _for_images(config, given, rows)
+    try:
+        labels = [label for label, _ in map(row_labels(rows, hints), rows)]
+    except NoWeight:
+        labels = [own for own, _ in map(row_labels(rows, replace(hints, are_numbers=True)), rows)]
+    return vision.with_harmless_views(choice, config, given, [row.file for row in rows], labels)
+
+
+def _as_given(config: InputSettings, given: Collection[str]) -> Choice | None:
+    """Return the choice for images or sounds that `--init-from` or `--head` has made."""
     if "init_from" in given and "head" in given:
         return Choice({"freeze_backbone": config.head == "ridge"}, "the network of --init-from.")
     if "init_from" in given or (
         config.head == "linear" and "head" in given and config.pretrained_part
     ):
         return Choice.small(f"{flag('init_from' if 'init_from' in given else 'head')} is given")
-    return _for_images(config, given, reading) if kind == "images" else _for_sounds(config, given)
+    return None
 
 
 def _for_series(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
@@ -65,15 +85,11 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
     )
 
 
-def _for_images(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
-    assert config.data
-    splits = read_source(config.data, IMAGES, reading, make_hints(config, reading).target)
-    images = vision.image_statistics(
-        [row.file for row in choose_split(splits, "train", config.data)]
-    )
+def _for_images(config: InputSettings, given: Collection[str], rows: Sequence[Row]) -> Choice:
+    images = vision.image_statistics([row.file for row in rows])
     if small := vision.small_if_better(config, given, images):
         return small
-    classes = {row.columns.get("label", row.folder) for rows in splits.values() for row in rows}
+    classes = {row.columns.get("label", row.folder) for row in rows}
     if config.stream or (len(classes) > MOST_SOLVED_CLASSES and not _are_measured(classes)):
         return vision.without_features_kept(config, given, images)
     settings: dict[str, Any] = vision.frozen_backbone(config, given, images) | {"head": "ridge"}
@@ -97,7 +113,7 @@ def _are_measured(labels: Collection[str]) -> bool:
 
 def _for_sounds(config: InputSettings, given: Collection[str]) -> Choice:
     named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
-    if small := audio.small_if_needed(named, given, OF_THE_SOUND_NETWORK):
+    if small := audio.small_if_asked(named, given, OF_THE_SOUND_NETWORK):
         return small
     settings = {"freeze_backbone": True} | ({} if named else {"encoder": audio.ENCODER})
     if config.stream:

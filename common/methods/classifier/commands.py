@@ -20,6 +20,7 @@ from common.methods.classifier.evaluation.scoring import evaluate_classifier, pr
 from common.methods.classifier.predictor import ClassifierPredictor
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
+from common.models.trained_on import not_trained_on
 
 DataPaths = Annotated[
     list[str], Option(help="Data of the kind that the run was trained on. It may be repeated.")
@@ -34,6 +35,8 @@ WindowSize = Annotated[
 ]
 Stride = Annotated[float | None, Option(min=0, help="From one window's start to the next.")]
 
+Force = Annotated[bool, Option("--force", help="Take input that is unlike the training data too.")]
+
 
 def predict(
     saved: Exported[InputSettings],
@@ -46,6 +49,7 @@ def predict(
     time_column: TimeColumn = None,
     window: WindowSize = None,
     stride: Stride = None,
+    force: Force = False,
 ) -> None:
     """Write each example's predicted label and the probability of every class, or its numbers."""
     sources = each_source(data)
@@ -55,9 +59,11 @@ def predict(
     hints = predictor.hints(reading, input_key=input_key, label_key=label_key, **cutting)
     scheme, items = predictor.scheme, Labelled()
     for source, prefix in sources:
-        for part in predictor.modality.read(source, hints).values():
+        for part in predictor.modality.read(source, replace(hints, keeps_order=True)).values():
             items += [replace(item, name=prefix + item.name) for item in part]
     reading.refuse_unused_options()
+    if not force:
+        predictor.modality.check(items)
     scheme.report_unseen(scheme.with_commas_parted(items), "the examples")
     rows = (row for run in runs_of(scheme, items) for row in predictor.outputs_of(items.take(run)))
     write_csv(output, *prediction_table(scheme, items, rows))
@@ -77,6 +83,7 @@ def evaluate(
     time_column: TimeColumn = None,
     window: WindowSize = None,
     stride: Stride = None,
+    force: Force = False,
 ) -> None:
     """Print accuracy and the other metrics as JSON."""
     predictor = ClassifierPredictor(saved)
@@ -86,6 +93,9 @@ def evaluate(
     found = choose_split(modality.read(data, hints), "test", data)
     items = scheme.usable(found, f"the examples of {data}")
     reading.refuse_unused_options()
+    items = items.take(not_trained_on(saved.folder, [item.digest for item in items]))
+    if not force:
+        predictor.modality.check(items)
     report = evaluate_classifier(modality, scheme, predictor.model, predictor.evaluator, items)
     if samples:
         write_samples(expand_home(samples), report.samples)

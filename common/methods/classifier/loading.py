@@ -17,10 +17,9 @@ def load(config: InputSettings) -> LabelledData:
     """Read the examples, and find out what kind they and their labels are."""
     reading, modality = training_reading(config), open_modality(config)
     found, scheme = read_labelled(config, modality, reading)
-    by_group = any(item.group for item in found["train"]) or bool(config.group_column)
     is_all_solved = len(found["train"]) * (1 + config.views) <= most_solved(modality)
     may_leave_out = is_all_solved and not (config.trains_network or config.tunes_features)
-    splits = load_labelled(config, modality, found, scheme, by_group, reading, may_leave_out)
+    splits = load_labelled(config, modality, found, scheme, reading, may_leave_out)
     if config.solves_head:
         splits = replace(splits, train=in_fixed_order(splits.train))
     return LabelledData(splits, ModelParts(config, modality, scheme, splits.train))

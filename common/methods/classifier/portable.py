@@ -1,5 +1,6 @@
 """A classifier as one graph, from pixels, a wave or a series to probabilities or numbers."""
 
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +18,14 @@ from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.evaluation.scoring import score_predictions
 from common.methods.classifier.modalities.audio import AudioModality
 from common.methods.classifier.modalities.images import ImageModality
+from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.predictor import ClassifierPredictor
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 from common.models.portable import Graph, Portable
 from common.series.encoders import Standardiser
+from common.series.io.files import SERIES
 from common.vision.data.inputs import ImageInputs
 
 METRICS = ("accuracy", "brier", "mean_average_precision", "mae", "rmse", "r2")
@@ -51,6 +54,7 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
     modality, scheme, model = predictor.modality, predictor.scheme, predictor.model
     about: dict[str, Any] = {"classes": predictor.classes, "labels": scheme.mode}
     precise = [model.head.weight] if isinstance(model, Blend) else []
+    about |= {"window": predictor.config.window, "stride": predictor.config.stride}
     front: nn.Module = nn.Identity()
     expected: Any = None
     if isinstance(modality, ImageModality):
@@ -76,11 +80,14 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
             {"series": {0: "batch", 1: "time"}},
             _sample_series(predictor),
         )
+        assert isinstance(modality, SeriesModality)
+        hints = replace(modality.informed(predictor.hints(reading)), keeps_order=True)
         about |= {
-            name: predictor.assets.get(name) for name in ("channels", "channel_names", "length")
+            "hints": hints.about,
+            "options": {name: getattr(reading.options, name) for name in reading.inherited},
+            "profile": predictor.assets.get("profile"),
+            "suffixes": list(SERIES.suffixes),
         }
-        about |= {"window": predictor.config.window, "stride": predictor.config.stride}
-        about["suffixes"] = [".npy", ".npz", ".ts", ".tsv", ".csv"]
         precise = [buffer for name, buffer in model.named_buffers() if name.endswith("fourier")]
         expected = predictor.outputs_for
 

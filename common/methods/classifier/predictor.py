@@ -1,6 +1,7 @@
 """A trained classifier, ready for use."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from common.audio.inputs import decode_sound, each_sound
 from common.core.batches import chunks
 from common.core.devices import device_of
+from common.core.errors import WrongInput
 from common.data.reading import Reading
 from common.methods.classifier.data.hints import hints_for_new_data
 from common.methods.classifier.data.items import Item, Labelled
@@ -21,13 +23,16 @@ from common.methods.classifier.parts import parts_of
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 from common.models.lora import merge_adapters
-from common.models.prediction import INPUTS_AT_ONCE, Inference, WrongInput, name_of, silently
+from common.models.prediction import INPUTS_AT_ONCE, Inference, name_of, silently
 from common.series.io.hints import Hints
 from common.vision.data.inputs import ImageInputs
 
 
 class ClassifierPredictor:
-    """Labels series, images or sounds. Each method takes one input or many, and returns many."""
+    """Labels series, images or sounds. Each method takes one input or many, and returns many.
+
+    Input that is unlike the training data is refused, unless `force` is given.
+    """
 
     def __init__(self, saved: Exported[InputSettings]) -> None:
         self.model, self.config, self.assets = saved.model, saved.config, saved.assets
@@ -37,18 +42,18 @@ class ClassifierPredictor:
         self.classes = list(self.scheme.classes)
         """The classes or, for regression, the names of the numbers."""
 
-    def predict(self, inputs: Any) -> Any:
+    def predict(self, inputs: Any, force: bool = False) -> Any:
         """Return a list of labels, where several are joined by `;`, or an array of numbers."""
-        outputs = self.outputs_for(inputs)
+        outputs = self.outputs_for(inputs, force)
         if self.scheme.mode == "regression":
             return outputs[:, 0] if len(self.classes) == 1 else outputs
         return [self.scheme.named(row) for row in outputs]
 
-    def predict_proba(self, inputs: Any) -> np.ndarray:
+    def predict_proba(self, inputs: Any, force: bool = False) -> np.ndarray:
         """Return (inputs, classes) probabilities, in the order of `classes`."""
         if self.scheme.mode == "regression":
             raise WrongInput("This model predicts numbers, and no probabilities. Call predict.")
-        return self.outputs_for(inputs)
+        return self.outputs_for(inputs, force)
 
     def outputs_of(self, items: Labelled) -> np.ndarray:
         """Return the probabilities or numbers of examples that are read already."""
@@ -57,16 +62,20 @@ class ClassifierPredictor:
     def hints(self, reading: Reading, **named: Any) -> Hints:
         return hints_for_new_data(self.config, self.scheme, reading, named)
 
-    def outputs_for(self, inputs: Any) -> np.ndarray:
+    def outputs_for(self, inputs: Any, force: bool = True) -> np.ndarray:
         """Return the probabilities or numbers of a program's inputs."""
         with silently():
-            parts = [self.outputs_of(items) for items in self._decoded(inputs) if items]
+            parts = []
+            for items in filter(None, self._decoded(inputs)):
+                if not force:
+                    self.modality.check(items)
+                parts.append(self.outputs_of(items))
         return np.concatenate(parts) if parts else np.zeros((0, len(self.classes)))
 
     def _decoded(self, inputs: Any) -> Iterator[Labelled]:
         modality = self.modality
         if isinstance(modality, SeriesModality):
-            yield series_items(inputs, modality, self.hints(Reading()))
+            yield series_items(inputs, modality, replace(self.hints(Reading()), keeps_order=True))
             return
         if isinstance(modality, ImageModality):
             images = ImageInputs.of(modality.framing, self.assets)

@@ -26,6 +26,7 @@ from common.methods.classifier.training_set import (
     LabelledData,
     TrainingSet,
 )
+from common.models.ridge import prior_shifts
 from common.training.task import TrainingData
 
 
@@ -89,8 +90,11 @@ class RidgeSet(TrainingSet):
 
     def start(self, loss: BatchLoss) -> None:
         items = self.splits.train.take(self.solved)
-        targets, folds = self.targets.batch(self.solved), leave_out_folds(items, self.scheme)
-        solve_head(self.model, self.config, self.modality, items, targets["targets"], folds)
+        targets = self.targets.batch(self.solved)["targets"]
+        folds = leave_out_folds(items, self.scheme, self.config.group_related)
+        solve_head(self.model, self.config, self.modality, items, targets, folds)
+        if self.scheme.mode != "regression":
+            self.model.held_out += prior_shifts(targets, torch.from_numpy(folds))
         batch = self.targets.batch(self.solved, self.mixer_smoothing)
         start_mixer(self.model, self.scheme, batch["class_weights"], lambda x: loss(x, batch))
 

@@ -50,6 +50,8 @@ class InputSettings(FreezingSettings, Config):
     """The column, or columns A,B, that name a row's recording. By default a usual name."""
     time_column: Annotated[str | None, ADJUSTABLE] = None
     """The column that puts a recording's rows in order. By default a usual name."""
+    resample: bool = True
+    """Bring training recordings of another rate to that of most."""
     window: PositiveInt | None = None
     """Cut recordings into examples of this many rows."""
     stride: PositiveInt | None = None
@@ -59,6 +61,18 @@ class InputSettings(FreezingSettings, Config):
     def pretrained_part(self) -> str | None:
         names = (name for name in (self.encoder, self.backbone) if is_pretrained(name))
         return next(names, None)
+
+    @property
+    def sweep_name(self) -> str:
+        if self.tunes_features or not self.solves_head:
+            return f"{self.recipe}-pretrained" if self.pretrained_part else self.recipe
+        if self.head == "ridge":
+            return f"{self.recipe}-{'sounds' if is_pretrained(self.encoder) else 'images'}"
+        return f"{self.recipe}-{'blend' if self.trains_network else 'fixed'}"
+
+    @property
+    def is_closed_form(self) -> bool:
+        return self.head == "ridge"
 
     @property
     def solves_head(self) -> bool:

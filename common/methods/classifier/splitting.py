@@ -5,12 +5,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
+
 from common.core.batches import shard
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
 from common.data.sources.rows_by_split import read_splits
+from common.data.splits.copies import find_families, first_alike, sketches_of, united
+from common.data.splits.groups import are_groups
 from common.data.splits.holding_out import hold_out, hold_out_groups, usual_fraction
 from common.data.tables.labels import Label, NoWeight, are_measurements
 from common.methods.classifier.data.demo import generated_traces
@@ -42,7 +46,18 @@ def read_labelled(
         parts = read_parts(config, modality, replace(hints, are_numbers=True))
         if not are_measurements(item.label for item in parts["train"]):
             raise
+    parts = _with_groups_settled(parts, reading)
     return parts, reading.once("label scheme", lambda: _scheme_for(config, parts["train"]))
+
+
+def _with_groups_settled(parts: dict[str, Labelled], reading: Reading) -> dict[str, Labelled]:
+    """Forget a usual column that holds no groups. Where it is empty, an example stands alone."""
+    train = parts["train"]
+    if not reading.group_name or reading.options.group_column or train[0].window:
+        return parts
+    is_kept = are_groups(reading, [i.group for i in train], [_main_classes(i.label) for i in train])
+    settled = (replace(i, group=(i.group or i.digest) if is_kept else "") for i in train)
+    return parts | {"train": Labelled(settled)}
 
 
 def _scheme_for(config: InputSettings, train: Labelled) -> LabelScheme:
@@ -67,7 +82,6 @@ def load_labelled(
     modality: Modality,
     parts: dict[str, Labelled],
     scheme: LabelScheme,
-    by_group: bool,
     reading: Reading,
     may_leave_one_out: bool = False,
 ) -> DataSplits[Labelled]:
@@ -75,9 +89,17 @@ def load_labelled(
 
     With `may_leave_one_out`, nothing is held out unasked if the model can estimate its own error.
     """
+    groups = [item.group for item in parts["train"]]
+    is_named = bool(config.group_column or config.pattern)
+    by_group = bool(parts["train"][0].window or config.group_column) or (
+        any(groups) and (is_named or len(set(groups)) < len(groups))
+    )
+
+    has_groups = len(set(groups)) > 1 and bool(reading.group_name)
 
     def decode(items: Labelled, name: str) -> Labelled:
-        return with_window_groups(scheme.usable(items, f"the {name} examples"))
+        usable = scheme.usable(items, f"the {name} examples")
+        return with_window_groups(usable) if name == "train" else usable
 
     def hold_out_examples(items: Labelled) -> tuple[list[int], list[int]]:
         fraction, is_cut = config.val_fraction, bool(items[0].window)
@@ -88,9 +110,12 @@ def load_labelled(
             fraction = 0.0
         elif fraction is None:
             fraction = usual_fraction(len(items), "examples", "test" in parts)
-        kept, held = _split_indices(
-            items, scheme, fraction, config.seed_of_split, by_group or is_cut
-        )
+        kept, held = _split_indices(items, scheme, fraction, config.seed_of_split, by_group)
+        if by_group and fraction and not held:
+            problem = "No group can be held out without taking a whole class from training."
+            if config.val_fraction:
+                raise UserError(f"{problem} Add groups, or use --val-fraction 0.")
+            notice(f"{problem} So nothing is validated.")
         return _without_overlaps(items, kept, held) if is_cut else kept, held
 
     def describe(items: Labelled, is_demo: bool) -> Listing:
@@ -99,8 +124,10 @@ def load_labelled(
             summary=f"{len(items):,} examples" + (" of generated traces" if is_demo else ""),
             names=[item.name for item in items],
             digests=[item.digest for item in items],
-            groups=[_main_classes(item.label) for item in items] if has_classes else (),
+            classes=[_main_classes(item.label) for item in items] if has_classes else (),
             sizes=partial(modality.sizes, items),
+            groups=[item.group for item in items] if has_groups else (),
+            values=None if items[0].window else lambda at: items[at].values,
         )
 
     data = load_splits(
@@ -111,7 +138,7 @@ def load_labelled(
         hold_out=hold_out_examples,
         take=Labelled.take,
         describe=describe,
-        keeps_groups=True,
+        holds_out="groups" if by_group else "examples",
     )
     if data.test and scheme.mode == "regression":  # whose listing holds no labels
         data.reading.test_fingerprint = data.test.fingerprint()
@@ -157,14 +184,22 @@ def can_leave_one_out(items: Labelled, scheme: LabelScheme) -> bool:
     return not any(item.group for item in items) or _spans_groups(items, scheme)
 
 
-def leave_out_folds(items: Labelled, scheme: LabelScheme) -> list[str]:
-    """Name what is left out with each example: its group, or else only its exact copies."""
+def leave_out_folds(items: Labelled, scheme: LabelScheme, with_copies: bool) -> np.ndarray:
+    """Number what is left out together: an example, its group, and all their near-copies."""
     places = sorted((i.window.places.start, i.window.places.stop) for i in items if i.window)
     overlap = any(later[0] < earlier[1] for earlier, later in pairwise(places))
     is_tied = overlap or not _is_one_recording(items)
-    if is_tied and all(item.group for item in items) and _spans_groups(items, scheme):
-        return [item.group for item in items]
-    return [item.digest for item in items]
+    digests = [item.digest for item in items]
+    families = first_alike(digests)
+    if with_copies and not places:
+        labels = [] if scheme.mode == "regression" else [(at,) for at in scheme.strata(items)]
+        families = find_families(digests, sketches_of(item.values for item in items), labels)
+    if not (is_tied and all(item.group for item in items) and _spans_groups(items, scheme)):
+        return families
+    groups = first_alike(item.group for item in items)
+    is_blank = np.array([not np.ptp(item.values, axis=0).any() for item in items])
+    joined = united(groups, np.where(is_blank, groups, families))  # all groups may have blanks
+    return joined if joined.any() else groups
 
 
 def _without_overlaps(items: Labelled, kept: list[int], held: list[int]) -> list[int]:
@@ -199,10 +234,4 @@ def _split_indices(
         raise UserError(
             f"--group-column is empty for {first_few(bare)}. Give every example a group."
         )
-    kept, held = hold_out_groups(labels, [item.group for item in whole], fraction, seed)
-    if fraction and not held:
-        raise UserError(
-            "No group can be held out without taking a whole class from training. Add groups, or "
-            "use --val-fraction 0."
-        )
-    return kept, held
+    return hold_out_groups(labels, [item.group for item in whole], fraction, seed)

@@ -1,31 +1,37 @@
 """What the retrieval recipe's `auto` preset chooses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from common.core.console import flag
+from common.data.files.listing import File
 from common.data.reading import training_reading
 from common.data.sources.rows_by_split import choose_split, read_source
 from common.methods.retrieval.settings import EmbeddingSettings
 from common.settings.config import Choice
-from common.settings.sections import flag
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
-from common.vision.data.images import class_target
+from common.vision.data.images import class_target, classes_of
 
 SHAPE_THE_HEAD = ("pooling", "attention", "init_from")
 
 
 def choose(config: EmbeddingSettings, given: Collection[str]) -> Choice:
     assert config.data
+    target = class_target(config.label_column, needs_classes=True)
+    splits = read_source(config.data, IMAGES, training_reading(config), target)
+    rows = choose_split(splits, "train", config.data)
+    files = [row.file for row in rows]
+    labels = [{name: 1.0} if name else {} for name in classes_of(rows, config.label_column)]
+    return vision.with_harmless_views(_model(config, given, files), config, given, files, labels)
+
+
+def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[File]) -> Choice:
     if "init_from" in given and config.pooling == "layers":
         return Choice({"freeze_backbone": True, **vision.VIEWS}, "the network of --init-from.")
     own = [name for name in SHAPE_THE_HEAD if name in given]
     if own and config.pooling != "layers":
         return Choice.small(f"{flag(own[0])} is given")
-    target = class_target(config.label_column, needs_classes=True)
-    splits = read_source(config.data, IMAGES, training_reading(config), target)
-    images = vision.image_statistics(
-        [row.file for row in choose_split(splits, "train", config.data)]
-    )
+    images = vision.image_statistics(files)
     if small := vision.small_if_better(config, given, images):
         return small
     if config.stream:

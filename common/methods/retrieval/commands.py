@@ -1,5 +1,6 @@
 """Retrieval's commands: `embed`, `index`, `search` and `evaluate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,11 +16,24 @@ from common.methods.retrieval.index import editing, is_index
 from common.methods.retrieval.predictor import make_predictor
 from common.methods.retrieval.search import Refinement, Searcher, evaluate_retrieval, searchable
 from common.models.exported import Exported
+from common.models.trained_on import not_trained_on
 from common.vision.commands import ClassColumn, ImageSource, embed_command
 
 Centre = Annotated[bool, Option("--centre", "--center", help="Subtract the gallery's mean.")]
 Dba = Annotated[int, Option(min=0, help="Mix each gallery vector with this many neighbours.")]
 Qe = Annotated[int, Option(min=0, help="Average each query with this many hits, and ask again.")]
+GroupColumn = Annotated[
+    str | None,
+    Option(help="The column of the camera or source. By default the run's, or a usual one."),
+]
+
+
+def _read_groups(saved: Exported[Any], reading: Reading, column: str | None) -> None:
+    """Read each image's group: in the named column, else in the run's, else in a usual one."""
+    reading.options = replace(reading.options, group_column=column or saved.config.group_column)
+    reading.usual_groups = saved.config.usual_groups
+    if not column:
+        reading.inherited.add("group_column")
 
 
 def make_searcher(saved: Exported[Any], reading: Reading, column: str | None = None) -> Searcher:
@@ -40,12 +54,14 @@ def index(
     approximate: Annotated[
         bool | None, Option("--approximate/--exact", help="How the index is searched from now on.")
     ] = None,
+    group_column: GroupColumn = None,
 ) -> None:
     """Make an index of a gallery, add to it or remove from it. Only new images are embedded."""
     if not (data or is_index(output)):
         raise UserError(
             f"{output} is not an index yet. Give the images to start it with as --data."
         )
+    _read_groups(saved, reading, group_column)
     predictor = make_predictor(saved)
     reader = predictor.reader(reading)
     sources = {str(Path(source)): reader.read_all(source) for source in data or ()}
@@ -98,12 +114,16 @@ def evaluate(
     gallery: Annotated[
         list[str] | None, Option(help="Images or an index to search, in place of --data itself.")
     ] = None,
+    group_column: GroupColumn = None,
 ) -> None:
     """Let every image search the others, or a gallery, and print recall and MAP@R as JSON."""
+    _read_groups(saved, reading, group_column)
     opened = make_searcher(saved, reading, label_column)
+    images = opened.reader.read(data)
+    images = images.take(not_trained_on(saved.folder, images.digests()))
     if gallery:
-        return print_metrics(opened.evaluate(data, gallery, Refinement(centre, dba, qe)))
-    images = searchable(opened.reader.read(data), data)
+        return print_metrics(opened.evaluate(images, data, gallery, Refinement(centre, dba, qe)))
+    images = searchable(images, data)
     reading.refuse_unused_options()
     print_metrics(
         evaluate_retrieval(opened.model, opened.evaluator, images, Refinement(centre, dba, qe))

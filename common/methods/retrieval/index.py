@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,10 +21,11 @@ from filelock import FileLock
 from PIL import Image
 from torch import Tensor
 
-from common.core.errors import UserError, first_line
+from common.core.errors import UserError, WrongInput, first_line
 from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
+from common.core.urls import is_url
 from common.methods.retrieval.approximate import ApproximateSearch
-from common.models.prediction import WrongInput, as_array
+from common.models.prediction import as_array
 from common.vision.data.images import Images
 from common.vision.neighbours import nearest
 from common.vision.sheets import TILE
@@ -47,6 +48,7 @@ class IndexEntry(NamedTuple):
     thumbnail: bytes
     """A small JPEG, so that hits can be drawn without the gallery's files."""
     vector: np.ndarray
+    group: str = ""
 
 
 @dataclass
@@ -106,14 +108,20 @@ class Index:
             known[digests[at]] = IndexEntry(
                 "", digests[at], "", _thumbnail(images, at), vector.numpy()
             )
-        changed = 0
-        for name, label, digest in zip(images.names, images.labels, digests, strict=True):
-            earlier = self.entries.get(name)
-            if earlier and earlier.source != source and earlier.digest != digest:
+        changed, place = 0, str(expand_home(source).resolve()) if not is_url(source) else source
+        location = _locations()
+        name_at = {location(name, entry.source): name for name, entry in self.entries.items()}
+        about = images.names, images.labels, digests, images.groups or [""] * len(images)
+        for name, label, digest, group in zip(*about, strict=True):
+            if same_file := name_at.get(location(name, place)):
+                name = same_file
+            elif name in self.entries and self.entries[name].digest != digest:
                 name = f"{source}: {name}"  # another picture that happens to have this name
-                earlier = self.entries.get(name)
-            if not earlier or earlier.digest != digest or label not in ("", earlier.label):
-                self.entries[name] = known[digest]._replace(label=label, source=source)
+            earlier = self.entries.get(name)
+            is_same = earlier and label in ("", earlier.label) and group in ("", earlier.group)
+            if not (earlier and is_same and earlier.digest == digest):
+                own = earlier.source if earlier and same_file else place
+                self.entries[name] = known[digest]._replace(label=label, source=own, group=group)
                 changed += 1
         self._forget_arrays()
         return changed, len(fresh)
@@ -155,6 +163,8 @@ class Index:
             ),
             "thumbnails": _as_bytes(b"".join(entry.thumbnail for entry in entries)),
         }
+        if any(groups := [entry.group for entry in entries]):
+            arrays["groups"] = np.array(groups)
         if self.approximate:
             arrays["approximate"] = self.approximate.serialised()
         with replacing(folder / FILE, UserError) as partial, partial.open("wb") as file:
@@ -162,6 +172,20 @@ class Index:
             file.flush()
             os.fsync(file.fileno())
         sync_folder(folder)
+
+
+def _locations() -> Callable[[str, str], str]:
+    """Return (name, source) -> where that file lies, however its source was spelled."""
+
+    @cache
+    def resolved(source: str) -> Path:
+        return expand_home(source).resolve()
+
+    def location(name: str, source: str) -> str:
+        name = name.rpartition(": ")[2]  # without the source that a clash has put before it
+        return str(resolved(source) if resolved(source).name == name else resolved(source) / name)
+
+    return location
 
 
 def is_index(source: str | Path) -> bool:
@@ -178,10 +202,11 @@ def load_index(folder: str | Path) -> Index:
                 raise UserError(f"{folder} is newer than this Lockstep reads. Upgrade it.")
             index, thumbnails = Index(str(arrays["model"])), io.BytesIO(arrays["thumbnails"])
             vectors, rows = arrays["embeddings"], json.loads(arrays["about"].tobytes())
-            for (name, label, digest, source, size), vector in zip(rows, vectors, strict=True):
-                index.entries[name] = IndexEntry(
-                    label, digest, source, thumbnails.read(size), vector
-                )
+            groups = arrays["groups"].tolist() if "groups" in arrays else [""] * len(rows)
+            for row, vector, group in zip(rows, vectors, groups, strict=True):
+                name, label, digest, source, size = row
+                thumbnail = thumbnails.read(size)
+                index.entries[name] = IndexEntry(label, digest, source, thumbnail, vector, group)
             index.vectors = torch.from_numpy(vectors)
             if "approximate" in arrays:
                 index.approximate = ApproximateSearch.restored(arrays["approximate"])
@@ -209,6 +234,7 @@ def editing(folder: Path, model: str) -> Iterator[Index]:
         )
     with writing(folder, UserError):
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".lock").open("ab").close()
     with FileLock(folder / ".lock"):
         remove_partials(folder)
         index = index_of_model(folder, model) if is_index(folder) else Index(model)

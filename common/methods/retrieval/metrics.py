@@ -1,48 +1,80 @@
-"""Recall@K, and MAP@R and R-precision (Musgrave, Belongie and Lim 2020)."""
+"""Recall@K, and MAP@R and R-precision (Musgrave, Belongie and Lim 2020).
+
+A query's copies are no hits, nor are the images of its class in its own group. They are taken out
+of the ranking, as Market-1501 does with those of the same camera (Zheng et al. 2015).
+"""
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from common.core.errors import UserError
 from common.vision.neighbours import nearest_in_chunks, refine
 
 RANKS = (1, 2, 4, 8)
 
 
+@dataclass(frozen=True)
+class Keys:
+    """A number for each image's class, its family of copies, and its group."""
+
+    labels: Tensor
+    families: Tensor
+    groups: Tensor
+
+    def __getitem__(self, index: Tensor | slice | tuple[slice, None]) -> "Keys":
+        return Keys(self.labels[index], self.families[index], self.groups[index])
+
+
 def retrieval_metrics(
-    embeddings: Tensor, labels: Tensor, centre: bool = False, dba: int = 0, qe: int = 0
+    embeddings: Tensor, keys: Keys, centre: bool = False, dba: int = 0, qe: int = 0
 ) -> dict[str, float]:
-    """Let every image search all the others. One that is alone in its class only distracts."""
-    relevant = torch.bincount(labels)[labels] - 1  # R
-    asking = relevant.nonzero().flatten()
-    queries, gallery = refine(embeddings[asking], embeddings, centre, dba, qe, asking)
-    return _ranking_metrics(queries, labels[asking], gallery, labels, relevant[asking], asking)
+    """Let every image search all the others."""
+    queries, gallery = refine(
+        embeddings, embeddings, centre, dba, qe, torch.arange(len(embeddings))
+    )
+    return gallery_metrics(queries, keys, gallery, keys)
 
 
-def gallery_metrics(
-    queries: Tensor, query_labels: Tensor, gallery: Tensor, labels: Tensor
-) -> dict[str, float]:
-    """Let each query search a separate gallery, which must hold its class."""
-    relevant = torch.bincount(labels)[query_labels]
-    return _ranking_metrics(queries, query_labels, gallery, labels, relevant, None)
+def right_answers(asked: Keys, known: Keys) -> Tensor:
+    """Count each query's images in the gallery that a hit may be: its R."""
+    return (
+        _matches(asked, known, "labels")
+        - _matches(asked, known, "labels", "families")
+        - _matches(asked, known, "labels", "groups")
+        + _matches(asked, known, "labels", "families", "groups")
+    )
 
 
-def _ranking_metrics(
-    queries: Tensor,
-    query_labels: Tensor,
-    gallery: Tensor,
-    labels: Tensor,
-    relevant: Tensor,
-    own: Tensor | None,
-) -> dict[str, float]:
-    depth = max(*RANKS, int(relevant.max()))
+def _matches(asked: Keys, known: Keys, *names: str) -> Tensor:
+    """Count for each query the gallery's images that agree with it in these keys."""
+    both = [torch.cat([getattr(asked, name), getattr(known, name)]) for name in names]
+    numbers = torch.stack(both, dim=1).unique(dim=0, return_inverse=True)[1]
+    own, others = numbers.split([len(asked.labels), len(known.labels)])
+    return others.bincount(minlength=len(numbers))[own]
+
+
+def gallery_metrics(queries: Tensor, asked: Keys, gallery: Tensor, known: Keys) -> dict[str, float]:
+    """Let each query search the gallery. One that has nothing to find there is not scored."""
+    relevant = right_answers(asked, known)
+    if not len(asking := relevant.nonzero().flatten()):
+        raise UserError(
+            "No query has an image of its class to find, other than its own copies and those of "
+            "its own group. Give other pictures of the same things."
+        )
+    queries, asked, relevant = queries[asking], asked[asking], relevant[asking]
+    hidden = _matches(asked, known, "families") + _matches(asked, known, "labels", "groups")
+    depth = int((relevant.clamp(min=max(RANKS)) + hidden).max())
     sums: dict[str, float] = defaultdict(float)
-    for rows, _, found in nearest_in_chunks(queries, gallery, depth, own):
-        right, r = labels[found] == query_labels[rows, None], relevant[rows].double()
+    for rows, _, found in nearest_in_chunks(queries, gallery, depth):
+        own, hits, r = asked[rows, None], known[found], relevant[rows].double()
+        right = hits.labels == own.labels
+        counts = (hits.families != own.families) & ~(right & (hits.groups == own.groups))
+        right, ranks = right & counts, counts.cumsum(1).clamp(min=1).double()
         for rank in RANKS:
-            sums[f"recall_at_{rank}"] += right[:, :rank].any(1).sum().item()
-        ranks = torch.arange(1, right.shape[1] + 1, dtype=torch.float64)
+            sums[f"recall_at_{rank}"] += (right & (ranks <= rank)).any(1).sum().item()
         right &= ranks <= r[:, None]
         sums["map_at_r"] += ((right.cumsum(1) / ranks * right).sum(1) / r).sum().item()
         sums["r_precision"] += (right.sum(1) / r).sum().item()

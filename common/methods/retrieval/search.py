@@ -17,9 +17,12 @@ from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.storage import expand_home, write_file
 from common.data.files.listing import check_result
+from common.data.reading import Listing
 from common.data.sources.rows_by_split import each_source
+from common.data.splits.copies import first_alike
+from common.data.splits.related import families_of
 from common.methods.retrieval.index import Index, index_of_model, is_index
-from common.methods.retrieval.metrics import gallery_metrics, retrieval_metrics
+from common.methods.retrieval.metrics import Keys, gallery_metrics, retrieval_metrics, right_answers
 from common.methods.retrieval.model import Embedder
 from common.vision.data.images import ImageReader, Images
 from common.vision.embedding import embed_images, read_embeddings
@@ -39,17 +42,13 @@ class Refinement:
 MOST_VALIDATED = 20_000
 
 
-def searchable(images: Images, what: str, least_classes: int = 1) -> Images:
+def searchable(images: Images, what: str) -> Images:
     """Return the images that have a class, or refuse if there is nothing to find among them."""
     known = images.labelled()
-    if len(known.classes) < least_classes or len(known) == len(known.classes):
+    if len(known.classes) < 2 or len(known) == len(known.classes):
         raise UserError(
             f"{what} has {images.describe()}. Retrieval needs two or more classes, some with "
             "several images: a sub-folder for each, a table and --label-column, or --pattern."
-        )
-    if len(known.classes) == 1:
-        notice(
-            f"Warning: {what} has one class, so every hit is right and no metric means anything."
         )
     if len(known) < len(images):
         notice(f"Warning: {len(images) - len(known):,} images of {what} have no class: left out.")
@@ -61,7 +60,11 @@ def searchable_split(images: Images | None, what: str, is_named: bool) -> Images
     if images is None:
         return None
     try:
-        return searchable(images, what)
+        images = searchable(images, what)
+        keys = keys_of(images.labels, images.families, images.groups)
+        if right_answers(keys, keys).any():
+            return images
+        raise UserError(f"In {what}, each class is copies of one image, or lies in one group.")
     except UserError as error:
         if is_named:
             raise
@@ -79,6 +82,15 @@ def few_enough(images: Images) -> Images:
     return kept
 
 
+def keys_of(labels: Sequence[str], families: np.ndarray, groups: Sequence[str]) -> Keys:
+    """Number the images' classes and groups. Groups that only repeat the classes are none."""
+    pairs = set(zip(labels, groups, strict=False))
+    if len(set(groups)) < 2 or len(pairs) == len(set(groups)) == len(set(labels)):
+        groups = [""] * len(labels)
+    numbers = first_alike(labels), families, first_alike(g or at for at, g in enumerate(groups))
+    return Keys(*map(torch.from_numpy, numbers))
+
+
 def evaluate_retrieval(
     model: Embedder, evaluator: Evaluator, images: Images, how: Refinement | None = None
 ) -> Report:
@@ -86,8 +98,8 @@ def evaluate_retrieval(
 
 
 def score_embeddings(images: Images, embeddings: Tensor, how: Refinement | None = None) -> Report:
-    labels = torch.from_numpy(images.numbers)
-    metrics = retrieval_metrics(embeddings, labels, **vars(how or Refinement()))
+    keys = keys_of(images.labels, images.families, images.groups)
+    metrics = retrieval_metrics(embeddings, keys, **vars(how or Refinement()))
     return Report(metrics, {"neighbours": sample_neighbours(images, embeddings)})
 
 
@@ -100,6 +112,13 @@ class Collection:
     vectors: Callable[[], Tensor]
     picture: Callable[[int], np.ndarray] | None
     index: Index | None = None
+    digests: Sequence[str] = ()
+    groups: Sequence[str] = ()
+
+    @property
+    def listing(self) -> Listing:
+        classes = [(label,) for label in self.labels]
+        return Listing("", self.names, self.digests, classes, values=self.picture)
 
     def tile(self, at: int, *lines: str, like: str = "") -> Tile:
         """Draw an example with its name, marked by whether its class is `like`."""
@@ -161,12 +180,14 @@ class Searcher:
                 tiles.append([asked.tile(row), *marked])
             write_file(sheet, Sheet(tiles).render())
 
-    def evaluate(self, data: str, gallery: str | Sequence[str], how: Refinement) -> Report:
-        """Score the queries of `data` against a separate gallery."""
-        asked, known = self.reader.read(data), self._open(gallery)
+    def evaluate(
+        self, asked: Images, data: str, gallery: str | Sequence[str], how: Refinement
+    ) -> Report:
+        """Score the queries, which come from `data`, against a separate gallery."""
+        known = self._open(gallery)
         self.reader.reading.refuse_unused_options()
-        numbers = {label: number for number, label in enumerate(dict.fromkeys(known.labels))}
-        usable = [at for at, label in enumerate(asked.labels) if label and label in numbers]
+        classes = set(known.labels) - {""}
+        usable = [at for at, label in enumerate(asked.labels) if label in classes]
         if not usable:
             raise UserError(
                 f"No class of {data} is in the gallery. Give both a sub-folder for each class, or "
@@ -177,8 +198,13 @@ class Searcher:
         asked = asked.take(usable)
         embeddings = embed_images(self.model, asked, self.evaluator)
         queries, vectors = refine(embeddings, known.vectors(), **vars(how))
-        labels = [torch.tensor([numbers[n] for n in own.labels]) for own in (asked, known)]
-        return Report(gallery_metrics(queries, labels[0], vectors, labels[1]))
+        keys = keys_of(
+            [*asked.labels, *known.labels],
+            families_of(asked.listing(), known.listing),
+            [*(asked.groups or [""] * len(asked)), *known.groups],
+        )
+        count = len(asked)
+        return Report(gallery_metrics(queries, keys[:count], vectors, keys[count:]))
 
     def _open(self, sources: str | Sequence[str]) -> Collection:
         """Open each source, and join them. Vectors are computed only when they are asked for."""
@@ -197,17 +223,35 @@ class Searcher:
             [label for own, _ in parts for label in own.labels],
             lambda: torch.cat([own.vectors() for own, _ in parts]),
             (lambda at: pictures[at]()) if len(pictures) == len(names) else None,
+            digests=[digest for own, _ in parts for digest in own.digests],
+            groups=[group for own, _ in parts for group in own.groups],
         )
 
     def _open_one(self, source: str) -> Collection:
         if is_index(source):
             if not (index := index_of_model(source, self.digest)):
                 raise UserError(f"The index {source} is empty. Add images with `index --data`.")
-            labels = [entry.label for entry in index.entries.values()]
-            return Collection(index.names, labels, lambda: index.vectors, index.thumbnail, index)
+            entries = index.entries.values()
+            return Collection(
+                index.names,
+                [entry.label for entry in entries],
+                lambda: index.vectors,
+                index.thumbnail,
+                index,
+                [entry.digest for entry in entries],
+                [entry.group for entry in entries],
+            )
         if source.lower().endswith(".npz"):
             names, vectors = read_embeddings(expand_home(source), self.digest, self.model.size)
-            return Collection(names, [""] * len(names), lambda: vectors, None)
+            unknown = [""] * len(names)
+            return Collection(names, unknown, lambda: vectors, None, None, names, unknown)
         images = self.reader.read_all(source)
         embed = partial(embed_images, self.model, images, self.evaluator)
-        return Collection(images.names, images.labels, embed, lambda at: images.plain([at])[0])
+        return Collection(
+            images.names,
+            images.labels,
+            embed,
+            lambda at: images.plain([at])[0],
+            digests=images.digests(),
+            groups=images.groups or [""] * len(images),
+        )

@@ -12,6 +12,7 @@ from common.vision.settings import FreezingSettings
 
 class EmbeddingSettings(FreezingSettings, Config):
     title = "Embedding"
+    usual_groups = ("camera", "cam", *Config.usual_groups)
 
     embedding_size: Annotated[PositiveInt, INHERITED] = 128
     """The length of an embedding."""
@@ -21,6 +22,14 @@ class EmbeddingSettings(FreezingSettings, Config):
     """`backbone` forgets where things are, `flatten` keeps it, `layers` whitens several layers."""
     per_class: int = Field(4, ge=2)
     """Images of each class in a batch."""
+
+    @property
+    def sweep_name(self) -> str:
+        return f"{self.recipe}-pretrained" if self.pretrained_part else self.recipe
+
+    @property
+    def is_closed_form(self) -> bool:
+        return self.pooling == "layers"
 
     @model_validator(mode="after")
     def _options_fit(self) -> Self:

@@ -44,7 +44,7 @@ class TrainingSet:
         reader = make_image_reader(config, encoder, training_reading(config))
         split = partial(hold_out_classes, fraction=config.val_fraction, seed=config.seed_of_split)
         splits = load_images(config, replace(reader, needs_classes=True), number_rows, split)
-        self.images = searchable(splits.train, "the training data", least_classes=2)
+        self.images = searchable(splits.train, "the training data")
         if config.val_fraction and not splits.val:
             notice("There are too few classes to hold two out, so nothing is validated.")
         val = splits.val and few_enough(splits.val)

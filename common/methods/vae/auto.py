@@ -6,15 +6,14 @@ import numpy as np
 
 from common.audio.auto import ENCODER
 from common.audio.speech.encoders import SpeechEncoder
-from common.core.console import quietly
+from common.core.console import flag, quietly
 from common.data.reading import training_reading
 from common.methods.vae.data.adain_features import is_features
 from common.methods.vae.data.speech import find_speech, load_speech
 from common.methods.vae.reader import make_features, make_speech_reader
 from common.methods.vae.settings import ConversionSettings
-from common.models.pretrained import why_unavailable
+from common.models.pretrained import require
 from common.settings.config import Choice
-from common.settings.sections import flag
 
 OF_THE_SMALL_NETWORK = (
     *("channels", "bank_size", "kernel_size", "subsampling", "activation", "cepstra", "guided"),
@@ -43,8 +42,8 @@ def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
     is_of_words = seconds[seconds < SHORTEST_SECONDS].sum() > seconds.sum() / 2
     if encoder is None and is_of_words:
         return Choice.small("the recordings are single words, and a speech encoder needs sentences")
-    if encoder is None and (lack := why_unavailable(ENCODER, lambda: SpeechEncoder.load(ENCODER))):
-        return Choice.small(f"{lack} as --encoder")
+    if encoder is None:
+        require(lambda: SpeechEncoder.load(ENCODER))
     steps = int(np.clip(round(STEPS_A_MINUTE * seconds.sum() / 60, -2), FEWEST_STEPS, MOST_STEPS))
     settings = {"encoder": encoder or ENCODER, "steps": steps, "eval_every": steps // 2}
     reason = f"a VAE on the frozen features of {settings['encoder']}, with a source-filter vocoder."

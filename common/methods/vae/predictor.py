@@ -7,10 +7,11 @@ import numpy as np
 
 from common.audio.files import decode_audio
 from common.audio.inputs import decode_sound, each_sound
+from common.core.errors import WrongInput
 from common.methods.vae.architectures import BEST, architecture
 from common.methods.vae.settings import ConversionSettings
 from common.models.exported import Exported
-from common.models.prediction import WrongInput, silently
+from common.models.prediction import silently
 
 
 class VoicePredictor:

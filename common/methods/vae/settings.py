@@ -81,6 +81,10 @@ class ConversionSettings(SpeechSettings):
     speaker_judge: Annotated[str | None, ADJUSTABLE] = None
     """An x-vector model, or `resemblyzer`, which is the default where it is installed, or `off`."""
 
+    @property
+    def sweep_name(self) -> str:
+        return f"{self.recipe}-pretrained" if self.encoder else self.recipe
+
     @model_validator(mode="after")
     def _encoder_has_sound(self) -> Self:
         if self.encoder and (self.sample_rate != RATE or self.index or is_features(self.data)):

@@ -9,17 +9,18 @@ from typing import Any, TypeVar
 
 import yaml
 
-from common.core.console import shell_command
+from common.core.console import flag, shell_command
 from common.core.shipped import recipe_files
 from common.settings.config import Config
-from common.settings.sections import ADJUSTABLE, PATH, READING_NAMES, flag
+from common.settings.sections import ADJUSTABLE, PATH, READING_NAMES
 
 C = TypeVar("C", bound=Config)
 
-CARD = "README.md"
+CARD, NEW_CARD = "README.md", "README.new.md"
 PRETRAINED_PARTS = ("backbone", "encoder", "decoder")
 LOCAL = "local/"
 MOST_CLASSES = 200
+INPUT_FACTS = ("channels", "channel_names", "columns", "length", "period", "profile", "pixel_range")
 
 
 def _looks_like_path(value: Any) -> bool:
@@ -94,6 +95,13 @@ def model_card(config: Config, about: Mapping[str, Any], results: Mapping[str, A
         noun = "numbers" if assets.get("labels") == "regression" else "classes"
         listed = json.dumps(classes[:MOST_CLASSES], ensure_ascii=False)
         blocks += [f"It predicts {len(classes):,} {noun}:", _fenced(listed, "json")]
+    if known := {name: assets[name] for name in INPUT_FACTS if assets.get(name)}:
+        facts = yaml.safe_dump(known, default_flow_style=True, allow_unicode=True, sort_keys=False)
+        blocks += [
+            "## Inputs",
+            "New inputs are held against these:",
+            _fenced(facts.strip(), "yaml"),
+        ]
     metrics = [f"{n}: {v:.4g}" for n, v in results.items() if "/" in n and v is not None]
     blocks += [
         "## Results",

@@ -14,10 +14,10 @@ from common.models.exported import WEIGHTS, Exported, read_weights
 from common.run.artifacts import local_path
 from common.run.checkpoint import Checkpoints, Damaged
 from common.run.export.card import CARD, model_card
-from common.run.migrations import FORMAT, read_record
+from common.run.migrations import FORMAT, read_record, stored_config
 from common.run.script import Script
 from common.settings.config import Config
-from common.settings.files import stored_config, to_yaml
+from common.settings.files import to_yaml
 
 C = TypeVar("C", bound=Config)
 

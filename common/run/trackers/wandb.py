@@ -22,7 +22,7 @@ from common.core.console import notice, shell_word
 from common.core.csv_output import unescape_cell
 from common.core.errors import first_line
 from common.run.artifacts import log_model
-from common.run.wandb_account import is_online
+from common.run.wandb_account import is_online, release_service
 from common.settings.config import Config
 
 PATIENCE_SECONDS = 30.0
@@ -122,13 +122,11 @@ class Tracker:
         """Close the run. It waits as long as W&B makes progress, and longer for a model."""
 
         def close() -> None:
-            import wandb
-
             if status == "preempted":
                 self._tracker.run.mark_preempting()
             self._tracker.run.finish(exit_code=exit_code)
             self.is_delivered = self._is_served()
-            wandb.teardown(exit_code)
+            release_service(exit_code)
 
         self._is_finishing = True
         if self.is_on:
@@ -195,7 +193,6 @@ class Tracker:
 
     def _start(self, config: Config, run: Path, record: Mapping[str, Any]) -> None:
         os.environ.setdefault("WANDB_SILENT", "true")
-        import wandb
 
         if is_online():
             try:
@@ -206,7 +203,7 @@ class Tracker:
                 self.identity["entity"] = self._tracker.run.entity
             except Exception as error:
                 notice(f"W&B cannot be reached ({first_line(error)}), so it logs offline.")
-                wandb.teardown()
+                release_service()
         if not self.where:
             self._open(config, run, record, mode="offline")
             self.identity["offline"] = str(Path(self._tracker.run.dir).parent)
@@ -223,12 +220,14 @@ class Tracker:
             **{name: self.identity[name] for name in ("id", "name", "entity", "group", "tags")},
             job_type=os.environ.get("WANDB_JOB_TYPE") or config.recipe,
             dir=os.environ.get("WANDB_DIR") or run,
+            reinit="create_new" if wandb.run else "default",  # beside a run of the caller's
             settings=wandb.Settings(console="off", init_timeout=patience),
             **options,
         )
         self._tracker.start()
         facts = {name: record[name] for name in ("recipe", "git", "hardware")}
-        self._tracker.store_init_configuration(config.model_dump(mode="json") | facts)
+        settings = config.model_dump(mode="json") | facts
+        self._tracker.run.config.update(settings, allow_val_change=True)
         self._tracker.run.define_metric("step")
         self._tracker.run.define_metric("*", step_metric="step")
 

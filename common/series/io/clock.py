@@ -1,12 +1,11 @@
 """A logger's time column: reading it, and finding its gaps and its rate."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from common.core.console import notice
-from common.core.errors import UserError, first_few
+from common.core.errors import UserError
 from common.data.cells import is_number
 
 GAP_FACTOR = 2.5
@@ -58,22 +57,3 @@ def find_gaps(times: np.ndarray) -> np.ndarray:
     steps = np.diff(times)
     ticks = steps[steps > 0]
     return 1 + np.flatnonzero(steps > GAP_FACTOR * (np.median(ticks) if ticks.size else np.inf))
-
-
-def report_rates(steps: Mapping[str, float], trained: float | None) -> float | None:
-    """Warn of recordings whose rate is unlike the others' or the model's. Return the usual step."""
-    if not steps:
-        return trained
-    usual = trained or float(np.quantile(list(steps.values()), 0.5, method="lower"))
-    odd = [
-        f"{name} ({step:.4g})"
-        for name, step in steps.items()
-        if max(step / usual, usual / step) > RATE_TOLERANCE
-    ]
-    if odd:
-        others = "The training data has" if trained else "Most recordings have"
-        notice(
-            f"Warning: the sampling rates differ. {others} a row every {usual:.4g}, but not "
-            f"{first_few(odd, 3)}. Nothing is resampled, so bring them to one rate."
-        )
-    return usual

@@ -9,8 +9,7 @@ import numpy as np
 from common.core.errors import UserError, first_few
 from common.data.files.listing import File
 from common.data.tables.labels import Label, NoWeight
-from common.series.io.clock import report_rates
-from common.series.io.cutting import cut, report_flaws, steps_of, with_same_channels
+from common.series.io.cutting import cut, report_flaws, with_same_channels
 from common.series.io.grid import (
     MOST_CHANNELS,
     Grid,
@@ -20,6 +19,7 @@ from common.series.io.grid import (
 from common.series.io.hints import Hints
 from common.series.io.npz import read_npy, read_npz
 from common.series.io.recordings import LoggedSeries, read_recordings
+from common.series.io.resampling import at_one_period, usual_period
 from common.series.io.table import read_parquet, series_of_rows
 from common.series.io.text import read_lines, read_text
 from common.series.io.traces import Trace
@@ -79,11 +79,10 @@ def read_files(files: Sequence[File], labels: Sequence[Label], hints: Hints) -> 
         f"{first_few(every[0].channels or range(1, every[0].values.shape[1] + 1), 12)}"
         + (". If each row is a series, give --rows series." if reading.is_training else ".")
     )
-    subjects = {own.subject for own in every}
-    if len(subjects) > 1 and reading.is_training and not (hints.window or hints.group_column):
-        reading.note("To hold out whole subjects, name their column with --group-column.")
+    period = hints.period or usual_period(every)
+    if period and (hints.resamples or hints.classes):
+        every = at_one_period(every, period, reading)
     report_flaws(every, hints)
-    period = report_rates(steps_of(every), hints.period)
     in_turn = iter(every)
     for index, found in recordings.items():
         traces[index] = [t for own in islice(in_turn, len(found)) for t in cut(own, hints)]

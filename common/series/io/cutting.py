@@ -11,7 +11,7 @@ from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key, to_number
 from common.data.tables.labels import Label, are_measurements
-from common.series.io.clock import find_gaps, usual_step
+from common.series.io.clock import find_gaps
 from common.series.io.hints import Hints
 from common.series.io.recordings import LoggedSeries
 from common.series.io.traces import Trace, Window
@@ -73,12 +73,6 @@ def report_flaws(recordings: Sequence[LoggedSeries], hints: Hints) -> None:
             f"Warning: left out {len(short):,} recordings that are shorter than --window "
             f"{hints.window:g}: {first_few(short, 3)}"
         )
-
-
-def steps_of(recordings: Sequence[LoggedSeries]) -> dict[str, float]:
-    """Return the usual time between two rows of each recording that has a clock."""
-    steps = {own.where: usual_step(own.times) for own in recordings if own.times is not None}
-    return {where.removesuffix(","): step for where, step in steps.items() if step}
 
 
 def cut(recording: LoggedSeries, hints: Hints) -> Iterator[Trace]:

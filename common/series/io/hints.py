@@ -1,6 +1,6 @@
 """What the user has said about the series and labels that are read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,7 +9,9 @@ from common.core.errors import UserError, first_few
 from common.data.cells import column_key, find_column
 from common.data.layout.targets import Target
 from common.data.reading import Reading
-from common.data.tables.labels import LabelColumns
+from common.data.rows import Row, columns_of
+from common.data.splits.groups import usual_group
+from common.data.tables.labels import Label, LabelColumns
 
 USUAL_SEPARATORS = ";|,"
 OPTIONS = {"--label-key": "label_column", "--group-column": "group_column"}
@@ -42,6 +44,17 @@ class Hints:
     channel_names: Sequence[str] = ()
     period: float | None = None
     """The time between two rows. Like the channels, it is known once training data is read."""
+    resamples: bool = True
+    """Whether training data is brought to one period. A trained model's input always is."""
+    columns: Mapping[str, Sequence[str]] | None = None
+    """Where training's table had a row for each series: each channel's stem, and its columns."""
+    keeps_order: bool = False
+    """Whether the series come as one part, in the input's order, whatever splits it names."""
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """All but the reading, as JSON values."""
+        return {name: value for name, value in vars(self).items() if name != "reading"}
 
     @property
     def certain_separators(self) -> str:
@@ -78,6 +91,19 @@ class Hints:
             return labels
         return find(self.key("--label-key", self.label_key, columns, usual, where))
 
+    def group(
+        self,
+        keys: Sequence[str],
+        taken: Collection[str | None],
+        values_of: Callable[[str], Iterable[Hashable]],
+        where: str,
+    ) -> str | None:
+        """Return the key of the groups: the named one, else a usual one that is not `taken`."""
+        if named := self.key("--group-column", self.group_column, keys, (), where):
+            self.reading.group_name = named
+            return named
+        return usual_group(self.reading, [key for key in keys if key not in taken], values_of)
+
     def key(
         self, flag: str, named: str | None, keys: Sequence[str], usual: Sequence[str], where: str
     ) -> str | None:
@@ -89,3 +115,18 @@ class Hints:
             there = f"only {first_few(keys, 10)}" if keys else "and no names at all"
             raise UserError(f"{flag} cannot be {named}: {where} has nothing so named, {there}.")
         return find_column(keys, usual)
+
+
+def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label, str]]:
+    """Return a function that gives a file's label and group, from its table or its folder."""
+    columns, cells = columns_of(rows), [row.columns for row in rows]
+    labels = hints.label_columns(columns, cells, (), "the data")
+    hints.key("--group-column", hints.group_column, columns, (), "the data")
+
+    def read(row: Row) -> tuple[Label, str]:
+        label: Label = {row.folder: 1.0} if row.folder and not labels.weights else {}
+        if any(column in row.columns for column in labels.used):
+            label = labels.read(row.columns, f"The row of {row.file.where}")
+        return label, row.group
+
+    return read

@@ -80,9 +80,9 @@ def _loading(where: str, kind: str) -> Iterator[None]:
 
 def _traces(arrays: NamedArrays, where: str, hints: Hints, split: str) -> Iterator[Trace]:
     keys = list(arrays)
-    group = hints.key("--group-column", hints.group_column, keys, (), where)
     usual = [key for key in LABEL_KEYS if key != "classes" or "y" not in keys]
     label = hints.key("--label-key", hints.label_key, keys, usual, where)
+    group = hints.group(keys, [label], lambda key: arrays[key].ravel().tolist(), where)
     naming = find_column((key for key in keys if key != label), CLASS_KEYS)
     name = find_column(keys, (*NAME_KEYS, "file_names"))
     rest = [key for key in keys if key not in (group, label, naming, name, *GROUP_KEYS)]

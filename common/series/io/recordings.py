@@ -69,7 +69,9 @@ def read_recordings(grid: Grid, hints: Hints, has_label_beside: bool) -> Iterato
     splits, split_columns = _splits(grid, hints)
     taken = [*clocks, *ids, *split_columns, *filter(None, [group])]
     labels = _label_columns(grid, taken, hints, has_label_beside)
-    channels = _channels(grid, [*taken, *labels.used], labels, hints)
+    sessions = [name for name in ids if name.startswith("session")]  # each file may count anew
+    owner = hints.group(names, [*labels.used, *sessions], columns.__getitem__, where)
+    channels = _channels(grid, [*taken, *labels.used, *filter(None, [owner])], labels, hints)
 
     cells = (zip(columns[name], places, strict=True) for name in (*channels, *clocks[:1]))
     read = number_reader(chain.from_iterable(cells), reading)
@@ -81,7 +83,8 @@ def read_recordings(grid: Grid, hints: Hints, has_label_beside: bool) -> Iterato
     for row, key in enumerate(zip(*keys, splits, strict=True)):
         members[key].append(row)
     has_own_ids = len({key[: len(ids)] for key in members}) == len(members)
-    for key in sorted(members, key=lambda key: list(map(natural_key, key))):
+    by_name = sorted(members, key=lambda key: list(map(natural_key, key)))
+    for key in members if hints.keeps_order else by_name:
         rows = np.array(members[key])
         if not all(key[: len(ids)]):
             raise UserError(f"{places[rows[0]]} has no {first_few(ids)}. Give every row one.")
@@ -97,7 +100,7 @@ def read_recordings(grid: Grid, hints: Hints, has_label_beside: bool) -> Iterato
             labels=[moments[row] for row in rows] if moments else (),
             times=None if times is None else times[rows],
             stamps=[columns[clocks[0]][row] for row in rows] if clocks else (),
-            group=columns[group][rows[0]] if group else "",
+            group=columns[owner][rows[0]] if owner else "",
             subject=columns[subject][rows[0]] if subject else "",
             split=key[-1],
         )

@@ -13,6 +13,7 @@ from common.data.files.parquet_size import check_parquet_size
 from common.data.layout.table_labels import read_splits_of
 from common.data.layout.targets import SPLIT_COLUMNS, Target
 from common.data.reading import Reading
+from common.data.tables.arrow_cells import class_names
 from common.data.tables.dialect import number_reader, read_cells
 from common.data.tables.labels import LABEL_COLUMNS, from_weights
 from common.data.tables.wide_rows import cells_of, may_hold_comma
@@ -37,13 +38,12 @@ def read_parquet(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
 
 
 def parquet_rows(content: bytes, where: str) -> list[tuple[str, Cells]]:
-    from datasets import Features
     from pyarrow import parquet
 
     check_parquet_size(content, where)
     try:
         table = parquet.read_table(pa.BufferReader(content))
-        features = Features.from_arrow_schema(table.schema)
+        classes_of = class_names(table.schema)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise UserError(
             f"{where} is not whole Parquet ({first_line(error)}). Write it again."
@@ -51,7 +51,7 @@ def parquet_rows(content: bytes, where: str) -> list[tuple[str, Cells]]:
     columns: dict[str, list[Any]] = {}
     for name in (name for name in table.column_names if not name.startswith("__")):
         cells = columns[Header(name)] = table[name].to_pylist()
-        if classes := getattr(getattr(features[name], "feature", features[name]), "names", None):
+        if classes := classes_of.get(name):
             cells[:] = [_class_names(cell, classes) for cell in cells]
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return [(f"{where}, row {n},", row) for n, row in enumerate(rows)]
@@ -70,11 +70,12 @@ def series_of_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) 
             f"Classes: the column {first_few(list(map(Header.typed, labels.used)), 3)} of {where}."
         )
     split_columns, splits = splits_of_rows(cells, where, reading)
-    group = hints.key("--group-column", hints.group_column, columns, (), where) or ""
+    group = hints.group(columns, labels.used, lambda n: (as_text(r[n]) for r in cells), where) or ""
     name = find_column(columns, NAME_KEYS) or ""
     taken = {*labels.used, group, *split_columns, *NOT_VALUES}
     free = [column for column in columns if column not in taken]
-    channels = _channels(free, cells, where, hints)
+    by_stem = _as_trained(free, where, hints) or _channels(free, cells, where, hints)
+    channels = list(by_stem.values())
     in_series = set(chain.from_iterable(channels))
     if left_out := [Header.typed(c) for c in free if c not in in_series]:
         reading.note(f"Not part of the series: the columns {first_few(left_out)} of {where}.")
@@ -102,7 +103,8 @@ def series_of_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) 
             label = from_weights(names, vectors[index], here, hints.are_numbers)
         values = parts[0] if may_turn else stacked(parts)
         split = splits[index] if splits else ""
-        yield Trace(here, values, label, text.get(name, ""), text.get(group, ""), split, may_turn)
+        names_of_row = text.get(name, ""), text.get(group, "")
+        yield Trace(here, values, label, *names_of_row, split, may_turn, columns=by_stem)
 
 
 def splits_of_rows(
@@ -115,9 +117,26 @@ def splits_of_rows(
     return columns, read_splits_of(texts, (), Target(), reading, where)
 
 
+def _as_trained(columns: list[str], where: str, hints: Hints) -> dict[str, list[str]] | None:
+    """Match a trained model's channels by name. A single one may go by any other names."""
+    if not (hints.columns and hints.classes) or hints.input_key in hints.required:
+        return None
+    runs, present = find_runs(columns), set(columns)
+    wanted = list(chain.from_iterable(hints.columns.values()))
+    if not present & set(wanted) and len(hints.columns) == 1:
+        return None
+    missing = [column for column in wanted if column not in present]
+    if missing and (hints.length or not hints.columns.keys() <= runs.keys()):
+        raise UserError(
+            f"{where} has no column {first_few(missing)}. Columns are matched by name, and the "
+            f"model was trained on {first_few(wanted, 6)}."
+        )
+    return {stem: runs.get(stem) or list(own) for stem, own in hints.columns.items()}
+
+
 def _channels(
     columns: list[str], rows: Sequence[Cells], where: str, hints: Hints
-) -> list[list[str]]:
+) -> dict[str, list[str]]:
     """Return the columns of each channel: `a0, a1, ..., b0, b1, ...` are two."""
     sample = [cells_of(row, columns) for row in rows[:20]]
     lists = [c for c, *cells in zip(columns, *sample, strict=True) if any(map(_holds_list, cells))]
@@ -129,15 +148,15 @@ def _channels(
         keys = [column_key(key).strip("_") for key in hints.input_key.split(",")]
         chosen = [hints.key("--input-key", key, list(found), (), where) for key in keys]
         if all(chosen):
-            return [found[key] for key in chosen if key]
+            return {key: found[key] for key in chosen if key}
     if usual := find_column(lists, INPUT_KEYS[1:]):
-        return [[usual]]
+        return {usual: [usual]}
     if len({len(run) for run in found.values()}) != 1:
         raise UserError(
             f"{where} does not show which columns hold the series, among {first_few(columns, 8)}. "
             "Number them, such as t0, t1, t2, and give that stem as --input-key."
         )
-    return list(found.values())
+    return found
 
 
 def _holds_list(cell: Any) -> bool:

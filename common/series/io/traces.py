@@ -1,6 +1,6 @@
 """What every reader of series returns, and the usual names of its arrays and columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,8 @@ class Trace:
     may_turn: bool = False
     """The file does not say which axis is time, so `values` may be (time, channels)."""
     window: Window | None = None
+    columns: Mapping[str, Sequence[str]] | None = None
+    """The columns that each channel was read from, by their stem."""
 
 
 def stacked(channels: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:

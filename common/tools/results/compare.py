@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from common.core.console import notice, print_table
+from common.core.console import notice
+from common.core.progress import print_table
 from common.core.storage import check_output, write_file
 from common.run import curves
 from common.run.reports.summary import (

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from common.core.console import notice, print_table
+from common.core.console import notice
 from common.core.csv_output import write_csv
 from common.core.errors import UserError, suggest
+from common.core.progress import print_table
 from common.core.storage import check_output, expand_home
 from common.run.reports.summary import (
     Summary,

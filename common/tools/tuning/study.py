@@ -31,7 +31,7 @@ STATES = {
 class Trial:
     number: int
     settings: dict[str, Any]
-    """What was drawn."""
+    """What was drawn. The first trial draws nothing, and has the defaults."""
     state: Literal["running", "finished", "pruned", "failed"] = "running"
     value: float | None = None
     curve: list[tuple[int, float]] = field(default_factory=list)
@@ -45,30 +45,30 @@ class Trial:
 class Study:
     """The trials of the search in a folder."""
 
-    def __init__(self, folder: Path, space: Space, seed: int, identity: dict[str, Any]) -> None:
-        """`identity` holds all that must stay the same when the search is resumed."""
-        self.path, self.space, self.seed, self.identity = (
-            folder / "trials.json",
-            space,
-            seed,
-            identity,
-        )
+    def __init__(
+        self,
+        folder: Path,
+        space: Space,
+        seed: int,
+        identity: dict[str, Any],
+        record: dict[str, Any],
+    ) -> None:
+        """`identity` holds all that must stay the same. `record` is the rest of trials.json."""
+        self.path, self.space, self.seed = folder / "trials.json", space, seed
         assert space.metric
-        self.metric = space.metric
-        self.trials: list[Trial] = []
+        self.metric, self.record = space.metric, record | {"search": identity}
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        if self.path.exists():
-            stored = read_json(self.path)
-            was = stored["search"]
-            if changed := [name for name in identity | was if was.get(name) != identity.get(name)]:
-                raise UserError(
-                    f"{folder} holds another search: its {changed[0]} was {was.get(changed[0])}, "
-                    f"and is now {identity.get(changed[0])}. Keep it, or give another --output."
-                )
-            self.trials = [Trial(**trial) for trial in stored["trials"]]
+        was = record.get("search", identity)
+        if changed := [name for name in identity | was if was.get(name) != identity.get(name)]:
+            raise UserError(
+                f"{folder} holds another search: its {changed[0]} was {was.get(changed[0])}, "
+                f"and is now {identity.get(changed[0])}. Keep it, or give another --output."
+            )
+        stored = read_json(self.path)["trials"] if self.path.exists() else []
+        self.trials = [Trial(**trial) for trial in stored]
 
     def save(self) -> None:
-        write_json(self.path, {"search": self.identity, "trials": list(map(asdict, self.trials))})
+        write_json(self.path, self.record | {"trials": list(map(asdict, self.trials))})
 
     def next_trial(self, wanted: int) -> Trial | None:
         """Return the trial that was cut off, or a new one, or None once there are enough."""
@@ -92,11 +92,14 @@ class Study:
 
     def _draw(self) -> dict[str, Any] | None:
         searched: dict[str, Any] = self.space.searched
+        if not self.trials:
+            return {}
         if self.space.method != "grid":
             return self._study().ask(searched).params
         choices = product(*(distribution.choices for distribution in searched.values()))
         grid = [dict(zip(searched, values, strict=True)) for values in choices]
-        return grid[len(self.trials)] if len(self.trials) < len(grid) else None
+        drawn = sum(bool(trial.settings) for trial in self.trials)
+        return grid[drawn] if drawn < len(grid) else None
 
     def _study(self) -> optuna.Study:
         sampler = optuna.samplers.TPESampler(
@@ -119,6 +122,6 @@ class Study:
                 state=TrialState.PRUNED if has_failed else STATES[trial.state],
                 value=trial.value if trial.state == "finished" else None,
                 params=trial.settings,
-                distributions=self.space.searched,
+                distributions={name: self.space.searched[name] for name in trial.settings},
                 intermediate_values={0: worst} if has_failed else dict(trial.curve),
             )

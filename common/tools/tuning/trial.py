@@ -1,5 +1,8 @@
 """Running one trial as an ordinary run, and stopping it if it is going nowhere."""
 
+import errno
+import os
+import shutil
 import signal
 import subprocess
 import time
@@ -7,13 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from common.core.errors import Stopped, UserError, first_few
+from common.core.errors import LockstepError, Stopped, UserError, first_few
 from common.core.storage import read_json, writing
 from common.run.history import read_history
 from common.run.reports.summary import is_held, read_summary
 from common.tools.tuning.study import Study, Trial
 
 POLL_SECONDS = 0.2
+NO_ROOM, LEAST_FREE_BYTES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), 1 << 20
 SAFE_SHARE, LAST_SHARE = 0.2, 0.8
 """A trial is pruned only between these shares of its steps."""
 
@@ -45,8 +49,20 @@ def run_trial(study: Study, trial: Trial, command: Sequence[str], run: Path) -> 
         trial.state, trial.value = "pruned", trial.curve[-1][1]
     elif (number := process.returncode - 128) in (signal.SIGINT, signal.SIGTERM):
         raise Stopped(number, reached_launcher=True)  # the trial is saved, and not at fault
+    elif _had_no_room(log):
+        raise LockstepError(
+            f"{trial.name} could not write to the disk: {last_error(run)} It is not at fault, and "
+            "does not count. Make room, and the same command takes it up again."
+        )
     else:
         trial.state = "failed"
+
+
+def _had_no_room(log: Path) -> bool:
+    """Whether a full disk ended a trial. It may have been too full for the message."""
+    text = last_error(log.with_suffix(""))
+    is_named = any(os.strerror(number) in text for number in NO_ROOM)
+    return is_named or shutil.disk_usage(log).free < LEAST_FREE_BYTES
 
 
 def last_error(run: Path) -> str:

@@ -1,7 +1,6 @@
 """`lockstep tune`: a search for good settings."""
 
 import sys
-from argparse import ArgumentParser
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -14,21 +13,23 @@ from typer import Option
 from common.cli.catalogue import load_recipe
 from common.cli.flags import RecipeName, TrainingFlags
 from common.cli.recipe import Recipe
-from common.core.console import notice, print_table, shell_command
+from common.core.console import flag, notice, shell_command
 from common.core.errors import LockstepError, UserError, missing_extra
-from common.core.shipped import shipped
+from common.core.progress import print_table
 from common.core.storage import expand_home, write_file, writing
 from common.data.reading import with_reading
 from common.data.splits.folds import folding
+from common.run.migrations import read_search, stored_config
 from common.run.reports.summary import as_cell
 from common.settings.config import Config
-from common.settings.files import read_config_file, stored_config, to_yaml
-from common.settings.sections import ADJUSTABLE, flag
+from common.settings.files import to_yaml
+from common.settings.sections import ADJUSTABLE
 from common.training.complete_settings import completed
 
 if TYPE_CHECKING:
     from common.tools.tuning.space import Space
     from common.tools.tuning.study import Study
+    from common.training.task import Evaluation, Task
 
 USUAL_TRIALS = 20
 
@@ -43,15 +44,16 @@ def tune(
     ] = None,
     space_file: Annotated[
         Path | None,
-        Option("--space", help="A W&B sweep file. By default sweeps/RECIPE.yaml, here or shipped."),
+        Option("--space", help="A W&B sweep file. By default the model's own in sweeps/."),
     ] = None,
 ) -> None:
     """Search a recipe's settings with Optuna, and rank them by validation data.
 
-    A setting that is given as a flag or in --config is not searched.
+    The first trial has the defaults. A setting given as a flag or in --config is not searched.
     """
     if find_spec("optuna") is None:
         raise missing_extra("lockstep tune", "optuna", "tune")
+    from common.tools.tuning.choice import choose_space
     from common.tools.tuning.study import Study
 
     flags, output = flags or [], expand_home(output)
@@ -59,14 +61,20 @@ def tune(
     recipe.parse(flags, f"lockstep tune {name}")
     if (output / "run.json").exists():
         raise UserError(f"{output} is a run. Give --output a new or empty folder.")
-    space = _read_space(space_file and expand_home(space_file), recipe.settings, flags)
+    stored = read_search(output / "trials.json", recipe.settings)
+    flags = [*(_as_flag(n, value) for n, value in stored.get("implied", {}).items()), *flags]
+    space_file = space_file and expand_home(space_file)
+    space, space_name = choose_space(space_file, recipe, flags, stored.get("space"))
     wanted = (space.trials or USUAL_TRIALS) if trials is None else trials
     if not isinstance(wanted, int) or wanted < 1:
         raise UserError(f"--trials cannot be {wanted}: it must be at least 1.")
     config = recipe.parse([*flags, *_as_flags(space.fixed)])
     if config.stop_at or config.max_minutes:
         raise UserError("A trial must run to its end. Shorten it with --steps or --fit-minutes.")
-    space = _with_metric(space, recipe, config)
+    task = _first_task(recipe, config)
+    space = _with_metric(space, task.evaluation)
+    known: dict[str, Any] = {"space": space_name, "data_fingerprint": dict(task.data.fingerprint)}
+    del task
     if "seed" in space.searched:
         flags += [f"--split-seed={config.seed_of_split}"]
     if not config.wandb_group:
@@ -76,62 +84,48 @@ def tune(
         output.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(output / ".lock", timeout=3):
-            study = Study(output, space, config.seed, _identity(config, space))
+            study = Study(output, space, config.seed, _identity(config, space), stored | known)
+            _check_data(output, stored.get("data_fingerprint"), known["data_fingerprint"])
             _search(study, wanted, recipe, [str(file), *flags])
     except Timeout:
         raise UserError(f"Another search is at work in {output}.") from None
     _announce(study, name)
 
 
+def _as_flag(name: str, value: object) -> str:
+    return flag(f"no_{name}") if value is False else f"{flag(name)}={value}"
+
+
 def _as_flags(values: dict[str, str]) -> list[str]:
     return [f"{flag(name)}={value}" for name, value in values.items()]
 
 
-def _read_space(file: Path | None, settings: type[Config], flags: Sequence[str]) -> "Space":
-    from common.tools.tuning.space import read_space
-
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", type=Path)
-    config_file = parser.parse_known_args(flags)[0].config
-    given = set(read_config_file(settings, config_file) if config_file else ())
-    names = (word[2:].partition("=")[0] for word in flags if word.startswith("--"))
-    given |= {name.removeprefix("no-").replace("-", "_") for name in names}
-    if given & {"steps", "epochs", "fit_minutes"}:
-        given |= {"steps", "epochs"}
-    if "val_data" in given:
-        given.add("val_fraction")
-    if file is None:
-        usual = (
-            folder / f"{settings.recipe}.yaml" for folder in (Path("sweeps"), shipped("sweeps"))
-        )
-        if (file := next((path for path in usual if path.is_file()), None)) is None:
-            raise UserError(
-                f"There is no sweeps/{settings.recipe}.yaml. Give --space, a file like those that "
-                "`lockstep configs` copies here."
-            )
-        data = read_space(file, settings, given).fixed.get("data", "")
-        if data and not expand_home(data).exists() and "/" not in data.rstrip("/"):
-            notice(
-                f"{file} names the data {data}, which is not here, so the demo's is searched on."
-            )
-            given.add("data")
-    return read_space(file, settings, given)
-
-
-def _with_metric(space: "Space", recipe: Recipe[Any], config: Config) -> "Space":
-    """Build the task once: to fill the cache, and to see that it has validation data."""
+def _first_task(recipe: Recipe[Any], config: Config) -> "Task":
+    """Build the defaults' task: to fill the cache, and to see that it has validation data."""
     config = completed(with_reading(config, recipe.script.program))
     with folding(config):
-        evaluation = recipe.build(config).evaluation
-    if evaluation.val is None:
+        task = recipe.build(config)
+    if task.evaluation.val is None:
         raise UserError(
             "A search ranks its trials by validation data, and there is none. Give --val-data, or "
             "--val-fraction 0.2."
         )
+    return task
+
+
+def _with_metric(space: "Space", evaluation: "Evaluation") -> "Space":
     if space.metric:
         return space
     maximise = bool(evaluation.best_by and evaluation.higher_is_better)
     return replace(space, metric=f"val/{evaluation.best_by or 'loss'}", maximise=maximise)
+
+
+def _check_data(output: Path, was: dict[str, str] | None, now: dict[str, str]) -> None:
+    if changed := [name for name in was or {} if (was or {})[name] != now.get(name)]:
+        raise UserError(
+            f"The {changed[0]} data has changed since the search in {output} began, so its trials "
+            "could not be compared. Restore the data, or give another --output."
+        )
 
 
 def _identity(config: Config, space: "Space") -> dict[str, Any]:
@@ -153,7 +147,7 @@ def _search(study: "Study", wanted: int, recipe: Recipe[Any], arguments: Sequenc
     while trial := study.next_trial(wanted):
         values, run = space.flag_values(trial.settings), folder / trial.name
         shown = " ".join(f"{flag(name)} {values[name]}" for name in trial.settings)
-        notice(f"Trial {trial.number + 1} of {wanted}: {shown}")
+        notice(f"Trial {trial.number + 1} of {wanted}: {shown or 'the defaults'}")
         command = [sys.executable, "-m", "common.tools.main", *arguments, *_as_flags(values)]
         run_trial(study, trial, [*command, f"--output={run}"], run)
         study.save()
@@ -183,7 +177,7 @@ def _announce(study: "Study", recipe: str) -> None:
                 trial.name,
                 trial.state,
                 as_cell(trial.value),
-                *map(values.__getitem__, space.searched),
+                *(values.get(name, "default") for name in space.searched),
             ]
         )
     print_table(table)

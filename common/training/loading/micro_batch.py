@@ -4,6 +4,8 @@ import math
 import os
 from typing import TypeVar
 
+from torch import nn
+
 from common.core.console import notice
 from common.run.checkpoint import Progress
 from common.settings.config import Config
@@ -25,11 +27,17 @@ def asked_micro_batch_size(config: Config, process_count: int) -> int | None:
     return math.ceil(config.batch_size / (passes * process_count))
 
 
-def first_micro_batch_size(config: Config, process_count: int, stored: int | None = None) -> int:
+def first_micro_batch_size(
+    config: Config, process_count: int, stored: int | None, model: nn.Module
+) -> int:
     """Return a new run's size. `stored` is that of a launch that saved no checkpoint."""
-    parts = EXACT_MICRO_BATCHES if config.exact else process_count
-    asked = asked_micro_batch_size(config, process_count)
-    return asked or stored or math.ceil(config.batch_size / parts)
+    if chosen := asked_micro_batch_size(config, process_count) or stored:
+        return chosen
+    size = math.ceil(config.batch_size / (EXACT_MICRO_BATCHES if config.exact else process_count))
+    if any(isinstance(part, nn.BatchNorm1d) and part.training for part in model.modules()):
+        while size < config.batch_size and 1 in (size, config.batch_size % size):
+            size += 1  # it has no statistics of one example
+    return size
 
 
 def resume_micro_batch_size(progress: Progress, config: Config, process_count: int) -> None:

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.core.console import notice
+from common.core.console import flag, notice
 from common.core.errors import UserError, suggest
 from common.settings.config import Config
-from common.settings.sections import flag
 from common.training.optim.muon import MuonWithAdamW, suits_muon
 
 UNUSABLE = {"lbfgs": "it repeats the forward pass", "sparseadam": "it needs sparse gradients"}

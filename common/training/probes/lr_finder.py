@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from common.core.console import progress
 from common.core.errors import LockstepError
+from common.core.progress import progress
 from common.core.samples import new_figure, to_png
 from common.data.reading import with_reading
 from common.data.splits.folds import folding

@@ -30,7 +30,7 @@ def ready_learner(config: Config, task: Task, processes: Processes) -> Learner:
 def rehearse(learner: Learner, config: Config, steps: int) -> Generator[StepResult, None, None]:
     """Take the first steps of a run, and write nothing. Close the iterator to stop early."""
     processes, turns = learner.processes, Turns(learner)
-    progress = Progress(first_micro_batch_size(config, processes.count))
+    progress = Progress(first_micro_batch_size(config, processes.count, None, learner.task.model))
     while progress.step < steps:
         batches = LocalBatches(learner.task, learner.config, progress.micro_batch_size, processes)
         with closing(load(batches, range(progress.step + 1, steps + 1))) as stream:

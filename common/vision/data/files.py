@@ -2,7 +2,7 @@
 
 import io
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -22,6 +22,9 @@ IMAGES = Kind("image", READABLE + PORTABLE + NEEDS_CONVERTING)
 # Pillow would also hand PostScript to another program, whatever the file is called.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 MOST_PIXELS = 250_000_000
+NEARLY_WHITE = 200
+MOST_CLIPPED = 0.25
+"""An image is refused if more of it lies a whole range's width outside the range."""
 _raising_limit = threading.Lock()
 
 Range = tuple[float, float]
@@ -33,16 +36,26 @@ class Framing:
 
     size: int
     side: int
-    fit: Literal["squash", "crop"] = "squash"
+    fit: Literal["squash", "crop", "whole"] = "squash"
     resample: int = Image.Resampling.BICUBIC.value
 
     @property
     def identity(self) -> str:
         """For the cache: all that `decode_image` depends on, its version included."""
-        return f"images 1 {self}"
+        return f"images 2 {self}"
+
+    def fitted(self, image_fit: str) -> "Framing":
+        """Return the framing for `--image-fit`, where this one is the backbone's own."""
+        return replace(self, side=self.size, fit="whole") if image_fit == "whole" else self
+
+    def prepare(self, image: Image.Image, pixel_range: Range | None) -> np.ndarray:
+        """Bring an image of any mode to uint8 (side, side, 3)."""
+        return self.store(as_rgb(image, pixel_range, shows_white=self.fit == "whole"))
 
     def store(self, image: Image.Image) -> np.ndarray:
-        """Resize an image to uint8 (side, side, 3)."""
+        """Resize an RGB image to uint8 (side, side, 3)."""
+        if self.fit == "whole":
+            return self._padded(image)
         shortest, side = min(image.size), self.side
         if self.fit == "squash":
             return np.asarray(image.resize((side, side), self.resample))
@@ -52,6 +65,18 @@ class Framing:
         scales = (image.width / width, image.height / height) * 2
         box = np.multiply((left, top, left + side, top + side), scales).clip(0, image.size * 2)
         return np.asarray(image.resize((side, side), self.resample, tuple(box)))
+
+    def _padded(self, image: Image.Image) -> np.ndarray:
+        """Keep all of the image and its proportions, on the usual colour of its own edge."""
+        width, height = (max(1, round(self.side * own / max(image.size))) for own in image.size)
+        pixels = np.asarray(image.resize((width, height), self.resample))
+        if width == height:
+            return pixels
+        edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+        square = np.full((self.side, self.side, 3), np.median(edge, axis=0), np.uint8)
+        top, left = (self.side - height) // 2, (self.side - width) // 2
+        square[top : top + height, left : left + width] = pixels
+        return square
 
     def middle(self, stored: np.ndarray) -> np.ndarray:
         """(batch, side, side, 3) -> (batch, size, size, 3)."""
@@ -64,14 +89,14 @@ class Framing:
 
 
 def decode_image(content: bytes, framing: Framing, pixel_range: Range | None = None) -> np.ndarray:
-    return framing.store(open_image(content, 4 * framing.side, pixel_range))
+    return framing.prepare(open_raw_image(content, 4 * framing.side), pixel_range)
 
 
-def open_image(
-    content: bytes, at_least: int | None = None, pixel_range: Range | None = None
-) -> Image.Image:
-    """Decode the first frame as RGB. `pixel_range` is black and white in one of over 8 bits."""
-    return as_rgb(open_raw_image(content, at_least), pixel_range)
+def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
+    """Decode the first frame as RGB, to look at it. A deep one is scaled by its own values."""
+    image = open_raw_image(content, at_least)
+    values = _values(image) if is_deep(image) else np.zeros(1)
+    return as_rgb(image, (min(0, values.min()), max(1, values.max())), shows_white=True)
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -114,18 +139,57 @@ def _open_of_any_size(content: bytes) -> Image.Image:
             Image.MAX_IMAGE_PIXELS = limit
 
 
-def as_rgb(image: Image.Image, pixel_range: Range | None) -> Image.Image:
+def as_rgb(image: Image.Image, pixel_range: Range | None, shows_white: bool) -> Image.Image:
+    """`pixel_range` is black and white in an image of over 8 bits.
+
+    What is transparent becomes white. With `shows_white`, it becomes black behind a white figure.
+    """
     if is_deep(image):  # Pillow's own conversion clips these at 255
-        values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
-        if (peak := np.abs(values).max()) >= ABSURD:
-            raise Unreadable(f"has the value {peak:.3g}, beside which all else would be black")
-        low, high = min(0, values.min()), max(1 if image.mode == "F" else 65535, values.max())
-        if pixel_range and pixel_range != FULL_RANGE:
-            low, high = pixel_range
+        values = _values(image)
+        low, high = pixel_range or _own_range(values, image.mode == "F")
+        if pixel_range == FULL_RANGE and image.mode == "F":  # which is no range for floats
+            low, high = min(0, values.min()), max(1, values.max())
+        if np.mean(np.abs(values - (low + high) / 2) > 1.5 * (high - low)) > MOST_CLIPPED:
+            raise Unreadable(
+                f"has values up to {values.max():.5g}, far outside the training images' range of "
+                f"{low:g} to {high:g} (if it has more bits, name them with --pixel-bits)"
+            )
         image = Image.fromarray(
             ((values.clip(low, high) - low) * 255 / (high - low)).round().astype(np.uint8)
         )
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("RGBA")
+        colour = "black" if shows_white and _is_white_figure(np.asarray(image)) else "white"
+        image = Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
     return image.convert("RGB")
+
+
+def _values(image: Image.Image) -> np.ndarray:
+    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    if (peak := np.abs(values).max()) >= ABSURD:
+        raise Unreadable(f"has the value {peak:.3g}, beside which all else would be black")
+    return values
+
+
+def _own_range(values: np.ndarray, is_float: bool) -> Range:
+    """Tell a deep image's range from itself, where the training images had 8 bits."""
+    peak = float(values.max())
+    if values.min() >= 0:
+        if is_float and peak <= 1:
+            return 0, 1
+        if peak <= 255:
+            return 0, 255
+        for white in (4095, 65535):
+            if white / 4 < peak <= white:
+                return 0, white
+    raise Unreadable(
+        f"has values from {values.min():.5g} to {peak:.5g}, which do not show what white is, and "
+        "the training images had 8 bits (name its bits with --pixel-bits, or convert it)"
+    )
+
+
+def _is_white_figure(pixels: np.ndarray) -> bool:
+    """Whether most of what can be seen in (height, width, 4) would vanish on white."""
+    is_seen = pixels[..., 3] > 0
+    is_white = pixels[..., :3].min(axis=2) >= NEARLY_WHITE
+    return bool(2 * (is_seen & is_white).sum() > is_seen.sum())

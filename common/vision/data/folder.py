@@ -28,10 +28,11 @@ def load_image_folder(
 ) -> DataSplits[LabelledFiles]:
     """Read `--data` in any layout, or scikit-learn's digits without it.
 
-    `transform` gets a PIL image: the middle square of a file, in RGB, at `size` pixels.
+    `transform` gets a PIL image: the whole file in RGB, padded to a square of `size` pixels.
     """
 
     def decoder(rows: Sequence[Row], reading: Reading) -> tuple[Decode, str]:
-        return image_decoder(Framing(size, size, "crop"), [row.file for row in rows], reading)
+        framing = Framing(size, size, "crop").fitted(config.image_fit)
+        return image_decoder(framing, [row.file for row in rows], reading)
 
     return load_labelled_files(config, IMAGES, decoder, digit_rows, Image.fromarray, transform)

@@ -22,15 +22,15 @@ from common.data.files.listing import File
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
-from common.data.rows import Row, Splits
+from common.data.rows import Row, Splits, columns_of
 from common.data.sources.rows_by_split import (
     all_rows,
     choose_column,
     choose_split,
-    columns_of,
     read_source,
     read_splits,
 )
+from common.data.splits.related import families_of
 from common.data.stream.examples import sample_files, stack_decoded
 from common.data.summary import describe_range
 from common.data.tables.labels import LABEL_COLUMNS
@@ -61,6 +61,7 @@ class Images(ExampleSet):
     """Held only for `inspect`."""
     identity: str = ""
     """Names all that the pixels depend on, besides the files' content."""
+    _groups: Sequence[str] = ()
 
     @classmethod
     def unlabelled(cls, stored: np.ndarray, framing: Framing) -> "Images":
@@ -120,8 +121,25 @@ class Images(ExampleSet):
         sizes = partial(
             picture_sizes, [self._files[p] for p in self._places] if self._files else []
         )
-        groups = [(label,) for label in self.labels]
-        return Listing(self.describe() + source, self.names, self.digests(), groups, sizes)
+        return Listing(
+            self.describe() + source,
+            self.names,
+            self.digests(),
+            [(label,) for label in self.labels],
+            sizes,
+            self.groups,
+            None if self.streamed else lambda at: self.plain([at])[0],
+        )
+
+    @property
+    def groups(self) -> list[str]:
+        """Each image's camera, patient or the like. Empty where the data has none."""
+        return [self._groups[place] for place in self._places] if self._groups else []
+
+    @cached_property
+    def families(self) -> np.ndarray:
+        """A number for each image, which its copies and near-copies share."""
+        return families_of(self.listing())
 
     def _content(self) -> tuple[Any, ...]:
         return self.digests(), self.numbers.tolist()
@@ -163,17 +181,23 @@ class ImageReader:
         return self.decode(all_rows(self.find(source)))
 
     def decode(self, rows: Sequence[Row]) -> Images:
-        flag = "--label-column"
-        column = choose_column(columns_of(rows), flag, self.label_column, self.usual_columns)
         decode, identity = image_decoder(self.framing, [row.file for row in rows], self.reading)
         rows, stored = decode_usable(rows, lambda row: row.file, decode, identity, self.reading)
-        labels = [row.columns.get(column, row.folder) if column else row.folder for row in rows]
-        names, labels = (
-            Texts.of([row.file.name for row in rows]),
-            [sys.intern(unicodedata.normalize("NFC", str(label))) for label in labels],
-        )
+        names = Texts.of([row.file.name for row in rows])
+        labels = classes_of(rows, self.label_column, self.usual_columns)
         files = [row.file for row in rows] if self.reading.is_inspected else ()
-        return Images(names, labels, self.framing, stored, range(len(rows)), files, identity)
+        groups = [row.group for row in rows] if any(row.group for row in rows) else ()
+        places = range(len(rows))
+        return Images(names, labels, self.framing, stored, places, files, identity, groups)
+
+
+def classes_of(
+    rows: Sequence[Row], named: str | None, usual: Sequence[str] = LABEL_COLUMNS
+) -> list[str]:
+    """Return each image's class, from its table or its folder."""
+    column = choose_column(columns_of(rows), "--label-column", named, usual)
+    labels = (row.columns.get(column, row.folder) if column else row.folder for row in rows)
+    return [sys.intern(unicodedata.normalize("NFC", str(label))) for label in labels]
 
 
 def class_target(
@@ -200,6 +224,7 @@ def load_images(
         hold_out=lambda images: hold_out(images.labels),
         take=Images.take,
         describe=describe,
+        holds_out="classes" if reader.needs_classes and config.group_related else "examples",
     )
 
 

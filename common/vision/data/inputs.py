@@ -9,10 +9,11 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from common.core.errors import WrongInput
 from common.data.files.listing import Unreadable
 from common.data.reading import FULL_RANGE
-from common.models.prediction import WrongInput, as_array, as_list, content_of, name_of
-from common.vision.data.files import IMAGES, Framing, Range, as_rgb, decode_image
+from common.models.prediction import as_array, as_list, content_of, name_of
+from common.vision.data.files import IMAGES, Framing, Range, decode_image
 
 EXPECTED = "a path, bytes, a PIL image, or a uint8 array of (height, width, 3) from 0 to 255"
 CHANNELS = (1, 3, 4)
@@ -26,9 +27,7 @@ class ImageInputs:
     @classmethod
     def of(cls, framing: Framing, assets: Mapping[str, Any]) -> "ImageInputs":
         stored = assets.get("pixel_range")
-        return cls(
-            framing, (stored[0], stored[1]) if stored and tuple(stored) != FULL_RANGE else None
-        )
+        return cls(framing, (stored[0], stored[1]) if stored else None)
 
     def each(self, inputs: Any) -> list[Any]:
         def is_one(value: Any) -> bool:
@@ -48,7 +47,7 @@ class ImageInputs:
                 image = ImageOps.exif_transpose(source)
             else:
                 image = self._from_array(as_array(source), name)
-            return self.framing.store(as_rgb(image, self.pixel_range))
+            return self.framing.prepare(image, self.pixel_range)
         except Unreadable as error:
             raise WrongInput(f"{name} {error}. Expected {EXPECTED}.") from None
 
@@ -66,7 +65,8 @@ class ImageInputs:
         if self.pixel_range and array.ndim == 2 and array.dtype.kind in "uif":
             is_scaled_down = array.max() <= 1 < self.pixel_range[1] and array.dtype.kind == "f"
             if not is_scaled_down:  # like the deep images that the model was trained on
-                return Image.fromarray(array.astype(np.float32))
+                is_whole = self.pixel_range == FULL_RANGE
+                return Image.fromarray(array.astype(np.int32 if is_whole else np.float32))
         is_unit = array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1
         hint = " Multiply by 255, and convert to uint8." if is_unit else ""
         raise WrongInput(

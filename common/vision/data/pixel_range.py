@@ -9,7 +9,7 @@ from PIL import Image
 
 from common.data.cache.decoded import Decode
 from common.data.files.listing import File, Unreadable
-from common.data.reading import FULL_RANGE, Reading
+from common.data.reading import Reading
 from common.data.stream.examples import sample_files
 from common.data.tables.outliers import ABSURD
 from common.vision.data.files import Framing, Range, decode_image, is_deep, open_raw_image
@@ -20,14 +20,18 @@ PROBED, MEASURED = 12, 400
 def image_decoder(framing: Framing, files: Sequence[File], reading: Reading) -> tuple[Decode, str]:
     """Return the function that decodes these files, and its identity for the cache.
 
-    The first deep images that a reading meets settle the range, for every later split too.
+    The training images settle the range. No other image depends on the files beside it.
     """
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit
-    if reading.pixel_range is None and (found := measure_range(files)):
-        reading.pixel_range = found
-        reading.note(f"Pixels: values from {found[0]:g} to {found[1]:g} become black to white.")
-    pixel_range = reading.pixel_range if reading.pixel_range != FULL_RANGE else None
-    identity = f"{framing.identity} {pixel_range}" if pixel_range else framing.identity
+    bits = reading.options.pixel_bits
+    named = (0.0, 2.0**bits - 1) if bits else None
+    if reading.may_measure_pixels and not reading.pixel_range:
+        reading.pixel_range = found = named or measure_range(files)
+        if found:
+            reading.note(f"Pixels: values from {found[0]:g} to {found[1]:g} become black to white.")
+    reading.may_measure_pixels = False
+    pixel_range = named or reading.pixel_range
+    identity = f"{framing.identity} {pixel_range}"
     return partial(decode_image, framing=framing, pixel_range=pixel_range), identity
 
 

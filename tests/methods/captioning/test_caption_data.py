@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pytest
-from harness import CAPTIONING, build, write_table
+import soundfile
+from harness import CAPTIONING, build, train, write_table
 from pyarrow import parquet
 
 from common import UserError
+from common.api import load_predictor
 from common.data.reading import Reading
 from common.methods.captioning.data.layouts import read_captioned
 
@@ -91,7 +94,7 @@ def test_recordings_without_captions_are_refused_with_the_remedy(recordings):
 
 def test_a_cut_is_announced(sounds, capsys):
     task = build(CAPTIONING, "--data", sounds, "--max-seconds 1 --val-fraction 0.5")
-    assert max(len(clip.values) for clip in task.val) == 51
+    assert max(len(clip.values) for clip in task.val) > 51  # which are captioned whole
     assert "only the first 1 s of" in capsys.readouterr().err
 
 
@@ -99,3 +102,21 @@ def test_the_real_clotho_clips(real_data):
     splits = found(real_data / "clotho_clips")
     assert {name: len(clips) for name, clips in splits.items()} == {"val": 10, "test": 9}
     assert {len(captions) for clips in splits.values() for captions in clips.values()} == {5}
+
+
+def test_a_long_recording_is_heard_to_its_end(tmp_path, run):
+    def tone(hertz, seconds):
+        return 0.3 * np.sin(2 * np.pi * hertz * np.arange(seconds * 8000) / 8000)
+
+    captions = {300: "a low hum", 2000: "a high whistle"}
+    for hertz in captions:
+        soundfile.write(tmp_path / f"{hertz}.wav", tone(hertz, 1), 8000)
+    rows = [(f"{hertz}.wav", text) for hertz, text in captions.items()]
+    data = write_table(tmp_path / "a.csv", ("file_name", "caption"), *rows)
+    small = "--width 8 --decoder-width 32 --decoder-layers 1 --distortion 0 --spec-augment 0"
+    train(CAPTIONING, run, "--data", data, small, "--steps 60 --batch-size 4 --warmup-steps 5")
+    wave = np.r_[tone(300, 50), tone(2000, 50)]
+    assert load_predictor(run).caption((wave, 8000)) == ["a low hum; a high whistle"]
+
+    soundfile.write(tmp_path / "300.wav", wave, 8000)
+    assert build(CAPTIONING, "--data", data, small).export.assets["search"]["frames"] == 5001

@@ -15,6 +15,7 @@ from harness import (
     history,
     read,
     read_csv,
+    scored_on_itself,
     train,
     weights,
     words,
@@ -33,7 +34,7 @@ TINY = "--width 8 --decoder-width 32 --decoder-layers 1 --batch-size 6 --warmup-
 def trained(sounds, tmp_path_factory):
     flags = "--steps 200 --lr 0.01 --spec-augment 0 --distortion 0 --dropout 0 --eval-every 50"
     run = tmp_path_factory.mktemp("captioning") / "run"
-    data = "--data", sounds, "--val-data", sounds, "--test-data", sounds
+    data = *scored_on_itself(sounds), "--val-data", sounds
     return train(CAPTIONING, run, *data, TINY, flags)
 
 
@@ -101,7 +102,7 @@ def test_pretrained_parts(sounds, tiny_model, tmp_path, capsys, encoder, decoder
     """Frozen weights stay out of checkpoints, a resume is exact, and the export stands alone."""
     folders = [shutil.copytree(tiny_model(name), tmp_path / name) for name in (encoder, decoder)]
     flags = "--encoder", folders[0], "--decoder", folders[1], tuned and f"--no-freeze-{tuned}"
-    flags = *flags, "--data", sounds, "--test-data", sounds, TINY, "--steps 3 --max-tokens 5"
+    flags = *flags, *scored_on_itself(sounds), TINY, "--steps 3 --max-tokens 5"
     flags = *flags, "--preset small"
     whole = train(CAPTIONING, tmp_path / "whole", *flags)
     train(CAPTIONING, tmp_path / "paused", *flags, "--stop-at 1")

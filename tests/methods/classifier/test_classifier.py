@@ -14,6 +14,7 @@ from harness import (
     history,
     read,
     read_csv,
+    scored_on_itself,
     train,
     write_table,
 )
@@ -136,7 +137,7 @@ def test_several_labels_train_both_ways_with_rows_that_have_none(run, capsys, la
     x, kinds = traces()
     hot = np.stack([kinds > 0, kinds > 1, kinds == 1], axis=1)
     data = save(run.parent / "a.npz", x=x, y=hot)
-    train(CLASSIFIER, run, "--data", data, "--test-data", data, TINY, "--steps 60 --labels", labels)
+    train(CLASSIFIER, run, *scored_on_itself(data), TINY, "--steps 60 --labels", labels)
     notices = capsys.readouterr().err
     assert "found several classes" in notices
     assert words in notices

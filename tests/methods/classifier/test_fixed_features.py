@@ -14,6 +14,7 @@ from harness import (
     exported,
     read,
     read_csv,
+    scored_on_itself,
     train,
 )
 
@@ -163,7 +164,7 @@ def test_a_class_that_weighs_more_is_predicted_more(tmp_path):
 def test_init_from_keeps_the_filters_and_solves_the_head_for_the_new_classes(tmp_path, run):
     first = train(CLASSIFIER, tmp_path / "first", "--data", waves(tmp_path / "a.npz"), QUICK)
     data = waves(tmp_path / "b.npz", seed=1, noise=0.3, labels=lambda kinds: kinds > 0)
-    train(CLASSIFIER, run, "--data", data, "--test-data", data, "--init-from", first)
+    train(CLASSIFIER, run, *scored_on_itself(data), "--init-from", first)
     ours, theirs = ({n: t for n, t in exported(r).items() if ".banks." in n} for r in (run, first))
     assert distance(ours, theirs) == 0
     assert read(run, "results.json")["test/accuracy"] == 1

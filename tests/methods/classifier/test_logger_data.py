@@ -119,9 +119,9 @@ def test_gaps_rates_and_short_channels_are_reported(tmp_path, capsys):
     assert len(found(data)) == 12
     notices = capsys.readouterr().err
     assert "recording 0 from 0.28 to 5.3" in notices
-    assert "a row every 0.02, but not" in notices and "recording 1 (0.04)" in notices
+    assert sorted(len(own[-1]) for own in found(data)) == [30] * 11 + [59]  # at one rate
     assert "recording 2 (z has 20 of 30)" in notices
-    assert len(found(data, window=20)) == 11  # none spans the gap
+    assert len(found(data, window=20)) == 12  # none spans the gap, and the slow one has two
 
 
 @pytest.mark.parametrize("write", [long_table, recording])

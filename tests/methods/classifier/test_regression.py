@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from harness import CLASSIFIER, call, read, read_csv, train, write_table
+from harness import CLASSIFIER, call, read, read_csv, scored_on_itself, train, write_table
 from PIL import Image
 from sklearn import metrics
 
@@ -90,5 +90,5 @@ def test_images_and_sounds_with_a_column_of_numbers(tmp_path, run, suffix):
         else:
             (data / name).write_bytes(Sound(np.sin(level * np.arange(4000)) / 2, 16000).render())
     flags = "--width 8 --steps 120 --batch-size 12 --jitter 0 --distortion 0"
-    train(CLASSIFIER, run, "--data", data, "--test-data", data, flags)
+    train(CLASSIFIER, run, *scored_on_itself(data), flags)
     assert read(run, "results.json")["test/r2"] > 0.8

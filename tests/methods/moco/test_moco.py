@@ -17,6 +17,7 @@ from harness import (
     exported,
     history,
     read,
+    scored_on_itself,
     train,
     weights,
     words,
@@ -37,7 +38,7 @@ TINY = "--image-size 16 --width 8 --batch-size 12 --queue-size 20 --round-size 4
 def trained(pictures, tmp_path_factory):
     flags = "--steps 4 --save-every 1 --keep 9 --micro-batch-size 5 --key-momentum 0.9"
     run = tmp_path_factory.mktemp("moco") / "run"
-    return train(MOCO, run, "--data", pictures, "--test-data", pictures, TINY, flags)
+    return train(MOCO, run, *scored_on_itself(pictures), TINY, flags)
 
 
 def test_key_encoder_and_queue_move_once_an_update(trained):
@@ -82,7 +83,7 @@ def test_the_export_is_the_query_encoder_and_embed_gives_its_features(trained, p
     assert {name.split(".")[0] for name in exported(trained)} == {"encoder"}
     model, file = shutil.copytree(trained / "model", tmp_path / "m"), tmp_path / "e.npz"
     assert call(MOCO, "embed", model, "--data", pictures, "--output", file) == 0
-    task = build(MOCO, "--data", pictures, "--test-data", pictures, TINY)
+    task = build(MOCO, *scored_on_itself(pictures), TINY)
     task.model.load_state_dict(exported(trained), strict=False)
     features = task.model.encoder.eval()(torch.from_numpy(task.test.plain(range(120))))
     with np.load(file) as arrays:

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from harness import RETRIEVAL, ROOT, call, read_csv
+from harness import RETRIEVAL, ROOT, call, read_csv, train
 from PIL import Image
 from torch.nn import functional as F
 
@@ -97,3 +97,18 @@ def test_approximate_search_reports_the_recall_that_new_queries_get():
     assert (found[:, None] == exact[..., None]).any(2).double().mean() == pytest.approx(
         recall, abs=0.02
     )
+
+
+@pytest.mark.parametrize("spelling", ["{}", "./gallery/../gallery/", "link", "gallery/red"])
+def test_a_changed_picture_is_replaced_however_its_folder_is_spelled(
+    photos, run, tmp_path, monkeypatch, spelling
+):
+    monkeypatch.chdir(tmp_path)
+    train(RETRIEVAL, run, "--width 4 --steps 1 --batch-size 8 --data", photos)
+    gallery = shutil.copytree(photos, tmp_path / "gallery")
+    (tmp_path / "link").symlink_to(gallery)
+    assert call(RETRIEVAL, "index", run, "--data gallery --output shop") == 0
+    shutil.copy(gallery / "blue/0.png", gallery / "red/0.png")
+    assert call(RETRIEVAL, "index", run, "--data", spelling.format(gallery), "--output shop") == 0
+    entries = load_index("shop").entries
+    assert len(entries) == 24 and entries["red/0.png"].digest == entries["blue/0.png"].digest

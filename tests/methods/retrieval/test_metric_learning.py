@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
+from harness import plain_keys
 from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_metric_learning import distances, miners
@@ -133,7 +134,7 @@ def test_metrics_agree_with_pytorch_metric_learning_in_any_chunks(monkeypatch):
     search = CustomKNN(distances.CosineSimilarity())
     theirs = AccuracyCalculator(names, k="max_bin_count", knn_func=search).get_accuracy(z, labels)
     monkeypatch.setattr(neighbours, "SIMILARITIES_AT_ONCE", 1000)
-    ours = retrieval_metrics(z, labels)
+    ours = retrieval_metrics(z, plain_keys(labels))
     found = ours["recall_at_1"], ours["map_at_r"], ours["r_precision"]
     assert found == pytest.approx([theirs[name] for name in names])
     order = (F.normalize(z) @ F.normalize(z).T).argsort(descending=True)[:150, 1:]

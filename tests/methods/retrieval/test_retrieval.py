@@ -15,6 +15,7 @@ from harness import (
     history,
     read,
     read_csv,
+    scored_on_itself,
     train,
     weights,
 )
@@ -28,7 +29,7 @@ TINY = "--image-size 16 --width 8 --batch-size 16 --warmup-steps 0 --val-fractio
 @pytest.fixture(scope="module")
 def trained(pictures, tmp_path_factory):
     run = tmp_path_factory.mktemp("retrieval") / "run"
-    return train(RETRIEVAL, run, "--data", pictures, "--test-data", pictures, TINY, "--steps 60")
+    return train(RETRIEVAL, run, *scored_on_itself(pictures), TINY, "--steps 60")
 
 
 def search(run, gallery, query, output, *flags):
@@ -104,7 +105,7 @@ def test_the_loss_sees_the_whole_batch_at_any_micro_batch_size(pictures, tiny_mo
 def test_a_pretrained_backbone_works_without_its_source(pictures, tiny_model, run, capsys, flag):
     source = shutil.copytree(tiny_model("resnet"), run.parent / "source")
     flags = "--backbone", source, "--steps 3 --batch-size 8 --attention", flag
-    train(RETRIEVAL, run, "--data", pictures, "--test-data", pictures, *flags)
+    train(RETRIEVAL, run, *scored_on_itself(pictures), *flags)
     before, after = safetensors.torch.load_file(source / "model.safetensors"), exported(run)
 
     def is_kept(end):

@@ -8,13 +8,14 @@ import pytest
 import soundfile
 import torch
 import yaml
-from harness import TINY_VAE, VAE, call, read, train, weights
+from harness import TINY_VAE, VAE, call, read, scored_on_itself, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common import load_predictor
 from common.audio.speech.encoders import SpeechEncoder
 from common.audio.speech.f0 import RATE, track_f0
+from common.core.errors import UserError
 from common.methods.vae import auto
 from common.methods.vae.data.demo import VOICES
 from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
@@ -86,7 +87,7 @@ def test_griffin_lim_can_still_be_asked_for(trained, sentences, tmp_path):
 def test_the_test_is_judged_and_a_judge_that_cannot_be_loaded_is_named(
     run, sentences, tiny_model, capsys
 ):
-    data = "--data", sentences, "--test-data", sentences, "--encoder", tiny_model("whisper")
+    data = *scored_on_itself(sentences), "--encoder", tiny_model("whisper")
     both = "--word-judge", tiny_model("ctc"), "--speaker-judge", tiny_model("wav2vec2")
     train(VAE, run, *data, *both, SHORT, "--steps 2 --val-fraction 0")
     words = {"word_errors", "real_word_errors"}
@@ -131,8 +132,8 @@ def test_auto_takes_the_encoder_for_sentences_and_small_for_words(
         config = completed(vae.recipe.parse(["--data", str(data), *flags]))
         return config.preset, config.encoder
 
-    assert chosen(sentences) == ("small", None)
-    assert "cannot be had" in capsys.readouterr().err
+    with pytest.raises(UserError, match="hf download"):
+        chosen(sentences)
     monkeypatch.setattr(auto, "ENCODER", str(tiny_model("whisper")))
     assert chosen(sentences) == ("auto", auto.ENCODER)
     assert chosen(recordings) == chosen(sentences, "--cepstra", "20") == ("small", None)

@@ -85,10 +85,10 @@ def test_a_wrong_index_is_refused(data, pairs, message):
         build(VAE, *index(data, pairs))
 
 
-def test_without_statistics_the_run_warns(data, capsys):
+def test_standardised_values_without_their_statistics_are_refused(data):
     data.with_name("attr.pkl").unlink()
-    build(VAE, "--data", data)
-    assert "attr.pkl, so the values are taken" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"standardised values.*attr\.pkl beside it"):
+        build(VAE, "--data", data)
 
 
 @pytest.mark.parametrize("protocol", range(6))

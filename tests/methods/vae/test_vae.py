@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from harness import TINY_VAE, VAE, call, history, read, train
+from harness import TINY_VAE, VAE, call, history, read, scored_on_itself, train
 
 from recipes.vae import Settings
 
@@ -139,7 +139,7 @@ def test_wrong_input_to_convert_writes_nothing(convert, recordings, tmp_path, ca
 
 @pytest.mark.slow
 def test_evaluate_prints_what_the_run_found_on_its_test_data(recordings, run, capsys):
-    train(VAE, run, TINY_VAE, "--data", recordings, "--test-data", recordings, "--val-fraction 0")
+    train(VAE, run, TINY_VAE, *scored_on_itself(recordings), "--val-fraction 0")
     capsys.readouterr()
     assert call(VAE, "evaluate", run, "--data", recordings, "--pairs 4") == 0
     printed = json.loads(capsys.readouterr().out)
@@ -165,7 +165,7 @@ def test_odd_corpora_train(run, tmp_path, lengths):
     for index, length in enumerate(lengths):
         noise = np.random.default_rng(index).normal(0, 0.1 * index, length)
         soundfile.write(tmp_path / f"flat/{index}.wav", noise, 22050)
-    train(VAE, run, TINY_VAE, "--data", tmp_path / "flat", "--test-data", tmp_path / "flat")
+    train(VAE, run, TINY_VAE, *scored_on_itself(tmp_path / "flat"))
     assert history(run)[-1]["train/skipped_steps"] == 0
     assert read(run, "results.json")["test/loss"] >= 0
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,10 @@ import torch
 from torch.nn import functional as F
 
 from common.audio.encoders import AudioEncoder
-from common.audio.files import LONGEST_HOURS
-from common.audio.windows import SoundWindow, sound_windows
+from common.audio.windows import SoundWindow, even_parts, sound_windows
 from common.core.batches import TensorDict
 from common.core.console import notice
-from common.core.errors import first_few
+from common.core.errors import UserError, first_few
 from common.data.cache.decoded import Decoded, extent_of
 from common.data.decoding import decode_usable
 from common.data.examples import Example, ExampleList
@@ -33,6 +32,7 @@ from common.settings.config import Config
 
 TOKENS_IN_A_SHAPE = 16
 MOST_WORDS = 250
+LONGEST_WHOLE_SECONDS = 600
 MOST_HELD_OUT = 500
 """Unless the user asks for more. Writing captions is slow."""
 
@@ -44,25 +44,32 @@ class Clip(Example):
     file: File
     _arrays: Decoded | Sequence[np.ndarray]
     _index: int
-    _longest: int
+    group: str = ""
     window: SoundWindow | None = None
+    frames: slice = field(default_factory=lambda: slice(None))
+    """The part of the recording that this clip is."""
 
     @property
     def values(self) -> np.ndarray:
         """(time, mels)."""
-        frames = self.window.frames if self.window else range(self._longest)
-        return self._arrays[self._index][frames.start : frames.stop]
+        return self._arrays[self._index][self.frames]
 
     @property
     def length(self) -> int:
         """Like `size`, it is known without reading the values, and for a stream is an estimate."""
-        frames = self.window.frames if self.window else range(self._longest)
-        return len(range(extent_of(self._arrays, self._index)[0])[frames.start : frames.stop])
+        return len(range(extent_of(self._arrays, self._index)[0])[self.frames])
 
     @property
     def size(self) -> int:
         length, size = extent_of(self._arrays, self._index)
         return self.length * (size // length)
+
+    def parts(self, most_frames: int) -> list["Clip"]:
+        """Cut a long clip into even parts."""
+        if self.length <= most_frames:
+            return [self]
+        first, runs = self.frames.start or 0, even_parts(self.length, most_frames)
+        return [replace(self, frames=slice(first + run.start, first + run.stop)) for run in runs]
 
 
 class Clips(ExampleList[Clip]):
@@ -77,14 +84,8 @@ class ClipReader:
     """Finds captioned recordings, and decodes them for one encoder."""
 
     encoder: AudioEncoder
-    max_seconds: float
     caption_column: str | None
     reading: Reading
-
-    @property
-    def longest(self) -> int:
-        """The most frames of a clip that are heard."""
-        return 1 + round(self.max_seconds * self.encoder.inputs_per_second)
 
     def find(self, source: str) -> dict[str, list[Captioned]]:
         return read_captioned(source, self.caption_column, self.reading)
@@ -94,15 +95,14 @@ class ClipReader:
         found, arrays = decode_usable(
             found, lambda one: one.file, encoder.spectrogram, encoder.identity, self.reading
         )
-        longest = self.longest
-        if too_long := [one.name for at, one in enumerate(found) if arrays.extent(at)[0] > longest]:
-            notice(
-                f"Warning: only the first {self.max_seconds:g} s of {len(too_long):,} clips are "
-                f"heard: {first_few(too_long)}. A larger --max-seconds takes more."
-            )
         return Clips(
             Clip(
-                one.name, [c for c in one.captions if split_words(c)], one.file, arrays, at, longest
+                one.name,
+                [c for c in one.captions if split_words(c)],
+                one.file,
+                arrays,
+                at,
+                one.group,
             )
             for at, one in enumerate(found)
         )
@@ -118,8 +118,8 @@ class ClipReader:
         """Read whole recordings, however long, and cut each into windows."""
         rate = self.encoder.inputs_per_second
         return Clips(
-            replace(clip, window=window)
-            for clip in replace(self, max_seconds=3600 * LONGEST_HOURS).each_once(source)
+            replace(clip, window=window, frames=slice(window.frames.start, window.frames.stop))
+            for clip in self.each_once(source)
             for window in sound_windows(len(clip.values), rate, seconds, stride)
         )
 
@@ -166,7 +166,31 @@ class ClipReader:
             )
 
         summary = f"{len(clips):,} {kind} with {sum(len(c.captions) for c in clips):,} captions"
-        return Listing(summary, [c.name for c in clips], [c.digest for c in clips], sizes=sizes)
+        names, digests = [clip.name for clip in clips], [clip.digest for clip in clips]
+        groups = [clip.group for clip in clips]
+        return Listing(summary, names, digests, (), sizes, groups, lambda at: clips[at].values)
+
+
+def frames_in(seconds: float, encoder: AudioEncoder) -> int:
+    return 1 + round(seconds * encoder.inputs_per_second)
+
+
+def as_trained_on(clips: Clips, max_seconds: float | None, encoder: AudioEncoder) -> Clips:
+    """Cut the clips to `--max-seconds`. Without it they are heard whole."""
+    most = frames_in(max_seconds or LONGEST_WHOLE_SECONDS, encoder)
+    too_long = [clip.name for clip in clips if clip.length > most]
+    if too_long and not max_seconds:
+        raise UserError(
+            f"{len(too_long):,} clips last over {LONGEST_WHOLE_SECONDS} s, too long for one "
+            f"caption: {first_few(too_long)}. Caption shorter stretches, or train on the start of "
+            "each with --max-seconds 60."
+        )
+    if too_long:
+        notice(
+            f"As --max-seconds says, training hears only the first {max_seconds:g} s of "
+            f"{len(too_long):,} clips: {first_few(too_long)}."
+        )
+    return Clips(replace(clip, frames=slice(most)) for clip in clips)
 
 
 def load_clips(config: Config, reader: ClipReader) -> DataSplits[Clips]:

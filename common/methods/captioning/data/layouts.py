@@ -20,6 +20,7 @@ class Captioned:
     name: str
     """As the data's own table names it, else its path relative to the data."""
     captions: list[str] = field(default_factory=list)
+    group: str = ""
 
 
 def captions_in(cells: Cells, columns: Sequence[str]) -> list[str]:
@@ -43,5 +44,5 @@ def read_captioned(source: str, column: str | None, reading: Reading) -> dict[st
                 for cells in (row.columns, *row.more_columns)
                 for caption in captions_in(cells, caption_columns(cells, column))
             ]
-            clips.append(Captioned(row.file, row.listed_name, captions))
+            clips.append(Captioned(row.file, row.listed_name, captions, row.group))
     return splits

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from statistics import fmean
 from typing import ClassVar
 
@@ -34,6 +35,8 @@ class CaptionWriter:
 
     vocabulary: Vocabulary
     search: Search
+    most_frames: int
+    """A longer clip is captioned in parts."""
     smoothing: float
     similarity: SentenceSimilarity | None = None
 
@@ -43,7 +46,8 @@ class CaptionWriter:
         if longest == math.inf:
             return
         for clip in clips:
-            frames = clip.length * encoder.frames_per_second / encoder.inputs_per_second
+            heard = min(clip.length, self.most_frames)
+            frames = heard * encoder.frames_per_second / encoder.inputs_per_second
             lengths = [
                 self.search.max_tokens,
                 *map(len, map(self.vocabulary.encode, clip.captions)),
@@ -74,6 +78,15 @@ class CaptionWriter:
         return Report(metrics, _samples(pairs))
 
     def _work(
+        self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip], with_losses: bool
+    ) -> tuple[list[str], list[dict[str, float]]]:
+        """Caption each clip. That of a long one says all that its parts' do, in order."""
+        parts = [clip.parts(self.most_frames) for clip in clips]
+        texts, sums = self._work_on_parts(model, evaluator, list(chain(*parts)), with_losses)
+        in_turn = iter(texts)
+        return ["; ".join(dict.fromkeys(islice(in_turn, len(own)))) for own in parts], sums
+
+    def _work_on_parts(
         self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip], with_losses: bool
     ) -> tuple[list[str], list[dict[str, float]]]:
         def work(indices: list[int]) -> tuple[dict[int, str], list[dict[str, float]]]:

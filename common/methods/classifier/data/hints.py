@@ -26,6 +26,7 @@ def make_hints(config: InputSettings, reading: Reading, classes: Sequence[str] =
         time_column=config.time_column,
         window=config.window,
         stride=config.stride,
+        resamples=config.resample,
     )
 
 

@@ -1,6 +1,6 @@
 """Examples of any kind with their labels, as the classifier takes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,9 @@ from common.data.cache.decoded import Decode, Decoded
 from common.data.decoding import decode_usable
 from common.data.examples import Example, ExampleList
 from common.data.files.listing import File
-from common.data.rows import PATTERN_GROUP, Row
-from common.data.sources.rows_by_split import columns_of
+from common.data.rows import Row
 from common.data.tables.labels import Label
-from common.series.io.hints import Hints
+from common.series.io.hints import Hints, row_labels
 from common.series.io.traces import Window
 
 
@@ -36,21 +35,6 @@ class Labelled(ExampleList[Item]):
 
     def _content(self) -> tuple[Any, ...]:
         return ([(item.digest, sorted(item.label.items())) for item in self],)
-
-
-def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label, str]]:
-    """Return a function that gives a file's label and group, from its table or its folder."""
-    columns, cells = columns_of(rows), [row.columns for row in rows]
-    labels = hints.label_columns(columns, cells, (), "the data")
-    group = hints.key("--group-column", hints.group_column, columns, [PATTERN_GROUP], "the data")
-
-    def read(row: Row) -> tuple[Label, str]:
-        label: Label = {row.folder: 1.0} if row.folder and not labels.weights else {}
-        if any(column in row.columns for column in labels.used):
-            label = labels.read(row.columns, f"The row of {row.file.where}")
-        return label, row.columns.get(group, "") if group else ""
-
-    return read
 
 
 def from_rows(rows: Sequence[Row], hints: Hints, decode: Decode, settings: str) -> Labelled:

@@ -9,9 +9,9 @@ from torch import nn
 
 from common.audio.augmentation import spec_augment, vary_sound
 from common.audio.encoders import HubAudioEncoder, PooledAudioEncoder
-from common.audio.files import AUDIO, EVERYDAY_IDENTITY, log_mels
+from common.audio.files import AUDIO
 from common.audio.small_encoder import SoundEncoder
-from common.audio.spectrogram import EVERYDAY_SOUND
+from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, log_mels
 from common.audio.windows import sound_windows
 from common.core.batches import TensorDict
 from common.core.environment import is_compiled
@@ -68,6 +68,9 @@ class AudioModality:
             for item in items
             for part in sound_windows(len(item.values), self.frames_per_second, seconds, stride)
         )
+
+    def check(self, items: Labelled) -> None:
+        """Accept all: a sound is brought to the model's rate when it is decoded."""
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         if self.encoder:

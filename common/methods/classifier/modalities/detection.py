@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common.audio.files import AUDIO
+from common.core.console import flag
 from common.core.errors import UserError
 from common.core.storage import expand_home
 from common.data.files.listing import Unreadable
@@ -17,13 +18,12 @@ from common.data.rows import Kind
 from common.data.sources.opening import open_source
 from common.data.sources.rows_by_split import all_rows
 from common.data.tables.formats import TEXT_SUFFIXES
-from common.methods.classifier.data.series_reader import SERIES
 from common.methods.classifier.modalities.audio import AudioModality
 from common.methods.classifier.modalities.images import ImageModality
 from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.settings import FIXED_NETWORKS, InputSettings
-from common.settings.sections import flag
+from common.series.io.files import SERIES
 from common.vision.data.files import IMAGES, open_image
 from common.vision.settings import is_pretrained
 

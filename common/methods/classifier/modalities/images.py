@@ -42,6 +42,9 @@ class ImageModality:
         self.identity = repr([settings, self.encoder.assets])
         return {split: from_rows(rows, hints, decode, settings) for split, rows in splits.items()}
 
+    def check(self, items: Labelled) -> None:
+        """Accept all: a picture is brought to the model's size and range when it is decoded."""
+
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         if train:
             self.encoder.adapt(self.batch(train.sample(256), None)["values"])

@@ -25,6 +25,9 @@ class Modality(Protocol):
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]: ...
 
+    def check(self, items: Labelled) -> None:
+        """Refuse new examples that are unlike those of training."""
+
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         """Make the module that standardises the values, and the encoder behind it."""
 

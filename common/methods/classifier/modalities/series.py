@@ -1,7 +1,7 @@
 """Series as the classifier's examples."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,9 @@ from common.series.augmentation import distort
 from common.series.encoders import Network, SeriesEncoder, Standardiser, halvings_for
 from common.series.features.fixed import FixedFeatures
 from common.series.io.hints import Hints
+from common.series.profile import SeriesProfile
 
-KNOWN_OF_SERIES = ("length", "channels", "channel_names", "period")
+KNOWN_OF_SERIES = ("length", "channels", "channel_names", "period", "columns")
 EXAMPLES_TO_DRAW_FROM = 512
 
 
@@ -33,22 +34,35 @@ class SeriesModality:
         self.config, self.assets = config, dict(assets or {"modality": "series"})
         self.identity = f"series {config.standardise}"
 
+    def informed(self, hints: Hints) -> Hints:
+        """Add what is known of the training series."""
+        return replace(hints, **{n: self.assets[n] for n in KNOWN_OF_SERIES if n in self.assets})
+
     def read(self, source: str | File, hints: Hints) -> dict[str, Labelled]:
-        known = {n: self.assets[n] for n in KNOWN_OF_SERIES if n in self.assets}
-        found = read_source_of_series(source, replace(hints, **known))
+        parts, found = read_source_of_series(source, self.informed(hints))
         if "channels" not in self.assets:
-            self.assets["channels"] = next(iter(found.parts.values()))[0].values.shape[1]
+            self.assets["channels"] = next(iter(parts.values()))[0].values.shape[1]
             self.assets |= {"channel_names": list(found.channel_names), "period": found.period}
-        return found.parts
+            columns = found.columns or {}
+            self.assets["columns"] = {str(stem): list(map(str, columns[stem])) for stem in columns}
+        return parts
 
     def _measure(self, train: Labelled) -> None:
         lengths = [len(item.values) for item in train]
+        names = self.assets.get("channel_names") or list(self.assets.get("columns") or ())
+        checks_scale = self.config.standardise == "training"
+        profile = SeriesProfile.of([item.values for item in train], names, checks_scale)
         self.assets |= {
             "length": lengths[0] if len(set(lengths)) == 1 else None,
             "channels": train[0].values.shape[1],
             "usual_length": int(np.median(lengths)),
             "halvings": halvings_for(float(np.median(lengths))),
+            "profile": asdict(profile),
         }
+
+    def check(self, items: Labelled) -> None:
+        if profile := self.assets.get("profile"):
+            SeriesProfile(**profile).check([i.values for i in items], [i.name for i in items])
 
     def fixed_features(self, train: Labelled | None, seed: int) -> nn.Module:
         if train:

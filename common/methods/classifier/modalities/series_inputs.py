@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from common.core.errors import WrongInput
 from common.data.files.listing import File
 from common.data.tables.outliers import ABSURD
 from common.methods.classifier.data.items import Item, Labelled
-from common.methods.classifier.data.series_reader import fill_gaps
 from common.methods.classifier.modalities.series import SeriesModality
-from common.models.prediction import WrongInput, as_array, content_of
+from common.models.prediction import as_array, content_of
+from common.series.io.examples import fill_gaps
 from common.series.io.hints import Hints
 
 SIGNATURES = {b"\x93NUMPY": ".npy", b"PK": ".npz", b"PAR1": ".parquet"}

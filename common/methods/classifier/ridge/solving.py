@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from common.core.batches import TensorDict, batches_by_size, evenly_spaced, shuffled_batch
-from common.core.console import notice, progress
+from common.core.console import notice
 from common.core.devices import default_device
 from common.core.evaluation import Evaluator, evaluating
 from common.core.memory import Halving
+from common.core.progress import progress
 from common.data.cache.features import FeatureCache, view_generators
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.labels import LabelScheme
@@ -102,7 +103,7 @@ def solve_head(
     modality: Modality,
     items: Labelled,
     targets: Tensor,
-    folds: Sequence[str],
+    folds: np.ndarray,
 ) -> None:
     """Give the model its head, and each example's scores without those of the same fold."""
     device, views = default_device(), 1 + config.views * (config.head == "ridge")

@@ -9,12 +9,13 @@ import numpy as np
 import soundfile
 
 from common.audio.files import AUDIO, LONGEST_HOURS, decode_audio, stream_audio
-from common.core.console import notice, progress
+from common.core.console import notice
 from common.core.errors import LockstepError, UserError, first_few
+from common.core.progress import progress
 from common.core.storage import expand_home, replacing
 from common.data.files.listing import File, Unreadable, list_files
 from common.data.reading import Reading
-from common.data.sources.rows_by_split import files_of_kind
+from common.data.rows import files_of_kind
 from common.methods.vae.conversion.source_filter import AnyConverter
 
 

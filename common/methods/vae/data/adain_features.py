@@ -70,9 +70,16 @@ def feature_rows(source: str, features: LogMel) -> list[Row]:
     file, (names, mels) = _file(source), contents(source)
     if mels != features.mels:
         raise UserError(f"{source} has {mels} mels, and the run has --mels {features.mels}.")
-    restore, stamp = _restoring(Path(file.where).with_name("attr.pkl"), features)
+    statistics = Path(file.where).with_name("attr.pkl")
+    restore, stamp = _restoring(statistics, features)
     stamp = f"{FEATURES_STAMP}{digest_of(file.stamp, stamp)}:"
     arrays, lock = cache(partial(_load, file)), Lock()
+
+    if not statistics.is_file() and _are_standardised(list(arrays().values())[:50], mels):
+        raise UserError(
+            f"{source} holds standardised values, from which no sound can be made without their "
+            f"mean and std. Put AdaIN-VC's {statistics.name} beside it."
+        )
 
     def read(name: str) -> bytes:
         with lock:
@@ -93,6 +100,12 @@ def feature_rows(source: str, features: LogMel) -> list[Row]:
     ]
 
 
+def _are_standardised(arrays: list[np.ndarray], mels: int) -> bool:
+    """Log-mels of speech have a mean far below 0."""
+    frames = [own for own in arrays if own.shape[1:] == (mels,)]
+    return bool(frames) and abs(float(np.concatenate(frames).mean())) < 0.3
+
+
 def decode_features(content: bytes) -> np.ndarray:
     return np.load(io.BytesIO(content))
 
@@ -100,10 +113,7 @@ def decode_features(content: bytes) -> np.ndarray:
 def _restoring(path: Path, features: LogMel) -> tuple[Callable[[np.ndarray], np.ndarray], str]:
     """Return the function that turns their decibels into our log-mels, and a stamp of it."""
     if not path.is_file():
-        notice(
-            f"Warning: there is no {path}, so the values are taken for log10 mels as they are. "
-            "If they are standardised, training works but all audio from the model will be wrong."
-        )
+        notice(f"There is no {path}, so the values are taken for log10 mels as they are.")
         return np.asarray, "as they are"
     file = local_file(path, path.name)
     statistics = _load(file)

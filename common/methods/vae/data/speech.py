@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from common.audio.files import AUDIO, decode_audio, log_mels
-from common.audio.spectrogram import LogMel
+from common.audio.files import AUDIO, decode_audio
+from common.audio.spectrogram import LogMel, log_mels
 from common.audio.speech.f0 import RATE
 from common.data.cache.decoded import Decoded
 from common.data.cells import column_key
@@ -20,14 +20,8 @@ from common.data.files.listing import File
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
-from common.data.rows import Row, Splits
-from common.data.sources.rows_by_split import (
-    choose_column,
-    choose_split,
-    columns_of,
-    read_source,
-    read_splits,
-)
+from common.data.rows import Row, Splits, columns_of
+from common.data.sources.rows_by_split import choose_column, choose_split, read_source, read_splits
 from common.data.splits.holding_out import hold_out
 from common.data.summary import describe_range
 from common.methods.vae.data.adain_features import (
@@ -56,6 +50,7 @@ class Recording(Example):
     _arrays: Decoded
     _index: int
     _file: File | None = None
+    group: str = ""
 
     @property
     def has_sound(self) -> bool:
@@ -96,9 +91,9 @@ class Speech(ExampleList[Recording]):
             ]
 
         names, digests = [r.name for r in self], [r.digest for r in self]
-        return Listing(
-            self.describe(features) + source, names, digests, [(r.speaker,) for r in self], sizes
-        )
+        speakers, groups = [(r.speaker,) for r in self], [r.group for r in self]
+        summary = self.describe(features) + source
+        return Listing(summary, names, digests, speakers, sizes, groups, lambda at: self[at].values)
 
     def describe(self, features: LogMel) -> str:
         minutes = sum(r.length for r in self) / features.frames_per_second / 60
@@ -173,6 +168,7 @@ class SpeechReader:
                 arrays,
                 index,
                 None if is_made else row.file,
+                row.group,
             )
             for index, row in enumerate(rows)
         )

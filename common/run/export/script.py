@@ -1,0 +1,75 @@
+"""An export's predict.py, and beside it the modules with which Lockstep itself reads files."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+
+from common.core.shipped import PACKAGE, shipped
+from common.core.storage import write_file
+from common.models.portable import Portable
+
+READERS = "lockstep_readers"
+"""What `common` is called there, so that an installed Lockstep of another release is not used."""
+REQUIREMENTS = {
+    "read_image": ["pillow"],
+    "read_sound": ["soundfile", "soxr"],
+    "read_series": ["charset-normalizer", "openpyxl", "pandas", "pyarrow"],
+}
+
+
+def write_script(portable: Portable, folder: Path) -> None:
+    needs = ["numpy", "onnxruntime", *REQUIREMENTS[portable.reader]]
+    if "tokenizer" in portable.about:
+        needs.append("tokenizers")
+    write_file(folder / "requirements.txt", "\n".join(needs) + "\n")
+    script = _script(portable)
+    write_file(folder / "predict.py", _renamed(script))
+    waiting, written = list(_imported(ast.walk(ast.parse(script)))), set()
+    while waiting:
+        if (module := waiting.pop()) not in written:
+            written.add(module)
+            path = Path(*module.split(".")[1:]).with_suffix(".py")
+            source = (PACKAGE / path).read_text(encoding="utf-8")
+            write_file(folder / READERS / path, _renamed(source))
+            waiting += _imported(ast.parse(source).body)
+
+
+def load_script(portable: Portable, folder: Path) -> ModuleType:
+    """Return the script as a module of this process, on the graphs in `folder`."""
+    script = ModuleType("predict")
+    script.__file__ = str(folder / "predict.py")
+    exec(_script(portable), vars(script))
+    return script
+
+
+def _imported(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("common."):
+            yield node.module
+
+
+def _renamed(source: str) -> str:
+    return re.sub(r"\bfrom common\.", f"from {READERS}.", source)
+
+
+def _script(portable: Portable) -> str:
+    """Return the template with only the functions that this model needs."""
+    source = (shipped("templates") / "predict.py").read_text(encoding="utf-8")
+    source = source.replace(
+        "read_image, describe_classes)", f"{portable.reader}, {portable.describer})"
+    )
+    *nodes, ending = ast.parse(source).body
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    needed: set[str] = set()
+    waiting = [ending]
+    while waiting:
+        names = {node.id for node in ast.walk(waiting.pop()) if isinstance(node, ast.Name)}
+        waiting += [functions[name] for name in names & functions.keys() - needed]
+        needed |= names
+    lines = source.splitlines(keepends=True)
+    for name, node in reversed(functions.items()):
+        if name not in needed and node.end_lineno:
+            del lines[node.lineno - 1 : node.end_lineno + 2]
+    return "".join(lines)

@@ -1,0 +1,79 @@
+"""Bringing recordings to one rate: that of most in training, and then the model's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from common.core.errors import UserError, first_few
+from common.data.reading import Reading
+from common.series.io.clock import RATE_TOLERANCE, find_gaps, usual_step
+from common.series.io.recordings import LoggedSeries
+
+LARGEST_FACTOR = 20
+
+
+def usual_period(recordings: Sequence[LoggedSeries]) -> float | None:
+    """Return the time between two rows in most of the recordings that have a clock."""
+    steps = [usual_step(own.times) for own in recordings if own.times is not None]
+    known = list(filter(None, steps))
+    return float(np.quantile(known, 0.5, method="lower")) if known else None
+
+
+def at_one_period(
+    recordings: Sequence[LoggedSeries], period: float, reading: Reading
+) -> list[LoggedSeries]:
+    resampled = [_at_period(own, period) for own in recordings]
+    pairs = zip(recordings, resampled, strict=True)
+    if changed := [old.where.removesuffix(",") for old, new in pairs if new is not old]:
+        reading.note(f"Resampled to a row every {period:.4g}: {first_few(changed, 3)}.")
+    return resampled
+
+
+def _at_period(recording: LoggedSeries, period: float) -> LoggedSeries:
+    """Interpolate a row every `period`, within each stretch that has no gap."""
+    times = recording.times
+    if times is None or not (step := usual_step(times)):
+        return recording
+    factor = max(step / period, period / step)
+    if factor <= RATE_TOLERANCE:
+        return recording
+    if factor > LARGEST_FACTOR:
+        raise UserError(
+            f"{recording.where} has a row every {step:.4g}, and the training data's rate is one "
+            f"every {period:.4g}. That is too far apart to resample. Give all times in one unit."
+        )
+    grids, parts = [], []
+    for first, end in pairwise([0, *find_gaps(times).tolist(), len(times)]):
+        own = times[first:end]
+        if (np.diff(own) == 0).any():  # a coarse clock's tick holds several rows
+            own = own[0] + step * np.arange(len(own))
+        grids.append(own[0] + period * np.arange(int((own[-1] - own[0]) / period + 1e-6) + 1))
+        channels = recording.values[first:end].T
+        parts.append([_channel_at(grids[-1], own, values, period / step) for values in channels])
+    grid = np.concatenate(grids)
+    rows = np.searchsorted(times, grid - step / 2).clip(max=len(times) - 1).tolist()
+    return replace(
+        recording,
+        values=np.concatenate(parts, axis=1).T,
+        times=grid,
+        stamps=[recording.stamps[row] for row in rows],
+        labels=[recording.labels[row] for row in rows] if recording.labels else (),
+    )
+
+
+def _channel_at(grid: np.ndarray, times: np.ndarray, values: np.ndarray, stride: float) -> Any:
+    """With fewer rows, first smooth away what they cannot hold, or it would alias."""
+    known = ~np.isnan(values)
+    if not known.any():
+        return np.full(len(grid), np.nan)
+    values = np.interp(times, times[known], values[known])
+    if stride > 1:
+        sigma = 0.35 * math.sqrt(stride**2 - 1)
+        radius = math.ceil(4 * sigma)
+        taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+        values = np.convolve(np.pad(values, radius, mode="edge"), taps / taps.sum(), mode="valid")
+    return np.interp(grid, times, values)

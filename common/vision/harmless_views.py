@@ -1,0 +1,108 @@
+"""Finding out from labelled images which augmentations leave their labels as they are.
+
+A ridge regression is solved with and without each kind of view, and scored on plain images that it
+has not seen. If arrows point left or right, learning from mirror images then ruins that score.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from common.core.batches import evenly_spaced
+from common.core.evaluation import evaluating
+from common.core.randomness import generator
+from common.data.cells import to_number
+from common.data.files.listing import File, Unreadable
+from common.data.tables.labels import Label, are_measurements
+from common.models.ridge import solve_ridge
+from common.vision.augmentation import Augmentation
+from common.vision.data.files import Framing, open_image
+from common.vision.encoders import ImageEncoder
+
+OFF = {"flip": 0.0, "jitter": 0.0, "min_crop": 1.0}
+FEWEST_IMAGES, MOST_IMAGES, OF_A_CLASS = 160, 400, 5
+LEAST_EVIDENCE = 0.05
+"""Below this mean R², the images show nothing of what their labels survive."""
+MEAN_LOSS, CLASS_LOSS, WELL_KNOWN = 0.15, 0.3, 0.6
+"""A view harms if it takes this fraction of the mean R², or of that of one well-known class."""
+
+
+def harmful_views(
+    views: Mapping[str, float],
+    files: Sequence[File],
+    labels: Sequence[Label],
+    encoder: ImageEncoder | None,
+) -> list[str]:
+    """Name the `views`, of those in `OFF`, that the labels are not seen to survive.
+
+    Without an encoder, only colours are looked at, and a view is harmless unless they show harm.
+    """
+    framing = encoder.framing.fitted("whole") if encoder else Framing(16, 16)
+    pictures = {}
+    for at in _sample(labels):
+        with suppress(Unreadable):  # training reports it
+            pictures[at] = framing.store(open_image(files[at].read(), 4 * framing.side))
+    targets = _targets([labels[at] for at in pictures])
+    if len(pictures) < 4 or not targets.shape[1]:
+        return list(views) if encoder else []
+    stored = np.stack(list(pictures.values()))
+
+    def features(pixels: Tensor) -> list[Tensor]:
+        if encoder is None:
+            return [F.adaptive_avg_pool2d(pixels.permute(0, 3, 1, 2).float(), 4).flatten(1)]
+        with evaluating(encoder):
+            batches = [encoder.groups(batch).values() for batch in pixels.split(32)]
+        return [torch.cat(group) for group in zip(*batches, strict=True)]
+
+    plain = features(torch.from_numpy(stored))
+    before = _explained([plain], targets)
+    if before.mean() < LEAST_EVIDENCE:
+        return list(views) if encoder else []
+    harmful = []
+    for name, strength in views.items():
+        augment = Augmentation(framing.size, **{name: 1.0 if name == "flip" else strength})
+        generators = [generator(0, "harmless views", at) for at in range(len(stored))]
+        lost = before - _explained([plain, features(augment(stored, generators))], targets)
+        harms_one = ((before > WELL_KNOWN) & (lost > CLASS_LOSS * before)).any()
+        if harms_one or lost.mean() > MEAN_LOSS * before.mean() + 0.02:
+            harmful.append(name)
+    return harmful
+
+
+def _sample(labels: Sequence[Label]) -> list[int]:
+    """Take as many images of each class as there is room for, or of many classes only some."""
+    known = [at for at, label in enumerate(labels) if label]
+    members = defaultdict(list)
+    for at in known:
+        members[max(labels[at], key=labels[at].__getitem__)].append(at)
+    classes = [own for own in members.values() if len(own) > 1]
+    if not classes or are_measurements(labels):
+        return [known[at] for at in evenly_spaced(len(known), FEWEST_IMAGES)] if known else []
+    each = max(OF_A_CLASS, FEWEST_IMAGES // len(classes))
+    taken = ([own[at] for at in evenly_spaced(len(own), each)] for own in classes)
+    return list(islice(chain.from_iterable(taken), MOST_IMAGES))
+
+
+def _targets(labels: Sequence[Label]) -> Tensor:
+    """Return (images, classes or numbers), without the columns that never vary."""
+    if are_measurements(labels) and all(len(label) == 1 for label in labels):
+        labels = [{"": to_number(name, "")} for label in labels for name in label]
+    names = sorted({name for label in labels for name in label})
+    rows = [[label.get(name, 0.0) for name in names] for label in labels]
+    targets = torch.tensor(rows, dtype=torch.float64).view(len(labels), len(names)).nan_to_num()
+    return targets[:, (targets != targets[:1]).any(0)]
+
+
+def _explained(views: Sequence[list[Tensor]], targets: Tensor) -> Tensor:
+    """Return each target's R² on the first view, with all views of one image left out at a time."""
+    features = torch.cat([torch.cat(groups, dim=1) for groups in views])
+    sizes, folds = [group.shape[1] for group in views[0]], torch.arange(len(targets))
+    repeated = targets.repeat(len(views), 1), folds.repeat(len(views))
+    scores = solve_ridge(features, sizes, [1.0] * len(sizes), *repeated).held_out[: len(targets)]
+    return 1 - (scores - targets).square().mean(0) / targets.var(0, correction=0)
