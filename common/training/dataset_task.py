@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from common.core.batches import TensorDict, chunks
 from common.core.devices import DeviceTransfer
+from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.data.custom.labelled_files import LabelledFiles
 from common.data.custom.torch_datasets import Collate, DatasetLoader
@@ -99,5 +100,9 @@ def _mean_losses(
     for count, means in parts:
         for name, mean in means.items():
             sums[name] += count * mean
-    total = sum(count for count, _ in parts)
+    if not (total := sum(count for count, _ in parts)):
+        raise UserError(
+            "Nothing counts in the data to evaluate: every label is masked, or `weight` is 0. "
+            "Check its labels, and that no truncation cuts them off."
+        )
     return Report({name: value / total for name, value in sums.items()})

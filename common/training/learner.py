@@ -140,7 +140,7 @@ class Learner:
         turn = self.active.turn
         stream = f"noise of {turn.name}" if turn.name else "noise"
         seed_everything(self.processes.device, self.config.seed, stream, step, micro_batch.number)
-        with phase("forward"):
+        with phase("forward"), _explaining_batch_norm():
             outputs = turn.forward(self.model, data, step)
         if not self.task.objective.batch_loss:
             outputs = self._as_losses(outputs)
@@ -252,3 +252,16 @@ def on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return plain, separate copies: safetensors takes neither tied nor channels-last weights."""
     layout = torch.contiguous_format
     return {n: t.detach().to("cpu", copy=True, memory_format=layout) for n, t in tensors.items()}
+
+
+@contextmanager
+def _explaining_batch_norm() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise UserError(
+            "BatchNorm got a micro-batch of one example, which has no statistics. Give a "
+            "--micro-batch-size above 1 that does not leave one example of the batch over."
+        ) from None

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from common import Config, UserError, dataset_task, fit
+from common.core.errors import LockstepError
 
 X = torch.randn(24, 3, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(X, (X[:, 0] > 0).long())
@@ -76,11 +77,23 @@ def test_a_lazy_layer_trains(run):
     assert exported(trained(run, model=lambda: nn.LazyLinear(2)))["weight"].shape == (2, 3)
 
 
-def test_our_own_cut_leaves_batchnorm_two_examples(run):
+@pytest.mark.parametrize("cut", [{"exact": True}, {"gradient_accumulation_steps": 4}])
+def test_our_own_cut_leaves_batchnorm_two_examples(run, cut):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2))
-    config = Config(output=str(run), steps=2, batch_size=7, exact=True)  # 2, 2, 2 and 1
+    config = Config(output=str(run), steps=2, batch_size=7, **cut)  # 2, 2, 2 and 1
     fit(config, lambda config: dataset_task(config, model, DATA, cross_entropy))
     assert history(run)[-1]["train/skipped_steps"] == 0
+
+
+def test_a_size_that_leaves_batchnorm_one_example_is_named(run):
+    with pytest.raises(UserError, match="micro-batch of one example"):
+        trained(run, model=lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)), size=7)
+
+
+def test_validation_in_which_nothing_counts_is_named(run):
+    val = TensorDataset(X[:3], torch.full((3,), -100))
+    with pytest.raises(LockstepError, match="every label is masked"):
+        trained(run, val=val, weight=lambda batch: (batch[1] >= 0).sum())
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])

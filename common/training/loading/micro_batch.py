@@ -31,9 +31,11 @@ def first_micro_batch_size(
     config: Config, process_count: int, stored: int | None, model: nn.Module
 ) -> int:
     """Return a new run's size. `stored` is that of a launch that saved no checkpoint."""
-    if chosen := asked_micro_batch_size(config, process_count) or stored:
-        return chosen
-    size = math.ceil(config.batch_size / (EXACT_MICRO_BATCHES if config.exact else process_count))
+    asked = asked_micro_batch_size(config, process_count)
+    if asked and config.micro_batch_size:
+        return asked
+    parts = EXACT_MICRO_BATCHES if config.exact else process_count
+    size = asked or stored or math.ceil(config.batch_size / parts)
     if any(isinstance(part, nn.BatchNorm1d) and part.training for part in model.modules()):
         while size < config.batch_size and 1 in (size, config.batch_size % size):
             size += 1  # it has no statistics of one example
