@@ -1,6 +1,7 @@
 """A vision model of transformers as an image encoder, with its own preprocessing."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -31,6 +32,8 @@ class Tokens:
     is_channels_last: bool = False
     leads_only_last: bool = False
     """Whether the earlier layers come without the leading tokens, as timm's do."""
+    favours_centre: bool = False
+    """Whether a layer's mean over its patches weighs those in the middle most."""
 
     @classmethod
     def first_or_mean(cls, network: Any) -> "Tokens":
@@ -43,11 +46,13 @@ class Tokens:
         if model := getattr(network, "timm_model", None):
             pooling = "mean" if getattr(model, "global_pool", "") == "avg" else plain.pooling
             leading = getattr(model, "num_prefix_tokens", plain.leading)
-            return cls(leading, pooling, getattr(model, "output_fmt", "") == "NHWC", leading > 0)
+            return cls(
+                leading, pooling, getattr(model, "output_fmt", "") == "NHWC", leading > 0, True
+            )
         is_distilled = any("distillation_token" in name for name, _ in network.named_parameters())
         leading = plain.leading + is_distilled + getattr(config, "num_register_tokens", 0)
         family = config.model_type.removesuffix("_vision_model")
-        return cls(leading, family if family in OWN_POOLING else plain.pooling)
+        return cls(leading, family if family in OWN_POOLING else plain.pooling, favours_centre=True)
 
 
 OWN_POOLING: dict[str, Callable[[Any, Tensor], Tensor]] = {
@@ -152,10 +157,20 @@ class HubImageEncoder(ImageEncoder):
         if are_patches_alone or self.tokens.pooling in OWN_POOLING:
             groups["output"] = self.pool(self._last_places(outputs))
         if are_patches_alone or not leading:
-            return groups | pretrained.pooled_layers(states)
+            return groups | self._pooled(states)
         groups |= {f"layer {depth}/class": state[:, 0] for depth, state in states.items()}
         patches = {depth: state[:, leading:] for depth, state in states.items()}
-        return groups | pretrained.pooled_layers(patches)
+        return groups | self._pooled(patches)
+
+    def _pooled(self, patches: Mapping[int, Tensor]) -> dict[str, Tensor]:
+        """The mean favours the middle, where a subject mostly is. The spread sees all alike."""
+        groups = pretrained.pooled_layers(patches)
+        for depth, state in patches.items() if self.tokens.favours_centre else ():
+            if (side := math.isqrt(state.shape[1])) ** 2 == state.shape[1]:
+                window = ((torch.arange(side).to(state) + 0.5) * math.pi / side).sin()
+                weights = (window[:, None] * window).flatten() / window.sum() ** 2
+                groups[f"layer {depth}/mean"] = (state * weights[:, None]).sum(1)
+        return groups
 
     def pool(self, places: Tensor) -> Tensor:
         if own := OWN_POOLING.get(self.tokens.pooling):
