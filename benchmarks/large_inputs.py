@@ -87,6 +87,36 @@ def retrieval_classes(folder: Path) -> list[str]:
     return training("retrieval", "data")
 
 
+def logger_file(folder: Path, rows: int) -> list[str]:
+    values = np.random.default_rng(0).standard_normal((rows, 3))
+    with (folder / "data.csv").open("w") as file:
+        file.write("time,ax,ay,az,label\n")
+        for row, (x, y, z) in enumerate(values.tolist()):
+            file.write(
+                f"{row / 50:.2f},{x:.3f},{y:.3f},{z:.3f},{('sit', 'run')[row // 3000 % 2]}\n"
+            )
+    return [str(ROOT / "recipes/classifier.py"), "inspect", "--data", "data.csv", "--window", "128"]
+
+
+def long_recording(folder: Path, *flags: str) -> list[str]:
+    """Two hours among clips of a second, which are all the test data too."""
+    rng = np.random.default_rng(0)
+    for number in range(21):
+        (own := folder / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        with soundfile.SoundFile(own / f"{number}.wav", "w", 16_000, 1) as file:
+            for _ in range(1 if number else 7200):
+                file.write(rng.uniform(-0.1, 0.1, 16_000))
+    return training("classifier", "data", "--test-data", "data", "--no-group-related", *flags)
+
+
+LONG_FILES: dict[str, Callable[[Path], list[str]]] = {
+    "`inspect` of a logger's 1,000,000 rows": partial(logger_file, rows=1_000_000),
+    "Of 2,000,000 rows": partial(logger_file, rows=2_000_000),
+    "A WAV of 2 hours among clips, `small`": lambda folder: long_recording(
+        folder, "--preset=small"
+    ),
+    "The same, `auto`": long_recording,
+}
 CASES: dict[str, Callable[[Path], list[str]]] = {
     "200,000 classes of three short series": many_classes,
     "Soft labels over 10,000 classes, 1,000 examples": soft_labels,

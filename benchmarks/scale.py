@@ -2,9 +2,10 @@
 
 python benchmarks/scale.py images audio   # the start, at two sizes and with 100 more files
 python benchmarks/scale.py limits         # inputs whose cost could grow too fast, under a cap
+python benchmarks/scale.py long_files     # a logger's million rows, and two hours of sound
 
 `Own memory` is the anonymous resident memory: without the mapped cache, which the system shares and
-reclaims. The first two parts give its median while training, and `limits` its peak.
+reclaims. The first two parts give its median while training, and the others its peak.
 """
 
 import os
@@ -89,8 +90,16 @@ def audio() -> None:
 
 
 def limits() -> None:
+    measure(large_inputs.CASES)
+
+
+def long_files() -> None:
+    measure(large_inputs.LONG_FILES)
+
+
+def measure(cases: dict[str, Callable[[Path], list[str]]]) -> None:
     print_row("Input", "Size (MB)", "Seconds", "Own memory (MB)", "Outcome")
-    for title, prepare in large_inputs.CASES.items():
+    for title, prepare in cases.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             arguments = prepare(folder)
@@ -113,9 +122,9 @@ def under_cap(arguments: list[str], folder: Path) -> tuple[float, int, str]:
                     process.kill()
             time.sleep(0.05)
     last = log.read_text().splitlines()[-1]
-    outcome = last if process.returncode or arguments[0] == "-c" else "Trained and validated"
+    outcome = last if process.returncode or arguments[0] == "-c" else "Done"
     return time.monotonic() - started, peak, "Over the cap" if peak > CAP_BYTES else outcome
 
 
 if __name__ == "__main__":
-    choose(images, audio, limits)
+    choose(images, audio, limits, long_files)

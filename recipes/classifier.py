@@ -87,9 +87,10 @@ def example_losses(logits: Tensor, batch: TensorDict, labels: str) -> Tensor:
     if labels == "regression":
         return (logits - targets).square().mean(1)
     if labels == "multi":  # each class by a sigmoid of its own
-        return F.binary_cross_entropy_with_logits(
+        losses = F.binary_cross_entropy_with_logits(
             logits, targets, pos_weight=batch["class_weights"], reduction="none"
-        ).mean(1)
+        )
+        return (losses * batch["known"]).mean(1)  # an empty cell teaches nothing
     # KL divergence is cross-entropy, less its least possible value.
     return F.kl_div(logits.log_softmax(1), targets, reduction="none").sum(1)
 

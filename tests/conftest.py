@@ -12,11 +12,16 @@ from hypothesis import settings
 
 # Set before any library is imported. No test reads the user's configs or talks to another host.
 HOME = Path(tempfile.mkdtemp(prefix="lockstep-tests-"))
-for name in [name for name in os.environ if name.startswith(("WANDB_", "ACCELERATE_", "MLFLOW_"))]:
+OF_THE_USER = ("WANDB_", "ACCELERATE_", "MLFLOW_", "AWS_", "FSSPEC_")
+for name in [name for name in os.environ if name.startswith(OF_THE_USER)]:
     del os.environ[name]
 STARTUP = str(Path(__file__).parent / "startup")
 USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ.update(
+    AWS_ACCESS_KEY_ID="made-up",
+    AWS_SECRET_ACCESS_KEY="made-up",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",  # where nothing listens, until a test starts its store
     HF_HOME=str(HOME / "huggingface"),
     HF_HUB_OFFLINE="1",
     LOCKSTEP_CACHE=str(HOME / "cache"),

@@ -14,13 +14,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.audio.files import decode_audio
+from common.audio.files import FRAMES_AT_ONCE, LONGEST_HOURS, in_pieces, stream_audio
 from common.audio.small_encoder import SoundEncoder
 from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, log_mels
 from common.core.errors import UserError
 from common.core.evaluation import evaluating
 from common.models import pretrained
-from common.models.masked import is_all_real, missing_to_multiple, pool_over_time
+from common.models.masked import (
+    is_all_real,
+    is_long,
+    missing_to_multiple,
+    pool_over_time,
+    pool_parts,
+)
+
+WINDOW, HOP = 400, 160
+"""In samples, of both pretrained spectrograms."""
+WINDOWS_AT_ONCE = 4
 
 
 class AudioEncoder(nn.Module):
@@ -71,12 +81,13 @@ class HubAudioEncoder(AudioEncoder):
     """A pretrained encoder. A clip that is longer than its window is encoded in windows."""
 
     inputs_per_second = 100.0
+    window_frames: int
 
     def __init__(self, whole: Any, extractor: Any) -> None:
         super().__init__()
         self.extractor, described = extractor, json.loads(extractor.to_json_string())
         self.assets = {"model": pretrained.describe_model(whole), "extractor": described}
-        self.identity = f"hub audio 1 {sorted(described.items())}"
+        self.identity = f"hub audio 2 {sorted(described.items())}"
         self.network = whole
 
     @staticmethod
@@ -111,10 +122,15 @@ class HubAudioEncoder(AudioEncoder):
         states, real = self.hidden_states(values, mask)
         return pretrained.some_layers(states, first=0.0), real
 
-    def wave(self, content: bytes) -> np.ndarray:
-        """Decode a file, padded to at least one analysis window."""
-        wave = decode_audio(content, self.extractor.sampling_rate)
-        return np.pad(wave, (0, max(0, 400 - len(wave))))
+    def spectrogram(self, content: bytes, slow_down: int = 1) -> np.ndarray:
+        def frames(wave: np.ndarray) -> np.ndarray:
+            return self._mels(np.pad(wave, (0, max(0, WINDOW - len(wave))))).astype(np.float16)
+
+        blocks = stream_audio(content, self.extractor.sampling_rate * slow_down, LONGEST_HOURS)
+        return in_pieces(blocks, frames, getattr(self.extractor, "hop_length", HOP))
+
+    def _mels(self, wave: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
 
     def layers(self) -> list[nn.Module]:
         return pretrained.layers_of(self.network)
@@ -129,12 +145,18 @@ class WhisperAudioEncoder(HubAudioEncoder):
         super().__init__(whole, extractor)
         self.network, self.features = whole.encoder, whole.config.d_model
         self.network.embed_positions.requires_grad_(False)
+        self.window_frames = 2 * len(self.network.embed_positions.weight)
 
-    def spectrogram(self, content: bytes) -> np.ndarray:
-        rate = self.extractor.sampling_rate
+    def spectrogram(self, content: bytes, slow_down: int = 1) -> np.ndarray:
+        mels = super().spectrogram(content, slow_down)
+        if len(mels) > FRAMES_AT_ONCE:  # each piece has had a floor by its own peak
+            np.maximum(mels, mels.max() - 2, out=mels)
+        return mels
+
+    def _mels(self, wave: np.ndarray) -> np.ndarray:
         options = {"padding": "longest", "truncation": False, "return_tensors": "np"}
-        made = self.extractor(self.wave(content), sampling_rate=rate, **options)
-        return made["input_features"][0].T.astype(np.float16)
+        made = self.extractor(wave, sampling_rate=self.extractor.sampling_rate, **options)
+        return made["input_features"][0].T
 
     def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
         network, clips = self.network, values.shape[0]
@@ -157,14 +179,14 @@ class SpectrogramTransformer(HubAudioEncoder):
 
     def __init__(self, whole: Any, extractor: Any) -> None:
         super().__init__(whole, extractor)
-        self.features = whole.config.hidden_size
+        self.features, self.window_frames = whole.config.hidden_size, whole.config.max_length
         self.frames_per_second = self.inputs_per_second / whole.config.time_stride
 
-    def spectrogram(self, content: bytes) -> np.ndarray:
-        wave, extractor = self.wave(content), copy(self.extractor)
-        extractor.max_length = 1 + (len(wave) - 400) // 160
+    def _mels(self, wave: np.ndarray) -> np.ndarray:
+        extractor = copy(self.extractor)
+        extractor.max_length = 1 + (len(wave) - WINDOW) // HOP
         made = extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="np")
-        return made["input_values"][0].astype(np.float16)
+        return made["input_values"][0]
 
     def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
         config, extractor, clips = self.network.config, self.extractor, len(values)
@@ -206,10 +228,33 @@ class PooledAudioEncoder(nn.Module):
         self.encoder, self.features = encoder, 2 * encoder.features
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        if parts := self._parts(values, mask):
+            return pool_parts(self.encoder(part, _or_all(None, part)) for part in parts)
         return pool_over_time(*self.encoder(values, _or_all(mask, values)))
 
     def groups(self, values: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
-        return pretrained.pooled_layers(*self.encoder.some_layers(values, _or_all(mask, values)))
+        if not (parts := self._parts(values, mask)):
+            return pretrained.pooled_layers(
+                *self.encoder.some_layers(values, _or_all(mask, values))
+            )
+        pooled, shares = (
+            [self.groups(part) for part in parts],
+            [p.shape[1] / values.shape[1] for p in parts],
+        )
+        joined = {}
+        for name in (name.removesuffix("mean") for name in pooled[0] if name.endswith("mean")):
+            means, stds = (
+                torch.stack([own[name + kind] for own in pooled], -1) for kind in ("mean", "std")
+            )
+            mean = joined[f"{name}mean"] = means @ means.new_tensor(shares)
+            variances = stds.square() + (means - mean[..., None]).square()
+            joined[f"{name}std"] = (variances @ means.new_tensor(shares)).sqrt()
+        return joined
+
+    def _parts(self, values: Tensor, mask: Tensor | None) -> Sequence[Tensor]:
+        """Cut a long recording between its windows, which the encoder hears apart anyway."""
+        size = WINDOWS_AT_ONCE * self.encoder.window_frames
+        return values.split(size, dim=1) if is_long(values, mask, size) else ()
 
     def layers(self) -> list[nn.Module]:
         return self.encoder.layers()

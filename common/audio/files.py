@@ -2,7 +2,9 @@
 
 import io
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,27 +14,27 @@ import soxr
 from common.data.files.listing import Unreadable, diagnose
 from common.data.rows import Kind
 
-READABLE = (
-    ".wav",
-    ".flac",
-    ".mp3",
-    ".ogg",
-    ".oga",
-    ".opus",
-    ".aif",
-    ".aiff",
-    ".aifc",
-    ".au",
-    ".caf",
-    ".w64",
-    ".sph",
-)
-# These count as audio too, so that they are reported and not silently left out.
-NEEDS_CONVERTING = (".m4a", ".aac", ".wma", ".webm", ".amr")
-AUDIO = Kind("audio", READABLE + NEEDS_CONVERTING)
+OF_LIBSNDFILE = (
+    ".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc", ".au", ".caf",
+    ".w64", ".sph",
+)  # fmt: skip
+OF_PHONES = (".m4a", ".aac", ".wma", ".webm", ".amr")
+AUDIO = Kind("audio", OF_LIBSNDFILE + OF_PHONES)
+CONTAINERS = {
+    rb"....ftyp": "mp4",
+    rb"OggS": "ogg",
+    rb"\x1a\x45\xdf\xa3": "matroska",
+    rb"\x30\x26\xb2\x75": "asf",
+    rb"#!AMR": "amr",
+    rb"\xff[\xf1\xf9]": "aac",
+}
+"""How a file starts -> its format. Left to guess, FFmpeg would also follow playlists."""
 
 BLOCK_FRAMES = 1 << 16
+FRAMES_AT_ONCE, MARGIN_FRAMES = 30_000, 16
 LONGEST_HOURS = 6
+OPPOSITE = -0.5
+"""Channels that correlate below this are wired against each other, and would cancel."""
 LOWEST_RATE = 100
 LOUDEST = 1e10
 """Samples usually stay within 1, and some tools write floats on the scale of 32-bit integers."""
@@ -48,53 +50,108 @@ def stream_audio(
     source: bytes | Path, sample_rate: int, most_hours: float = math.inf
 ) -> Iterator[np.ndarray]:
     """Yield a recording in blocks that together last as long as it does."""
-    read = made = 0
+    read, made, resampler = 0, 0, None
+    for block, rate in own_blocks(source, most_hours):
+        resampler = resampler or soxr.ResampleStream(rate, sample_rate, 1)
+        read += len(block)
+        made += len(wave := resampler.resample_chunk(block))
+        yield wave
+    if not (read and resampler):
+        raise Unreadable("holds no samples")
+    made += len(wave := resampler.resample_chunk(np.zeros(0, np.float32), last=True))
+    yield wave if made else np.zeros(1, np.float32)
+
+
+def own_blocks(source: bytes | Path, most_hours: float) -> Iterator[tuple[np.ndarray, int]]:
+    """Yield mono blocks at the file's own rate, each with that rate."""
+    read, products = 0, np.zeros((1, 1))
     try:
-        with (
-            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as raw,
-            _open(raw) as file,
-        ):
-            if file.samplerate < LOWEST_RATE:
-                raise Unreadable(f"has only {file.samplerate} samples a second")
-            most = most_hours * 3600 * file.samplerate
-            too_long = Unreadable(f"is longer than {most_hours:g} hours (cut it into parts)")
-            if most < file.frames < UNKNOWN_LENGTH:
-                raise too_long
-            resampler = soxr.ResampleStream(file.samplerate, sample_rate, 1)
-            # An MP3 may announce more frames than it holds, so read until nothing comes.
-            while len(block := file.read(BLOCK_FRAMES, "float32", always_2d=True)):
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as raw:
+            for block, rate, frames in _blocks(raw):
+                if rate < LOWEST_RATE:
+                    raise Unreadable(f"has only {rate} samples a second")
+                if max(frames, read := read + len(block)) > most_hours * 3600 * rate:
+                    raise Unreadable(f"is longer than {most_hours:g} hours (cut it into parts)")
                 if not np.isfinite(block).all():
                     raise Unreadable("holds samples that are not numbers")
                 if (peak := np.abs(block).max()) > LOUDEST:
                     raise Unreadable(f"holds the sample {peak:.3g}, which is no sound")
-                if (read := read + len(block)) > most:
-                    raise too_long
-                made += len(wave := resampler.resample_chunk(block.mean(axis=1)))
-                yield wave
-            made += len(wave := resampler.resample_chunk(np.zeros(0, np.float32), last=True))
+                if block.shape[1] > 1:
+                    products = products + np.einsum("ti,tj->ij", block, block, dtype=np.float64)
+                    block = block * _polarities(products)
+                yield block.mean(axis=1), rate
     except OSError as error:
         raise Unreadable(f"cannot be read ({error.strerror})") from None
     except soundfile.LibsndfileError as error:
         raise Unreadable(f"is damaged ({error.error_string.rstrip('.')})") from None
-    if not read:
-        raise Unreadable("holds no samples")
-    yield wave if made else np.zeros(1, np.float32)
 
 
-def _open(raw: io.BufferedIOBase) -> soundfile.SoundFile:
+def _polarities(products: np.ndarray) -> np.ndarray:
+    """Return -1 for each channel that has so far been the first one's opposite, and else 1."""
+    scales = np.sqrt(products[0, 0] * products.diagonal())
+    return np.where(products[0] < OPPOSITE * scales, -1, 1).astype(np.float32)
+
+
+def in_pieces(
+    blocks: Iterable[np.ndarray], transform: Callable[[np.ndarray], np.ndarray], hop: int
+) -> np.ndarray:
+    """Return the frames that `transform` would make of the whole wave, one for each `hop`."""
+    frames, held, count, skipped = [], [], 0, 0
+    for block in blocks:
+        held.append(block)
+        if (count := count + len(block)) > (FRAMES_AT_ONCE + 2 * MARGIN_FRAMES) * hop:
+            wave, end = np.concatenate(held), count // hop - 2 * MARGIN_FRAMES
+            frames.append(transform(wave)[skipped:end])
+            held, skipped = [wave[(end - MARGIN_FRAMES) * hop :]], MARGIN_FRAMES
+            count = len(held[0])
+    return np.concatenate([*frames, transform(np.concatenate(held))[skipped:]])
+
+
+def _blocks(raw: io.BufferedIOBase) -> Iterator[tuple[np.ndarray, int, int]]:
+    """Yield (frames, channels) blocks, with the rate and any length that the file announces."""
     start = raw.read(64)
     raw.seek(0)
     try:
-        return _Stream(_Nameless(raw))
+        file = _Stream(_Nameless(raw))
     except soundfile.LibsndfileError:
-        raise Unreadable(_diagnose(start)) from None
+        raw.seek(0)
+        yield from _blocks_by_ffmpeg(raw, start)
+        return
+    with file:
+        frames = file.frames if file.frames < UNKNOWN_LENGTH else 0
+        # An MP3 may announce more frames than it holds, so read until nothing comes.
+        while len(block := file.read(BLOCK_FRAMES, "float32", always_2d=True)):
+            yield block, file.samplerate, frames
+
+
+def _blocks_by_ffmpeg(
+    raw: io.BufferedIOBase, start: bytes
+) -> Iterator[tuple[np.ndarray, int, int]]:
+    container = next(
+        (n for sign, n in CONTAINERS.items() if re.match(sign, start, re.DOTALL)), None
+    )
+    if not container:
+        is_damaged = start.startswith((b"RIFF", b"fLaC", b"FORM", b"ID3"))
+        raise Unreadable("is damaged or cut short" if is_damaged else diagnose(start, "audio"))
+    try:
+        import av
+    except ImportError:
+        raise Unreadable('needs PyAV (`pip install av`, or the extra "m4a")') from None
+    try:
+        with av.open(raw, "r", container) as file:
+            to_floats = av.AudioResampler("fltp", frame_size=BLOCK_FRAMES)
+            for frame in chain(file.decode(audio=0), [None]):
+                for own in to_floats.resample(frame):
+                    yield own.to_ndarray().T, own.sample_rate, 0
+    except (av.FFmpegError, IndexError, ValueError):
+        raise Unreadable("is damaged, cut short, or without sound") from None
 
 
 class _Stream(soundfile.SoundFile):
-    """Reads without seeking where the length is unknown, as in a FLAC that came from a pipe."""
+    """Reads without seeking, which would lose an MP3's bit reservoir after every block."""
 
     def seekable(self) -> bool:
-        return self.frames < UNKNOWN_LENGTH and super().seekable()
+        return False
 
 
 class _Nameless:
@@ -102,19 +159,3 @@ class _Nameless:
 
     def __init__(self, raw: io.BufferedIOBase) -> None:
         self.readinto, self.seek, self.tell = raw.readinto, raw.seek, raw.tell
-
-
-def _diagnose(start: bytes) -> str:
-    containers = (
-        b"OggS",
-        b"\x1a\x45\xdf\xa3",
-        b"\x30\x26\xb2\x75",
-        b"#!AMR",
-        b"\xff\xf1",
-        b"\xff\xf9",
-    )
-    if start[4:8] == b"ftyp" or start.startswith(containers):
-        return "is in a format that libsndfile cannot read (`ffmpeg -i FILE NEW.flac` converts it)"
-    if start.startswith((b"RIFF", b"fLaC", b"FORM", b"ID3")):
-        return "is damaged or cut short"
-    return diagnose(start, "audio")

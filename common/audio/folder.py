@@ -14,5 +14,5 @@ def load_sound_folder(
     config: Config, sample_rate: int, transform: Transform = torch.as_tensor
 ) -> DataSplits[LabelledFiles]:
     """Read `--data` in any layout. `transform` gets a whole mono wave, as a tensor."""
-    decoder = partial(decode_audio, sample_rate=sample_rate), f"wave 1 {sample_rate}"
+    decoder = partial(decode_audio, sample_rate=sample_rate), f"wave 2 {sample_rate}"
     return load_labelled_files(config, AUDIO, lambda *_: decoder, None, torch.tensor, transform)

@@ -5,10 +5,19 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.models.masked import NormedConv, halve_mask, pool_over_time, zero_padding
+from common.models.masked import (
+    NormedConv,
+    halve_mask,
+    is_long,
+    pool_over_time,
+    pool_parts,
+    zero_padding,
+)
 
 MEAN, STD = -2.5, 1.25
 """Where log10 mel magnitudes of everyday sound lie."""
+PART, REACH = 16_384, 64
+"""A longer recording is encoded in parts, with a margin. In frames of the spectrogram."""
 
 
 class SoundEncoder(nn.Module):
@@ -24,7 +33,15 @@ class SoundEncoder(nn.Module):
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         """(batch, time, mels) -> (batch, features)."""
-        return pool_over_time(*self.frames(values, mask))
+        if self.training or not is_long(values, mask, PART):
+            return pool_over_time(*self.frames(values, mask))
+        return pool_parts((self._part(values, at), None) for at in range(0, values.shape[1], PART))
+
+    def _part(self, values: Tensor, start: int) -> Tensor:
+        """Return the frames of one part, which hear as far into its neighbours as they would."""
+        before = min(start, REACH)
+        frames, _ = self.frames(values[:, start - before : start + PART + REACH])
+        return frames[:, before // 16 :][:, : PART // 16]
 
     def frames(self, values: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Return (batch, time / 16, frame features), and its mask."""

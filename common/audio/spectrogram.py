@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.audio.files import decode_audio
+from common.audio.files import LONGEST_HOURS, in_pieces, stream_audio
 
 SILENCE = -5.0
 """The log10 level of 16-bit rounding noise. What lies below it is not sound."""
@@ -75,11 +75,15 @@ class LogMel:
 
 EVERYDAY_SOUND = LogMel(mels=64, hop_size=320, window_size=640, min_hertz=40, max_hertz=8000)
 """For sounds of any kind: 50 frames a second."""
-EVERYDAY_IDENTITY = f"sound 1 {EVERYDAY_SOUND}"
+EVERYDAY_IDENTITY = f"sound 2 {EVERYDAY_SOUND}"
 """For the cache: all that `log_mels` of `EVERYDAY_SOUND` depends on, its version included."""
 
 
-def log_mels(features: LogMel, content: bytes) -> np.ndarray:
+def log_mels(features: LogMel, content: bytes, slow_down: int = 1) -> np.ndarray:
     """Decode a file into (frames, mels) in half precision, as the cache holds them."""
-    mels = features(decode_audio(content, features.sample_rate))
-    return np.maximum(mels, SILENCE).astype(np.float16)
+    blocks = stream_audio(content, features.sample_rate * slow_down, LONGEST_HOURS)
+    return in_pieces(
+        blocks,
+        lambda wave: np.maximum(features(wave), SILENCE).astype(np.float16),
+        features.hop_size,
+    )

@@ -52,8 +52,8 @@ def as_command(
 
 def _protect_training_data(saved: Exported[Any], arguments: Mapping[str, Any]) -> None:
     """Refuse to write over what the run trained on: a named file, or an older one in a folder."""
-    named = (getattr(saved.config, name) for name in saved.config.marked(PATH) if name != "output")
-    sources = [expand_home(source).resolve() for source in named if source]
+    named = (saved.config.paths(name) for name in saved.config.marked(PATH) if name != "output")
+    sources = [expand_home(source).resolve() for paths in named for source in paths]
     trained_at = (saved.folder / "model.json").stat().st_mtime
     for name in ("output", "sheet"):
         if not isinstance(path := arguments.get(name), Path) or not expand_home(path).is_file():

@@ -19,7 +19,7 @@ def find_lr(config: C, build: Callable[[C], Task]) -> None:
     picture = Path(config.output or "")
     if picture.suffix.lower() != ".png":
         picture = Path("runs", f"{config.recipe}-lr.png")
-    picture = check_output(picture, ".png", [config.data or ""])
+    picture = check_output(picture, ".png", config.data_sources)
     test = range_test(config, build)
     if is_first_process():
         write_file(picture, test.draw())

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import typer
 from rich.markup import escape
 
-from common.core.console import flag, notice
+from common.core.console import flag
 from common.core.errors import UserError, first_few, suggest
 from common.core.storage import expand_home
 from common.run.earlier_settings import inherited_settings, output_of_config_file
@@ -22,6 +22,7 @@ from common.settings.sections import FALSE, MAIN_SETTINGS, PATH, TRUE
 C = TypeVar("C", bound=Config)
 
 MAIN_SECTION = "Main flags"
+ONE_SOURCE = ("--data", "--val-data", "--test-data", "--query", "--source", "--target")
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name or file.")]
 TrainingFlags = Annotated[
     list[str] | None, typer.Argument(metavar="FLAGS", help="The recipe's training flags.")
@@ -52,7 +53,7 @@ def invoke(
         part.help = escape(part.help or "")
     if not passes_flags_on:
         _refuse_unknown_flags(command, arguments, program)
-    _warn_of_repeats(command, arguments)
+    _refuse_repeats(command, arguments)
     try:
         with command.make_context(program, arguments) as context:
             return command.invoke(context)
@@ -72,21 +73,17 @@ def _refuse_unknown_flags(command: Any, arguments: Sequence[str], program: str) 
             raise UserError(f"There is no flag {name}.{hint}")
 
 
-def _warn_of_repeats(command: Any, arguments: Sequence[str]) -> None:
-    """Warn where a flag that names one file is repeated. Repeating a number is a usual override."""
-    values: dict[str, list[str]] = {}
+def _refuse_repeats(command: Any, arguments: Sequence[str]) -> None:
+    """Refuse two sources where one is taken. Repeating another flag is a usual override."""
+    values: dict[str, set[str]] = {}
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         name, equals, value = word.partition("=")
-        values.setdefault(name, []).append(value if equals else following)
+        values.setdefault(name, set()).add(value if equals else following)
     for option in command.params:
         name = option.opts[0]
-        is_single = option.param_type_name == "option" and not (option.multiple or option.is_flag)
-        if is_single and option.metavar in (None, "PATH") and len(set(values.get(name, ()))) > 1:
-            *dropped, last = values[name]
-            notice(
-                f"Warning: {name} takes one value, so {last} is used and {first_few(dropped)} is "
-                f"not."
-            )
+        given, is_source = sorted(values.get(name, ())), name in ONE_SOURCE
+        if is_source and not option.multiple and len(given) > 1:
+            raise UserError(f"{name} takes one value here, not {first_few(given)}. Give one.")
 
 
 def signature_of(settings: type[Config]) -> inspect.Signature:
@@ -127,6 +124,8 @@ def parse_settings(kind: type[C], flags: Values, file: Path | None) -> C:
     for first, second in (*ALTERNATIVES, ("steps", "fit_minutes"), ("epochs", "fit_minutes")):
         if flags.get(first) is not None and flags.get(second) is not None:
             raise UserError(f"Give either {flag(first)} or {flag(second)}, not both.")
+    if "data" in flags and from_file.get("more_data"):
+        from_file["more_data"] = []
     names = from_file.keys() | flags.keys()
     given = {name: value for name, value in merge(from_file, flags).items() if name in names}
     origins = {name: file for name in from_file if file and name not in flags}
@@ -145,12 +144,12 @@ def default_text(default: Any) -> str:
 def metavar_of(settings: type[Config], name: str) -> str:
     """Return what stands for a setting's value in the help."""
     annotation: Any = settings.model_fields[name].annotation
+    if PATH in settings.model_fields[name].metadata:
+        return "PATH"
     if takes_list(settings, name):
         return "A,B"
     if get_origin(annotation) is Literal:
         return "|".join(map(str, get_args(annotation)))
-    if PATH in settings.model_fields[name].metadata:
-        return "PATH"
     kinds = (annotation, *get_args(annotation))
     kinds = tuple(get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in kinds)
     return "N" if int in kinds else "X" if float in kinds else "TEXT"
@@ -189,7 +188,10 @@ def normalise_flags(settings: type[Config], arguments: Sequence[str]) -> list[st
         elif len(values) > 1 and not takes_list(settings, name):
             raise UserError(f"{option} takes one value, not {len(values)}. Quote any with spaces.")
         else:
+            if name == "data" and lists.setdefault(name, values) != values:
+                name, option = "more_data", flag("more_data")
             if takes_list(settings, name):  # a list's flag may be repeated
                 values = lists[name] = lists.get(name, []) + values
-            result.append(f"{option}={','.join(values)}")
+            separator = "\n" if PATH in settings.model_fields[name].metadata else ","
+            result.append(f"{option}={separator.join(values)}")
     return result

@@ -34,7 +34,7 @@ def inspect_data(config: C, build: Callable[[C], Task]) -> None:
     )
     config = with_reading(config, Script.of(type(config), build).program, is_inspected=True)
     reading = training_reading(config)
-    picture = check_result(picture, ".png", [config.data or ""], reading)
+    picture = check_result(picture, ".png", config.data_sources, reading)
     config = _completed_if_possible(config)
     seed_everything(torch.device("cpu"), config.seed, "build")
     with folding(config):

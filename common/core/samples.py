@@ -52,13 +52,19 @@ class Spectrograms:
 
     def render(self) -> bytes:
         figure = new_figure(7, 1.7 * len(self.panels))
-        everything = np.concatenate(list(self.panels.values()), dtype=np.float32)
+        drawn = {title: own[:: 1 + len(own) // 10_000] for title, own in self.panels.items()}
+        everything = np.concatenate(list(drawn.values()), dtype=np.float32)
         low, high = np.nan_to_num(everything).min(), np.nan_to_num(everything).max()
         for row, (title, mels) in enumerate(self.panels.items(), start=1):
             axes = figure.add_subplot(len(self.panels), 1, row)
             extent = (0, len(mels) / self.frames_per_second, 0, mels.shape[1])
             axes.imshow(
-                mels.T, "magma", origin="lower", aspect="auto", extent=extent, clim=(low, high)
+                drawn[title].T,
+                "magma",
+                origin="lower",
+                aspect="auto",
+                extent=extent,
+                clim=(low, high),
             )
             axes.set_title(fill(title, 80, max_lines=2), loc="left", fontsize=10, parse_math=False)
             axes.set_ylabel("mel")

@@ -10,7 +10,8 @@ from contextlib import suppress
 from common.core.errors import UserError
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null", "none")
-SPACED_THOUSANDS = re.compile(r"[+-]?\d{1,3}(\s\d{3})+([.,]\d+)?")
+GROUPED = re.compile(r"([+-]?\d{1,3}([,.'\s])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?")
+"""A number with thousands, as `3,120.5`: its whole part, the separator, and any decimals."""
 
 
 class Header(str):
@@ -61,7 +62,7 @@ def is_number(cell: str) -> bool:
     try:
         float(cell.replace(",", ".", 1).replace("\N{MINUS SIGN}", "-"))
     except ValueError:
-        return cell.strip().lower() in MISSING
+        return cell.strip().lower() in MISSING or bool(GROUPED.fullmatch(cell))
     return "_" not in cell  # Python would read 1_000
 
 
@@ -72,8 +73,8 @@ def to_number(cell: str, where: str) -> float:
     except ValueError:
         if cell.strip().lower() in MISSING:
             return math.nan
-        if SPACED_THOUSANDS.fullmatch(cell):
-            return to_number("".join(cell.split()), where)
+        if grouped := GROUPED.fullmatch(cell):
+            return to_number(grouped[1].replace(grouped[2], "") + (grouped[3] or ""), where)
         remedy = "Correct it"
         if re.fullmatch(r"[+-]?\d[\d.,]*", cell):
             remedy += ", or name the decimal mark with --decimal"
@@ -81,8 +82,8 @@ def to_number(cell: str, where: str) -> float:
 
 
 def as_text(value: object) -> str:
-    """Turn a cell of a typed table into text. A list becomes JSON."""
-    if isinstance(value, list):
+    """Turn a cell of a typed table into text. A list or an object becomes JSON."""
+    if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else stripped(str(value))
 

@@ -15,7 +15,8 @@ from common.data.reading import Listing, Reading, training_reading
 from common.data.sources.opening import existing_path
 from common.data.sources.rows_by_split import read_splits
 from common.data.splits.holding_out import hold_out
-from common.data.tables.dialect import find_header, number_reader
+from common.data.tables.body import header_and_body
+from common.data.tables.decimals import reader_for
 from common.data.tables.formats import lines_of
 from common.data.tables.outliers import find_outliers
 from common.settings.config import Config
@@ -25,7 +26,7 @@ def read_numbers(source: str, reading: Reading) -> np.ndarray:
     """Read a table as (rows, columns), without its header, an index, and columns with nothing."""
     path = existing_path(source, reading)
     file = opened_if_gzipped(local_file(path, path.name, reading.results))
-    header, lines = find_header(lines_of(file.content(), file.where, reading))
+    header, lines = header_and_body(lines_of(file.content(), file.where, reading), source, reading)
     used = sorted({at for _, cells in lines for at, cell in enumerate(cells) if cell})
     if header:
         named = [at for at, name in enumerate(header) if name]
@@ -37,10 +38,7 @@ def read_numbers(source: str, reading: Reading) -> np.ndarray:
         if len(used) > 2 and column_key(header[0]) in ("", "unnamed:_0", "index"):
             used = [at for at in used if at]
     places = [f"{source}, line {number}," for number, _ in lines]
-    read = number_reader(
-        ((cell, place) for (_, cells), place in zip(lines, places, strict=True) for cell in cells),
-        reading,
-    )
+    read = reader_for(zip(places, (cells for _, cells in lines), strict=True), reading)
     rows: list[list[float]] = []
     for (_, cells), where in zip(lines, places, strict=True):
         rows.append([read(cells[at], where) for at in used if at < len(cells)])

@@ -140,6 +140,9 @@ class Reading:
     """The classes of the training data, by which other data's folders are recognised."""
     usual_groups: Sequence[str] = ()
     """The names of the columns that give groups unasked, such as `patient`."""
+    tidies_labels: bool = True
+    label_name: str = ""
+    """The column of the labels, once one is found."""
     group_name: str = ""
     """The column of the groups, once one is found."""
     left_out: dict[str, int] = field(default_factory=dict)
@@ -209,10 +212,10 @@ def with_reading(config: C, program: str | None = None, **entries: Any) -> C:
     `program` is the recipe as the user would type it after `lockstep`.
     """
     reading = Reading(ReadOptions.of(config), is_training=True, **entries)
-    reading.may_measure_pixels = True
+    reading.may_measure_pixels, reading.tidies_labels = True, config.tidy_labels
     reading.usual_groups = config.usual_groups if config.group_related else ()
-    words = ["lockstep", program or config.recipe, "--data", config.data or ""]
-    reading.command = shell_command(words)
+    sources = [word for source in config.data_sources for word in ("--data", source)]
+    reading.command = shell_command(["lockstep", program or config.recipe, *sources])
     reading.patience_seconds = min(reading.patience_seconds, config.timeout_seconds / 3)
     config = config.model_copy()
     config._reading = reading
@@ -233,6 +236,7 @@ def reading_like_run(options: ReadOptions, config: "Config", assets: Mapping[str
         if getattr(trained, name) and not getattr(options, name)
     }
     reading = Reading(replace(options, **inherited), inherited=set(inherited))
+    reading.tidies_labels = config.tidy_labels
     if isinstance(classes := assets.get("classes"), list):
         reading.known_classes = set(map(str, classes))
     if pixel_range := assets.get("pixel_range"):

@@ -1,9 +1,7 @@
 """What a recipe is about to train on: the warnings that training prints, and `inspect`'s report."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
 
 import numpy as np
 
@@ -28,7 +26,6 @@ def announce(listings: Mapping[str, Listing], is_users: bool, reading: Reading) 
     if is_users:
         for note in reading.notes:
             notice(note)
-        _warn_of_alike_names(listings)
     if reading.is_inspected:
         reading.listings.update(listings)
         return
@@ -42,23 +39,6 @@ def announce(listings: Mapping[str, Listing], is_users: bool, reading: Reading) 
         if any(title.startswith(f"examples of {split}") for split in reading.left_out):
             continue  # which has been said
         notice(f"Found {title} ({len(pairs):,}): {first_few(pairs, 2)}. `inspect` lists more.")
-
-
-def _warn_of_alike_names(listings: Mapping[str, Listing]) -> None:
-    """Name the classes that differ only in case, in spaces, or in how a number is written."""
-    alike: dict[str, list[str]] = {}
-    for name in sorted(
-        {g for listing in listings.values() for own in listing.classes for g in own}
-    ):
-        key = " ".join(name.casefold().split())
-        if re.fullmatch(r"[+-]?\d+(\.\d*)?", key):
-            key = str(Decimal(key).normalize())
-        alike.setdefault(key, []).append(name)
-    if found := [" and ".join(map(repr, names)) for names in alike.values() if len(names) > 1]:
-        notice(
-            f"Warning: these names are alike, but count as different: {first_few(found)}. If they "
-            "mean the same, spell them the same."
-        )
 
 
 def report(reading: Reading) -> Iterator[str]:

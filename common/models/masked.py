@@ -4,7 +4,8 @@ Tensors are (batch, channels, bands, time), and a mask is (batch, time) or None 
 Padding is held at zero, which is just what a convolution sees beyond the end of a lone sequence.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.core.devices import is_free_to_read
+
+SHARPNESS = 4
+"""Of the soft maximum over time."""
 
 
 def pad_batch(sequences: Sequence[np.ndarray], coarsely: bool = False) -> dict[str, Tensor]:
@@ -104,8 +108,24 @@ def pool_over_time(frames: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         mask = frames.new_ones(frames.shape[:2], dtype=torch.bool)
     real = mask[..., None]
-    shares = (4 * frames).masked_fill(~real, -torch.inf).softmax(1)
+    shares = (SHARPNESS * frames).masked_fill(~real, -torch.inf).softmax(1)
     return torch.cat([(frames * real).sum(1) / real.sum(1), (frames * shares).sum(1)], dim=1)
+
+
+def is_long(values: Tensor, mask: Tensor | None, most: int) -> bool:
+    """Whether to encode sequences a part at a time. An exported graph takes them whole."""
+    return mask is None and not torch.compiler.is_compiling() and values.shape[1] > most
+
+
+def pool_parts(parts: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
+    """Return `pool_over_time` of a sequence that comes in parts, each of frames and their mask."""
+    pooled, log_weights = [], []
+    for frames, mask in parts:
+        frames = frames if mask is None else frames[:, mask[0]]
+        pooled.append(pool_over_time(frames, None))
+        log_count = torch.full_like(frames[:, 0], math.log(frames.shape[1]))
+        log_weights.append(torch.cat([log_count, (SHARPNESS * frames).logsumexp(1)], dim=1))
+    return (torch.stack(pooled) * torch.stack(log_weights).softmax(0)).sum(0)
 
 
 def missing_to_multiple(length: int, size: int) -> int:

@@ -63,6 +63,28 @@ def solve_ridge(
     return Ridge(mean, weight, bias, targets.double() - residuals, shares.tolist())
 
 
+def solve_masked(
+    features: Tensor,
+    sizes: Sequence[int],
+    priors: Sequence[float],
+    targets: Tensor,
+    folds: Tensor,
+    known: Tensor,
+) -> Ridge:
+    """Like `solve_ridge`, but fit each output only to the rows in which it is `known`."""
+    mean, shares = features.mean(0), [1 / len(sizes)] * len(sizes)
+    weight = features.new_zeros(targets.shape[1], len(mean))
+    bias, held_out = targets.double().mean(0), targets.double().clone()
+    patterns, numbers = known.unique(dim=1, return_inverse=True)
+    for number, is_known in enumerate(patterns.T):
+        rows, outputs = is_known.nonzero()[:, 0], (numbers == number).nonzero()[:, 0]
+        if len(rows) > 1:
+            own = solve_ridge(features[rows], sizes, priors, targets[rows][:, outputs], folds[rows])
+            weight[outputs], held_out[rows[:, None], outputs] = own.weight, own.held_out
+            bias[outputs], shares = own.bias + (mean - own.mean) @ own.weight.T, own.shares
+    return Ridge(mean, weight, bias, held_out, shares)
+
+
 def prior_shifts(targets: Tensor, folds: Tensor) -> Tensor:
     """Return what each row's held-out scores lose because its fold is missing from the mean.
 

@@ -254,8 +254,9 @@ class RunFolder:
         if self.stored and config.test_data is None and (self.path / "results.json").exists():
             changes["test_data"] = self.stored.test_data  # which the results are of
         for name in config.marked(PATH):
-            if (value := getattr(config, name)) and Path(value).exists():
-                changes[name] = str(Path(value).absolute())
+            paths = [str(Path(p).absolute()) if Path(p).exists() else p for p in config.paths(name)]
+            if paths:
+                changes[name] = paths[0] if isinstance(getattr(config, name), str) else tuple(paths)
         return config.model_copy(update=changes)
 
 

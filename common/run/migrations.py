@@ -6,7 +6,7 @@ Format 1 names no script. Its runs come in two kinds: those with `reading: 2` fo
 splits by today's rules, and the others by fewer.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,11 +28,14 @@ SETTINGS_BEFORE_FORMAT_2 = {
     "follow_processor": False,
     "resample": False,
     "pixel_bits": None,
+    "tidy_labels": False,
+    "slow_down": 1,
+    "more_data": [],
 }
 """What a run did before these settings existed. Their defaults would make it another experiment."""
 
 
-def earlier_defaults(kind: type[Config], values: Mapping[str, Any]) -> dict[str, Any]:
+def earlier_defaults(kind: type[Config], values: Collection[str]) -> dict[str, Any]:
     """Return the settings that a run's stored `values` lack, as that run had them."""
     added = SETTINGS_BEFORE_FORMAT_2.items()
     return {name: was for name, was in added if name in kind.model_fields and name not in values}
@@ -90,7 +93,7 @@ def read_search(file: Path, kind: type[Config]) -> dict[str, Any]:
         return {}
     record = read_json(file)
     if "space" not in record:
-        implied = earlier_defaults(kind, record["search"])
+        implied = earlier_defaults(kind, [*record["search"], "more_data"])
         if "max_seconds" in record["search"]:
             implied["max_seconds"] = record["search"]["max_seconds"]
         record["search"] |= implied

@@ -95,6 +95,8 @@ class Config(
         """Fill in the preset, however the settings are made: by flags, or by calling the class."""
         if not isinstance(given, dict):
             return validate(given)
+        if isinstance(sources := given.get("data"), list | tuple) and sources:
+            given = given | {"data": sources[0], "more_data": sources[1:]}
         config = validate(resolve(cls, given, **info.context or {}))
         config.model_fields_set.intersection_update(given)
         return config
@@ -102,8 +104,14 @@ class Config(
     @model_validator(mode="after")
     def _urls_hold_no_secret(self) -> Self:
         for name in self.marked(PATH):
-            if holds_secret(str(getattr(self, name))):
+            if any(map(holds_secret, self.paths(name))):
                 raise ValueError(f"{flag(name)} {SECRET_IN_URL}")
+        return self
+
+    @model_validator(mode="after")
+    def _stream_has_one_source(self) -> Self:
+        if self.stream and self.more_data:
+            raise ValueError("--stream takes one --data. Put all the shards below one prefix")
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -114,6 +122,15 @@ class Config(
     def given_values(self) -> dict[str, Any]:
         """The values that the user has set, by flag, file or argument."""
         return {name: value for name, value in self if name in self.model_fields_set}
+
+    def paths(self, name: str) -> list[str]:
+        """Return the paths or URLs that a setting holds: none, one or several."""
+        value = getattr(self, name)
+        return list(map(str, value if isinstance(value, tuple | list) else filter(None, [value])))
+
+    @property
+    def data_sources(self) -> tuple[str, ...]:
+        return (self.data, *self.more_data) if self.data else ()
 
     @property
     def sweep_name(self) -> str:

@@ -58,6 +58,8 @@ def _tidy(kind: type[Config], name: str, value: Any) -> Any:
     field = kind.model_fields[name]
     if value in ("None", "none", "null") and type(None) in get_args(field.annotation):
         return None
+    if takes_list(kind, name) and PATH in field.metadata and isinstance(value, str):
+        return value.splitlines()  # a path may hold a comma
     if takes_list(kind, name) and isinstance(value, str | int | float):
         items = (item.strip(" '\"") for item in str(value).strip("[]()").split(","))
         return [item for item in items if item]

@@ -83,6 +83,8 @@ class DataSettings(Section):
 
     data: Annotated[str | None, PATH, ADJUSTABLE] = None
     """A folder, archive, table, saved dataset, Hub id or URL. Without it, the demo runs."""
+    more_data: Annotated[tuple[str, ...], PATH, ADJUSTABLE] = ()
+    """Further sources of the same set. Repeating --data gives them too."""
     val_data: Annotated[str | None, PATH, ADJUSTABLE] = None
     """Validation data. Without it, a part of --data is held out."""
     test_data: Annotated[str | None, PATH, ADJUSTABLE] = None
@@ -147,6 +149,8 @@ class ReadingSettings(Section):
     """A table's delimiter: one character, `tab` or `space`. By default it is detected."""
     decimal: Annotated[str | None, ADJUSTABLE] = None
     """A table's decimal mark: `.` or `,`. The other then separates thousands."""
+    tidy_labels: bool = True
+    """Read `Cat` and `cat` as one class, and `NaN` or an empty cell as unknown."""
     image_fit: Literal["whole", "backbone"] = "whole"
     """Pad an image to a square; or crop or squeeze it, as the backbone's own processor does."""
     pixel_bits: int | None = Field(None, ge=8, le=32)

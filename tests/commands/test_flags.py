@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+import pytest
 from harness import RETRIEVAL, call, read_csv, train, words
 
+from common import UserError
 from common.cli.catalogue import load_recipe
 
 TINY = "--width 4 --steps 2 --batch-size 8"
@@ -26,8 +28,9 @@ def test_every_gallery_is_searched_and_a_replaced_file_is_mentioned(
     assert call(RETRIEVAL, "search", run, *galleries, *flags, "--sheet", tmp_path / "s.png") == 0
 
 
-def test_a_repeated_path_that_is_dropped_is_named(capsys):
-    load_recipe("classifier")[0].parse(words("--data a --data b --lr 1 --lr 2"))
-    assert (
-        capsys.readouterr().err == "Warning: --data takes one value, so b is used and a is not.\n"
-    )
+def test_a_repeated_source_is_taken_or_refused():
+    parse = load_recipe("classifier")[0].parse
+    config = parse(words("--data a --data b,c --data d --lr 1 --lr 2"))
+    assert (config.data_sources, config.lr) == (("a", "b,c", "d"), 2)
+    with pytest.raises(UserError, match="--test-data takes one value"):
+        parse(words("--data a --test-data b --test-data c"))

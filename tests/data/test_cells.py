@@ -50,10 +50,12 @@ def learned(data, *flags):
 
 def test_thousands_are_not_decimals(tmp_path):
     path = lines(tmp_path / "x.csv", "label,t0,t1,t2", 'a,980,"1,250","12,000"', "b,1,2,3")
+    assert series(path)[0] == ("a", [980, 1250, 12000])
+    assert series(path, decimal=",")[0] == ("a", [980, 1.25, 12])
+    path = lines(tmp_path / "x.csv", "label,t0,t1,t2", 'a,9,"1,250","12,000"', "b,1,2,3")
     with pytest.raises(UserError, match="--decimal"):
         series(path)
-    assert series(path, decimal=".")[0] == ("a", [980, 1250, 12000])
-    assert series(path, decimal=",")[0] == ("a", [980, 1.25, 12])
+    assert series(path, decimal=".")[0] == ("a", [9, 1250, 12000])
     path = lines(tmp_path / "x.csv", "label;t0;t1;t2", "a;0,5;1 250,5;-12 000", "b;1;2;3")
     assert series(path)[0] == ("a", [0.5, 1250.5, -12000])
 
@@ -79,13 +81,6 @@ def test_lists_of_one_and_zero_are_one_hot(tmp_path):
     data = labelled_pictures(tmp_path / "hot", "label", ["[1, 0]", "[0, 1]"] * 3)
     clean = labelled_pictures(tmp_path / "clean", "label", ["0", "1"] * 3)
     assert learned(data) == learned(clean) == ("hard", ["0", "1"])
-
-
-@pytest.mark.parametrize("names", [("Cat", "cat"), ("1", "1.0"), ("big cat", "big  cat")])
-def test_classes_that_are_spelled_alike_are_named(tmp_path, capsys, names):
-    learned(labelled_pictures(tmp_path, "label", [*names, "dog"] * 2))
-    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "alike" in line)
-    assert all(repr(name) in warning for name in names)
 
 
 def test_unicode_forms_and_spaces_at_the_ends_make_no_new_class(tmp_path):

@@ -216,18 +216,13 @@ def test_a_run_whose_data_now_reads_otherwise_is_told_how_to_go_on(root, run, ca
 
 
 @pytest.mark.parametrize("column", ["rings", "id", "tree_id"])
-def test_bare_numbers_name_files_outside_a_tables_folder_only_as_ids(root, inspect, column):
+def test_bare_numbers_name_no_files_outside_a_tables_folder(root, inspect, column):
     for number in range(12):
         picture(root / f"other/{number}.png")
     (root / "tables").mkdir()
     rows = [(number, label) for number, (_, label) in enumerate(ROWS)]
     table = write_table(root / "tables/trees.csv", (column, "label"), *rows)
-    flags = "--modality", "images", "--val-fraction", 0
-    status, _, message = inspect("classifier", "--data", table, *flags)
-    if column == "rings":
-        assert status == 2 and "Give --data the folder of the files" in message
-        status, _, message = inspect("classifier", "--data", root, *flags)
-    assert status == 0, message
-    assert fingerprint(root if column == "rings" else table, "--modality images") == fingerprint(
-        root / "other", "--table", table
-    )
+    status, _, message = inspect("classifier", "--data", table, "--modality", "images")
+    assert status == 2 and "Give --data the folder of the files" in message
+    named = fingerprint(root / "other", "--table", table)
+    assert fingerprint(root, "--modality images") == named

@@ -32,10 +32,11 @@ from common.vision.data.files import IMAGES
 
 pytestmark = pytest.mark.skipif(not shutil.which("rclone"), reason="rclone is not installed")
 
-FLAGS = (
+STREAMED = (
     "--preset small --width 4 --image-size 16 --batch-size 12 --micro-batch-size 4 --exact "
-    "--steps 40 --save-every 10 --stream --cache-gb 0.0005 --data s3://bucket/shards"
+    "--steps 40 --save-every 10 --stream --cache-gb 0.0005"
 )
+FLAGS = f"{STREAMED} --data s3://bucket/shards"
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ def store(bucket, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def from_disk(bucket, tmp_path_factory):
     run = tmp_path_factory.mktemp("local") / "run"
-    return train(CLASSIFIER, run, FLAGS, "--data", bucket / "shards")
+    return train(CLASSIFIER, run, STREAMED, "--data", bucket / "shards")
 
 
 def test_every_kind_of_failure_is_tried_again(store, from_disk, run):
@@ -108,10 +109,10 @@ def test_a_store_that_stays_away_saves_the_run_and_ends_it(store, from_disk, run
 
 
 def test_actors_stream_too(store, bucket, tmp_path):
-    flags = FLAGS, "--steps 6 --round-size 24 --group-size 2 --queue-size 24 --val-fraction 0"
-    local = train(MOCO, tmp_path / "local", *flags, "--data", bucket / "shards")
+    flags = "--steps 6 --round-size 24 --group-size 2 --queue-size 24 --val-fraction 0"
+    local = train(MOCO, tmp_path / "local", STREAMED, flags, "--data", bucket / "shards")
     shutil.rmtree(tmp_path / "cache")
-    assert_identical(train(MOCO, tmp_path / "remote", *flags, "--actors 2"), local)
+    assert_identical(train(MOCO, tmp_path / "remote", FLAGS, flags, "--actors 2"), local)
 
 
 def test_training_starts_before_most_of_the_data_is_fetched(store, bucket, run):

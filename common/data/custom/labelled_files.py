@@ -1,6 +1,5 @@
 """Decoded files with their classes as a torch `Dataset`, for a recipe of one's own."""
 
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +13,11 @@ from common.data.examples import ExampleSet
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading, training_reading
-from common.data.rows import Kind, Row, columns_of
-from common.data.sources.rows_by_split import choose_column, read_source, read_splits
+from common.data.rows import Kind, Row
+from common.data.sources.rows_by_split import read_source, read_splits, row_names
 from common.data.splits.holding_out import hold_out
 from common.data.tables.labels import LABEL_COLUMNS
+from common.data.tables.spellings import tidy_names
 from common.settings.config import Config
 
 Transform = Callable[[Any], Any]
@@ -97,11 +97,8 @@ def load_labelled_files(
         return demo()
 
     def decode(rows: list[Row], split: str) -> LabelledFiles:
-        flag = "--label-column"
-        column = choose_column(columns_of(rows), flag, config.label_column, LABEL_COLUMNS)
         rows, arrays = decode_usable(rows, lambda row: row.file, *decoder(rows, reading), reading)
-        cells = (row.columns.get(column, row.folder) if column else row.folder for row in rows)
-        labels = [unicodedata.normalize("NFC", str(cell)) for cell in cells]
+        labels = tidy_names(row_names(rows, config.label_column, reading), reading, classes)
         found = sorted(set(labels) - {""})
         if split == "train":
             classes.update((name, number) for number, name in enumerate(found))

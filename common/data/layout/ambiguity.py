@@ -1,5 +1,7 @@
 """Warning where a data set's folders could mean something else than they were taken for."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping
 
 from common.core.console import notice
@@ -45,6 +47,13 @@ def warn_of_other_readings(
         if folders in labelled
     ):
         return  # the files' own names confirm it
+    names = Counter(
+        path.rpartition("/")[2] for path, folders in homes.items() if folders in labelled
+    )
+    if all(
+        count == len(labelled) and not re.search(r"\d\.", name) for name, count in names.items()
+    ):
+        return  # each of those folders is one export of an app
     depths = {len(folders) - at - 2 for folders, at in labelled.items()}
     if len(depths) > 1:
         return

@@ -13,6 +13,7 @@ from common.data.files.archives import is_archive_name
 from common.data.files.listing import File, local_file, normalise_path, opened_if_gzipped
 from common.data.layout.file_index import FileIndex
 from common.data.layout.file_tables import MOST_ALIKE, NoFiles, find_tables
+from common.data.layout.stretches import span_columns
 from common.data.layout.table_labels import FileRecord, name_target, read_entries
 from common.data.layout.targets import Target
 from common.data.reading import Reading
@@ -147,3 +148,18 @@ def add_sidecars(
         )
     for path, cells in found.items():
         entries[path] = FileRecord(len(entries), "", cells, "")
+
+
+def add_tracks(
+    tracks: Mapping[str, tuple[File, list[Cells]]],
+    entries: dict[str, FileRecord],
+    target: Target,
+    reading: Reading,
+) -> None:
+    """Give each recording the stretches of the table beside it."""
+    if not (rows := [row for _, own in tracks.values() for row in own]):
+        return
+    name_target(rows, span_columns(list(rows[0])), target, reading, (), "the tables of stretches")
+    for path, (file, (first, *others)) in tracks.items():
+        entry = entries.setdefault(path, FileRecord(len(entries), "", {}, file.where))
+        entry.cells, entry.more_cells = entry.cells | first, others

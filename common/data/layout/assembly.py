@@ -15,9 +15,10 @@ from common.core.errors import UserError, first_few
 from common.data.cells import column_key
 from common.data.files.listing import File, normalise_path
 from common.data.layout.ambiguity import warn_of_other_readings
-from common.data.layout.annotations import add_sidecars, read_tables
+from common.data.layout.annotations import add_sidecars, add_tracks, read_tables
 from common.data.layout.folders import Folders, Place, folders_of, read_folders
 from common.data.layout.patterns import Pattern
+from common.data.layout.stretches import read_tracks
 from common.data.layout.table_labels import FileRecord, name_target, plural, read_splits_of
 from common.data.layout.targets import Target
 from common.data.reading import Reading
@@ -43,7 +44,11 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
     classes = {place.label for place in places.values()} - {""}
     if target.noun == "caption" or len(classes) < 2:
         classes = set()
-    entries, own_split = read_tables(source, files, target, reading, classes)
+    tracks = read_tracks(source.files, files, reading) if target.takes_stretches else {}
+    taken = {file.where for file, _ in tracks.values()}
+    rest = replace(source, files=[file for file in source.files if file.where not in taken])
+    entries, own_split = read_tables(rest, files, target, reading, classes)
+    add_tracks(tracks, entries, target, reading)
     add_sidecars(source, files, entries, target, reading, classes)
     has_labels = any(_has_target(entry.cells, target) for entry in entries.values())
     if has_labels:
@@ -75,7 +80,7 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
     for own in splits.values():
         bare = [row.file.name for row in own if not row.columns]
         if has_labels and 0 < len(bare) < len(own) and target.noun != "caption":
-            notice(f"Warning: {len(bare):,} files have no row in a table: {first_few(bare)}.")
+            notice(f"{len(bare):,} files have no row in a table: {first_few(bare)}.")
     return finish_splits(splits, target, reading)
 
 

@@ -23,6 +23,8 @@ class FileIndex:
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         for path in self.files:
             self._by_stem[self._stem(path)].append(path)
+        for stem in [stem for stem in self._by_stem if " " in stem]:  # as an upload renames it
+            self._by_stem.setdefault(stem.replace(" ", "_"), self._by_stem[stem])
         self.folders = Counter(path.rpartition("/")[0] for path in self.files)
         self._folder_names = {part for folder in self.folders for part in folder.split("/")}
 

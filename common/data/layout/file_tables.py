@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from common.core.errors import UserError, first_few
 from common.data.cells import Header, column_key
@@ -18,6 +19,7 @@ from common.data.tables.formats import Cells, Table, read_any_table
 
 NAME_COLUMNS = (*FILE_COLUMNS, "fname", "audio", "audio_path", "image", "image_path", "youtube_id")
 TABLES_FOR_THE_DATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+UPLOAD_PREFIX = re.compile(r"^.*?\b[0-9a-f]{8}-(?=[^/]+$)")
 MOST_ALIKE, PROBED, ROWS_SAMPLED = 40, 5, 500
 TABLE_WORDS = re.compile(r"meta|label|annot|class|caption|list|info|train|val|dev|test")
 
@@ -47,20 +49,15 @@ def find_tables(
     index: FileIndex,
     reading: Reading,
     is_named: bool = False,
-    is_outside: bool = False,
 ) -> list[FileTable]:
-    """Return the tables that name files of the index. With `is_named`, the user has chosen them.
-
-    With `is_outside`, the index is of a folder that the user has not given, and may hold anything.
-    Bare numbers then name files only in a column of names or ids.
-    """
+    """Return the tables that name files of the index. With `is_named`, the user has chosen them."""
     read: dict[str, Table] = {}
     found: dict[str, FileTable] = {}
 
     def try_table(file: File) -> bool:
         if file.where not in read and (table := _read(file, index, reading, is_named)):
             read[file.where] = table
-            if matched := _match(table, index, reading, is_named, is_outside):
+            if matched := _match(table, index, reading, is_named):
                 found[file.where] = matched
         return file.where in found and found[file.where].table.has_header
 
@@ -132,9 +129,7 @@ def _is_prediction(table: Table) -> bool:
     return is_ours or "submission" in name.rpartition("/")[2]
 
 
-def _match(
-    table: Table, index: FileIndex, reading: Reading, is_named: bool, is_outside: bool = False
-) -> FileTable | None:
+def _match(table: Table, index: FileIndex, reading: Reading, is_named: bool) -> FileTable | None:
     folder, split = (
         normalise_path(table.file.name).rpartition("/")[0],
         split_of_path(table.file.name),
@@ -161,7 +156,7 @@ def _match(
             return set()
         paths = {path for row in table.rows for path in paths_of(row, column)[:1]}
         cells = table.values(column)
-        return paths if _is_convincing(cells, column, paths, index, named, is_outside) else set()
+        return paths if _is_convincing(cells, column, paths, index, named) else set()
 
     choices = [named] if named in columns and named else columns
     found = {column: paths for column in choices if (paths := found_by(column))}
@@ -192,7 +187,6 @@ def _is_convincing(
     paths: Collection[str],
     index: FileIndex,
     named: str,
-    is_outside: bool,
 ) -> bool:
     """Whether a column names files, and does not just hold numbers that some are called."""
     if not paths:
@@ -200,8 +194,6 @@ def _is_convincing(
     if column in (named, *NAME_COLUMNS) or any(map(index.has_suffix, cells[:ROWS_SAMPLED])):
         return True
     are_numbers = all(cell.isdecimal() for cell in cells if cell)
-    if are_numbers and is_outside and not column.endswith("id"):
-        return False
     beside = sum(index.folders[folder] for folder in {path.rpartition("/")[0] for path in paths})
     return 2 * len(paths) >= beside or (not are_numbers and 2 * len(paths) >= len(set(cells)) > 2)
 
@@ -238,8 +230,11 @@ def _the_one(paths: list[str], row: Cells, column: str, table: Table) -> str:
 
 
 def _spellings(row: Cells, column: str) -> Iterator[str]:
-    """Yield the table's own name, then those that download tools give a clip of a video."""
-    yield row.get(column, "")
+    """Yield the table's own name, then those of an upload, or of a clip of a video."""
+    yield (name := row.get(column, ""))
+    if "%" in name or "-" in name or "?" in name:
+        yield (name := unquote(name.rpartition("?d=")[2].partition("?")[0]))
+        yield UPLOAD_PREFIX.sub("", name)
     if column in ("youtube_id", "ytid") and (video := row.get(column)):
         start = row.get("start_time", "")
         ends = [f"_{start}"]

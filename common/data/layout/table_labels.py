@@ -12,6 +12,7 @@ from common.core.errors import UserError, first_few
 from common.data.cells import Header, column_key
 from common.data.layout.file_tables import FileTable
 from common.data.layout.patterns import Pattern
+from common.data.layout.stretches import span_columns, span_of
 from common.data.layout.targets import (
     SPLIT_COLUMNS,
     Target,
@@ -24,6 +25,7 @@ from common.data.reading import Reading
 from common.data.splits.groups import group_columns
 from common.data.splits.names import are_split_names, split_of_name, splits_of_column
 from common.data.tables.formats import Cells
+from common.data.tables.spellings import label_key
 
 SPLIT_RANK = {"": 0, "train": 1, "dev": 2, "val": 2, "test": 3}
 """A file that several lists name goes to the highest, so test data is never trained on."""
@@ -60,6 +62,7 @@ def read_entries(
     for table in tables:
         rows = [row for _, row in table.rows]
         taken = [table.file_column, *table.joined, column_key(reading.options.group_column or "")]
+        taken += span_columns(list(rows[0])) if target.takes_stretches else []
         labels = False
         if not labelled or target.columns_in(table.table.columns):
             labels = name_target(rows, taken, target, reading, classes, table.where)
@@ -74,6 +77,7 @@ def read_entries(
             unused.append(table)
             continue
         _note_use(table, reading)
+        _note_unused_columns(table, [*taken, *filter(None, wanted)], target, reading)
         if is_list and not splits:
             reading.note(f"Splits: {table.where} lists {_split_name(table.split)}.")
         for number, (path, row) in enumerate(table.rows):
@@ -110,6 +114,7 @@ def name_target(
             row.update({usual: row.get(column, "") for column, usual in names.items()})
         columns = list(names)
     if columns:
+        reading.label_name = reading.label_name or columns[0]
         spelled = first_few([Header.typed(column) for column in columns], 3)
         kind = "column" if len(columns) == 1 else "columns"
         reading.note(
@@ -214,9 +219,23 @@ def _note_use(table: FileTable, reading: Reading) -> None:
         notice(table.table.guess)
     if table.lost:
         notice(
-            f"Warning: {len(table.lost):,} rows of {table.where} have no file: "
+            f"Left out {len(table.lost):,} rows of {table.where} that have no file: "
             f"{first_few(table.lost)}."
         )
+
+
+def _note_unused_columns(
+    table: FileTable, taken: Sequence[str], target: Target, reading: Reading
+) -> None:
+    columns = table.table.columns
+    used = {
+        *map(column_key, taken),
+        *target.columns_in(columns),
+        *SPLIT_COLUMNS,
+        reading.label_name,
+    }
+    if unused := [Header.typed(column) for column in columns if column and column not in used]:
+        reading.note(f"Not used: the columns {first_few(unused, 12)}.")
 
 
 def _add(
@@ -234,12 +253,12 @@ def _add(
         entry.split = split
     if entry.cells is row:
         return
-    if target.noun == "caption":
+    if target.noun == "caption" or (target.takes_stretches and span_of(row)):
         if entry.table == table.where or row not in (entry.cells, *entry.more_cells):
             entry.more_cells.append(row)
         return
     for column in target.columns_in(list(row)):
-        if entry.cells.get(column) and row[column] and entry.cells[column] != row[column]:
+        if len({label_key(cells.get(column, "")) for cells in (entry.cells, row)} - {""}) > 1:
             if entry.table == table.where:
                 raise UserError(
                     f"{table.where} has two different rows for {entry.name}. Remove one."

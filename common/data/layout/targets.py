@@ -50,6 +50,8 @@ class Target:
     """Other columns that the recipe reads."""
     may_be_number: bool = False
     """Whether a column of measurements will do, as for regression."""
+    takes_stretches: bool = False
+    """Whether rows with a start and an end label parts of a file."""
 
     def columns_in(self, columns: Sequence[str]) -> list[str]:
         """Return the columns that hold the target under a name that was given or is usual."""

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 from common.core.errors import UserError, first_few, suggest
 from common.core.storage import expand_home
 from common.core.urls import is_url
+from common.data.cells import is_number
 from common.data.files.archives import is_archive_name, refuse_other_archive
 from common.data.files.listing import File, list_files, local_file
 from common.data.layout.file_index import FileIndex
-from common.data.layout.file_tables import NoFiles, find_tables
+from common.data.layout.file_tables import ROWS_SAMPLED, NoFiles, find_tables
 from common.data.reading import Reading
 from common.data.rows import Kind, Source
 from common.data.sources import hub
@@ -23,12 +24,12 @@ from common.data.stream.download import download
 from common.data.stream.formats import is_parquet, is_tar
 from common.data.stream.index import refuse_unfinished
 from common.data.stream.listing import open_shards
-from common.data.tables.formats import TABLE_SUFFIXES, read_any_table
+from common.data.tables.formats import TABLE_SUFFIXES, Table, read_any_table
 
 T = TypeVar("T")
 
 FOLDERS_UP = 2
-"""How far above a table that is given as the data its files may lie."""
+"""How far above a table its files may lie, if its cells are plainly names of files."""
 
 
 def open_source(name: str, kind: Kind, reading: Reading) -> Source:
@@ -125,7 +126,9 @@ def _around_table(name: str, path: Path, file: File, kind: Kind, reading: Readin
         if names and all(os.path.isfile(folder / n) for n in names):  # noqa: PTH113
             files = [local_file(folder / n, n, reading.results) for n in sorted(names)]
             return Source(name, folder, files, table=file, suffixes=kind.suffixes)
-    for root in [folder, *folder.parents][: FOLDERS_UP + 1]:
+    if not has_names and _holds_measurements(table):
+        raise UserError(f"{name} holds series, and names no {kind.name} files.")
+    for root in [folder, *folder.parents][: 1 + FOLDERS_UP * has_names]:
         if root != folder and (len(root.parts) < 3 or root == Path.home()):
             break
         near = reading.once(
@@ -135,7 +138,7 @@ def _around_table(name: str, path: Path, file: File, kind: Kind, reading: Readin
         placed = replace(file, name=(folder / file.name).relative_to(root).as_posix())
         index = FileIndex(files, kind.suffixes)
         with suppress(NoFiles):
-            if find_tables([placed], index, reading, is_named=True, is_outside=root != folder):
+            if find_tables([placed], index, reading, is_named=True):
                 return Source(name, root, files, table=placed, suffixes=kind.suffixes)
     if has_names:
         raise NoFiles(
@@ -151,6 +154,14 @@ def _around_table(name: str, path: Path, file: File, kind: Kind, reading: Readin
         f"{name} is not {kind.name} data, nor a table that names such files near it. Give --data "
         "the folder of the files."
     )
+
+
+def _holds_measurements(table: Table) -> bool:
+    """Whether several columns have many different numbers, other than the weights of classes."""
+    sample = table.rows[:ROWS_SAMPLED]
+    columns = ({row.get(c, "") for row in sample} for c in table.columns if c[:2] != "p_")
+    many = min(10, len(sample) // 2)
+    return sum(len(cells) > max(2, many) and all(map(is_number, cells)) for cells in columns) > 4
 
 
 def _may_be_hub_id(source: str) -> bool:

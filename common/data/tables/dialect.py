@@ -1,4 +1,4 @@
-"""How a table is written: its encoding, delimiter, quotes, header and decimal mark.
+"""How a table is written: its encoding, delimiter, quotes and header.
 
 Every reader of tables decides these here, once for a whole file.
 """
@@ -9,13 +9,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import chain, islice, repeat
 from pathlib import PurePosixPath
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from charset_normalizer import from_bytes
 
 from common.core.console import notice
@@ -29,21 +26,13 @@ from common.data.cells import (
     to_number,
 )
 from common.data.reading import DELIMITER_NAMES, Reading
-from common.data.tables.wide_rows import WideLine, WideRow, split_unquoted
-
-Line = tuple[int, Sequence[str]]
-"""A line's number in its file, and its cells."""
+from common.data.tables.wide_rows import Line, Lines, WideLine, WideRow
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = "\t;|, "
 LINES_SAMPLED = 200
 LARGE_TABLE, WIDE_TABLE = 1_000_000, 16
 """In characters, and in columns."""
-THOUSANDS = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?")
-    for mark, other in (",.", ".,")
-}
-DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
 def decode(content: bytes, where: str, encoding: str | None = None) -> tuple[str, str]:
@@ -82,23 +71,35 @@ def decode_text(content: bytes, where: str, reading: Reading) -> str:
     return text
 
 
-def split_lines(text: str, where: str, delimiter: str | None = None) -> list[Line]:
-    """Split a text's lines that are not empty, at the given delimiter or the one it shows."""
+def split_lines(
+    text: str, where: str, delimiter: str | None = None, is_numbers: bool = False
+) -> Sequence[Line]:
+    """Split a text's lines that are not empty, at the given delimiter or the one it shows.
+
+    A large table that is wide, or `is_numbers`, is held by Arrow.
+    """
     if declared := re.match(r'"?sep=(.)"?\r?\n', text):  # Excel's hint
         text, delimiter = "\n" + text[declared.end() :], delimiter or declared[1]
     delimiter = DELIMITER_NAMES.get(delimiter or "", delimiter) or find_delimiter(text)
     if delimiter == " ":
         text = "\n".join(" ".join(line.split()) for line in _physical_lines(text))
-    if len(text) < LARGE_TABLE or text.count(delimiter) < WIDE_TABLE * (text.count("\n") + 1):
+    is_wide = text.count(delimiter) >= WIDE_TABLE * (text.count("\n") + 1)
+    if len(text) < LARGE_TABLE or not (is_wide or is_numbers):
         return list(read_lines(text, delimiter, where))
-    if '"' in text:
-        return [(n, WideLine(pa.array(cells))) for n, cells in read_lines(text, delimiter, where)]
-    return list(split_unquoted(text, delimiter))
+    ends = re.escape(delimiter) + r"\r\n"
+    bare = re.sub(rf'"(?<![^{ends}]")([^"{ends}]*)"(?![^{ends}])', r"\1", text)  # needless quotes
+    if '"' in bare:
+        return Lines.of(read_lines(text, delimiter, where))
+    return Lines.split(bare, delimiter)
 
 
 def find_delimiter(text: str) -> str:
     """Choose the delimiter that gives every line as many cells, and else the most numbers."""
     lines = [line.strip(" ") for line in _physical_lines(text[:1_000_000]) if line.strip()]
+    digits = [sum(map(str.isdigit, line[:80])) / len(line[:80]) for line in lines[:LINES_SAMPLED]]
+    first = next((at for at in range(len(digits)) if min(digits[at:]) > 0.5), 0)
+    if len(digits) - first > 3:  # a block of text above the numbers has no say, but for its header
+        lines = lines[max(0, first - 1) :]
     sample = re.sub(r'"[^"\n]*"', "x", "\n".join(lines[:LINES_SAMPLED])).split("\n")
 
     def score(mark: str) -> tuple[bool, bool, float, float]:
@@ -263,52 +264,6 @@ def rows_under(
             yield number, WideRow(places, cells)
         else:
             yield number, dict(zip(header, chain(cells, repeat("")), strict=False))
-
-
-def number_reader(
-    cells: Iterable[tuple[str, str]], reading: Reading
-) -> Callable[[str, str], float]:
-    """Return `to_number` for a file's decimal mark. `cells` pairs each number with its place."""
-    reading.used.add("decimal")
-    decimal = reading.options.decimal or _decimal_mark(cells)
-    if decimal is None:
-        return to_number
-    thousands = "," if decimal == "." else "."
-
-    def read(cell: str, where: str) -> float:
-        if THOUSANDS[thousands].fullmatch(cell):
-            cell = cell.replace(thousands, "")
-        elif thousands in cell and reading.options.decimal:
-            raise UserError(f"{where} has {cell[:40]!r}, which does not fit --decimal {decimal}")
-        return to_number(cell, where)
-
-    return read
-
-
-def read_cells(cells: Sequence[Any], where: str, read: Callable[[str, str], float]) -> np.ndarray:
-    """Read many cells at once where they are plain numbers, and else each by `read`."""
-    if read is to_number:
-        with suppress(ValueError):
-            return np.array(cells, float)
-    return np.array([read(cell, where) if isinstance(cell, str) else cell for cell in cells], float)
-
-
-def _decimal_mark(cells: Iterable[tuple[str, str]]) -> str | None:
-    """Return a comma if some number shows it to be the decimal mark, and None if there is none."""
-    unclear = None
-    for cell, where in cells:
-        if "," not in cell:
-            continue
-        if THOUSANDS[","].fullmatch(cell):
-            unclear = unclear or (cell, where)
-        elif DECIMAL_COMMA.fullmatch(cell) or THOUSANDS["."].fullmatch(cell):
-            return ","
-    if unclear and DECIMAL_COMMA.fullmatch(unclear[0]):
-        raise UserError(
-            f"{unclear[1]} has {unclear[0]!r}, whose comma may part thousands or decimals. Give "
-            "--decimal . for the first, or --decimal , for the second."
-        )
-    return None
 
 
 def json_lines(text: str, where: str) -> list[dict[str, str]]:

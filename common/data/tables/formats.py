@@ -23,7 +23,6 @@ from common.data.splits.names import split_of_word
 from common.data.tables.arrow_cells import class_names, text_columns
 from common.data.tables.dialect import (
     LINES_SAMPLED,
-    Line,
     decode,
     decode_text,
     find_delimiter,
@@ -32,7 +31,9 @@ from common.data.tables.dialect import (
     split_lines,
     under_header,
 )
+from common.data.tables.label_studio import flat_tasks, tidy_export
 from common.data.tables.labels import LABEL_COLUMNS
+from common.data.tables.wide_rows import Line
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".psv", ".lst", ".list")
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -64,12 +65,13 @@ def read_any_table(file: File, options: ReadOptions, is_file_name: Callable[[str
     if file.suffix == ".parquet":
         return Table(file, _parquet_rows(content, file.where))
     guess = ""
+    lines: Sequence[Line]
     if file.suffix == ".xlsx":
-        lines = excel_lines(content, file.where)
+        lines = excel_lines(content, file.where)[0]
     else:
         text, guess = decode(content, file.where, options.encoding)
         if file.suffix in (".json", ".jsonl", ".ndjson"):
-            return Table(file, _json_rows(text, file), guess=guess)
+            return Table(file, tidy_export(_json_rows(text, file)), guess=guess)
         lines = _text_lines(text, file, options.delimiter, is_file_name)
     known = (*FILE_COLUMNS, *LABEL_COLUMNS, column_key(options.file_column or "file"))
 
@@ -84,7 +86,9 @@ def read_any_table(file: File, options: ReadOptions, is_file_name: Callable[[str
     if header is None:
         rows = [{str(n): cell for n, cell in enumerate(cells, start=1)} for _, cells in body]
         return Table(file, rows, has_header=False, guess=guess)
-    return Table(file, [row for _, row in under_header(header, body, "", file.where)], guess=guess)
+    body = [line for line in body if [c.lstrip("\ufeff") for c in line[1]] != header]
+    rows = [row for _, row in under_header(header, body, "", file.where)]
+    return Table(file, tidy_export(rows), guess=guess)
 
 
 def _is_like_its_rows(first: Sequence[str], body: Sequence[Line], known: Sequence[str]) -> bool:
@@ -97,7 +101,7 @@ def _is_like_its_rows(first: Sequence[str], body: Sequence[Line], known: Sequenc
 
 def _text_lines(
     text: str, file: File, delimiter: str | None, is_file_name: Callable[[str], bool]
-) -> list[Line]:
+) -> Sequence[Line]:
     """Split the lines. In a list of names, or of a name and a text, not every space parts cells."""
     plain = [(n, line.strip()) for n, line in enumerate(text.splitlines(), start=1) if line.strip()]
     plain = [(n, line) for n, line in plain if not line.startswith("#")]
@@ -124,16 +128,19 @@ def _text_lines(
     return split_lines(text, file.where)
 
 
-def lines_of(content: bytes, where: str, reading: Reading) -> list[Line]:
-    """Return the lines of a text or Excel file that is certain to be used."""
+def lines_of(content: bytes, where: str, reading: Reading) -> Sequence[Line]:
+    """Return the lines of a text or Excel file of numbers that is certain to be used."""
     if where.lower().endswith(".xlsx"):
-        return excel_lines(content, where)
+        lines, others = excel_lines(content, where)
+        reading.ignored |= {f"{where}, sheet {name}": "sheets after the first" for name in others}
+        return lines
     reading.used.add("delimiter")
-    return split_lines(decode_text(content, where, reading), where, reading.options.delimiter)
+    text = decode_text(content, where, reading)
+    return split_lines(text, where, reading.options.delimiter, is_numbers=True)
 
 
-def excel_lines(content: bytes, where: str) -> list[Line]:
-    """Return the rows of a workbook's first sheet that holds anything."""
+def excel_lines(content: bytes, where: str) -> tuple[list[Line], list[str]]:
+    """Return the rows of a workbook's first sheet that holds anything, and the names of others."""
     from openpyxl import load_workbook
 
     try:
@@ -141,8 +148,8 @@ def excel_lines(content: bytes, where: str) -> list[Line]:
             check_unpacked_size(archive, len(content), where)
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions
             book = load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-            sheets = (list(sheet.iter_rows(values_only=True)) for sheet in book.worksheets)
-            rows = next((rows for rows in sheets if any(map(any, rows))), [])
+            sheets = [s for s in book.worksheets if any(map(any, s.iter_rows(values_only=True)))]
+            rows = list(sheets[0].iter_rows(values_only=True)) if sheets else []
     except UserError:
         raise
     except Exception as error:  # openpyxl lets through those of zip and XML
@@ -150,7 +157,8 @@ def excel_lines(content: bytes, where: str) -> list[Line]:
             f"{where} is not a whole Excel file ({first_line(error)}). Save it again."
         ) from None
     lines = ((number, [as_text(value) for value in row]) for number, row in enumerate(rows, 1))
-    return [(number, cells) for number, cells in lines if any(cells)]
+    filled: list[Line] = [(number, cells) for number, cells in lines if any(cells)]
+    return filled, [sheet.title for sheet in sheets[1:]]
 
 
 def _parquet_rows(content: bytes, where: str) -> list[Cells]:
@@ -186,7 +194,7 @@ def _json_rows(text: str, file: File) -> list[Cells]:
 def _records(value: Any) -> list[dict[str, Any]]:
     """Find the rows in the shapes that JSON files of labels come in."""
     if isinstance(value, list):
-        return [_record(item) for item in value]
+        return flat_tasks([_record(item) for item in value])
     if not isinstance(value, dict) or not value:
         return []
     lists = {key: item for key, item in value.items() if isinstance(item, list)}

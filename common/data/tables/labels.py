@@ -18,6 +18,8 @@ from common.data.cells import (
     is_number,
     to_number,
 )
+from common.data.reading import Reading
+from common.data.tables.decimals import OTHER, THOUSANDS, Read, decimal_mark, number_reader
 
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "target")
 
@@ -25,11 +27,15 @@ TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 Label = Mapping[str, float]
 """class -> weight. One class has the weight 1, and a row without a label is empty."""
+NO_CLASS: Label = {"": 0.0}
+"""The label `[]`: the example is known to have none of the classes."""
 
 
 def from_cell(text: str, separators: str, signed: bool = False) -> Label:
     """Read a label such as `cat`, or several names such as `cat;dog` or `['cat', 'dog']`."""
     names = as_list(text.strip())
+    if names == []:
+        return NO_CLASS
     if names and len(names) > 1 and all(map(is_number, names)) and _are_weights(names):
         weights = [to_number(name, "") for name in names]
         return from_weights([str(number) for number in range(len(names))], weights, text, signed)
@@ -101,6 +107,8 @@ class LabelColumns:
         self.weights: dict[str, str] = {}
         """column -> class."""
         self.column: str | None = None
+        self._numbers: dict[str, tuple[str, Read]] = {}
+        """A column whose numbers have thousands -> their separator, and the reader."""
         several = [column_key(name) for name in (named or "").split(",")]
         if named and column_key(named) in columns:
             self.column = column_key(named)
@@ -127,7 +135,24 @@ class LabelColumns:
     def used(self) -> list[str]:
         return [self.column] if self.column else list(self.weights)
 
+    def find_thousands(
+        self, rows: Sequence[Mapping[str, Any]], where: str, reading: Reading
+    ) -> None:
+        """Find out from all of a column whether 1,250 is a thousand and more."""
+        for column in self.used if len(self.used) <= MOST_CLASSES else ():
+            cells = list(dict.fromkeys(as_text(row.get(column)) for row in rows))
+            cells = [cell for cell in cells if is_number(cell)]
+            if any(own.fullmatch(cell) for cell in cells for own in THOUSANDS.values()) and (
+                mark := decimal_mark(
+                    cells, f"The column {Header.typed(column)} of {where}", reading
+                )
+            ):
+                self._numbers[column] = OTHER[mark], number_reader(mark, reading)
+
     def read(self, row: Mapping[str, str], where: str) -> Label:
+        for column, (separator, read) in self._numbers.items():
+            if THOUSANDS[separator].fullmatch(row.get(column, "")):
+                row = {**row, column: f"{read(row[column], where):.15g}"}
         if self.holds_vectors and (cells := as_list(row.get(self.column or "", ""))):
             weights = [to_number(TRUTHS.get(cell.lower(), cell), where) for cell in cells]
             return from_weights(list(map(str, range(len(cells)))), weights, where, self.signed)

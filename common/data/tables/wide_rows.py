@@ -1,15 +1,18 @@
-"""The lines of a large, wide table, held by Arrow: Python's strings take five times the memory."""
+"""The lines of a large table, held by Arrow: Python's strings take five times the memory."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-LINES_AT_ONCE = 1000
+CELLS_AT_ONCE, CHARACTERS_AT_ONCE = 1 << 18, 1 << 22
+
+Line = tuple[int, Sequence[str]]
+"""A line's number in its file, and its cells."""
 
 
 class WideLine(Sequence[str]):
@@ -31,14 +34,63 @@ class WideLine(Sequence[str]):
         return iter(self.cells.to_numpy(zero_copy_only=False))
 
 
-def split_unquoted(text: str, delimiter: str) -> Iterator[tuple[int, WideLine]]:
-    """Yield the number and the cells of each line that is not empty."""
-    lines = enumerate((line[1] for line in re.finditer(r"([^\r\n]*)(?:\r\n?|\n|$)", text)), start=1)
-    filled = ((number, line) for number, line in lines if line.strip(f"{delimiter} \t"))
-    while some := dict(islice(filled, LINES_AT_ONCE)):
-        rows = pc.split_pattern(pa.array(some.values()), delimiter)
-        rows = pa.ListArray.from_arrays(rows.offsets, pc.utf8_trim_whitespace(rows.values))
-        yield from zip(some, (WideLine(row.values) for row in rows), strict=True)
+class Lines(Sequence[Line]):
+    """Lines that give a whole column at once."""
+
+    def __init__(self, numbers: np.ndarray, cells: pa.ChunkedArray) -> None:
+        self.numbers, self.cells = numbers, cells
+
+    @classmethod
+    def of(cls, lines: Iterable[Line]) -> "Lines":
+        if isinstance(lines, Lines):
+            return lines
+        rest, kind, chunks = iter(lines), pa.list_(pa.string()), []
+        numbers: list[int] = []
+        for first in rest:
+            some = list(chain([first], islice(rest, CELLS_AT_ONCE // (1 + len(first[1])))))
+            numbers += [number for number, _ in some]
+            chunks.append(pa.array([list(cells) for _, cells in some], kind))
+        return cls(np.array(numbers, np.int64), pa.chunked_array(chunks, kind))
+
+    @classmethod
+    def split(cls, text: str, delimiter: str) -> "Lines":
+        """Split a text without quotes, and leave out its empty lines."""
+        numbers, chunks, start, count = [], [], 0, 0
+        while start < len(text):
+            end = text.find("\n", start + CHARACTERS_AT_ONCE) + 1 or len(text)
+            part = text[start:end].replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+            lines = pc.split_pattern(pa.array([part]), "\n").values
+            is_filled = pc.not_equal(pc.utf8_trim(lines, f"{delimiter} \t"), "")
+            rows = pc.split_pattern(lines.filter(is_filled), delimiter)
+            cells = pc.utf8_trim_whitespace(rows.values)
+            chunks.append(pa.ListArray.from_arrays(rows.offsets, cells))
+            numbers.append(count + 1 + np.flatnonzero(is_filled))
+            start, count = end, count + len(lines)
+        return cls(np.concatenate(numbers), pa.chunked_array(chunks))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Lines(self.numbers[index], self.cells[index])
+        return int(self.numbers[index]), WideLine(self.cells[index].values)
+
+    def __iter__(self) -> Iterator[Line]:
+        return zip(self.numbers.tolist(), (WideLine(row.values) for row in self.cells), strict=True)
+
+    @property
+    def widths(self) -> np.ndarray:
+        return pc.list_value_length(self.cells).to_numpy()
+
+    def column(self, place: int) -> pa.Array:
+        """Return each line's cell at a place, which is empty where the line is shorter."""
+        parts = [pa.array([], pa.string())]
+        for chunk in self.cells.chunks:
+            offsets = chunk.offsets.to_numpy()
+            places = offsets[:-1] + place
+            parts.append(chunk.values.take(pa.array(places, mask=places >= offsets[1:])))
+        return pa.concat_arrays(parts).fill_null("")
 
 
 class WideRow(Mapping[str, str]):

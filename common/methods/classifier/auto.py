@@ -9,7 +9,7 @@ from common.core.console import flag
 from common.data.cells import is_number
 from common.data.reading import Reading, training_reading
 from common.data.rows import Row
-from common.data.sources.rows_by_split import choose_split, read_source
+from common.data.sources.rows_by_split import training_rows
 from common.data.tables.labels import NoWeight
 from common.methods.classifier.data.hints import make_hints
 from common.methods.classifier.modalities.detection import modality_name, open_modality
@@ -38,10 +38,8 @@ def choose(config: InputSettings, given: Collection[str]) -> Choice:
         return _for_series(config, given, reading)
     if kind != "images":
         return _as_given(config, given) or _for_sounds(config, given)
-    assert config.data
     hints = make_hints(config, reading)
-    splits = read_source(config.data, IMAGES, reading, hints.target)
-    rows = choose_split(splits, "train", config.data)
+    rows = training_rows(config, IMAGES, reading, hints.target)
     choice = _as_given(config, given) or _for_images(config, given, rows)
     try:
         labels = [label for label, _ in map(row_labels(rows, hints), rows)]

@@ -64,7 +64,7 @@ def predict(
     reading.refuse_unused_options()
     if not force:
         predictor.modality.check(items)
-    scheme.report_unseen(scheme.with_commas_parted(items), "the examples")
+    scheme.report_unseen(scheme.spelled(items), "the examples")
     rows = (row for run in runs_of(scheme, items) for row in predictor.outputs_of(items.take(run)))
     write_csv(output, *prediction_table(scheme, items, rows))
     notice(f"Wrote {len(items):,} predictions to {output}.")

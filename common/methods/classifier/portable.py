@@ -68,10 +68,12 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
             {"waves": {0: "batch", 1: "samples"}},
             sample_waves(layer.rate),
         )
-        about, precise = about | layer.about, [*precise, layer.basis, layer.filters]
+        rate = layer.rate * modality.slow_down
+        about |= layer.about | {"sample_rate": rate}
+        precise += [layer.basis, layer.filters]
 
         def expected(waves: Tensor) -> np.ndarray:
-            return predictor.outputs_for([(wave, layer.rate) for wave in waves])
+            return predictor.outputs_for([(wave, rate) for wave in waves])
 
     else:
         front = OwnScale() if predictor.config.standardise == "series" else front
@@ -89,13 +91,21 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
             "suffixes": list(SERIES.suffixes),
         }
         precise = [buffer for name, buffer in model.named_buffers() if name.endswith("fourier")]
-        expected = predictor.outputs_for
+        offsets = np.array(predictor.assets.get("offsets") or 0.0)
+
+        def expected(series: Tensor) -> np.ndarray:
+            return predictor.outputs_for(series.double().numpy() + offsets)
 
     def graph_input(item: Item) -> np.ndarray:
         if isinstance(modality, ImageModality):
             return modality.framing.middle(item.values[None])
         if item.file:
             wave = decode_audio(item.file.content(), about["sample_rate"])
+            if item.window:
+                hop, frames = about["hop"], item.window.places
+                wave = wave[
+                    frames.start * hop : (frames.stop + 1 - about["extra_frames"]) * hop - 1
+                ]
             return np.pad(wave, (0, max(0, about["fewest_samples"] - len(wave))))[None]
         return item.values[None]
 

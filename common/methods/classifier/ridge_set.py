@@ -92,7 +92,14 @@ class RidgeSet(TrainingSet):
         items = self.splits.train.take(self.solved)
         targets = self.targets.batch(self.solved)["targets"]
         folds = leave_out_folds(items, self.scheme, self.config.group_related)
-        solve_head(self.model, self.config, self.modality, items, targets, folds)
+        known = (
+            None
+            if self.targets.known is None
+            else torch.from_numpy(self.targets.known[self.solved])
+        )
+        if known is not None:  # so that an empty cell moves no mean
+            targets = torch.where(known, targets, targets.sum(0) / known.sum(0).clamp(min=1))
+        solve_head(self.model, self.config, self.modality, items, targets, folds, known)
         if self.scheme.mode != "regression":
             self.model.held_out += prior_shifts(targets, torch.from_numpy(folds))
         batch = self.targets.batch(self.solved, self.mixer_smoothing)

@@ -40,6 +40,8 @@ class InputSettings(FreezingSettings, Config):
     """How strongly series and sounds are augmented. 0 turns it off."""
     crop_seconds: float = Field(5.0, gt=0)
     """Training hears a random part of a longer clip. Prediction hears all of it."""
+    slow_down: int | None = Field(None, ge=1, le=64)
+    """Hear sounds this many times as slow, and so above 8 kHz. By default, where they need it."""
     head: Annotated[Literal["linear", "ridge"], INHERITED] = "linear"
     """For images and sounds: learn the head by gradient, or solve it on several layers."""
     encoder: Annotated[str, INHERITED] = "small"
@@ -51,7 +53,7 @@ class InputSettings(FreezingSettings, Config):
     time_column: Annotated[str | None, ADJUSTABLE] = None
     """The column that puts a recording's rows in order. By default a usual name."""
     resample: bool = True
-    """Bring training recordings of another rate to that of most."""
+    """Put training recordings on one grid: at one rate, short gaps filled, split at long ones."""
     window: PositiveInt | None = None
     """Cut recordings into examples of this many rows."""
     stride: PositiveInt | None = None

@@ -20,7 +20,7 @@ from common.data.tables.labels import Label, NoWeight, are_measurements
 from common.methods.classifier.data.demo import generated_traces
 from common.methods.classifier.data.hints import make_hints
 from common.methods.classifier.data.items import Labelled
-from common.methods.classifier.data.labels import LabelScheme
+from common.methods.classifier.data.labels import LabelScheme, tidied
 from common.methods.classifier.data.regression import Regression
 from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.settings import InputSettings
@@ -47,7 +47,7 @@ def read_labelled(
         if not are_measurements(item.label for item in parts["train"]):
             raise
     parts = _with_groups_settled(parts, reading)
-    return parts, reading.once("label scheme", lambda: _scheme_for(config, parts["train"]))
+    return parts, reading.once("label scheme", lambda: _scheme_for(config, parts["train"], reading))
 
 
 def _with_groups_settled(parts: dict[str, Labelled], reading: Reading) -> dict[str, Labelled]:
@@ -60,18 +60,19 @@ def _with_groups_settled(parts: dict[str, Labelled], reading: Reading) -> dict[s
     return parts | {"train": Labelled(settled)}
 
 
-def _scheme_for(config: InputSettings, train: Labelled) -> LabelScheme:
-    are_numbers = config.labels == "auto" and are_measurements(item.label for item in train)
+def _scheme_for(config: InputSettings, train: Labelled, reading: Reading) -> LabelScheme:
+    labels = tidied([item.label for item in train], Reading(tidies_labels=config.tidy_labels))
+    are_numbers = config.labels == "auto" and are_measurements(labels)
     if config.labels == "regression" or are_numbers:
         return Regression.of(train)
-    return LabelScheme.choose(train, config.labels, "," in config.label_separators)
+    return LabelScheme.choose(train, config.labels, reading, "," in config.label_separators)
 
 
 def read_parts(config: Config, modality: Modality, hints: Hints) -> dict[str, Labelled]:
     """Read `train`, and any `val` and `test` that the user has."""
 
     def read(source: str) -> dict[str, Labelled]:
-        grouped = hints if source == config.data else replace(hints, group_column=None)
+        grouped = hints if source in config.data_sources else replace(hints, group_column=None)
         return modality.read(source, grouped)
 
     return read_splits(config, read, generated_traces)
@@ -122,7 +123,7 @@ def load_labelled(
         has_classes = scheme.mode != "regression"
         return Listing(
             summary=f"{len(items):,} examples" + (" of generated traces" if is_demo else ""),
-            names=[item.name for item in items],
+            names=[item.title for item in items],
             digests=[item.digest for item in items],
             classes=[_main_classes(item.label) for item in items] if has_classes else (),
             sizes=partial(modality.sizes, items),

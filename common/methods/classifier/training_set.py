@@ -82,7 +82,7 @@ class TrainingSet(ABC):
     @property
     def data(self) -> TrainingData:
         return TrainingData(
-            name_of=lambda index: self.items[index].name,
+            name_of=lambda index: self.items[index].title,
             preview=self._preview,
             fingerprint=fingerprints(self.items, self.splits.val),
             reading=self.splits.reading,
@@ -105,7 +105,7 @@ class TrainingSet(ABC):
         items = self.items.take(examples.indices)
         labels = map(self.scheme.named, self.scheme.truth(items))
         titles = [
-            f"{number}. {item.name}: {label}"
+            f"{number}. {item.title}: {label}"
             for number, (item, label) in enumerate(zip(items, labels, strict=True), start=1)
         ]
         batch = self.modality.batch(items, examples.generators() if self._is_augmented else None)

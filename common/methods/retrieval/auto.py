@@ -5,23 +5,22 @@ from collections.abc import Collection, Sequence
 from common.core.console import flag
 from common.data.files.listing import File
 from common.data.reading import training_reading
-from common.data.sources.rows_by_split import choose_split, read_source
+from common.data.sources.rows_by_split import row_names, training_rows
 from common.methods.retrieval.settings import EmbeddingSettings
 from common.settings.config import Choice
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
-from common.vision.data.images import class_target, classes_of
+from common.vision.data.images import class_target
 
 SHAPE_THE_HEAD = ("pooling", "attention", "init_from")
 
 
 def choose(config: EmbeddingSettings, given: Collection[str]) -> Choice:
-    assert config.data
     target = class_target(config.label_column, needs_classes=True)
-    splits = read_source(config.data, IMAGES, training_reading(config), target)
-    rows = choose_split(splits, "train", config.data)
+    reading = training_reading(config)
+    rows = training_rows(config, IMAGES, reading, target)
     files = [row.file for row in rows]
-    labels = [{name: 1.0} if name else {} for name in classes_of(rows, config.label_column)]
+    labels = [{name: 1.0} if name else {} for name in row_names(rows, config.label_column, reading)]
     return vision.with_harmless_views(_model(config, given, files), config, given, files, labels)
 
 

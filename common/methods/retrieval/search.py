@@ -1,7 +1,7 @@
 """Searching a gallery: for `search`, and to measure how well that works."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -21,6 +21,7 @@ from common.data.reading import Listing
 from common.data.sources.rows_by_split import each_source
 from common.data.splits.copies import first_alike
 from common.data.splits.related import families_of
+from common.data.tables.spellings import tidy_names
 from common.methods.retrieval.index import Index, index_of_model, is_index
 from common.methods.retrieval.metrics import Keys, gallery_metrics, retrieval_metrics, right_answers
 from common.methods.retrieval.model import Embedder
@@ -187,6 +188,7 @@ class Searcher:
         known = self._open(gallery)
         self.reader.reading.refuse_unused_options()
         classes = set(known.labels) - {""}
+        asked = replace(asked, labels=tidy_names(asked.labels, self.reader.reading, classes))
         usable = [at for at, label in enumerate(asked.labels) if label in classes]
         if not usable:
             raise UserError(

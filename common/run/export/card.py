@@ -20,7 +20,17 @@ CARD, NEW_CARD = "README.md", "README.new.md"
 PRETRAINED_PARTS = ("backbone", "encoder", "decoder")
 LOCAL = "local/"
 MOST_CLASSES = 200
-INPUT_FACTS = ("channels", "channel_names", "columns", "length", "period", "profile", "pixel_range")
+INPUT_FACTS = (
+    "channels",
+    "channel_names",
+    "columns",
+    "length",
+    "period",
+    "profile",
+    "offsets",
+    "slow_down",
+    "pixel_range",
+)
 
 
 def _looks_like_path(value: Any) -> bool:
@@ -41,7 +51,7 @@ def without_private(config: C) -> C:
         if name in ("output", "init_from") or name.startswith("wandb_"):
             changes[name] = type(config).model_fields[name].default
         elif value and name in config.marked(PATH):
-            changes[name] = name.upper()
+            changes[name] = name.upper() if isinstance(value, str) else (name.upper(),)
         elif _looks_like_path(value):
             changes[name] = LOCAL + name
     return config.model_copy(update=changes)

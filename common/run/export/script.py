@@ -13,7 +13,7 @@ from common.models.portable import Portable
 READERS = "lockstep_readers"
 """What `common` is called there, so that an installed Lockstep of another release is not used."""
 REQUIREMENTS = {
-    "read_image": ["pillow"],
+    "read_image": ["pillow", "pi-heif"],
     "read_sound": ["soundfile", "soxr"],
     "read_series": ["charset-normalizer", "openpyxl", "pandas", "pyarrow"],
 }

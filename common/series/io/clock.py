@@ -1,59 +1,78 @@
-"""A logger's time column: reading it, and finding its gaps and its rate."""
+"""A logger's time: reading it, and finding its rate and its gaps."""
 
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from common.core.errors import UserError
-from common.data.cells import is_number
+from common.data.tables.columns import Column
 
 GAP_FACTOR = 2.5
 """A step this many times the usual one is a gap, and not a logger's jitter."""
 RATE_TOLERANCE = 1.1
+DAY = 86_400
+WRAPS = (DAY, 1000 * DAY, 2**16, 2**32)
+"""Where a clock starts again: at midnight, or when its counter is full."""
 
 
-def read_times(
-    cells: Sequence[str], places: Sequence[str], read: Callable[[str, str], float]
-) -> np.ndarray:
-    """Read numbers as they are, and dates or times of day as seconds."""
-    if all(map(is_number, cells)):
-        times = np.array([read(cell, place) for cell, place in zip(cells, places, strict=True)])
-    else:
-        times = _seconds(cells)
-    if (unread := np.flatnonzero(~np.isfinite(times))).size:
-        at = unread[0]
-        raise UserError(
-            f"{places[at]} has {cells[at][:40]!r} where a time belongs. Write a number or a time "
-            "such as 2024-01-31T12:00:00.25, or name another --time-column."
-        )
-    return times
+def read_seconds(column: Column) -> np.ndarray:
+    """Read dates or times of day as seconds, with NaN for what is neither.
 
-
-def _seconds(cells: Sequence[str]) -> np.ndarray:
-    """Return the reading that understands the most cells, and of those the most compact."""
+    Of the ways to read them, it takes the one that understands most, and of those the most compact.
+    """
     import pandas as pd
 
-    column, start = pd.Series(list(cells)), pd.Timestamp(0, tz="UTC")
-    readings = [pd.to_datetime(column, errors="coerce", utc=True, format="ISO8601") - start]
-    if readings[0].isna().any():
-        readings.append(pd.to_timedelta(column, errors="coerce"))
-        with warnings.catch_warnings(action="ignore"):  # of guessing the format
-            for day_first in (False, True):
-                dates = pd.to_datetime(column, errors="coerce", utc=True, dayfirst=day_first)
-                readings.append(dates - start)
-    best = min(readings, key=lambda own: (own.isna().sum(), own.max() - own.min()))
-    return best.dt.total_seconds().to_numpy()
+    def as_dates(cells: Any, **options: Any) -> Any:
+        return pd.to_datetime(cells, errors="coerce", utc=True, **options) - pd.Timestamp(
+            0, tz="UTC"
+        )
+
+    def as_times(cells: Any) -> Any:
+        return pd.to_timedelta(cells.str.replace(",", "."), errors="coerce")
+
+    def misfit(read: Callable[[Any], Any]) -> tuple[int, Any]:
+        times = read(pd.Series(column.sample, dtype=str))
+        return times.isna().sum(), times.max() - times.min()
+
+    read: Callable[[Any], Any] = partial(as_dates, format="ISO8601")
+    with warnings.catch_warnings(action="ignore"):  # of guessing the format
+        if misfit(read)[0]:
+            ways: list[Any] = [read, as_times, as_dates, partial(as_dates, dayfirst=True)]
+            read = min(ways, key=misfit)
+        seconds = read(column.cells.to_pandas()).dt.total_seconds().to_numpy()
+    return seconds % DAY if is_time_of_day(column) and seconds.min() > 2 * DAY else seconds
+
+
+def is_time_of_day(column: Column) -> bool:
+    return all(re.match(r"\d\d?:\d\d", cell) for cell in column.sample)
+
+
+def unwrapped(times: np.ndarray) -> np.ndarray:
+    """Let time go on where the clock starts again."""
+    for wrap in sorted(WRAPS):
+        if times.min() >= 0 and times.max() < wrap < 2 * np.ptp(times):
+            longer = np.unwrap(times, period=wrap)
+            is_steady = (np.diff(longer) >= 0).all() and not len(find_gaps(longer))
+            if is_steady or 2 * np.ptp(longer) < np.ptp(times):
+                return longer
+    return times
 
 
 def usual_step(times: np.ndarray) -> float | None:
     """Return the median step of sorted times. A coarse clock's tick is shared among its rows."""
+    if len(times) > 1 and (steps := np.diff(times)).all():
+        return float(np.median(steps))
     ticks, counts = np.unique(times, return_counts=True)
     return float(np.median(np.diff(ticks)) / np.median(counts)) if len(ticks) > 1 else None
 
 
-def find_gaps(times: np.ndarray) -> np.ndarray:
-    """Return the rows of sorted times that follow a gap."""
+def find_gaps(times: np.ndarray, factor: float = GAP_FACTOR) -> np.ndarray:
+    """Return the rows of sorted times that follow a step of over `factor` times the usual one."""
     steps = np.diff(times)
     ticks = steps[steps > 0]
-    return 1 + np.flatnonzero(steps > GAP_FACTOR * (np.median(ticks) if ticks.size else np.inf))
+    if not ticks.size or ticks.max() <= factor * ticks.min():
+        return np.zeros(0, np.int64)
+    return 1 + np.flatnonzero(steps > factor * np.median(ticks))

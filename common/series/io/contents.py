@@ -1,16 +1,28 @@
 """What a source's files hold: series as they are, or recordings that become series."""
 
-from collections.abc import Iterable, Sequence
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from itertools import groupby, islice
+from functools import partial
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from common.core.errors import UserError, first_few
 from common.data.files.listing import File
+from common.data.layout.stretches import Stretch
+from common.data.reading import Reading
+from common.data.rows import Row
 from common.data.tables.labels import Label, NoWeight
-from common.series.io.cutting import cut, report_flaws, with_same_channels
+from common.series.io.channels import missing_channels, with_same_channels
+from common.series.io.clock_channels import without_clocks
+from common.series.io.cutting import examples_of
 from common.series.io.grid import (
+    FEWEST_MOMENTS,
     MOST_CHANNELS,
     Grid,
     has_moments_in_rows,
@@ -19,13 +31,16 @@ from common.series.io.grid import (
 from common.series.io.hints import Hints
 from common.series.io.npz import read_npy, read_npz
 from common.series.io.recordings import LoggedSeries, read_recordings
-from common.series.io.resampling import at_one_period, usual_period
-from common.series.io.table import read_parquet, series_of_rows
+from common.series.io.resampling import on_a_grid, usual_period
+from common.series.io.sessions import Recordings, with_sessions_joined
+from common.series.io.table import series_of_rows
 from common.series.io.text import read_lines, read_text
 from common.series.io.traces import Trace
 
-READERS = {".npz": read_npz, ".npy": read_npy, ".parquet": read_parquet}
+READERS = {".npz": read_npz, ".npy": read_npy}
 LONG_RUN = 20
+FILES_SAMPLED, CELLS_SAMPLED = 9, 1_000_000
+S = TypeVar("S", Trace, LoggedSeries)
 
 
 @dataclass(frozen=True)
@@ -35,85 +50,152 @@ class Contents:
     are_recordings: bool
     channel_names: Sequence[str]
     period: float | None
+    clock: str
 
 
-def read_files(files: Sequence[File], labels: Sequence[Label], hints: Hints) -> Contents:
-    """Read every file. `labels` are what their folders or a table say of them."""
-    reading = hints.reading
+def read_files(
+    rows: Sequence[Row],
+    labels: Sequence[Label],
+    stretches: Sequence[Sequence[Stretch]],
+    hints: Hints,
+) -> Contents:
+    """Read every file. `labels` and `stretches` are what their folders or a table say of them."""
+    reading, files = hints.reading, [row.file for row in rows]
     classes = {tuple(label.items()) for label in labels if label}
-    is_one_example = len(classes) > 1
-    # A folder with a file or two may as well hold all the series of its class.
-    are_many = len(files) > 2 * len(classes) or len(files) == len(classes) > MOST_CHANNELS
-    has_moments: bool | None = None
+    grids = _sample_of_grids(files, hints)
+    is_labelled_in_parts = any(len(own) > 1 for own in stretches)
+    has_moments = is_labelled_in_parts or _have_moments(
+        grids.values(), len(files), len(classes), hints
+    )
     traces: dict[int, list[Trace]] = {}
     recordings: dict[int, list[LoggedSeries]] = {}
     problems: dict[str, str] = {}
     for index, file in enumerate(files):
         try:
-            grid = open_grid(file, hints)
-            if grid and has_moments is None and grid.shape[0]:  # the first file speaks for all
-                is_narrow = grid.shape[1] <= MOST_CHANNELS < grid.shape[0]
-                is_whole = is_one_example and (are_many or is_narrow)
-                has_moments = has_moments_in_rows(grid, hints, is_whole)
-            if grid and has_moments:
-                recordings[index] = list(read_recordings(grid, hints, bool(labels[index])))
-                _check_values(recordings[index], file)
+            grid = grids.pop(index, None) or open_grid(file, hints)
+            if not (grid and has_moments):
+                traces[index] = _checked(list(_series(file, grid, hints)), file)
+            elif found := list(read_recordings(grid, hints, bool(labels[index]))):
+                recordings[index] = _checked(found, file)
             else:
-                traces[index] = list(_series(file, grid, hints))
-                _check_values(traces[index], file)
+                _set_aside_without_channels(grid, files, hints)
         except UserError as error:
             if len(files) == 1 or isinstance(error, NoWeight):
                 raise
             problems[file.where] = str(error)
-            traces.pop(index, None)
-            recordings.pop(index, None)
+    grid = None  # whose text takes more memory than its numbers
     reading.set_aside(problems, has_others=bool(traces or recordings))
     if not recordings:
-        _check_series(traces, is_one_example, hints)
-        return Contents(traces, False, hints.channel_names, hints.period)
+        _check_series(traces, len(classes) > 1, hints)
+        return Contents(traces, False, hints.channel_names, hints.period, hints.clock)
 
-    every = with_same_channels([own for found in recordings.values() for own in found], hints)
-    names = every[0].channels or hints.channel_names
+    recordings = _each(recordings, lambda every: without_clocks(every, hints))
+    recordings = with_sessions_joined(recordings, rows, reading)
+    recordings = _each(
+        _without_stubs(recordings, reading), partial(with_same_channels, hints=hints)
+    )
+    every = list(chain.from_iterable(recordings.values()))
     reading.note(
         f"Series: {len(every):,} recordings, with a row for each moment and the channels "
         f"{first_few(every[0].channels or range(1, every[0].values.shape[1] + 1), 12)}"
         + (". If each row is a series, give --rows series." if reading.is_training else ".")
     )
     period = hints.period or usual_period(every)
-    if period and (hints.resamples or hints.classes):
-        every = at_one_period(every, period, reading)
-    report_flaws(every, hints)
-    in_turn = iter(every)
-    for index, found in recordings.items():
-        traces[index] = [t for own in islice(in_turn, len(found)) for t in cut(own, hints)]
-    if not any(traces.values()):
-        raise UserError(f"No stretch without a gap has --window {hints.window:g} rows. Lower it.")
-    return Contents(dict(sorted(traces.items())), True, names, period)
+    if period and hints.is_gridded:
+        recordings = _each(recordings, lambda every: on_a_grid(every, period, hints))
+    traces |= examples_of(recordings, stretches, hints)
+    names = every[0].channels or hints.channel_names
+    return Contents(dict(sorted(traces.items())), True, names, period, every[0].clock)
+
+
+def _sample_of_grids(files: Sequence[File], hints: Hints) -> dict[int, Grid]:
+    grids = {}
+    for index in range(0, len(files), 1 + len(files) // FILES_SAMPLED):
+        with suppress(UserError):  # which is reported when the file's turn comes
+            if grid := open_grid(files[index], hints):
+                grids[index] = grid
+        if sum(math.prod(grid.shape) for grid in grids.values()) > CELLS_SAMPLED:
+            break
+    return grids
+
+
+def _have_moments(grids: Collection[Grid], files: int, classes: int, hints: Hints) -> bool:
+    """Whether most files have a row for each moment. One that is very short has no say."""
+    # A folder with a file or two may as well hold all the series of its class.
+    are_many = files > 2 * classes or files == classes > MOST_CHANNELS
+    filled = [grid for grid in grids if grid.shape[0]]
+    votes = []
+    for grid in [grid for grid in filled if grid.shape[0] >= FEWEST_MOMENTS] or filled:
+        is_narrow = grid.shape[1] <= MOST_CHANNELS < grid.shape[0]
+        with suppress(UserError) if files > 1 else nullcontext():
+            votes.append(has_moments_in_rows(grid, hints, classes > 1 and (are_many or is_narrow)))
+    return 2 * sum(votes) >= len(votes) > 0
+
+
+def _set_aside_without_channels(grid: Grid, files: Sequence[File], hints: Hints) -> None:
+    """Pass over an app's notes beside a recording, and refuse any other file without channels."""
+    folder = Path(grid.where).parent
+    others = [Path(file.where).stem for file in files if Path(file.where).parent == folder]
+    if len(others) > 1 and not any(re.search(r"\d", stem) for stem in others):
+        hints.reading.ignored[grid.where] = "files without a channel"
+    elif hints.wanted_channels:
+        raise missing_channels(grid.where, hints.wanted_channels, hints)
+    else:
+        raise UserError(f"{grid.where} has no column of measurements. Name some with --input-key.")
+
+
+def _each(
+    recordings: Recordings, change: Callable[[list[LoggedSeries]], list[LoggedSeries]]
+) -> Recordings:
+    """Change all the recordings together, and keep each with its file."""
+    changed = iter(change(list(chain.from_iterable(recordings.values()))))
+    return {index: list(islice(changed, len(found))) for index, found in recordings.items()}
+
+
+def _without_stubs(recordings: Recordings, reading: Reading) -> Recordings:
+    """Leave out of training the files that were stopped at once."""
+    usual = np.median([len(own.values) for found in recordings.values() for own in found])
+    if not reading.is_training or usual < 5 * FEWEST_MOMENTS:
+        return recordings
+    stubs = {
+        at: own[0]
+        for at, own in recordings.items()
+        if sum(len(r.values) for r in own) < FEWEST_MOMENTS
+    }
+    reading.ignored |= {own.where: "recordings of hardly any rows" for own in stubs.values()}
+    return {at: own for at, own in recordings.items() if at not in stubs}
 
 
 def _series(file: File, grid: Grid | None, hints: Hints) -> Iterable[Trace]:
     if grid and grid.typed:
-        return series_of_rows(grid.typed, file.where, hints)
+        return series_of_rows(grid.typed.rows(), file.where, hints)
     if grid and grid.lines:
         return read_lines(grid.header, grid.lines, file.where, hints)
+    if file.suffix == ".parquet":
+        return ()
     return READERS.get(file.suffix, read_text)(file.content(), file.where, hints)
 
 
-def _check_values(series: Sequence[Trace | LoggedSeries], file: File) -> None:
+def _checked(series: list[S], file: File) -> list[S]:
     if not series:
         raise UserError(f"{file.where} holds no series.")
     for own in series:
         if np.isnan(own.values).all():
             raise UserError(f"{own.where} has no values. Remove it.")
-        if (peak := np.nanmax(np.abs(own.values.astype(float)))) > np.finfo(np.float32).max:
+        if (peak := max(-float(np.nanmin(own.values)), float(np.nanmax(own.values)))) > np.finfo(
+            np.float32
+        ).max:
             raise UserError(
                 f"{own.where} has an infinite value, {peak:.3g}. Write NaN for a missing one."
             )
+    return series
 
 
 def _check_series(traces: dict[int, list[Trace]], is_one_example: bool, hints: Hints) -> None:
     """Refuse flags that are for recordings, and say so where the rows may be moments after all."""
     reading = hints.reading
+    if not traces:
+        raise UserError("No file has a column of measurements. Name some with --input-key.")
     flags = {
         "--window": hints.window,
         "--id-column": hints.id_column,

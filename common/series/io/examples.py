@@ -1,7 +1,9 @@
 """From a file, folder or zip of series to examples. An export reads with this code too."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +16,12 @@ from common.data.tables.labels import Label
 from common.data.tables.outliers import find_outliers
 from common.series.io.contents import read_files
 from common.series.io.files import find_rows
-from common.series.io.hints import Hints, row_labels
+from common.series.io.hints import Hints, row_labels, row_stretches
 from common.series.io.traces import Trace, Window
+
+MOST_LEVEL = 1e5
+"""In stds. Beyond it, the steps of float32 are over a hundredth of the signal."""
+SERIES_SAMPLED = 200
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,8 @@ class SeriesSource:
     """A source's series in its own order, and what later data must have in common with them."""
 
     series: list[Series]
-    channel_names: Sequence[str]
-    period: float | None
-    columns: Mapping[str, Sequence[str]] | None
+    facts: dict[str, Any]
+    """Fields of `Hints`, as JSON values."""
 
 
 def read_examples(source: Source | File, hints: Hints) -> SeriesSource:
@@ -53,12 +58,15 @@ def read_examples(source: Source | File, hints: Hints) -> SeriesSource:
     splits = [split for split, own in by_split.items() for _ in own]
     has_table = any(set(row.columns) - {PATTERN_GROUP} for row in rows)
     about = row_labels(rows, hints if has_table else Hints(reading))
+    stretches = row_stretches(rows, hints)
     if has_table:  # the flags then name its columns, and not what is in the files
         hints = replace(hints, label_key=None, group_column=None)
-    contents = read_files([row.file for row in rows], [about(row)[0] for row in rows], hints)
+    contents = read_files(rows, [about(row)[0] for row in rows], stretches, hints)
     everything = [trace for traces in contents.traces.values() for trace in traces]
     channels = hints.channels
     turn = _has_channels_last([t for t in everything if t.may_turn], hints, channels)
+    arrays = [own.values if turn and own.may_turn else own.values.T for own in everything]
+    offsets = hints.offsets if channels else _offsets(arrays)
     has_own_labels = any(trace.label for trace in everything)
     is_named_once = len({t.name for t in everything if t.name}) == len(everything)
     found, places, short_channels = [], [], []
@@ -67,12 +75,12 @@ def read_examples(source: Source | File, hints: Hints) -> SeriesSource:
         label, group = about(row)
         for number, trace in enumerate(traces):
             raw = trace.values if turn and trace.may_turn else trace.values.T
-            values = fill_gaps(raw)
-            if values.shape[1] != (channels := channels or values.shape[1]):
+            if raw.shape[1] != (channels := channels or raw.shape[1]):
                 raise UserError(
-                    f"{trace.where} has {values.shape[1]} channels, where {channels} are expected. "
+                    f"{trace.where} has {raw.shape[1]} channels, where {channels} are expected. "
                     "Give all series the same channels, or check --channel-axis."
                 )
+            values = fill_gaps(raw, offsets)
             short_channels += _short_channels(raw[: len(values)], trace, contents.channel_names)
             if contents.are_recordings:
                 is_enough = trace.name and (len(rows) == 1 or is_named_once)
@@ -93,11 +101,32 @@ def read_examples(source: Source | File, hints: Hints) -> SeriesSource:
             places.append(trace.where)
     if short_channels:
         notice(
-            f"Warning: a channel is shorter than the others, or has fewer values, in "
+            f"A channel is shorter than the others, or has fewer values, in "
             f"{first_few(short_channels, 3)}. Its missing values are filled from its neighbours."
         )
     usable = _without_absurd(found, places, reading)
-    return SeriesSource(usable, contents.channel_names, contents.period, everything[0].columns)
+    facts = {
+        "channels": channels,
+        "channel_names": list(contents.channel_names),
+        "period": contents.period,
+        "clock": contents.clock,
+        "columns": {
+            str(s): list(map(str, own)) for s, own in (everything[0].columns or {}).items()
+        },
+        "offsets": list(offsets),
+    }
+    return SeriesSource(usable, facts)
+
+
+def _offsets(series: Sequence[np.ndarray]) -> list[float]:
+    """Return the levels of the channels that vary by too little for float32, as 1e7 ± 0.1 does."""
+    sample = [own.astype(float) for own in series[:: 1 + len(series) // SERIES_SAMPLED]]
+    sample = [own for own in sample if own.shape[1] == sample[0].shape[1]]
+    with warnings.catch_warnings(action="ignore"):  # of empty channels
+        levels = np.nanmedian([np.nanmean(own, axis=0) for own in sample], axis=0)
+        stds = np.nanmedian([np.nanstd(own - own[0], axis=0) for own in sample], axis=0)
+    is_lost = (stds > 0) & (np.abs(levels) > MOST_LEVEL * stds)
+    return np.where(is_lost, levels, 0).tolist() if is_lost.any() else []
 
 
 def _without_absurd(found: list[Series], places: Sequence[str], reading: Reading) -> list[Series]:
@@ -135,9 +164,11 @@ def _has_channels_last(traces: Sequence[Trace], hints: Hints, channels: int | No
     return (len(first), max(first)) > (len(last), max(last))
 
 
-def fill_gaps(values: np.ndarray) -> np.ndarray:
+def fill_gaps(values: np.ndarray, offsets: Sequence[float] = ()) -> np.ndarray:
     """Drop missing values at the end, which are padding, and interpolate those inside."""
-    values = values.astype(np.float32, order="C")
+    values = (values - np.array(offsets) if offsets else values).astype(np.float32, order="C")
+    if not np.isnan(values).any():
+        return values
     values = values[: np.flatnonzero(~np.isnan(values).all(axis=1))[-1] + 1]
     for channel in values.T:
         if (gaps := np.isnan(channel)).any() and not gaps.all():

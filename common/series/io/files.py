@@ -1,6 +1,7 @@
 """Which files of a source hold series, and what its folders and tables say of each."""
 
 import io
+import re
 import zipfile
 from collections import Counter
 from functools import partial
@@ -8,20 +9,23 @@ from pathlib import Path, PurePosixPath
 
 from common.core.console import notice
 from common.core.errors import first_few
-from common.data.files.listing import File
+from common.data.files.listing import File, Unreadable
 from common.data.layout.assembly import lay_out
 from common.data.layout.file_index import FileIndex
 from common.data.layout.file_tables import TABLE_WORDS, find_tables
+from common.data.layout.stretches import TRACK_ENDING
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Kind, Source, Splits, files_of_kind, split_in_path
 from common.data.splits.names import words_of
-from common.data.tables.formats import TABLE_SUFFIXES
+from common.data.tables.formats import TABLE_SUFFIXES, TEXT_SUFFIXES
 from common.series.io.hints import Hints
 from common.series.io.traces import LABEL_KEYS
 
 SERIES = Kind(
-    "series", (".npz", ".ts", ".tsv", ".csv", ".txt", ".parquet", ".npy", ".xlsx"), is_on_hub=False
+    "series",
+    (".npz", ".ts", ".tsv", ".csv", ".txt", ".parquet", ".npy", ".xlsx", ".lvm"),
+    is_on_hub=False,
 )
 ABOUT_THE_DATA = (
     "readme",
@@ -32,34 +36,67 @@ ABOUT_THE_DATA = (
     "notes",
     "metadata",
     "labels",
+    "annotation",
+    "annotations",
 )
-FEWEST_FOR_A_TABLE = 4
+FEWEST_FOR_A_TABLE, FILES_SAMPLED = 4, 20
 
 
 def find_rows(source: Source, hints: Hints) -> Splits:
     """Return the files of series by split, each with what a table or its folder says of it."""
     reading = hints.reading
     files = _with_arrays_joined(_series_files(source, reading))
-    if len(files) > FEWEST_FOR_A_TABLE:  # a table of labels has the same suffixes as series do
+    if len(files) > 1:  # a table of labels has the same suffixes as series do
         index = FileIndex(files, SERIES.suffixes)
-        suffixes = Counter(f"{PurePosixPath(file.name).parent}/{file.suffix}" for file in files)
-        texts = [f for f in files if f.suffix in TABLE_SUFFIXES and _may_name_files(f, suffixes)]
-        tables = {table.where for table in find_tables(texts, index, reading)}
+        tables = {
+            table.where for table in find_tables(_unlike_series(files, index), index, reading)
+        }
         files = [file for file in files if file.where not in tables]
-    target = Target(named=hints.label_key, may_be_number=True)
+    target = Target(named=hints.label_key, may_be_number=True, takes_stretches=True)
     splits = lay_out(source, files, target, reading)
     return _by_file_names(
         {name: sorted(own, key=lambda row: row.place) for name, own in splits.items()}, reading
     )
 
 
-def _may_name_files(file: File, suffixes: Counter[str]) -> bool:
-    """Whether a file is named like a table of labels, or stands apart from the series."""
-    is_named_so = TABLE_WORDS.search(PurePosixPath(file.name).stem.lower())
-    return (
-        bool(is_named_so)
-        or suffixes[f"{PurePosixPath(file.name).parent}/{file.suffix}"] <= FEWEST_FOR_A_TABLE
-    )
+def _unlike_series(files: list[File], index: FileIndex) -> list[File]:
+    """Return the files that may be tables of labels: they stand apart, and start otherwise."""
+    beside = Counter((PurePosixPath(file.name).parent, file.suffix) for file in files)
+    apart = [
+        file
+        for file in files
+        if file.suffix in TABLE_SUFFIXES
+        and (
+            TABLE_WORDS.search(PurePosixPath(file.name).stem.lower())
+            or beside[PurePosixPath(file.name).parent, file.suffix] <= FEWEST_FOR_A_TABLE
+        )
+    ]
+    sample = [*apart, *files[:: 1 + len(files) // FILES_SAMPLED]] if apart else []
+    starts = {file.name: _start(file) for file in sample if file.suffix in TEXT_SUFFIXES}
+    forms = {
+        name: re.sub(r"[-+.\d]+", "0", text.partition("\n")[0]) for name, text in starts.items()
+    }
+    counts = Counter(forms.values())
+
+    def may_name_files(file: File) -> bool:
+        own = PurePosixPath(file.name).name
+        cells = re.split(r'[,;|\t\r\n"]', starts.get(file.name, ""))
+        if any(
+            index.has_suffix(cell) and own not in cell and index.candidates(cell) for cell in cells
+        ):
+            return True
+        alike = counts[forms.get(file.name, "?")]
+        is_like_series = alike > FEWEST_FOR_A_TABLE or 2 * alike > len(starts) > 1
+        return len(files) > FEWEST_FOR_A_TABLE and not is_like_series
+
+    return list(filter(may_name_files, apart))
+
+
+def _start(file: File) -> str:
+    try:
+        return file.read()[:5000].replace(b"\0", b"").decode(errors="ignore")
+    except Unreadable:
+        return ""
 
 
 def _with_arrays_joined(files: list[File]) -> list[File]:
@@ -91,10 +128,15 @@ def _series_files(source: Source, reading: Reading) -> list[File]:
     files, ignored = files_of_kind(source.path, source.files, SERIES, reading), reading.ignored
     if len(files) == 1:
         return files
+    folders = {PurePosixPath(file.name).parent for file in files}
+    stems = {file.name.rpartition(".")[0] for file in files if file.suffix != ".npy"}
     best: dict[PurePosixPath, File] = {}
     for file in sorted(files, key=lambda file: list(SERIES.suffixes).index(file.suffix)):
         name = PurePosixPath(file.name)
-        if name.stem.lower() in ABOUT_THE_DATA and file.suffix != ".npy":
+        is_apps = name.parent.name == "meta" and name.parent.parent in folders
+        stem, is_marked = TRACK_ENDING.subn("", file.name.rpartition(".")[0])
+        is_track = is_marked and stem in stems
+        if (name.stem.lower() in ABOUT_THE_DATA and file.suffix != ".npy") or is_apps or is_track:
             ignored[file.where] = "files about the data"
         elif best.setdefault(name.with_suffix(""), file) is not file:  # as the archives ship them
             ignored[file.where] = "files that are there in another format too"

@@ -2,27 +2,35 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from common.core.errors import UserError
 from common.data.cells import Header, as_text, column_key, find_column, is_number
 from common.data.files.listing import File
-from common.data.tables.dialect import Line, under_header
+from common.data.reading import Reading
+from common.data.tables.columns import TIME, Column
+from common.data.tables.decimals import decimal_mark, shown_mark
+from common.data.tables.dialect import under_header
 from common.data.tables.labels import LABEL_COLUMNS
+from common.data.tables.wide_rows import Line, Lines
 from common.series.io.hints import Hints
-from common.series.io.moments import find_runs
+from common.series.io.moments import CHANNEL_STEMS, MOMENT_STEMS, find_runs
 from common.series.io.npz import load_npy
-from common.series.io.table import Cells, parquet_rows
+from common.series.io.table import ParquetColumns
 from common.series.io.text import header_and_lines, is_ts
 
 TIME_COLUMN = re.compile(
     r"(t|ts|time|timestamp|time_stamp|timestep|time_step|datetime|date_time|date|elapsed|seconds"
     r"|millis|seconds_elapsed)(_?[(\[]?(s|sec|seconds|ms|us|µs|ns|utc)[)\]]?)?"
 )
+SHORT_NAMES = ("t", "ts")
 COUNTER_COLUMNS = ("step", "frame", "cycle", "measurement_number", "sample_index")
 ID_COLUMNS = (
     "recording_id", "recording", "series_id", "sequence_id", "sequence", "trace_id", "segment_id",
@@ -30,7 +38,6 @@ ID_COLUMNS = (
 )  # fmt: skip
 MOMENT_LABELS = (*LABEL_COLUMNS, "targets", "activity", "gesture")
 """`y` is not among them: beside `x` and `z` it is a channel."""
-MOMENT_STEMS, CHANNEL_STEMS = ("", "t", "time"), ("ch", "chan", "channel", "sensor", "eeg", "emg")
 MOST_CHANNELS = 16
 """More columns than this are taken for channels only where something else says so."""
 FEWEST_MOMENTS = 4
@@ -40,44 +47,65 @@ MOST_CELLS = 20_000_000
 
 @dataclass(frozen=True)
 class Grid:
-    """A table or a matrix. It has `lines` if it is text, `typed` rows if Parquet, or an `array`."""
+    """A table or a matrix. It has `lines` if it is text, is `typed` if Parquet, or an `array`."""
 
     where: str
     header: Sequence[str] | None = None
     lines: Sequence[Line] = ()
-    typed: Sequence[tuple[str, Cells]] = ()
+    typed: ParquetColumns | None = None
     array: np.ndarray | None = None
 
     @cached_property
-    def columns(self) -> dict[str, list[str]]:
+    def columns(self) -> dict[str, Column]:
         """Each column's cells as text. Without a header the columns are named 1, 2, 3."""
         if self.typed:
-            rows = [row for _, row in self.typed]
-            return {name: [as_text(row[name]) for row in rows] for name in rows[0]}
+            texts = (
+                (name, list(map(as_text, self.typed.cells(name)))) for name in self.typed.names
+            )
+            return {name: Column(pa.array(cells, pa.string())) for name, cells in texts}
         if math.prod(self.shape) > MOST_CELLS:
             raise UserError(
                 f"{self.where} has {math.prod(self.shape):,} cells, and a table with a row for "
                 f"each moment may have {MOST_CELLS:,}. Split it into files, or save it as .npy."
             )
-        names = self.header or [str(n + 1) for n in range(self.shape[1])]
-        columns: dict[str, list[str]] = {Header(name): [] for name in names}
-        for _, row in under_header(names, self.lines, "", self.where):
-            for name, cell in row.items():
-                columns[name].append(cell)
-        return columns
+        names, table = (
+            self.header or [str(n + 1) for n in range(self.shape[1])],
+            Lines.of(self.lines),
+        )
+        beyond = (pc.not_equal(table.column(at), "") for at in range(len(names), self.shape[1]))
+        too_wide = [self.lines[int(at)] for cells in beyond for at in np.flatnonzero(cells)[:1]]
+        list(under_header(names, too_wide, "", self.where))  # which refuses those, and like names
+        return {Header(name): Column(table.column(at)) for at, name in enumerate(names)}
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         if self.array is not None:
             return self.array.shape
         if self.typed:
-            return len(self.typed), len(self.typed[0][1])
+            return len(self.typed.table), len(self.typed.names)
+        if isinstance(self.lines, Lines):
+            return len(self.lines), int(self.lines.widths.max(initial=0))
         return len(self.lines), max((len(cells) for _, cells in self.lines), default=0)
 
-    def places(self) -> Iterator[str]:
-        """Yield how a message names each row."""
-        yield from (place for place, _ in self.typed)
-        yield from (f"{self.where}, line {number}," for number, _ in self.lines)
+    def place(self, row: int) -> str:
+        """Return how a message names a row."""
+        return (
+            f"{self.where}, line {self.lines[row][0]},"
+            if self.lines
+            else f"{self.where}, row {row},"
+        )
+
+    def numbers(self, names: Sequence[str], reading: Reading) -> np.ndarray:
+        """Read columns as (rows, columns). Any of them may show the file's decimal mark."""
+        columns = [self.columns[name] for name in names]
+        cells = [[*own.sample, *own.holding(",")] for own in columns]
+        of_file = shown_mark(chain.from_iterable(cells))
+        values = np.empty((self.shape[0], len(names)))
+        for at, name in enumerate(names):
+            where = f"The column {Header.typed(name)} of {self.where}"
+            mark = decimal_mark(cells[at], where, reading, of_file)
+            values[:, at] = columns[at].numbers(mark, reading, self.place)
+        return values
 
 
 def open_grid(file: File, hints: Hints) -> Grid | None:
@@ -92,8 +120,8 @@ def open_grid(file: File, hints: Hints) -> Grid | None:
             return Grid(file.where, array=array[:, None])
         return Grid(file.where, array=array) if is_matrix else None
     if file.suffix == ".parquet":
-        rows = parquet_rows(content, file.where)
-        return Grid(file.where, list(rows[0][1]), typed=rows) if rows else None
+        typed = ParquetColumns.of(content, file.where)
+        return Grid(file.where, typed.names, typed=typed) if len(typed.table) else None
     if is_ts(content, file.where):
         return None
     header, lines = header_and_lines(content, file.where, hints)
@@ -102,12 +130,50 @@ def open_grid(file: File, hints: Hints) -> Grid | None:
     return Grid(file.where, header, lines)
 
 
-def time_columns(columns: Sequence[str], hints: Hints) -> list[str]:
-    """Return the columns that tell the time, the one to go by first."""
-    named = [column for column in columns if column == column_key(hints.time_column or "?")]
-    clocks = [column for column in columns if TIME_COLUMN.fullmatch(column)]
-    counters = [column for column in columns if column in COUNTER_COLUMNS]
-    return list(dict.fromkeys([*named, *sorted(clocks, key="date".__eq__), *counters]))
+def starts_with_times(grid: Grid) -> bool:
+    return bool(grid.lines) and all(
+        cells[0] and TIME.fullmatch(cells[0]) and not is_number(cells[0])
+        for _, cells in grid.lines[:ROWS_SAMPLED]
+    )
+
+
+def time_columns(grid: Grid, hints: Hints) -> list[str]:
+    """Return the columns that tell the time by their name or as dates, the one to go by first.
+
+    `t` may be a temperature, and `step` a motor's, so their values must agree. `T` is left to
+    `without_clocks`.
+    """
+    columns, channels = grid.columns, set(map(column_key, hints.channel_names))
+    wanted = column_key(hints.time_column or hints.clock or "?")
+    free = [name for name in columns if name not in channels]
+    clocks = [name for name in free if TIME_COLUMN.fullmatch(name)]
+    if any(name not in SHORT_NAMES for name in clocks):
+        clocks = [name for name in clocks if name not in SHORT_NAMES or columns[name].holds_times]
+    clocks = [*sorted(clocks, key="date".__eq__), *(n for n in free if n in COUNTER_COLUMNS)]
+    doubtful = (*SHORT_NAMES, *COUNTER_COLUMNS)
+    clocks = [name for name in clocks if name not in doubtful or _counts_up(name, columns[name])]
+    dates = [name for name in free if columns[name].holds_times and columns[name].distinct > 1]
+    return list(dict.fromkeys([*(name for name in columns if name == wanted), *clocks, *dates]))
+
+
+def _counts_up(name: str, column: Column) -> bool:
+    """Whether values go one way, but where recordings start; or are even steps in any order."""
+    if not column.holds_numbers or Header.typed(name) == "T":
+        return column.holds_times
+    values = column.any_numbers()
+    rises, falls = (int((sign * np.diff(values) > 0).sum()) for sign in (1, -1))
+    ticks, counts = np.unique(values, return_counts=True)
+    if 3 * min(rises, falls) <= max(rises, falls):
+        return True
+    return np.allclose(np.diff(ticks), np.diff(ticks)[0], rtol=0.01) and counts[0] == counts.max()
+
+
+def is_measured(column: Column) -> bool:
+    """Whether a column has changing fractions, whatever it is called: `Id` may be a current."""
+    if not column.holds_numbers or len(set(column.sample)) < FEWEST_MOMENTS:
+        return False
+    values = column.any_numbers()
+    return bool(2 * (values % 1 > 0).sum() > len(values) < 2 * np.count_nonzero(np.diff(values)))
 
 
 def id_columns(grid: Grid, hints: Hints) -> list[str]:
@@ -119,7 +185,8 @@ def id_columns(grid: Grid, hints: Hints) -> list[str]:
         column
         for column in ID_COLUMNS
         if column in grid.columns
-        and FEWEST_MOMENTS * len(set(grid.columns[column])) <= grid.shape[0]
+        and FEWEST_MOMENTS * grid.columns[column].distinct <= grid.shape[0]
+        and not is_measured(grid.columns[column])
     )
     return [column] if (column := next(repeating, None)) else []
 
@@ -146,16 +213,16 @@ def has_moments_in_rows(grid: Grid, hints: Hints, is_one_example: bool) -> bool:
     if is_wide:  # unless pandas has numbered the columns of a recording
         is_numbered = stem == "" and count == len(named)
         return is_numbered and _is_one_recording(grid, hints, is_one_example)
-    labels = grid.columns.get(find_column(columns, MOMENT_LABELS) or "", [])
-    has_one_label = is_one_example and len(set(labels)) < 2
-    is_steady = any(_is_steady(grid.columns[column]) for column in time_columns(columns, hints))
+    labels = grid.columns.get(find_column(columns, MOMENT_LABELS) or "")
+    has_one_label = is_one_example and (not labels or labels.distinct < 2)
+    is_steady = any(_is_steady(grid.columns[column]) for column in time_columns(grid, hints))
     fits_model = bool(hints.classes) and not labels and len(columns) == hints.channels
     return bool(has_one_label or id_columns(grid, hints) or is_steady or fits_model)
 
 
-def _is_steady(cells: Sequence[str]) -> bool:
+def _is_steady(column: Column) -> bool:
     """Whether a column may be a clock: few of its values occur twice, or they stand in order."""
-    return FEWEST_MOMENTS * len(set(cells)) > len(cells) or list(cells) == sorted(cells)
+    return FEWEST_MOMENTS * column.distinct > len(column) or column.sample == sorted(column.sample)
 
 
 def _holds_lists(grid: Grid) -> bool:
@@ -169,6 +236,8 @@ def _is_one_recording(grid: Grid, hints: Hints, is_one_example: bool) -> bool:
     sample = [cells for _, cells in grid.lines[:ROWS_SAMPLED]]
     if rows == 1 or not all(is_number(cells[-1]) for cells in sample):
         return False
+    if starts_with_times(grid) and columns <= 1 + MOST_CHANNELS:
+        return True
     if hints.channels:
         is_timed = columns == hints.channels + 1 and bool(hints.period)
         is_turned = rows == hints.channels > 1

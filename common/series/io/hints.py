@@ -7,6 +7,7 @@ from typing import Any
 
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key, find_column
+from common.data.layout.stretches import Stretch, span_of
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Row, columns_of
@@ -44,6 +45,10 @@ class Hints:
     channel_names: Sequence[str] = ()
     period: float | None = None
     """The time between two rows. Like the channels, it is known once training data is read."""
+    clock: str = ""
+    """The training data's column of time."""
+    offsets: Sequence[float] = ()
+    """What is taken from each channel, where its level leaves float32 no room for its signal."""
     resamples: bool = True
     """Whether training data is brought to one period. A trained model's input always is."""
     columns: Mapping[str, Sequence[str]] | None = None
@@ -55,6 +60,15 @@ class Hints:
     def about(self) -> dict[str, Any]:
         """All but the reading, as JSON values."""
         return {name: value for name, value in vars(self).items() if name != "reading"}
+
+    @property
+    def is_gridded(self) -> bool:
+        return self.resamples or bool(self.classes)
+
+    @property
+    def wanted_channels(self) -> Sequence[str]:
+        """The channels that the model or the user names."""
+        return self.channel_names or (self.input_key.split(",") if self.input_key else ())
 
     @property
     def certain_separators(self) -> str:
@@ -77,8 +91,12 @@ class Hints:
         rows: Sequence[Mapping[str, Any]],
         usual: Sequence[str],
         where: str,
+        is_whole: bool = True,
     ) -> LabelColumns:
-        """Find the labels' columns. One of `usual` will do where nothing else is found."""
+        """Find the labels' columns. One of `usual` will do where nothing else is found.
+
+        `is_whole` says that `rows` are all there are.
+        """
         find = partial(
             LabelColumns,
             columns,
@@ -87,9 +105,12 @@ class Hints:
             signed=self.are_numbers,
         )
         labels = find(self.label_key)
-        if labels.used:
-            return labels
-        return find(self.key("--label-key", self.label_key, columns, usual, where))
+        if not labels.used:
+            labels = find(self.key("--label-key", self.label_key, columns, usual, where))
+        self.reading.label_name = self.reading.label_name or labels.column or ""
+        if is_whole and "," not in self.certain_separators:
+            labels.find_thousands(rows, where, self.reading)
+        return labels
 
     def group(
         self,
@@ -112,6 +133,11 @@ class Hints:
             self.reading.used.add(OPTIONS.get(flag, ""))
             return column_key(named)
         if named and (named in self.required or not self.classes):
+            flag = (
+                "--label-column"
+                if flag == "--label-key" and self.reading.options.label_column
+                else flag
+            )
             there = f"only {first_few(keys, 10)}" if keys else "and no names at all"
             raise UserError(f"{flag} cannot be {named}: {where} has nothing so named, {there}.")
         return find_column(keys, usual)
@@ -130,3 +156,22 @@ def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label
         return label, row.group
 
     return read
+
+
+def row_stretches(rows: Sequence[Row], hints: Hints) -> list[list[Stretch]]:
+    """Return the labelled stretches of each file, which are none unless a table gives times."""
+    every = [cells for row in rows for cells in (row.columns, *row.more_columns)]
+    if not any(map(span_of, every)):
+        return [[] for _ in rows]
+    labels = hints.label_columns(columns_of(rows), every, (), "the data")
+    found = []
+    for row in rows:
+        merged: dict[tuple[str, str], dict[str, float]] = {}
+        for cells in (row.columns, *row.more_columns):
+            if span := span_of(cells):
+                label = labels.read(cells, f"A row of {row.file.where}")
+                merged.setdefault(span, {}).update(
+                    label or ({row.folder: 1.0} if row.folder else {})
+                )
+        found.append([Stretch(*span, label) for span, label in merged.items()])
+    return found

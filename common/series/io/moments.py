@@ -8,6 +8,7 @@ import numpy as np
 
 from common.data.cells import Header, column_key
 
+MOMENT_STEMS, CHANNEL_STEMS = ("", "t", "time"), ("ch", "chan", "channel", "sensor", "eeg", "emg")
 NUMBERED = re.compile(r"(.*?)([+-]?\d+(?:[.,]\d+)?(?:e[+-]?\d+)?)[\s_]*[(\[]?([a-zµ]{0,2})[)\]]?")
 """A column's stem, moment and unit, as in `t12`, `t-2`, `5e-05` or `0.5 s`."""
 MONTH = (

@@ -98,7 +98,10 @@ def _traces(arrays: NamedArrays, where: str, hints: Hints, split: str) -> Iterat
     if not label and not hints.classes and x.ndim > 1 and len(beside) == 1:
         label = beside[0]
 
+    if unused := [key for key in keys if key not in (signal, label, group, name, naming)]:
+        hints.reading.note(f"Not used: the arrays {first_few(unused, 12)}.")
     if label:
+        hints.reading.label_name = hints.reading.label_name or label
         hints.reading.note(f"Classes: the array {label}; series: the array {signal}.")
     is_single = x.ndim == 1 or bool(label and x.ndim == 2 and not arrays[label].ndim)
     count, rows = 1 if is_single else len(x), NamedArrays()

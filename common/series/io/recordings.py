@@ -1,23 +1,28 @@
 """Series as a logger writes them: a row for each moment, and a column for each channel."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from common.core.errors import UserError, first_few
-from common.data.cells import MISSING, Header, column_key, find_column, is_number
+from common.data.cells import Header, column_key, find_column
 from common.data.layout.targets import SPLIT_COLUMNS
-from common.data.tables.dialect import number_reader
+from common.data.reading import Reading
+from common.data.splits.groups import group_columns
+from common.data.tables.columns import Column
 from common.data.tables.labels import Label, LabelColumns, natural_key
-from common.series.io.clock import read_times
+from common.data.tables.spellings import spellings
+from common.series.io.clock import is_time_of_day, read_seconds, unwrapped
 from common.series.io.grid import (
     ID_COLUMNS,
     MOMENT_LABELS,
     Grid,
     id_columns,
+    is_measured,
+    starts_with_times,
     time_columns,
 )
 from common.series.io.hints import Hints
@@ -44,108 +49,146 @@ class LoggedSeries:
     labels: Sequence[Label] = ()
     """One for each moment, if the file has any."""
     times: np.ndarray | None = None
-    stamps: Sequence[str] = ()
-    """The times as they are written."""
+    stamps: Any = ()
+    """The times as they are written: a `Column`, or an array."""
+    clock: str = ""
+    """The column of the times."""
     group: str = ""
     subject: str = ""
     split: str = ""
 
+    def stamp(self, row: int) -> str:
+        """Return a row's time as the user counts it, or else its number."""
+        written = self.stamps[row] if len(self.stamps) else row
+        return written if isinstance(written, str) else f"{written:.15g}"
+
 
 def read_recordings(grid: Grid, hints: Hints, has_label_beside: bool) -> Iterator[LoggedSeries]:
     """Yield a file's recordings. `has_label_beside`: its folder or a table gives it a label."""
-    if grid.header is None and not (hints.label_key or hints.id_column or hints.time_column):
+    is_named = hints.label_key or hints.id_column or hints.time_column
+    if grid.array is not None or not (grid.header or is_named or starts_with_times(grid)):
         yield _matrix(grid, hints)
         return
-    columns, places, where = grid.columns, list(grid.places()), grid.where
-    if not places:
+    columns, where, reading = grid.columns, grid.where, hints.reading
+    if not grid.shape[0]:
         raise UserError(f"{where} has no rows below a header. Give it some, or remove it.")
-    names, reading = list(columns), hints.reading
+    names = list(columns)
     hints.key("--time-column", hints.time_column, names, (), where)
     for name in hints.id_column.split(",") if hints.id_column else ():
         hints.key("--id-column", name, names, (), where)
-    clocks, ids = time_columns(names, hints), id_columns(grid, hints)
+    clocks, ids = time_columns(grid, hints), id_columns(grid, hints)
     group = hints.key("--group-column", hints.group_column, names, (), where)
-    subject = find_column(names, SUBJECT_COLUMNS)
+    of_text = [name for name in names if name in NEVER_CHANNELS and not is_measured(columns[name])]
+    subject = find_column(of_text, SUBJECT_COLUMNS)
     splits, split_columns = _splits(grid, hints)
     taken = [*clocks, *ids, *split_columns, *filter(None, [group])]
     labels = _label_columns(grid, taken, hints, has_label_beside)
     sessions = [name for name in ids if name.startswith("session")]  # each file may count anew
-    owner = hints.group(names, [*labels.used, *sessions], columns.__getitem__, where)
-    channels = _channels(grid, [*taken, *labels.used, *filter(None, [owner])], labels, hints)
+    measured = [
+        name for name in group_columns(reading) if name in columns and is_measured(columns[name])
+    ]
+    owner = hints.group(
+        names, [*labels.used, *sessions, *measured], lambda n: columns[n].coded[0], where
+    )
+    taken += [*labels.used, *filter(None, [owner, subject])]
+    channels = _channels(grid, [*taken, *of_text], labels, hints)
+    if left_out := [Header.typed(name) for name in names if name not in (*taken, *channels, "")]:
+        reading.note(f"Not channels: the columns {first_few(left_out, 12)}.")
+    if clocks:
+        reading.note(f"Time: the column {first_few(list(map(Header.typed, clocks)))}.")
+    if not channels:
+        return
 
-    cells = (zip(columns[name], places, strict=True) for name in (*channels, *clocks[:1]))
-    read = number_reader(chain.from_iterable(cells), reading)
-    values = np.array([list(map(read, columns[name], places)) for name in channels]).T
-    times = read_times(columns[clocks[0]], places, read) if clocks else None
-    moments = _moment_labels(grid, labels, places)
+    values, times = grid.numbers(channels, reading), _times(grid, clocks, reading)
+    moments = _moment_labels(grid, labels, reading)
     keys = [columns[name] for name in dict.fromkeys(filter(None, [*ids, subject, group]))]
-    members = defaultdict(list)
-    for row, key in enumerate(zip(*keys, splits, strict=True)):
-        members[key].append(row)
+    members = {
+        tuple(own[int(rows[0])] for own in (*keys, splits)): rows
+        for rows in _alike([*keys, splits])
+    }
     has_own_ids = len({key[: len(ids)] for key in members}) == len(members)
     by_name = sorted(members, key=lambda key: list(map(natural_key, key)))
     for key in members if hints.keeps_order else by_name:
-        rows = np.array(members[key])
+        rows, own_times = members[key], None
         if not all(key[: len(ids)]):
-            raise UserError(f"{places[rows[0]]} has no {first_few(ids)}. Give every row one.")
+            raise UserError(f"{grid.place(rows[0])} has no {first_few(ids)}. Give every row one.")
         name = "/".join(filter(None, key[: len(ids)] if has_own_ids else key))
         here = f"{where}, recording {name}," if name else where
         if times is not None:
-            rows = _in_order(rows, times, here, clocks[0])
+            rows, own_times = _in_order(rows, unwrapped(times[rows]), here, clocks[0])
         yield LoggedSeries(
             where=here,
             values=values[rows],
             channels=list(map(Header.typed, channels)) if grid.header else (),
             name=name,
-            labels=[moments[row] for row in rows] if moments else (),
-            times=None if times is None else times[rows],
-            stamps=[columns[clocks[0]][row] for row in rows] if clocks else (),
-            group=columns[owner][rows[0]] if owner else "",
-            subject=columns[subject][rows[0]] if subject else "",
+            labels=moments[rows].tolist() if labels.used else (),
+            times=own_times,
+            stamps=columns[clocks[0]].take(rows) if clocks else (),
+            clock=Header.typed(clocks[0]) if clocks and grid.header else "",
+            group=columns[owner][int(rows[0])] if owner else "",
+            subject=columns[subject][int(rows[0])] if subject else "",
             split=key[-1],
         )
 
 
+def _alike(columns: Sequence[Column]) -> list[np.ndarray]:
+    """Return the sets of rows that agree in these columns, in the order of their first rows."""
+    numbers = np.zeros(len(columns[0]), np.int64)
+    for values, codes in (own.coded for own in columns if own.distinct > 1):
+        numbers = np.unique(numbers * len(values) + codes, return_inverse=True)[1]
+    sets = np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1])
+    return sorted(sets, key=lambda rows: rows[0])
+
+
+def _times(grid: Grid, clocks: Sequence[str], reading: Reading) -> np.ndarray | None:
+    """Read numbers as they are, and dates or times of day as seconds."""
+    if not clocks:
+        return None
+    column = grid.columns[clocks[0]]
+    times = (
+        grid.numbers(clocks[:1], reading)[:, 0] if column.holds_numbers else read_seconds(column)
+    )
+    if "date" in clocks[1:] and is_time_of_day(column) and grid.columns["date"].holds_times:
+        times = times + read_seconds(grid.columns["date"])
+    if (unread := np.flatnonzero(~np.isfinite(times))).size:
+        raise UserError(
+            f"{grid.place(unread[0])} has {column[int(unread[0])][:40]!r} where a time belongs. "
+            "Write a number or a time such as 2024-01-31T12:00:00.25, or another --time-column."
+        )
+    return times
+
+
 def _matrix(grid: Grid, hints: Hints) -> LoggedSeries:
-    """Read a file without names. Time is its longer axis, and may stand in its first column."""
+    """Read a file without names. Time is its longer axis."""
     hints.key("--group-column", hints.group_column, [], (), grid.where)
     values, reading = grid.array, hints.reading
     if values is None:
-        columns, places = list(grid.columns.values()), list(grid.places())
-        if len(columns) > 1 and not is_number(columns[0][0]):
+        if grid.shape[1] > 1 and not grid.columns["1"].holds_numbers:
             raise UserError(
                 f"{grid.where} has no header, and text in its first column. If that is the time, "
                 "give --time-column 1, and if it is the label, --label-column 1."
             )
-        cells = chain.from_iterable(zip(own, places, strict=True) for own in columns)
-        read = number_reader(cells, reading)
-        values = np.array([list(map(read, own, places)) for own in columns]).T
+        values = grid.numbers(list(grid.columns), reading)
     rows, count = values.shape
     is_turned = rows < count if not hints.channels else rows == hints.channels != count
     if hints.channel_axis == "first" or (hints.channel_axis == "auto" and is_turned):
         values = values.T
-    values = values.astype(float)
-    steps = np.diff(values[:, 0])
-    may_be_timed = values.shape[1] == hints.channels + 1 if hints.channels else values.shape[1] > 1
-    if may_be_timed and len(steps) > 8 and (steps > 0).all():
-        is_even = np.median(np.abs(steps / np.median(steps) - 1)) < 0.1
-        if is_even or hints.channels:
-            reading.note("Time: the first column, which rises evenly.")
-            stamps = [f"{time:.15g}" for time in values[:, 0]]
-            return LoggedSeries(grid.where, values[:, 1:], times=values[:, 0], stamps=stamps)
-    return LoggedSeries(grid.where, values)
+    return LoggedSeries(grid.where, values.astype(float))
 
 
-def _splits(grid: Grid, hints: Hints) -> tuple[Sequence[str], list[str]]:
+def _splits(grid: Grid, hints: Hints) -> tuple[Column, list[str]]:
     """Return each row's split, and the columns that may name one."""
-    reading = hints.reading
-    named = column_key(reading.options.split_column or "split")
+    named = column_key(hints.reading.options.split_column or "split")
     names = [name for name in grid.columns if name in (*SPLIT_COLUMNS, named)]
-    if not names:
-        return [""] * grid.shape[0], []
-    cells = zip(*(grid.columns[name] for name in names), strict=True)
-    rows = [dict(zip(names, own, strict=True)) for own in cells]
-    return splits_of_rows(rows, grid.where, reading)[1] or [""] * len(rows), names
+    names = [name for name in names if not is_measured(grid.columns[name])]
+    codes, splits = np.zeros(grid.shape[0], np.int32), [""]
+    if names:
+        sets = _alike([grid.columns[name] for name in names])
+        for number, rows in enumerate(sets):
+            codes[rows] = number
+        cells = [{name: grid.columns[name][int(rows[0])] for name in names} for rows in sets]
+        splits = splits_of_rows(cells, grid.where, hints.reading)[1] or [""] * len(sets)
+    return Column(pa.array(splits).take(codes)), names
 
 
 def _label_columns(
@@ -154,74 +197,67 @@ def _label_columns(
     """Find the labels by name, or else in the only column of text."""
     free = [name for name in grid.columns if name not in taken]
     usual = list(MOMENT_LABELS)
-    texts = [n for n in free if n not in NEVER_CHANNELS and not _holds_numbers(grid.columns[n])]
+    texts = [n for n in free if n not in NEVER_CHANNELS and not grid.columns[n].holds_numbers]
     if len(texts) == 1 and not has_label_beside:
         usual += texts
     first = [{name: cells[0] for name, cells in grid.columns.items()}]
-    labels = hints.label_columns(list(grid.columns), first, usual, grid.where)
+    labels = hints.label_columns(list(grid.columns), first, usual, grid.where, is_whole=False)
     if labels.used:
         reading = hints.reading
+        sample = [{name: cell} for name in labels.used for cell in grid.columns[name].sample]
+        labels.find_thousands(sample, grid.where, reading)
         reading.used.add("label_column")
         reading.note(f"Labels: the column {first_few(list(map(Header.typed, labels.used)), 3)}.")
     return labels
 
 
-def _moment_labels(grid: Grid, labels: LabelColumns, places: Sequence[str]) -> list[Label]:
-    known: dict[tuple[str, ...], Label] = {}
-    rows = list(zip(*(grid.columns[name] for name in labels.used), strict=True))
-    for cells, place in zip(rows, places, strict=False):
-        if cells not in known:
-            known[cells] = labels.read(dict(zip(labels.used, cells, strict=True)), place)
-    return [known[cells] for cells in rows]
-
-
-def _holds_numbers(cells: Sequence[str]) -> bool:
-    """Whether most filled cells are numbers. The others are then mistakes, and reported."""
-    filled = [cell for cell in cells[:: 1 + len(cells) // 500] if cell.lower() not in MISSING]
-    return 2 * sum(map(is_number, filled)) >= len(filled)
+def _moment_labels(grid: Grid, labels: LabelColumns, reading: Reading) -> np.ndarray:
+    """Return each row's label. Rows with the same cells share one."""
+    moments = np.empty(grid.shape[0], object)
+    sets = _alike([grid.columns[name] for name in labels.used]) if labels.used else []
+    cells = [{name: grid.columns[name][int(rows[0])] for name in labels.used} for rows in sets]
+    if labels.column and reading.tidies_labels:
+        changes = spellings(own[labels.column] for own in cells)
+        cells = [{name: changes.get(cell, cell) for name, cell in own.items()} for own in cells]
+    for rows, own in zip(sets, cells, strict=True):
+        moments[rows] = labels.read(own, grid.place(rows[0]))
+    return moments
 
 
 def _channels(grid: Grid, taken: Sequence[str], labels: LabelColumns, hints: Hints) -> list[str]:
     """Return the columns that the user or the model names, else those that hold measurements."""
-    wanted = hints.channel_names or (hints.input_key.split(",") if hints.input_key else ())
-    if wanted and grid.header:
-        if missing := [name for name in wanted if column_key(name) not in grid.columns]:
-            there = first_few(list(map(Header.typed, grid.columns)), 12)
-            raise UserError(
-                f"{grid.where} has no column {first_few(missing)}, only {there}. The channels are "
-                f"matched by name, and must be {first_few(wanted, 12)}."
-            )
-        own = {name: name for name in grid.columns}
-        return [own[column_key(name)] for name in wanted]
-    free = [name for name in grid.columns if name not in (*taken, *NEVER_CHANNELS)]
-    classes = grid.columns[labels.column] if labels.column else []
-    channels = [
+    if (wanted := list(map(column_key, hints.wanted_channels))) and grid.header:
+        # In a session of several files, a channel's name starts with its sensor's.
+        of_sensors = [name for name in wanted if name not in grid.columns]
+        return [
+            n for n in grid.columns if n in wanted or any(w.endswith(f"_{n}") for w in of_sensors)
+        ]
+    classes = grid.columns[labels.column] if labels.column else None
+    return [
         name
-        for name in free
-        if _holds_numbers(grid.columns[name]) and not _is_code_of(grid.columns[name], classes)
+        for name, column in grid.columns.items()
+        if name not in taken and column.holds_numbers and not _is_code_of(column, classes)
     ]
-    if not channels:
-        raise UserError(f"{grid.where} has no column of measurements. Name some with --input-key.")
-    if left_out := [Header.typed(name) for name in free if name not in channels]:
-        hints.reading.note(f"Not channels: the columns {first_few(left_out)}.")
-    return channels
 
 
-def _is_code_of(cells: Sequence[str], classes: Sequence[str]) -> bool:
+def _is_code_of(column: Column, classes: Column | None) -> bool:
     """Whether a column only numbers the classes, which would give the answer away."""
-    count = len(set(classes))
-    if not 1 < count < len(classes) / 2:
+    if not classes or not 1 < classes.distinct < len(classes) / 2:
         return False
-    return count == len(set(cells)) == len(set(zip(cells, classes, strict=True)))
+    is_few = len(set(column.sample)) <= classes.distinct
+    return is_few and classes.distinct == column.distinct == len(_alike([column, classes]))
 
 
-def _in_order(rows: np.ndarray, times: np.ndarray, where: str, column: str) -> np.ndarray:
-    """Sort a recording's rows by time, unless so many times repeat that it must be several."""
-    own = times[rows]
-    is_repeating = len(np.unique(own)) < (1 - MOST_REPEATED_TIMES) * len(own)
-    if is_repeating and (np.diff(own) < 0).any():
+def _in_order(
+    rows: np.ndarray, times: np.ndarray, where: str, column: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sort a recording's rows and times, unless so many times repeat that it must be several."""
+    if (np.diff(times) >= 0).all():
+        return rows, times
+    if len(np.unique(times)) < (1 - MOST_REPEATED_TIMES) * len(times):
         raise UserError(
             f"{where} has the same {Header.typed(column)} in many rows that lie apart, so it seems "
             "to hold several recordings. Name what tells them apart with --id-column A or A,B."
         )
-    return rows[np.argsort(own, kind="stable")]
+    order = np.argsort(times, kind="stable")
+    return rows[order], times[order]

@@ -1,4 +1,4 @@
-"""Bringing recordings to one rate: that of most in training, and then the model's."""
+"""Putting recordings on one regular grid: at the rate of most in training, and then the model's."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 
 from common.core.errors import UserError, first_few
-from common.data.reading import Reading
-from common.series.io.clock import RATE_TOLERANCE, find_gaps, usual_step
+from common.series.io.clock import GAP_FACTOR, RATE_TOLERANCE, find_gaps, usual_step
+from common.series.io.hints import Hints
 from common.series.io.recordings import LoggedSeries
 
 LARGEST_FACTOR = 20
+MISSING_ROW = 1.75
+"""A step this many times the usual one has lost a row."""
+SHORT_GAP, SHORT_GAP_FRACTION = 10, 0.2
+"""A gap is filled up to so many rows, or this fraction of an example if that is more."""
 
 
 def usual_period(recordings: Sequence[LoggedSeries]) -> float | None:
@@ -23,45 +27,56 @@ def usual_period(recordings: Sequence[LoggedSeries]) -> float | None:
     return float(np.quantile(known, 0.5, method="lower")) if known else None
 
 
-def at_one_period(
-    recordings: Sequence[LoggedSeries], period: float, reading: Reading
+def on_a_grid(
+    recordings: Sequence[LoggedSeries], period: float, hints: Hints
 ) -> list[LoggedSeries]:
-    resampled = [_at_period(own, period) for own in recordings]
-    pairs = zip(recordings, resampled, strict=True)
+    """Give each recording a row every `period`, but in its long gaps."""
+    regular = [_at_period(own, period, hints.window) for own in recordings]
+    pairs = zip(recordings, regular, strict=True)
     if changed := [old.where.removesuffix(",") for old, new in pairs if new is not old]:
-        reading.note(f"Resampled to a row every {period:.4g}: {first_few(changed, 3)}.")
-    return resampled
+        hints.reading.note(
+            f"Resampled to a row every {period:.4g}, without short gaps: {first_few(changed, 3)}."
+        )
+    return regular
 
 
-def _at_period(recording: LoggedSeries, period: float) -> LoggedSeries:
-    """Interpolate a row every `period`, within each stretch that has no gap."""
+def _at_period(recording: LoggedSeries, period: float, window: float | None) -> LoggedSeries:
+    """Interpolate a row every `period`, within each stretch that has no long gap."""
     times = recording.times
     if times is None or not (step := usual_step(times)):
         return recording
     factor = max(step / period, period / step)
+    is_coarse = 2 * np.count_nonzero(np.diff(times)) < len(times)
+    longest = (
+        GAP_FACTOR if is_coarse else max(SHORT_GAP, SHORT_GAP_FRACTION * (window or len(times)))
+    )
+    gaps = find_gaps(times, longest)
     if factor <= RATE_TOLERANCE:
-        return recording
+        is_even = np.diff(times).all() and len(find_gaps(times, MISSING_ROW)) == len(gaps)
+        if is_coarse or is_even:
+            return recording
+        period = step
     if factor > LARGEST_FACTOR:
         raise UserError(
             f"{recording.where} has a row every {step:.4g}, and the training data's rate is one "
             f"every {period:.4g}. That is too far apart to resample. Give all times in one unit."
         )
     grids, parts = [], []
-    for first, end in pairwise([0, *find_gaps(times).tolist(), len(times)]):
+    for first, end in pairwise([0, *gaps.tolist(), len(times)]):
         own = times[first:end]
-        if (np.diff(own) == 0).any():  # a coarse clock's tick holds several rows
+        if is_coarse:  # a coarse clock's tick holds several rows
             own = own[0] + step * np.arange(len(own))
         grids.append(own[0] + period * np.arange(int((own[-1] - own[0]) / period + 1e-6) + 1))
         channels = recording.values[first:end].T
         parts.append([_channel_at(grids[-1], own, values, period / step) for values in channels])
     grid = np.concatenate(grids)
-    rows = np.searchsorted(times, grid - step / 2).clip(max=len(times) - 1).tolist()
+    rows = np.searchsorted(times, grid - step / 2).clip(max=len(times) - 1)
     return replace(
         recording,
         values=np.concatenate(parts, axis=1).T,
         times=grid,
-        stamps=[recording.stamps[row] for row in rows],
-        labels=[recording.labels[row] for row in rows] if recording.labels else (),
+        stamps=recording.stamps.take(rows),
+        labels=[recording.labels[row] for row in rows.tolist()] if recording.labels else (),
     )
 
 

@@ -1,6 +1,8 @@
 """Series in a table with a row for each: in a column for each moment, or as lists in cells."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -14,11 +16,11 @@ from common.data.layout.table_labels import read_splits_of
 from common.data.layout.targets import SPLIT_COLUMNS, Target
 from common.data.reading import Reading
 from common.data.tables.arrow_cells import class_names
-from common.data.tables.dialect import number_reader, read_cells
+from common.data.tables.decimals import read_cells, reader_for
 from common.data.tables.labels import LABEL_COLUMNS, from_weights
 from common.data.tables.wide_rows import cells_of, may_hold_comma
 from common.series.io.hints import Hints
-from common.series.io.moments import find_runs
+from common.series.io.moments import MOMENT_STEMS, find_runs
 from common.series.io.traces import (
     GROUP_KEYS,
     INPUT_KEYS,
@@ -30,31 +32,54 @@ from common.series.io.traces import (
 
 NOT_VALUES = (*NAME_KEYS, *GROUP_KEYS, *LABEL_COLUMNS, "", "unnamed:_0")
 
+LONGEST_BY_CHANCE = 6
+
 Cells = Mapping[str, Any]
 
 
-def read_parquet(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
-    return series_of_rows(parquet_rows(content, where), where, hints)
+@dataclass(frozen=True)
+class ParquetColumns:
+    """A Parquet file, whose cells become Python's values a column at a time."""
 
+    table: pa.Table
+    where: str
 
-def parquet_rows(content: bytes, where: str) -> list[tuple[str, Cells]]:
-    from pyarrow import parquet
+    @classmethod
+    def of(cls, content: bytes, where: str) -> "ParquetColumns":
+        from pyarrow import parquet
 
-    check_parquet_size(content, where)
-    try:
-        table = parquet.read_table(pa.BufferReader(content))
-        classes_of = class_names(table.schema)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise UserError(
-            f"{where} is not whole Parquet ({first_line(error)}). Write it again."
-        ) from None
-    columns: dict[str, list[Any]] = {}
-    for name in (name for name in table.column_names if not name.startswith("__")):
-        cells = columns[Header(name)] = table[name].to_pylist()
-        if classes := classes_of.get(name):
-            cells[:] = [_class_names(cell, classes) for cell in cells]
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return [(f"{where}, row {n},", row) for n, row in enumerate(rows)]
+        check_parquet_size(content, where)
+        try:
+            return cls(parquet.read_table(pa.BufferReader(content)), where)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise UserError(
+                f"{where} is not whole Parquet ({first_line(error)}). Write it again."
+            ) from None
+
+    @cached_property
+    def _spelled(self) -> dict[str, str]:
+        return {Header(name): name for name in self.table.column_names if name[:2] != "__"}
+
+    @cached_property
+    def _classes(self) -> dict[str, Sequence[str]]:
+        return class_names(self.table.schema)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._spelled)
+
+    def cells(self, column: str) -> list[Any]:
+        name = self._spelled[column]
+        cells, classes = self.table[name].to_pylist(), self._classes.get(name)
+        return [_class_names(cell, classes) for cell in cells] if classes else cells
+
+    def rows(self) -> list[tuple[str, Cells]]:
+        """Pair how a message names each row with its cells."""
+        names = self.names
+        rows = (
+            dict(zip(names, row, strict=True)) for row in zip(*map(self.cells, names), strict=True)
+        )
+        return [(f"{self.where}, row {n},", row) for n, row in enumerate(rows)]
 
 
 def series_of_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> Iterator[Trace]:
@@ -77,17 +102,11 @@ def series_of_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) 
     by_stem = _as_trained(free, where, hints) or _channels(free, cells, where, hints)
     channels = list(by_stem.values())
     in_series = set(chain.from_iterable(channels))
-    if left_out := [Header.typed(c) for c in free if c not in in_series]:
-        reading.note(f"Not part of the series: the columns {first_few(left_out)} of {where}.")
+    used = {*in_series, *labels.used, group, name, *split_columns, ""}
+    if left_out := [Header.typed(column) for column in columns if column not in used]:
+        reading.note(f"Not part of the series: the columns {first_few(left_out, 12)}.")
     moments = [column for run in channels if len(run) > 1 for column in run]
-    texts = (
-        (cell, here)
-        for here, row in rows
-        if may_hold_comma(row)
-        for cell in cells_of(row, moments)
-        if isinstance(cell, str)
-    )
-    read = number_reader(texts, reading)
+    read = reader_for(((at, cells_of(r, moments)) for at, r in rows if may_hold_comma(r)), reading)
     vectors = _label_vectors([row.get(labels.column or "") for row in cells])
     about = [column for column in (*labels.used, group, name) if column]
     for index, (here, row) in enumerate(rows):
@@ -119,7 +138,7 @@ def splits_of_rows(
 
 def _as_trained(columns: list[str], where: str, hints: Hints) -> dict[str, list[str]] | None:
     """Match a trained model's channels by name. A single one may go by any other names."""
-    if not (hints.columns and hints.classes) or hints.input_key in hints.required:
+    if not hints.columns or hints.input_key in hints.required:
         return None
     runs, present = find_runs(columns), set(columns)
     wanted = list(chain.from_iterable(hints.columns.values()))
@@ -141,9 +160,9 @@ def _channels(
     sample = [cells_of(row, columns) for row in rows[:20]]
     lists = [c for c, *cells in zip(columns, *sample, strict=True) if any(map(_holds_list, cells))]
     found = {column: [column] for column in lists} or find_runs(columns)
-    are_numbers = all(is_number(as_text(cell)) for cells in sample for cell in cells)
-    if not found and len(columns) > 2 and are_numbers:
-        found = {"": columns}
+    numbers = [c for c, *cells in zip(columns, *sample, strict=True) if _are_numbers(cells)]
+    if not lists and not hints.input_key and len(numbers) > 2 and _are_by_chance(found, numbers):
+        found = {"": numbers}
     if hints.input_key:
         keys = [column_key(key).strip("_") for key in hints.input_key.split(",")]
         chosen = [hints.key("--input-key", key, list(found), (), where) for key in keys]
@@ -157,6 +176,18 @@ def _channels(
             "Number them, such as t0, t1, t2, and give that stem as --input-key."
         )
     return found
+
+
+def _are_numbers(cells: Sequence[Any]) -> bool:
+    texts = list(map(as_text, cells))
+    return any(texts) and 2 * sum(map(is_number, texts)) > len(texts)
+
+
+def _are_by_chance(runs: Mapping[str, list[str]], numbers: Sequence[str]) -> bool:
+    """Whether numbered columns are a few among other measures, as `pm10, pm25` beside `wind`."""
+    numbered = set(chain.from_iterable(runs.values()))
+    others, longest = len(set(numbers) - numbered), max(map(len, runs.values()), default=0)
+    return not runs.keys() & set(MOMENT_STEMS) and longest <= min(LONGEST_BY_CHANCE, 2 * others)
 
 
 def _holds_list(cell: Any) -> bool:

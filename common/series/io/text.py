@@ -6,17 +6,12 @@ from dataclasses import replace
 
 from common.core.errors import UserError
 from common.data.cells import MISSING, column_key, is_number, to_number
-from common.data.tables.dialect import (
-    Line,
-    decode_text,
-    find_header,
-    number_reader,
-    read_cells,
-    rows_under,
-)
+from common.data.tables.body import header_and_body
+from common.data.tables.decimals import read_cells, reader_for
+from common.data.tables.dialect import decode_text, rows_under
 from common.data.tables.formats import lines_of
 from common.data.tables.labels import Label, from_cell
-from common.data.tables.wide_rows import may_hold_comma
+from common.data.tables.wide_rows import Line, may_hold_comma
 from common.series.io.hints import Hints
 from common.series.io.table import series_of_rows
 from common.series.io.traces import LABEL_KEYS, NAME_KEYS, Trace, stacked
@@ -40,11 +35,11 @@ def is_ts(content: bytes, where: str) -> bool:
 
 def header_and_lines(
     content: bytes, where: str, hints: Hints
-) -> tuple[list[str] | None, list[Line]]:
+) -> tuple[list[str] | None, Sequence[Line]]:
     known = [*LABEL_KEYS[:-1], *NAME_KEYS]
     if hints.label_key not in (None, FIRST, LAST):
         known.append(column_key(hints.label_key))
-    return find_header(lines_of(content, where, hints.reading), known)
+    return header_and_body(lines_of(content, where, hints.reading), where, hints.reading, known)
 
 
 def read_lines(
@@ -98,9 +93,7 @@ def _bare_rows(lines: Sequence[Line], where: str, hints: Hints) -> Iterator[Trac
     values = {FIRST: slice(1, None), LAST: slice(-1), None: slice(None)}[side]
     places = [f"{where}, line {number}," for number, _ in lines]
     unclear = (row for row in zip(rows, places, strict=True) if may_hold_comma(row[0]))
-    read = number_reader(
-        ((cell, here) for cells, here in unclear for cell in cells[values]), hints.reading
-    )
+    read = reader_for(((here, cells[values]) for cells, here in unclear), hints.reading)
     for cells, here in zip(rows, places, strict=True):
         label: Label = {}
         if side:

@@ -1,12 +1,15 @@
 """Image files of any size and mode, as upright RGB squares."""
 
 import io
+import re
+import sys
 import threading
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Literal
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from common.core.errors import first_line
 from common.data.files.listing import Unreadable, diagnose
@@ -16,15 +19,14 @@ from common.data.tables.outliers import ABSURD
 
 READABLE = (".jpg", ".png", ".webp", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 PORTABLE = (".ppm", ".pgm", ".pbm")
-# These count as images too, so that they are reported and not silently left out.
-NEEDS_CONVERTING = (".heic", ".heif")
-IMAGES = Kind("image", READABLE + PORTABLE + NEEDS_CONVERTING)
+IMAGES = Kind("image", (*READABLE, *PORTABLE, ".heic", ".heif"))
 # Pillow would also hand PostScript to another program, whatever the file is called.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "HEIF")
 MOST_PIXELS = 250_000_000
 NEARLY_WHITE = 200
 MOST_CLIPPED = 0.25
 """An image is refused if more of it lies a whole range's width outside the range."""
+BANDS = "bands"
 _raising_limit = threading.Lock()
 
 Range = tuple[float, float]
@@ -42,7 +44,7 @@ class Framing:
     @property
     def identity(self) -> str:
         """For the cache: all that `decode_image` depends on, its version included."""
-        return f"images 2 {self}"
+        return f"images 3 {self}"
 
     def fitted(self, image_fit: str) -> "Framing":
         """Return the framing for `--image-fit`, where this one is the backbone's own."""
@@ -95,7 +97,7 @@ def decode_image(content: bytes, framing: Framing, pixel_range: Range | None = N
 def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
     """Decode the first frame as RGB, to look at it. A deep one is scaled by its own values."""
     image = open_raw_image(content, at_least)
-    values = _values(image) if is_deep(image) else np.zeros(1)
+    values = deep_values(image) if is_deep(image) else np.zeros(1)
     return as_rgb(image, (min(0, values.min()), max(1, values.max())), shows_white=True)
 
 
@@ -107,21 +109,73 @@ def is_deep(image: Image.Image) -> bool:
 def open_raw_image(content: bytes, at_least: int | None = None) -> Image.Image:
     """Decode the first frame. A large JPEG is decoded at a fraction that keeps `at_least`."""
     Image.init()
+    if content[4:8] == b"ftyp":
+        import pi_heif
+
+        pi_heif.register_heif_opener()
     try:
         image = _open_of_any_size(content)
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
         if at_least:
             image.draft(None, (at_least, at_least))
+        if bands := _pages(image) or _deep_colours(image, content):
+            return _merged([ImageOps.exif_transpose(band) for band in bands])
         return ImageOps.exif_transpose(image)
+    except Unreadable:
+        raise
     except UnidentifiedImageError:
-        if content[4:8] == b"ftyp":
-            raise Unreadable("is HEIC, which Pillow cannot read (export it as JPEG)") from None
         raise Unreadable(diagnose(content[:64], "an image")) from None
     except Image.DecompressionBombError:
         raise Unreadable(f"has more than {MOST_PIXELS // 10**6} million pixels") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         raise Unreadable(f"is damaged or cut short ({first_line(error)})") from None
+
+
+def _pages(image: Image.Image) -> list[Image.Image]:
+    """Return a TIFF's pages as its colours, if it has several. Smaller ones are previews."""
+    if image.format != "TIFF" or not getattr(image, "is_animated", False):
+        return []
+    size = image.size
+    same = (page for page in ImageSequence.Iterator(image) if page.size == size)
+    pages = [page.copy() for page in islice(same, 4)]
+    image.seek(0)
+    if len(pages) > 3 or (len(pages) > 1 and any(len(page.getbands()) > 1 for page in pages)):
+        raise Unreadable(
+            "has several pages, and only two or three grey ones can be an image's colours (save "
+            "each page as a file, or the three that matter, or their projection)"
+        )
+    return [*pages, Image.new(pages[0].mode, size)][:3] if len(pages) > 1 else []
+
+
+def _deep_colours(image: Image.Image, content: bytes) -> list[Image.Image]:
+    """Return the three bands of 48-bit colour.
+
+    Pillow keeps each sample's high byte. Told the other byte order, it keeps the low one.
+    """
+    tiles = getattr(image, "tile", [])
+    modes = [tile[3] if isinstance(tile[3], str) else (tile[3] or [""])[0] for tile in tiles]
+    if not (modes and all(re.fullmatch(r"RGB[AX]?;16[BLN]", str(mode)) for mode in modes)):
+        return []
+    is_big = modes[0][-1] == "B" or (modes[0][-1] == "N" and sys.byteorder == "big")
+    swapped, other = modes[0][:-1] + "LB"[not is_big], _open_of_any_size(content)
+    other.tile = [  # type: ignore[attr-defined]
+        tile._replace(args=swapped if isinstance(tile[3], str) else (swapped, *tile[3][1:]))
+        for tile in tiles
+    ]
+    high, low = (np.asarray(ImageOps.exif_transpose(own), np.uint16) for own in (image, other))
+    return [Image.fromarray(256 * high[..., at] + low[..., at]) for at in range(3)]
+
+
+def _merged(bands: list[Image.Image]) -> Image.Image:
+    """Make one image of three bands. Pillow has no deep colour, so the first carries them all."""
+    merged = (
+        bands[0].copy()
+        if is_deep(bands[0])
+        else Image.merge("RGB", [b.convert("L") for b in bands])
+    )
+    merged.info[BANDS] = bands
+    return merged
 
 
 def _open_of_any_size(content: bytes) -> Image.Image:
@@ -145,7 +199,7 @@ def as_rgb(image: Image.Image, pixel_range: Range | None, shows_white: bool) -> 
     What is transparent becomes white. With `shows_white`, it becomes black behind a white figure.
     """
     if is_deep(image):  # Pillow's own conversion clips these at 255
-        values = _values(image)
+        values = deep_values(image)
         low, high = pixel_range or _own_range(values, image.mode == "F")
         if pixel_range == FULL_RANGE and image.mode == "F":  # which is no range for floats
             low, high = min(0, values.min()), max(1, values.max())
@@ -164,8 +218,10 @@ def as_rgb(image: Image.Image, pixel_range: Range | None, shows_white: bool) -> 
     return image.convert("RGB")
 
 
-def _values(image: Image.Image) -> np.ndarray:
-    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+def deep_values(image: Image.Image) -> np.ndarray:
+    """Return the (height, width) or (height, width, 3) values of an image of more than 8 bits."""
+    values = np.stack([np.asarray(own, np.float64) for own in image.info.get(BANDS, [image])], -1)
+    values = np.nan_to_num(values if BANDS in image.info else values[..., 0], posinf=0, neginf=0)
     if (peak := np.abs(values).max()) >= ABSURD:
         raise Unreadable(f"has the value {peak:.3g}, beside which all else would be black")
     return values

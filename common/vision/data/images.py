@@ -1,7 +1,5 @@
 """Sets of images with their classes, decoded once into the cache."""
 
-import sys
-import unicodedata
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -22,13 +20,13 @@ from common.data.files.listing import File
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
-from common.data.rows import Row, Splits, columns_of
+from common.data.rows import Row, Splits
 from common.data.sources.rows_by_split import (
     all_rows,
-    choose_column,
     choose_split,
     read_source,
     read_splits,
+    row_names,
 )
 from common.data.splits.related import families_of
 from common.data.stream.examples import sample_files, stack_decoded
@@ -184,20 +182,11 @@ class ImageReader:
         decode, identity = image_decoder(self.framing, [row.file for row in rows], self.reading)
         rows, stored = decode_usable(rows, lambda row: row.file, decode, identity, self.reading)
         names = Texts.of([row.file.name for row in rows])
-        labels = classes_of(rows, self.label_column, self.usual_columns)
+        labels = row_names(rows, self.label_column, self.reading, self.usual_columns)
         files = [row.file for row in rows] if self.reading.is_inspected else ()
         groups = [row.group for row in rows] if any(row.group for row in rows) else ()
         places = range(len(rows))
         return Images(names, labels, self.framing, stored, places, files, identity, groups)
-
-
-def classes_of(
-    rows: Sequence[Row], named: str | None, usual: Sequence[str] = LABEL_COLUMNS
-) -> list[str]:
-    """Return each image's class, from its table or its folder."""
-    column = choose_column(columns_of(rows), "--label-column", named, usual)
-    labels = (row.columns.get(column, row.folder) if column else row.folder for row in rows)
-    return [sys.intern(unicodedata.normalize("NFC", str(label))) for label in labels]
 
 
 def class_target(

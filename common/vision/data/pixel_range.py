@@ -1,7 +1,9 @@
 """One range for all of a set's images of more than 8 bits, such as a 12-bit camera's."""
 
+import io
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -11,8 +13,14 @@ from common.data.cache.decoded import Decode
 from common.data.files.listing import File, Unreadable
 from common.data.reading import Reading
 from common.data.stream.examples import sample_files
-from common.data.tables.outliers import ABSURD
-from common.vision.data.files import Framing, Range, decode_image, is_deep, open_raw_image
+from common.vision.data.files import (
+    Framing,
+    Range,
+    decode_image,
+    deep_values,
+    is_deep,
+    open_raw_image,
+)
 
 PROBED, MEASURED = 12, 400
 
@@ -29,6 +37,8 @@ def image_decoder(framing: Framing, files: Sequence[File], reading: Reading) -> 
         reading.pixel_range = found = named or measure_range(files)
         if found:
             reading.note(f"Pixels: values from {found[0]:g} to {found[1]:g} become black to white.")
+    if reading.may_measure_pixels and any(map(_has_pages, sample_files(files, PROBED))):
+        reading.note("Pixels: the pages of a TIFF are its red, green and blue.")
     reading.may_measure_pixels = False
     pixel_range = named or reading.pixel_range
     identity = f"{framing.identity} {pixel_range}"
@@ -54,11 +64,19 @@ def _extremes(file: File) -> tuple[float, float, bool] | None:
     if file.suffix in (".jpg", ".jpeg", ".webp", ".gif"):
         return None
     try:
-        image = open_raw_image(file.read())
+        if not is_deep(image := open_raw_image(file.read())):
+            return None
+        values = deep_values(image)
     except Unreadable:
         return None
-    if not is_deep(image):
-        return None
-    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
     low, high = np.quantile(values, (0.0001, 0.9999), method="nearest")
-    return None if max(-low, high) >= ABSURD else (float(low), float(high), image.mode != "F")
+    return float(low), float(high), image.mode != "F"
+
+
+def _has_pages(file: File) -> bool:
+    with suppress(Unreadable, OSError, Image.DecompressionBombError):
+        if file.suffix in (".tif", ".tiff"):
+            return getattr(
+                Image.open(io.BytesIO(file.read()), formats=["TIFF"]), "is_animated", False
+            )
+    return False

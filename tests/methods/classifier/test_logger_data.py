@@ -116,11 +116,11 @@ def test_gaps_rates_and_short_channels_are_reported(tmp_path, capsys):
     for row in rows[80:90]:
         row[4] = ""
     data = long_table(tmp_path / "a.csv", rows)
-    assert len(found(data)) == 12
+    assert len(found(data)) == 13  # one is split at its gap
     notices = capsys.readouterr().err
     assert "recording 0 from 0.28 to 5.3" in notices
-    assert sorted(len(own[-1]) for own in found(data)) == [30] * 11 + [59]  # at one rate
-    assert "recording 2 (z has 20 of 30)" in notices
+    assert sorted(len(own[-1]) for own in found(data)) == [15, 15] + [30] * 10 + [59]  # at one rate
+    assert "recording 2, from 0.0 to 0.58 (z has 20 of 30)" in notices
     assert len(found(data, window=20)) == 12  # none spans the gap, and the slow one has two
 
 

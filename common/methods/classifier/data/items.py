@@ -29,25 +29,34 @@ class Item(Example):
     """Held only for `inspect`."""
     window: Window | None = None
 
+    @property
+    def title(self) -> str:
+        """Its name and, for a part of a recording, its start and end."""
+        return (
+            f"{self.name} ({self.window.start} to {self.window.end})" if self.window else self.name
+        )
+
 
 class Labelled(ExampleList[Item]):
     noun = "examples"
 
     def _content(self) -> tuple[Any, ...]:
-        return ([(item.digest, sorted(item.label.items())) for item in self],)
+        return (
+            [
+                (item.digest, sorted(pair for pair in item.label.items() if pair[0]))
+                for item in self
+            ],
+        )
 
 
-def from_rows(rows: Sequence[Row], hints: Hints, decode: Decode, settings: str) -> Labelled:
-    """Decode the rows' files, in the order of their table."""
+def decoded_rows(
+    rows: Sequence[Row], hints: Hints, decode: Decode, settings: str
+) -> tuple[list[Row], Labelled]:
+    """Return the rows whose files can be used, and an example for each."""
     rows, about = sorted(rows, key=lambda row: row.place), row_labels(rows, hints)
     rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings, hints.reading)
-    return Labelled(
-        Item(
-            row.listed_name,
-            *about(row),
-            arrays,
-            at,
-            row.file if hints.reading.is_inspected else None,
-        )
+    is_kept = hints.reading.is_inspected
+    return rows, Labelled(
+        Item(row.listed_name, *about(row), arrays, at, row.file if is_kept else None)
         for at, row in enumerate(rows)
     )

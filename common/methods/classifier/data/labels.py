@@ -2,8 +2,9 @@
 
 import re
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -12,8 +13,11 @@ from torch import Tensor
 
 from common.core.console import notice
 from common.core.errors import UserError, first_few
-from common.data.tables.labels import Label, Unlabelled, commas_part_names, natural_key
+from common.data.reading import Reading
+from common.data.tables.labels import NO_CLASS, Label, Unlabelled, commas_part_names, natural_key
+from common.data.tables.spellings import note_spellings, spellings
 from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.numbered_classes import check_are_classes
 
 Mode = Literal["hard", "soft", "multi", "regression"]
 
@@ -31,6 +35,8 @@ class LabelScheme:
 
     classes: Sequence[str]
     mode: Mode
+    is_literal: bool = field(default=False, kw_only=True)
+    """Whether labels count as they are typed, and one that is left out as a no."""
 
     @property
     def is_exclusive(self) -> bool:
@@ -39,7 +45,11 @@ class LabelScheme:
 
     @classmethod
     def choose(
-        cls, train: Labelled, asked: Mode | Literal["auto"], separates_commas: bool = True
+        cls,
+        train: Labelled,
+        asked: Mode | Literal["auto"],
+        reading: Reading,
+        separates_commas: bool = True,
     ) -> "LabelScheme":
         """Find the classes and the kind of labels in the training data, and say so."""
         labels = [item.label for item in train]
@@ -51,11 +61,15 @@ class LabelScheme:
                 f"A label such as {whole[0]!r} is one class. If commas part classes, give "
                 f"--label-separators ,"
             )
-        classes = list(dict.fromkeys(name for label in labels for name in label))
+        labels = tidied(labels, reading)
+        classes = list(dict.fromkeys(name for label in labels for name in label if name))
         if not any(list(label) == classes for label in labels):  # no columns to give an order
             classes.sort(key=natural_key)
         if len(classes) < 2:
             has = f"only the class {classes[0]}" if classes else "no labels"
+            folders = {item.name.rpartition("/")[0] for item in train}
+            if not classes and len(folders) == 1 and (folder := folders.pop()):
+                has = f"only the folder {folder}, which is one class at most"
             raise UserError(
                 f"The training data has {has}. Give two or more classes, and name their column or "
                 "array with --label-column, or the part of their paths with --pattern. In a table "
@@ -65,14 +79,10 @@ class LabelScheme:
             raise UserError(
                 f"The {len(train):,} training examples have {len(classes):,} classes, such as "
                 f"{first_few(classes, 3)}. Those look like names or measurements. Check "
-                f"--label-key, or give --labels regression."
+                f"--label-column, or give --labels regression."
             )
-        if len(train) > 20 and len(classes) > 0.5 * len(train) and all(len(x) < 2 for x in labels):
-            notice(
-                f"Warning: {len(classes):,} classes are many for {len(train):,} examples. If they "
-                f"are not the classes, name those with --label-column or --pattern. For "
-                "measurements, give --labels regression."
-            )
+        if asked == "auto" and reading.tidies_labels:
+            check_are_classes(labels, reading)
         found = _kind(labels)
         usual: dict[str, Mode] = {ONE: "hard", DISTRIBUTION: "soft", SEVERAL: "multi"}
         mode = usual[found] if asked == "auto" else asked
@@ -80,34 +90,44 @@ class LabelScheme:
             f"labels: found {found} for each example, among {len(classes):,} "
             f"({first_few(classes, 12)}). Learning {EXPLAINED[mode]} (--labels {mode})."
         )
-        return cls(classes, mode)
+        return cls(classes, mode, is_literal=not reading.tidies_labels)
 
     def usable(self, items: Labelled, what: str) -> Labelled:
-        """Keep the examples with a label. For sigmoids, having no class is a label too."""
-        items = self.with_commas_parted(items)
-        lists_all = any(0 in item.label.values() for item in items)
-        keeps_empty = self.mode == "multi" and not lists_all and any(item.label for item in items)
+        """Keep the examples with a label. For sigmoids, `[]` or a row of zeros is one too."""
+        items = self.spelled(items)
+        keeps_empty = self.is_literal and not _list_all(items) and any(i.label for i in items)
 
         def is_usable(label: Label) -> bool:
             return (bool(label) or keeps_empty) if self.mode == "multi" else any(label.values())
 
         if not (kept := Labelled(item for item in items if is_usable(item.label))):
             raise Unlabelled(f"No example of {what} has a label. Name them with --label-column.")
-        if bare := [item.name for item in items if not is_usable(item.label)]:
-            notice(f"Warning: left out {len(bare):,} of {what} without a label: {first_few(bare)}.")
+        if bare := [item.title for item in items if not is_usable(item.label)]:
+            notice(f"Left out {len(bare):,} of {what} without a label: {first_few(bare)}.")
         self.report_unseen(kept, what)
         return kept
 
-    def with_commas_parted(self, items: Labelled) -> Labelled:
-        """Part labels at their commas, if that is how this scheme's classes came about."""
-        if any("," in name for name in self.classes):
+    def spelled(self, items: Labelled) -> Labelled:
+        """Part and spell the labels as this scheme's classes are."""
+        labels, known = [item.label for item in items], set(self.classes)
+        if not (new := {name for label in labels for name in label} - known):
             return items
+        if any("," in name for name in new) and not any("," in name for name in known):
+            labels = list(map(_parted, labels))
+        if not self.is_literal:
+            labels = respelled(labels, spellings(chain.from_iterable(labels), self.classes))
+        pairs = zip(items, labels, strict=True)
         return Labelled(
-            replace(item, label=_parted(item.label))
-            if any("," in name for name in item.label)
-            else item
-            for item in items
+            item if own == item.label else replace(item, label=own) for item, own in pairs
         )
+
+    def known(self, items: Labelled) -> np.ndarray | None:
+        """Return (examples, classes): which cells are filled in. None says that all are."""
+        if self.mode != "multi" or self.is_literal or not _list_all(items):
+            return None
+        if all(len(item.label) >= len(self.classes) for item in items):
+            return None
+        return np.array([[name in item.label for name in self.classes] for item in items])
 
     def unseen(self, items: Labelled) -> list[str]:
         names = {name for item in items for name, weight in item.label.items() if weight}
@@ -156,10 +176,13 @@ class LabelScheme:
             truth.data /= np.bincount(truth.indices)[truth.indices]
         return _largest(truth).tolist()
 
-    def class_weights(self, asked: Sequence[str], targets: np.ndarray | csr_array) -> np.ndarray:
+    def class_weights(
+        self, asked: Sequence[str], targets: np.ndarray | csr_array, known: np.ndarray | None = None
+    ) -> np.ndarray:
         """Return each class's weight, from `balanced` or from `NAME=WEIGHT` entries."""
         if list(asked) == ["balanced"]:
-            shares = (targets.sum(axis=0) / targets.shape[0]).clip(min=1 / targets.shape[0])
+            counts = targets.shape[0] if known is None else known.sum(0).clip(min=1)
+            shares = (targets.sum(axis=0) / counts).clip(min=1 / targets.shape[0])
             return (1 - shares).clip(min=1e-3) / shares if self.mode == "multi" else 1 / shares
         weights = dict.fromkeys(self.classes, 1.0)
         for entry in asked:
@@ -184,6 +207,28 @@ class LabelScheme:
         )
 
 
+def tidied(labels: Sequence[Label], reading: Reading) -> list[Label]:
+    """Give each class of the training labels one spelling, and drop what is no label."""
+    changes = spellings(chain.from_iterable(labels)) if reading.tidies_labels else {}
+    note_spellings(changes, reading)
+    return respelled(labels, changes)
+
+
+def respelled(labels: Sequence[Label], changes: Mapping[str, str]) -> list[Label]:
+    """Rename the classes. One whose new name is empty is dropped."""
+    return [
+        own
+        if changes.keys().isdisjoint(own)
+        else {changes.get(n, n): w for n, w in own.items() if changes.get(n, n)}
+        for own in labels
+    ]
+
+
+def _list_all(items: Labelled) -> bool:
+    """Whether labels come from a column for each class, and so name the absent classes too."""
+    return any(name and not weight for item in items for name, weight in item.label.items())
+
+
 def _largest(table: csr_array) -> np.ndarray:
     """Return the column of each row's first largest value, or 0 for an empty row."""
     rows = np.repeat(np.arange(table.shape[0]), np.diff(table.indptr))
@@ -194,6 +239,8 @@ def _largest(table: csr_array) -> np.ndarray:
 
 
 def _parted(label: Label) -> Label:
+    if label == NO_CLASS:
+        return label
     parts = {part.strip(): weight for name, weight in label.items() for part in name.split(",")}
     return {name: weight for name, weight in parts.items() if name}
 

@@ -12,6 +12,7 @@ from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import to_number
 from common.data.tables.labels import Unlabelled
+from common.data.tables.spellings import NO_LABEL, NO_NUMBER
 from common.methods.classifier.data.items import Item, Labelled
 from common.methods.classifier.data.labels import LabelScheme
 
@@ -52,10 +53,15 @@ class Regression(LabelScheme):
         if list(self.classes) != [VALUE]:
             return [item.label.get(name, np.nan) for name in self.classes]
         if len(item.label) > 1:
-            raise UserError(f"{item.name} has several labels where one number belongs. Correct it.")
-        value = to_number(next(iter(item.label), ""), f"The label of {item.name}")
+            raise UserError(
+                f"{item.title} has several labels where one number belongs. Correct it."
+            )
+        text = next(iter(item.label), "")
+        if text.lower() in NO_NUMBER or NO_LABEL.fullmatch(text):
+            return [np.nan]
+        value = to_number(text, f"The label of {item.title}")
         if np.isinf(value):
-            raise UserError(f"The label of {item.name} is infinite. Correct it.")
+            raise UserError(f"The label of {item.title} is infinite. Correct it.")
         return [value]
 
     def truth(self, items: Labelled, extra: Sequence[str] = ()) -> np.ndarray:
@@ -71,13 +77,11 @@ class Regression(LabelScheme):
         is_whole = ~np.isnan(self.truth(items)).any(axis=1)
         if not is_whole.any():
             raise Unlabelled(f"No example of {what} has its numbers. Give --label-column.")
-        if bare := [items[at].name for at in np.flatnonzero(~is_whole)]:
-            notice(
-                f"Warning: left out {len(bare):,} of {what} that lack a number: {first_few(bare)}."
-            )
+        if bare := [items[at].title for at in np.flatnonzero(~is_whole)]:
+            notice(f"Left out {len(bare):,} of {what} that lack a number: {first_few(bare)}.")
         return items.take(np.flatnonzero(is_whole).tolist())
 
-    def with_commas_parted(self, items: Labelled) -> Labelled:
+    def spelled(self, items: Labelled) -> Labelled:
         return items
 
     def unseen(self, items: Labelled) -> list[str]:
@@ -88,7 +92,9 @@ class Regression(LabelScheme):
         ranks = self.truth(items)[:, 0].argsort(kind="stable").argsort()
         return (ranks * 10 // len(items)).tolist()
 
-    def class_weights(self, asked: Sequence[str], targets: np.ndarray | csr_array) -> np.ndarray:
+    def class_weights(
+        self, asked: Sequence[str], targets: np.ndarray | csr_array, known: np.ndarray | None = None
+    ) -> np.ndarray:
         if asked:
             raise UserError("--class-weights needs classes, and the labels are numbers.")
         return np.ones(len(self.classes))

@@ -19,14 +19,17 @@ class Targets:
     """(examples, classes)."""
     weights: Tensor
     class_weights: Tensor
+    known: np.ndarray | None
+    """(examples, classes), where some cells of several labels are not filled in."""
 
     @classmethod
     def of(cls, train: Labelled, scheme: LabelScheme, class_weights: Sequence[str]) -> "Targets":
         values, dtype = scheme.sparse_targets(train), torch.get_default_dtype()
-        by_class = scheme.class_weights(class_weights, values)
+        known = scheme.known(train)
+        by_class = scheme.class_weights(class_weights, values, known)
         weights = values @ by_class if scheme.is_exclusive else np.ones(len(train))
         tensors = (torch.from_numpy(own).to(dtype) for own in (weights, by_class))
-        return cls(scheme.mode, values, *tensors)
+        return cls(scheme.mode, values, next(tensors), next(tensors), known)
 
     def batch(self, rows: list[int], smoothing: float = 0.0) -> dict[str, Tensor]:
         """Return the targets, with `smoothing` of each spread evenly, and their weights."""
@@ -35,4 +38,7 @@ class Targets:
             outcomes = 2 if self.mode == "multi" else targets.shape[1]
             targets = (1 - smoothing) * targets + smoothing / outcomes
         weights = {"weights": self.weights[rows], "class_weights": self.class_weights}
+        if self.mode == "multi":
+            is_known = np.ones(targets.shape) if self.known is None else self.known[rows]
+            weights["known"] = torch.from_numpy(is_known).to(targets.dtype)
         return {"targets": targets, **weights}

@@ -49,10 +49,15 @@ def score_in_parts(
     unseen, known = scheme.unseen(items), len(scheme.classes)
     names, truth = [*scheme.classes, *unseen], scheme.sparse_truth(items, unseen)
     score = _independent if scheme.mode == "multi" else _exclusive
-    parts = [
-        score(truth[run.start : run.stop], np.nan_to_num(predict(run)))
-        for run in runs_of(scheme, items)
-    ]
+    is_known = scheme.known(items)
+    parts = []
+    for run in runs_of(scheme, items):
+        some, predicted = slice(run.start, run.stop), np.nan_to_num(predict(run))
+        parts.append(
+            score(truth[some], predicted if is_known is None else predicted * is_known[some])
+        )
+        if is_known is not None:
+            parts[-1].sums["counted"] = is_known[some].sum()
     sums = {name: sum(part.sums[name] for part in parts) for name in parts[0].sums}
     is_wrong, errors, *classes = (
         np.concatenate([getattr(part, name) for part in parts])
@@ -79,7 +84,7 @@ def score_in_parts(
     worst = [at for at in np.argsort(-errors, kind="stable") if is_wrong[at]][:MISTAKES_LISTED]
     mistakes = [
         (
-            items[at].name,
+            items[at].title,
             scheme.named(truth[at : at + 1].toarray()[0], unseen),
             scheme.named(predict(range(at, at + 1))[0]),
             errors[at],

@@ -37,21 +37,24 @@ def exclusive_metrics(truth: np.ndarray, predicted: np.ndarray, known: int) -> d
 
 
 def independent_metrics(truth: np.ndarray, predicted: np.ndarray, known: int) -> dict[str, float]:
-    """Score sigmoids, each of which predicts its class from 0.5 up."""
+    """Score sigmoids, each of which predicts its class from 0.5 up. NaN is an unknown cell."""
     from sklearn import metrics
 
     has, says = truth >= 0.5, predicted >= 0.5
     p, q = truth[:, :known], predicted[:, :known].clip(FLOOR, 1 - FLOOR)
+    p, q = p[~np.isnan(p)], q[~np.isnan(p)]
     used = (has | says).any(0)
     scores = metrics.f1_score(has, says, average=None, zero_division=0)
     return {
         "accuracy": metrics.accuracy_score(has, says),
-        "balanced_accuracy": _mean(_ranking(metrics.balanced_accuracy_score, has, says)),
+        "balanced_accuracy": _mean(
+            _ranking(metrics.balanced_accuracy_score, has, says + 0 * truth)
+        ),
         "macro_f1": _mean(scores[used]),
         "auroc": _mean(_ranking(metrics.roc_auc_score, has, predicted)[:known]),
         "log_loss": float(-(p * np.log(q) + (1 - p) * np.log1p(-q)).mean()),
-        "brier": float(np.square(truth - predicted).mean()),
-        "calibration_error": calibration_error(q.ravel(), p.ravel()),
+        "brier": float(np.nanmean(np.square(truth - predicted))),
+        "calibration_error": calibration_error(q, p),
     }
 
 
@@ -59,8 +62,9 @@ def mean_average_precision(has: np.ndarray, predicted: np.ndarray) -> float:
     """Average the average precision over the classes that some example has."""
     from sklearn import metrics
 
-    classes = np.flatnonzero(has.any(0))
-    return _mean([metrics.average_precision_score(has[:, c], predicted[:, c]) for c in classes])
+    return _mean(
+        [metrics.average_precision_score(y, s) for y, s in _known(has, predicted) if y.any()]
+    )
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
@@ -95,8 +99,13 @@ def _top(values: np.ndarray) -> np.ndarray:
 
 def _ranking(score: Callable[..., float], has: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Score each class, with NaN where all examples have it or none does."""
-    columns = zip(has.T, values.T, strict=True)
+    columns = _known(has, values)
     return np.array([score(y, s) if 0 < y.sum() < len(y) else math.nan for y, s in columns])
+
+
+def _known(has: np.ndarray, values: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield each class's truth and scores, for the examples whose score is not NaN."""
+    return ((y[~np.isnan(s)], s[~np.isnan(s)]) for y, s in zip(has.T, values.T, strict=True))
 
 
 def _mean(values: Sequence[float] | np.ndarray) -> float:

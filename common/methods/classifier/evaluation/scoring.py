@@ -60,7 +60,7 @@ def _finite(
     scheme: LabelScheme, logits: Tensor, evaluator: Evaluator, items: Labelled
 ) -> np.ndarray:
     probabilities = scheme.probabilities(logits).numpy()
-    evaluator.check_finite(probabilities, [item.name for item in items])
+    evaluator.check_finite(probabilities, [item.title for item in items])
     return probabilities
 
 
@@ -122,7 +122,7 @@ def _score_numbers(
     truth = scheme.truth(items)
     errors = np.square((truth - predicted) / truth.std(axis=0).clip(min=1e-12)).sum(1)
     worst = np.argsort(-errors, kind="stable")[:MISTAKES_LISTED]
-    rows = [(items[at].name, scheme.named(truth[at]), scheme.named(predicted[at])) for at in worst]
+    rows = [(items[at].title, scheme.named(truth[at]), scheme.named(predicted[at])) for at in worst]
     titles = [
         f"{rank}. {value}, taken for {guess} ({name})"
         for rank, (name, value, guess) in enumerate(rows[:MISTAKES_SHOWN], start=1)
@@ -141,6 +141,10 @@ def _score_classes(
     unseen, independent = scheme.unseen(items), scheme.mode == "multi"
     names, truth = [*scheme.classes, *unseen], scheme.truth(items, unseen)
     probabilities = np.pad(np.nan_to_num(probabilities), ((0, 0), (0, len(unseen))))
+    written, predicted = truth, probabilities
+    if (known := scheme.known(items)) is not None:  # NaN keeps a cell out of every metric
+        known = np.pad(known, ((0, 0), (0, len(unseen))), constant_values=True)
+        truth, probabilities = (np.where(known, own, np.nan) for own in (truth, probabilities))
     score = scoring.independent_metrics if independent else scoring.exclusive_metrics
     metrics = score(truth, probabilities, len(scheme.classes))
     is_true, is_predicted = (
@@ -160,15 +164,15 @@ def _score_classes(
     }
     if len(names) <= MOST_CLASSES_DRAWN:
         samples["confusion"] = Confusion(names, _confusion(is_true, is_predicted))
-    errors = np.square(truth - probabilities).sum(1)
+    errors = np.nansum(np.square(truth - probabilities), axis=1)
     wrong = [
         at for at in np.argsort(-errors, kind="stable") if (is_true[at] != is_predicted[at]).any()
     ]
     rows = [
         (
-            items[at].name,
-            scheme.named(truth[at], unseen),
-            scheme.named(probabilities[at]),
+            items[at].title,
+            scheme.named(written[at], unseen),
+            scheme.named(predicted[at]),
             errors[at],
         )
         for at in wrong[:MISTAKES_LISTED]

@@ -1,13 +1,17 @@
 """Sounds as the classifier's examples."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from common.audio.augmentation import spec_augment, vary_sound
+from common.audio.band import BAND_HERTZ, needed_slow_down
 from common.audio.encoders import HubAudioEncoder, PooledAudioEncoder
 from common.audio.files import AUDIO
 from common.audio.small_encoder import SoundEncoder
@@ -18,15 +22,23 @@ from common.core.environment import is_compiled
 from common.core.errors import UserError
 from common.core.samples import Sample, Spectrograms
 from common.data.cache.decoded import Decode
-from common.data.sources.rows_by_split import read_source
+from common.data.layout.stretches import Stretch, are_to_cut, seconds_of
+from common.data.reading import Reading
+from common.data.rows import Row
+from common.data.sources.rows_by_split import all_rows, read_source
+from common.data.stream.examples import sample_files
 from common.data.summary import describe_range
-from common.methods.classifier.data.items import Item, Labelled, from_rows
+from common.data.tables.labels import Label
+from common.methods.classifier.data.items import Item, Labelled, decoded_rows
 from common.methods.classifier.modalities.interface import Generators
 from common.methods.classifier.settings import InputSettings
 from common.models.masked import pad_batch
 from common.models.pretrained import locate
-from common.series.io.hints import Hints
+from common.series.io.hints import Hints, row_stretches
 from common.series.io.traces import Window
+
+FILES_HEARD = 16
+POINT_SECONDS = 1.0
 
 
 class AudioModality:
@@ -36,38 +48,83 @@ class AudioModality:
         self.config = config
         self.assets: dict[str, Any] = {"modality": "audio"}
         self.encoder: HubAudioEncoder | None = None
-        self.decode: Decode = partial(log_mels, EVERYDAY_SOUND)
-        self.identity, self.frames_per_second = EVERYDAY_IDENTITY, EVERYDAY_SOUND.frames_per_second
+        self._spectrogram: Callable[..., np.ndarray] = partial(log_mels, EVERYDAY_SOUND)
+        self._identity, self._frame_rate = EVERYDAY_IDENTITY, EVERYDAY_SOUND.frames_per_second
         if name := config.pretrained_part:
             if assets:
                 self.encoder = HubAudioEncoder.remake(assets["encoder"])
             else:
                 self.encoder = HubAudioEncoder.load(locate(name, "--encoder", ("small",)))
             self.assets["encoder"], self.usual_steps = self.encoder.assets, 300
-            self.decode, self.identity = self.encoder.spectrogram, self.encoder.identity
-            self.frames_per_second = self.encoder.inputs_per_second
-        self.frames = max(1, round(config.crop_seconds * self.frames_per_second))
+            self._spectrogram, self._identity = self.encoder.spectrogram, self.encoder.identity
+            self._frame_rate = self.encoder.inputs_per_second
+        self.frames = max(1, round(config.crop_seconds * self._frame_rate))
+        self._is_open = not (assets or config.slow_down)
+        self._slow(assets.get("slow_down", 1) if assets else config.slow_down or 1)
+
+    def _slow(self, factor: int) -> None:
+        self.slow_down, self.frames_per_second = factor, self._frame_rate * factor
+        self.decode: Decode = partial(self._spectrogram, slow_down=factor)
+        self.identity = f"{self._identity} {factor}"
+        if factor > 1:
+            self.assets["slow_down"] = factor
 
     def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
-        splits = read_source(source, AUDIO, hints.reading, hints.target).items()
-        parts = {name: from_rows(rows, hints, self.decode, self.identity) for name, rows in splits}
-        if not hints.window:
-            return parts
-        return {name: self._cut(part, hints.window, hints.stride) for name, part in parts.items()}
+        target = replace(hints.target, takes_stretches=True)
+        splits = read_source(source, AUDIO, hints.reading, target)
+        if self._is_open:
+            self._measure_band(splits.get("train") or all_rows(splits), hints.reading)
+        return {name: self._examples(rows, hints) for name, rows in splits.items()}
 
-    def _cut(self, items: Labelled, seconds: float, stride: float | None) -> Labelled:
-        return Labelled(
-            Item(
-                item.name,
-                item.label,
-                item.group,
-                [item.values[part.frames.start : part.frames.stop]],
-                0,
-                window=Window(item.name, part.frames, part.start, part.end),
+    def _measure_band(self, rows: Sequence[Row], reading: Reading) -> None:
+        self._is_open = False
+        self._slow(needed_slow_down(sample_files([row.file for row in rows], FILES_HEARD)))
+        if self.slow_down > 1:
+            reading.note(
+                f"Sound: most lies above the model's {BAND_HERTZ // 1000} kHz, so it is heard "
+                f"{self.slow_down} times as slow. --slow-down sets another factor."
             )
+
+    def _examples(self, rows: Sequence[Row], hints: Hints) -> Labelled:
+        """Decode the recordings, and cut them into any labelled stretches and any windows."""
+        rows, items = decoded_rows(rows, hints, self.decode, self.identity)
+        stretches, rate = row_stretches(rows, hints), self.frames_per_second
+        spans = [[(seconds_of(s.start), seconds_of(s.end)) for s in own] for own in stretches]
+        is_scanned = (
+            hints.window and hints.keeps_order
+        )  # as `predict --window` does, from end to end
+        if not is_scanned and are_to_cut(spans, [item.length / rate for item in items]):
+            items = Labelled(chain.from_iterable(map(self._stretches, items, stretches)))
+        if not hints.window:
+            return items
+        return Labelled(
+            self._part(item, window.frames, item.label)
             for item in items
-            for part in sound_windows(len(item.values), self.frames_per_second, seconds, stride)
+            for window in sound_windows(item.length, rate, hints.window, hints.stride)
         )
+
+    def _stretches(self, item: Item, stretches: Sequence[Stretch]) -> Iterator[Item]:
+        rate = self.frames_per_second
+        if not stretches:
+            yield self._part(item, range(item.length), item.label)
+        for stretch in stretches:
+            start, end = seconds_of(stretch.start), seconds_of(stretch.end)
+            if start == end:  # a point, as Audacity has them
+                start, end = max(0, start - POINT_SECONDS / 2), end + POINT_SECONDS / 2
+            if not 0 <= start < min(end, item.length / rate):
+                raise UserError(
+                    f"{item.name} lasts {item.length / rate:.2f} s, and has no stretch from "
+                    f"{stretch.start} to {stretch.end}. Give its times in seconds from its start."
+                )
+            frames = range(int(start * rate + 1e-6), math.ceil(min(end * rate - 1e-6, item.length)))
+            yield self._part(item, frames, stretch.label)
+
+    def _part(self, item: Item, frames: range, label: Label) -> Item:
+        first = item.window.places.start if item.window else 0
+        places = range(first + frames.start, first + frames.stop)
+        times = (f"{at / self.frames_per_second:.2f}" for at in (places.start, places.stop))
+        values, window = item.values[frames.start : frames.stop], Window(item.name, places, *times)
+        return Item(item.name, label, item.group, [values], 0, item.file, window)
 
     def check(self, items: Labelled) -> None:
         """Accept all: a sound is brought to the model's rate when it is decoded."""

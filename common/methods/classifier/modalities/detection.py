@@ -27,6 +27,7 @@ from common.series.io.files import SERIES
 from common.vision.data.files import IMAGES, open_image
 from common.vision.settings import is_pretrained
 
+LONGEST_TABLE_OF_NUMBERED_FILES = 10_000_000
 MODALITIES: dict[str, Callable[..., Modality]] = {
     "series": SeriesModality,
     "images": ImageModality,
@@ -111,4 +112,5 @@ def _is_table_of_numbers(path: Path, options: ReadOptions) -> bool:
         "|".join(map(re.escape, (*IMAGES.suffixes, *AUDIO.suffixes))), start, re.IGNORECASE
     )
     most = max((len(re.findall(r"[\s,;|\[][+-]?\d*[.,]?\d+", line)) for line in lines), default=0)
-    return not has_names and not options.file_column and most > 30
+    is_long = path.stat().st_size > LONGEST_TABLE_OF_NUMBERED_FILES and most > 1
+    return not has_names and not options.file_column and (most > 30 or is_long)

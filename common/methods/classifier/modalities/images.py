@@ -12,7 +12,7 @@ from common.core.errors import UserError
 from common.core.samples import Sample
 from common.data.sources.rows_by_split import all_rows, read_source
 from common.data.stream.examples import stack_decoded
-from common.methods.classifier.data.items import Labelled, from_rows
+from common.methods.classifier.data.items import Labelled, decoded_rows
 from common.methods.classifier.modalities.interface import Generators
 from common.methods.classifier.settings import InputSettings
 from common.series.io.hints import Hints
@@ -40,7 +40,9 @@ class ImageModality:
         files = [row.file for row in splits.get("train") or all_rows(splits)]
         decode, settings = image_decoder(self.framing, files, hints.reading)
         self.identity = repr([settings, self.encoder.assets])
-        return {split: from_rows(rows, hints, decode, settings) for split, rows in splits.items()}
+        return {
+            split: decoded_rows(rows, hints, decode, settings)[1] for split, rows in splits.items()
+        }
 
     def check(self, items: Labelled) -> None:
         """Accept all: a picture is brought to the model's size and range when it is decoded."""

@@ -23,7 +23,7 @@ from common.series.features.fixed import FixedFeatures
 from common.series.io.hints import Hints
 from common.series.profile import SeriesProfile
 
-KNOWN_OF_SERIES = ("length", "channels", "channel_names", "period", "columns")
+KNOWN_OF_SERIES = ("length", "channels", "channel_names", "period", "clock", "columns", "offsets")
 EXAMPLES_TO_DRAW_FROM = 512
 
 
@@ -41,10 +41,7 @@ class SeriesModality:
     def read(self, source: str | File, hints: Hints) -> dict[str, Labelled]:
         parts, found = read_source_of_series(source, self.informed(hints))
         if "channels" not in self.assets:
-            self.assets["channels"] = next(iter(parts.values()))[0].values.shape[1]
-            self.assets |= {"channel_names": list(found.channel_names), "period": found.period}
-            columns = found.columns or {}
-            self.assets["columns"] = {str(stem): list(map(str, columns[stem])) for stem in columns}
+            self.assets |= found.facts
         return parts
 
     def _measure(self, train: Labelled) -> None:
@@ -62,7 +59,7 @@ class SeriesModality:
 
     def check(self, items: Labelled) -> None:
         if profile := self.assets.get("profile"):
-            SeriesProfile(**profile).check([i.values for i in items], [i.name for i in items])
+            SeriesProfile(**profile).check([i.values for i in items], [i.title for i in items])
 
     def fixed_features(self, train: Labelled | None, seed: int) -> nn.Module:
         if train:

@@ -38,6 +38,7 @@ def series_items(inputs: Any, modality: SeriesModality, hints: Hints) -> Labelle
             parts = modality.read(_in_memory(content, name), hints)
         else:
             arrays = _from_array(source, modality.assets["channels"], name)
+            arrays = [fill_gaps(own, modality.assets.get("offsets", ())) for own in arrays]
             parts = {"": Labelled(Item(name, {}, "", [values], 0) for values in arrays)}
         items += [item for part in parts.values() for item in part]
     return items
@@ -66,4 +67,4 @@ def _from_array(source: Any, channels: int, name: str) -> list[np.ndarray]:
         raise WrongInput(
             f"{name} has infinite values, or none. Expected numbers, with NaN for gaps."
         )
-    return [fill_gaps(own if own.shape[1] == channels else own.T) for own in array]
+    return [own if own.shape[1] == channels else own.T for own in array]

@@ -19,7 +19,7 @@ from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.settings import InputSettings
-from common.models.ridge import solve_ridge
+from common.models.ridge import solve_masked, solve_ridge
 from common.vision.build import make_augmentation
 
 PRIORS = {"share": 2.0, "place": 0.5, "run": 0.5, "match": 2.0, "quantiles": 0.5}
@@ -104,6 +104,7 @@ def solve_head(
     items: Labelled,
     targets: Tensor,
     folds: np.ndarray,
+    known: Tensor | None = None,
 ) -> None:
     """Give the model its head, and each example's scores without those of the same fold."""
     device, views = default_device(), 1 + config.views * (config.head == "ridge")
@@ -122,7 +123,10 @@ def solve_head(
     numbers = torch.from_numpy(np.unique(folds, return_inverse=True)[1])
     sizes = [own.shape[1] for own in groups.values()]
     priors = [PRIORS.get(name.rpartition("/")[2], 1.0) for name in groups]
-    ridge = solve_ridge(features, sizes, priors, targets.repeat(views, 1), numbers.repeat(views))
+    problem = features, sizes, priors, targets.repeat(views, 1), numbers.repeat(views)
+    ridge = (
+        solve_ridge(*problem) if known is None else solve_masked(*problem, known.repeat(views, 1))
+    )
     model.head.load_state_dict({"mean": ridge.mean, "weight": ridge.weight, "bias": ridge.bias})
     model.held_out.copy_(ridge.held_out[: len(items)].nan_to_num(0, 0, 0))
     leaders = sorted(zip(ridge.shares, groups, strict=True), reverse=True)[:3]

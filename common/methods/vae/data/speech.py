@@ -1,6 +1,5 @@
 """Recordings with their speakers, as log-mel spectrograms."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +20,13 @@ from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
 from common.data.rows import Row, Splits, columns_of
-from common.data.sources.rows_by_split import choose_column, choose_split, read_source, read_splits
+from common.data.sources.rows_by_split import (
+    choose_column,
+    choose_split,
+    read_source,
+    read_splits,
+    row_names,
+)
 from common.data.splits.holding_out import hold_out
 from common.data.summary import describe_range
 from common.methods.vae.data.adain_features import (
@@ -150,20 +155,20 @@ class SpeechReader:
 
     def _decode(self, rows: Sequence[Row]) -> Speech:
         columns = columns_of(rows)
-        speaker = choose_column(
-            columns, "--speaker-column", self.speaker_column, self.usual_speaker_columns
-        )
         words = choose_column(
             columns, "--words-column", self.words_column, self.usual_words_columns
         )
         is_made = rows[0].file.stamp.startswith(FEATURES_STAMP)
         decode = decode_features if is_made else partial(log_mels, self.features)
-        settings = f"speech 1 {self.features}"
+        settings = f"speech 2 {self.features}"
         rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings, self.reading)
+        speakers = row_names(
+            rows, self.speaker_column, self.reading, self.usual_speaker_columns, "--speaker-column"
+        )
         return Speech(
             Recording(
                 row.file.name,
-                unicodedata.normalize("NFC", row.columns.get(speaker or " ", row.folder)),
+                speakers[index],
                 row.columns.get(words, "") if words else "",
                 arrays,
                 index,
@@ -175,7 +180,7 @@ class SpeechReader:
 
 
 def find_speech(config: Config, reader: SpeechReader) -> Splits:
-    key = "splits", config.data, config.val_data, config.test_data, config.val_fraction
+    key = "splits", config.data_sources, config.val_data, config.test_data, config.val_fraction
     return reader.reading.once(key, lambda: read_splits(config, reader.find, generated_rows))
 
 

@@ -1,0 +1,73 @@
+"""Which labels are one class in several spellings, and which are no label at all."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
+
+from common.core.errors import first_few
+from common.data.cells import MISSING, is_number
+from common.data.reading import Reading
+
+NO_LABEL = re.compile(r"#N/A|[Nn]/[Aa]|NaN|nan|NAN|<NA>|#(VALUE!|REF!|DIV/0!|NAME\?|NUM!)")
+NO_NUMBER = (*MISSING, "-", "unknown", "missing")
+"""Among numbers, these are no label either. Among names they may be classes."""
+SHORT_WORDS = ("ok", "no", "ng", "on", "up", "go", "in")
+RAREST_CASE = 0.2
+"""A letter in its other case is a slip, if it is rarer than this beside the usual one."""
+
+
+def label_key(name: str) -> str:
+    """Return a label without what is only spelling: case, spaces, and the zeros of 1.0."""
+    key = " ".join(name.casefold().split())
+    return str(Decimal(key).normalize()) if re.fullmatch(r"[+-]?\d{1,25}(\.\d*)?", key) else key
+
+
+def spellings(names: Iterable[str], known: Collection[str] = ()) -> dict[str, str]:
+    """Return the names that stand for another: for one of `known`, else the commonest spelling.
+
+    One that is no label stands for the empty name.
+    """
+    counts = Counter(filter(None, names))
+    others = [name for name in known or counts if name.lower() not in NO_NUMBER]
+    are_numbers = len(others) > 1 and all(map(is_number, others))
+    changes = {
+        name: ""
+        for name in counts.keys() - set(known)
+        if NO_LABEL.fullmatch(name) or (are_numbers and name.lower() in NO_NUMBER)
+    }
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in known or sorted(counts.keys() - changes.keys(), key=lambda n: (-counts[n], n)):
+        alike[label_key(name)].append(name)
+    if known:
+        new = counts.keys() - set(known)
+        return changes | {n: own[0] for n in new if len(own := alike[label_key(n)]) == 1}
+    clashes = [own for own in alike.values() if len(own) > 1]
+    if len(alike) == 1 and clashes and len({name.strip() for name in clashes[0]}) == 2:
+        return changes  # as one class they would leave nothing to learn
+    letters = [own for own in clashes if _differ_as_letters(own)]
+    common = sum(counts[own[1]] >= RAREST_CASE * counts[own[0]] for own in letters)
+    if 2 * common >= len(letters):
+        clashes = [own for own in clashes if own not in letters]
+    return changes | {name: own[0] for own in clashes for name in own[1:]}
+
+
+def _differ_as_letters(names: Sequence[str]) -> bool:
+    """Whether names differ only in the case of words such as `a` or `Aa`, which are symbols."""
+    words = zip(*(re.findall(r"[^\W\d_]+", name) for name in names), strict=False)
+    differing = [own[0].lower() for own in words if len(set(own)) > 1]
+    return bool(differing) and all(len(word) < 3 and word not in SHORT_WORDS for word in differing)
+
+
+def note_spellings(changes: dict[str, str], reading: Reading) -> None:
+    if merged := [f"{name!r} as {own!r}" for name, own in sorted(changes.items()) if own]:
+        reading.note(f"Labels: read {first_few(merged)}. --no-tidy-labels keeps them apart.")
+    if missing := [repr(name) for name, own in sorted(changes.items()) if not own]:
+        reading.note(f"Labels: {first_few(missing)} is no label.")
+
+
+def tidy_names(names: Sequence[str], reading: Reading, known: Collection[str] = ()) -> list[str]:
+    """Return each example's class or speaker in one spelling, which is empty where it has none."""
+    changes = spellings(names, known) if reading.tidies_labels else {}
+    note_spellings(changes, reading)
+    return [changes.get(name, name) for name in names]
