@@ -77,8 +77,12 @@ class Column(Sequence[str]):
         return np.array([to_number(v, "") if is_number(v) else np.nan for v in values])[codes]
 
     def _plain(self) -> np.ndarray | None:
-        with suppress(pa.ArrowInvalid):
-            return pc.cast(self.cells, pa.float64()).to_numpy()
+        """Let Arrow read the numbers, if it can. Each cell that it fails on takes long."""
+        if not self.holds_numbers:
+            return None
+        if "," not in "".join(self.sample):
+            with suppress(pa.ArrowInvalid):
+                return pc.cast(self.cells, pa.float64()).to_numpy()
         is_missing = pc.is_in(pc.utf8_lower(self.cells), pa.array(MISSING))
         cells = pc.if_else(is_missing, "nan", pc.replace_substring(self.cells, ",", "."))
         with suppress(pa.ArrowInvalid):
