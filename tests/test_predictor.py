@@ -102,7 +102,7 @@ def test_a_data_frames_channels_are_matched_by_name(tmp_path, run):
     for form in (frame, recordings, values):
         np.testing.assert_allclose(predictor.predict_proba(form), expected, atol=1e-4)
     with pytest.raises(UserError, match="has no column v"):
-        predictor.predict(frame[["time", "u"]])
+        predictor.predict(frame[["id", "time", "u"]])
 
 
 @pytest.mark.parametrize(("kind", "files"), [("images", IMAGES), ("sounds", SOUNDS)])

@@ -95,7 +95,7 @@ def load_splits(
     if test := listings.get("test"):
         labels = [list(classes) for classes in test.classes]
         reading.test_fingerprint = digest_of(test.summary, list(test.digests), labels)
-    reading.trained_on = () if _streamed(whole) else train.digests
+    reading.trained_on = train.digests if config.group_related and not _streamed(whole) else ()
     announce(listings, bool(config.data), reading)
     val, scored = (parts[name] if len(parts.get(name, ())) else None for name in ("val", "test"))
     return DataSplits(parts["train"], val, scored, reading)

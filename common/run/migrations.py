@@ -2,8 +2,8 @@
 
 A record is migrated in memory. It reaches the disk in the new format only when its run goes on.
 
-Format 1 names no script. Its runs come in two kinds: those with `reading: 2` found labels and
-splits by today's rules, and the others by fewer.
+Format 1 names no script. Its runs come in two kinds: those with `reading: 2` measured the range of
+deep images, and thinned their samples.
 """
 
 from collections.abc import Collection, Iterator
@@ -73,8 +73,8 @@ def read_record(file: Path, run: Path) -> dict[str, Any]:
 def _run_of_format_1(record: dict[str, Any]) -> dict[str, Any]:
     record.pop("finds_frozen", None)
     if record.pop("reading", 1) == 1:
-        record |= {"keeps_all_samples": True, "pixel_range": SIXTEEN_BITS, "earlier_readers": True}
-    return record
+        record |= {"keeps_all_samples": True, "pixel_range": SIXTEEN_BITS}
+    return record | {"earlier_readers": True}
 
 
 def _model_of_format_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def explaining_earlier_readers(record: dict[str, Any], run: Path) -> Iterator[No
         if not record.get("earlier_readers"):
             raise
         raise UserError(
-            f"{error}\nAn earlier Lockstep started this run, and found labels and splits by fewer "
+            f"{error}\nAn earlier Lockstep started this run, and read its data by fewer "
             "rules. If the files are the same, they now read otherwise, as `inspect` shows. The "
             f"model still works. To go on from its weights, give --init-from {shell_word(run)} and "
             "another --output."

@@ -33,7 +33,7 @@ class Tokens:
     leads_only_last: bool = False
     """Whether the earlier layers come without the leading tokens, as timm's do."""
     favours_centre: bool = False
-    """Whether a layer's mean over its patches weighs those in the middle most."""
+    """Whether a layer's patches are also pooled with those in the middle weighed most."""
 
     @classmethod
     def first_or_mean(cls, network: Any) -> "Tokens":
@@ -163,13 +163,15 @@ class HubImageEncoder(ImageEncoder):
         return groups | self._pooled(patches)
 
     def _pooled(self, patches: Mapping[int, Tensor]) -> dict[str, Tensor]:
-        """The mean favours the middle, where a subject mostly is. The spread sees all alike."""
+        """Take a mean of the whole, and the mean and spread of the middle, where a subject is."""
         groups = pretrained.pooled_layers(patches)
         for depth, state in patches.items() if self.tokens.favours_centre else ():
             if (side := math.isqrt(state.shape[1])) ** 2 == state.shape[1]:
                 window = ((torch.arange(side).to(state) + 0.5) * math.pi / side).sin()
-                weights = (window[:, None] * window).flatten() / window.sum() ** 2
-                groups[f"layer {depth}/mean"] = (state * weights[:, None]).sum(1)
+                weights = (window[:, None] * window).view(1, -1)
+                middle = pretrained.pooled_layers({depth: state}, weights)
+                groups[f"layer {depth}/whole"] = groups[f"layer {depth}/mean"]
+                groups |= middle
         return groups
 
     def pool(self, places: Tensor) -> Tensor:

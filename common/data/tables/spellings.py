@@ -8,10 +8,11 @@ from decimal import Decimal
 from common.core.errors import first_few
 from common.data.cells import MISSING, is_number
 from common.data.reading import Reading
+from common.data.tables.labels import MOST_CLASSES
 
 NO_LABEL = re.compile(r"#N/A|[Nn]/[Aa]|NaN|nan|NAN|<NA>|#(VALUE!|REF!|DIV/0!|NAME\?|NUM!)")
 NO_NUMBER = (*MISSING, "-", "unknown", "missing")
-"""Among numbers, these are no label either. Among names they may be classes."""
+"""Among numbers, these are no label either, unless they are as common as one of a few classes."""
 SHORT_WORDS = ("ok", "no", "ng", "on", "up", "go", "in")
 RAREST_CASE = 0.2
 """A letter in its other case is a slip, if it is rarer than this beside the usual one."""
@@ -31,11 +32,15 @@ def spellings(names: Iterable[str], known: Collection[str] = ()) -> dict[str, st
     counts = Counter(filter(None, names))
     others = [name for name in known or counts if name.lower() not in NO_NUMBER]
     are_numbers = len(others) > 1 and all(map(is_number, others))
-    changes = {
-        name: ""
-        for name in counts.keys() - set(known)
-        if NO_LABEL.fullmatch(name) or (are_numbers and name.lower() in NO_NUMBER)
-    }
+    are_many = len(others) > MOST_CLASSES
+
+    def is_no_label(name: str) -> bool:
+        if not (are_numbers and name.lower() in NO_NUMBER):
+            return bool(NO_LABEL.fullmatch(name))
+        is_rare = 2 * counts[name] < counts.total() / len(counts)
+        return bool(known or are_many or is_rare or NO_LABEL.fullmatch(name))
+
+    changes = dict.fromkeys(filter(is_no_label, counts.keys() - set(known)), "")
     alike: dict[str, list[str]] = defaultdict(list)
     for name in known or sorted(counts.keys() - changes.keys(), key=lambda n: (-counts[n], n)):
         alike[label_key(name)].append(name)

@@ -21,6 +21,7 @@ from common.methods.classifier.data.demo import generated_traces
 from common.methods.classifier.data.hints import make_hints
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.labels import LabelScheme, tidied
+from common.methods.classifier.data.numbered_classes import are_mostly_different
 from common.methods.classifier.data.regression import Regression
 from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.settings import InputSettings
@@ -62,8 +63,10 @@ def _with_groups_settled(parts: dict[str, Labelled], reading: Reading) -> dict[s
 
 def _scheme_for(config: InputSettings, train: Labelled, reading: Reading) -> LabelScheme:
     labels = tidied([item.label for item in train], Reading(tidies_labels=config.tidy_labels))
-    are_numbers = config.labels == "auto" and are_measurements(labels)
-    if config.labels == "regression" or are_numbers:
+    are_numbers = are_measurements(labels) or (
+        config.tidy_labels and are_mostly_different(labels, reading)
+    )
+    if config.labels == "regression" or (config.labels == "auto" and are_numbers):
         return Regression.of(train)
     return LabelScheme.choose(train, config.labels, reading, "," in config.label_separators)
 

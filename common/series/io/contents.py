@@ -213,7 +213,24 @@ def _check_series(traces: dict[int, list[Trace]], is_one_example: bool, hints: H
     if len(first) > 1 and is_one_example and not first[0].label:
         reading.note("Series: one in each row. If each file is one recording, give --rows moments.")
     elif first[0].values.size <= MOST_CHANNELS and len(first) >= LONG_RUN * runs:
+        if _follow_each_other(first) and not any(first[0].columns or ()):
+            raise UserError(
+                f"{first[0].where} and the rows below it follow each other like the moments of a "
+                "recording, but nothing tells their time. If they are, take the first line with a "
+                "number of rows. If each row is an example, take the second:"
+                + reading.advice("--window", "64")
+                + reading.advice("--rows", "series")
+            )
         reading.note(
-            f"Warning: each row is taken for a series of only {first[0].values.size} points. If "
-            "the rows are the moments of a recording, give --window ROWS or --id-column."
+            f"Series: one in each row, of only {first[0].values.size} points. If the rows are the "
+            "moments of a recording, give --window ROWS or --id-column."
         )
+
+
+def _follow_each_other(rows: Sequence[Trace]) -> bool:
+    """Whether most columns change far less from one row to the next than they vary in a class."""
+    values = [own.values.ravel() for own in rows[:2000] if own.label == rows[0].label]
+    if len(values) < LONG_RUN or len({len(own) for own in values}) > 1:
+        return False
+    table = np.nan_to_num(values)
+    return bool(np.mean(np.diff(table, axis=0).var(0) < 0.5 * table.var(0)) > 0.5)

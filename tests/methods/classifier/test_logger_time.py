@@ -143,3 +143,11 @@ def test_a_mistaken_window_is_named_with_its_times(tmp_path, run):
     write_table(data, ("time", "x", "label"), *((t, x, "c") for t, x, _ in rows[:8]))
     assert call(CLASSIFIER, "evaluate", run, "--data", data, "--samples", tmp_path / "s") == 0
     assert [row["name"] for row in read_csv(tmp_path / "s/mistakes.csv")] == ["a.csv (0.0 to 0.7)"]
+
+
+def test_smooth_rows_without_a_clock_draw_a_question(tmp_path):
+    rows = [(*np.sin(at / 9 + np.arange(3)), "ab"[at // 40]) for at in range(80)]
+    data = write_table(tmp_path / "a.csv", ("x", "y1", "z", "label"), *rows)
+    with pytest.raises(UserError, match=r"(?s)--window 64.*--rows series"):
+        read(data)
+    assert [len(read(data, **own)[0]) for own in ({"window": 8}, {"rows": "series"})] == [10, 80]

@@ -64,7 +64,7 @@ def test_classes_may_be_written_with_a_point(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ['label,t0,t1\na,"1,200.5",3\n', "1\t#DIV/0!\t2.5\t3.5\n2\t1.5\t2.5\t3.5\n"]
+    "text", ['label,t0,t1\na,"1,20.5",3\n', "1\t#DIV/0!\t2.5\t3.5\n2\t1.5\t2.5\t3.5\n"]
 )
 def test_a_cell_that_is_no_number_is_named(tmp_path, text):
     (tmp_path / "a.csv").write_text(text)

@@ -83,7 +83,7 @@ def test_numbered_classes_do_not(tmp_path, labels, column):
 def test_numbers_with_thousands_and_one_unknown(tmp_path):
     numbers = np.linspace(500, 2000, 31)
     labels = [*(f"{number:,.0f}" for number in numbers), "unknown"]
-    task = learned(tmp_path / "a.csv", labels, "--labels regression")
+    task = learned(tmp_path / "a.csv", labels)
     assert (task.train_size, task.assets["mean"]) == (31, [pytest.approx(1250)])
     task = learned(tmp_path / "a.csv", [*(numbers / 7).round(2), "unknown"])
     assert (task.train_size, task.assets["labels"]) == (31, "regression")

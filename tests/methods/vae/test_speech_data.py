@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from common import Config, UserError
 from common.audio.files import decode_audio
 from common.audio.spectrogram import LogMel
-from common.data.files.listing import File, Unreadable, list_files
+from common.data.files.listing import File, list_files
 from common.data.reading import Reading, ReadOptions
 from common.data.tables.formats import read_any_table
 from common.methods.vae.data.speech import SpeechReader, load_speech
@@ -235,13 +235,9 @@ def test_real_files_decode_to_their_duration(real_data):
         assert len(rows) == 26
         for row in rows:
             raw = archive.read(row["file_name"])
-            if row["read_with"] == "ffmpeg":
-                with pytest.raises(Unreadable, match="ffmpeg -i"):
-                    decode_audio(raw, 16000)
-            else:
-                wave = decode_audio(raw, 16000)
-                assert abs(len(wave) - int(row["frames"]) * 16000 / int(row["rate"])) <= 1
-                assert np.isfinite(LogMel()(wave)).all()
+            wave, slack = decode_audio(raw, 16000), 400 if row["file_name"].endswith(".m4a") else 1
+            assert abs(len(wave) - int(row["frames"]) * 16000 / int(row["rate"])) <= slack
+            assert np.isfinite(LogMel()(wave)).all()
 
 
 def test_real_corpora_have_their_documented_speakers(real_data):

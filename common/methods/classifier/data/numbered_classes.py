@@ -13,6 +13,20 @@ from common.data.tables.labels import MOST_CLASSES, Label
 OF_CLASSES = re.compile(r".*(class|categor|species|speaker|subject|person|product).*|(.*_)?id")
 OF_ANYTHING = ("", "label", "labels", "target", "targets", "y")
 FEWEST_OF_AN_ID = 3
+DIFFERENT_FRACTION = 0.7
+
+
+def are_mostly_different(labels: Sequence[Label], reading: Reading) -> bool:
+    """Whether labels are numbers that seldom repeat, so that they cannot be classes."""
+    counts = Counter(name for label in labels for name in label)
+    is_single = all(list(label.values()) == [1] for label in labels if label)
+    are_many = len(counts) > max(MOST_CLASSES, DIFFERENT_FRACTION * counts.total())
+    return (
+        is_single
+        and are_many
+        and all(map(is_number, counts))
+        and not _name_classes(counts, reading)
+    )
 
 
 def check_are_classes(labels: Sequence[Label], reading: Reading) -> None:
