@@ -13,6 +13,11 @@ from common.data.tables.columns import Column
 GAP_FACTOR = 2.5
 """A step this many times the usual one is a gap, and not a logger's jitter."""
 RATE_TOLERANCE = 1.1
+OF_TIME = re.compile(
+    r"time|zeit|temps|tiempo|tijd|czas|clock|epoch|elapsed|stamp|tick|millis|micros"
+    r"|(^|[_(\[])(s|secs?|seconds|ms|us|µs|ns|min)[)\]]?$"
+)
+"""What the name of a clock may hold."""
 DAY = 86_400
 WRAPS = (DAY, 1000 * DAY, 2**16, 2**32)
 """Where a clock starts again: at midnight, or when its counter is full."""

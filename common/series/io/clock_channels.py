@@ -13,14 +13,10 @@ import numpy as np
 
 from common.core.errors import UserError
 from common.data.cells import column_key
-from common.series.io.clock import unwrapped
+from common.series.io.clock import OF_TIME, unwrapped
 from common.series.io.hints import Hints
 from common.series.io.recordings import LoggedSeries
 
-OF_TIME = re.compile(
-    r"time|zeit|temps|tiempo|tijd|czas|clock|epoch|elapsed|stamp|tick|millis|micros"
-    r"|(^|[_(\[])(s|secs?|seconds|ms|us|µs|ns|min)[)\]]?$"
-)
 OF_A_SIGNAL = re.compile(
     r"charge|capacity|temp(?!s)|volt|current|energy|distance|position|pressure|level|°"
     r"|(^|[_(\[])(soc|m?ah|k?wh)[)\]]?$"

@@ -90,7 +90,7 @@ def read_files(
         return Contents(traces, False, hints.channel_names, hints.period, hints.clock)
 
     recordings = _each(recordings, lambda every: without_clocks(every, hints))
-    recordings = with_sessions_joined(recordings, rows, reading)
+    recordings = with_sessions_joined(recordings, rows, labels, hints)
     recordings = _each(
         _without_stubs(recordings, reading), partial(with_same_channels, hints=hints)
     )

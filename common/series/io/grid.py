@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, starmap
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from common.data.tables.decimals import decimal_mark, shown_mark
 from common.data.tables.dialect import under_header
 from common.data.tables.labels import LABEL_COLUMNS
 from common.data.tables.wide_rows import Line, Lines
+from common.series.io.clock import OF_TIME
 from common.series.io.hints import Hints
 from common.series.io.moments import CHANNEL_STEMS, MOMENT_STEMS, find_runs
 from common.series.io.npz import load_npy
@@ -216,6 +217,7 @@ def has_moments_in_rows(grid: Grid, hints: Hints, is_one_example: bool) -> bool:
     labels = grid.columns.get(find_column(columns, MOMENT_LABELS) or "")
     has_one_label = is_one_example and (not labels or labels.distinct < 2)
     is_steady = any(_is_steady(grid.columns[column]) for column in time_columns(grid, hints))
+    is_steady = is_steady or any(starmap(_may_be_clock, grid.columns.items()))
     fits_model = bool(hints.classes) and not labels and len(columns) == hints.channels
     return bool(has_one_label or id_columns(grid, hints) or is_steady or fits_model)
 
@@ -223,6 +225,15 @@ def has_moments_in_rows(grid: Grid, hints: Hints, is_one_example: bool) -> bool:
 def _is_steady(column: Column) -> bool:
     """Whether a column may be a clock: few of its values occur twice, or they stand in order."""
     return FEWEST_MOMENTS * column.distinct > len(column) or column.sample == sorted(column.sample)
+
+
+def _may_be_clock(name: str, column: Column) -> bool:
+    """Whether a column of an unusual name rises evenly, and does not just number the rows."""
+    steps = np.diff(Column(column.cells[:ROWS_SAMPLED]).any_numbers())
+    if not (len(steps) > 2 * FEWEST_MOMENTS and (steps >= 0).all() and steps.any()):
+        return False
+    usual = np.median(steps)
+    return bool(OF_TIME.search(name) or (usual != 1 and (np.abs(steps - usual) < usual / 2).all()))
 
 
 def _holds_lists(grid: Grid) -> bool:

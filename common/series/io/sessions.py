@@ -9,9 +9,11 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from common.core.errors import UserError, first_few
-from common.data.reading import Reading
+from common.data.cells import column_key
 from common.data.rows import Row
+from common.data.tables.labels import Label
 from common.series.io.clock import RATE_TOLERANCE, usual_step
+from common.series.io.hints import Hints
 from common.series.io.recordings import LoggedSeries
 
 SENSOR = re.compile(
@@ -25,26 +27,31 @@ Recordings = dict[int, list[LoggedSeries]]
 
 
 def with_sessions_joined(
-    recordings: Recordings, rows: Sequence[Row], reading: Reading
+    recordings: Recordings, rows: Sequence[Row], labels: Sequence[Label], hints: Hints
 ) -> Recordings:
     """Make one recording of the files of each session. It takes the place of their first."""
-    timed = {
-        at: found[0]
-        for at, found in recordings.items()
-        if len(found) == 1 and found[0].times is not None and found[0].channels
-    }
+    wanted, timed = set(map(column_key, hints.wanted_channels)), {}
+    for at, (own, *more) in recordings.items():
+        is_complete = wanted and wanted <= set(map(column_key, own.channels))
+        if own.times is not None and own.channels and not (more or is_complete):
+            timed[at] = own
+    classes = {at: tuple(own.labels[0] if own.labels else labels[at]) for at, own in timed.items()}
     recordings = dict(recordings)
-    for name, sensors in _sessions(timed, rows).items():
+    for name, sensors in _sessions(timed, rows, classes).items():
         first, *others = sorted(sensors.values())
         parts = {sensor: timed[sensors[sensor]] for sensor in sorted(sensors)}
         recordings[first] = [_joined(name, parts)]
         for at in others:
             del recordings[at]
-        reading.note(f"Sensors: {first_few(list(parts), 8)} of each session are joined by time.")
+        hints.reading.note(
+            f"Sensors: {first_few(list(parts), 8)} of each session are joined by time."
+        )
     return recordings
 
 
-def _sessions(timed: Mapping[int, LoggedSeries], rows: Sequence[Row]) -> dict[str, dict[str, int]]:
+def _sessions(
+    timed: Mapping[int, LoggedSeries], rows: Sequence[Row], classes: Mapping[int, tuple[str, ...]]
+) -> dict[str, dict[str, int]]:
     """Find paths that differ only in a sensor's name, and a folder's files of other channels."""
     by_name: dict[str, dict[str, int]] = defaultdict(dict)
     by_folder: dict[str, dict[str, int]] = defaultdict(dict)
@@ -57,7 +64,7 @@ def _sessions(timed: Mapping[int, LoggedSeries], rows: Sequence[Row]) -> dict[st
             by_name[rest.strip("/_- ")][sensors[-1][0]] = at
 
     def are_of_one_class(files: Mapping[str, int]) -> bool:
-        return len(files) > 1 and len({rows[at].folder for at in files.values()}) == 1
+        return len(files) > 1 and len({classes[at] for at in files.values()} - {()}) < 2
 
     sessions = {name: files for name, files in by_name.items() if are_of_one_class(files)}
     joined = {at for files in sessions.values() for at in files.values()}
@@ -66,7 +73,7 @@ def _sessions(timed: Mapping[int, LoggedSeries], rows: Sequence[Row]) -> dict[st
         named = sessions.get(folder, {}).values()
         others = [at for at in files.values() if at not in named]
         are_unlike = all(counts[name] == 1 for at in others for name in timed[at].channels)
-        if len(files) > 1 and others and are_unlike and joined.isdisjoint(others):
+        if are_of_one_class(files) and others and are_unlike and joined.isdisjoint(others):
             sessions[folder] = files
     return sessions
 

@@ -32,7 +32,7 @@ from common.series.io.traces import (
 
 NOT_VALUES = (*NAME_KEYS, *GROUP_KEYS, *LABEL_COLUMNS, "", "unnamed:_0")
 
-LONGEST_BY_CHANCE = 6
+LONGEST_BY_CHANCE, FEWEST_COUNTED = 6, 8
 
 Cells = Mapping[str, Any]
 
@@ -179,7 +179,10 @@ def _channels(
 
 
 def _are_numbers(cells: Sequence[Any]) -> bool:
+    """Whether cells are measurements: mostly numbers, which do not just count the rows."""
     texts = list(map(as_text, cells))
+    if len(texts) > FEWEST_COUNTED and all(map(str.isdecimal, texts)):
+        return set(np.diff(list(map(float, texts)))) != {1}
     return any(texts) and 2 * sum(map(is_number, texts)) > len(texts)
 
 

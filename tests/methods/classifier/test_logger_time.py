@@ -151,3 +151,17 @@ def test_smooth_rows_without_a_clock_draw_a_question(tmp_path):
     with pytest.raises(UserError, match=r"(?s)--window 64.*--rows series"):
         read(data)
     assert [len(read(data, **own)[0]) for own in ({"window": 8}, {"rows": "series"})] == [10, 80]
+
+
+def test_classes_that_are_named_like_sensors_are_not_joined(tmp_path):
+    for number, name in enumerate(["light", "pressure"] * 3):
+        rows = zip(20 * STEPS, noise(number), [name] * 40, strict=True)
+        write_table(tmp_path / f"{name}_{number // 2}.csv", ("Zeit (s)", "x", "label"), *rows)
+    items, facts = read(tmp_path)
+    assert (len(items), facts["channel_names"]) == (6, ["x"])
+
+
+def test_a_column_that_numbers_the_rows_is_no_part_of_a_series(tmp_path):
+    rows = [(at, *noise(at)[:3], "ab"[at // 10]) for at in range(20)]
+    items, _ = read(write_table(tmp_path / "a.csv", ("nr", "u", "v", "w", "label"), *rows))
+    assert [item.length for item in items] == [3] * 20
