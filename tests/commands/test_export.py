@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -102,7 +103,9 @@ def test_images_and_sounds(request, tiny_model, run, fixture, flags, kind):
     data = request.getfixturevalue(fixture)
     train(CLASSIFIER, run, "--data", data, SHORT, flags, *([tiny_model(kind)] if kind else []))
     assert_same_classes(predicted(run, data), run, data)
-    for file in (run.parent / "export").iterdir():
+    for file in filter(Path.is_file, (run.parent / "export").rglob("*")):
+        if file.suffix == ".pyc":  # which Python has written there since
+            continue
         content = file.read_bytes()
         assert str(ROOT).encode() not in content
         assert str(run.parent.parent).encode() not in content

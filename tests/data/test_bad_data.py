@@ -27,7 +27,7 @@ from common.methods.captioning.data.layouts import read_captioned
 from common.methods.classifier.data.series_reader import read_series
 from common.methods.vae.data.plain_pickle import load_arrays
 from common.series.io.hints import Hints
-from common.settings.files import make_config
+from common.settings.files import make_config, read_config_file
 from common.vision.data.files import open_image
 
 READ = ROOT / "tests/programs/read.py"
@@ -106,7 +106,7 @@ WHOLE = {
     "c.jsonl": (b'{"youtube_id": "a", "start_time": 3, "captions": ["x"]}', captions),
     "a.yaml": (
         b"lr: 1e-3\nbetas: [0.9, 0.99]\ndata: ~/a\n",
-        lambda path: make_config(Config, {}, path),
+        lambda path: make_config(Config, read_config_file(Config, path)),
     ),
     "a.pkl": (
         pickle.dumps({"a": np.ones((2, 2))}),

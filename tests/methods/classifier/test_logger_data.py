@@ -170,11 +170,11 @@ def test_basic_motions_gives_the_same_weights_in_every_form(real_data, tmp_path)
     names = ("ax", "ay", "az", "gx", "gy", "gz")
     for at, (series, label) in enumerate(zip(values, labels, strict=True)):
         write_table(tmp_path / "files" / label / f"{at}.csv", names, *series.tolist())
-    rows = long_rows(values, labels)
+    rows = [row[:-1] for row in long_rows(values, labels)]  # a subject would change the folds
     np.random.default_rng(0).shuffle(rows)
     forms = [
         [tmp_path / "files"],
-        [long_table(tmp_path / "long.csv", rows, names)],
+        [write_table(tmp_path / "long.csv", ("id", "timestamp", *names, "label"), *rows)],
         [recording(tmp_path / "one.csv", values, labels, names), "--window 100"],
     ]
     reference = exported(train(CLASSIFIER, tmp_path / "ts", "--data", archive))
