@@ -32,8 +32,10 @@ trap stop USR1
 # At a preemption or a scancel the run has its own SIGTERM. It must not lose this script meanwhile.
 trap signalled=yes TERM
 
+# From SLURM 22.05 to 23.11, srun does not inherit the job's --cpus-per-task.
 # The quotes leave SLURM_NODEID for each node's own shell to fill in.
-srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' _ \
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' _ \
     --config_file accelerate_configs/multi_node.yaml \
     --num_machines "$SLURM_JOB_NUM_NODES" \
     --num_processes $((SLURM_JOB_NUM_NODES * ${SLURM_GPUS_ON_NODE:-1})) \

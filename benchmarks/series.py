@@ -87,9 +87,9 @@ def run_method(source: Path, *flags: object) -> dict[str, Any]:
         started = time.perf_counter()
         task = classifier.build(config)
         assert splits.test and task.weights.start
-        task.weights.start()
+        evaluator = Evaluator(torch.device("cpu"), config.seed)
+        task.weights.start(evaluator)
         with evaluating(task.model):
-            evaluator = Evaluator(torch.device("cpu"), config.seed)
             found = predict_probabilities(modality, scheme, task.model, evaluator, splits.test)
     score = np.mean(found.argmax(1) == scheme.truth(splits.test).argmax(1))
     return {"test/accuracy": float(score), "seconds": time.perf_counter() - started}

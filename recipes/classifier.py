@@ -6,6 +6,7 @@ logits, and any network or encoder that learns with it.
 """
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -119,7 +120,7 @@ def build(config: Settings) -> Task:
         forward=forward,
         reduction="sum",
         weight=lambda batch: batch["weights"].sum().item(),
-        start=lambda: train.start(loss),
+        start=partial(train.start, loss),
         skipped_keys=train.skipped_keys,
         required_keys=train.required_keys,
         frozen=train.frozen,

@@ -144,7 +144,7 @@ def build(config: Settings) -> Task:
         forward=forward,
         batch_loss=batch_loss,
         after_step=after_step,
-        start=lambda: model.momentum_update(0),  # the key encoder starts as the query encoder
+        start=lambda _: model.momentum_update(0),  # the key encoder starts as the query encoder
         layers=[*encoder.layers(), model.head],
         evaluate=partial(train.evaluate, config.temperature),
         evaluate_at_end=train.linear_probe,

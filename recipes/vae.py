@@ -24,7 +24,7 @@ DEMO = dict(
 )  # fmt: skip
 WITH_ENCODER = dict(
     channels=160, code_size=64, segment_frames=120, disguise=1.0, lambda_kl=0.15,
-    annealing_steps=300, batch_size=12, steps=2000, lr=2e-3, warmup_steps=100, clip_norm=10,
+    annealing_steps=300, batch_size=16, steps=1600, lr=2e-3, warmup_steps=100, clip_norm=10,
     pairs=24,
 )  # fmt: skip
 PAPER = dict(

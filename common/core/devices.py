@@ -1,13 +1,16 @@
 """Getting a micro-batch to its device, and working there, without making the host wait."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from common.core.environment import is_set
 
@@ -25,6 +28,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next(iter(model.state_dict().values())).device
 
 
+def solving_device(device: torch.device) -> torch.device:
+    """Return where to solve a closed form, which needs float64: on CUDA, or else on the CPU."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
 def batch_factor(device: torch.device) -> int:
     """Return how many times a CPU's batch to evaluate at once. What does not fit is halved."""
     return {"cpu": 1, "cuda": 32}.get(device.type, 4)
@@ -36,6 +44,47 @@ def mixed_precision(device: torch.device) -> torch.dtype | None:
     if asked == "fp16" and device.type != "cpu":
         return torch.float16
     return torch.bfloat16 if asked == "bf16" else None
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off autocast, and TF32, which has no more digits than fp16 and ignores autocast."""
+    before = "highest"
+    if device.type == "cuda" and not is_captured():
+        before = torch.get_float32_matmul_precision()
+    if before != "highest":
+        torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if before != "highest":
+            torch.set_float32_matmul_precision(before)
+
+
+def rounding(device: torch.device) -> list[object]:
+    """Name the choices of kernel that change a result's last bits, for a cache's key."""
+    choices: list[object] = [device.type, mixed_precision(device), torch.get_default_dtype()]
+    if torch.are_deterministic_algorithms_enabled():
+        choices.append(torch.get_num_threads())
+    if device.type == "cuda":
+        cuda = torch.backends.cuda
+        choices += [torch.get_float32_matmul_precision(), os.environ.get("NVIDIA_TF32_OVERRIDE")]
+        choices += [cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()]
+        choices += [cuda.cudnn_sdp_enabled(), torch.backends.cudnn.deterministic]
+    return choices
+
+
+class InterpolatingOnCpu(TorchFunctionMode):
+    """Has the CPU do any `F.interpolate`, whose backward pass sums in any order on CUDA."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        if function is not F.interpolate:
+            return function(*arguments, **options or {})
+        values, *rest = arguments
+        return function(values.cpu(), *rest, **options or {}).to(values.device)
 
 
 def is_captured() -> bool:

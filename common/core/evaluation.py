@@ -51,6 +51,10 @@ class ProcessGroup(Protocol):
 
     def each(self, function: Callable[[], Result]) -> list[Result]: ...
 
+    def on_main(self, function: Callable[[], Result]) -> Result: ...
+
+    def beat(self) -> None: ...
+
 
 class Evaluator:
     """Shares evaluation out over a run's processes. Without `processes` it works alone."""
@@ -66,27 +70,39 @@ class Evaluator:
     def process_count(self) -> int:
         return self._processes.count if self._processes else 1
 
+    @property
+    def is_main(self) -> bool:
+        return not (self._processes and self._processes.rank)
+
+    def once(self, function: Callable[[], Result]) -> Result:
+        """Run `function` in the main process alone, and give every process its result."""
+        return self._processes.on_main(function) if self._processes else function()
+
+    def beat(self) -> None:
+        """Tell the watchdog, from inside a long piece of work, that it goes on."""
+        if self._processes:
+            self._processes.beat()
+
     def map(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
         """Compute `[function(item) for item in dataset]`, and give every process all results.
 
         Results travel by pickle, so return numbers, arrays or CPU tensors.
         """
-
-        def compute(indices: Sequence[int]) -> list[Result]:
-            results = []
-            for index in indices:
-                seed_everything(self.device, self.seed, "evaluation", index)
-                results.append(function(dataset[index]))
-            return results
-
-        processes = self._processes
+        if self._processes:
+            return self.each(function, dataset)
         results: list[Result] = []
+        with progress("Working", len(dataset), transient=True) as show:
+            for done in range(len(dataset)):
+                results += self._compute(function, dataset, [done])
+                show(done + 1, "")
+        return results
+
+    def each(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
+        """Like `map`, for a caller that shows the progress itself."""
+        processes, compute = self._processes, partial(self._compute, function, dataset)
         if processes is None:
-            with progress("Working", len(dataset), transient=True) as show:
-                for done in range(len(dataset)):
-                    results += compute([done])
-                    show(done + 1, "")
-            return results
+            return compute(range(len(dataset)))
+        results: list[Result] = []
         for run in chunks(len(dataset), ITEMS_BETWEEN_EXCHANGES * processes.count):
             mine = [run[at] for at in shard(len(run), processes.count, processes.rank)]
             results += [
@@ -94,6 +110,16 @@ class Evaluator:
             ]
             if processes.signal:
                 raise Interrupted
+        return results
+
+    def _compute(
+        self, function: Callable[[Item], Result], dataset: Sequence[Item], indices: Sequence[int]
+    ) -> list[Result]:
+        results = []
+        for index in indices:
+            seed_everything(self.device, self.seed, "evaluation", index)
+            results.append(function(dataset[index]))
+            self.beat()
         return results
 
     def map_batches(

@@ -63,7 +63,8 @@ def make_accelerator() -> Accelerator:
             f"The launcher started {here} processes on a machine with {devices} "
             f"{'GPU' if devices == 1 else 'GPUs'}. Lower its --num_processes."
         )
-    group = InitProcessGroupKwargs("gloo" if on_cpu else None, timeout=GROUP_TIMEOUT)
+    lacks_nccl = default_device().type == "cuda" and not torch.distributed.is_nccl_available()
+    group = InitProcessGroupKwargs("gloo" if on_cpu or lacks_nccl else None, timeout=GROUP_TIMEOUT)
     several = "LOCAL_RANK" in os.environ
     # Accelerate's FSDP wraps the whole model, and on a CPU does nothing. See `sharding`.
     with patch_environment(accelerate_use_fsdp="false"):

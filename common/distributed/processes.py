@@ -128,13 +128,16 @@ class Processes:
     def _exchange(self, result: Any, failure: LockstepError | None) -> list[Any]:
         message = result, failure, self._received[0] if self._received else 0, self.wants_pause
         messages = self._gather(message) if self.count > 1 else [message]
-        self.watchdog.beats += 1
+        self.beat()
         results, failures, signals, pauses = zip(*messages, strict=True)
         self.signal, self.out_of_time = max(signals), any(pauses)
         for failure in failures:
             if failure:
                 raise failure
         return list(results)
+
+    def beat(self) -> None:
+        self.watchdog.beats += 1
 
     def configure(self, config: Config) -> None:
         """Apply the settings that concern a whole process. A resume learns some of them late."""

@@ -34,9 +34,10 @@ def local_path(source: str | Path) -> Path:
 
     Where no file has the name of a W&B artifact, either its scheme or its alias may be left out.
     """
-    if on_hub := HUB_REFERENCE.fullmatch(str(source)):
+    text = str(source).replace("\\", "/")  # as it was typed, before it became a path on Windows
+    if on_hub := HUB_REFERENCE.fullmatch(text):
         return download_model(on_hub["name"], on_hub["revision"])
-    path, match = expand_home(source), REFERENCE.fullmatch(str(source))
+    path, match = expand_home(source), REFERENCE.fullmatch(text)
     if path.exists() or not match or not (match["scheme"] or ":" in match["name"]):
         return path
     name = match["name"]

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
+from accelerate.utils import patch_environment
 from typer import Option
 
 from common.cli.catalogue import RecipeFile, recipe_of_run
@@ -52,7 +53,9 @@ def export(
         raise UserError(f"--output {output} holds something else. Give a new folder.")
     require_onnx()
     saved = recipe.open(run)
-    portable = recipe.portable(saved, reading_like_run(ReadOptions(), saved.config, saved.assets))
+    reading = reading_like_run(ReadOptions(), saved.config, saved.assets)
+    with patch_environment(accelerate_use_cpu="true"):  # where the graphs are traced and checked
+        portable = recipe.portable(saved, reading)
     is_new = not output.exists()
     folder = partial_name(output / "export")  # on the output's own disk
     try:

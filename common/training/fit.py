@@ -27,7 +27,14 @@ from common.training.loading.micro_batch import with_micro_batch_size
 from common.training.loop import Loop
 from common.training.optim.optimizers import optimizer_class
 from common.training.probes.time_budget import fitted_settings
-from common.training.start import build_task, claim, fingerprint_of_test, starting_point, with_steps
+from common.training.start import (
+    build_task,
+    claim,
+    fingerprint_of_test,
+    solve_start,
+    starting_point,
+    with_steps,
+)
 from common.training.task import Task
 
 C = TypeVar("C", bound=Config)
@@ -74,6 +81,8 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         )
         with explaining_earlier_readers(record, output):
             omitted = load_weights(task, state["model"])
+        if "optimizer" not in state:  # which is from no checkpoint
+            solve_start(task, config, processes, omitted)
         if not (progress.step or folder.script.is_shipped):
             processes.on_main(lambda: check_loss(task, config, processes.device))
         # The learner's settings hold no micro-batch size, which would go stale at a halving.

@@ -134,7 +134,7 @@ class Learner:
 
     def forward(self, micro_batch: MicroBatch, step: int) -> TensorDict:
         """Run the task's forward pass, with the noise of this micro-batch of this step."""
-        self.processes.watchdog.beats += 1
+        self.processes.beat()
         with phase("data"):
             data = self._to_device(micro_batch.data)
         turn = self.active.turn

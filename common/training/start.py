@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from common.core.console import notice
 from common.core.environment import machine_count
 from common.core.errors import UserError
+from common.core.evaluation import Evaluator
 from common.core.randomness import seed_everything
 from common.data.cache.features import digest_of_weights
 from common.data.reading import training_reading, with_reading
@@ -24,7 +25,7 @@ from common.run.folder import RunFolder
 from common.settings.config import Config
 from common.training.complete_settings import open_layers, with_changes, with_layers
 from common.training.dry_run import materialise_lazy_layers
-from common.training.learner import on_cpu
+from common.training.learner import load_weights, on_cpu
 from common.training.loading.micro_batch import (
     asked_micro_batch_size,
     first_micro_batch_size,
@@ -201,11 +202,25 @@ def first_weights(task: Task, source: str | None) -> dict[str, Tensor]:
     elif source:
         keys = weights.skipped_keys, weights.required_keys
         initialise_from(source, model, *keys, needs_parameter=weights.start is None)
-    if weights.start:
-        weights.start()
     own = model.state_dict()
     omitted = {name for name in frozen if not source or built[name].equal(own[name])}
-    return on_cpu({name: tensor for name, tensor in own.items() if name not in omitted})
+    return _weights_without(task, omitted)
+
+
+def solve_start(task: Task, config: Config, processes: Processes, omitted: set[str]) -> None:
+    """Have all processes work on a new run's closed form, and give all of them the same result."""
+    if not task.weights.start:
+        return
+    with processes.watchdog.during("working"):
+        task.weights.start(Evaluator(processes.device, config.seed, processes))
+    if processes.count > 1:
+        load_weights(task, processes.on_main(lambda: _weights_without(task, omitted)))
+
+
+def _weights_without(task: Task, omitted: set[str]) -> dict[str, Tensor]:
+    return on_cpu(
+        {name: own for name, own in task.model.state_dict().items() if name not in omitted}
+    )
 
 
 def _extend(progress: Progress, config: Config, stored: Config) -> None:

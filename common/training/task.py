@@ -96,8 +96,11 @@ class Weights:
     """That run's assets -> name prefixes of its weights that would mean something else here."""
     required_keys: tuple[str, ...] = ()
     """Name prefixes that `--init-from` must supply, since they would be frozen at random values."""
-    start: Callable[[], None] | None = None
-    """Sets a new run's weights in place, after any `--init-from`: the place for a closed form."""
+    start: "Callable[[Evaluator], None] | None" = None
+    """Sets a new run's weights in place, after any `--init-from`: the place for a closed form.
+
+    Every process calls it, to share the work. The main process's weights are then given to all.
+    """
     frozen: tuple[str, ...] = ()
     """Name prefixes of weights that `build` loads and nothing changes. Checkpoints omit them."""
     blocks: nn.ModuleList | None = None

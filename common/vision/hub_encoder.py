@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.core.devices import InterpolatingOnCpu
 from common.core.errors import UserError, first_line, suggest
 from common.core.evaluation import evaluating
 from common.models import pretrained
@@ -136,7 +138,9 @@ class HubImageEncoder(ImageEncoder):
         if self._masks:  # it orders its patches by this noise
             patches = (x.shape[-1] // self.network.config.patch_size) ** 2
             options["noise"] = torch.arange(patches, device=x.device).to(x).expand(x.shape[0], -1)
-        return self.network(pixel_values=x, **self._options, **options)
+        is_exact = x.is_cuda and torch.are_deterministic_algorithms_enabled()
+        with InterpolatingOnCpu() if is_exact else nullcontext():  # the position embedding
+            return self.network(pixel_values=x, **self._options, **options)
 
     def places(self, x: Tensor) -> Tensor:
         return self._last_places(self._outputs(x))

@@ -6,6 +6,7 @@ import shutil
 import threading
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PureWindowsPath
 from urllib.parse import urlsplit
 
 import pytest
@@ -13,6 +14,7 @@ from harness import BIN, CLASSIFIER, call, distance, exported, finish, read, rea
 
 from common import load_model
 from common.cli.catalogue import load_recipe
+from common.run import artifacts
 
 COMMIT = "b" * 40
 
@@ -145,3 +147,10 @@ def test_a_strangers_model_cannot_name_code(trained, tmp_path):
     model = load_model(folder)
     assert model.encoder.network.config._attn_implementation == "sdpa"
     assert distance(model.state_dict(), exported(trained)) == 0
+
+
+def test_a_reference_that_became_a_path_on_windows_is_still_fetched(monkeypatch):
+    monkeypatch.setattr(artifacts, "download_model", lambda *name: name)
+    monkeypatch.setattr(artifacts, "_download", lambda name: name)
+    assert artifacts.local_path(PureWindowsPath("hf://team/pets@v1")) == ("team/pets", "v1")
+    assert artifacts.local_path(PureWindowsPath("wandb://team/zoo/pets")) == "team/zoo/pets:latest"

@@ -202,7 +202,8 @@ def test_a_frozen_encoder_sees_each_image_once_unless_it_is_augmented(name, pict
         if task.data.prepare:
             task.data.prepare(Evaluator(torch.device("cpu"), 0))
         losses[warp] = [losses_of(task, task.model, first_batch(task))["loss"] for _ in range(3)]
-    assert (sum(passes[0]), sum(passes[1e-9])) == (task.train_size, 24)
+    assert task.train_size <= sum(passes[0]) < task.train_size + 4  # the last batch is filled up
+    assert sum(passes[1e-9]) == 24
     assert losses[0][0].equal(losses[0][2])
     torch.testing.assert_close(losses[0], losses[1e-9])
 

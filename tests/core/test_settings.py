@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import Config, UserError, load_model
+from common.cli.catalogue import load_recipe
+from common.core.batches import chunks
 from common.settings.files import read_config_file, to_yaml
 from common.training.fit import fit
 from common.training.optim.optimizers import MovingAverage, learning_rate, make_optimizer
@@ -210,3 +212,12 @@ def test_the_moving_average_is_a_plain_mean_and_then_decays():
     with average.applied():
         assert model.weight.item() == 0.5 * 3 + 0.5 * 9
     assert model.weight.item() == 9
+
+
+@pytest.mark.parametrize("name", ["vae", "moco", "retrieval", "classifier", "captioning"])
+def test_no_default_batch_leaves_one_of_eight_processes_without_work(name):
+    recipe, _ = load_recipe(name)
+    part = "--backbone" if name in ("moco", "retrieval", "classifier") else "--encoder"
+    for flags in ("", "--data a", "--preset paper", f"--data a {part} some/model"):
+        size = recipe.parse(flags.split()).batch_size
+        assert len(chunks(size, -(-size // 8))) == 8

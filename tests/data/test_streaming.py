@@ -7,12 +7,14 @@ import tarfile
 import threading
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
 from filelock import FileLock
+from fsspec.implementations.memory import MemoryFileSystem
 from harness import (
     CAPTIONING,
     CLASSIFIER,
@@ -35,9 +37,11 @@ from PIL import Image
 from pyarrow import parquet
 
 from common.cli.catalogue import load_recipe
+from common.core.errors import UserError
 from common.data.reading import Reading, ReadOptions
 from common.data.sources.rows_by_split import read_source
 from common.data.stream.shards import Shards
+from common.data.stream.store import Store
 from common.vision.data.files import IMAGES
 
 CLASSES, EACH = 10, 120
@@ -336,3 +340,14 @@ def test_what_cannot_be_streamed_is_refused(forms, flags, message, run, capsys, 
     monkeypatch.chdir(forms)
     assert call(CLASSIFIER, "--stream --width 4", flags, "--output", run) == 2
     assert message in capsys.readouterr().err and not run.exists()
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [type("HttpError", (Exception,), {"code": 401})("Anonymous caller"), OSError("Forbidden: b/a")],
+)
+def test_a_refusal_in_the_words_of_gcsfs_is_not_tried_again(monkeypatch, refusal):
+    monkeypatch.setattr(MemoryFileSystem, "find", find := Mock(side_effect=refusal))
+    with pytest.raises(UserError, match="Check the credentials"):
+        Store("memory://bucket/shards", 3).files()
+    assert find.call_count == 1

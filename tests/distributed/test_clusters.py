@@ -35,7 +35,8 @@ EXACT = "--exact --optimizer adam --lr 0.01 --momentum 0 --schedule constant --l
 
 # SLURM's commands, as far as the script uses them. Both nodes are this machine.
 SLURM = {
-    "srun": 'SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@"; status=$?; wait; exit $status',
+    "srun": 'echo "srun $1"; shift; '
+    'SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@"; status=$?; wait; exit $status',
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "scontrol $*"; fi',
     "scancel": 'echo "scancel $*"',
 }
@@ -54,6 +55,7 @@ def test_two_machines_under_slurm_are_requeued_and_match_one_process(run, tmp_pa
         (tmp_path / "bin" / name).chmod(0o755)
     shutil.copytree(ROOT / "accelerate_configs", tmp_path / "accelerate_configs")
     nodes = {"SLURM_JOB_ID": 7, "SLURM_JOB_NUM_NODES": 2, "SLURM_JOB_NODELIST": "n[1-2]"}
+    nodes["SLURM_CPUS_PER_TASK"] = 32
     nodes["PATH"] = f"{tmp_path / 'bin'}:{BIN}:/usr/bin:/bin"
 
     def job(*flags):
@@ -66,6 +68,7 @@ def test_two_machines_under_slurm_are_requeued_and_match_one_process(run, tmp_pa
         first.process.send_signal(signal.SIGUSR1)
         assert first.wait() == 0, first.output
     assert f"Stopped by SIGUSR1 at step {checkpoints(run)[-1]} " in first.output
+    assert first.output.startswith("srun --cpus-per-task=32\n")
     assert first.output.endswith("scontrol requeue 7\n")
     pause = f"--stop-at {checkpoints(run)[-1] + 12}"
     with job(pause) as second:

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 from harness import (
@@ -35,6 +36,7 @@ pytestmark = [
 ]
 
 SGD = "--steps 4 --batch-size 8 --micro-batch-size 4 --optimizer sgd --lr 0.01 --log-every 2"
+TUNED = "--no-freeze-backbone --views 0 --image-size 42"
 
 
 def emulate(folder, commands, processes=1):
@@ -51,7 +53,15 @@ def emulate(folder, commands, processes=1):
 
 
 @pytest.fixture(scope="module")
-def subjects(recordings, pictures, photos, sounds, tiny_model):
+def series(tmp_path_factory):
+    path = tmp_path_factory.mktemp("series") / "series.npz"
+    y = np.arange(24) % 2
+    np.savez(path, x=np.random.default_rng(0).normal(size=(24, 30)) + y[:, None], y=y)
+    return path
+
+
+@pytest.fixture(scope="module")
+def subjects(recordings, pictures, photos, sounds, series, tiny_model):
     whisper, dinov2 = tiny_model("whisper"), tiny_model("dinov2")
     judges = "--word-judge", tiny_model("ctc"), "--speaker-judge", tiny_model("wav2vec2")
     speech, held_out = ("--data", recordings, "--pairs 2"), "--val-fraction 0.3"
@@ -65,6 +75,7 @@ def subjects(recordings, pictures, photos, sounds, tiny_model):
         "moco-hub": ("moco", "--data", photos, "--backbone", tiny_model("resnet"), held_out),
         "retrieval-hub": ("retrieval", "--data", photos, "--backbone", dinov2, "--per-class 2"),
         "classifier-hub": ("classifier", "--data", photos, "--backbone", dinov2, held_out),
+        "series": ("classifier", "--data", series, "--network rocket"),
         "captioning-hub": (
             *("captioning", "--data", sounds, held_out, "--encoder", whisper),
             *("--decoder", tiny_model("gpt2"), "--no-freeze-decoder --max-tokens 12"),
@@ -73,7 +84,7 @@ def subjects(recordings, pictures, photos, sounds, tiny_model):
 
 
 @pytest.fixture(scope="module")
-def emulated(tmp_path_factory, subjects, recordings, pictures, sounds):
+def emulated(tmp_path_factory, subjects, recordings, pictures, photos, sounds, series):
     """The folder of the runs, and the commands' costs."""
     folder, commands = tmp_path_factory.mktemp("emulated"), {}
     for name, flags in subjects.items():
@@ -94,6 +105,16 @@ def emulated(tmp_path_factory, subjects, recordings, pictures, sounds):
         }
     commands |= {
         "predict": ("classifier predict classifier-hub --output p.csv --data", pictures),
+        "predict series": ("classifier predict series --output s.csv --data", series),
+        "evaluate series": ("classifier evaluate series --data", series),
+        "sound": ("classifier --width 4 --steps 1 --output sound --data", recordings),
+        "export series": ("export series exported-series",),
+        "export sound": ("export sound exported-sound",),
+        "index": ("retrieval index retrieval-hub --approximate --output index --data", photos),
+        "rank": ("retrieval evaluate retrieval-hub --gallery index --data", photos),
+        "inspect": (subjects["classifier-hub"][0], "inspect", *subjects["classifier-hub"][1:]),
+        "tuned": (*subjects["classifier-hub"], SGD, TUNED),
+        "tuned exactly": (*subjects["classifier-hub"], SGD, TUNED, "--exact"),
         "vae paper": (
             "vae --preset paper --channels 2 --steps 2 --val-fraction 0",
             "--data",
@@ -122,7 +143,28 @@ def test_every_recipe_trains_on_the_device_and_resumes_to_the_bit(emulated, subj
 def test_the_commands_write_their_results(emulated):
     folder, _ = emulated
     assert [len(list(path.iterdir())) for path in folder.glob("converted*")] == [4, 4]
-    assert all((folder / name).stat().st_size for name in ("e.npz", "hits.csv", "c.csv", "p.csv"))
+    files = "e.npz", "hits.csv", "c.csv", "p.csv", "s.csv", "index/index.npz"
+    files += "exported-series/model.onnx", "exported-sound/model.onnx"
+    assert all((folder / name).stat().st_size for name in files)
+
+
+def noted(emulated, name, words):
+    return [note for note in emulated[1][name]["notes"] if words in note]
+
+
+def test_tf32_reaches_no_series_feature_and_no_solved_head(emulated):
+    assert noted(emulated, "classifier-hub", "TF32")
+    assert not noted(emulated, "series", "TF32")
+
+
+def test_exact_has_no_kernel_that_sums_in_any_order(emulated):
+    assert noted(emulated, "tuned", "upsample_bicubic")
+    assert not noted(emulated, "tuned exactly", "upsample_bicubic")
+
+
+@pytest.mark.parametrize("name", ["vae-hub", "convert-hub", "judge-hub"])
+def test_the_default_vae_asks_no_float64_of_the_device_as_mps_has_none(emulated, name):
+    assert not noted(emulated, name, "float64")
 
 
 def test_a_step_waits_for_the_device_at_most_three_times(emulated, subjects):

@@ -13,9 +13,12 @@ from pathlib import Path
 
 cuda.install()
 
+import torch
+
 from common.cli.catalogue import load_recipe
 from common.methods.captioning.evaluation import writer as evaluation
 from common.methods.captioning.model import Captioner
+from common.tools.export import export
 from common.training import recorder, turns
 from common.training.loading import workers
 
@@ -63,7 +66,12 @@ for command in json.loads(Path(sys.argv[1]).read_text()):
     recipe, *arguments = shlex.split(command)
     cuda.notes.clear()
     costs.append({"command": command})
-    load_recipe(recipe)[0].main(arguments, "lockstep")
-    costs[-1]["notes"] = dict(cuda.notes)
+    torch.set_float32_matmul_precision("highest")  # as in a new process
+    torch.use_deterministic_algorithms(False)
+    if recipe == "export":
+        export(Path(arguments[0]), Path(arguments[1]))
+    else:
+        load_recipe(recipe)[0].main(arguments, "lockstep")
+    costs[-1]["notes"] = dict(+cuda.notes)
 if os.environ.get("RANK", "0") == "0":
     Path(sys.argv[2]).write_text(json.dumps(costs, indent=1))

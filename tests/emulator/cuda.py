@@ -210,6 +210,12 @@ def run(func, args, kwargs):
                 sync("copy to device" if there else "copy to host")
     elif name in READS or (func is aten.repeat_interleave.Tensor and "output_size" not in kwargs):
         sync(name)
+    if name == "_to_copy" and target.type == "cpu" and kwargs.get("dtype") == torch.float64:
+        notes[f"{here()} makes float64 on its way from the device"] += (
+            args[0].dtype != torch.float64
+        )
+    if name in ("mm", "bmm", "addmm") and torch.get_float32_matmul_precision() != "highest":
+        notes[f"{here()} multiplies in TF32"] += 1
     if name.startswith(UNORDERED):
         notes[f"not deterministic on CUDA by default: {name}"] += 1
 
@@ -410,7 +416,13 @@ def install():
     distributed = torch.distributed
     distributed.Logger.set_runtime_stats_and_log = lambda _: None  # with CUDA's events
     start = distributed.init_process_group
-    distributed.init_process_group = lambda backend=None, **k: start("gloo", **k)
+
+    def without_nccl(backend=None, **options):
+        if backend != "gloo":  # as on Windows
+            raise RuntimeError("Distributed package doesn't have NCCL built in")
+        start(backend, **options)
+
+    distributed.init_process_group = without_nccl
 
     def as_nccl(real):
         def collective(*args, group=None, **kwargs):

@@ -1,6 +1,7 @@
 """`auto` for photographs and sounds, the feature cache and adapters, on toy-sized encoders."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -303,3 +304,27 @@ def test_sentence_similarity_is_the_cosine_of_mean_token_states(tiny_model, tmp_
     )
     assert call(CAPTIONING, *flags) == 0
     assert "sentence_similarity is left out" in capsys.readouterr().err
+
+
+def test_new_photographs_and_a_new_class_are_all_that_is_encoded(toys, photos, encoded, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "data")
+    flags = "--data", data, "--views 1 --flip 0.5 --jitter 0 --min-crop 1 --steps 2"
+    train(CLASSIFIER, tmp_path / "first", *flags)
+    (data / "noise").mkdir()
+    for seed in range(3):
+        pixels = np.random.default_rng(seed).integers(256, size=(40, 40, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(data / f"noise/{seed}.png")
+    encoded.clear()
+    added = train(CLASSIFIER, tmp_path / "added", *flags)
+    assert len(encoded) == 2 * 3
+    shutil.rmtree(tmp_path / "cache")
+    assert_identical(train(CLASSIFIER, tmp_path / "afresh", *flags), added)
+
+
+@pytest.mark.parametrize("size", [0, 600])
+def test_a_cut_table_of_features_is_encoded_again(toys, photos, encoded, tmp_path, size):
+    first = train(CLASSIFIER, tmp_path / "first", "--data", photos, "--views 0 --steps 2")
+    os.truncate(*(tmp_path / "cache/features").glob("*.arrow"), size)
+    second = train(CLASSIFIER, tmp_path / "second", "--data", photos, "--views 0 --steps 2")
+    assert len(encoded) == 2 * 24
+    assert_identical(second, first)

@@ -66,6 +66,14 @@ class Arrays(Decoded):
         self._file, self._stamp, self._cells = new._file, new._stamp, new._cells
 
 
+def digests_in(path: Path) -> list[str]:
+    """Read a table's digests alone. It may be damaged, so they are checked before they are used."""
+    with pa.memory_map(str(path)) as file:
+        column = pa.ipc.open_stream(file).read_all()["digest"]
+        column.validate(full=True)
+        return column.to_pylist()
+
+
 def changed_in_use(path: Path) -> LocalError:
     return LocalError(
         f"The cache {path} was changed while in use, and the data is no longer what it was made "

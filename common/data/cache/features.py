@@ -1,9 +1,11 @@
 """What a frozen encoder makes of each example, kept on disk for every run and process.
 
-Examples are always encoded in the same batches, so a cache that was lost gets the same bits again.
+On a CPU, and with `--exact`, an example's features do not depend on the examples beside it. So a
+cache that was lost, or filled bit by bit, has the same bits as one that was filled at once.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from hashlib import sha256
 
 import numpy as np
@@ -11,16 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from common.core.batches import Examples, batches_by_size, chunks
-from common.core.console import quietly
-from common.core.devices import batch_factor, mixed_precision
+from common.core.devices import batch_factor, mixed_precision, rounding
 from common.core.evaluation import Evaluator
 from common.core.memory import Halving
 from common.core.progress import progress
 from common.core.randomness import generator
-from common.data.cache.arrays import computed_arrays
+from common.data.cache.arrays import computed_arrays, stored_tables
 from common.data.cache.arrow_files import Arrays
 
 EXAMPLES_AT_ONCE, VALUES_AT_ONCE = 64, 1 << 21
+IMAGES_AT_ONCE = 4
 FEWEST_IN_A_FILE, MOST_FILES = 64, 64
 """An interrupted fill keeps its finished files, and each open file takes a descriptor."""
 
@@ -43,17 +45,20 @@ class FeatureCache:
         sizes: Sequence[int],
         encode: Callable[[list[int], torch.device], Iterable[Tensor]],
         dtype: torch.dtype | None = None,
+        at_once: int | None = 1,
     ) -> None:
         """`encode` gives the features of some examples, whose inputs have `sizes` values each.
 
         `settings` must name all that it depends on, besides the encoder's weights and the digests.
-        The features are stored as `dtype`, by default that of the weights.
+        The features are stored as `dtype`, by default that of the weights. A batch's shape changes
+        its rounding, so a CPU's always has `at_once` examples. None says that any batch will do.
         """
         self.dtype = dtype or torch.get_default_dtype()
         self.encoder, self.settings, self.encode = encoder, settings, encode
-        self.digests, self.sizes = digests, sizes
-        self.file_size = max(FEWEST_IN_A_FILE, -(-len(digests) // MOST_FILES))
-        self.files: list[Arrays] = []
+        self.digests, self.sizes, self.at_once = digests, sizes, at_once
+        self._tables: list[Arrays] = []
+        self._places = np.zeros((0, 2), np.int64)
+        """Each example's table, and its row there."""
         self._halving = Halving()
 
     def __getstate__(self) -> dict[str, object]:
@@ -62,51 +67,104 @@ class FeatureCache:
 
     @property
     def is_filled(self) -> bool:
-        return bool(self.files)
+        return bool(self._tables)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        number, place = divmod(index, self.file_size)
-        return self.files[number][place]
+        table, row = self._places[index].tolist()
+        return self._tables[table][row]
 
     def stacked(self, indices: Iterable[int]) -> Tensor:
         return torch.from_numpy(np.stack([self[index] for index in indices]))
 
     def fill(self, evaluator: Evaluator) -> None:
-        """Encode what the cache lacks, with the weights as they are now. Processes share that."""
-        device, runs = evaluator.device, chunks(len(self.digests), self.file_size)
-        weights = digest_of_weights(self.encoder.state_dict().values())
-        precision = mixed_precision(device)
-        identity = repr(
-            [1, self.settings, weights, device.type, precision, torch.get_default_dtype()]
-        )
+        fill_caches([self], evaluator)
 
-        def open_file(run: range) -> Arrays:
-            digests = [self.digests[index] for index in run]
-            return computed_arrays(identity, digests, lambda: self._encode(run, device, precision))
+    def _lacking(self, held: Iterable[Iterable[str]]) -> list[list[int]]:
+        """Return the examples that no table has, in runs that each make a new table."""
+        known = {digest for own in held for digest in own}
+        rows = list({d: at for at, d in enumerate(self.digests) if d not in known}.values())
+        size = FEWEST_IN_A_FILE * max(1, -(-len(rows) // (FEWEST_IN_A_FILE * MOST_FILES)))
+        return [rows[run.start : run.stop] for run in chunks(len(rows), size)]
 
-        with progress("Encoding", len(self.digests), transient=True) as show:
-            for turn in chunks(len(runs), evaluator.process_count):
-                with quietly():
-                    evaluator.map(lambda run: len(open_file(run)), runs[turn.start : turn.stop])
-                show(runs[turn.stop - 1].stop, "")
-        self.files = list(map(open_file, runs))
+    def _table(
+        self, identity: str, rows: list[int], device: torch.device, tell: Callable[[int], None]
+    ) -> Arrays:
+        digests = [self.digests[row] for row in rows]
+        return computed_arrays(identity, digests, lambda: self._encode(rows, device, tell))
+
+    def _open(self, identity: str, evaluator: Evaluator) -> None:
+        """Open the tables. A machine with a cache of its own encodes what the others have."""
+        table = partial(self._table, identity, device=evaluator.device)
+        encoded = partial(table, tell=lambda _: evaluator.beat())
+        row_of = {digest: row for row, digest in enumerate(self.digests)}
+
+        def remade(digests: list[str]) -> Arrays | None:
+            return encoded([row_of[d] for d in digests]) if row_of.keys() >= {*digests} else None
+
+        stored = stored_tables(identity, row_of)
+        self._tables = [Arrays(path, partial(remade, own)) for path, own in stored.items()]
+        self._tables += map(encoded, self._lacking(stored.values()))
+        places = {
+            digest: (number, row)
+            for number, own in enumerate(self._tables)
+            for row, digest in enumerate(own.digests)
+        }
+        self._places = np.array([places[digest] for digest in self.digests])
 
     def _encode(
-        self, run: range, device: torch.device, precision: torch.dtype | None
+        self, rows: list[int], device: torch.device, tell: Callable[[int], None]
     ) -> list[np.ndarray]:
-        def encode(rows: list[int]) -> dict[int, np.ndarray]:
+        precision = mixed_precision(device)
+
+        def encode(some: list[int]) -> dict[int, np.ndarray]:
             with torch.no_grad(), torch.autocast(device.type, precision, enabled=bool(precision)):
-                features = self.encode(rows, device)
-            arrays = (own.to("cpu", self.dtype).numpy() for own in features)
-            return dict(zip(rows, arrays, strict=True))
+                features = self.encode(some, device)
+            arrays = (own.cpu().to(self.dtype).numpy() for own in features)
+            return dict(zip(some, arrays, strict=True))
 
         found: dict[int, np.ndarray] = {}
-        sizes = [self.sizes[index] for index in run]
-        factor = batch_factor(device)
-        for batch in batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE):
-            for part in self._halving.apply(encode, [run[at] for at in batch]):
+        for batch in self._batches(rows, device):
+            for part in self._halving.apply(encode, batch):
                 found |= part
-        return [found[index] for index in run]
+            tell(len(set(batch)))
+        return [found[row] for row in rows]
+
+    def _batches(self, rows: list[int], device: torch.device) -> list[list[int]]:
+        if self.at_once and (device.type == "cpu" or torch.are_deterministic_algorithms_enabled()):
+            runs = (rows[run.start : run.stop] for run in chunks(len(rows), self.at_once))
+            return [np.resize(run, self.at_once).tolist() for run in runs]  # filled with repeats
+        sizes, factor = [self.sizes[row] for row in rows], batch_factor(device)
+        batches = batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE)
+        return [[rows[at] for at in batch] for batch in batches]
+
+
+def fill_caches(caches: Sequence[FeatureCache], evaluator: Evaluator) -> None:
+    """Encode what one encoder's caches lack, with its weights as they are. Processes share that."""
+    device, weights = evaluator.device, digest_of_weights(caches[0].encoder.state_dict().values())
+    identities = [repr([2, cache.settings, weights, rounding(device)]) for cache in caches]
+
+    def list_jobs() -> list[tuple[int, list[int]]]:
+        held = map(stored_tables, identities, (cache.digests for cache in caches))
+        runs = (cache._lacking(own.values()) for cache, own in zip(caches, held, strict=True))
+        return [(number, rows) for number, own in enumerate(runs) for rows in own]
+
+    jobs, done = evaluator.once(list_jobs), 0
+    total = sum(len(rows) for _, rows in jobs)
+
+    def tell(count: int) -> None:
+        nonlocal done
+        done = min(total, done + count * evaluator.process_count)
+        evaluator.beat()
+        show(done, "")
+
+    def work(job: tuple[int, list[int]]) -> None:
+        caches[job[0]]._table(identities[job[0]], job[1], device, tell)
+
+    with progress("Encoding", total, transient=True) as show:
+        for turn in chunks(len(jobs), evaluator.process_count):  # a signal is heard between turns
+            evaluator.each(work, jobs[turn.start : turn.stop])
+    for cache, identity in zip(caches, identities, strict=True):
+        cache._open(identity, evaluator)
 
 
 class CachedViews:
@@ -135,11 +193,7 @@ class CachedViews:
     @property
     def prepare(self) -> Callable[[Evaluator], None] | None:
         """A task's `prepare`, if there is anything to cache."""
-        return self._fill if self.caches else None
-
-    def _fill(self, evaluator: Evaluator) -> None:
-        for cache in self.caches:
-            cache.fill(evaluator)
+        return partial(fill_caches, self.caches) if self.caches else None
 
     def draw(self, index: int, rng: np.random.Generator) -> np.ndarray:
         """Return the features of one of an example's views."""

@@ -203,11 +203,18 @@ def _is_missing(error: BaseException) -> bool:
     is_outage = (
         type(cause).__module__.startswith("aiohttp") and getattr(cause, "status", 500) >= 429
     )
-    return isinstance(error, FileNotFoundError) and not is_outage
+    return isinstance(error, FileNotFoundError) and not (is_outage or _is_refusal(error))
 
 
 def _is_refusal(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or "Credential" in type(error).__name__
+    """gcsfs has a 401 as an error's `code`, and a 403 in its text. aiohttp's is a `status`."""
+    statuses = [getattr(e, "status", getattr(e, "code", None)) for e in (error, error.__cause__)]
+    return (
+        isinstance(error, PermissionError)
+        or "Credential" in type(error).__name__
+        or str(error).startswith("Forbidden")
+        or any(status in (401, 403) for status in statuses)
+    )
 
 
 def _reason(error: Any) -> str:

@@ -123,5 +123,5 @@ def encoder_cache(
     settings = repr(
         ["captioning", encoder.identity, encoder.assets, model.stride, config.max_seconds]
     )
-    digests, sizes = [clip.digest for clip in clips], [clip.size for clip in clips]
+    digests, sizes = [f"{c.digest} {c.frames}" for c in clips], [clip.size for clip in clips]
     return FeatureCache(encoder, settings, digests, sizes, encode)

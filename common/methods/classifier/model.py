@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from common.data.cache.features import FeatureCache
 from common.methods.classifier.data.items import Labelled
-from common.methods.classifier.modalities.interface import Modality
+from common.methods.classifier.modalities.interface import Modality, examples_at_once
 
 
 class Classifier(nn.Module):
@@ -32,4 +32,5 @@ def encoder_cache(model: Classifier, modality: Modality, items: Labelled) -> Fea
         return model.encoder(model.standardise(batch.pop("values")), **batch)
 
     digests, sizes = [item.digest for item in items], [item.size for item in items]
-    return FeatureCache(frozen, repr([modality.identity, modality.assets]), digests, sizes, encode)
+    settings, at_once = repr([modality.identity, modality.assets]), examples_at_once(modality)
+    return FeatureCache(frozen, settings, digests, sizes, encode, at_once=at_once)

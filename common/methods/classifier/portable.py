@@ -138,5 +138,5 @@ def _sample_series(predictor: ClassifierPredictor) -> list[list[Tensor]]:
     samples = []
     for count, points in ((2, 2 * length + 1), (1, length), (3, length - 3)):
         walks = OwnScale()(torch.randn(count, points, channels, generator=generator).cumsum(1))
-        samples.append([scale.mean[:channels].cpu() + scale.spread[:channels].cpu() * walks])
+        samples.append([scale.mean[:channels] + scale.spread[:channels] * walks])
     return samples

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from common.core.batches import Examples
 from common.core.console import notice
@@ -14,6 +15,7 @@ from common.methods.classifier.evaluation.scoring import BlendEvaluation
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.ridge.solving import (
     BlendBatches,
+    encode_for_head,
     most_solved,
     rows_to_solve,
     solve_head,
@@ -88,8 +90,12 @@ class RidgeSet(TrainingSet):
             names.append("encoder.")  # whose dilations follow the length
         return tuple(names)
 
-    def start(self, loss: BatchLoss) -> None:
+    def start(self, loss: BatchLoss, evaluator: Evaluator) -> None:
         items = self.splits.train.take(self.solved)
+        features = encode_for_head(self.model, self.config, self.modality, items, evaluator)
+        evaluator.once(lambda: self._solve(items, features, loss))
+
+    def _solve(self, items: Labelled, features: Tensor, loss: BatchLoss) -> None:
         targets = self.targets.batch(self.solved)["targets"]
         folds = leave_out_folds(items, self.scheme, self.config.group_related)
         known = (
@@ -99,7 +105,8 @@ class RidgeSet(TrainingSet):
         )
         if known is not None:  # so that an empty cell moves no mean
             targets = torch.where(known, targets, targets.sum(0) / known.sum(0).clamp(min=1))
-        solve_head(self.model, self.config, self.modality, items, targets, folds, known)
+        example = self.modality.batch(items.take([0]), None)
+        solve_head(self.model, features, example, targets, folds, known)
         if self.scheme.mode != "regression":
             self.model.held_out += prior_shifts(targets, torch.from_numpy(folds))
         batch = self.targets.batch(self.solved, self.mixer_smoothing)

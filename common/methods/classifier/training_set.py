@@ -67,7 +67,7 @@ class TrainingSet(ABC):
         """Name the weights of an `--init-from` run that do not carry over to this data."""
 
     @abstractmethod
-    def start(self, loss: BatchLoss) -> None:
+    def start(self, loss: BatchLoss, evaluator: Evaluator) -> None:
         """Set the weights that have a closed form."""
 
     def evaluate(self, model: Any, evaluator: Evaluator, items: Labelled) -> Report:
@@ -137,7 +137,7 @@ class NetworkSet(TrainingSet):
         has_same_classes = source_assets.get("classes", self.scheme.classes) == self.scheme.classes
         return ("standardise.",) if has_same_classes else ("standardise.", "head.")
 
-    def start(self, loss: BatchLoss) -> None:
+    def start(self, loss: BatchLoss, evaluator: Evaluator) -> None:
         """Do nothing: no weight has one."""
 
     @property

@@ -1,72 +1,77 @@
-"""Approximate search for a large index, by Faiss's inverted lists (Douze et al. 2024)."""
+"""Approximate search for a large index, by inverted lists (Sivic and Zisserman 2003).
 
-from dataclasses import dataclass
-from typing import Any
+Faiss would do this too, but on macOS it aborts a process that has also loaded torch.
+"""
 
-import numpy as np
+from dataclasses import dataclass, replace
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from common.core.batches import evenly_spaced
-from common.core.errors import missing_extra
 from common.vision.neighbours import nearest
 
 WANTED_RECALL, TOP = 0.98, 10
 QUERIES = 400
 """Half of them choose how many lists are searched, and the others measure the recall."""
 VECTORS_FOR_A_LIST = 40
-CANDIDATES = 4
-"""So many times the hits are fetched by their 8-bit codes, and then ranked exactly."""
-
-
-def _faiss() -> Any:
-    try:
-        import faiss
-    except ImportError:
-        raise missing_extra("Approximate search", "faiss-cpu", "search") from None
-    return faiss
+ROUNDS = 10
 
 
 @dataclass(frozen=True)
 class ApproximateSearch:
-    lists: Any
+    """A vector is in the list of its nearest centre, and a query searches only `probes` lists."""
 
-    @classmethod
-    def restored(cls, serialised: np.ndarray) -> "ApproximateSearch":
-        return cls(_faiss().deserialize_index(serialised))
-
-    def serialised(self) -> np.ndarray:
-        return _faiss().serialize_index(self.lists)
+    centres: Tensor
+    lists: Tensor
+    """Each vector's list."""
+    probes: int
 
     @classmethod
     def build(cls, vectors: Tensor) -> tuple["ApproximateSearch", float]:
-        """Return the search, and the share of the exact best ten that it finds."""
-        faiss, total = _faiss(), len(vectors)
+        """Return the search, and the fraction of the exact best ten that it finds."""
+        total = len(vectors)
         count = max(1, min(int(total**0.5), total // VECTORS_FOR_A_LIST))
-        lists = faiss.index_factory(vectors.shape[1], f"IVF{count},SQ8", faiss.METRIC_INNER_PRODUCT)
-        lists.cp.min_points_per_centroid = 1
-        lists.train(vectors[evenly_spaced(total, 2 * VECTORS_FOR_A_LIST * count)].numpy())
-        lists.add(vectors.numpy())
-        search, rows = cls(lists), torch.tensor(evenly_spaced(total, QUERIES))
+        centres = _k_means(vectors[evenly_spaced(total, 2 * VECTORS_FOR_A_LIST * count)], count)
+        search = cls(centres, nearest(vectors, centres, 1)[1][:, 0], 1)
+        rows = torch.tensor(evenly_spaced(total, QUERIES))
         exact = nearest(vectors[rows], vectors, TOP, rows)[1]
 
         def recall(half: int) -> float:
             found = search.nearest(vectors[rows[half::2]], vectors, TOP + 1)[1]
             return (found[:, None] == exact[half::2, :, None]).any(2).double().mean().item()
 
-        while lists.nprobe < count and recall(0) < WANTED_RECALL:
-            lists.nprobe = min(count, 2 * lists.nprobe)
+        while search.probes < count and recall(0) < WANTED_RECALL:
+            search = replace(search, probes=min(count, 2 * search.probes))
         return search, recall(1) if total > 1 else 1.0
 
     def nearest(self, queries: Tensor, vectors: Tensor, top: int) -> tuple[Tensor, Tensor]:
         queries, top = F.normalize(queries), min(top, len(vectors))
-        candidates = torch.from_numpy(self.lists.search(queries.numpy(), CANDIDATES * top)[1])
-        scores = torch.stack(
-            [vectors[own] @ query for own, query in zip(candidates, queries, strict=True)]
-        )
-        best = scores.masked_fill(candidates < 0, -torch.inf).topk(top)
-        scores, found = best.values, candidates.gather(1, best.indices)
+        probed = nearest(queries, self.centres, self.probes)[1]
+        scores = queries.new_full((len(queries), top), -torch.inf)
+        found = torch.full_like(scores, -1, dtype=torch.long)
+        for number in probed.unique().tolist():
+            asking, members = (probed == number).nonzero()[:, 0], self._members[number]
+            both = torch.cat([scores[asking], queries[asking] @ vectors[members].T], dim=1)
+            places = torch.cat([found[asking], members.expand(len(asking), -1)], dim=1)
+            scores[asking], best = both.topk(top)
+            found[asking] = places.gather(1, best)
         if (short := (found < 0).any(1)).any():  # the lists that were searched hold too few
             scores[short], found[short] = nearest(queries[short], vectors, top)
         return scores, found
+
+    @cached_property
+    def _members(self) -> tuple[Tensor, ...]:
+        sizes = self.lists.bincount(minlength=len(self.centres))
+        return self.lists.argsort(stable=True).split(sizes.tolist())
+
+
+def _k_means(vectors: Tensor, count: int) -> Tensor:
+    """Return `count` centres of unit length. One that no vector chooses stays where it is."""
+    centres = vectors[evenly_spaced(len(vectors), count)]
+    for _ in range(ROUNDS):
+        chosen = nearest(vectors, centres, 1)[1][:, 0]
+        centres = F.normalize((1e-3 * centres).index_add_(0, chosen, vectors))
+    return centres

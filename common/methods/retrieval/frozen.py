@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from common.core.batches import chunks
-from common.core.devices import default_device
+from common.core.devices import full_precision, solving_device
 from common.core.evaluation import Evaluator, Report, evaluating
-from common.data.cache.features import FeatureCache, view_generators
+from common.data.cache.features import IMAGES_AT_ONCE, FeatureCache, fill_caches, view_generators
 from common.methods.retrieval.model import Embedder
 from common.methods.retrieval.search import score_embeddings
 from common.methods.retrieval.whitening import MOST_ROWS
@@ -35,26 +35,32 @@ def view_cache(
     views = (view, augment) if view else None
     settings = repr(["retrieval", images.identity, model.encoder.assets, shape, views])
     sizes = [3 * images.framing.size**2] * len(images)
-    return FeatureCache(model.encoder, settings, digests, sizes, encode)
+    return FeatureCache(model.encoder, settings, digests, sizes, encode, at_once=IMAGES_AT_ONCE)
 
 
-def fit_whitening(model: Embedder, train: Images, augment: Augmentation, views: int) -> None:
+def fit_whitening(
+    model: Embedder, train: Images, augment: Augmentation, views: int, evaluator: Evaluator
+) -> None:
     """Fit the whitening to the training images and their views, or of very many to some classes."""
-    assert model.whitening
     most = MOST_ROWS // (1 + views)
     if len(train) > most:  # a few images of each of many classes
         order = np.argsort(train.numbers, kind="stable")
         ranks = np.arange(len(train)) - np.searchsorted(train.numbers[order], train.numbers[order])
         each = max(4, most // len(train.classes))
         train = train.take(sorted(order[ranks < each][:most].tolist()))
-    device, parts = default_device(), []
-    with evaluating(model.to(device)):
-        for view in range(1 + views):
-            cache = view_cache(model, train, augment, view)
-            cache.fill(Evaluator(device, 0))
-            parts.append(cache.stacked(range(len(train))))
-    model.cpu()
-    model.whitening.fit(torch.cat(parts), torch.from_numpy(train.numbers).repeat(1 + views))
+    caches = [view_cache(model, train, augment, view) for view in range(1 + views)]
+    with evaluating(model.to(evaluator.device)):
+        fill_caches(caches, evaluator)
+
+    def solve() -> None:
+        assert model.whitening
+        device = solving_device(evaluator.device)
+        features = torch.cat([cache.stacked(range(len(train))) for cache in caches]).to(device)
+        labels = torch.from_numpy(train.numbers).repeat(1 + views).to(device)
+        with full_precision(device):
+            model.whitening.fit(features, labels)
+
+    evaluator.once(solve)
 
 
 def evaluate_from_cache(model: Embedder, evaluator: Evaluator, images: Images) -> Report:

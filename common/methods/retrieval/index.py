@@ -166,7 +166,8 @@ class Index:
         if any(groups := [entry.group for entry in entries]):
             arrays["groups"] = np.array(groups)
         if self.approximate:
-            arrays["approximate"] = self.approximate.serialised()
+            search = self.approximate
+            arrays |= {"centres": search.centres, "lists": search.lists, "probes": search.probes}
         with replacing(folder / FILE, UserError) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
             file.flush()
@@ -208,8 +209,11 @@ def load_index(folder: str | Path) -> Index:
                 thumbnail = thumbnails.read(size)
                 index.entries[name] = IndexEntry(label, digest, source, thumbnail, vector, group)
             index.vectors = torch.from_numpy(vectors)
-            if "approximate" in arrays:
-                index.approximate = ApproximateSearch.restored(arrays["approximate"])
+            if "centres" in arrays:
+                centres, lists = (torch.from_numpy(arrays[name]) for name in ("centres", "lists"))
+                index.approximate = ApproximateSearch(centres, lists, int(arrays["probes"]))
+            elif "approximate" in arrays:  # Faiss's lists, which 0.2 stored
+                index.approximate, _ = ApproximateSearch.build(index.vectors)
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(
             f"The index {folder} is damaged ({first_line(error)}). Make it again."

@@ -10,6 +10,7 @@ import torch
 
 from common.core.batches import Examples, class_batch
 from common.core.console import notice
+from common.core.evaluation import Evaluator
 from common.data.cache.features import CachedViews
 from common.data.examples import fingerprints
 from common.data.reading import training_reading
@@ -84,11 +85,11 @@ class TrainingSet:
             return {"inputs": inputs, "labels": labels}
         return {"inputs": {"pixels": self._views(examples)}, "labels": labels}
 
-    def start(self) -> None:
+    def start(self, evaluator: Evaluator) -> None:
         """Fit any whitening in closed form, unless `--init-from` has brought one."""
         whitening = self.model.whitening
         if whitening and not whitening.weight.any():
-            fit_whitening(self.model, self.images, self.augment, self.config.views)
+            fit_whitening(self.model, self.images, self.augment, self.config.views, evaluator)
 
     def _views(self, examples: Examples) -> Any:
         stored = self.images.stored(examples.indices)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.core.devices import full_precision
+
 SHRINKAGE = 0.3
 """A direction is shrunk if its variance within classes is large beside this share of the mean."""
 MOST_ROWS = 4000
@@ -25,7 +27,7 @@ class Whitening(nn.Module):
         self.register_buffer("weight", torch.zeros(size, features))
 
     def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, enabled=False):
+        with full_precision(features.device):
             return (features.to(self.mean.dtype) - self.mean) @ self.weight.T
 
     def fit(self, features: Tensor, labels: Tensor) -> None:

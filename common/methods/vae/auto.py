@@ -21,7 +21,7 @@ OF_THE_SMALL_NETWORK = (
     *("mels", "fft_size", "hop_size", "window_size", "min_hertz", "max_hertz"),
 )
 SHORTEST_SECONDS = 1.5
-STEPS_A_MINUTE, FEWEST_STEPS, MOST_STEPS = 40, 400, 6000
+STEPS_A_MINUTE, FEWEST_STEPS, MOST_STEPS = 32, 400, 4800
 
 
 def choose(config: ConversionSettings, given: Collection[str]) -> Choice:

@@ -43,7 +43,7 @@ def _without_chatter() -> Iterator[None]:
 
 
 def write_graph(graph: Graph, file: Path) -> None:
-    graph.module.eval().cpu()
+    graph.module.eval()
     try:
         with _without_chatter():
             (_trace if graph.is_traced else _export)(graph, file)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.core.devices import full_precision
 from common.core.keys import key
 from common.models.masked import pad_batch
 from common.series.encoders import Standardiser
@@ -88,8 +89,8 @@ class FixedFeatures(nn.Module):
         return dict(zip(VIEWS, both.split(self.channels, dim=2), strict=True)), mask.sum(1)
 
     def groups(self, values: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
-        # Distances are small differences of large products, which half precision would lose.
-        with torch.autocast(values.device.type, enabled=False):
+        # Distances are small differences of large products, which fewer digits would lose.
+        with full_precision(values.device):
             views, lengths = self._views(values, mask)
             parts = defaultdict(list)
             for name, view in views.items():

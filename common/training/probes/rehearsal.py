@@ -11,7 +11,7 @@ from common.training.learner import Learner, load_weights
 from common.training.loading.loader import LocalBatches, load
 from common.training.loading.micro_batch import first_micro_batch_size, with_micro_batch_size
 from common.training.recovery import halve_micro_batch
-from common.training.start import first_weights
+from common.training.start import first_weights, solve_start
 from common.training.step import StepResult
 from common.training.task import Task
 from common.training.turns import Turns
@@ -20,6 +20,7 @@ from common.training.turns import Turns
 def ready_learner(config: Config, task: Task, processes: Processes) -> Learner:
     """Return a learner as a new run has it before its first step, with its caches filled."""
     omitted = load_weights(task, processes.on_main(lambda: first_weights(task, config.init_from)))
+    solve_start(task, config, processes, omitted)
     learner = Learner(with_micro_batch_size(config, None), task, processes, omitted)
     if task.data.prepare:
         with evaluating(task.model):

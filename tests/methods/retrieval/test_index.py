@@ -93,7 +93,7 @@ def test_approximate_search_reports_the_recall_that_new_queries_get():
     queries, vectors = vectors[:300], vectors[300:]
     search, recall = ApproximateSearch.build(vectors)
     exact, found = (queries @ vectors.T).topk(10).indices, search.nearest(queries, vectors, 10)[1]
-    assert search.lists.nprobe < search.lists.nlist
+    assert search.probes < len(search.centres)
     assert (found[:, None] == exact[..., None]).any(2).double().mean() == pytest.approx(
         recall, abs=0.02
     )
@@ -112,3 +112,13 @@ def test_a_changed_picture_is_replaced_however_its_folder_is_spelled(
     assert call(RETRIEVAL, "index", run, "--data", spelling.format(gallery), "--output shop") == 0
     entries = load_index("shop").entries
     assert len(entries) == 24 and entries["red/0.png"].digest == entries["blue/0.png"].digest
+
+
+def test_an_index_with_the_lists_of_faiss_stays_approximate(tmp_path):
+    stored = ROOT / "tests/format_1_reading_2/index"
+    with np.load(stored / "index.npz") as arrays:
+        np.savez(tmp_path / "index.npz", **{**arrays, "approximate": np.zeros(9, np.uint8)})
+    index, exact = load_index(tmp_path), load_index(stored)
+    assert index.approximate
+    found, expected = (own.search(exact.vectors[0], 3)[0] for own in (index, exact))
+    assert [hit.name for hit in found] == [hit.name for hit in expected]

@@ -22,7 +22,7 @@ from common.methods.classifier.evaluation.many_classes import is_too_large, scor
 from common.methods.classifier.evaluation.regression import PredictedAgainstTrue, regression_metrics
 from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.ridge.blend import Blend
-from common.methods.classifier.ridge.solving import cached_features, on_device
+from common.methods.classifier.ridge.solving import on_device, view_cache
 
 VALUES_AT_ONCE = 1 << 19
 EXAMPLES_AT_ONCE = 64
@@ -82,7 +82,9 @@ class BlendEvaluation:
         if items is self.train:
             self._scores[id(items)] = model.held_out
         elif id(items) not in self._scores and self.is_cached:
-            features = cached_features(model, self.modality, items, evaluator)
+            cache = view_cache(model, self.modality, items)
+            cache.fill(evaluator)
+            features = cache.stacked(range(len(items)))
             self._scores[id(items)] = model.head(features.to(evaluator.device))
         elif id(items) not in self._scores:
             scores = outputs(lambda batch, _: model.head(model.features(**batch)))

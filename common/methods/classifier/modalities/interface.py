@@ -8,6 +8,7 @@ from torch import nn
 
 from common.core.batches import TensorDict
 from common.core.samples import Sample
+from common.data.cache.features import IMAGES_AT_ONCE
 from common.methods.classifier.data.items import Labelled
 from common.series.io.hints import Hints
 
@@ -43,3 +44,8 @@ class Modality(Protocol):
 
     def sizes(self, items: Labelled) -> list[str]:
         """Describe the examples' sizes, for `inspect`."""
+
+
+def examples_at_once(modality: Modality) -> int:
+    """Return a feature cache's `at_once`. Only images all have one size, and need no padding."""
+    return IMAGES_AT_ONCE if modality.assets["modality"] == "images" else 1

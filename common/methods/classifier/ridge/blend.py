@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.core.devices import full_precision
 from common.methods.classifier.model import Classifier
 
 
@@ -23,7 +24,7 @@ class RidgeHead(nn.Module):
         self.register_buffer("bias", torch.zeros(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, enabled=False):
+        with full_precision(features.device):
             return (features.to(self.mean.dtype) - self.mean) @ self.weight.T + self.bias
 
 

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.core.batches import TensorDict, batches_by_size, evenly_spaced, shuffled_batch
+from common.core.batches import TensorDict, batches_by_size, chunks, evenly_spaced, shuffled_batch
 from common.core.console import notice
-from common.core.devices import default_device
+from common.core.devices import device_of, full_precision, solving_device
 from common.core.evaluation import Evaluator, evaluating
-from common.core.memory import Halving
 from common.core.progress import progress
-from common.data.cache.features import FeatureCache, view_generators
+from common.data.cache.features import FeatureCache, fill_caches, view_generators
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.labels import LabelScheme
-from common.methods.classifier.modalities.interface import Modality
+from common.methods.classifier.modalities.interface import Modality, examples_at_once
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.settings import InputSettings
 from common.models.ridge import solve_masked, solve_ridge
@@ -55,15 +55,10 @@ def on_device(batch: TensorDict, device: torch.device) -> TensorDict:
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
-def cached_features(
-    model: Blend,
-    modality: Modality,
-    items: Labelled,
-    evaluator: Evaluator,
-    view: int = 0,
-    how: str = "",
-) -> Tensor:
-    """Return a pretrained encoder's features of one view. `how` names the views' settings."""
+def view_cache(
+    model: Blend, modality: Modality, items: Labelled, view: int = 0, how: str = ""
+) -> FeatureCache:
+    """Return the cache of a pretrained encoder's features of one view, whose settings are `how`."""
 
     def encode(rows: list[int], device: torch.device) -> Tensor:
         some = items.take(rows)
@@ -72,66 +67,80 @@ def cached_features(
 
     settings = repr(["groups", modality.identity, (view, how) if view else None])
     digests, sizes = [item.digest for item in items], [item.size for item in items]
-    cache = FeatureCache(model.encoder, settings, digests, sizes, encode)
-    cache.fill(evaluator)
-    return cache.stacked(range(len(items)))
+    return FeatureCache(
+        model.encoder, settings, digests, sizes, encode, at_once=examples_at_once(modality)
+    )
+
+
+def _cached_features(caches: Sequence[FeatureCache], evaluator: Evaluator) -> Tensor:
+    fill_caches(caches, evaluator)
+    if not evaluator.is_main:
+        return torch.empty(0)
+    return torch.cat([cache.stacked(range(len(cache.digests))) for cache in caches])
 
 
 def _computed_features(
-    model: Blend, modality: Modality, items: Labelled, device: torch.device
+    model: Blend, modality: Modality, items: Labelled, evaluator: Evaluator
 ) -> Tensor:
     """Return features that are quicker to compute than to read from a disk."""
 
-    def encode(rows: list[int]) -> Tensor:
-        return model.features(**on_device(modality.batch(items.take(rows), None), device)).cpu()
+    def encode(rows: list[int]) -> np.ndarray:
+        batch = on_device(modality.batch(items.take(rows), None), evaluator.device)
+        return model.features(**batch).cpu().numpy()
 
-    lengths = [item.size for item in items]
-    values, done, halving = torch.empty(0), 0, Halving()
-    with progress("Features", len(items), transient=True) as show:
-        for rows in batches_by_size(lengths, EXAMPLES_AT_ONCE, VALUES_AT_ONCE):
-            part = torch.cat(halving.apply(encode, rows))
-            if not done:
-                values = part.new_empty(len(items), part.shape[1])
-            values[rows], done = part, done + len(rows)
+    batches = batches_by_size([item.size for item in items], EXAMPLES_AT_ONCE, VALUES_AT_ONCE)
+    values, done = torch.empty(len(items) * evaluator.is_main, len(model.head.mean)), 0
+    with progress("Encoding", len(items), transient=True) as show:
+        for turn in chunks(len(batches), evaluator.process_count):
+            some = batches[turn.start : turn.stop]
+            found = evaluator.each(partial(evaluator.halving.apply, encode), some)
+            for rows, parts in zip(some, found, strict=True) if evaluator.is_main else ():
+                values[rows], done = torch.from_numpy(np.concatenate(parts)), done + len(rows)
             show(done, "")
     return values
 
 
+def encode_for_head(
+    model: Blend, config: InputSettings, modality: Modality, items: Labelled, evaluator: Evaluator
+) -> Tensor:
+    """Return each view's features in turn. All processes encode, and the main one gets them."""
+    with evaluating(model.to(evaluator.device)):
+        if config.head != "ridge":
+            return _computed_features(model, modality, items, evaluator)
+        how = repr([make_augmentation(config, 0), config.distortion, config.crop_seconds])
+        views = range(1 + config.views)
+        return _cached_features(
+            [view_cache(model, modality, items, v, how) for v in views], evaluator
+        )
+
+
 def solve_head(
     model: Blend,
-    config: InputSettings,
-    modality: Modality,
-    items: Labelled,
+    features: Tensor,
+    example: TensorDict,
     targets: Tensor,
     folds: np.ndarray,
     known: Tensor | None = None,
 ) -> None:
     """Give the model its head, and each example's scores without those of the same fold."""
-    device, views = default_device(), 1 + config.views * (config.head == "ridge")
-    with evaluating(model.to(device)):
-        groups = model.encoder.groups(modality.batch(items.take([0]), None)["values"].to(device))
-        if config.head == "ridge":
-            how = repr([make_augmentation(config, 0), config.distortion, config.crop_seconds])
-            evaluator = Evaluator(device, 0)
-            parts = [
-                cached_features(model, modality, items, evaluator, v, how) for v in range(views)
-            ]
-            features = torch.cat(parts)
-        else:
-            features = _computed_features(model, modality, items, device)
-    model.cpu()
-    numbers = torch.from_numpy(np.unique(folds, return_inverse=True)[1])
+    with evaluating(model):
+        groups = model.encoder.groups(example["values"].to(device_of(model)))
     sizes = [own.shape[1] for own in groups.values()]
     priors = [PRIORS.get(name.rpartition("/")[2], 1.0) for name in groups]
-    problem = features, sizes, priors, targets.repeat(views, 1), numbers.repeat(views)
-    ridge = (
-        solve_ridge(*problem) if known is None else solve_masked(*problem, known.repeat(views, 1))
-    )
+    device, views = solving_device(device_of(model)), len(features) // len(targets)
+    numbers = torch.from_numpy(np.unique(folds, return_inverse=True)[1]).repeat(views).to(device)
+    problem = features.to(device), sizes, priors, targets.repeat(views, 1).to(device), numbers
+    with full_precision(device):
+        if known is None:
+            ridge = solve_ridge(*problem)
+        else:
+            ridge = solve_masked(*problem, known.repeat(views, 1).to(device))
+    model.cpu()
     model.head.load_state_dict({"mean": ridge.mean, "weight": ridge.weight, "bias": ridge.bias})
-    model.held_out.copy_(ridge.held_out[: len(items)].nan_to_num(0, 0, 0))
+    model.held_out.copy_(ridge.held_out[: len(targets)].nan_to_num(0, 0, 0))
     leaders = sorted(zip(ridge.shares, groups, strict=True), reverse=True)[:3]
     notice(
-        f"Solved a ridge head on {sum(sizes):,} features of {len(items):,} examples. It leans "
+        f"Solved a ridge head on {sum(sizes):,} features of {len(targets):,} examples. It leans "
         f"most on {', '.join(f'{name} ({share:.0%})' for share, name in leaders)}."
     )
 

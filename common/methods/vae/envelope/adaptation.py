@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from common.core.batches import chunks, evenly_spaced
+from common.core.devices import full_precision
 
 MOST_CENTRES = 2000
 """Beyond so many frames, all are still fitted, but through the keys of only this many."""
@@ -27,7 +28,8 @@ class Kernel(nn.Module):
         self.log_weights = nn.Parameter(torch.zeros(4))
 
     def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
-        linear, wide, narrow, _ = (self.PACE * self.log_weights.to(keys)).exp()
+        log_weights = self.log_weights.to(keys.device).to(keys.dtype)  # MPS cannot do both at once
+        linear, wide, narrow, _ = (self.PACE * log_weights).exp()
         cosine = queries @ keys.mT
         near = wide * torch.exp(3 * (cosine - 1)) + 0.3 * narrow * torch.exp(15 * (cosine - 1))
         return 1 + linear * cosine + near
@@ -38,7 +40,7 @@ class Kernel(nn.Module):
 
     def regress(self, queries: Tensor, keys: Tensor, errors: Tensor, mask: Tensor) -> Tensor:
         """Predict the errors at `queries` from the real frames, differentiably and in batches."""
-        with torch.autocast(keys.device.type, enabled=False):
+        with full_precision(keys.device):
             gram = self(keys, keys) * mask[:, None] * mask[..., None]
             gram = gram + self.ridge * torch.eye(
                 keys.shape[1], device=keys.device, dtype=keys.dtype

@@ -47,7 +47,9 @@ class EnvelopeSegments:
         self._voice_of = {index: voice for voice in speech.voices for index in voice}
         digests, sizes = [r.digest for r in speech], [r.length for r in speech]
         encode = partial(_encode, model, speech)
-        self.cache = FeatureCache(model.encoder, "speech 2", digests, sizes, encode, torch.float16)
+        self.cache = FeatureCache(
+            model.encoder, "speech 2", digests, sizes, encode, torch.float16, at_once=None
+        )
         self.prepare = self.cache.fill
 
     def __len__(self) -> int:
