@@ -1,10 +1,13 @@
 """Train the captioning recipe on public sets, and judge what `caption` writes.
 
-python benchmarks/captioning.py scoring|agreement|small|pretrained|sentences|mixtures
+python benchmarks/captioning.py scoring|agreement|small|pretrained|sentences|mixtures|clotho
+
+`clotho` takes the folder that CLOTHO names, or else the 19 clips of the test data.
 """
 
 import csv
 import json
+import os
 import re
 import shutil
 import time
@@ -25,6 +28,8 @@ from common.methods.captioning.evaluation.meaning import SENTENCE_MODEL, Sentenc
 from common.methods.captioning.evaluation.scoring import score_files
 
 RATE, PART, OVERLAP = 16_000, 32_000, 4000
+DCASE_2024 = {"bleu_1": 0.5948, "bleu_4": 0.1695, "rouge_l": 0.3927, "cider_d": 0.4619}
+"""The scores that the challenge's baseline has published for Clotho's evaluation split."""
 PHRASES = {
     "baby_cry": "a baby cries",
     "chainsaw": "a chainsaw runs",
@@ -153,5 +158,17 @@ def mixtures() -> None:
         print_row(preset, results["test/exact_match"], results["test/cider_d"], results["seconds"])
 
 
+def clotho() -> None:
+    """Train on the development split or, where there is none, on the validation split."""
+    folder = Path(os.environ.get("CLOTHO") or data("clotho_clips"))
+    sources: list[object] = ["--data", folder]
+    if not any(folder.glob("**/development")):
+        sources = ["--data", folder / "validation", "--test-data", folder / "evaluation"]
+    _, results = train("captioning", "clotho", *sources)
+    print_row("System", "BLEU-1", "BLEU-4", "ROUGE-L", "CIDEr-D", "Seconds")
+    print_row("Lockstep", *(results[f"test/{name}"] for name in DCASE_2024), results["seconds"])
+    print_row("DCASE 2024 baseline, on all of Clotho", *DCASE_2024.values(), "")
+
+
 if __name__ == "__main__":
-    choose(scoring, agreement, small, pretrained, sentences, mixtures)
+    choose(scoring, agreement, small, pretrained, sentences, mixtures, clotho)

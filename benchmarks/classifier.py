@@ -1,6 +1,6 @@
 """Train the classifier with its defaults on public sets, and print the test figures.
 
-python benchmarks/classifier.py soft|audio|several
+python benchmarks/classifier.py soft|audio|several|hapt
 """
 
 from pathlib import Path
@@ -56,5 +56,12 @@ def several() -> None:
             print_row(labels, start, results["test/mean_average_precision"], results["seconds"])
 
 
+def hapt() -> None:
+    _, results = train("classifier", "hapt", *zips("hapt"), "--window", 128, "--stride", 64)
+    print_row("Accuracy", "Macro F1", "Calibration error", "Seconds")
+    names = "test/accuracy", "test/macro_f1", "test/calibration_error", "seconds"
+    print_row(*map(results.get, names))
+
+
 if __name__ == "__main__":
-    choose(soft, audio, several)
+    choose(soft, audio, several, hapt)

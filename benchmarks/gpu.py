@@ -1,10 +1,12 @@
-"""All that has to be seen on a GPU, within eight minutes and without data or downloads.
+"""All that has to be seen on a GPU, within ten minutes and without data or downloads.
 
     python benchmarks/gpu.py [--output gpu.json]
 
 It runs the tests marked `gpu`, and times each `paper` preset beside a plain loop, eager and
 compiled. The plain loop has the same model, one batch that stays on the device, a fused optimizer,
-and no check or log. The file is written after every result. What does not fit the time says so.
+and no check or log. It also times each path of `auto`, and how busy that keeps the device.
+
+The file is written after every result. What does not fit the time says so.
 """
 
 import json
@@ -22,7 +24,8 @@ import typer
 from running import ROOT
 
 RECIPES = ("vae", "moco", "retrieval", "classifier", "captioning")
-SECONDS, SECONDS_FOR_TESTS, SECONDS_FOR_A_RACE = 465, 200, 60
+AUTO_PATHS = {"classifier": ["photographs", "series", "sounds"], "moco": []}
+SECONDS, SECONDS_FOR_TESTS, SECONDS_FOR_A_RACE = 555, 200, 60
 
 
 class Job:
@@ -80,16 +83,18 @@ def main(
         os.environ.update(WANDB_MODE="disabled", HF_HUB_OFFLINE="1", LOCKSTEP_CACHE=name)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
 
-        def race(recipe: str, backend: str, steps: int) -> Job:
-            program = "-m", "contests.paper", recipe, steps, scratch, int(rehearse)
+        def contest(backend: str, *words: object) -> Job:
             return Job(
                 scratch,
-                *program,
+                *("-m", *words, int(rehearse)),
                 PYTHONPATH=os.pathsep.join([str(ROOT / "benchmarks"), *sys.path]),
                 ACCELERATE_MIXED_PRECISION=precision,
                 ACCELERATE_DYNAMO_BACKEND=backend,
                 ACCELERATE_USE_CPU=str(rehearse),
             )
+
+        def race(recipe: str, backend: str, steps: int) -> Job:
+            return contest(backend, "contests.paper", recipe, steps, scratch)
 
         def time_all(title: str, backend: str) -> None:
             for recipe in recipes or RECIPES:
@@ -98,6 +103,10 @@ def main(
                 note(f"{recipe}, {title}", job.outcome(limit))
 
         time_all("eager", "no")
+        for recipe in recipes or RECIPES:
+            for path in AUTO_PATHS.get(recipe, [recipe]):
+                limit = min(deadline, time.monotonic() + SECONDS_FOR_A_RACE)
+                note(f"{path}, auto", contest("no", "contests.auto", path).outcome(limit))
         # The tests are not timed, so the compiler fills its cache beside them.
         backend = "eager" if rehearse else "inductor"
         limit = min(deadline, time.monotonic() + SECONDS_FOR_TESTS)

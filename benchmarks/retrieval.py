@@ -1,9 +1,13 @@
 """Train the retrieval recipe on public sets, and print the test figures.
 
-python benchmarks/retrieval.py default|losses|pretrained|memory|gallery
+python benchmarks/retrieval.py default|losses|pretrained|memory|gallery|market_250|market
+
+The last two need Market-1501 (Zheng et al. 2015), in the folder that MARKET_1501 names.
 """
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -84,5 +88,38 @@ def gallery() -> None:
         print_row(count, peak_megabytes("search", run, *files), round(time.monotonic() - started))
 
 
+def find_people(people: int | None, *efforts: str) -> None:
+    """Train on the first so many people, and search for as many others by the set's protocol."""
+    source, folder = Path(os.environ["MARKET_1501"]), Path(f"runs/market-{people or 'all'}")
+    for part in ("bounding_box_train", "bounding_box_test", "query"):
+        files = sorted((source / part).glob("[0-9]*.jpg"))  # without -1, which is junk
+        kept = sorted({file.name[:4] for file in files} - {"0000"})[:people]
+        (folder / part).mkdir(parents=True, exist_ok=True)
+        for file in files:
+            if file.name[:4] in kept or not people:
+                shutil.copy(file, folder / part)
+    pattern = "--pattern", "{label}_c{group}s*"
+    print_row("`--effort`", "Rank-1", "mAP", "Rank-1, re-ranked", "mAP, re-ranked", "Seconds")
+    for effort in efforts:
+        flags = "--data", folder / "bounding_box_train", *pattern, "--effort", effort
+        run, results = train("retrieval", f"market-{effort}", *flags)
+        gallery = run / "gallery"
+        command(
+            "retrieval", "index", run, "--data", folder / "bounding_box_test", "--output", gallery
+        )
+        evaluate = "retrieval", "evaluate", run, "--data", folder / "query", "--gallery", gallery
+        found = (json.loads(command(*evaluate, *how)) for how in ([], ["--rerank"]))
+        scores = [own[name] for own in found for name in ("recall_at_1", "mean_average_precision")]
+        print_row(f"`{effort}`", *scores, results["seconds"])
+
+
+def market_250() -> None:
+    find_people(250, "quick", "standard")
+
+
+def market() -> None:
+    find_people(None, "standard")
+
+
 if __name__ == "__main__":
-    choose(default, losses, pretrained, memory, gallery)
+    choose(default, losses, pretrained, memory, gallery, market_250, market)

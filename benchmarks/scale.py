@@ -8,6 +8,7 @@ python benchmarks/scale.py long_files     # a logger's million rows, and two hou
 reclaims. The first two parts give its median while training, and the others its peak.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -23,7 +24,7 @@ import numpy as np
 import psutil
 import soundfile
 from PIL import Image
-from running import ROOT, choose, print_row
+from running import ROOT, choose, data, print_row
 
 TURNS = 3
 CAP_BYTES = 4 * 10**9
@@ -97,6 +98,39 @@ def long_files() -> None:
     measure(large_inputs.LONG_FILES)
 
 
+def first_step() -> None:
+    """Seconds from a cold cache to the first step, on one and on two processes of a thread each."""
+    print_row("Data", "One process", "Two", "Ratio")
+    with tempfile.TemporaryDirectory() as scratch:
+        series, y = Path(scratch, "series.npz"), np.arange(5000) % 4
+        np.savez(series, x=np.random.default_rng(0).normal(y[:, None], 3, (5000, 128)), y=y)
+        sources = {"2,000 photographs": data("eurosat", "test.zip"), "5,000 series": series}
+        for title, source in sources.items():
+            one, two = (until_training(source, count) for count in (1, 2))
+            print_row(title, round(one), round(two), f"{one / two:.2f}")
+
+
+def until_training(source: Path, processes: int) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        run, started = Path(scratch, "run"), time.monotonic()
+        config = ROOT / "accelerate_configs" / ("cpu.yaml", "multi_cpu.yaml")[processes - 1]
+        line = ["accelerate", "launch", "--config_file", config, ROOT / "recipes/classifier.py"]
+        line += ["--data", source, "--output", run]
+        environment = {"LOCKSTEP_CACHE": f"{scratch}/cache", "OMP_NUM_THREADS": "1"}
+        launcher = psutil.Popen(list(map(str, line)), env=os.environ | environment)
+        while not (run / "run.json").exists():
+            assert launcher.poll() is None
+            time.sleep(0.05)
+        seconds = time.monotonic() - started
+        assert json.loads((run / "run.json").read_text())["hardware"]["processes"] == processes
+        started_processes = [*launcher.children(recursive=True), launcher]
+        for process in started_processes:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(started_processes, 10)
+        return seconds
+
+
 def measure(cases: dict[str, Callable[[Path], list[str]]]) -> None:
     print_row("Input", "Size (MB)", "Seconds", "Own memory (MB)", "Outcome")
     for title, prepare in cases.items():
@@ -127,4 +161,4 @@ def under_cap(arguments: list[str], folder: Path) -> tuple[float, int, str]:
 
 
 if __name__ == "__main__":
-    choose(images, audio, limits, long_files)
+    choose(images, audio, limits, long_files, first_step)

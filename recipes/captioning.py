@@ -45,7 +45,7 @@ class Settings(captioning.TrainingSettings):
     val_fraction: float | None = Field(None, ge=0, lt=1)  # type: ignore[assignment]
     """The fraction of --data to hold out. By default a tenth, if there are 300 clips or more."""
     steps: int | None = Field(None, gt=0)
-    """Optimizer updates. By default 300 to 6,000, by the amount of data and the decoder."""
+    """Optimizer updates. By default they follow the data, the decoder and --effort."""
     lr: float = 2e-3
     weight_decay: float = 0.05
     warmup_steps: int = 50

@@ -41,7 +41,7 @@ class Settings(classifier.InputSettings):
     val_fraction: float | None = Field(None, ge=0, lt=1)  # type: ignore[assignment]
     """The fraction of --data to hold out. By default a tenth, if there are 300 examples or more."""
     steps: int | None = Field(None, gt=0)
-    """Optimizer updates. By default 1,000 (images: 3,000), and more for much data."""
+    """Optimizer updates. By default 1,000 (images: 3,000), and more by the data and --effort."""
     min_crop: float = 0.6
     jitter: float = 0.2
     lr: float = 5e-3
@@ -127,6 +127,7 @@ def build(config: Settings) -> Task:
         layers=train.layers,
         decays=is_matrix,
         evaluate=train.evaluate,
+        start_competes=config.tunes_features,
         val=train.val,
         test=train.test,
         best_by=train.best_by,

@@ -20,9 +20,9 @@ DEMO = dict(
     image_size=16, view_scale=1, width=24, min_crop=0.7, flip=0, warp=1, queue_size=512,
     temperature=0.2, round_size=256, steps=1000, batch_size=64, eval_every=250, val_fraction=0.2,
 )  # fmt: skip
-FRAMES = dict(actors=1, passes=4, flip=0, min_crop=0.7, steps=2000)
+FRAMES = dict(actors=1, passes=4, flip=0, min_crop=0.7)
 STREAMED = dict(round_size=512)  # the first step waits for a whole round
-PRETRAINED = dict(view_scale=1, lr=1e-4, steps=300, batch_size=64, log_every=10, eval_every=100)
+PRETRAINED = dict(view_scale=1, lr=1e-4, batch_size=64, log_every=10, eval_every=100)
 PAPER = dict(
     backbone="resnet18", image_size=32, view_scale=1, min_crop=0.08, jitter=0.4, greyscale=0.2,
     head_width=512, head_norm=False, queue_size=4096, key_momentum=0.99, temperature=0.1,
@@ -61,7 +61,8 @@ class Settings(moco.ViewSettings):
     flip: float = 0.5
     jitter: float = 0.25
     greyscale: float = 0.1
-    steps: int | None = 4000
+    steps: int | None = Field(None, gt=0)
+    """Optimizer updates. By default 4,000, and more by the data and --effort."""
     batch_size: int = 128
     lr: float = 8e-3
     weight_decay: float = 0.1
@@ -103,6 +104,14 @@ def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -
     }
 
 
+def usual_steps(config: Settings, images: int) -> int:
+    if config.pretrained_part:
+        return config.steps_for(0 if config.env else images, 300, epochs=2)
+    if config.env:  # whose frames have no end, and so no epochs
+        return config.steps_for(0, 2000, epochs=0)
+    return config.steps_for(images, 4000, epochs=20)
+
+
 def build(config: Settings) -> Task:
     encoder = make_encoder(config)
     train = moco.TrainingSet(config, encoder)
@@ -141,6 +150,7 @@ def build(config: Settings) -> Task:
         train_size=len(train),
         load=train.load,
         data=train.data,
+        steps=usual_steps(config, len(train)),
         forward=forward,
         batch_loss=batch_loss,
         after_step=after_step,

@@ -21,8 +21,13 @@ DEMO = dict(
     steps=1000, batch_size=64, val_fraction=0.2,
 )  # fmt: skip
 PRETRAINED = dict(
-    min_crop=0.5, warp=0, lr=1e-4, steps=300, batch_size=64, warmup_steps=20,
+    min_crop=0.5, warp=0, lr=1e-4, batch_size=64, warmup_steps=20,
     log_every=10, eval_every=100, save_every=100,
+)  # fmt: skip
+# The blend of Luo et al. (2019), for a whole backbone that learns on from the closed form.
+TUNED = dict(
+    loss="triplet", cross_entropy_weight=0.5, neck=True, erase=0.5,
+    lr=1e-4, layer_decay=0.9, clip_norm=1, warmup_steps=30,
 )  # fmt: skip
 PAPER = dict(
     backbone="microsoft/resnet-50", image_size=224, image_fit="backbone", embedding_size=128,
@@ -52,11 +57,14 @@ class Settings(retrieval.EmbeddingSettings):
     """By default 0.2 for triplet, 0.8 for contrastive, and 0.1 for multi-similarity's mining."""
     cross_entropy_weight: float = Field(0.0, ge=0, le=1)
     """The fraction of the loss that goes to a classification head. 0.3 is customary."""
+    neck: bool = False
+    """Standardise a batch's embeddings before that head, which then has no bias."""
 
     warp: float = 0.7
     jitter: float = 0.1
     val_fraction: float = 0.1
-    steps: int | None = 3000
+    steps: int | None = Field(None, gt=0)
+    """Optimizer updates. By default 3,000 (pretrained: 300), and more by the data and --effort."""
     batch_size: int = 128
     lr: float = 3e-3
     weight_decay: float = 0.05
@@ -69,7 +77,7 @@ class Settings(retrieval.EmbeddingSettings):
             return {}
         if self.pooling == "layers":  # which starts from a closed form
             keeps_backbone = self.lora_rank or not self.trains_backbone
-            return PRETRAINED | {"lr": 1e-4 if keeps_backbone else 1e-5}
+            return PRETRAINED if keeps_backbone else PRETRAINED | TUNED
         return PRETRAINED | {"lr": 1e-3} if self.freeze_backbone or self.lora_rank else PRETRAINED
 
     def choose(self, given: Collection[str]) -> Choice:
@@ -108,7 +116,8 @@ def build(config: Settings) -> Task:
     model = make_model(config)
     train = retrieval.TrainingSet(config, model)
     if config.cross_entropy_weight:
-        model.add_module("classes", nn.Linear(config.embedding_size, len(train.classes)))
+        head = nn.Linear(config.embedding_size, len(train.classes), bias=not config.neck)
+        model.add_module("classes", head)
 
     def forward(model: nn.Module, batch: dict[str, Any], step: int) -> TensorDict:
         return {"z": model(**batch["inputs"]), "labels": batch["labels"]}
@@ -118,7 +127,8 @@ def build(config: Settings) -> Task:
         z, labels = outputs["z"], outputs["labels"]
         parts = metric_loss(config, z, labels)
         if weight := config.cross_entropy_weight:
-            parts["cross_entropy"] = F.cross_entropy(model.get_submodule("classes")(z), labels)
+            features = F.batch_norm(z, None, None, training=True) if config.neck else z
+            parts["cross_entropy"] = F.cross_entropy(head(features), labels)
             parts["loss"] = (1 - weight) * parts["loss"] + weight * parts["cross_entropy"]
         return parts
 
@@ -133,6 +143,7 @@ def build(config: Settings) -> Task:
         train_size=len(train),
         load=train.load,
         data=train.data,
+        steps=train.usual_steps,
         forward=forward,
         batch_loss=batch_loss,
         start=train.start,
@@ -141,6 +152,7 @@ def build(config: Settings) -> Task:
         layers=[*model.encoder.layers(), nn.ModuleList([model.attention, model.projection])],
         evaluate=train.evaluate,
         evaluate_untrained=not config.stream,
+        start_competes=config.is_closed_form,
         val=train.val,
         test=train.test,
         best_by="map_at_r",

@@ -24,7 +24,7 @@ DEMO = dict(
 )  # fmt: skip
 WITH_ENCODER = dict(
     channels=160, code_size=64, segment_frames=120, disguise=1.0, lambda_kl=0.15,
-    annealing_steps=300, batch_size=16, steps=1600, lr=2e-3, warmup_steps=100, clip_norm=10,
+    annealing_steps=300, batch_size=16, lr=2e-3, warmup_steps=100, clip_norm=10,
     pairs=24,
 )  # fmt: skip
 PAPER = dict(
@@ -76,7 +76,8 @@ class Settings(vae.ConversionSettings):
     annealing_steps: Annotated[int, IN_STEPS] = Field(600, ge=0)
     """Steps over which the KL and adversary weights rise from 0."""
 
-    steps: int | None = 4500
+    steps: int | None = Field(None, gt=0)
+    """Optimizer updates. By default they follow the data and --effort."""
     lr: float = 3e-3
     weight_decay: float = 0.1
     warmup_steps: int = 50
@@ -163,6 +164,7 @@ def build(config: Settings) -> Task:
         train_size=len(train),
         load=train.load,
         data=train.data,
+        steps=config.steps_for(len(train), 1600 if config.encoder else 4500, epochs=10),
         forward=partial(losses, config),
         reduction="sum",
         weight=lambda batch: batch["mask"].sum().item(),

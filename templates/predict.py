@@ -61,7 +61,7 @@ def read_image(argument: str) -> Examples:
     """Yield uint8 (size, size, 3)."""
     from common.vision.data.files import Framing, decode_image
 
-    framing = Framing(ABOUT["size"], ABOUT["side"], ABOUT["fit"], ABOUT["resample"])
+    framing = Framing(*(ABOUT[name] for name in ("size", "side", "fit", "resample", "width")))
     black_and_white = ABOUT["pixel_range"] and tuple(ABOUT["pixel_range"])
     for name, stored in each_decoded(argument, lambda c: decode_image(c, framing, black_and_white)):
         yield {"name": name}, [framing.middle(stored[None])[0]]
@@ -129,9 +129,10 @@ def number(text: str) -> Any:
 
 def describe_classes(probabilities: np.ndarray) -> dict[str, Any]:
     each = dict(zip(ABOUT["classes"], probabilities.tolist(), strict=True))
-    label = max(each, key=each.__getitem__)
+    favour = dict(zip(each, ABOUT["favour"], strict=True))  # which is above 1 for a rare class
+    label = max(each, key=lambda name: each[name] * favour[name])
     if ABOUT["labels"] == "multi":
-        label = ";".join(name for name in each if each[name] >= 0.5)
+        label = ";".join(name for name, p in each.items() if p * favour[name] >= 1 - p)
     return {"label": label, "probabilities": each}
 
 

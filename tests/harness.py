@@ -192,7 +192,7 @@ def checkpoints(run):
 
 
 def weights(run, step=None):
-    step = step or checkpoints(run)[-1]
+    step = checkpoints(run)[-1] if step is None else step
     return safetensors.torch.load_file(run / f"checkpoints/step-{step:08d}/model.safetensors")
 
 

@@ -7,11 +7,15 @@ from common.core.console import flag
 from common.models.pretrained import require
 from common.settings.config import Choice
 
-ENCODER = "openai/whisper-base"
+ENCODER, BEST_ENCODER = "openai/whisper-base", "MIT/ast-finetuned-audioset-10-10-0.4593"
+
+
+def encoder_for(effort: str) -> str:
+    return BEST_ENCODER if effort == "best" else ENCODER
 
 
 def small_if_asked(
-    encoder: str | None, given: Collection[str], own: Collection[str]
+    encoder: str | None, given: Collection[str], own: Collection[str], effort: str
 ) -> Choice | None:
     """Return the choice of `small` where it is asked for.
 
@@ -21,5 +25,5 @@ def small_if_asked(
         return Choice.small("the encoder is small") if encoder == "small" else None
     if names := [name for name in own if name in given]:
         return Choice.small(f"{flag(names[0])} is given")
-    require(lambda: HubAudioEncoder.load(ENCODER))
+    require(lambda: HubAudioEncoder.load(encoder_for(effort)))
     return None

@@ -33,9 +33,12 @@ class Report:
 
     metrics: Mapping[str, float]
     samples: Mapping[str, Sample] = field(default_factory=dict)
+    remarks: Sequence[str] = ()
+    """Sentences for the run's closing summary, on what the metrics would hide."""
 
     def __or__(self, other: "Report") -> "Report":
-        return Report({**self.metrics, **other.metrics}, {**self.samples, **other.samples})
+        metrics, samples = {**self.metrics, **other.metrics}, {**self.samples, **other.samples}
+        return Report(metrics, samples, [*self.remarks, *other.remarks])
 
 
 class Interrupted(Exception):
@@ -164,3 +167,5 @@ def print_metrics(report: Report) -> None:
     if not math.isfinite(report.metrics.get("loss", 0.0)):
         raise LockstepError("The loss is not finite. Look for values unlike those of training.")
     print(json.dumps(json_numbers(report.metrics), indent=2))
+    for remark in report.remarks:
+        notice(remark)

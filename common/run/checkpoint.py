@@ -35,6 +35,7 @@ class Progress:
     skipped_in_a_row: int = 0
     best_step: int | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
+    best_remarks: list[str] = field(default_factory=list)
     validations_since_best: int = 0
 
     def is_done(self, steps: int | None, patience: int | None) -> bool:

@@ -31,6 +31,11 @@ SETTINGS_BEFORE_FORMAT_2 = {
     "tidy_labels": False,
     "slow_down": 1,
     "more_data": [],
+    "effort": "quick",
+    "image_width": None,
+    "erase": 0.0,
+    "neck": False,
+    "favour_rare": False,
 }
 """What a run did before these settings existed. Their defaults would make it another experiment."""
 

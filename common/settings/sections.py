@@ -24,7 +24,7 @@ INHERITED = "inherited"
 IN_STEPS = "in steps"
 """Marks a place in the schedule, which moves with the run's length when `--fit-minutes` sets it."""
 
-MAIN_SETTINGS = ("data", "test_data", "output", "preset", "steps", "batch_size", "lr")
+MAIN_SETTINGS = ("data", "test_data", "output", "preset", "effort", "steps", "batch_size", "lr")
 """What most runs need. `--help` shows these first."""
 
 READING_NAMES = (

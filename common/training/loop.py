@@ -19,6 +19,7 @@ from common.distributed.accelerator import describe
 from common.distributed.processes import OutOfMemory
 from common.run.checkpoint import Progress
 from common.run.folder import RunFolder
+from common.training.forecast import Forecast
 from common.training.learner import Learner, load_weights
 from common.training.loading.loader import LocalBatch, LocalBatches, load
 from common.training.loading.micro_batch import with_micro_batch_size
@@ -43,6 +44,7 @@ class Loop:
         self.saved = (progress.step, progress.reported_step)
         self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
         self.turns, self.validator = Turns(learner), Validator(learner, progress)
+        self.forecast = Forecast(self.steps, self.config)
         self.is_streamed = ReadOptions.of(self.config).stream
         self.recorder: Recorder | None = None
         self.profile: Profile | None = None
@@ -109,11 +111,8 @@ class Loop:
                 self.task.data.prepare(
                     Evaluator(self.processes.device, self.config.seed, self.processes)
                 )
-        is_new = self.task.evaluation.evaluate_untrained and not progress.step
-        if is_new:
-            with self._saving_on_failure("The evaluation before training"):
-                if row := self.validator.untrained():
-                    self._record(lambda recorder: recorder.log({"step": 0, **row}, {}))
+        if not progress.step:
+            self._report_start()
         with progress_bar("Training", self.steps, progress.step) as show:
             if progress.reported_step < progress.step:
                 self._report()
@@ -126,6 +125,16 @@ class Loop:
                     while self._goes_on() and (result := self._step(stream)):
                         self._report()
                         show(progress.step, f"loss {result.losses['loss']:.3f}")
+
+    def _report_start(self) -> None:
+        with self._saving_on_failure("The evaluation before training"):
+            report = self.validator.untrained()
+        if report.metrics:
+            row = {"step": 0, **report.metrics}
+            self._record(lambda recorder: recorder.log(row, report.samples))
+        if self.progress.best_step == 0:
+            self.saved = (-1, -1)
+            self._save(waits=False)
 
     def _step(self, stream: Iterator[LocalBatch]) -> StepResult | None:
         """Make one update. Return None if it must be tried again with smaller micro-batches."""
@@ -145,6 +154,7 @@ class Loop:
         self.waiting_seconds += loaded_at - asked_at
         self.busy_seconds += time.monotonic() - asked_at
         self.progress.step = local_batch.step
+        self.forecast.count(local_batch.step, time.monotonic() - asked_at)
         self._count(result)
         if self.profile and local_batch.step == self.profile.wanted.stop - 1:
             self._report_profile()
@@ -293,7 +303,7 @@ class Loop:
                 report = self.validator.results(model_step)
         self._check_finite(report)
         self._record(lambda recorder: recorder.finish(dict(report.metrics), report.samples))
-        self._record(lambda recorder: recorder.announce_end(report.metrics))
+        self._record(lambda recorder: recorder.announce_end(report.metrics, report.remarks))
 
     def _check_finite(self, report: Report) -> None:
         """Refuse to call a run a success whose main results are not numbers."""

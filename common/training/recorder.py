@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from pathlib import Path
@@ -248,9 +248,9 @@ class Recorder:
             self.tracker.finish(exit_status, status, is_hurried)
         note_delivery(self.folder, self.tracker)
 
-    def announce_end(self, results: Mapping[str, float]) -> None:
+    def announce_end(self, results: Mapping[str, float], remarks: Sequence[str]) -> None:
         best = self.progress.best_step
-        samples = samples_folder(self.run, best) if best else self.run / "samples" / "test"
+        samples = self.run / "samples" / "test" if best is None else samples_folder(self.run, best)
         places = {name: f"{value:.4g}" for name, value in results.items() if "/" in name}
         for name, value in self.history.untrained().items():
             if name in places:
@@ -266,6 +266,11 @@ class Recorder:
         places |= {title: copy.where for title, copy in self.local_trackers.copies.items()}
         width = max(map(len, places))
         lines = [f"  {name:<{width}}  {value}" for name, value in places.items()]
+        if best == 0:
+            lines.append(
+                "No step beat the start on the validation data, so the model is the start."
+            )
+        lines += remarks
         if command := self.learner.task.export.next_command:
             command = command.replace("{run}", shell_word(self.run))
             command = command.replace("{recipe}", shell_word(self.folder.script.program))

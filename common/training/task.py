@@ -121,6 +121,8 @@ class Evaluation:
     """Like `evaluate`, for metrics too slow to repeat: taken once, with the exported weights."""
     evaluate_untrained: bool = False
     """Evaluate before the first step too, so that the results show what training gained."""
+    start_competes: bool = False
+    """Export the weights that the run started with, unless a validation finds better ones."""
     val: Any = None
     """The validation data, in whatever form `evaluate` takes."""
     test: Any = None

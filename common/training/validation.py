@@ -26,9 +26,16 @@ class Validator:
         splits = {"val": self.task.evaluation.val, "test": self.task.evaluation.test}
         self.splits = {name: split for name, split in splits.items() if split is not None}
 
-    def untrained(self) -> dict[str, float]:
+    def untrained(self) -> Report:
+        """Evaluate before the first step, as far as the task asks for it."""
+        evaluation, splits, report = self.task.evaluation, dict(self.splits), Report({})
+        if evaluation.start_competes and evaluation.best_by and "val" in splits:
+            self.progress.best_step = None  # a resume at step 0 comes here again
+            report, _ = self.validate(), splits.pop("val")
+        if not evaluation.evaluate_untrained:
+            return report
         with self.learner.whole():
-            return self._all_splits(self.task.evaluation.evaluate)
+            return report | Report(self._metrics(evaluation.evaluate, splits))
 
     def validate(self) -> Report:
         """Evaluate on the validation data, and note whether this step is the best so far."""
@@ -41,9 +48,12 @@ class Validator:
                 f"{first_few(list(report.metrics), 10)}. Name one of those, or None."
             )
         sign = 1 if self.task.evaluation.higher_is_better else -1
-        best = sign * progress.best_metrics[name] if name and progress.best_step else -math.inf
+        best = -math.inf
+        if name and progress.best_step is not None:
+            best = sign * progress.best_metrics[name]
         if name is None or sign * report.metrics[name] > best:
             progress.best_step, progress.best_metrics = progress.step, dict(report.metrics)
+            progress.best_remarks = list(report.remarks)
             progress.validations_since_best = 0
         else:
             progress.validations_since_best += 1
@@ -95,16 +105,14 @@ class Validator:
         results |= prefixed("test", test.metrics)
         if task.data.reading:
             results |= {f"{name}/left_out": n for name, n in task.data.reading.left_out.items()}
-        results |= (
-            self._all_splits(task.evaluation.evaluate_at_end)
-            if task.evaluation.evaluate_at_end
-            else {}
-        )
-        return Report(results, test.samples)
+        if task.evaluation.evaluate_at_end:
+            results |= self._metrics(task.evaluation.evaluate_at_end, self.splits)
+        remarks = test.remarks if "test" in self.splits else progress.best_remarks
+        return Report(results, test.samples, remarks)
 
-    def _all_splits(self, evaluate: Any) -> dict[str, float]:
+    def _metrics(self, evaluate: Any, splits: Mapping[str, Any]) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        for name, split in self.splits.items():
+        for name, split in splits.items():
             metrics |= prefixed(name, self._evaluate(evaluate, split).metrics)
         return metrics
 
@@ -115,7 +123,7 @@ class Validator:
         with evaluating(model):
             report = evaluate(model, Evaluator(processes.device, seed, processes), split)
         metrics = processes.on_main(lambda: {n: float(v) for n, v in report.metrics.items()})
-        return Report(metrics, report.samples)
+        return Report(metrics, report.samples, report.remarks)
 
 
 def prefixed(split: str, metrics: Mapping[str, float]) -> dict[str, float]:

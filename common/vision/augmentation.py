@@ -21,13 +21,14 @@ DRAWS = 19
 """The random numbers that one view takes."""
 JITTER_SHARE = 0.8
 WIDEST_ASPECT = 4 / 3
+ERASED_AREAS = (0.02, 0.3)
 BLUR_SIGMAS = (0.1 / 224, 2.0 / 224)
 """As shares of the image's side: SimCLR's range for 224 pixels (Chen et al. 2020)."""
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Makes random views. `flip`, `greyscale` and `blur` are shares of the examples."""
+    """Makes random views. `flip`, `greyscale`, `blur` and `erase` are shares of the examples."""
 
     size: int
     min_crop: float = 1.0
@@ -39,10 +40,13 @@ class Augmentation:
     """Brightness, contrast and saturation change by up to this, and hue by a quarter of it."""
     greyscale: float = 0.0
     blur: float = 0.0
+    erase: float = 0.0
+    width: int | None = None
+    """For views that are no squares. `size` is then their height."""
 
     @property
     def is_random(self) -> bool:
-        return self != Augmentation(self.size)
+        return self != Augmentation(self.size, width=self.width)
 
     def __call__(
         self, images: np.ndarray, generators: Sequence[np.random.Generator], defer: bool = False
@@ -55,17 +59,28 @@ class Augmentation:
         maps = self._crops(draws[:5]) @ self._warps(draws[5:11])
         blurred = np.flatnonzero(draws[17] < self.blur)
         taps = _gaussians(np.interp(draws[18, blurred], (0, 1), BLUR_SIGMAS), self.size)
-        arrays = images, maps[:, :2], *self._colours(draws[11:17]), blurred, taps
+        arrays: tuple[np.ndarray, ...] = (
+            images,
+            maps[:, :2],
+            *self._colours(draws[11:17]),
+            blurred,
+            taps,
+        )
+        if self.erase:
+            arrays += (self._boxes(np.stack([own.random(5) for own in generators]).T),)
         tensors = [torch.from_numpy(array) for array in arrays]
         return Deferred(self._views, tensors) if defer else self._views(*tensors)
 
     def _views(self, *tensors: Tensor) -> Tensor:
-        images, maps, colours, pull, blurred, taps = tensors
-        x = _resample(images.permute(0, 3, 1, 2).float(), maps.float(), self.size)
+        images, maps, colours, pull, blurred, taps, *boxes = tensors
+        x = images.permute(0, 3, 1, 2).float()
+        x = _resample(x, maps.float(), self.size, self.width or self.size)
         if self.jitter or self.greyscale:
             x = _recolour(x, colours.float(), pull)
         if len(blurred):
             x[blurred] = _blur(x[blurred], taps.float())
+        if boxes:
+            x = _erase(x, boxes[0].float())
         return x.round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).contiguous()
 
     def _crops(self, draws: np.ndarray) -> np.ndarray:
@@ -77,6 +92,13 @@ class Augmentation:
         maps[:, 0, 0], maps[:, 1, 1] = np.where(draws[4] < self.flip, -width, width), height
         maps[:, :2, 2] = ((2 * draws[2:4] - 1) * (1 - np.stack([width, height]))).T
         return maps
+
+    def _boxes(self, draws: np.ndarray) -> np.ndarray:
+        """Return (batch, 4) left, top, width and height from 0 to 1. Most may be empty."""
+        area = np.interp(draws[1], (0, 1), ERASED_AREAS) * (draws[0] < self.erase)
+        aspect = 3 ** (2 * draws[2] - 1)
+        extents = np.sqrt(np.stack([area * aspect, area / aspect]))
+        return np.concatenate([draws[3:] * (1 - extents), extents]).T
 
     def _warps(self, draws: np.ndarray) -> np.ndarray:
         turn, shear, wide, tall, right, down = self.warp * (2 * draws - 1)
@@ -102,10 +124,22 @@ class Augmentation:
         return matrices, brightness * (1 - contrast)
 
 
-def _resample(x: Tensor, maps: Tensor, size: int) -> Tensor:
-    centres = (2 * torch.arange(size, dtype=torch.float32, device=x.device) + 1) / size - 1
+def _centres(count: int, device: torch.device) -> Tensor:
+    """Return the middles of so many pixels, from 0 to 1."""
+    return (2 * torch.arange(count, dtype=torch.float32, device=device) + 1) / (2 * count)
+
+
+def _erase(x: Tensor, boxes: Tensor) -> Tensor:
+    left, top, width, height = boxes.T[..., None, None, None]
+    columns, rows = _centres(x.shape[3], x.device), _centres(x.shape[2], x.device)[:, None]
+    is_inside = (left < columns) & (columns < left + width) & (top < rows) & (rows < top + height)
+    return x.masked_fill_(is_inside, 128)
+
+
+def _resample(x: Tensor, maps: Tensor, height: int, width: int) -> Tensor:
+    rows, columns = (2 * _centres(count, x.device) - 1 for count in (height, width))
     by = maps[:, :, None, None]  # (batch, 2, 1, 1, 3)
-    grid = by[..., 0] * centres + (by[..., 1] * centres[:, None] + by[..., 2])
+    grid = by[..., 0] * columns + (by[..., 1] * rows[:, None] + by[..., 2])
     return F.grid_sample(x, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False)
 
 
@@ -128,11 +162,11 @@ def _gaussians(sigmas: np.ndarray, size: int) -> np.ndarray:
 
 
 def _blur(x: Tensor, weights: Tensor) -> Tensor:
-    size = x.shape[-1]
+    shape = x.shape
     x = F.pad(x, [len(weights) // 2] * 4, mode="replicate")
     for axis in (2, 3):
-        total = torch.zeros_like(x.narrow(axis, 0, size))
+        total = torch.zeros_like(x.narrow(axis, 0, shape[axis]))
         for at, weight in enumerate(weights):
-            total += weight[:, None, None, None] * x.narrow(axis, at, size)
+            total += weight[:, None, None, None] * x.narrow(axis, at, shape[axis])
         x = total
     return x

@@ -19,16 +19,20 @@ from common.vision.build import make_image_encoder
 from common.vision.data.files import open_image
 from common.vision.harmless_views import MOST_IMAGES, OFF, harmful_views
 from common.vision.hub_encoder import HubImageEncoder
-from common.vision.settings import FreezingSettings, ImageSettings, is_pretrained
+from common.vision.settings import FreezingSettings, is_pretrained
 
-BACKBONE = "facebook/dinov2-small"
+BACKBONE, BEST_BACKBONE = "facebook/dinov2-small", "facebook/dinov2-base"
 SIZES = (84, 112, 168, 224)
 """Whole numbers of the backbone's patches. Images of 32 pixels gain nothing beyond the first."""
 ENLARGEMENT = 2.5
 BUDGET = 3400
-"""Forward passes at 224 pixels that the training images get: minutes on two cores."""
+"""Forward passes at 224 pixels that a frozen backbone's views share: minutes on two cores."""
 MOST_VIEWS = 4
+SMALLEST_TUNED = 112
+"""A backbone that learns gains from this size even on images of 32 pixels."""
+PATCH, LONG_IMAGE = 14, 0.6
 SMALLEST_SIDE = 24
+SAY_WHAT_LEARNS = {"freeze_backbone", "lora_rank", "tune_blocks"}
 IMAGES_LOOKED_AT = 48
 FEWEST_TO_RIVAL = 1_000_000
 OF_THE_SMALL_NETWORK = ("width", "init_from")
@@ -44,19 +48,24 @@ class ImageStatistics:
     longer_side: int
     """Medians."""
     are_drawings: bool
+    aspect: float
+    """The median of width over height."""
 
-    @property
-    def size(self) -> int:
-        """The size at which the backbone sees all that there is, as far as the budget goes."""
+    def size(self, effort: str) -> int:
+        """Return the size at which the backbone sees all that there is. `quick` has a budget."""
+        if effort == "best":
+            return SIZES[-1]
         useful = [size for size in SIZES if size <= ENLARGEMENT * self.longer_side]
-        affordable = [size for size in useful if self.passes(size) >= 1]
+        affordable = [size for size in useful if effort != "quick" or self.passes(size) >= 1]
         return max(affordable or useful[:2] or SIZES[:1])
 
     def passes(self, size: int) -> float:
         """How often the budget lets every image be encoded at this size."""
         return BUDGET / (self.count * (size / SIZES[-1]) ** 2)
 
-    def views(self, size: int) -> int:
+    def views(self, size: int, effort: str) -> int:
+        if effort == "best":
+            return MOST_VIEWS
         return int(np.clip(self.passes(size) - 1, 0, MOST_VIEWS))
 
 
@@ -72,16 +81,21 @@ def image_statistics(files: Sequence[File]) -> ImageStatistics:
     for file in sample_files(files, IMAGES_LOOKED_AT):
         with suppress(Unreadable):  # training reports it
             image = open_image(file.read(), SIZES[-1])
-            sides.append(sorted(image.size))
+            sides.append([*sorted(image.size), image.width / image.height])
             drawings.append(
                 is_drawing(np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)))
             )
-    shorter, longer = map(int, np.median(sides or [[0, 0]], axis=0))
-    return ImageStatistics(len(files), shorter, longer, 2 * sum(drawings) > len(drawings))
+    shorter, longer, aspect = np.median(sides or [[0, 0, 1]], axis=0).tolist()
+    are_drawings = 2 * sum(drawings) > len(drawings)
+    return ImageStatistics(len(files), int(shorter), int(longer), are_drawings, aspect)
+
+
+def backbone_for(effort: str) -> str:
+    return BEST_BACKBONE if effort == "best" else BACKBONE
 
 
 def small_if_better(
-    config: ImageSettings, given: Collection[str], images: ImageStatistics
+    config: FreezingSettings, given: Collection[str], images: ImageStatistics
 ) -> Choice | None:
     """Return the choice of `small` where it is asked for, or better."""
     if "backbone" in given:
@@ -89,38 +103,60 @@ def small_if_better(
         return Choice.small(f"--backbone is {config.backbone}") if is_own else None
     if own := [name for name in OF_THE_SMALL_NETWORK if name in given]:
         return Choice.small(f"{flag(own[0])} is given")
-    if not getattr(config, "lora_rank", 0):
+    if not config.lora_rank:
         if config.image_size and config.image_size < SIZES[0]:
             return Choice.small(f"--image-size {config.image_size} is too small for {BACKBONE}")
         if images.side < SMALLEST_SIDE:
             return Choice.small(f"images of {images.side} pixels are too small for {BACKBONE}")
         if images.are_drawings:
             return Choice.small("these are drawings, which a backbone for photographs sees poorly")
-    require(lambda: HubImageEncoder.load(BACKBONE, SIZES[0]))
+    require(lambda: HubImageEncoder.load(backbone_for(config.effort), SIZES[0]))
     return None
 
 
 def frozen_backbone(
-    config: ImageSettings, given: Collection[str], images: ImageStatistics
+    config: FreezingSettings, given: Collection[str], images: ImageStatistics
 ) -> dict[str, Any]:
-    """Return the settings of a frozen backbone, with as many views as the budget allows."""
+    """Return the settings of a frozen backbone, with as many views as the effort allows."""
     settings: dict[str, Any] = {"freeze_backbone": True, **VIEWS}
     size = config.image_size or SIZES[-1]
     if "backbone" not in given:
-        size = config.image_size or images.size
-        settings |= {"backbone": BACKBONE, "image_size": size}
+        size = config.image_size or images.size(config.effort)
+        settings |= {"backbone": backbone_for(config.effort), "image_size": size}
     if images.side < SIZES[0]:  # a small crop of so few pixels shows nothing
         settings["min_crop"] = 0.7
-    return settings | {"views": images.views(size)}
+    return settings | {"views": images.views(size, config.effort)}
+
+
+def is_tuned(config: FreezingSettings, given: Collection[str], examples: int) -> bool:
+    """Whether the encoder learns on from a closed-form start, where the user has not said."""
+    if config.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
+        return False
+    return config.can_validate_tuning(examples)
+
+
+def tuned_backbone(
+    config: FreezingSettings, given: Collection[str], images: ImageStatistics
+) -> dict[str, Any]:
+    """Return the settings of a backbone that learns. Long images get a frame of their own shape."""
+    settings = frozen_backbone(config, given, images) | {"freeze_backbone": False, "views": 0}
+    if {"backbone", "image_size", "image_width"} & set(given):
+        return settings
+    side = max(SMALLEST_TUNED, settings["image_size"])
+    if (ratio := min(images.aspect, 1 / images.aspect)) > LONG_IMAGE:
+        return settings | {"image_size": side}
+    if config.effort != "best":  # enlarging adds no detail, and training pays for it many times
+        side = min(side, max(SMALLEST_TUNED, PATCH * (images.longer_side // PATCH)))
+    short = PATCH * max(2, round(side * ratio / PATCH))
+    height, width = (side, short) if images.aspect < 1 else (short, side)
+    return settings | {"image_size": height, "image_width": width}
 
 
 def without_features_kept(
-    config: ImageSettings, given: Collection[str], images: ImageStatistics
+    config: FreezingSettings, given: Collection[str], images: ImageStatistics
 ) -> Choice:
     """Return a frozen backbone that sees each batch as it comes, beneath a head that learns."""
-    settings = frozen_backbone(config, given, images) | {"views": 0}
-    if "backbone" not in given and not config.image_size:
-        settings["image_size"] = replace(images, count=1).size
+    settings = frozen_backbone(config, given, replace(images, count=1)) | {"views": 0}
     backbone = settings.get("backbone", config.backbone)
     return Choice(settings, f"{images.count:,} photographs train a head on the frozen {backbone}.")
 
@@ -142,8 +178,9 @@ def with_harmless_views(
         return choice
     encoder = None
     if is_pretrained(draft.backbone):
-        size = SIZES[0] if draft.backbone == BACKBONE else draft.image_size
-        encoder = make_image_encoder(draft.model_copy(update={"image_size": size}))
+        size = SIZES[0] if draft.backbone in (BACKBONE, BEST_BACKBONE) else draft.image_size
+        square = {"image_size": size, "image_width": None}
+        encoder = make_image_encoder(draft.model_copy(update=square))
     if getattr(config, "stream", False):  # of which only a few blocks are fetched
         near = set(map(id, sample_files(files, MOST_IMAGES)))
         labels = [own if id(file) in near else {} for file, own in zip(files, labels, strict=True)]

@@ -1,11 +1,12 @@
 """The parts that the image settings describe: the backbone, the augmentation and the reader."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from common.core.errors import UserError
+from common.core.errors import UserError, first_line
 from common.data.reading import Reading
 from common.models import pretrained
 from common.models.lora import add_adapters
@@ -21,7 +22,16 @@ def make_image_encoder(
 ) -> ImageEncoder:
     """Make the backbone. With an export's `assets` nothing is downloaded, and it has no weights."""
     encoder = _backbone(config, assets)
-    encoder.framing = encoder.framing.fitted(config.image_fit)
+    width = config.image_width if isinstance(config, FreezingSettings) else None
+    encoder.framing = encoder.framing.fitted(config.image_fit, width)
+    if width:
+        try:
+            encoder.measure()
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise UserError(
+                f"--backbone {config.backbone} cannot take --image-width {width}: "
+                f"{first_line(error)}. Leave that out."
+            ) from None
     return encoder
 
 
@@ -40,7 +50,7 @@ def _backbone(config: ImageSettings, assets: Mapping[str, Any] | None) -> ImageE
 
 
 def make_augmentation(config: ImageSettings, size: int) -> Augmentation:
-    return Augmentation(
+    augment = Augmentation(
         size,
         min_crop=config.min_crop,
         flip=config.flip,
@@ -49,6 +59,9 @@ def make_augmentation(config: ImageSettings, size: int) -> Augmentation:
         greyscale=config.greyscale,
         blur=config.blur,
     )
+    if isinstance(config, FreezingSettings):
+        return replace(augment, width=config.image_width, erase=config.erase)
+    return augment
 
 
 def make_image_reader(

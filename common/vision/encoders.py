@@ -47,7 +47,7 @@ class ImageEncoder(nn.Module):
 
     def group_features(self) -> int:
         """Return how many features `groups` gives in all."""
-        blank = torch.zeros(1, self.framing.size, self.framing.size, 3, dtype=torch.uint8)
+        blank = torch.zeros(1, *self.framing.shape, dtype=torch.uint8)
         with evaluating(self):
             return sum(group.shape[1] for group in self.groups(blank).values())
 
@@ -66,7 +66,7 @@ class ImageEncoder(nn.Module):
     def measure(self) -> None:
         """Learn the output's shape from a blank image, once the network is whole."""
         with torch.no_grad():
-            blank = torch.zeros(1, self.framing.size, self.framing.size, 3, dtype=torch.uint8)
+            blank = torch.zeros(1, *self.framing.shape, dtype=torch.uint8)
             _, self.place_count, self.features = self.eval().unpooled(blank).shape
         self.train()
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -66,7 +67,8 @@ def harmful_views(
         return list(views) if encoder else []
     harmful = []
     for name, strength in views.items():
-        augment = Augmentation(framing.size, **{name: 1.0 if name == "flip" else strength})
+        option: dict[str, Any] = {name: 1.0 if name == "flip" else strength}
+        augment = Augmentation(framing.size, **option)
         generators = [generator(0, "harmless views", at) for at in range(len(stored))]
         lost = before - _explained([plain, features(augment(stored, generators))], targets)
         harms_one = ((before > WELL_KNOWN) & (lost > CLASS_LOSS * before)).any()

@@ -136,7 +136,7 @@ class HubImageEncoder(ImageEncoder):
 
     def _outputs(self, x: Tensor, **options: Any) -> Any:
         if self._masks:  # it orders its patches by this noise
-            patches = (x.shape[-1] // self.network.config.patch_size) ** 2
+            patches = math.prod(side // self.network.config.patch_size for side in x.shape[2:])
             options["noise"] = torch.arange(patches, device=x.device).to(x).expand(x.shape[0], -1)
         is_exact = x.is_cuda and torch.are_deterministic_algorithms_enabled()
         with InterpolatingOnCpu() if is_exact else nullcontext():  # the position embedding
@@ -168,11 +168,12 @@ class HubImageEncoder(ImageEncoder):
 
     def _pooled(self, patches: Mapping[int, Tensor]) -> dict[str, Tensor]:
         """Take a mean of the whole, and the mean and spread of the middle, where a subject is."""
-        groups = pretrained.pooled_layers(patches)
+        groups, (height, width, _) = pretrained.pooled_layers(patches), self.framing.shape
         for depth, state in patches.items() if self.tokens.favours_centre else ():
-            if (side := math.isqrt(state.shape[1])) ** 2 == state.shape[1]:
-                window = ((torch.arange(side).to(state) + 0.5) * math.pi / side).sin()
-                weights = (window[:, None] * window).view(1, -1)
+            rows = round(math.sqrt(int(state.shape[1]) * height / width))
+            if state.shape[1] % rows == 0 and (height != width or rows**2 == state.shape[1]):
+                down, across = (_arch(n, state) for n in (rows, int(state.shape[1]) // rows))
+                weights = (down[:, None] * across).view(1, -1)
                 middle = pretrained.pooled_layers({depth: state}, weights)
                 groups[f"layer {depth}/whole"] = groups[f"layer {depth}/mean"]
                 groups |= middle
@@ -187,6 +188,10 @@ class HubImageEncoder(ImageEncoder):
 
     def layers(self) -> list[nn.Module]:
         return pretrained.layers_of(self.network)
+
+
+def _arch(count: int, like: Tensor) -> Tensor:
+    return ((torch.arange(count, device=like.device).to(like) + 0.5) * math.pi / count).sin()
 
 
 def _as_places(hidden: Tensor) -> Tensor:

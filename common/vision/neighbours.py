@@ -1,6 +1,6 @@
 """Nearest neighbours by cosine similarity, in chunks: the full table is never held."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -8,11 +8,18 @@ from torch.nn import functional as F
 
 from common.core.batches import chunks
 
-SIMILARITIES_AT_ONCE = 1 << 23
+SIMILARITIES_AT_ONCE = 1 << 22
+
+Rescore = Callable[[slice, Tensor], Tensor]
+"""(rows of the queries, their cosines to the gallery) -> the scores to rank by."""
 
 
 def nearest_in_chunks(
-    queries: Tensor, gallery: Tensor, count: int, own: Tensor | None = None
+    queries: Tensor,
+    gallery: Tensor,
+    count: int,
+    own: Tensor | None = None,
+    rescore: Rescore | None = None,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield (rows of `queries`, similarities, gallery indices), the nearest first.
 
@@ -23,6 +30,8 @@ def nearest_in_chunks(
     for run in chunks(len(queries), max(1, SIMILARITIES_AT_ONCE // len(gallery))):
         rows = slice(run.start, run.stop)
         similarities = F.normalize(queries[rows]) @ gallery.T
+        if rescore:
+            similarities = rescore(rows, similarities)
         if own is not None:
             similarities.scatter_(1, own[rows, None], -torch.inf)
         best = similarities.topk(count)
@@ -30,10 +39,15 @@ def nearest_in_chunks(
 
 
 def nearest(
-    queries: Tensor, gallery: Tensor, count: int, own: Tensor | None = None
+    queries: Tensor,
+    gallery: Tensor,
+    count: int,
+    own: Tensor | None = None,
+    rescore: Rescore | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the similarities and gallery indices of the nearest, each (queries, count)."""
-    _, similarities, indices = zip(*nearest_in_chunks(queries, gallery, count, own), strict=True)
+    parts = nearest_in_chunks(queries, gallery, count, own, rescore)
+    _, similarities, indices = zip(*parts, strict=True)
     return torch.cat(similarities), torch.cat(indices)
 
 

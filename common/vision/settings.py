@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from common.settings.effort import EffortSettings
 from common.settings.sections import INHERITED, ReadingSettings
 
 BUILT_IN = ("small", "resnet18", "resnet50")
@@ -46,9 +47,13 @@ class ImageSettings(ReadingSettings):
         return self.backbone if is_pretrained(self.backbone) else None
 
 
-class FreezingSettings(ImageSettings):
+class FreezingSettings(ImageSettings, EffortSettings):
     title = "Images"
 
+    image_width: Annotated[int | None, INHERITED] = Field(None, ge=16, le=4096)
+    """For images that are not square. --image-size is then their height."""
+    erase: Probability = 0.0
+    """The fraction of views in which a random rectangle is grey (Zhong et al. 2020)."""
     freeze_backbone: bool = False
     """Train only what follows the backbone. Its BatchNorm statistics stand still too."""
     lora_rank: Annotated[int, INHERITED] = Field(0, ge=0)

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from common.core.batches import evenly_spaced
@@ -112,7 +112,7 @@ def sample_neighbours(images: Images, embeddings: Tensor) -> Sheet:
 
 
 def _drawn(tile: Tile, side: int = TILE) -> Image.Image:
-    picture = Image.fromarray(tile.pixels).resize((side, side), Image.Resampling.BICUBIC)
+    picture = ImageOps.pad(Image.fromarray(tile.pixels), (side, side), color=BACKGROUND)
     if tile.right is not None:
         pen = ImageDraw.Draw(picture)
         pen.rectangle((0, 0, side - 1, side - 1), None, RIGHT if tile.right else WRONG, FRAME)

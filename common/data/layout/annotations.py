@@ -12,7 +12,8 @@ from common.core.storage import expand_home
 from common.data.files.archives import is_archive_name
 from common.data.files.listing import File, local_file, normalise_path, opened_if_gzipped
 from common.data.layout.file_index import FileIndex
-from common.data.layout.file_tables import MOST_ALIKE, NoFiles, find_tables
+from common.data.layout.file_tables import MOST_ALIKE, FileTable, NoFiles, find_tables
+from common.data.layout.pairs import read_pairs
 from common.data.layout.stretches import span_columns
 from common.data.layout.table_labels import FileRecord, name_target, read_entries
 from common.data.layout.targets import Target
@@ -35,6 +36,12 @@ def read_tables(
     """Return what tables say of each file, and the split of a folder whose table lies beside it."""
     suffixes = {file.suffix for file in files.values()} | set(source.suffixes)
     index = FileIndex(list(files.values()), suffixes)
+
+    def entries_of(tables: list[FileTable], is_chosen: bool) -> dict[str, FileRecord]:
+        takes_pairs = target.holds_out_classes and (is_chosen or not classes)
+        pairs = read_pairs(tables, index, target, reading) if takes_pairs else {}
+        return pairs or read_entries(tables, target, reading, classes, is_chosen)
+
     chosen = source.table or _named_table(source, reading)
     if chosen:
         is_main = "table" not in reading.used
@@ -47,7 +54,7 @@ def read_tables(
         if tables or source.table:
             if not source.table:
                 reading.used.add("table")
-            return read_entries(tables, target, reading, classes, is_chosen=True), ""
+            return entries_of(tables, is_chosen=True), ""
     stems = {
         path.rpartition(".")[0]
         for path in files
@@ -61,9 +68,7 @@ def read_tables(
         and normalise_path(file.name).rpartition(".")[0] not in stems
     ]
     if not source.path.is_file() or is_archive_name(source.path.name):
-        entries = read_entries(
-            find_tables(candidates, index, reading), target, reading, classes, False
-        )
+        entries = entries_of(find_tables(candidates, index, reading), is_chosen=False)
         if entries or classes or not source.path.is_dir() or not target.is_needed:
             return entries, ""
         return _read_tables_beside(source.path, files, suffixes, target, reading)

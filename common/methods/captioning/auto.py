@@ -8,21 +8,23 @@ from common.methods.captioning.settings import CaptionerSettings
 from common.settings.config import Choice
 
 OF_THE_SMALL_ENCODER = ("width", "distortion", "init_from")
+BEST_DECODER = "openai-community/gpt2"
 
 
 def choose(config: CaptionerSettings, given: Collection[str]) -> Choice:
     named = config.encoder if "encoder" in given else None
     if "init_from" in given:
         return Choice.small("--init-from gives the network")
-    if small := audio.small_if_asked(named, given, OF_THE_SMALL_ENCODER):
+    if small := audio.small_if_asked(named, given, OF_THE_SMALL_ENCODER, config.effort):
         return small
     settings = {
-        "encoder": named or audio.ENCODER,
+        "encoder": named or audio.encoder_for(config.effort),
         "encoder_layers": "several",
         "length_pool": 1 if config.stream else 16,
         "mixup": 0.4,
         "sentence_model": SENTENCE_MODEL,
     }
-    return Choice(
-        settings, f"the {config.decoder} decoder reads several layers of {settings['encoder']}."
-    )
+    if config.effort == "best" and not {"decoder", "decoder_width", "decoder_layers"} & set(given):
+        settings |= {"decoder": BEST_DECODER, "freeze_decoder": False}
+    decoder = settings.get("decoder", config.decoder)
+    return Choice(settings, f"the {decoder} decoder reads several layers of {settings['encoder']}.")

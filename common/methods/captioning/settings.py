@@ -7,13 +7,13 @@ from pydantic import Field, PositiveInt, model_validator
 from common.methods.captioning.decoders import (
     HEAD_SIZE,
 )
-from common.settings.config import Config
+from common.settings.effort import EffortSettings
 from common.settings.sections import ADJUSTABLE, INHERITED, Fraction
 
 SMALL = "small"
 
 
-class CaptionerSettings(Config):
+class CaptionerSettings(EffortSettings):
     title = "Model"
 
     caption_column: Annotated[str | None, ADJUSTABLE] = None

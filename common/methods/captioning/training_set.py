@@ -113,10 +113,11 @@ class TrainingSet:
 
     @property
     def usual_steps(self) -> int:
-        """The steps of 20 epochs, within what a CPU can do. Little data gets up to 250 epochs."""
+        """The steps of 20 epochs, which `quick` limits. Little data gets up to 250 epochs."""
         usual = 1500 if self.config.decoder == SMALL else 300
         epoch = len(self) / self.config.batch_size
-        return round(min(4 * usual, max(300, 20 * epoch, min(usual, 250 * epoch))))
+        fewest = round(min(4 * usual, max(300, 20 * epoch, min(usual, 250 * epoch))))
+        return self.config.steps_for(len(self), fewest, epochs=20)
 
     @property
     def frozen(self) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from common.audio import auto as audio
+from common.audio.files import AUDIO
 from common.core.console import flag
 from common.data.cells import is_number
 from common.data.reading import Reading, training_reading
@@ -21,12 +22,11 @@ from common.settings.config import Choice
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
 
-FEWEST_FOR_A_NETWORK = 2000
-"""Below this a network usually adds little to the fixed features, at many times their cost."""
-FEWEST_TO_TUNE = 2000
-"""Below this, more views are the better use of the time, and too few can be spared to validate."""
+FEWEST_AT_QUICK = 2000
+"""At `quick`, fewer examples get neither a network beside fixed features nor a tuned backbone."""
 PASSES_IN_A_STEP = 3
 """What a forward and a backward pass cost, in forward passes."""
+FEWEST_TUNING_STEPS, TUNING_EPOCHS = 100, 3
 OF_THE_SERIES_NETWORK = ("width", "distortion", "patience", "init_from")
 OF_THE_SOUND_NETWORK = ("width", "init_from")
 
@@ -37,7 +37,7 @@ def choose(config: InputSettings, given: Collection[str]) -> Choice:
     if kind == "series":
         return _for_series(config, given, reading)
     if kind != "images":
-        return _as_given(config, given) or _for_sounds(config, given)
+        return _as_given(config, given) or _for_sounds(config, given, reading)
     hints = make_hints(config, reading)
     rows = training_rows(config, IMAGES, reading, hints.target)
     choice = _as_given(config, given) or _for_images(config, given, rows)
@@ -71,7 +71,8 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
     if len(scheme.classes) > MOST_SOLVED_CLASSES:
         return Choice.small(f"{len(scheme.classes):,} classes are too many to solve a head for")
     count = len(parts["train"])
-    if count < FEWEST_FOR_A_NETWORK:
+    is_enough = count >= FEWEST_AT_QUICK or vision.is_tuned(config, given, count)
+    if not (is_enough or config.effort == "best"):
         return Choice(
             {"network": "fixed"},
             f"--network fixed. With {count:,} series, a ridge head on fixed features usually beats "
@@ -79,7 +80,7 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
         )
     return Choice(
         {"network": "blend"},
-        f"--network blend. {count:,} series are enough to train a network beside fixed features.",
+        f"--network blend. {count:,} series train a network beside the fixed features.",
     )
 
 
@@ -95,28 +96,39 @@ def _for_images(config: InputSettings, given: Collection[str], rows: Sequence[Ro
     reason = (
         f"{images.count:,} photographs of about {images.side} pixels get a ridge head on {backbone}"
     )
-    says_what_learns = {"freeze_backbone", "lora_rank", "tune_blocks"} & set(given)
-    if images.count < FEWEST_TO_TUNE or says_what_learns:
+    tuned = f"{reason}, which is then tuned while that gains on the validation data."
+    if vision.is_tuned(config, given, images.count):
+        settings |= vision.tuned_backbone(config, given, images)
+        return Choice(settings | _tuning_schedule(config, images.count), tuned)
+    is_many = config.effort == "quick" and images.count >= FEWEST_AT_QUICK
+    if not is_many or vision.SAY_WHAT_LEARNS.intersection(given):
         return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
-    epochs = images.passes(size) / PASSES_IN_A_STEP
-    settings |= {"views": 0, "freeze_backbone": False}
-    settings["steps"] = max(100, round(epochs * images.count / config.batch_size))
-    return Choice(settings, f"{reason}, which is then tuned, as there are enough of them.")
+    examples = images.count * images.passes(size) / PASSES_IN_A_STEP
+    steps = max(FEWEST_TUNING_STEPS, round(examples / config.batch_size))
+    return Choice(settings | {"views": 0, "freeze_backbone": False, "steps": steps}, tuned)
+
+
+def _tuning_schedule(config: InputSettings, count: int) -> dict[str, Any]:
+    return config.tuning_schedule(config.steps_for(count, FEWEST_TUNING_STEPS, TUNING_EPOCHS))
 
 
 def _are_measured(labels: Collection[str]) -> bool:
     return all(map(is_number, labels)) and any("." in label for label in labels)
 
 
-def _for_sounds(config: InputSettings, given: Collection[str]) -> Choice:
+def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
     named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
-    if small := audio.small_if_asked(named, given, OF_THE_SOUND_NETWORK):
+    if small := audio.small_if_asked(named, given, OF_THE_SOUND_NETWORK, config.effort):
         return small
-    settings = {"freeze_backbone": True} | ({} if named else {"encoder": audio.ENCODER})
+    encoder = named or audio.encoder_for(config.effort)
+    settings: dict[str, Any] = {"freeze_backbone": True} | ({} if named else {"encoder": encoder})
     if config.stream:
-        return Choice(settings, f"sounds train a head on the frozen {named or audio.ENCODER}.")
-    return Choice(
-        settings | {"head": "ridge"},
-        f"sounds get a ridge head on several layers of {named or audio.ENCODER}.",
-    )
+        return Choice(settings, f"sounds train a head on the frozen {encoder}.")
+    settings["head"], reason = "ridge", f"sounds get a ridge head on several layers of {encoder}"
+    target = replace(make_hints(config, reading).target, takes_stretches=True)
+    count = len(training_rows(config, AUDIO, reading, target))
+    if not vision.is_tuned(config, given, count):
+        return Choice(settings, f"{reason}.")
+    settings |= {"freeze_backbone": False, **_tuning_schedule(config, count)}
+    return Choice(settings, f"{reason}, which is then tuned while that gains.")

@@ -20,6 +20,8 @@ def load(config: InputSettings) -> LabelledData:
     is_all_solved = len(found["train"]) * (1 + config.views) <= most_solved(modality)
     may_leave_out = is_all_solved and not (config.trains_network or config.tunes_features)
     splits = load_labelled(config, modality, found, scheme, reading, may_leave_out)
+    if config.favour_rare and not config.class_weights:
+        scheme = scheme.favouring_rare(splits.train)
     if config.solves_head:
         splits = replace(splits, train=in_fixed_order(splits.train))
     return LabelledData(splits, ModelParts(config, modality, scheme, splits.train))

@@ -53,6 +53,7 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
     predictor = ClassifierPredictor(saved)
     modality, scheme, model = predictor.modality, predictor.scheme, predictor.model
     about: dict[str, Any] = {"classes": predictor.classes, "labels": scheme.mode}
+    about["favour"] = scheme.favour or [1] * len(scheme.classes)
     precise = [model.head.weight] if isinstance(model, Blend) else []
     about |= {"window": predictor.config.window, "stride": predictor.config.stride}
     front: nn.Module = nn.Identity()

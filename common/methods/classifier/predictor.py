@@ -47,7 +47,7 @@ class ClassifierPredictor:
         outputs = self.outputs_for(inputs, force)
         if self.scheme.mode == "regression":
             return outputs[:, 0] if len(self.classes) == 1 else outputs
-        return [self.scheme.named(row) for row in outputs]
+        return [self.scheme.named(row) for row in self.scheme.favoured(outputs)]
 
     def predict_proba(self, inputs: Any, force: bool = False) -> np.ndarray:
         """Return (inputs, classes) probabilities, in the order of `classes`."""

@@ -5,14 +5,13 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from common.series.encoders import Network
-from common.settings.config import Config
 from common.settings.sections import ADJUSTABLE, INHERITED, NEEDS_ALL_FEATURES
 from common.vision.settings import FreezingSettings, is_pretrained
 
 FIXED_NETWORKS = ("rocket", "fixed", "blend")
 
 
-class InputSettings(FreezingSettings, Config):
+class InputSettings(FreezingSettings):
     title = "Inputs and labels"
 
     labels: Literal["auto", "hard", "soft", "multi", "regression"] = "auto"
@@ -21,6 +20,8 @@ class InputSettings(FreezingSettings, Config):
     """The fraction of a target that is spread evenly. By default 0.05 for hard labels, else 0."""
     class_weights: tuple[str, ...] = ()
     """`balanced`, or NAME=WEIGHT for the classes that should not count 1."""
+    favour_rare: bool = True
+    """Choose a rare class's label sooner. It changes no probability. Not with --class-weights."""
     modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"
     """What the data holds. By default its files decide."""
     input_key: Annotated[str | None, ADJUSTABLE] = None

@@ -26,6 +26,8 @@ from common.training.task import TrainingData
 from common.vision.build import frozen_prefixes, omitted_weights
 
 EPOCHS = 30
+FEWEST_EPOCHS, FEWEST_PRETRAINED_EPOCHS = 10, 3
+"""What `standard` gives data that is too large for `EPOCHS`."""
 USUAL_SMOOTHING = 0.05
 BatchLoss = Callable[[Tensor, dict[str, Tensor]], Tensor]
 """(logits, batch) -> the script's loss."""
@@ -53,7 +55,9 @@ class TrainingSet(ABC):
         self.assets = self.modality.assets | {"pixel_range": self.splits.reading.pixel_range}
         self.assets |= assets_of(self.scheme)
         steps, usual = EPOCHS * len(self.items) // self.config.batch_size, self.modality.usual_steps
-        self.usual_steps = min(5 * usual, max(usual, steps))
+        epochs = FEWEST_PRETRAINED_EPOCHS if self.config.pretrained_part else FEWEST_EPOCHS
+        fewest = min(5 * usual, max(usual, steps))
+        self.usual_steps = self.config.steps_for(len(self.items), fewest, epochs)
 
     def __len__(self) -> int:
         return len(self.items)

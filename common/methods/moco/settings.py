@@ -7,10 +7,11 @@ from typing import Self
 from pydantic import Field, PositiveInt, model_validator
 
 from common.distributed.rounds import ActorConfig
+from common.settings.effort import EffortSettings
 from common.vision.settings import ImageSettings
 
 
-class ViewSettings(ImageSettings, ActorConfig):
+class ViewSettings(ImageSettings, ActorConfig, EffortSettings):
     title = "Views"
     sources = ("data", "env")
 

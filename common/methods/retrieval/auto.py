@@ -13,6 +13,7 @@ from common.vision.data.files import IMAGES
 from common.vision.data.images import class_target
 
 SHAPE_THE_HEAD = ("pooling", "attention", "init_from")
+BATCH_SIZE, FEWEST_TUNING_STEPS, TUNING_EPOCHS = 64, 100, 10
 
 
 def choose(config: EmbeddingSettings, given: Collection[str]) -> Choice:
@@ -37,8 +38,14 @@ def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[Fi
         return vision.without_features_kept(config, given, images)
     settings = vision.frozen_backbone(config, given, images)
     backbone = settings.get("backbone", config.backbone)
-    return Choice(
-        settings | {"pooling": "layers", "embedding_size": 512},
-        f"{images.count:,} photographs get several layers of {backbone}, "
-        f"whitened within their classes, from {settings['views']} more views of each.",
+    settings |= {"pooling": "layers", "embedding_size": 512}
+    reason = f"{images.count:,} photographs get several layers of {backbone}, whitened by class"
+    if not vision.is_tuned(config, given, images.count):
+        return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
+    settings |= vision.tuned_backbone(config, given, images)
+    draft = (
+        config if "batch_size" in given else config.model_copy(update={"batch_size": BATCH_SIZE})
     )
+    steps = draft.steps_for(images.count, FEWEST_TUNING_STEPS, TUNING_EPOCHS)
+    settings |= {"batch_size": BATCH_SIZE, **config.tuning_schedule(steps)}
+    return Choice(settings, f"{reason}. It is then tuned while that gains on the validation data.")

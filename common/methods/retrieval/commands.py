@@ -22,6 +22,7 @@ from common.vision.commands import ClassColumn, ImageSource, embed_command
 Centre = Annotated[bool, Option("--centre", "--center", help="Subtract the gallery's mean.")]
 Dba = Annotated[int, Option(min=0, help="Mix each gallery vector with this many neighbours.")]
 Qe = Annotated[int, Option(min=0, help="Average each query with this many hits, and ask again.")]
+Rerank = Annotated[bool, Option("--rerank", help="Rank by shared reciprocal neighbours too.")]
 GroupColumn = Annotated[
     str | None,
     Option(help="The column of the camera or source. By default the run's, or a usual one."),
@@ -96,11 +97,12 @@ def search(
     centre: Centre = False,
     dba: Dba = 0,
     qe: Qe = 0,
+    rerank: Rerank = False,
     sheet: Annotated[Path | None, Option(help="A .png file to show the hits in.")] = None,
 ) -> None:
     """Find each query's nearest images in a gallery."""
     searcher = make_searcher(saved, reading)
-    searcher.search(gallery, query, top, Refinement(centre, dba, qe), output, sheet)
+    searcher.search(gallery, query, top, Refinement(centre, dba, qe, rerank), output, sheet)
 
 
 def evaluate(
@@ -111,6 +113,7 @@ def evaluate(
     centre: Centre = False,
     dba: Dba = 0,
     qe: Qe = 0,
+    rerank: Rerank = False,
     gallery: Annotated[
         list[str] | None, Option(help="Images or an index to search, in place of --data itself.")
     ] = None,
@@ -121,13 +124,12 @@ def evaluate(
     opened = make_searcher(saved, reading, label_column)
     images = opened.reader.read(data)
     images = images.take(not_trained_on(saved.folder, images.digests()))
+    how = Refinement(centre, dba, qe, rerank)
     if gallery:
-        return print_metrics(opened.evaluate(images, data, gallery, Refinement(centre, dba, qe)))
+        return print_metrics(opened.evaluate(images, data, gallery, how))
     images = searchable(images, data)
     reading.refuse_unused_options()
-    print_metrics(
-        evaluate_retrieval(opened.model, opened.evaluator, images, Refinement(centre, dba, qe))
-    )
+    print_metrics(evaluate_retrieval(opened.model, opened.evaluator, images, how))
 
 
 COMMANDS = embed_command(make_predictor), index, search, evaluate

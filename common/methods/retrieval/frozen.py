@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from common.core.batches import chunks
 from common.core.devices import full_precision, solving_device
@@ -17,6 +18,7 @@ from common.vision.augmentation import Augmentation
 from common.vision.data.images import Images
 
 EMBEDDED_AT_ONCE = 256
+FIRST_SCALE = 12
 
 
 def view_cache(
@@ -42,12 +44,13 @@ def fit_whitening(
     model: Embedder, train: Images, augment: Augmentation, views: int, evaluator: Evaluator
 ) -> None:
     """Fit the whitening to the training images and their views, or of very many to some classes."""
-    most = MOST_ROWS // (1 + views)
+    most, numbers = MOST_ROWS // (1 + views), train.numbers
     if len(train) > most:  # a few images of each of many classes
         order = np.argsort(train.numbers, kind="stable")
         ranks = np.arange(len(train)) - np.searchsorted(train.numbers[order], train.numbers[order])
         each = max(4, most // len(train.classes))
-        train = train.take(sorted(order[ranks < each][:most].tolist()))
+        kept = sorted(order[ranks < each][:most].tolist())
+        train, numbers = train.take(kept), numbers[kept]
     caches = [view_cache(model, train, augment, view) for view in range(1 + views)]
     with evaluating(model.to(evaluator.device)):
         fill_caches(caches, evaluator)
@@ -56,11 +59,22 @@ def fit_whitening(
         assert model.whitening
         device = solving_device(evaluator.device)
         features = torch.cat([cache.stacked(range(len(train))) for cache in caches]).to(device)
-        labels = torch.from_numpy(train.numbers).repeat(1 + views).to(device)
+        labels = torch.from_numpy(numbers).repeat(1 + views)
         with full_precision(device):
-            model.whitening.fit(features, labels)
+            model.whitening.fit(features, labels.to(device))
+        head = getattr(model, "classes", None)
+        if head and head.bias is None:  # it stands behind a neck
+            _point_at_classes(head, model.whitening(features.to(evaluator.device)).cpu(), labels)
 
     evaluator.once(solve)
+
+
+@torch.no_grad()
+def _point_at_classes(head: nn.Linear, embeddings: Tensor, labels: Tensor) -> None:
+    """Start a classification head as the cosine to each class's mean, times `FIRST_SCALE`."""
+    standardised = F.batch_norm(embeddings, None, None, training=True)
+    sums = torch.zeros(head.weight.shape).index_add_(0, labels, standardised)
+    head.weight.copy_(F.normalize(sums) * FIRST_SCALE / head.in_features**0.5)
 
 
 def evaluate_from_cache(model: Embedder, evaluator: Evaluator, images: Images) -> Report:

@@ -1,4 +1,4 @@
-"""Recall@K, and MAP@R and R-precision (Musgrave, Belongie and Lim 2020).
+"""Recall@K, mean average precision, and MAP@R and R-precision (Musgrave, Belongie and Lim 2020).
 
 A query's copies are no hits, nor are the images of its class in its own group. They are taken out
 of the ranking, as Market-1501 does with those of the same camera (Zheng et al. 2015).
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from common.core.errors import UserError
-from common.vision.neighbours import nearest_in_chunks, refine
+from common.methods.retrieval.reranking import reranker
+from common.vision.neighbours import Rescore, nearest_in_chunks, refine
 
 RANKS = (1, 2, 4, 8)
 
@@ -29,13 +30,19 @@ class Keys:
 
 
 def retrieval_metrics(
-    embeddings: Tensor, keys: Keys, centre: bool = False, dba: int = 0, qe: int = 0
+    embeddings: Tensor,
+    keys: Keys,
+    centre: bool = False,
+    dba: int = 0,
+    qe: int = 0,
+    rerank: bool = False,
 ) -> dict[str, float]:
     """Let every image search all the others."""
     queries, gallery = refine(
         embeddings, embeddings, centre, dba, qe, torch.arange(len(embeddings))
     )
-    return gallery_metrics(queries, keys, gallery, keys)
+    rescore = reranker(queries, gallery, are_same=True) if rerank else None
+    return gallery_metrics(queries, keys, gallery, keys, rescore)
 
 
 def right_answers(asked: Keys, known: Keys) -> Tensor:
@@ -56,26 +63,28 @@ def _matches(asked: Keys, known: Keys, *names: str) -> Tensor:
     return others.bincount(minlength=len(numbers))[own]
 
 
-def gallery_metrics(queries: Tensor, asked: Keys, gallery: Tensor, known: Keys) -> dict[str, float]:
+def gallery_metrics(
+    queries: Tensor, asked: Keys, gallery: Tensor, known: Keys, rescore: Rescore | None = None
+) -> dict[str, float]:
     """Let each query search the gallery. One that has nothing to find there is not scored."""
     relevant = right_answers(asked, known)
-    if not len(asking := relevant.nonzero().flatten()):
+    if not relevant.any():
         raise UserError(
             "No query has an image of its class to find, other than its own copies and those of "
             "its own group. Give other pictures of the same things."
         )
-    queries, asked, relevant = queries[asking], asked[asking], relevant[asking]
-    hidden = _matches(asked, known, "families") + _matches(asked, known, "labels", "groups")
-    depth = int((relevant.clamp(min=max(RANKS)) + hidden).max())
     sums: dict[str, float] = defaultdict(float)
-    for rows, _, found in nearest_in_chunks(queries, gallery, depth):
-        own, hits, r = asked[rows, None], known[found], relevant[rows].double()
+    for rows, _, found in nearest_in_chunks(queries, gallery, len(gallery), rescore=rescore):
+        own, hits = asked[rows, None], known[found]
         right = hits.labels == own.labels
         counts = (hits.families != own.families) & ~(right & (hits.groups == own.groups))
-        right, ranks = right & counts, counts.cumsum(1).clamp(min=1).double()
+        right &= counts
+        # From here on there is one entry for each right answer, in the order of its query's hits.
+        r = relevant[rows, None].expand_as(right)[right].double()
+        ranks, nth = counts.cumsum(1)[right].double(), right.cumsum(1)[right]
         for rank in RANKS:
-            sums[f"recall_at_{rank}"] += (right & (ranks <= rank)).any(1).sum().item()
-        right &= ranks <= r[:, None]
-        sums["map_at_r"] += ((right.cumsum(1) / ranks * right).sum(1) / r).sum().item()
-        sums["r_precision"] += (right.sum(1) / r).sum().item()
-    return {name: total / len(queries) for name, total in sums.items()}
+            sums[f"recall_at_{rank}"] += ((nth == 1) & (ranks <= rank)).sum().item()
+        sums["mean_average_precision"] += (nth / ranks / r).sum().item()
+        sums["map_at_r"] += (nth / ranks / r)[ranks <= r].sum().item()
+        sums["r_precision"] += (1 / r)[ranks <= r].sum().item()
+    return {name: total / int(relevant.count_nonzero()) for name, total in sums.items()}

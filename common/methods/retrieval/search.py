@@ -25,9 +25,10 @@ from common.data.tables.spellings import tidy_names
 from common.methods.retrieval.index import Index, index_of_model, is_index
 from common.methods.retrieval.metrics import Keys, gallery_metrics, retrieval_metrics, right_answers
 from common.methods.retrieval.model import Embedder
+from common.methods.retrieval.reranking import reranker
 from common.vision.data.images import ImageReader, Images
 from common.vision.embedding import embed_images, read_embeddings
-from common.vision.neighbours import nearest, refine
+from common.vision.neighbours import Rescore, nearest, refine
 from common.vision.sheets import NEIGHBOURS, Sheet, Tile, sample_neighbours
 
 QUERIES_ON_A_SHEET = 40
@@ -38,6 +39,11 @@ class Refinement:
     centre: bool = False
     dba: int = 0
     qe: int = 0
+    rerank: bool = False
+
+    def apply(self, queries: Tensor, gallery: Tensor) -> tuple[Tensor, Tensor, Rescore | None]:
+        queries, gallery = refine(queries, gallery, self.centre, self.dba, self.qe)
+        return queries, gallery, reranker(queries, gallery, are_same=False) if self.rerank else None
 
 
 MOST_VALIDATED = 20_000
@@ -158,7 +164,8 @@ class Searcher:
         if known.index and how == Refinement():
             scores, found = known.index.nearest(asked.vectors(), top)
         else:
-            scores, found = nearest(*refine(asked.vectors(), known.vectors(), **vars(how)), top)
+            queries, vectors, rescore = how.apply(asked.vectors(), known.vectors())
+            scores, found = nearest(queries, vectors, top, rescore=rescore)
 
         def hits(row: int) -> Iterator[tuple[int, float]]:
             return zip(found[row].tolist(), scores[row].tolist(), strict=True)
@@ -199,14 +206,14 @@ class Searcher:
             notice(f"Warning: left out {len(asked) - len(usable):,} queries of other classes.")
         asked = asked.take(usable)
         embeddings = embed_images(self.model, asked, self.evaluator)
-        queries, vectors = refine(embeddings, known.vectors(), **vars(how))
+        queries, vectors, rescore = how.apply(embeddings, known.vectors())
         keys = keys_of(
             [*asked.labels, *known.labels],
             families_of(asked.listing(), known.listing),
             [*(asked.groups or [""] * len(asked)), *known.groups],
         )
         count = len(asked)
-        return Report(gallery_metrics(queries, keys[:count], vectors, keys[count:]))
+        return Report(gallery_metrics(queries, keys[:count], vectors, keys[count:], rescore))
 
     def _open(self, sources: str | Sequence[str]) -> Collection:
         """Open each source, and join them. Vectors are computed only when they are asked for."""

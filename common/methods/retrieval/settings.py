@@ -10,7 +10,7 @@ from common.settings.sections import INHERITED, NEEDS_ALL_FEATURES
 from common.vision.settings import FreezingSettings
 
 
-class EmbeddingSettings(FreezingSettings, Config):
+class EmbeddingSettings(FreezingSettings):
     title = "Embedding"
     usual_groups = ("camera", "cam", *Config.usual_groups)
 

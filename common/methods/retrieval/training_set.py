@@ -77,6 +77,12 @@ class TrainingSet:
     def __len__(self) -> int:
         return len(self.images)
 
+    @property
+    def usual_steps(self) -> int:
+        if self.config.pretrained_part:
+            return self.config.steps_for(len(self), 300, epochs=3)
+        return self.config.steps_for(len(self), 3000, epochs=10)
+
     def load(self, examples: Examples) -> dict[str, Any]:
         """Return the model's `inputs`, and each image's class as a number in `labels`."""
         labels = torch.from_numpy(self.images.numbers[list(examples.indices)])

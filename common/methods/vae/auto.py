@@ -14,6 +14,7 @@ from common.methods.vae.reader import make_features, make_speech_reader
 from common.methods.vae.settings import ConversionSettings
 from common.models.pretrained import require
 from common.settings.config import Choice
+from common.settings.effort import TIMES_LONGER_AT_BEST
 
 OF_THE_SMALL_NETWORK = (
     *("channels", "bank_size", "kernel_size", "subsampling", "activation", "cepstra", "guided"),
@@ -21,7 +22,8 @@ OF_THE_SMALL_NETWORK = (
     *("mels", "fft_size", "hop_size", "window_size", "min_hertz", "max_hertz"),
 )
 SHORTEST_SECONDS = 1.5
-STEPS_A_MINUTE, FEWEST_STEPS, MOST_STEPS = 32, 400, 4800
+STEPS_A_MINUTE, FEWEST_STEPS, MOST_QUICK_STEPS = 32, 400, 4800
+BEST_ENCODER = "openai/whisper-small"
 
 
 def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
@@ -42,9 +44,13 @@ def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
     is_of_words = seconds[seconds < SHORTEST_SECONDS].sum() > seconds.sum() / 2
     if encoder is None and is_of_words:
         return Choice.small("the recordings are single words, and a speech encoder needs sentences")
+    usual = BEST_ENCODER if config.effort == "best" else ENCODER
     if encoder is None:
-        require(lambda: SpeechEncoder.load(ENCODER))
-    steps = int(np.clip(round(STEPS_A_MINUTE * seconds.sum() / 60, -2), FEWEST_STEPS, MOST_STEPS))
-    settings = {"encoder": encoder or ENCODER, "steps": steps, "eval_every": steps // 2}
+        require(lambda: SpeechEncoder.load(usual))
+    steps = max(FEWEST_STEPS, int(round(STEPS_A_MINUTE * seconds.sum() / 60, -2)))
+    steps = {"quick": min(steps, MOST_QUICK_STEPS), "best": TIMES_LONGER_AT_BEST * steps}.get(
+        config.effort, steps
+    )
+    settings = {"encoder": encoder or usual, "steps": steps, "eval_every": min(steps // 2, 3000)}
     reason = f"a VAE on the frozen features of {settings['encoder']}, with a source-filter vocoder."
     return Choice(settings, reason)

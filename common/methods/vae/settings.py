@@ -9,7 +9,7 @@ from common.audio.spectrogram import LogMel
 from common.methods.vae.adain.segments import Reference
 from common.methods.vae.data.adain_features import THEIR_FEATURES, contents, is_features
 from common.methods.vae.data.demo import RATE
-from common.settings.config import Config
+from common.settings.effort import EffortSettings
 from common.settings.sections import (
     ADJUSTABLE,
     INHERITED,
@@ -20,7 +20,7 @@ from common.settings.sections import (
 WORD_JUDGE = "facebook/wav2vec2-base-960h"
 
 
-class SpeechSettings(Config):
+class SpeechSettings(EffortSettings):
     title = "Speech"
 
     speaker_column: Annotated[str | None, ADJUSTABLE] = None

@@ -97,7 +97,7 @@ def newer_weights(
             state, progress = checkpoints.load(
                 step or checkpoints.steps()[-1], with_optimizer=False
             )
-            if step is None and about["chooses_best"] and progress.best_step:
+            if step is None and about["chooses_best"] and progress.best_step is not None:
                 state, progress = checkpoints.load(progress.best_step, with_optimizer=False)
             if step is None and progress.step <= about["step"]:
                 break

@@ -1,4 +1,4 @@
-"""Image files of any size and mode, as upright RGB squares."""
+"""Image files of any size and mode, as upright RGB pictures of one shape."""
 
 import io
 import re
@@ -40,15 +40,24 @@ class Framing:
     side: int
     fit: Literal["squash", "crop", "whole"] = "squash"
     resample: int = Image.Resampling.BICUBIC.value
+    width: int | None = None
+    """For a frame that is no square. `size` and `side` are then both its height."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of what a network sees."""
+        return self.size, self.width or self.size, 3
 
     @property
     def identity(self) -> str:
         """For the cache: all that `decode_image` depends on, its version included."""
         return f"images 3 {self}"
 
-    def fitted(self, image_fit: str) -> "Framing":
+    def fitted(self, image_fit: str, width: int | None = None) -> "Framing":
         """Return the framing for `--image-fit`, where this one is the backbone's own."""
-        return replace(self, side=self.size, fit="whole") if image_fit == "whole" else self
+        if image_fit == "whole":
+            return replace(self, side=self.size, fit="whole", width=width)
+        return replace(self, side=self.size, fit="squash", width=width) if width else self
 
     def prepare(self, image: Image.Image, pixel_range: Range | None) -> np.ndarray:
         """Bring an image of any mode to uint8 (side, side, 3)."""
@@ -60,7 +69,7 @@ class Framing:
             return self._padded(image)
         shortest, side = min(image.size), self.side
         if self.fit == "squash":
-            return np.asarray(image.resize((side, side), self.resample))
+            return np.asarray(image.resize((self.width or side, side), self.resample))
         width, height = (int(side * length / shortest) for length in image.size)
         # These margins put the middle `size` where transformers' centre crop has it.
         left, top = ((length - self.size) // 2 - self._margin for length in (width, height))
@@ -70,20 +79,22 @@ class Framing:
 
     def _padded(self, image: Image.Image) -> np.ndarray:
         """Keep all of the image and its proportions, on the usual colour of its own edge."""
-        width, height = (max(1, round(self.side * own / max(image.size))) for own in image.size)
+        frame = self.width or self.side, self.side
+        room, length = min(zip(frame, image.size, strict=True), key=lambda pair: pair[0] / pair[1])
+        width, height = (max(1, round(room * own / length)) for own in image.size)
         pixels = np.asarray(image.resize((width, height), self.resample))
-        if width == height:
+        if (width, height) == frame:
             return pixels
         edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-        square = np.full((self.side, self.side, 3), np.median(edge, axis=0), np.uint8)
-        top, left = (self.side - height) // 2, (self.side - width) // 2
-        square[top : top + height, left : left + width] = pixels
-        return square
+        padded = np.full(self.shape, np.median(edge, axis=0), np.uint8)
+        top, left = (frame[1] - height) // 2, (frame[0] - width) // 2
+        padded[top : top + height, left : left + width] = pixels
+        return padded
 
     def middle(self, stored: np.ndarray) -> np.ndarray:
         """(batch, side, side, 3) -> (batch, size, size, 3)."""
-        inside = slice(self._margin, self._margin + self.size)
-        return np.ascontiguousarray(stored[:, inside, inside])
+        (height, width, _), margin = self.shape, self._margin
+        return np.ascontiguousarray(stored[:, margin : margin + height, margin : margin + width])
 
     @property
     def _margin(self) -> int:
@@ -91,7 +102,9 @@ class Framing:
 
 
 def decode_image(content: bytes, framing: Framing, pixel_range: Range | None = None) -> np.ndarray:
-    return framing.prepare(open_raw_image(content, 4 * framing.side), pixel_range)
+    return framing.prepare(
+        open_raw_image(content, 4 * max(framing.side, framing.width or 0)), pixel_range
+    )
 
 
 def open_image(content: bytes, at_least: int | None = None) -> Image.Image:

@@ -22,6 +22,8 @@ from common.methods.classifier.data.numbered_classes import check_are_classes
 Mode = Literal["hard", "soft", "multi", "regression"]
 
 ONE, DISTRIBUTION, SEVERAL = "one class", "a distribution", "several classes"
+RARE_FROM = 4
+"""A class is rare if its largest rival has more than so many times its examples."""
 EXPLAINED = {
     "hard": "the most likely class, by cross-entropy",
     "soft": "distributions, by KL divergence",
@@ -37,6 +39,8 @@ class LabelScheme:
     mode: Mode
     is_literal: bool = field(default=False, kw_only=True)
     """Whether labels count as they are typed, and one that is left out as a no."""
+    favour: Sequence[float] = field(default=(), kw_only=True)
+    """What each class's odds are multiplied by when a label is chosen. Empty where all have 1."""
 
     @property
     def is_exclusive(self) -> bool:
@@ -194,6 +198,24 @@ class LabelScheme:
                 )
             weights[name] = float(weight)
         return np.array(list(weights.values()))
+
+    def favouring_rare(self, train: Labelled) -> "LabelScheme":
+        """Return the scheme that chooses a rare class sooner, which else might never be chosen."""
+        if self.mode not in ("hard", "multi"):
+            return self
+        counts, known = self.sparse_targets(train).sum(axis=0).clip(min=1), self.known(train)
+        asked = len(train) if known is None else known.sum(0)
+        rivals = (asked - counts).clip(min=1) if self.mode == "multi" else counts.max()
+        favour = np.sqrt(rivals / (RARE_FROM * counts)).clip(min=1).round(3)
+        return replace(self, favour=favour.tolist()) if favour.max() > 1 else self
+
+    def favoured(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the values that labels are chosen by. Further columns stay as they are."""
+        if not self.favour:
+            return probabilities
+        spare = probabilities.shape[-1] - len(self.favour)
+        raised = probabilities * np.pad(self.favour, (0, spare), constant_values=1)
+        return raised / (raised + 1 - probabilities) if self.mode == "multi" else raised
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.mode == "multi" else logits.softmax(1)

@@ -111,11 +111,11 @@ def scheme_of(assets: Mapping[str, Any]) -> LabelScheme:
     """Return the scheme that `assets_of` has stored."""
     if assets["labels"] == "regression":
         return Regression(assets["classes"], "regression", assets["mean"], assets["std"])
-    return LabelScheme(assets["classes"], assets["labels"])
+    return LabelScheme(assets["classes"], assets["labels"], favour=assets.get("favour", ()))
 
 
 def assets_of(scheme: LabelScheme) -> dict[str, Any]:
     assets: dict[str, Any] = {"classes": scheme.classes, "labels": scheme.mode}
     if isinstance(scheme, Regression):
         assets |= {"mean": scheme.mean, "std": scheme.std}
-    return assets
+    return assets | {"favour": scheme.favour} if scheme.favour else assets

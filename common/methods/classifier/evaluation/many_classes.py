@@ -53,9 +53,8 @@ def score_in_parts(
     parts = []
     for run in runs_of(scheme, items):
         some, predicted = slice(run.start, run.stop), np.nan_to_num(predict(run))
-        parts.append(
-            score(truth[some], predicted if is_known is None else predicted * is_known[some])
-        )
+        predicted = predicted if is_known is None else predicted * is_known[some]
+        parts.append(score(truth[some], predicted, scheme.favoured(predicted)))
         if is_known is not None:
             parts[-1].sums["counted"] = is_known[some].sum()
     sums = {name: sum(part.sums[name] for part in parts) for name in parts[0].sums}
@@ -86,7 +85,7 @@ def score_in_parts(
         (
             items[at].title,
             scheme.named(truth[at : at + 1].toarray()[0], unseen),
-            scheme.named(predict(range(at, at + 1))[0]),
+            scheme.named(scheme.favoured(predict(range(at, at + 1))[0])),
             errors[at],
         )
         for at in worst
@@ -99,27 +98,27 @@ def score_in_parts(
     return Report({name: float(value) for name, value in metrics.items()}, samples)
 
 
-def _exclusive(truth: csr_array, predicted: np.ndarray) -> _Part:
+def _exclusive(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) -> _Part:
     """Work on the few cells in which the truth is not 0."""
     count, known = predicted.shape
     rows, columns, weights = (cells := truth.tocoo()).row, cells.col, cells.data
     given = np.where(columns < known, predicted[rows, columns.clip(max=known - 1)], 0)
-    labels, guesses = np.ravel(truth.argmax(axis=1)), predicted.argmax(1)
+    labels, guesses, tops = np.ravel(truth.argmax(axis=1)), favoured.argmax(1), predicted.argmax(1)
     is_seen = np.bincount(rows, columns >= known, count) == 0
     p, q = weights[is_seen[rows]], given[is_seen[rows]].clip(scoring.FLOOR)
     sums = {"log_loss": -p @ np.log(q), "kl": rel_entr(p, q).sum(), "counted": is_seen.sum()}
     errors = np.einsum("ij,ij->i", predicted, predicted)
     errors += np.bincount(rows, weights * (weights - 2 * given), count)
-    right = np.bincount(rows, weights * (columns == guesses[rows]), count)
-    bins = scoring.calibration_bins(predicted[range(count), guesses], right)
+    right = np.bincount(rows, weights * (columns == tops[rows]), count)
+    bins = scoring.calibration_bins(predicted[range(count), tops], right)
     return _Part(sums, labels != guesses, errors, bins, labels, guesses, labels[labels == guesses])
 
 
-def _independent(truth: csr_array, predicted: np.ndarray) -> _Part:
+def _independent(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) -> _Part:
     known, dense = predicted.shape[1], truth.toarray()
     p, q = dense[:, :known], predicted.clip(scoring.FLOOR, 1 - scoring.FLOOR)
-    predicted = np.pad(predicted, ((0, 0), (0, dense.shape[1] - known)))
-    has, says = dense >= 0.5, predicted >= 0.5
+    spare = (0, 0), (0, dense.shape[1] - known)
+    has, says, predicted = dense >= 0.5, np.pad(favoured >= 0.5, spare), np.pad(predicted, spare)
     sums = {"log_loss": -(p * np.log(q) + (1 - p) * np.log1p(-q)).sum(), "counted": p.size}
     errors, bins = (
         np.square(dense - predicted).sum(1),

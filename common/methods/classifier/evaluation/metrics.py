@@ -12,11 +12,13 @@ FLOOR = 1e-12
 PER_CLASS = ("class", "examples", "precision", "recall", "f1", "auroc", "average_precision")
 
 
-def exclusive_metrics(truth: np.ndarray, predicted: np.ndarray, known: int) -> dict[str, float]:
-    """Score distributions. Classes after the first `known` are ones that the model lacks."""
+def exclusive_metrics(
+    truth: np.ndarray, predicted: np.ndarray, known: int, favoured: np.ndarray
+) -> dict[str, float]:
+    """Score distributions, and the labels that `favoured` gives. The model has `known` classes."""
     from sklearn import metrics
 
-    labels, predictions = truth.argmax(1), predicted.argmax(1)
+    labels, predictions = truth.argmax(1), favoured.argmax(1)
     seen = ~truth[:, known:].any(1)
     p, q = truth[seen, :known], predicted[seen, :known].clip(FLOOR)
     with warnings.catch_warnings(action="ignore"):  # of classes that one side lacks
@@ -31,16 +33,18 @@ def exclusive_metrics(truth: np.ndarray, predicted: np.ndarray, known: int) -> d
         "kl": _mean(rel_entr(p, q).sum(1)),
         "brier": float(np.square(truth - predicted).sum(1).mean()),
         "calibration_error": calibration_error(
-            predicted.max(1), truth[range(len(truth)), predictions]
+            predicted.max(1), truth[range(len(truth)), predicted.argmax(1)]
         ),
     }
 
 
-def independent_metrics(truth: np.ndarray, predicted: np.ndarray, known: int) -> dict[str, float]:
-    """Score sigmoids, each of which predicts its class from 0.5 up. NaN is an unknown cell."""
+def independent_metrics(
+    truth: np.ndarray, predicted: np.ndarray, known: int, favoured: np.ndarray
+) -> dict[str, float]:
+    """Score sigmoids. A class is chosen where `favoured` reaches 0.5. NaN is an unknown cell."""
     from sklearn import metrics
 
-    has, says = truth >= 0.5, predicted >= 0.5
+    has, says = truth >= 0.5, favoured >= 0.5
     p, q = truth[:, :known], predicted[:, :known].clip(FLOOR, 1 - FLOOR)
     p, q = p[~np.isnan(p)], q[~np.isnan(p)]
     used = (has | says).any(0)

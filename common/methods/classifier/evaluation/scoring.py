@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from common.core.batches import TensorDict, batches_by_size
 from common.core.console import quietly
 from common.core.devices import batch_factor
+from common.core.errors import first_few
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
 from common.methods.classifier.data.items import Item, Labelled
@@ -28,6 +29,7 @@ VALUES_AT_ONCE = 1 << 19
 EXAMPLES_AT_ONCE = 64
 MISTAKES_LISTED, MISTAKES_SHOWN = 50, 8
 MOST_CLASSES_NAMED, MOST_CLASSES_DRAWN = 40, 1000
+FEWEST_TO_MISS, LOW_RECALL = 5, 0.2
 
 
 def predict_probabilities(
@@ -148,10 +150,9 @@ def _score_classes(
         known = np.pad(known, ((0, 0), (0, len(unseen))), constant_values=True)
         truth, probabilities = (np.where(known, own, np.nan) for own in (truth, probabilities))
     score = scoring.independent_metrics if independent else scoring.exclusive_metrics
-    metrics = score(truth, probabilities, len(scheme.classes))
-    is_true, is_predicted = (
-        scoring.decisions(values, independent) for values in (truth, probabilities)
-    )
+    favoured = scheme.favoured(probabilities)
+    metrics = score(truth, probabilities, len(scheme.classes), favoured)
+    is_true, is_predicted = (scoring.decisions(values, independent) for values in (truth, favoured))
     lists_classes = all(weight in (0, 1) for item in items for weight in item.label.values())
     if independent or (lists_classes and (truth > 0).sum(1).max() > 1):
         present = is_true if independent else truth > 0
@@ -174,7 +175,7 @@ def _score_classes(
         (
             items[at].title,
             scheme.named(written[at], unseen),
-            scheme.named(predicted[at]),
+            scheme.named(scheme.favoured(predicted[at])),
             errors[at],
         )
         for at in wrong[:MISTAKES_LISTED]
@@ -185,7 +186,18 @@ def _score_classes(
         samples["worst"] = modality.show(
             [items[at].values for at in wrong[:MISTAKES_SHOWN]], titles
         )
-    return Report(metrics, samples)
+    return Report(metrics, samples, _classes_missed(scheme.classes, is_true, is_predicted))
+
+
+def _classes_missed(names: Sequence[str], has: np.ndarray, says: np.ndarray) -> list[str]:
+    """Name the classes that are nearly never found, which a high accuracy would hide."""
+    counts, found = has.sum(0), (has & says).sum(0)
+    missed = [
+        f"{name} ({hits} of {count})"
+        for name, hits, count in zip(names, found, counts, strict=False)
+        if count >= FEWEST_TO_MISS and hits <= LOW_RECALL * count
+    ]
+    return [f"The model nearly never finds {first_few(missed, 8)}."] if missed else []
 
 
 def _confusion(is_true: np.ndarray, is_predicted: np.ndarray) -> np.ndarray:
@@ -233,6 +245,6 @@ def prediction_table(
         cells: list[object] = [item.name]
         if has_windows:
             cells += [item.window.start, item.window.end] if item.window else ["", ""]
-        return [*cells, scheme.named(row), *row] if has_classes else [*cells, *row]
+        return [*cells, scheme.named(scheme.favoured(row)), *row] if has_classes else [*cells, *row]
 
     return header, starmap(cells_of, zip(items, predicted, strict=True))

@@ -1,0 +1,38 @@
+"""`--effort`: how much work the defaults do. It follows the data, and never the hardware."""
+
+import math
+from typing import Any, Literal
+
+from common.settings.config import Config
+
+TIMES_LONGER_AT_BEST = 4
+FEWEST_TO_VALIDATE = 100
+"""Fewer held-out examples cannot show whether tuning has gained anything."""
+VALIDATIONS, PATIENCE = 8, 4
+
+
+class EffortSettings(Config):
+    title = "Length"
+
+    effort: Literal["quick", "standard", "best"] = "standard"
+    """`quick` takes minutes on any data, `standard` grows with it, `best` is a GPU's night."""
+
+    def steps_for(self, examples: float, fewest: int, epochs: float) -> int:
+        """Return the `fewest` steps at `quick`, and else at least so many `epochs`."""
+        if self.effort == "quick":
+            return fewest
+        steps = max(fewest, math.ceil(epochs * examples / self.batch_size))
+        return steps * TIMES_LONGER_AT_BEST if self.effort == "best" else steps
+
+    def can_validate_tuning(self, examples: int) -> bool:
+        """Whether there is data to tell if a closed-form start gains by further training."""
+        fraction = 0.1 if self.val_fraction is None else self.val_fraction
+        return bool(self.val_data) or fraction * examples >= FEWEST_TO_VALIDATE
+
+    def tuning_schedule(self, steps: int) -> dict[str, Any]:
+        """Return the length of a tuning that ends early once it no longer gains."""
+        if "steps" in self.model_fields_set or "epochs" in self.model_fields_set:
+            return {}
+        every = max(10, math.ceil(steps / VALIDATIONS))
+        patience = PATIENCE if self.fold is None else None  # a fold must not choose its own weights
+        return {"steps": steps, "eval_every": every, "patience": patience}
