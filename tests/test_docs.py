@@ -32,6 +32,7 @@ PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatc
 SHORT = "--steps 2 --batch-size 4"
 HUB = {
     "openai/whisper-tiny": "whisper",
+    "openai/whisper-base": "whisper",
     "distilbert/distilgpt2": "gpt2",
     "facebook/dinov2-small": "dinov2",
 }

@@ -50,7 +50,8 @@ def waves(path, classes, seed):
 def assert_loads_as_reported(recipe, run, data, capsys):
     capsys.readouterr()
     own = "--sentence-model none" if recipe == "captioning" else "--pairs 0" * (recipe == "vae")
-    assert call(recipe, "evaluate", run / "model", "--data", data, own) == 0
+    known = ("--known", data) if recipe == "moco" else ()  # or it would score only half
+    assert call(recipe, "evaluate", run / "model", "--data", data, own, *known) == 0
     found, name = json.loads(capsys.readouterr().out), METRICS[recipe]
     assert found[name] == pytest.approx(read(run, "results.json")[f"test/{name}"], rel=1e-3)
     return found

@@ -161,7 +161,7 @@ def test_a_run_folder_brings_no_code_along(name, fork, monkeypatch):
 
 
 @pytest.mark.exhaustive
-@every_recipe
+@pytest.mark.parametrize("name", ["classifier"])  # test_promise.py has every recipe
 def test_a_fork_passes_verify(name, fork, tmp_path):
     change_loss(fork, name)
     change_network(fork, name)

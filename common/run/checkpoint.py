@@ -97,12 +97,9 @@ class Checkpoints:
         folder, state = self.path(step), dict[str, Any]()
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
-            progress = Progress(**manifest["progress"])
-            if (
-                json.loads(_manifest(manifest["files"], progress))["checksum"]
-                != manifest["checksum"]
-            ):
+            if manifest.pop("checksum") != _checksum(manifest):
                 raise Damaged(f"{MANIFEST} does not match its own checksum")
+            progress = Progress(**manifest["progress"])
             for name, checksum in manifest["files"].items():
                 if name == "optimizer.pt" and not with_optimizer:
                     continue
@@ -112,7 +109,7 @@ class Checkpoints:
                 state[Path(name).stem] = _decode(name, content)
         except FileNotFoundError as error:
             raise Damaged(f"{Path(error.filename).name} is missing") from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"it cannot be read ({error})") from None
         return state, progress
 
@@ -152,8 +149,11 @@ def _write(folder: Path, state: dict[str, Any], progress: Progress) -> None:
 
 def _manifest(files: dict[str, str], progress: Progress) -> bytes:
     manifest: dict[str, Any] = {"progress": asdict(progress), "files": files}
-    manifest["checksum"] = sha256(json.dumps(manifest).encode()).hexdigest()
-    return json.dumps(manifest, indent=2).encode()
+    return json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=2).encode()
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    return sha256(json.dumps(manifest).encode()).hexdigest()
 
 
 def _encode(name: str, value: Any) -> bytes:

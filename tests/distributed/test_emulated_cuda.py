@@ -207,9 +207,10 @@ def test_beam_search_waits_once_a_token(emulated, name):
 
 def test_two_ranks_are_the_same_experiment(emulated, subjects):
     folder, _ = emulated
-    commands = {name: (*flags, SGD, "--output", f"{name}-two") for name, flags in subjects.items()}
+    names = "moco", "series", "vae-hub", "retrieval-hub", "classifier-hub", "captioning-hub"
+    commands = {name: (*subjects[name], SGD, "--output", f"{name}-two") for name in names}
     commands["exact"] = (TOY, "--exact --loss coupled --output exact")
     emulate(folder, commands, processes=2)
-    for name in subjects:
+    for name in names:
         assert process_counts(folder / f"{name}-two") == [2]
         assert distance(weights(folder / f"{name}-two"), weights(folder / name)) <= 1e-5

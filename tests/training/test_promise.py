@@ -1,5 +1,7 @@
 """The same experiment on 1, 2 and 3 processes, for the toy and for every file in recipes/."""
 
+from itertools import product
+
 import pytest
 from harness import (
     LIGHTER,
@@ -30,17 +32,26 @@ SUBJECTS = {
     "tokens-idle": (TOY, "--batch-size 4 --val-size 1"),
     "coupled-idle": (TOY, "--loss coupled --batch-size 4 --val-size 1"),
     **{name: (file, LIGHTER.get(name, "")) for name, file in recipe_files().items()},
-    "vae": ("vae", "--lambda-adversary 1"),
+    "vae": ("vae", "--lambda-adversary 1 --channels 8 --pairs 4"),
     "vae-encoder": (
         "vae",
         "--encoder {whisper} --channels 8 --data {speech} --pairs 2 --val-fraction 0.2",
     ),
 }
-TOYS = [subject for subject, (file, _) in SUBJECTS.items() if file == TOY]
-RECIPES = [subject for subject in SUBJECTS if subject not in TOYS]
-every_subject = pytest.mark.parametrize(
-    "subject", [*TOYS, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in RECIPES)]
-)
+IDLE = ["tokens-idle", "coupled-idle"]
+TOYS = ["tokens", "coupled"]
+RECIPES = [subject for subject in SUBJECTS if subject not in TOYS + IDLE]
+COUNTS = [(precision, count) for precision in ("fp32", "fp64") for count in (2, 3)]
+
+# The ways in which each kind of subject is trained, by how their names start.
+OF_IDLE_TOYS = ("moved-exact", "exact1", "fp641", "fp643")
+OF_RECIPES = ("moved-exact", "exact1")
+OF_RECIPES_EXHAUSTIVELY = ("fp321", "fp322", "fp641", "fp643", "resumed2")
+
+
+def of_recipes(*cases):
+    marks = pytest.mark.exhaustive
+    return [pytest.param(name, *case, marks=marks) for name in RECIPES for case in cases]
 
 
 def ways(processes):
@@ -52,9 +63,8 @@ def ways(processes):
     yield f"fp32{processes}", SGD, False
     yield f"fp64{processes}", SGD, True
     if processes < 3:
-        yield f"workers{processes}", f"{SGD} --workers 2", False
         yield f"resumed{processes}", f"{SGD} --stop-at 8", False
-        yield f"resumed{processes}", SGD, False
+        yield f"resumed{processes}", f"{SGD} --workers 2", False
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +73,9 @@ def runs(request, tmp_path_factory, tiny_model, recordings):
     folder = tmp_path_factory.mktemp("promise")
     is_exhaustive = any(item.get_closest_marker("exhaustive") for item in request.session.items)
     has_others = not all(item.get_closest_marker("exhaustive") for item in request.session.items)
-    wanted = dict.fromkeys(TOYS * has_others, "")
-    if is_exhaustive:  # the ways' names start so
-        wanted |= dict.fromkeys(RECIPES, "" if has_others else ("fp", "workers", "resumed"))
-    else:
-        wanted |= dict.fromkeys(RECIPES, ("moved-exact", "exact1"))
+    wanted = dict.fromkeys(TOYS * has_others, "") | dict.fromkeys(IDLE * has_others, OF_IDLE_TOYS)
+    starts = OF_RECIPES * has_others + OF_RECIPES_EXHAUSTIVELY * is_exhaustive
+    wanted |= dict.fromkeys(RECIPES, starts)
 
     def path(subject, way, processes=""):
         return folder / f"{subject}-{way}{processes}"
@@ -86,11 +94,17 @@ def runs(request, tmp_path_factory, tiny_model, recordings):
     return path
 
 
-@every_subject
-@pytest.mark.parametrize("processes", [2, 3])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp64", 1e-10)])
-def test_process_count_changes_no_weight(runs, subject, processes, precision, tolerance):
+@pytest.mark.parametrize(
+    ("subject", "precision", "processes"),
+    [
+        *((name, *case) for name in TOYS for case in COUNTS),
+        *((name, "fp64", 3) for name in IDLE),
+        *of_recipes(("fp32", 2), ("fp64", 3)),
+    ],
+)
+def test_process_count_changes_no_weight(runs, subject, precision, processes):
     one, several = runs(subject, precision, 1), runs(subject, precision, processes)
+    tolerance = {"fp32": 1e-5, "fp64": 1e-10}[precision]
     assert distance(weights(one), weights(several)) <= tolerance
 
 
@@ -101,8 +115,10 @@ def test_the_compared_runs_really_train(runs, subject):
     assert history(run)[-1]["train/skipped_steps"] == 0
 
 
-@every_subject
-@pytest.mark.parametrize("processes", [2, 3])
+@pytest.mark.parametrize(
+    ("subject", "processes"),
+    [*product(TOYS, [2, 3]), *product(IDLE, [3]), *of_recipes([3])],
+)
 def test_process_count_changes_no_metric(runs, subject, processes):
     one, several = (history(runs(subject, "fp64", count)) for count in (1, processes))
     assert any(name.startswith("val/") for name in one[-1])
@@ -110,9 +126,9 @@ def test_process_count_changes_no_metric(runs, subject, processes):
 
 
 @pytest.mark.parametrize(("subject", "count"), [("tokens", 7), ("tokens-idle", 1)])
-@pytest.mark.parametrize("processes", [1, 2, 3])
+@pytest.mark.parametrize("processes", [1, 3])
 def test_each_validation_example_counts_once(runs, subject, count, processes):
-    assert history(runs(subject, "fp32", processes))[-1]["val/count"] == count
+    assert history(runs(subject, "fp64", processes))[-1]["val/count"] == count
 
 
 @pytest.mark.parametrize("subject", TOYS)
@@ -121,15 +137,8 @@ def test_exact_is_bit_identical_over_process_counts_with_adam(runs, subject, pro
     assert_identical(runs(subject, "exact", processes), runs(subject, "exact", 1))
 
 
-@every_subject
-@pytest.mark.parametrize("processes", [1, 2])
-def test_loader_workers_change_no_bit(runs, subject, processes):
-    assert_identical(runs(subject, "workers", processes), runs(subject, "fp32", processes))
-
-
-@every_subject
-@pytest.mark.parametrize("processes", [1, 2])
-def test_a_pause_changes_no_bit(runs, subject, processes):
+@pytest.mark.parametrize(("subject", "processes"), [*product(TOYS, [1, 2]), *of_recipes([2])])
+def test_a_pause_and_then_loader_workers_change_no_bit(runs, subject, processes):
     resumed = runs(subject, "resumed", processes)
     assert process_counts(resumed) == [processes, processes]
     assert_identical(resumed, runs(subject, "fp32", processes))

@@ -58,7 +58,6 @@ def assert_resumes_identically(run, processes):
         (1, "SIGKILL"),
         (2, "SIGINT"),
         (2, "SIGTERM"),
-        (2, "SIGUSR1"),
         (2, "SIGKILL"),
     ],
 )

@@ -119,13 +119,13 @@ def _around_table(name: str, path: Path, file: File, kind: Kind, reading: Readin
     folder = path.absolute().parent
     index = FileIndex([], kind.suffixes)
     table = read_any_table(file, reading.options, index.is_file_name)
-    has_names = False
-    for column in table.columns:
-        names = {c.replace("\\", "/") for c in table.values(column) if index.has_suffix(c)}
-        has_names = has_names or bool(names)
-        if names and all(os.path.isfile(folder / n) for n in names):  # noqa: PTH113
-            files = [local_file(folder / n, n, reading.results) for n in sorted(names)]
-            return Source(name, folder, files, table=file, suffixes=kind.suffixes)
+    cells = (filter(index.has_suffix, table.values(column)) for column in table.columns)
+    columns = [names for own in cells if (names := {cell.replace("\\", "/") for cell in own})]
+    found = [own for own in columns if all(os.path.isfile(folder / n) for n in own)]  # noqa: PTH113
+    if found:  # a table of pairs has several
+        files = [local_file(folder / n, n, reading.results) for n in sorted(set().union(*found))]
+        return Source(name, folder, files, table=file, suffixes=kind.suffixes)
+    has_names = bool(columns)
     if not has_names and _holds_measurements(table):
         raise UserError(f"{name} holds series, and names no {kind.name} files.")
     for root in [folder, *folder.parents][: 1 + FOLDERS_UP * has_names]:

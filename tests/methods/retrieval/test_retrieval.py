@@ -43,7 +43,7 @@ def test_it_beats_its_untrained_figure_and_evaluate_agrees(trained, pictures, ca
     assert call(RETRIEVAL, "evaluate", trained, "--data", pictures) == 0
     found = json.loads(capsys.readouterr().out)
     assert found == pytest.approx({name: results[f"test/{name}"] for name in found})
-    assert len(found) == 6
+    assert len(found) == 7
 
 
 def test_validation_holds_out_whole_classes(pictures):
