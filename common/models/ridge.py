@@ -57,9 +57,12 @@ def solve_ridge(
     shares = _weigh_groups(kernels, centred[rows], kernels.new_tensor(priors))
     factors = shares.sqrt().to(scale).repeat_interleave(torch.tensor(sizes, device=scale.device))
     features.mul_(factors)
-    values, vectors = _spectrum(features, torch.tensordot(shares, kernels, 1))
-    dual, residuals = _solve_dual(values, vectors, centred, folds)
-    weight = (dual.T.to(features) @ features) * factors * scale
+    if len(rows) == len(features):
+        product = torch.tensordot(shares, kernels, 1)
+    else:  # the smaller of the two
+        product = features @ features.T if len(features) <= len(mean) else features.T @ features
+    penalty, residuals = _best_penalty(*_spectrum(features, product), centred, folds)
+    weight = _weights(features, product, centred, penalty) * factors * scale
     return Ridge(mean, weight, bias, targets.double() - residuals, shares.tolist())
 
 
@@ -133,25 +136,30 @@ def _weigh_groups(kernels: Tensor, targets: Tensor, priors: Tensor) -> Tensor:
     return shares
 
 
-def _spectrum(features: Tensor, sample_kernel: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the kernel's eigenvalues and eigenvectors, by way of the smaller of two products."""
-    rows, columns = features.shape
-    if rows == len(sample_kernel):
-        return torch.linalg.eigh(sample_kernel)
-    product = features @ features.T if rows <= columns else features.T @ features
+def _spectrum(features: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the kernel's eigenvalues and eigenvectors, from it or from the features' product."""
     values, vectors = torch.linalg.eigh(
         product.double() if len(product) <= MOST_IN_DOUBLE else product
     )
-    if rows <= columns:
+    if len(product) == len(features):
         return values, vectors
     kept = values > 1e-7 * values[-1]
     return values[kept], features.to(vectors) @ (vectors[:, kept] / values[kept].sqrt())
 
 
-def _solve_dual(
+def _weights(features: Tensor, product: Tensor, targets: Tensor, penalty: Tensor) -> Tensor:
+    """Solve in float64. By way of the eigenvectors, the largest eigenvalue magnifies rounding."""
+    system = product.to(torch.float64, copy=True)
+    system.diagonal().add_(penalty)
+    if len(product) == len(features):
+        return torch.linalg.solve(system, targets).T.to(features) @ features
+    return torch.linalg.solve(system, (features.T @ targets.to(features)).double()).T.to(features)
+
+
+def _best_penalty(
     values: Tensor, vectors: Tensor, targets: Tensor, folds: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Return the dual coefficients and the held-out residuals, at the best of `PENALTIES`."""
+    """Return the best of `PENALTIES`, and its held-out residuals."""
     values, targets, count = values.clamp(min=0), targets.to(vectors), len(targets)
     projected, squares = vectors.T @ targets, vectors.square()
     members = [] if folds is None else folds.argsort().split(folds.bincount().tolist())
@@ -166,9 +174,9 @@ def _solve_dual(
             block = -(vectors[rows] * kept @ vectors[rows].T + 1 / count)
             block.diagonal().add_(1)
             residuals[rows] = torch.linalg.solve(block, fitted_residuals[rows])
-        return fitted_residuals / penalty, residuals
+        return penalty, residuals
 
     unit = (values.sum() / count).clamp(min=1e-6)
     solutions = (solve(penalty * unit) for penalty in PENALTIES)
-    dual, residuals = min(solutions, key=lambda solution: float(solution[1].square().sum()))
-    return dual, residuals.double()
+    penalty, residuals = min(solutions, key=lambda solution: float(solution[1].square().sum()))
+    return penalty, residuals.double()

@@ -38,3 +38,20 @@ def test_features_that_never_vary_predict_the_mean():
     solution = solve_ridge(torch.ones(6, 4), [4], [1], torch.eye(2)[[0, 0, 0, 0, 1, 1]])
     assert not solution.weight.any() and solution.held_out.isfinite().all()
     assert solution.bias.tolist() == pytest.approx([2 / 3, 1 / 3])
+
+
+@pytest.mark.parametrize("columns", [500, 1200])
+def test_a_head_that_is_solved_in_single_precision_scores_as_one_in_double(monkeypatch, columns):
+    generator = torch.Generator().manual_seed(0)
+    hidden = torch.randn(1000, 200, generator=generator) / torch.arange(1, 201)
+    x = hidden @ torch.randn(200, columns, generator=generator)
+    x += 0.01 * torch.randn(x.shape, generator=generator)
+    targets = torch.nn.functional.one_hot((hidden[:, 30] > 0).long()).float()
+    scores = []
+    for most, features in ((0, x.clone()), (2000, x.double())):
+        monkeypatch.setattr("common.models.ridge.MOST_IN_DOUBLE", most)
+        monkeypatch.setattr("common.models.ridge.PENALTIES", [1e-3])
+        own = solve_ridge(features, [columns], [1.0], targets)
+        scores.append(((x - own.mean) @ own.weight.T + own.bias, own.held_out))
+    for single, double, tolerance in zip(*scores, (0.01, 0.05), strict=True):
+        torch.testing.assert_close(single, double, atol=tolerance, rtol=0)
