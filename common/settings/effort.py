@@ -1,6 +1,7 @@
 """`--effort`: how much work the defaults do. It follows the data, and never the hardware."""
 
 import math
+from collections.abc import Collection
 from typing import Any, Literal
 
 from common.settings.config import Config
@@ -9,6 +10,7 @@ TIMES_LONGER_AT_BEST = 4
 FEWEST_TO_VALIDATE = 100
 """Fewer held-out examples cannot show whether tuning has gained anything."""
 VALIDATIONS, PATIENCE = 8, 4
+SAY_WHAT_LEARNS = {"freeze_backbone", "lora_rank", "tune_blocks"}
 
 
 class EffortSettings(Config):
@@ -24,10 +26,12 @@ class EffortSettings(Config):
         steps = max(fewest, math.ceil(epochs * examples / self.batch_size))
         return steps * TIMES_LONGER_AT_BEST if self.effort == "best" else steps
 
-    def can_validate_tuning(self, examples: int) -> bool:
-        """Whether there is data to tell if a closed-form start gains by further training."""
-        fraction = 0.1 if self.val_fraction is None else self.val_fraction
-        return bool(self.val_data) or fraction * examples >= FEWEST_TO_VALIDATE
+    def tunes(self, given: Collection[str], examples: int) -> bool:
+        """Whether to train on from a closed form: where validation can tell if that gains."""
+        if self.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
+            return False
+        fraction = 0.1 if self.val_data or self.val_fraction is None else self.val_fraction
+        return fraction * examples >= FEWEST_TO_VALIDATE
 
     def tuning_schedule(self, steps: int) -> dict[str, Any]:
         """Return the length of a tuning that ends early once it no longer gains."""

@@ -30,9 +30,10 @@ BUDGET = 3400
 MOST_VIEWS = 4
 SMALLEST_TUNED = 112
 """A backbone that learns gains from this size even on images of 32 pixels."""
+MANY_IMAGES = 2000
+"""From so many, a start that is tuned afterwards gains too little from views."""
 PATCH, LONG_IMAGE = 14, 0.6
 SMALLEST_SIDE = 24
-SAY_WHAT_LEARNS = {"freeze_backbone", "lora_rank", "tune_blocks"}
 IMAGES_LOOKED_AT = 48
 FEWEST_TO_RIVAL = 1_000_000
 OF_THE_SMALL_NETWORK = ("width", "init_from")
@@ -128,18 +129,13 @@ def frozen_backbone(
     return settings | {"views": images.views(size, config.effort)}
 
 
-def is_tuned(config: FreezingSettings, given: Collection[str], examples: int) -> bool:
-    """Whether the encoder learns on from a closed-form start, where the user has not said."""
-    if config.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
-        return False
-    return config.can_validate_tuning(examples)
-
-
 def tuned_backbone(
     config: FreezingSettings, given: Collection[str], images: ImageStatistics
 ) -> dict[str, Any]:
     """Return the settings of a backbone that learns. Long images get a frame of their own shape."""
-    settings = frozen_backbone(config, given, images) | {"freeze_backbone": False, "views": 0}
+    settings = frozen_backbone(config, given, images) | {"freeze_backbone": False}
+    if images.count >= MANY_IMAGES:
+        settings["views"] = 0
     if {"backbone", "image_size", "image_width"} & set(given):
         return settings
     side = max(SMALLEST_TUNED, settings["image_size"])

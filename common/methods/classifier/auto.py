@@ -19,6 +19,7 @@ from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import read_labelled
 from common.series.io.hints import row_labels
 from common.settings.config import Choice
+from common.settings.effort import SAY_WHAT_LEARNS
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
 
@@ -71,7 +72,7 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
     if len(scheme.classes) > MOST_SOLVED_CLASSES:
         return Choice.small(f"{len(scheme.classes):,} classes are too many to solve a head for")
     count = len(parts["train"])
-    is_enough = count >= FEWEST_AT_QUICK or vision.is_tuned(config, given, count)
+    is_enough = count >= FEWEST_AT_QUICK or config.tunes(given, count)
     if not (is_enough or config.effort == "best"):
         return Choice(
             {"network": "fixed"},
@@ -97,11 +98,11 @@ def _for_images(config: InputSettings, given: Collection[str], rows: Sequence[Ro
         f"{images.count:,} photographs of about {images.side} pixels get a ridge head on {backbone}"
     )
     tuned = f"{reason}, which is then tuned while that gains on the validation data."
-    if vision.is_tuned(config, given, images.count):
+    if config.tunes(given, images.count):
         settings |= vision.tuned_backbone(config, given, images)
         return Choice(settings | _tuning_schedule(config, images.count), tuned)
     is_many = config.effort == "quick" and images.count >= FEWEST_AT_QUICK
-    if not is_many or vision.SAY_WHAT_LEARNS.intersection(given):
+    if not is_many or SAY_WHAT_LEARNS.intersection(given):
         return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
     examples = images.count * images.passes(size) / PASSES_IN_A_STEP
@@ -128,7 +129,7 @@ def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading)
     settings["head"], reason = "ridge", f"sounds get a ridge head on several layers of {encoder}"
     target = replace(make_hints(config, reading).target, takes_stretches=True)
     count = len(training_rows(config, AUDIO, reading, target))
-    if not vision.is_tuned(config, given, count):
+    if not config.tunes(given, count):
         return Choice(settings, f"{reason}.")
     settings |= {"freeze_backbone": False, **_tuning_schedule(config, count)}
     return Choice(settings, f"{reason}, which is then tuned while that gains.")

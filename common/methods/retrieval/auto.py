@@ -40,7 +40,7 @@ def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[Fi
     backbone = settings.get("backbone", config.backbone)
     settings |= {"pooling": "layers", "embedding_size": 512}
     reason = f"{images.count:,} photographs get several layers of {backbone}, whitened by class"
-    if not vision.is_tuned(config, given, images.count):
+    if not config.tunes(given, images.count):
         return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
     settings |= vision.tuned_backbone(config, given, images)
     draft = (

@@ -48,9 +48,10 @@ def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
     if encoder is None:
         require(lambda: SpeechEncoder.load(usual))
     steps = max(FEWEST_STEPS, int(round(STEPS_A_MINUTE * seconds.sum() / 60, -2)))
-    steps = {"quick": min(steps, MOST_QUICK_STEPS), "best": TIMES_LONGER_AT_BEST * steps}.get(
-        config.effort, steps
-    )
+    if config.effort == "quick":
+        steps = min(steps, MOST_QUICK_STEPS)
+    elif config.effort == "best":
+        steps *= TIMES_LONGER_AT_BEST
     settings = {"encoder": encoder or usual, "steps": steps, "eval_every": min(steps // 2, 3000)}
     reason = f"a VAE on the frozen features of {settings['encoder']}, with a source-filter vocoder."
     return Choice(settings, reason)

@@ -24,6 +24,8 @@ Mode = Literal["hard", "soft", "multi", "regression"]
 ONE, DISTRIBUTION, SEVERAL = "one class", "a distribution", "several classes"
 RARE_FROM = 4
 """A class is rare if its largest rival has more than so many times its examples."""
+MOST_FAVOUR = 5
+"""More would lift what label smoothing gives every class into a choice."""
 EXPLAINED = {
     "hard": "the most likely class, by cross-entropy",
     "soft": "distributions, by KL divergence",
@@ -206,7 +208,7 @@ class LabelScheme:
         counts, known = self.sparse_targets(train).sum(axis=0).clip(min=1), self.known(train)
         asked = len(train) if known is None else known.sum(0)
         rivals = (asked - counts).clip(min=1) if self.mode == "multi" else counts.max()
-        favour = np.sqrt(rivals / (RARE_FROM * counts)).clip(min=1).round(3)
+        favour = np.sqrt(rivals / (RARE_FROM * counts)).clip(1, MOST_FAVOUR).round(3)
         return replace(self, favour=favour.tolist()) if favour.max() > 1 else self
 
     def favoured(self, probabilities: np.ndarray) -> np.ndarray:
