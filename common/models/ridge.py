@@ -54,8 +54,8 @@ def solve_ridge(
     rows = evenly_spaced(len(features), MOST_WEIGHED)
     sample = features if len(rows) == len(features) else features[rows]
     kernels = torch.stack([(part @ part.T).double() for part in sample.split(list(sizes), 1)])
-    shares = _weigh_groups(kernels, centred[rows], kernels.new_tensor(priors))
-    factors = shares.sqrt().to(scale).repeat_interleave(torch.tensor(sizes, device=scale.device))
+    shares = _weigh_groups(kernels, centred[rows], torch.tensor(priors).to(kernels))
+    factors = shares.sqrt().to(scale).repeat_interleave(torch.tensor(sizes).to(scale.device))
     features.mul_(factors)
     if len(rows) == len(features):
         product = torch.tensordot(shares, kernels, 1)

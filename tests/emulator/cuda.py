@@ -357,6 +357,8 @@ def install():
         get_device_capability=lambda *_, **__: (9, 0),
         manual_seed=generator.manual_seed,
         manual_seed_all=generator.manual_seed,
+        get_rng_state=lambda *_: generator.get_state(),
+        set_rng_state=lambda state, *_: generator.set_state(state),
         is_current_stream_capturing=lambda: False,
         synchronize=lambda *_: sync("synchronize"),
         empty_cache=lambda: None,

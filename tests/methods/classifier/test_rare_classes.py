@@ -18,12 +18,13 @@ def save(path, count, shift, seed, several=False):
 
 @pytest.mark.parametrize("several", [False, True])
 def test_it_is_found_more_often_and_no_probability_changes(tmp_path, several):
-    known, new = (save(tmp_path / f"{n}.npz", 400, 2, n, several) for n in (0, 1))
+    known, new = (save(tmp_path / f"{n}.npz", n, 2, n, several) for n in (400, 2000))
     flags = "--data", known, "--test-data", new, "--preset small --width 4 --steps 150"
     favoured = train(CLASSIFIER, tmp_path / "favoured", *flags, "--val-fraction 0")
     plain = train(CLASSIFIER, tmp_path / "plain", *flags, "--val-fraction 0 --no-favour-rare")
     ours, theirs = read(favoured, "results.json"), read(plain, "results.json")
-    assert ours["test/balanced_accuracy"] > theirs["test/balanced_accuracy"] + 0.02
+    more, fewer = (read_csv(run / "samples/test/classes.csv")[0] for run in (favoured, plain))
+    assert float(more["recall"]) > 1.05 * float(fewer["recall"]) > 0
     for name in ("test/brier", "test/calibration_error"):
         assert ours[name] == theirs[name]
     assert call(CLASSIFIER, "predict", favoured, "--data", new, "--output", tmp_path / "p.csv") == 0
