@@ -22,7 +22,7 @@ from common.methods.classifier.data.numbered_classes import check_are_classes
 Mode = Literal["hard", "soft", "multi", "regression"]
 
 ONE, DISTRIBUTION, SEVERAL = "one class", "a distribution", "several classes"
-RARE_FROM = 4
+RARE_FROM = 15
 """A class is rare if its largest rival has more than so many times its examples."""
 MOST_FAVOUR = 5
 """More would lift what label smoothing gives every class into a choice."""
@@ -208,7 +208,7 @@ class LabelScheme:
         counts, known = self.sparse_targets(train).sum(axis=0).clip(min=1), self.known(train)
         asked = len(train) if known is None else known.sum(0)
         rivals = (asked - counts).clip(min=1) if self.mode == "multi" else counts.max()
-        favour = np.sqrt(rivals / (RARE_FROM * counts)).clip(1, MOST_FAVOUR).round(3)
+        favour = (rivals / (RARE_FROM * counts)).clip(1, MOST_FAVOUR).round(3)
         return replace(self, favour=favour.tolist()) if favour.max() > 1 else self
 
     def favoured(self, probabilities: np.ndarray) -> np.ndarray:
