@@ -94,7 +94,7 @@ def test_numbers_from_a_recordings_named_channels(tmp_path, run):
 @pytest.mark.parametrize(
     ("fixture", "flags", "kind"),
     [
-        ("photos", "--views 0 --lora-rank 2 --backbone", "dinov2"),
+        ("photos", "--views 0 --lora-rank 2 --image-width 42 --backbone", "dinov2"),
         ("recordings", "--encoder", "whisper"),
         ("recordings", "--width 8", None),
     ],

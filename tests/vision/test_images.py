@@ -124,3 +124,18 @@ def test_a_hub_backbone_gets_its_own_crop_and_statistics(tiny_model):
 @pytest.mark.parametrize(("depth", "count"), [(18, 11_176_512), (50, 23_508_032)])
 def test_resnets_have_the_published_number_of_weights(depth, count):
     assert sum(parameter.numel() for parameter in ResNet(96, depth).parameters()) == count
+
+
+def test_a_tall_frame_keeps_proportions_and_its_views_have_one_grey_box():
+    framing = Framing(40, 40).fitted("whole", width=20)
+    picture = Image.new("RGB", (30, 90), "red")
+    picture.paste("blue", (10, 0, 20, 90))
+    stored = np.stack([framing.store(picture)] * 50)
+    assert framing.middle(stored).shape == (50, 40, 20, 3)
+    assert (stored[0, 20, :, 2] > 127).sum() in (4, 5)  # a third of 40 / 3 pixels
+    generators = [np.random.default_rng(seed) for seed in range(50)]
+    views = Augmentation(40, erase=0.5, width=20)(stored, generators).numpy()
+    is_grey = (views == 128).all(3)
+    assert np.array_equal(views[~is_grey], stored[~is_grey])
+    assert 15 < is_grey.any((1, 2)).sum() < 35
+    assert np.array_equal(is_grey, is_grey.any(2)[:, :, None] & is_grey.any(1)[:, None])

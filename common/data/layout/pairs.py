@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from common.core.errors import UserError, first_few
 from common.data.files.listing import normalise_path
 from common.data.layout.file_index import FileIndex
@@ -21,6 +19,8 @@ def read_pairs(
     tables: Sequence[FileTable], index: FileIndex, target: Target, reading: Reading
 ) -> dict[str, FileRecord]:
     """Return each file's class by any tables of pairs or triplets. Other tables give nothing."""
+    from scipy.cluster.hierarchy import DisjointSet  # which an export's readers do without
+
     classes, apart = DisjointSet(), []
     records: dict[str, FileRecord] = {}
     for own in tables:
