@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -328,3 +329,14 @@ def test_a_cut_table_of_features_is_encoded_again(toys, photos, encoded, tmp_pat
     second = train(CLASSIFIER, tmp_path / "second", "--data", photos, "--views 0 --steps 2")
     assert len(encoded) == 2 * 24
     assert_identical(second, first)
+
+
+def test_the_watchdog_hears_of_each_layer_that_encodes(encoded):
+    encoder, evaluator = torch.nn.Identity(), Evaluator(torch.device("cpu"), 0)
+    evaluator.beat = Mock()
+
+    def encode(rows, device):
+        return [encoder(torch.ones(1)) for _ in range(50)][:1]
+
+    FeatureCache(encoder, "", ["one long recording"], [1], encode).fill(evaluator)
+    assert evaluator.beat.call_count >= 50

@@ -11,6 +11,7 @@ from hashlib import sha256
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 
 from common.core.batches import Examples, batches_by_size, chunks
 from common.core.devices import batch_factor, mixed_precision, rounding
@@ -92,10 +93,9 @@ class FeatureCache:
         digests = [self.digests[row] for row in rows]
         return computed_arrays(identity, digests, lambda: self._encode(rows, device, tell))
 
-    def _open(self, identity: str, evaluator: Evaluator) -> None:
+    def _open(self, identity: str, device: torch.device) -> None:
         """Open the tables. A machine with a cache of its own encodes what the others have."""
-        table = partial(self._table, identity, device=evaluator.device)
-        encoded = partial(table, tell=lambda _: evaluator.beat())
+        encoded = partial(self._table, identity, device=device, tell=lambda _: None)
         row_of = {digest: row for row, digest in enumerate(self.digests)}
 
         def remade(digests: list[str]) -> Arrays | None:
@@ -154,17 +154,18 @@ def fill_caches(caches: Sequence[FeatureCache], evaluator: Evaluator) -> None:
     def tell(count: int) -> None:
         nonlocal done
         done = min(total, done + count * evaluator.process_count)
-        evaluator.beat()
         show(done, "")
 
     def work(job: tuple[int, list[int]]) -> None:
         caches[job[0]]._table(identities[job[0]], job[1], device, tell)
 
-    with progress("Encoding", total, transient=True) as show:
-        for turn in chunks(len(jobs), evaluator.process_count):  # a signal is heard between turns
-            evaluator.each(work, jobs[turn.start : turn.stop])
-    for cache, identity in zip(caches, identities, strict=True):
-        cache._open(identity, evaluator)
+    # One long recording may take longer than the watchdog waits, and one layer does not.
+    with register_module_forward_hook(lambda *_: evaluator.beat()):
+        with progress("Encoding", total, transient=True) as show:
+            for turn in chunks(len(jobs), evaluator.process_count):  # a signal waits for one
+                evaluator.each(work, jobs[turn.start : turn.stop])
+        for cache, identity in zip(caches, identities, strict=True):
+            cache._open(identity, device)
 
 
 class CachedViews:
