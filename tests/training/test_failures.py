@@ -46,7 +46,10 @@ def test_a_failure_in_another_process_saves_too(run):
 
 @pytest.mark.parametrize("name", recipe_files())
 def test_validation_takes_smaller_batches_where_memory_runs_out(name):
+    torch.manual_seed(0)  # or the weights follow whatever test came before
     task = build(name, LIGHTER.get(name, TINY_VAE), "--val-fraction 0.03")
+    if name == "retrieval":  # whose untrained embeddings are so alike that rounding would rank them
+        task.model.double()
     evaluator, refusals = Evaluator(torch.device("cpu"), 0), []
 
     def refuse_large_batches(module, inputs):
@@ -64,8 +67,6 @@ def test_validation_takes_smaller_batches_where_memory_runs_out(name):
     assert refusals
     for metrics in (found, expected):  # votes among an untrained model's near ties flip by rounding
         metrics.pop("positive_first", None)
-    for name in expected.keys() & {"map_at_r", "r_precision"}:  # and so may one pair of ranks
-        assert found.pop(name) == pytest.approx(expected.pop(name), abs=0.002)
     assert found == pytest.approx(expected, rel=1e-3, nan_ok=True)
 
 
