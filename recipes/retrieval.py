@@ -152,7 +152,7 @@ def build(config: Settings) -> Task:
         layers=[*model.encoder.layers(), nn.ModuleList([model.attention, model.projection])],
         evaluate=train.evaluate,
         evaluate_untrained=not config.stream,
-        start_competes=config.is_closed_form,
+        start_competes=config.is_closed_form and config.trains_backbone,
         val=train.val,
         test=train.test,
         best_by="map_at_r",
