@@ -90,6 +90,7 @@ def test_the_gpu_configs_are_what_their_names_say():
     assert (multi.distributed_type, multi.mixed_precision) == ("MULTI_GPU", "bf16")
 
 
+@pytest.mark.exhaustive
 def test_a_terminal_behind_the_launchers_pipe_gets_a_live_bar(run):
     ours, theirs = os.openpty()
     command = words(BIN / "accelerate", "launch", TOY, "--output", run)

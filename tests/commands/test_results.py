@@ -116,6 +116,7 @@ def test_images_with_notes_fill_a_grid():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tensorboard_and_mlflow_get_each_row_once_across_a_lost_checkpoint(run, monkeypatch):
     from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

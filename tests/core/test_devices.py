@@ -179,6 +179,7 @@ def test_the_engine_reads_the_device_twice_a_step(loss, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_compiled_run_resumes_without_compiling(run, tmp_path):
     flags = f"{TINY_VAE} --optimizer sgd --lr 0.01 --warmup-steps 0 --val-fraction 0"
     jobs = [("vae", run, f"{flags} --stop-at 3", False)]

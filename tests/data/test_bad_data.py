@@ -177,6 +177,7 @@ def test_a_failure_is_not_cached_and_the_rest_is(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_preparation_and_two_at_once_leave_the_right_cache(tmp_path):
     (data := tmp_path / "data").mkdir()
     for number in range(200):

@@ -333,7 +333,7 @@ def test_a_cut_table_of_features_is_encoded_again(toys, photos, encoded, tmp_pat
 
 def test_the_watchdog_hears_of_each_layer_that_encodes(encoded):
     encoder, evaluator = torch.nn.Identity(), Evaluator(torch.device("cpu"), 0)
-    evaluator.beat = Mock()
+    evaluator.beat = Mock(return_value=None)
 
     def encode(rows, device):
         return [encoder(torch.ones(1)) for _ in range(50)][:1]

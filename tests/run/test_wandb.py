@@ -36,6 +36,7 @@ def read_back(run, *what):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
+@pytest.mark.exhaustive
 def test_without_a_key_two_processes_log_one_offline_run(run):
     flags = f"{TINY_VAE} --log-every 2 --wandb-project voices"
     output = launch(2, VAE, run, flags, WANDB_MODE=None, WANDB_BASE_URL="http://127.0.0.1:9")

@@ -37,6 +37,7 @@ def test_a_failure_saves_first_and_the_resume_is_the_same_run(run, tmp_path, fau
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_failure_in_another_process_saves_too(run):
     flags = "--save-every 100 --fault evaluate:raise --fault-rank 1"
     status, output = finish(launcher(2) + words(TOY, flags, "--output", run), run.parent)

@@ -122,7 +122,7 @@ def test_a_second_ctrl_c_stops_at_once(run, processes):
     assert checkpoints(run) == [4]
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_sigkill_of_everything_while_saving_every_step(run, processes):
     with start(processes, run, ENDLESS, "--save-every 1") as job:
         job.until_step(run, 15)
