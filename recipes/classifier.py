@@ -25,7 +25,7 @@ PAPER = dict(
 )  # fmt: skip
 PRETRAINED = dict(lr=1e-4, log_every=10, eval_every=100, save_every=100)
 RIDGE = dict(steps=200, batch_size=64, lr=0.03, warmup_steps=0, log_every=20)  # few weights learn
-TUNED = dict(lr=2e-5, warmup_steps=20, clip_norm=1, log_every=10, eval_every=100, save_every=100)
+TUNED = PRETRAINED | dict(lr=1.5e-5, layer_decay=0.9, warmup_steps=20, clip_norm=1)
 
 
 class Settings(classifier.InputSettings):
@@ -127,7 +127,8 @@ def build(config: Settings) -> Task:
         layers=train.layers,
         decays=is_matrix,
         evaluate=train.evaluate,
-        start_competes=config.tunes_features,
+        evaluate_at_end=train.evaluate_at_end,
+        start_competes=config.has_rival_start,
         val=train.val,
         test=train.test,
         best_by=train.best_by,

@@ -24,7 +24,7 @@ PRETRAINED = dict(
     min_crop=0.5, warp=0, lr=1e-4, batch_size=64, warmup_steps=20,
     log_every=10, eval_every=100, save_every=100,
 )  # fmt: skip
-# The blend of Luo et al. (2019), for a whole backbone that learns on from the closed form.
+# Sets of 1,000 photographs or more tune the whole backbone, by the blend of Luo et al. (2019).
 TUNED = dict(
     loss="triplet", cross_entropy_weight=0.5, neck=True, erase=0.5,
     lr=1e-4, layer_decay=0.9, clip_norm=1, warmup_steps=30,
@@ -48,7 +48,7 @@ class Settings(retrieval.EmbeddingSettings):
     card_example = 'embeddings = predictor.embed(["photo.jpg"])'
 
     loss: Loss = "multi-similarity"
-    """How embeddings are compared."""
+    """How embeddings are compared. Where the backbone is tuned, by default `triplet`."""
     l2_weight: float = Field(0.02, ge=0)
     """N-pair's penalty on the embeddings' length."""
     angle: float = Field(45.0, gt=0, le=60)
@@ -115,6 +115,7 @@ def metric_loss(config: Settings, z: Tensor, labels: Tensor) -> TensorDict:
 def build(config: Settings) -> Task:
     model = make_model(config)
     train = retrieval.TrainingSet(config, model)
+    has_neck = config.neck and config.cross_entropy_weight > 0
     if config.cross_entropy_weight:
         head = nn.Linear(config.embedding_size, len(train.classes), bias=not config.neck)
         model.add_module("classes", head)
@@ -146,7 +147,7 @@ def build(config: Settings) -> Task:
         steps=train.usual_steps,
         forward=forward,
         batch_loss=batch_loss,
-        start=train.start,
+        start=lambda evaluator: train.start(evaluator, head if has_neck else None),
         required_keys=train.required_keys,
         frozen=train.frozen,
         layers=[*model.encoder.layers(), nn.ModuleList([model.attention, model.projection])],

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from common.core.batches import chunks, shard
 from common.core.console import notice
@@ -56,6 +56,8 @@ class ProcessGroup(Protocol):
 
     def on_main(self, function: Callable[[], Result]) -> Result: ...
 
+    def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor: ...
+
     def beat(self) -> None: ...
 
 
@@ -80,6 +82,11 @@ class Evaluator:
     def once(self, function: Callable[[], Result]) -> Result:
         """Run `function` in the main process alone, and give every process its result."""
         return self._processes.on_main(function) if self._processes else function()
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Replace each process's tensor with the sum of them all."""
+        if self._processes:
+            self._processes.sum(tensor, in_place=True)
 
     def beat(self) -> None:
         """Tell the watchdog, from inside a long piece of work, that it goes on."""

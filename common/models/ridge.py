@@ -5,7 +5,8 @@ leave-one-out error, which has a closed form (Allen 1974).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,16 @@ class Ridge:
     """Each row's scores by the solution without that row's fold."""
     shares: list[float]
     """How much each group of features counts. They sum to 1."""
+    factors: Tensor | None = None
+    """What the centred features were multiplied by, where all outputs share that."""
+    penalty: float = 0.0
+
+    def cpu(self) -> "Ridge":
+        """Return a copy on the CPU, which can be sent to processes on other devices."""
+        tensors: dict[str, Any] = {
+            name: own.cpu() for name, own in vars(self).items() if torch.is_tensor(own)
+        }
+        return replace(self, **tensors)
 
 
 def solve_ridge(
@@ -63,7 +74,8 @@ def solve_ridge(
         product = features @ features.T if len(features) <= len(mean) else features.T @ features
     penalty, residuals = _best_penalty(*_spectrum(features, product), centred, folds)
     weight = _weights(features, product, centred, penalty) * factors * scale
-    return Ridge(mean, weight, bias, targets.double() - residuals, shares.tolist())
+    held_out = targets.double() - residuals
+    return Ridge(mean, weight, bias, held_out, shares.tolist(), factors * scale, float(penalty))
 
 
 def solve_masked(

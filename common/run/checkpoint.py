@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 import shutil
 from dataclasses import asdict, dataclass, field
@@ -15,6 +16,7 @@ import torch
 from common.core.console import notice
 from common.core.errors import UserError
 from common.core.storage import PARTIAL, partial_name, sync_folder, write_synced, writing
+from common.settings.config import Config
 
 MANIFEST = "manifest.json"
 
@@ -38,9 +40,13 @@ class Progress:
     best_remarks: list[str] = field(default_factory=list)
     validations_since_best: int = 0
 
-    def is_done(self, steps: int | None, patience: int | None) -> bool:
-        out_of_patience = patience is not None and self.validations_since_best >= patience
-        return out_of_patience or (steps is not None and self.step >= steps)
+    def gives_up(self, config: Config) -> bool:
+        return self.best_step == 0 and self.step >= (config.give_up_at or math.inf)
+
+    def is_done(self, config: Config) -> bool:
+        is_out_of_patience = self.validations_since_best >= (config.patience or math.inf)
+        is_at_end = self.step >= (config.steps or math.inf)
+        return is_at_end or is_out_of_patience or self.gives_up(config)
 
 
 class Damaged(Exception):

@@ -36,6 +36,7 @@ SETTINGS_BEFORE_FORMAT_2 = {
     "erase": 0.0,
     "neck": False,
     "favour_rare": False,
+    "give_up_at": None,
 }
 """What a run did before these settings existed. Their defaults would make it another experiment."""
 

@@ -9,7 +9,7 @@ from common.settings.config import Config
 TIMES_LONGER_AT_BEST = 4
 FEWEST_TO_VALIDATE = 100
 """Fewer held-out examples cannot show whether tuning has gained anything."""
-VALIDATIONS, PATIENCE = 8, 4
+FEWEST_TUNING_STEPS, VALIDATIONS, PATIENCE = 100, 8, 4
 SAY_WHAT_LEARNS = {"freeze_backbone", "lora_rank", "tune_blocks"}
 
 
@@ -18,6 +18,11 @@ class EffortSettings(Config):
 
     effort: Literal["quick", "standard", "best"] = "standard"
     """`quick` takes minutes on any data, `standard` grows with it, `best` is a GPU's night."""
+
+    @property
+    def reads_only_batches(self) -> bool:
+        """Whether `auto` leaves out a closed form, which would read much of a stream first."""
+        return self.stream and self.effort == "quick"
 
     def steps_for(self, examples: float, fewest: int, epochs: float) -> int:
         """Return the `fewest` steps at `quick`, and else at least so many `epochs`."""

@@ -273,6 +273,8 @@ class RunSettings(Section):
     """How many of the newest checkpoints to keep, besides the best."""
     patience: Annotated[int | None, ADJUSTABLE] = Field(None, gt=0)
     """End the run after this many validations in a row without a new best."""
+    give_up_at: Annotated[int | None, ADJUSTABLE] = Field(None, gt=0)
+    """End the run at this step if no validation has beaten a closed-form start by a twentieth."""
     init_from: str | None = None
     """Start from the weights of this run, model folder, safetensors file or W&B artifact."""
     max_skipped_steps: Annotated[int, ADJUSTABLE] = Field(10, gt=0)

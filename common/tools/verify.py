@@ -81,7 +81,7 @@ def promise_holds(file: Path, config: Config) -> bool:
             # More micro-batches than processes, so that accumulation is tried too.
             "micro_batch_size": asked or math.ceil(config.batch_size / (setup.processes + 1)),
             **dict.fromkeys(("epochs", "gradient_accumulation_steps", "stop_at", "max_minutes")),
-            **dict.fromkeys(("fit_minutes", "patience", "test_data", "output")),
+            **dict.fromkeys(("fit_minutes", "patience", "give_up_at", "test_data", "output")),
             **dict.fromkeys(("steps", "keep", "eval_every"), STEPS),
             **dict.fromkeys(("log_every", "save_every"), 1),
             "profile": False,

@@ -41,7 +41,7 @@ class Loop:
         assert self.config.steps is not None
         self.steps = self.config.steps
         self.deadline = started + 60 * (self.config.max_minutes or math.inf)
-        self.saved = (progress.step, progress.reported_step)
+        self.saved = (progress.step, progress.reported_step) if progress.step else None
         self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
         self.turns, self.validator = Turns(learner), Validator(learner, progress)
         self.forecast = Forecast(self.steps, self.config)
@@ -92,7 +92,7 @@ class Loop:
         self.recorder = Recorder(self.folder, self.learner, self.progress)
 
     def _is_done(self) -> bool:
-        return self.progress.is_done(self.steps, self.config.patience)
+        return self.progress.is_done(self.config)
 
     def _goes_on(self) -> bool:
         if self._is_done():
@@ -133,7 +133,6 @@ class Loop:
             row = {"step": 0, **report.metrics}
             self._record(lambda recorder: recorder.log(row, report.samples))
         if self.progress.best_step == 0:
-            self.saved = (-1, -1)
             self._save(waits=False)
 
     def _step(self, stream: Iterator[LocalBatch]) -> StepResult | None:
@@ -186,10 +185,8 @@ class Loop:
     def _report(self) -> None:
         """Log, validate and save, where this step is due for it."""
         config, progress, step = self.config, self.progress, self.progress.step
-        is_last = step == self.steps
-        validates = self.task.evaluation.val is not None and (
-            is_last or step % config.eval_every == 0
-        )
+        is_due = step in (self.steps, config.give_up_at) or step % config.eval_every == 0
+        validates = is_due and self.task.evaluation.val is not None
         if validates or self._is_done() or step % config.log_every == 0:
             self._log(validates)
         progress.reported_step = step
@@ -206,8 +203,10 @@ class Loop:
                 self._save()
             with self._saving_on_failure("Validation"):
                 report = self.validator.validate()
-            if self._is_done() and step < self.steps:
-                name = f"val/{self.task.evaluation.best_by}"
+            name = f"val/{self.task.evaluation.best_by}"
+            if self.progress.gives_up(config):
+                notice(f"No clearly better {name} in {step} steps, so the run ends.")
+            elif self._is_done() and step < self.steps:
                 notice(f"No better {name} in {config.patience} validations, so the run ends.")
         with self._saving_on_failure("Logging", unreported):
             is_due = self._is_done() or step % config.log_every == 0
@@ -242,7 +241,7 @@ class Loop:
     def _save_alone(self, recorder: Recorder) -> bool:
         """Save from the main process alone, and return whether this step's checkpoint is there."""
         try:
-            if self.saved[0] != self.progress.step:
+            if not self.saved or self.saved[0] != self.progress.step:
                 if self.learner.shards or self.turns.is_in_mid_step:
                     return False
                 recorder.save()
@@ -269,7 +268,7 @@ class Loop:
 
     def _save(self, waits: bool = True) -> None:
         here = (self.progress.step, self.progress.reported_step)
-        if here != self.saved:
+        if here != self.saved and (self.progress.step or self.progress.best_step == 0):
             with self.learner.whole(with_optimizer=True):
                 self._record(Recorder.save)
             self.saved = here

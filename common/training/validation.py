@@ -17,6 +17,9 @@ from common.run.export.model_folder import exported_weights
 from common.run.history import each_row
 from common.training.learner import Learner
 
+CLEAR_GAIN = 0.05
+"""What a run must gain by `--give-up-at`. On few validation examples, less is mostly chance."""
+
 
 class Validator:
     """Evaluates a run. Every process calls it and gets the same metrics."""
@@ -51,6 +54,8 @@ class Validator:
         best = -math.inf
         if name and progress.best_step is not None:
             best = sign * progress.best_metrics[name]
+        if progress.best_step == 0 and self.learner.config.give_up_at:
+            best += CLEAR_GAIN * abs(best)
         if name is None or sign * report.metrics[name] > best:
             progress.best_step, progress.best_metrics = progress.step, dict(report.metrics)
             progress.best_remarks = list(report.remarks)

@@ -26,6 +26,7 @@ from harness import (
     assert_identical,
     build,
     call,
+    history,
     read,
     read_csv,
     scored_on_itself,
@@ -42,6 +43,7 @@ from common.data.reading import Reading, ReadOptions
 from common.data.sources.rows_by_split import read_source
 from common.data.stream.shards import Shards
 from common.data.stream.store import Store
+from common.methods.classifier import ridge_set
 from common.vision.data.files import IMAGES
 
 CLASSES, EACH = 10, 120
@@ -217,10 +219,22 @@ def test_every_recipe_streams_and_resumes(name, forms, recordings, sounds, tmp_p
 
 
 @pytest.mark.parametrize("script", [CLASSIFIER, RETRIEVAL])
-def test_auto_keeps_no_features_of_a_stream(script, forms, tiny_model, run, cache):
-    flags = "--stream --steps 2 --batch-size 8 --backbone", tiny_model("dinov2")
+def test_quick_keeps_no_features_of_a_stream(script, forms, tiny_model, run, cache):
+    flags = "--stream --effort quick --steps 2 --batch-size 8 --backbone", tiny_model("dinov2")
     train(script, run, *flags, "--data", forms / "packed")
     assert read(run, "run.json")["auto"]["freeze_backbone"] and not (cache / "features").exists()
+
+
+@pytest.mark.parametrize(("script", "metric"), [(CLASSIFIER, "accuracy"), (RETRIEVAL, "map_at_r")])
+def test_a_stream_is_tuned_from_a_closed_form(script, metric, forms, tiny_model, run, monkeypatch):
+    monkeypatch.setattr(ridge_set, "MOST_SOLVED_OF_A_STREAM", 100)
+    flags = "--stream --steps 4 --batch-size 8 --val-fraction 0.2 --backbone", tiny_model("dinov2")
+    flags = *flags, "--flip 0 --jitter 0 --min-crop 1 --data", forms / "packed"
+    whole = train(script, run, *flags)
+    assert not read(run, "run.json")["auto"]["freeze_backbone"]
+    assert history(run)[0]["step"] == 0 and history(run)[0][f"val/{metric}"] > 0.35  # chance: 0.1
+    train(script, run.with_name("parts"), *flags, "--stop-at 2")
+    assert_identical(train(script, run.with_name("parts"), *flags), whole)
 
 
 def test_packed_sounds_keep_their_captions_speakers_and_splits(sounds, recordings, tmp_path):
@@ -330,7 +344,6 @@ def test_datasets_reads_packed_shards(forms, tmp_path):
     ("flags", "message"),
     [
         ("--data folder", "lockstep pack"),
-        ("--data packed --head ridge", "before the first step"),
         ("--data packed --cache-gb 0.00001", "--cache-gb is too small"),
         ("--data packed --modality series", "for images and sounds"),
         ("", "--stream has no effect"),

@@ -20,11 +20,12 @@ from harness import (
     call,
     distance,
     exported,
-    launch,
+    launch_many,
     plain_keys,
     read,
     read_csv,
     scored_on_itself,
+    tool,
     train,
     weights,
     write_table,
@@ -155,11 +156,22 @@ def test_a_resume_that_has_lost_the_cache_gives_the_same_bits(
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-def test_two_processes_share_the_cache_and_match_one(tiny_model, photos, tmp_path, run):
-    flags = "--data", photos, "--backbone", tiny_model("dinov2"), "--steps 4 --batch-size 8"
-    flags = *flags, "--embedding-size 16 --exact --micro-batch-size 2"
-    launch(2, RETRIEVAL, run, *flags, LOCKSTEP_CACHE=tmp_path / "cache")
-    assert distance(exported(run), exported(train(RETRIEVAL, tmp_path / "one", *flags))) == 0
+def test_two_processes_share_the_encoding_and_match_one(tiny_model, photos, pictures, tmp_path):
+    """With 64 views, one solve holds 61 of the streamed pictures, so the head comes from sums."""
+    assert tool("pack --data", pictures, "--output", tmp_path / "shards") == 0
+    both = (
+        f"--backbone {tiny_model('dinov2')} --steps 4 --batch-size 8 --micro-batch-size 4 --exact"
+    )
+    summed = f"--data {tmp_path / 'shards'} --stream --views 64 --val-fraction 0 --flip 0.5"
+    jobs = [
+        (RETRIEVAL, tmp_path / "cached", f"{both} --data {photos}", False),
+        (CLASSIFIER, tmp_path / "summed", f"{both} {summed}", False),
+    ]
+    output = launch_many(2, jobs, tmp_path, LOCKSTEP_CACHE=tmp_path / "cache")
+    assert "of 61 examples" in output and "Solved it again on all 120 examples" in output
+    for script, run, flags, _ in jobs:
+        alone = train(script, run.with_suffix(".alone"), flags)
+        assert distance(exported(run), exported(alone)) == 0
 
 
 def test_cached_features_give_the_loss_of_computed_ones(toys, sounds):

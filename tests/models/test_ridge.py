@@ -8,6 +8,7 @@ from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 from common.models import ridge
 from common.models.ridge import solve_ridge
+from common.models.ridge_sums import RidgeSums
 
 
 @pytest.mark.parametrize("fold_size", [1, 5])
@@ -55,3 +56,19 @@ def test_a_head_that_is_solved_in_single_precision_scores_as_one_in_double(monke
         scores.append(((x - own.mean) @ own.weight.T + own.bias, own.held_out))
     for single, double, tolerance in zip(*scores, (0.01, 0.05), strict=True):
         torch.testing.assert_close(single, double, atol=tolerance, rtol=0)
+
+
+def test_sums_give_the_same_solution_as_the_rows_and_the_same_bits_in_any_order():
+    generator = torch.Generator().manual_seed(0)
+    features = 100 + torch.randn(300, 20, generator=generator) * torch.arange(1, 21)
+    targets = features[:, :3] / 10 + torch.randn(300, 3, generator=generator)
+    ridge, solutions = solve_ridge(features.clone(), [8, 12], [1, 1], targets), []
+    for parts in (torch.arange(300).split(7), torch.randperm(300, generator=generator).split(64)):
+        sums = RidgeSums(ridge.mean + 1, ridge.factors, ridge.bias - 1, torch.device("cpu"))
+        for rows in parts:
+            sums.add(features[rows], targets[rows])
+        solutions.append(sums.solve(ridge.penalty))
+    ours = (features - solutions[0]["mean"]) @ solutions[0]["weight"].T + solutions[0]["bias"]
+    theirs = (features - ridge.mean) @ ridge.weight.T + ridge.bias
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+    assert all(solutions[1][name].equal(own) for name, own in solutions[0].items())

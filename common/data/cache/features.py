@@ -91,7 +91,7 @@ class FeatureCache:
         self, identity: str, rows: list[int], device: torch.device, tell: Callable[[int], None]
     ) -> Arrays:
         digests = [self.digests[row] for row in rows]
-        return computed_arrays(identity, digests, lambda: self._encode(rows, device, tell))
+        return computed_arrays(identity, digests, lambda: self.encoded(rows, device, tell))
 
     def _open(self, identity: str, device: torch.device) -> None:
         """Open the tables. A machine with a cache of its own encodes what the others have."""
@@ -111,9 +111,10 @@ class FeatureCache:
         }
         self._places = np.array([places[digest] for digest in self.digests])
 
-    def _encode(
+    def encoded(
         self, rows: list[int], device: torch.device, tell: Callable[[int], None]
     ) -> list[np.ndarray]:
+        """Return features without storing them. `tell` hears how many more are done."""
         precision = mixed_precision(device)
 
         def encode(some: list[int]) -> dict[int, np.ndarray]:
@@ -172,7 +173,7 @@ class CachedViews:
     """The switch between encoding each batch, and reading a frozen encoder's cached features.
 
     Features are cached where they cannot change: the encoder is frozen, and an example has only
-    fixed views. A stream is never cached, since that would read it all before the first step.
+    fixed views. A stream is not cached, since that would read it all before the first step.
     """
 
     def __init__(

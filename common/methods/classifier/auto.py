@@ -6,28 +6,39 @@ from typing import Any
 
 from common.audio import auto as audio
 from common.audio.files import AUDIO
-from common.core.console import flag
+from common.core.console import flag, quietly
 from common.data.cells import is_number
 from common.data.reading import Reading, training_reading
 from common.data.rows import Row
 from common.data.sources.rows_by_split import training_rows
 from common.data.tables.labels import NoWeight
 from common.methods.classifier.data.hints import make_hints
+from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.modalities.detection import modality_name, open_modality
 from common.methods.classifier.ridge.solving import MOST_SOLVED_CLASSES
 from common.methods.classifier.settings import InputSettings
-from common.methods.classifier.splitting import read_labelled
+from common.methods.classifier.splitting import (
+    FEWEST_TO_CHOOSE_BY,
+    can_leave_one_out,
+    read_labelled,
+    with_window_groups,
+)
 from common.series.io.hints import row_labels
 from common.settings.config import Choice
-from common.settings.effort import SAY_WHAT_LEARNS
+from common.settings.effort import FEWEST_TUNING_STEPS, SAY_WHAT_LEARNS
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
 
-FEWEST_AT_QUICK = 2000
+FEWEST_AT_QUICK = vision.MANY_IMAGES
 """At `quick`, fewer examples get neither a network beside fixed features nor a tuned backbone."""
 PASSES_IN_A_STEP = 3
 """What a forward and a backward pass cost, in forward passes."""
-FEWEST_TUNING_STEPS, TUNING_EPOCHS = 100, 3
+TUNING_EPOCHS = 3
+FEWEST_FOR_A_NETWORK = 150
+SHORT_TRY = {"give_up_at": 100, "eval_every": 100, "patience": 4}
+"""A network that suits a small set better than fixed features do shows that within seconds."""
+NETWORK_PATIENCE = 8
 OF_THE_SERIES_NETWORK = ("width", "distortion", "patience", "init_from")
 OF_THE_SOUND_NETWORK = ("width", "init_from")
 
@@ -71,18 +82,34 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
     parts, scheme = read_labelled(config, modality, reading)
     if len(scheme.classes) > MOST_SOLVED_CLASSES:
         return Choice.small(f"{len(scheme.classes):,} classes are too many to solve a head for")
-    count = len(parts["train"])
-    is_enough = count >= FEWEST_AT_QUICK or config.tunes(given, count)
-    if not (is_enough or config.effort == "best"):
-        return Choice(
-            {"network": "fixed"},
-            f"--network fixed. With {count:,} series, a ridge head on fixed features usually beats "
-            "a trained network.",
-        )
+    train = Labelled(item for item in parts["train"] if item.label)
+    beside = f"--network blend. {len(train):,} series train a network beside the fixed features"
+    if config.effort == "quick" and len(train) >= FEWEST_AT_QUICK:
+        return Choice({"network": "blend"}, f"{beside}.")
+    if config.tunes(given, len(train)) or config.effort == "best":
+        patience = {} if config.fold is not None else {"patience": NETWORK_PATIENCE}
+        return Choice({"network": "blend", **patience}, f"{beside}, while that gains.")
+    if config.effort == "standard" and _can_judge_a_network(
+        config, train, parts.get("val"), scheme
+    ):
+        reason = f"{beside}, if that clearly gains in {SHORT_TRY['give_up_at']} steps."
+        return Choice({"network": "blend", **SHORT_TRY}, reason)
     return Choice(
-        {"network": "blend"},
-        f"--network blend. {count:,} series train a network beside the fixed features.",
+        {"network": "fixed"},
+        f"--network fixed. With {len(train):,} series, a ridge head on fixed features usually "
+        "beats a trained network.",
     )
+
+
+def _can_judge_a_network(
+    config: InputSettings, train: Labelled, val: Labelled | None, scheme: LabelScheme
+) -> bool:
+    if len(train) < FEWEST_FOR_A_NETWORK or config.fold is not None:
+        return False
+    if val or config.val_fraction is not None:
+        return (len(val) if val else len(train) * (config.val_fraction or 0)) >= FEWEST_TO_CHOOSE_BY
+    with quietly():
+        return can_leave_one_out(with_window_groups(scheme.usable(train, "them")), scheme)
 
 
 def _for_images(config: InputSettings, given: Collection[str], rows: Sequence[Row]) -> Choice:
@@ -90,7 +117,8 @@ def _for_images(config: InputSettings, given: Collection[str], rows: Sequence[Ro
     if small := vision.small_if_better(config, given, images):
         return small
     classes = {row.columns.get("label", row.folder) for row in rows}
-    if config.stream or (len(classes) > MOST_SOLVED_CLASSES and not _are_measured(classes)):
+    are_too_many = len(classes) > MOST_SOLVED_CLASSES and not _are_measured(classes)
+    if are_too_many or config.reads_only_batches:
         return vision.without_features_kept(config, given, images)
     settings: dict[str, Any] = vision.frozen_backbone(config, given, images) | {"head": "ridge"}
     backbone = settings.get("backbone", config.backbone)
@@ -124,7 +152,7 @@ def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading)
         return small
     encoder = named or audio.encoder_for(config.effort)
     settings: dict[str, Any] = {"freeze_backbone": True} | ({} if named else {"encoder": encoder})
-    if config.stream:
+    if config.reads_only_batches:
         return Choice(settings, f"sounds train a head on the frozen {encoder}.")
     settings["head"], reason = "ridge", f"sounds get a ridge head on several layers of {encoder}"
     target = replace(make_hints(config, reading).target, takes_stretches=True)

@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from common.data.reading import training_reading
+from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.modalities.detection import open_modality
+from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.parts import ModelParts
 from common.methods.classifier.ridge.solving import in_fixed_order, most_solved
 from common.methods.classifier.ridge_set import RidgeSet
@@ -17,14 +19,24 @@ def load(config: InputSettings) -> LabelledData:
     """Read the examples, and find out what kind they and their labels are."""
     reading, modality = training_reading(config), open_modality(config)
     found, scheme = read_labelled(config, modality, reading)
-    is_all_solved = len(found["train"]) * (1 + config.views) <= most_solved(modality)
-    may_leave_out = is_all_solved and not (config.trains_network or config.tunes_features)
-    splits = load_labelled(config, modality, found, scheme, reading, may_leave_out)
+    splits = load_labelled(
+        config, modality, found, scheme, reading, _may_leave_out(config, modality, found["train"])
+    )
     if config.favour_rare and not config.class_weights:
         scheme = scheme.favouring_rare(splits.train)
-    if config.solves_head:
+    if config.solves_head and not config.stream:
         splits = replace(splits, train=in_fixed_order(splits.train))
     return LabelledData(splits, ModelParts(config, modality, scheme, splits.train))
+
+
+def _may_leave_out(config: InputSettings, modality: Modality, train: Labelled) -> bool:
+    """Whether the model can be validated without taking examples from its solved head."""
+    if config.stream or config.tunes_features or not config.solves_head:
+        return False
+    if config.trains_network and not config.has_rival_start:
+        return False
+    count = len(train) if config.effort == "quick" else sum(bool(item.label) for item in train)
+    return count * (1 + config.views) <= most_solved(modality, config.effort)
 
 
 def training_set(data: LabelledData, model: Any) -> TrainingSet:

@@ -5,22 +5,29 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.core.batches import Examples
 from common.core.console import notice
 from common.core.evaluation import Evaluator, Report
+from common.data.stream.order import stream_order
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.evaluation.scoring import BlendEvaluation
 from common.methods.classifier.ridge.blend import Blend
-from common.methods.classifier.ridge.solving import (
+from common.methods.classifier.ridge.mixing import (
+    MIXER_STRIDE,
+    VALIDATING_STRIDE,
     BlendBatches,
+    start_mixer,
+    whole_folds,
+)
+from common.methods.classifier.ridge.solving import (
     encode_for_head,
     most_solved,
     rows_to_solve,
     solve_head,
-    start_mixer,
 )
+from common.methods.classifier.ridge.summing import solve_on_all
 from common.methods.classifier.splitting import can_leave_one_out, leave_out_folds
 from common.methods.classifier.training_set import (
     USUAL_SMOOTHING,
@@ -28,20 +35,23 @@ from common.methods.classifier.training_set import (
     LabelledData,
     TrainingSet,
 )
-from common.models.ridge import prior_shifts
+from common.models.ridge import Ridge, prior_shifts
+from common.models.ridge_sums import MOST_FEATURES
 from common.training.task import TrainingData
+
+MOST_SOLVED_OF_A_STREAM = 4000
 
 
 class RidgeSet(TrainingSet):
     """For a ridge head, the mixer that calibrates it, and any network or encoder that learns."""
 
     exported = ("encoder.", "head.", "mixer.", "network.")
+    validates_on_kept = False
 
     def __init__(self, data: LabelledData, model: Blend) -> None:
         super().__init__(data, model)
         config, train = self.config, self.items
-        most = most_solved(self.modality) // (1 + config.views)
-        self.solved = rows_to_solve(self.scheme.strata(train), most)
+        self.solved = self._rows_to_solve()
         # Platt's (1999) smoothing: with few examples, none wrong does not mean that none ever is.
         self.mixer_smoothing = self._smoothing(min(USUAL_SMOOTHING, 2 / len(self.solved)))
         self.assets["features"] = len(model.head.mean)
@@ -50,24 +60,58 @@ class RidgeSet(TrainingSet):
         self.places[self.solved] = torch.arange(len(self.solved))
         self.takes_inputs = bool(model.network) or config.tunes_features
         self.batches: BlendBatches | None = None
-        self._scores = BlendEvaluation(self.modality, self.scheme, train, config.head == "ridge")
+        self._scores = BlendEvaluation(self.modality, self.scheme, config.head == "ridge")
         if config.tunes_features:
             model.mixer.requires_grad_(False)  # examples that the head has learned would mislead it
             self.layers = model.encoder.layers()
         elif model.network:
             self.layers = model.network.encoder.layers()
-            self.batches = BlendBatches(len(train), self.solved, config.batch_size, config.seed)
+            kept = self._keep_from_network(train)
+            self.batches = BlendBatches(len(train), kept, config.batch_size, config.seed)
             self.is_for_mixer = torch.zeros(len(train), dtype=torch.bool)
-            self.is_for_mixer[self.batches.for_mixer] = True
+            self.is_for_mixer[kept] = True
         else:
             self.items = train.take(self.solved)
-            self._validate_by_leaving_out(train)
+            if self._can_leave_out(train):
+                self.val, left_out = train, "group" if train[0].group else "example"
+                self._scores.leave_out(train, list(range(len(train))))
+                notice(f"Nothing is held out. The val/ figures leave out one {left_out} at a time.")
 
-    def _validate_by_leaving_out(self, train: Labelled) -> None:
-        is_open = not self.val and self.config.val_fraction is None and len(self) == len(train)
-        if is_open and can_leave_one_out(train, self.scheme):
-            self.val, left_out = train, "group" if train[0].group else "example"
-            notice(f"Nothing is held out. The val/ figures leave out one {left_out} at a time.")
+    def _rows_to_solve(self) -> list[int]:
+        views = 1 + self.config.views
+        if stream := self.items.streamed:
+            return stream.sample(MOST_SOLVED_OF_A_STREAM // views)
+        most = most_solved(self.modality, self.config.effort) // views
+        return rows_to_solve(self.scheme.strata(self.items), most)
+
+    def _can_leave_out(self, train: Labelled) -> bool:
+        is_open = not (self.val or train.streamed) and self.config.val_fraction is None
+        return is_open and len(self.solved) == len(train) and can_leave_one_out(train, self.scheme)
+
+    def _keep_from_network(self, train: Labelled) -> list[int]:
+        """Return the rows that teach the mixer. Where nothing is held out, they validate too."""
+        if not self.config.has_rival_start:
+            return self.solved[::MIXER_STRIDE]
+        solved, validates = train.take(self.solved), self._can_leave_out(train)
+        folds = leave_out_folds(solved, self.scheme, self.config.group_related)
+        stride = VALIDATING_STRIDE if validates else MIXER_STRIDE
+        rows = [self.solved[at] for at in whole_folds(folds, self.scheme.strata(solved), stride)]
+        if not validates:
+            return rows
+        self.val, self.validates_on_kept = train.take(rows), True
+        self._scores.leave_out(self.val, rows)
+        self._scores.leave_out(train, list(range(len(train))))
+        if self.config.give_up_at:
+            self.evaluate_at_end = self._evaluate_start_on_all
+        notice(f"val: {len(rows):,} of those, which the network never sees and the head leaves out")
+        return rows
+
+    def _evaluate_start_on_all(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
+        """Where the network was given up, no example has been learned, so all validate."""
+        assert model.network
+        if items is not self.val or any(own.any() for own in model.network.head.parameters()):
+            return Report({})
+        return self._scores(model, evaluator, self.splits.train)
 
     def load(self, examples: Examples) -> dict[str, Any]:
         rows = [at if self.takes_inputs else self.solved[at] for at in examples.indices]
@@ -93,10 +137,16 @@ class RidgeSet(TrainingSet):
     def start(self, loss: BatchLoss, evaluator: Evaluator) -> None:
         items = self.splits.train.take(self.solved)
         features = encode_for_head(self.model, self.config, self.modality, items, evaluator)
-        evaluator.once(lambda: self._solve(items, features, loss))
+        if sample := evaluator.once(lambda: self._solve(items, features, loss)):
+            train = self.splits.train
+            solve_on_all(self.model, self.modality, train, self._targets_of, sample, evaluator)
 
-    def _solve(self, items: Labelled, features: Tensor, loss: BatchLoss) -> None:
-        targets = self.targets.batch(self.solved)["targets"]
+    def _targets_of(self, rows: list[int]) -> Tensor:
+        return self.targets.batch(rows)["targets"]
+
+    def _solve(self, items: Labelled, features: Tensor, loss: BatchLoss) -> Ridge | None:
+        """Solve the head and start the mixer. Return the solution if more examples are to join."""
+        targets = self._targets_of(self.solved)
         folds = leave_out_folds(items, self.scheme, self.config.group_related)
         known = (
             None
@@ -106,11 +156,17 @@ class RidgeSet(TrainingSet):
         if known is not None:  # so that an empty cell moves no mean
             targets = torch.where(known, targets, targets.sum(0) / known.sum(0).clamp(min=1))
         example = self.modality.batch(items.take([0]), None)
-        solve_head(self.model, features, example, targets, folds, known)
+        ridge = solve_head(self.model, features, example, targets, folds, known)
         if self.scheme.mode != "regression":
             self.model.held_out += prior_shifts(targets, torch.from_numpy(folds))
         batch = self.targets.batch(self.solved, self.mixer_smoothing)
         start_mixer(self.model, self.scheme, batch["class_weights"], lambda x: loss(x, batch))
+        if self.model.network and not self.config.init_from:  # so that the start is the head alone
+            for parameter in self.model.network.head.parameters():
+                nn.init.zeros_(parameter)
+        has_more = self.config.effort != "quick" and len(items) < len(self.splits.train)
+        can_sum = known is None and self.config.head == "ridge" and len(ridge.mean) <= MOST_FEATURES
+        return ridge.cpu() if has_more and can_sum else None
 
     def evaluate(self, model: Any, evaluator: Evaluator, items: Labelled) -> Report:
         evaluate = super().evaluate if self.config.tunes_features else self._scores
@@ -118,11 +174,14 @@ class RidgeSet(TrainingSet):
 
     @property
     def best_by(self) -> str | None:
+        if self.validates_on_kept:
+            return self.usual_metric
         return super().best_by if self.takes_inputs else None
 
     @property
     def data(self) -> TrainingData:
-        return replace(super().data, batches=self.batches)
+        order = stream_order(self.items.streamed, self.config) if self.takes_inputs else None
+        return replace(super().data, batches=self.batches or order)
 
     @property
     def _is_augmented(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from common.series.encoders import Network
-from common.settings.sections import ADJUSTABLE, INHERITED, NEEDS_ALL_FEATURES
+from common.settings.sections import ADJUSTABLE, INHERITED
 from common.vision.settings import FreezingSettings, is_pretrained
 
 FIXED_NETWORKS = ("rocket", "fixed", "blend")
@@ -87,6 +87,11 @@ class InputSettings(FreezingSettings):
         return not self.solves_head or self.network == "blend"
 
     @property
+    def has_rival_start(self) -> bool:
+        """Whether the solved head alone competes with what is trained from it."""
+        return self.tunes_features or (self.network == "blend" and self.effort != "quick")
+
+    @property
     def tunes_features(self) -> bool:
         """Whether the encoder beneath a solved head goes on to learn."""
         return self.head == "ridge" and self.trains_backbone
@@ -95,6 +100,4 @@ class InputSettings(FreezingSettings):
     def _options_fit(self) -> Self:
         if self.stride and not self.window:
             raise ValueError("--stride needs a --window")
-        if self.stream and self.head == "ridge":
-            raise ValueError(f"--head ridge {NEEDS_ALL_FEATURES}")
         return self

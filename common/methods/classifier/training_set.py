@@ -45,6 +45,7 @@ class TrainingSet(ABC):
     exported: tuple[str, ...] = ("",)
     required_keys: tuple[str, ...] = ()
     layers: Sequence[nn.Module] = ()
+    evaluate_at_end: Callable[[Any, Evaluator, Labelled], Report] | None = None
 
     def __init__(self, data: LabelledData, model: Any) -> None:
         self.model, self.splits, parts = model, data.splits, data.parts
@@ -79,8 +80,10 @@ class TrainingSet(ABC):
 
     @property
     def best_by(self) -> str | None:
-        if not self.val or len(self.val) < FEWEST_TO_CHOOSE_BY:
-            return None
+        return self.usual_metric if len(self.val or ()) >= FEWEST_TO_CHOOSE_BY else None
+
+    @property
+    def usual_metric(self) -> str:
         return "rmse" if self.scheme.mode == "regression" else "brier"
 
     @property

@@ -8,12 +8,14 @@ from common.data.reading import training_reading
 from common.data.sources.rows_by_split import row_names, training_rows
 from common.methods.retrieval.settings import EmbeddingSettings
 from common.settings.config import Choice
+from common.settings.effort import FEWEST_TUNING_STEPS
+from common.settings.files import make_config
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
 from common.vision.data.images import class_target
 
 SHAPE_THE_HEAD = ("pooling", "attention", "init_from")
-BATCH_SIZE, FEWEST_TUNING_STEPS, TUNING_EPOCHS = 64, 100, 10
+TUNING_EPOCHS = 8
 
 
 def choose(config: EmbeddingSettings, given: Collection[str]) -> Choice:
@@ -34,7 +36,7 @@ def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[Fi
     images = vision.image_statistics(files)
     if small := vision.small_if_better(config, given, images):
         return small
-    if config.stream:
+    if config.reads_only_batches:
         return vision.without_features_kept(config, given, images)
     settings = vision.frozen_backbone(config, given, images)
     backbone = settings.get("backbone", config.backbone)
@@ -43,9 +45,8 @@ def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[Fi
     if not config.tunes(given, images.count):
         return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
     settings |= vision.tuned_backbone(config, given, images)
-    draft = (
-        config if "batch_size" in given else config.model_copy(update={"batch_size": BATCH_SIZE})
-    )
+    chosen = {name: value for name, value in settings.items() if name not in given}
+    draft = make_config(type(config), config.given_values, chosen=chosen)  # for its batch size
     steps = draft.steps_for(images.count, FEWEST_TUNING_STEPS, TUNING_EPOCHS)
-    settings |= {"batch_size": BATCH_SIZE, **config.tuning_schedule(steps)}
+    settings |= config.tuning_schedule(steps)
     return Choice(settings, f"{reason}. It is then tuned while that gains on the validation data.")

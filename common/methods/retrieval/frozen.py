@@ -41,10 +41,19 @@ def view_cache(
 
 
 def fit_whitening(
-    model: Embedder, train: Images, augment: Augmentation, views: int, evaluator: Evaluator
+    model: Embedder,
+    train: Images,
+    numbers: np.ndarray,
+    augment: Augmentation,
+    views: int,
+    head: nn.Linear | None,
+    evaluator: Evaluator,
 ) -> None:
-    """Fit the whitening to the training images and their views, or of very many to some classes."""
-    most, numbers = MOST_ROWS // (1 + views), train.numbers
+    """Fit the whitening to the images and their views, or of very many to some classes.
+
+    `numbers` are the images' classes, at which any `head` is then pointed.
+    """
+    most = MOST_ROWS // (1 + views)
     if len(train) > most:  # a few images of each of many classes
         order = np.argsort(train.numbers, kind="stable")
         ranks = np.arange(len(train)) - np.searchsorted(train.numbers[order], train.numbers[order])
@@ -62,8 +71,7 @@ def fit_whitening(
         labels = torch.from_numpy(numbers).repeat(1 + views)
         with full_precision(device):
             model.whitening.fit(features, labels.to(device))
-        head = getattr(model, "classes", None)
-        if head and head.bias is None:  # it stands behind a neck
+        if head:
             _point_at_classes(head, model.whitening(features.to(evaluator.device)).cpu(), labels)
 
     evaluator.once(solve)

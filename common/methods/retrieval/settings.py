@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from common.methods.retrieval.model import Pooling
 from common.settings.config import Config
-from common.settings.sections import INHERITED, NEEDS_ALL_FEATURES
+from common.settings.sections import INHERITED
 from common.vision.settings import FreezingSettings
 
 
@@ -37,6 +37,4 @@ class EmbeddingSettings(FreezingSettings):
             raise ValueError("--batch-size must be at least 4: two images of two classes")
         if self.attention and self.pooling == "layers":
             raise ValueError("Give either --attention or --pooling layers")
-        if self.stream and (self.pooling == "layers" or self.views):
-            raise ValueError(f"--pooling layers and --views {NEEDS_ALL_FEATURES}")
         return self

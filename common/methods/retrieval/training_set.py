@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from common.core.batches import Examples, class_batch
 from common.core.console import notice
@@ -91,11 +92,19 @@ class TrainingSet:
             return {"inputs": inputs, "labels": labels}
         return {"inputs": {"pixels": self._views(examples)}, "labels": labels}
 
-    def start(self, evaluator: Evaluator) -> None:
-        """Fit any whitening in closed form, unless `--init-from` has brought one."""
-        whitening = self.model.whitening
-        if whitening and not whitening.weight.any():
-            fit_whitening(self.model, self.images, self.augment, self.config.views, evaluator)
+    def start(self, evaluator: Evaluator, head: nn.Linear | None = None) -> None:
+        """Fit any whitening in closed form, unless `--init-from` has brought one.
+
+        A classification `head` behind a neck then starts from the classes' means.
+        """
+        whitening, images, config = self.model.whitening, self.images, self.config
+        if not whitening or whitening.weight.any():
+            return
+        numbers = images.numbers
+        if order := stream_order(images.streamed, config):  # the blocks that training opens first
+            rows = list(filter(order.examples.is_usable, order.open_at(0).tolist()))
+            images, numbers = images.take(rows), numbers[rows]
+        fit_whitening(self.model, images, numbers, self.augment, config.views, head, evaluator)
 
     def _views(self, examples: Examples) -> Any:
         stored = self.images.stored(examples.indices)

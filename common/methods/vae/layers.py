@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.core.devices import convolves_faster_than_it_multiplies
+from common.methods.vae import winograd
 
 
 class TimeConv(nn.Module):
@@ -21,9 +22,25 @@ class TimeConv(nn.Module):
         self.weight = nn.Parameter(initial.weight.detach().transpose(1, 2).contiguous())
         self.bias = initial.bias
         self.convolves_on_cpu = inputs * outputs >= 2**16 and convolves_faster_than_it_multiplies()
+        is_wide = min(inputs, outputs) >= 128
+        self.suits_winograd = is_wide and stride == 1 and winograd.is_faster(kernel)
+
+    def takes_tiles(self, x: Tensor) -> bool:
+        """Whether to use Winograd's method, for which mixed precision has too few digits."""
+        return self.suits_winograd and x.is_cpu and not torch.is_autocast_enabled("cpu")
+
+    def of_tiles(self, tiles: Tensor, before: int, frames: int) -> Tensor:
+        """Return the output for `winograd.tiles_of(x, before)`."""
+        y = winograd.convolve(tiles, self.weight).narrow(
+            1, before - self.weight.shape[1] // 2, frames
+        )
+        return y if self.bias is None else y + self.bias
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = self.weight.shape[1]
+        if self.takes_tiles(x):
+            tiles = winograd.tiles_of(x, kernel // 2, spare=int(kernel > winograd.TAPS))
+            return self.of_tiles(tiles, kernel // 2, x.shape[1])
         if kernel == self.stride == 1 and not (x.is_cpu and self.convolves_on_cpu):
             return F.linear(x, self.weight.flatten(1), self.bias)
         y = F.conv2d(

@@ -46,7 +46,7 @@ def send_row(
     config: Config,
 ) -> None:
     # The last step's row stays open for the test's metrics.
-    is_last = progress.is_done(config.steps, config.patience) and row["step"] == progress.step
+    is_last = progress.is_done(config) and row["step"] == progress.step
     tracker.log(row, {f"samples/{name}": path for name, path in files.items()}, more=is_last)
     if row["step"] == progress.best_step:
         best = {"step": progress.best_step, **progress.best_metrics}

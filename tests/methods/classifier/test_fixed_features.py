@@ -1,6 +1,7 @@
 """Series classified by fixed features: the banks, the solved head, the blend and `auto`."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from harness import (
     CLASSIFIER,
     assert_identical,
+    build,
     call,
     distance,
     exported,
@@ -22,12 +24,14 @@ from common import fit, load_model
 from common.cli.catalogue import load_recipe
 from common.core.errors import UserError
 from common.methods.classifier import auto
+from common.methods.classifier.data.demo import generated_traces
 from common.models.masked import pad_batch
 from common.run.export.model_folder import read_export
 from common.run.script import Script
 from common.series.features.banks import RocketBank, ShapeletBank
 from common.series.features.fixed import FixedFeatures
 from common.series.features.windows import BankShape
+from common.series.io.traces import stacked
 
 QUICK = "--network rocket --steps 20"
 
@@ -174,10 +178,42 @@ def test_init_from_keeps_the_filters_and_solves_the_head_for_the_new_classes(tmp
 def test_with_many_series_a_network_is_trained_beside_the_features(tmp_path, run, monkeypatch):
     monkeypatch.setattr(auto, "FEWEST_AT_QUICK", 100)
     known, new = waves(tmp_path / "a.npz", 120), waves(tmp_path / "b.npz", 60, 1)
-    train(CLASSIFIER, run, "--data", known, "--test-data", new, "--steps 60")
+    train(CLASSIFIER, run, "--data", known, "--test-data", new, "--steps 60 --effort quick")
     assert settings(run)["network"] == "blend"
     assert read(run, "results.json")["test/accuracy"] > 0.9
     model = load_model(run)
     with np.load(new) as arrays:
         logits = model.network(torch.tensor(arrays["x"][..., None]).float())
         assert np.mean(logits.argmax(1).numpy() == arrays["y"]) > 0.8
+
+
+def test_a_network_that_does_not_gain_is_given_up_and_all_examples_validate(tmp_path, run, capsys):
+    data = "--data", waves(tmp_path / "a.npz", 150), "--test-data", waves(tmp_path / "b.npz", 60, 1)
+    fixed = train(CLASSIFIER, tmp_path / "fixed", *data, "--effort quick --steps 1")
+    train(CLASSIFIER, run, *data, "--give-up-at 5")
+    assert "No clearly better val/brier in 5 steps" in capsys.readouterr().err
+    assert (settings(fixed)["network"], settings(run)["network"]) == ("fixed", "blend")
+    results, alone = read(run, "results.json"), read(fixed, "results.json")
+    assert (results["step"], results["model_step"]) == (5, 0)
+    for name in ("val/accuracy", "test/accuracy", "val/auroc"):
+        assert results[name] == pytest.approx(alone[name], abs=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_200_traces_with_brief_events_get_the_network_that_finds_them(tmp_path, run):
+    traces = generated_traces(500)
+    x = stacked([item.values[:, 0] for item in traces])
+    x += np.random.default_rng(0).normal(0, 0.25, x.shape)
+    y = np.array([next(iter(item.label)) for item in traces])
+    np.savez(tmp_path / "a.npz", x_train=x[:200], y_train=y[:200], x_test=x[200:], y_test=y[200:])
+    train(CLASSIFIER, run, "--data", tmp_path / "a.npz", "--steps 200")
+    assert read(run, "results.json")["test/accuracy"] > 0.82  # the fixed features have 0.73
+
+
+def test_the_network_never_sees_a_group_that_validates(tmp_path):
+    x, y = np.load(waves(tmp_path / "a.npz", 180)).values()
+    np.savez(tmp_path / "a.npz", x=x, y=y, patient=np.arange(180) // 18)
+    task = build(CLASSIFIER, "--data", tmp_path / "a.npz", "--network blend")
+    assert sorted(Counter(item.group for item in task.val).values()) == [18, 18]
+    kept = {item.title for item in task.val}
+    assert not kept & {task.data.name_of(row) for row in task.data.batches.for_network}

@@ -17,7 +17,7 @@ from common.audio.speech.vocoders import griffin_lim
 from common.core.evaluation import Evaluator
 from common.data.reading import Reading
 from common.methods.vae.adain.feature_space import FeatureSpace
-from common.methods.vae.adain.model import Adversary
+from common.methods.vae.adain.model import Adversary, ConvBank, Shape
 from common.methods.vae.adain.segments import Segments, disguise, widened
 from common.methods.vae.conversion.mels import in_chunks
 from common.methods.vae.conversion.timbre import Timbre, match_timbre
@@ -92,6 +92,22 @@ def test_the_channels_last_convolution_is_conv1d(kernel, stride, convolves_on_cp
     conv.convolves_on_cpu = convolves_on_cpu
     padded = F.pad(x.mT, (kernel // 2, (kernel - 1) // 2))
     torch.testing.assert_close(conv(x), F.conv1d(padded, conv.weight.mT, conv.bias, stride).mT)
+
+
+@pytest.mark.parametrize("frames", [1, 8, 11])
+def test_winograds_method_gives_the_same_outputs_and_gradients(frames):
+    bank = ConvBank(3, Shape(4, 4, 9, 5, (1,), "silu"), bias=True).double()
+    x = torch.randn(2, frames, 3, dtype=torch.float64, requires_grad=True)
+
+    def results():
+        outputs = [bank(x), *(conv(x) for conv in bank.bank)]
+        loss = sum(own.square().sum() for own in outputs)
+        return [*outputs, *torch.autograd.grad(loss, [x, *bank.parameters()])]
+
+    direct = results()
+    for conv in bank.bank[2:]:
+        conv.suits_winograd = True
+    torch.testing.assert_close(results(), direct)
 
 
 def test_instance_norm_is_torchs():

@@ -67,22 +67,21 @@ def _finite(
 
 
 class BlendEvaluation:
-    """Evaluates a blend. Its head never changes, so each split's scores are computed once.
+    """Evaluates a blend. Its head never changes, so each split's scores are computed once."""
 
-    The split `train` is scored by the head's held-out scores, which makes it an estimate.
-    """
-
-    def __init__(
-        self, modality: Modality, scheme: LabelScheme, train: Labelled, is_cached: bool
-    ) -> None:
-        self.modality, self.scheme, self.train = modality, scheme, train
-        self.is_cached = is_cached
+    def __init__(self, modality: Modality, scheme: LabelScheme, is_cached: bool) -> None:
+        self.modality, self.scheme, self.is_cached = modality, scheme, is_cached
         self._scores: dict[int, Tensor] = {}
+        self._places: dict[int, list[int]] = {}
+
+    def leave_out(self, items: Labelled, places: list[int]) -> None:
+        """Score these training examples by the head's held-out scores, at these `places`."""
+        self._places[id(items)] = places
 
     def __call__(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
         outputs = partial(_outputs, self.modality, evaluator, items)
-        if items is self.train:
-            self._scores[id(items)] = model.held_out
+        if id(items) in self._places:
+            self._scores[id(items)] = model.held_out[self._places[id(items)]]
         elif id(items) not in self._scores and self.is_cached:
             cache = view_cache(model, self.modality, items)
             cache.fill(evaluator)

@@ -1,35 +1,30 @@
 """Solving a blend's head on the training data, and estimating its quality without other data."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.core.batches import TensorDict, batches_by_size, chunks, evenly_spaced, shuffled_batch
+from common.core.batches import TensorDict, batches_by_size, chunks, evenly_spaced
 from common.core.console import notice
 from common.core.devices import device_of, full_precision, solving_device
 from common.core.evaluation import Evaluator, evaluating
 from common.core.progress import progress
 from common.data.cache.features import FeatureCache, fill_caches, view_generators
 from common.methods.classifier.data.items import Labelled
-from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.modalities.interface import Modality, examples_at_once
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.settings import InputSettings
-from common.models.ridge import solve_masked, solve_ridge
+from common.models.ridge import Ridge, solve_masked, solve_ridge
 from common.vision.build import make_augmentation
 
 PRIORS = {"share": 2.0, "place": 0.5, "run": 0.5, "match": 2.0, "quantiles": 0.5}
 """How far a kind of feature is trusted before the data has spoken, where that is not 1."""
 EXAMPLES_AT_ONCE, VALUES_AT_ONCE = 256, 1 << 17
-SCALES = [2 ** (power / 4) for power in range(-4, 25)]
 MOST_SOLVED_CLASSES = 2000
 """A solved head holds a score for every example and class."""
-MIXER_STRIDE = 8
-"""One example in so many teaches the mixer, and is kept from the network."""
 
 
 def in_fixed_order(items: Labelled) -> Labelled:
@@ -37,9 +32,11 @@ def in_fixed_order(items: Labelled) -> Labelled:
     return Labelled(sorted(items, key=lambda item: (item.digest, sorted(item.label.items()))))
 
 
-def most_solved(modality: Modality) -> int:
-    """Return how many rows a head is solved on. Series have ten times as many features."""
-    return 6000 if modality.assets["modality"] == "series" else 30_000
+def most_solved(modality: Modality, effort: str) -> int:
+    """Return how many rows one solve holds. Series have ten times as many features."""
+    if modality.assets["modality"] != "series":
+        return 30_000
+    return 6000 if effort == "quick" else 10_000
 
 
 def rows_to_solve(strata: Sequence[int], most: int) -> list[int]:
@@ -121,7 +118,7 @@ def solve_head(
     targets: Tensor,
     folds: np.ndarray,
     known: Tensor | None = None,
-) -> None:
+) -> Ridge:
     """Give the model its head, and each example's scores without those of the same fold."""
     with evaluating(model):
         groups = model.encoder.groups(example["values"].to(device_of(model)))
@@ -143,41 +140,4 @@ def solve_head(
         f"Solved a ridge head on {sum(sizes):,} features of {len(targets):,} examples. It leans "
         f"most on {', '.join(f'{name} ({share:.0%})' for share, name in leaders)}."
     )
-
-
-@torch.no_grad()
-def start_mixer(
-    model: Blend, scheme: LabelScheme, class_weights: Tensor, loss: Callable[[Tensor], Tensor]
-) -> None:
-    """Start at the scale whose held-out logits have the lowest `loss`. Members count the same."""
-    mixer, scale = model.mixer, 1.0
-    if scheme.mode != "regression":
-        middle = 0.5 if scheme.mode == "multi" else 0.0
-        shift = class_weights.clamp(min=1e-6).log()
-        scale = min(SCALES, key=lambda s: float(loss(s * (model.held_out - middle) + shift)))
-        mixer.bias.copy_(shift - scale * middle / (2 if model.network else 1))
-    mixer.log_scales.zero_()
-    mixer.log_scales.view(2 if model.network else 1, -1)[0] = math.log(scale)
-    if model.network:
-        mixer.log_scales.sub_(math.log(2))
-
-
-class BlendBatches:
-    """Batches for a blend with a network, which a few examples are kept from.
-
-    Neither member has then learned those, so they show the mixer how far to trust each.
-    """
-
-    def __init__(self, train_size: int, solved: Sequence[int], batch_size: int, seed: int) -> None:
-        self.for_mixer = list(solved[::MIXER_STRIDE])
-        self.for_network = sorted(set(range(train_size)) - set(self.for_mixer))
-        self.batch_size, self.seed = batch_size, seed
-
-    def __call__(self, step: int) -> list[int]:
-        few = max(1, self.batch_size // MIXER_STRIDE)
-        parts = (self.for_network, max(1, self.batch_size - few)), (self.for_mixer, few)
-        return [
-            rows[at]
-            for rows, size in parts
-            for at in shuffled_batch(len(rows), size, self.seed, step)
-        ]
+    return ridge

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.audio.speech.mel_pitch import STEPS_PER_OCTAVE, PitchTracker
+from common.methods.vae import winograd
 from common.methods.vae.adain.feature_space import FeatureSpace
 from common.methods.vae.layers import TimeConv, instance_norm
 
@@ -46,7 +47,15 @@ class ConvBank(nn.Module):
         self.mix = TimeConv(mels + shape.bank_size * shape.channels, shape.channels, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.mix(torch.cat([*(self.activate(conv(x)) for conv in self.bank), x], dim=2))
+        before, parts, tiles = winograd.MOST_TAPS // 2, [], None
+        for conv in self.bank:
+            assert isinstance(conv, TimeConv)
+            if conv.takes_tiles(x):  # which all of them share
+                tiles = winograd.tiles_of(x, before, spare=2) if tiles is None else tiles
+                parts.append(self.activate(conv.of_tiles(tiles, before, x.shape[1])))
+            else:
+                parts.append(self.activate(conv(x)))
+        return self.mix(torch.cat([*parts, x], dim=2))
 
 
 class EncoderBlock(nn.Module):
