@@ -1,6 +1,6 @@
 """The defaults on photographs and sounds, beside a probe on the same pretrained encoder.
 
-python benchmarks/pretrained.py groceries|cifar10|esc10|products
+python benchmarks/pretrained.py groceries|cifar10|eurosat|esc10|products
 """
 
 import json
@@ -84,6 +84,23 @@ def cifar10() -> None:
     classify("cifar10", image_features)
 
 
+def eurosat() -> None:
+    _, results = train("classifier", "eurosat", "--data", all_of_eurosat(), *zips("eurosat")[2:])
+    print_row("Test accuracy", "Seconds")
+    print_row(results["test/accuracy"], results["seconds"])
+
+
+def all_of_eurosat() -> Path:
+    """Sort the pool into the training images' folders, by its withheld labels."""
+    folder = Path("runs/eurosat")
+    zipfile.ZipFile(data("eurosat", "train.zip")).extractall(folder)
+    with zipfile.ZipFile(data("eurosat", "unlabelled.zip")) as archive:
+        for line in data("eurosat", "withheld_labels.csv").read_text().splitlines()[1:]:
+            name, label = line.split(",")
+            archive.extract(name, folder / label)
+    return folder
+
+
 def esc10() -> None:
     classify("esc10", sound_features)
 
@@ -111,4 +128,4 @@ def products() -> None:
 
 
 if __name__ == "__main__":
-    choose(groceries, cifar10, esc10, products)
+    choose(groceries, cifar10, eurosat, esc10, products)

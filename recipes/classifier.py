@@ -76,10 +76,11 @@ def make_network(config: Settings, parts: classifier.ModelParts) -> classifier.C
 def make_model(config: Settings, parts: classifier.ModelParts) -> nn.Module:
     """Return the network; or a ridge head on fixed features, with the network only in a blend."""
     if not config.solves_head:
-        return make_network(config, parts)
+        return classifier.add_novelty(config, make_network(config, parts))
     network = make_network(config, parts) if config.trains_network else None
     features = parts.fixed_features()
-    return classifier.Blend(features, parts.ridge_shape(features), network)
+    blend = classifier.Blend(features, parts.ridge_shape(features), network)
+    return classifier.add_novelty(config, blend)
 
 
 def example_losses(logits: Tensor, batch: TensorDict, labels: str) -> Tensor:
@@ -105,7 +106,9 @@ def build(config: Settings) -> Task:
         return (batch["weights"] * example_losses(logits, batch, train.scheme.mode)).sum()
 
     def forward(model: nn.Module, batch: dict[str, Any], step: int) -> TensorDict:
-        return {"loss": loss(model(**batch["inputs"]), batch)}
+        logits = model(**batch["inputs"])
+        # Where many labels are wrong, a target is the true class's posterior, and not the label.
+        return {"loss": loss(logits, train.believed(logits, batch))}
 
     next_command = "lockstep {recipe} predict {run} --data NEW_DATA --output predictions.csv"
     if not config.data:
@@ -121,6 +124,7 @@ def build(config: Settings) -> Task:
         reduction="sum",
         weight=lambda batch: batch["weights"].sum().item(),
         start=partial(train.start, loss),
+        finish=train.finish,
         skipped_keys=train.skipped_keys,
         required_keys=train.required_keys,
         frozen=train.frozen,

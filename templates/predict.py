@@ -24,9 +24,18 @@ Examples = Iterator[tuple[dict[str, Any], list[np.ndarray]]]
 
 
 def run(*inputs: np.ndarray, graph: str = "model") -> np.ndarray:
-    """Run a graph on a batch of any size."""
+    """Run a graph on a batch of any size, and return its first output."""
+    return all_outputs(*inputs, graph=graph)[0]
+
+
+def all_outputs(*inputs: np.ndarray, graph: str = "model") -> list[np.ndarray]:
     names = [own.name for own in GRAPHS[graph].get_inputs()]
-    return GRAPHS[graph].run(None, dict(zip(names, inputs, strict=True)))[0]
+    return GRAPHS[graph].run(None, dict(zip(names, inputs, strict=True)))
+
+
+def outputs_for(parts: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the outputs of each part in turn, without the batch's axis."""
+    return [output[0] for part in parts for output in all_outputs(part[None])]
 
 
 def open_files(argument: str) -> Any:
@@ -127,26 +136,36 @@ def number(text: str) -> Any:
         return text
 
 
-def describe_classes(probabilities: np.ndarray) -> dict[str, Any]:
+def describe_classes(probabilities: np.ndarray, novelty: float | None = None) -> dict[str, Any]:
     each = dict(zip(ABOUT["classes"], probabilities.tolist(), strict=True))
     favour = dict(zip(each, ABOUT["favour"], strict=True))  # which is above 1 for a rare class
     label = max(each, key=lambda name: each[name] * favour[name])
+    confidence = each[label]
     if ABOUT["labels"] == "multi":
-        label = ";".join(name for name, p in each.items() if p * favour[name] >= 1 - p)
-    return {"label": label, "probabilities": each}
+        chosen = [name for name, p in each.items() if p * favour[name] >= 1 - p]
+        label = ";".join(chosen)
+        confidence = min(p if name in chosen else 1 - p for name, p in each.items())
+    return {"label": label, "probabilities": each, "confidence": confidence} | unknown(novelty)
 
 
-def describe_numbers(values: np.ndarray) -> dict[str, Any]:
+def describe_numbers(values: np.ndarray, novelty: float | None = None) -> dict[str, Any]:
     each = dict(zip(ABOUT["classes"], values.tolist(), strict=True))
-    return {"value": values.item() if len(each) == 1 else each}
+    return {"value": values.item() if len(each) == 1 else each} | unknown(novelty)
+
+
+def unknown(novelty: float | None) -> dict[str, Any]:
+    return {"unknown": None if novelty is None else int(novelty > 0)}
 
 
 def describe_embedding(embedding: np.ndarray) -> dict[str, Any]:
     return {"embedding": embedding.tolist()}
 
 
-def describe_caption(*prefixes: np.ndarray) -> dict[str, Any]:
-    return {"caption": "; ".join(dict.fromkeys(map(sentence, prefixes)))}
+def describe_caption(*outputs: np.ndarray) -> dict[str, Any]:
+    """Take each part's prefix and its loudest band in turn. A silent part gets no words."""
+    parts = zip(outputs[::2], outputs[1::2], strict=True)
+    heard = [prefix for prefix, loudest in parts if loudest > ABOUT["silence"]]
+    return {"caption": "; ".join(dict.fromkeys(map(sentence, heard)))}
 
 
 def sentence(prefix: np.ndarray) -> str:
@@ -182,7 +201,7 @@ def main(read: Callable[[str], Examples], describe: Callable[..., dict[str, Any]
     try:
         for argument in arguments:
             for about, parts in read(argument):
-                print(json.dumps(about | describe(*(run(part[None])[0] for part in parts))))
+                print(json.dumps(about | describe(*outputs_for(parts))))
     except UserError as error:
         sys.exit(printable(f"Error: {error}"))
 

@@ -27,6 +27,13 @@ def _mel_to_hertz(mel: np.ndarray) -> np.ndarray:
     return np.where(mel < 15, mel * 200 / 3, 1000 * 6.4 ** ((mel - 15) / 27))
 
 
+def hertz_between(low: float, high: float, fractions: np.ndarray) -> np.ndarray:
+    """Return the frequencies that lie these fractions of the way up a mel scale."""
+    return _mel_to_hertz(
+        _hertz_to_mel(low) + fractions * (_hertz_to_mel(high) - _hertz_to_mel(low))
+    )
+
+
 @dataclass(frozen=True)
 class LogMel:
     """log10 of the mel-filtered STFT magnitude. The defaults are SpeechT5's features."""

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 
@@ -26,7 +27,7 @@ def as_command(
 ) -> Callable[..., None]:
     """Return the function with a signature that typer can read."""
     signature = inspect.signature(function, eval_str=True)
-    kinds = {n: get_origin(p.annotation) or p.annotation for n, p in signature.parameters.items()}
+    kinds = {name: _kind(own.annotation) for name, own in signature.parameters.items()}
     run = next((name for name, kind in kinds.items() if kind is Exported), None)
     reading = next((name for name, kind in kinds.items() if kind is Reading), None)
     parameters = [
@@ -39,8 +40,8 @@ def as_command(
     def command(**arguments: Any) -> None:
         options = ReadOptions(**{flag.name: arguments.pop(flag.name) for flag in flags})
         data = Reading(options)
-        if run and open_run:
-            saved = arguments[run] = open_run(arguments.pop("run"))
+        if run and (path := arguments.pop("run")) and open_run:
+            saved = arguments[run] = open_run(path)
             _protect_training_data(saved, arguments)
             data = reading_like_run(options, saved.config, saved.assets)
         function(**arguments, **{reading: data} if reading else {})
@@ -48,6 +49,21 @@ def as_command(
     command.__signature__ = inspect.Signature([*parameters, *flags])  # type: ignore[attr-defined]
     command.__annotations__, command.__doc__ = {}, function.__doc__
     return command
+
+
+def _kind(annotation: Any) -> Any:
+    """Return the class of `Class`, `Class[T]` or `Class[T] | None`."""
+    if get_origin(annotation) in (Union, UnionType):
+        annotation = get_args(annotation)[0]
+    return get_origin(annotation) or annotation
+
+
+def takes_settings(function: Callable[..., None]) -> bool:
+    """Whether a command's only parameter is a `Config`, so that it takes training's flags."""
+    kinds = [
+        own.annotation for own in inspect.signature(function, eval_str=True).parameters.values()
+    ]
+    return len(kinds) == 1 and isinstance(kinds[0], type) and issubclass(kinds[0], Config)
 
 
 def _protect_training_data(saved: Exported[Any], arguments: Mapping[str, Any]) -> None:

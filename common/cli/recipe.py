@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from common.cli.commands import as_command
+from common.cli.commands import as_command, takes_settings
 from common.cli.exit_status import exit_status
 from common.cli.flags import invoke, normalise_flags, parse_settings, signature_of, with_dashes
 from common.cli.launcher_output import bypass_launchers_pipe
 from common.core.console import is_first_process
 from common.core.errors import UserError, suggest
+from common.data.reading import with_reading
 from common.run.script import Script
 from common.settings.config import Config
 
@@ -60,7 +61,7 @@ class Recipe(Generic[C]):
         """Add a command, whose arguments typer reads from the function's signature.
 
         A parameter of the type `Exported` becomes RUN. One of the type `Reading` gets the flags of
-        the readers.
+        the readers. A function of the settings alone gets training's flags.
         """
         self.commands[function.__name__] = function
         return function
@@ -87,7 +88,12 @@ class Recipe(Generic[C]):
 
             find_lr(config, self.build)
         elif is_first_process() and name in self.commands:
-            invoke(as_command(self.commands[name], self.open), with_dashes(arguments), program)
+            function = self.commands[name]
+            if takes_settings(function):
+                config = self.parse(arguments, program, function.__doc__ or "")
+                function(with_reading(config, self.script.program))
+            else:
+                invoke(as_command(function, self.open), with_dashes(arguments), program)
         elif is_first_process():
             config = self.parse(arguments, program, INSPECT)
             from common.cli.inspection import inspect_data

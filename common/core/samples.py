@@ -92,6 +92,19 @@ class Traces:
 
 
 @dataclass(frozen=True)
+class Message:
+    """Stands in for a picture that has nothing to show."""
+
+    text: str
+    suffix: ClassVar[str] = ".png"
+
+    def render(self) -> bytes:
+        figure = new_figure(4, 0.6)
+        figure.text(0.5, 0.5, self.text, ha="center", va="center", parse_math=False)
+        return to_png(figure)
+
+
+@dataclass(frozen=True)
 class Table:
     """Rows of cells. In W&B, a cell that names another sample's file shows that sample."""
 

@@ -115,3 +115,13 @@ def read_json(path: Path) -> Any:
 def json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:
     """Replace NaN and infinity, which JSON lacks, by null."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def check_output_folder(path: Path, inputs: Iterable[str]) -> Path:
+    """Refuse a folder for results that cannot be written, or whose files would join the data."""
+    path = expand_home(path)
+    if any(expand_home(own).resolve() in (path.resolve() / "file").parents for own in inputs):
+        raise UserError(f"--output {path} lies in the data, and would become data. Choose another.")
+    if path.is_file():
+        raise UserError(f"--output cannot be {path}: it must name a folder.")
+    return check_output(path / "file.csv", ".csv").parent

@@ -96,6 +96,8 @@ def load_splits(
         labels = [list(classes) for classes in test.classes]
         reading.test_fingerprint = digest_of(test.summary, list(test.digests), labels)
     reading.trained_on = train.digests if config.group_related and not _streamed(whole) else ()
+    scored_on = (listings[name].digests for name in ("val", "test") if name in listings)
+    reading.held_out = [digest for own in scored_on for digest in own]
     announce(listings, bool(config.data), reading)
     val, scored = (parts[name] if len(parts.get(name, ())) else None for name in ("val", "test"))
     return DataSplits(parts["train"], val, scored, reading)

@@ -143,12 +143,15 @@ class Reading:
     tidies_labels: bool = True
     label_name: str = ""
     """The column of the labels, once one is found."""
+    has_labellers: bool = False
+    """Whether the labels come from a column for each of several people."""
     group_name: str = ""
     """The column of the groups, once one is found."""
     left_out: dict[str, int] = field(default_factory=dict)
     """A split's name -> how many of its examples are not scored, as training has their like."""
     trained_on: Sequence[str] = ()
-    """The digests of the training examples."""
+    held_out: Sequence[str] = ()
+    """The digests of the training examples, and of those that validate or test."""
     pixel_range: tuple[float, float] | None = None
     """The values that are black and white in images of more than 8 bits, if training had any."""
     may_measure_pixels: bool = False

@@ -24,6 +24,8 @@ class Graph:
     """What the predictor makes of a sample, where it does not simply call `module`."""
     is_traced: bool = False
     """Record one run, where torch.export would reason about the sizes for many minutes."""
+    further_outputs: Sequence[str] = ()
+    """Their names, where the module returns a tuple. Only the first output is checked."""
 
 
 @dataclass(frozen=True)

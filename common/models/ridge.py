@@ -4,7 +4,7 @@ Each group's weight maximises the marginal likelihood (MacKay 1992), and the pen
 leave-one-out error, which has a closed form (Allen 1974).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,11 +52,13 @@ def solve_ridge(
     priors: Sequence[float],
     targets: Tensor,
     folds: Tensor | None = None,
+    relabel: Callable[[Tensor], Tensor | None] | None = None,
 ) -> Ridge:
     """Fit (rows, features) to (rows, outputs). `features` is overwritten, to save its memory.
 
     The features come in groups of `sizes`, which are trusted by `priors` until the data says
-    otherwise. Rows with the same number in `folds` are left out together.
+    otherwise. Rows with the same number in `folds` are left out together. `relabel` is given the
+    held-out scores, and may return better targets to fit.
     """
     mean = features.mean(0)
     scale = _standardise(features.sub_(mean), sizes)
@@ -72,9 +74,18 @@ def solve_ridge(
         product = torch.tensordot(shares, kernels, 1)
     else:  # the smaller of the two
         product = features @ features.T if len(features) <= len(mean) else features.T @ features
-    penalty, residuals = _best_penalty(*_spectrum(features, product), centred, folds)
-    weight = _weights(features, product, centred, penalty) * factors * scale
+    spectrum = _spectrum(features, product)
+    penalty, residuals = _best_penalty(*spectrum, centred, folds)
     held_out = targets.double() - residuals
+    if relabel and (better := relabel(held_out)) is not None:
+        first, bias = held_out - bias, better.mean(0)
+        centred = better - bias
+        penalty, residuals = _best_penalty(*spectrum, centred, folds)
+        # A row's label has shaped the others' new targets, so only the first scores are held out.
+        gain = ((centred - residuals) * first).sum() / first.square().sum().clamp(min=1e-12)
+        held_out = bias + gain * first
+    del spectrum
+    weight = _weights(features, product, centred, penalty) * factors * scale
     return Ridge(mean, weight, bias, held_out, shares.tolist(), factors * scale, float(penalty))
 
 

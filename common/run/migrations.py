@@ -37,6 +37,9 @@ SETTINGS_BEFORE_FORMAT_2 = {
     "neck": False,
     "favour_rare": False,
     "give_up_at": None,
+    "doubt_labels": False,
+    "flag_unknown": False,
+    "background": False,
 }
 """What a run did before these settings existed. Their defaults would make it another experiment."""
 

@@ -104,13 +104,14 @@ class Loop:
         paused = self.progress.step >= (self.config.stop_at or math.inf)
         return not (paused or self.processes.out_of_time)
 
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self.processes.device, self.config.seed, self.processes)
+
     def _train(self) -> None:
         progress = self.progress
         if self.task.data.prepare and not self._is_done():
             with evaluating(self.task.model):
-                self.task.data.prepare(
-                    Evaluator(self.processes.device, self.config.seed, self.processes)
-                )
+                self.task.data.prepare(self._evaluator())
         if not progress.step:
             self._report_start()
         with progress_bar("Training", self.steps, progress.step) as show:
@@ -275,11 +276,14 @@ class Loop:
         if waits:
             self._record(Recorder.wait_for_save)
 
-    def _export(self) -> int:
+    def _export(self, is_final: bool) -> int:
         """Put the best weights into `model/` and into the model, and return their step."""
         run = self.folder.path
         weights, step = self.processes.on_main(lambda: self.validator.best_weights(run))
         load_weights(self.task, weights)
+        if self.task.weights.finish and is_final:
+            with evaluating(self.task.model):
+                self.task.weights.finish(self._evaluator())
         self._record(lambda recorder: recorder.export(step))
         return step
 
@@ -290,14 +294,14 @@ class Loop:
         self._record(lambda recorder: recorder.announce_pause(reason))
         if not any(self._record(Recorder.has_better_export)):
             with self.learner.whole(), self._saving_on_failure("The export"):
-                step = self._export()
+                step = self._export(is_final=False)
             self._record(lambda recorder: recorder.store_model(step))
         self._record(Recorder.draw)
 
     def _finish(self) -> None:
         with self.learner.whole():
             with self._saving_on_failure("The export"):
-                model_step = self._export()
+                model_step = self._export(is_final=True)
             with self._saving_on_failure("The final evaluation"):
                 report = self.validator.results(model_step)
         self._check_finite(report)

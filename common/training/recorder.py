@@ -13,7 +13,7 @@ from common.core.console import notice, shell_word
 from common.core.errors import LockstepError, first_line
 from common.core.samples import Sample, write_samples
 from common.core.storage import json_numbers, read_json, write_file, write_json, writing
-from common.models.trained_on import write_trained_on
+from common.models import trained_on
 from common.run.checkpoint import Checkpoints, Progress
 from common.run.export.card import CARD, NEW_CARD, model_card
 from common.run.export.model_folder import UNFINISHED, export, exported_weights, write_model
@@ -149,7 +149,8 @@ class Recorder:
             return
         task = self.learner.task
         if task.data.reading and task.data.reading.trained_on:
-            write_trained_on(self.run, task.data.reading.trained_on)
+            trained_on.write_digests(self.run / trained_on.FILE, task.data.reading.trained_on)
+            trained_on.write_digests(self.run / trained_on.HELD_OUT, task.data.reading.held_out)
         tensors = task.model.state_dict()
         frozen = {n: tensors[n] for n in self.learner.omitted if n.startswith(task.export.exported)}
         write_model(

@@ -101,6 +101,11 @@ class Weights:
 
     Every process calls it, to share the work. The main process's weights are then given to all.
     """
+    finish: "Callable[[Evaluator], None] | None" = None
+    """Sets buffers that follow from a finished run's best weights, before they are exported.
+
+    Every process calls it. The main process's model is exported.
+    """
     frozen: tuple[str, ...] = ()
     """Name prefixes of weights that `build` loads and nothing changes. Checkpoints omit them."""
     blocks: nn.ModuleList | None = None

@@ -120,10 +120,12 @@ def _is_prediction(table: Table) -> bool:
     is_ours = (
         columns[:2] == ["query", "rank"]
         or "caption_predicted" in columns
+        or (columns in (["name"], ["name", "start", "end"]) and not split_of_path(name))
+        or columns == ["name", "start", "end", "label", "confidence"]
         or (
             columns[:2] == ["name", "label"]
             and len(columns) > 3
-            and all(c[:2] == "p_" for c in columns[2:])
+            and all(c[:2] == "p_" or c in ("confidence", "unknown") for c in columns[2:])
         )
     )
     return is_ours or "submission" in name.rpartition("/")[2]

@@ -18,6 +18,8 @@ OF_RAVEN = re.compile(r"selection|view|channel|begin_(file|path)|.*_\((s|hz|db.*
 TRACK_ENDING = re.compile(r"(?i)(\.table\.\d+)?[._ -](labels?|selections|annotations?)$")
 FILES_PROBED = 20
 WHOLE_FRACTION = 0.9
+BACKGROUND = "background"
+"""The class of what lies between the labelled stretches."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,19 @@ def are_to_cut(spans: Sequence[Sequence[tuple[float, float]]], lengths: Sequence
         for start, end, whole in pairs
     )
     return 2 * inside > len(pairs)
+
+
+def between(stretches: Sequence[range], length: int) -> list[range]:
+    """Return pieces of what the stretches leave out: of their usual length, and no more of them."""
+    if not stretches:
+        return []
+    size, reached = sorted(map(len, stretches))[len(stretches) // 2], 0
+    pieces: list[range] = []
+    for own in [*sorted(stretches, key=lambda own: own.start), range(length, length)]:
+        starts = range(reached, own.start - size // 2, max(1, size))
+        pieces += [range(start, min(own.start, start + size)) for start in starts]
+        reached = max(reached, own.stop)
+    return pieces[:: 1 + len(pieces) // (len(stretches) + 1)]
 
 
 def read_tracks(

@@ -20,6 +20,7 @@ from common.data.cells import (
 )
 from common.data.reading import Reading
 from common.data.tables.decimals import OTHER, THOUSANDS, Read, decimal_mark, number_reader
+from common.data.tables.labellers import MISSING, reliabilities, usual_labellers, votes_of
 
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "target")
 
@@ -107,12 +108,20 @@ class LabelColumns:
         self.weights: dict[str, str] = {}
         """column -> class."""
         self.column: str | None = None
+        self.labellers: dict[str, float] = {}
+        """A column of one person's labels -> what their vote counts."""
         self._numbers: dict[str, tuple[str, Read]] = {}
         """A column whose numbers have thousands -> their separator, and the reader."""
         several = [column_key(name) for name in (named or "").split(",")]
         if named and column_key(named) in columns:
             self.column = column_key(named)
         elif named and all(name in columns for name in several):
+            cells = {as_text(row.get(name)).strip().lower() for row in rows for name in several}
+            has_names = any(not is_number(c) and c not in (*TRUTHS, *MISSING) for c in cells)
+            if not signed and (has_names or usual_labellers(several) == several):
+                self.labellers = reliabilities(several, rows)
+                self.holds_vectors = False
+                return
             self.weights = {column: Header.typed(column) for column in columns if column in several}
         elif named:
             return
@@ -128,12 +137,14 @@ class LabelColumns:
                 self.weights = {}
             if self.weights:
                 self.column = None
+            elif not (self.column or signed) and (people := usual_labellers(columns)):
+                self.labellers = reliabilities(people, rows)
         lists = (as_list(cell) for row in rows if (cell := as_text(row.get(self.column or ""))))
         self.holds_vectors = _are_vectors(lists)
 
     @property
     def used(self) -> list[str]:
-        return [self.column] if self.column else list(self.weights)
+        return [self.column] if self.column else list(self.weights or self.labellers)
 
     def find_thousands(
         self, rows: Sequence[Mapping[str, Any]], where: str, reading: Reading
@@ -150,6 +161,8 @@ class LabelColumns:
                 self._numbers[column] = OTHER[mark], number_reader(mark, reading)
 
     def read(self, row: Mapping[str, str], where: str) -> Label:
+        if self.labellers:
+            return votes_of(row, self.labellers)
         for column, (separator, read) in self._numbers.items():
             if THOUSANDS[separator].fullmatch(row.get(column, "")):
                 row = {**row, column: f"{read(row[column], where):.15g}"}

@@ -10,6 +10,7 @@ from common.audio.encoders import HubAudioEncoder
 from common.audio.files import decode_audio
 from common.audio.graph import SpectrogramLayer
 from common.audio.inputs import decode_sound, sample_waves
+from common.audio.silence import silent_level
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
 from common.methods.captioning.data.clips import sound_batch
@@ -28,10 +29,10 @@ class Listener(nn.Module):
         super().__init__()
         self.front, self.model = front, model
 
-    def forward(self, waves: Tensor) -> Tensor:
+    def forward(self, waves: Tensor) -> tuple[Tensor, Tensor]:
         mels = self.front(waves)
         mask = torch.ones_like(mels[..., 0], dtype=torch.bool)
-        return self.model.bridge(self.model.encode(mels, mask)[0])
+        return self.model.bridge(self.model.encode(mels, mask)[0]), mels.amax((1, 2))
 
 
 class NextToken(nn.Module):
@@ -71,11 +72,13 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
             "prefix",
             waves,
             prefix_of,
+            further_outputs=["loudest"],
         ),
         Graph("decoder", NextToken(model), free, "probabilities", texts),
     ]
     about = front.about | {
         "most_frames": writer.most_frames,
+        "silence": silent_level(model.encoder.spectrogram),
         **vocabulary.assets,
         "start": vocabulary.start,
         "end": vocabulary.end,
@@ -87,8 +90,8 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
     def score(script: ModuleType, data: str) -> dict[str, float]:
         clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
         waves = (decode_audio(clip.file.content(), front.rate) for clip in clips)
-        prefixes = ([script.run(part[None])[0] for part in script.parts_of(w)] for w in waves)
-        found = [script.describe_caption(*own)["caption"] for own in prefixes]
+        outputs = (script.outputs_for(script.parts_of(wave)) for wave in waves)
+        found = [script.describe_caption(*own)["caption"] for own in outputs]
         metrics = caption_metrics(found, [clip.captions for clip in clips])
         return {name: metrics[name] for name in ("cider_d", "rouge_l")}
 

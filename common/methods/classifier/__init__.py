@@ -7,6 +7,7 @@ from common.methods.classifier.auto import choose
 from common.methods.classifier.commands import COMMANDS
 from common.methods.classifier.loading import load, training_set
 from common.methods.classifier.model import Classifier
+from common.methods.classifier.novelty import add_novelty
 from common.methods.classifier.parts import ModelParts, parts_of
 from common.methods.classifier.portable import portable
 from common.methods.classifier.predictor import ClassifierPredictor
@@ -21,6 +22,7 @@ __all__ = [
     "ClassifierPredictor",
     "InputSettings",
     "ModelParts",
+    "add_novelty",
     "choose",
     "freeze_backbone",
     "load",

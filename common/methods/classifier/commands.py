@@ -1,41 +1,47 @@
-"""The classifier's commands: `predict` and `evaluate`."""
+"""The classifier's commands, and of those `predict` and `evaluate`."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from typer import Option
 
 from common.core.console import notice
 from common.core.csv_output import write_csv
-from common.core.evaluation import print_metrics
+from common.core.evaluation import Report, print_metrics
 from common.core.samples import write_samples
 from common.core.storage import expand_home
+from common.data.cells import column_key
 from common.data.files.listing import check_result
 from common.data.reading import Reading
-from common.data.sources.rows_by_split import choose_split, each_source
+from common.data.sources.rows_by_split import choose_split
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.evaluation.many_classes import runs_of
-from common.methods.classifier.evaluation.scoring import evaluate_classifier, prediction_table
-from common.methods.classifier.predictor import ClassifierPredictor
+from common.methods.classifier.evaluation.scoring import evaluate_classifier
+from common.methods.classifier.events.command import detect
+from common.methods.classifier.events.scoring import event_metrics
+from common.methods.classifier.explaining.command import explain
+from common.methods.classifier.novelty import fitted_novelty
+from common.methods.classifier.options import (
+    DataPath,
+    DataPaths,
+    Force,
+    IdColumn,
+    InputKey,
+    LabelKey,
+    Stride,
+    TimeColumn,
+    WindowSize,
+    read_in_order,
+)
+from common.methods.classifier.predictor import CANNOT_TELL_UNKNOWN, ClassifierPredictor
+from common.methods.classifier.review.audit import audit
+from common.methods.classifier.review.suggest import suggest
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 from common.models.trained_on import not_trained_on
-
-DataPaths = Annotated[
-    list[str], Option(help="Data of the kind that the run was trained on. It may be repeated.")
-]
-DataPath = Annotated[str, Option(help="Data of the kind that the run was trained on.")]
-InputKey = Annotated[str | None, Option(help="The array or columns that hold the series.")]
-LabelKey = Annotated[str | None, Option(help="The array or column of the labels.")]
-IdColumn = Annotated[str | None, Option(help="The column that names a row's recording.")]
-TimeColumn = Annotated[str | None, Option(help="The column that puts a recording's rows in order.")]
-WindowSize = Annotated[
-    float | None, Option(min=0, help="Cut recordings into so many rows, or sounds into seconds.")
-]
-Stride = Annotated[float | None, Option(min=0, help="From one window's start to the next.")]
-
-Force = Annotated[bool, Option("--force", help="Take input that is unlike the training data too.")]
 
 
 def predict(
@@ -51,23 +57,42 @@ def predict(
     stride: Stride = None,
     force: Force = False,
 ) -> None:
-    """Write each example's predicted label and the probability of every class, or its numbers."""
-    sources = each_source(data)
-    output = check_result(output, ".csv", [source for source, _ in sources], reading)
+    """Write each example's label and probabilities, or its numbers, and whether it is unknown."""
+    output = check_result(output, ".csv", data, reading)
     predictor = ClassifierPredictor(saved)
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     hints = predictor.hints(reading, input_key=input_key, label_key=label_key, **cutting)
-    scheme, items = predictor.scheme, Labelled()
-    for source, prefix in sources:
-        for part in predictor.modality.read(source, replace(hints, keeps_order=True)).values():
-            items += [replace(item, name=prefix + item.name) for item in part]
-    reading.refuse_unused_options()
+    scheme, items = predictor.scheme, read_in_order(predictor.modality, data, hints)
     if not force:
         predictor.modality.check(items)
     scheme.report_unseen(scheme.spelled(items), "the examples")
-    rows = (row for run in runs_of(scheme, items) for row in predictor.outputs_of(items.take(run)))
-    write_csv(output, *prediction_table(scheme, items, rows))
+    if not fitted_novelty(predictor.model):
+        notice(f"The column unknown is empty, since the model {CANNOT_TELL_UNKNOWN}")
+    has_windows = any(item.window for item in items)
+    header = ["name", "start", "end"] if has_windows else ["name"]
+    if scheme.mode == "regression":
+        header += scheme.classes
+    else:
+        header += ["label", *(f"p_{name}" for name in scheme.classes), "confidence"]
+    write_csv(output, [*header, "unknown"], _predictions(predictor, items, has_windows))
     notice(f"Wrote {len(items):,} predictions to {output}.")
+
+
+def _predictions(
+    predictor: ClassifierPredictor, items: Labelled, has_windows: bool
+) -> Iterator[list[object]]:
+    scheme = predictor.scheme
+    for run in runs_of(scheme, items):
+        some = items.take(run)
+        for item, row, novelty in zip(some, *predictor.answers_of(some), strict=True):
+            cells: list[object] = [item.name]
+            if has_windows:
+                cells += [item.window.start, item.window.end] if item.window else ["", ""]
+            if scheme.mode == "regression":
+                cells += [*row]
+            else:
+                cells += [scheme.named(scheme.favoured(row)), *row, scheme.confidence(row[None])[0]]
+            yield [*cells, "" if np.isnan(novelty) else int(novelty > 0)]
 
 
 def evaluate(
@@ -89,17 +114,25 @@ def evaluate(
     predictor = ClassifierPredictor(saved)
     modality, scheme = predictor.modality, predictor.scheme
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
+    named = filter(None, [column_key(saved.config.group_column or "")])
+    reading.usual_groups = (*named, *saved.config.usual_groups)
     hints = predictor.hints(reading, input_key=input_key, label_key=label_key, **cutting)
     found = choose_split(modality.read(data, hints), "test", data)
     items = scheme.usable(found, f"the examples of {data}")
     reading.refuse_unused_options()
-    items = items.take(not_trained_on(saved.folder, [item.digest for item in items]))
+    new = items.take(not_trained_on(saved.folder, [item.digest for item in items]))
     if not force:
-        predictor.modality.check(items)
-    report = evaluate_classifier(modality, scheme, predictor.model, predictor.evaluator, items)
+        predictor.modality.check(new)
+    report = evaluate_classifier(
+        modality, scheme, predictor.model, predictor.evaluator, new, by_group=True
+    )
+    if items[0].window and scheme.mode != "regression":
+        counts, scored = (Counter(item.name for item in own) for own in (items, new))
+        names = {name for name in counts if counts[name] == scored[name]}  # with no window learned
+        report |= Report(event_metrics(predictor, data, hints, names))
     if samples:
         write_samples(expand_home(samples), report.samples)
     print_metrics(report)
 
 
-COMMANDS = predict, evaluate
+COMMANDS = predict, evaluate, audit, suggest, detect, explain

@@ -19,6 +19,7 @@ from common.methods.classifier.evaluation.scoring import score_predictions
 from common.methods.classifier.modalities.audio import AudioModality
 from common.methods.classifier.modalities.images import ImageModality
 from common.methods.classifier.modalities.series import SeriesModality
+from common.methods.classifier.novelty import fitted_novelty, head_inputs
 from common.methods.classifier.predictor import ClassifierPredictor
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.settings import InputSettings
@@ -35,9 +36,14 @@ class WholeClassifier(nn.Module):
     def __init__(self, front: nn.Module, model: nn.Module, scheme: LabelScheme) -> None:
         super().__init__()
         self.front, self.model, self.scheme = front, model, scheme
+        self.novelty = fitted_novelty(model)
 
-    def forward(self, values: Tensor) -> Tensor:
-        return self.scheme.probabilities(self.model(self.front(values)))
+    def forward(self, values: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        if not self.novelty:
+            return self.scheme.probabilities(self.model(self.front(values)))
+        with head_inputs(self.model) as features:
+            logits = self.model(self.front(values))
+        return self.scheme.probabilities(logits), self.novelty(features[0])
 
 
 class OwnScale(nn.Module):
@@ -126,7 +132,10 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
         "values" if is_regression else "probabilities",
     )
     is_traced = isinstance(model, Blend) and reader == "read_series"  # thousands of operations
-    graph = Graph("model", module, axes, output, samples, expected, is_traced)
+    if module.novelty:
+        precise += [module.novelty.axes, module.novelty.centres]
+    further = ["novelty"] if module.novelty else []
+    graph = Graph("model", module, axes, output, samples, expected, is_traced, further)
     describer = "describe_numbers" if is_regression else "describe_classes"
     return Portable([graph], reader, describer, about, score, precise)
 

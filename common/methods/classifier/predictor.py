@@ -14,11 +14,12 @@ from common.core.errors import WrongInput
 from common.data.reading import Reading
 from common.methods.classifier.data.hints import hints_for_new_data
 from common.methods.classifier.data.items import Item, Labelled
-from common.methods.classifier.evaluation.scoring import predict_probabilities
+from common.methods.classifier.evaluation.scoring import predict_with_novelty
 from common.methods.classifier.modalities.audio import AudioModality
 from common.methods.classifier.modalities.images import ImageModality
 from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.modalities.series_inputs import series_items
+from common.methods.classifier.novelty import fitted_novelty
 from common.methods.classifier.parts import parts_of
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
@@ -26,6 +27,11 @@ from common.models.lora import merge_adapters
 from common.models.prediction import INPUTS_AT_ONCE, Inference, name_of, silently
 from common.series.io.hints import Hints
 from common.vision.data.inputs import ImageInputs
+
+CANNOT_TELL_UNKNOWN = (
+    "cannot tell unknown inputs: its run is unfinished, had too few examples, had "
+    "--no-flag-unknown, or is of an earlier release."
+)
 
 
 class ClassifierPredictor:
@@ -55,22 +61,36 @@ class ClassifierPredictor:
             raise WrongInput("This model predicts numbers, and no probabilities. Call predict.")
         return self.outputs_for(inputs, force)
 
-    def outputs_of(self, items: Labelled) -> np.ndarray:
-        """Return the probabilities or numbers of examples that are read already."""
-        return predict_probabilities(self.modality, self.scheme, self.model, self.evaluator, items)
+    def novelty(self, inputs: Any, force: bool = False) -> np.ndarray:
+        """Return how unlike the training data each input is. Above 0 it is unknown."""
+        if not fitted_novelty(self.model):
+            raise WrongInput(f"This model {CANNOT_TELL_UNKNOWN}")
+        return self._answers_for(inputs, force)[1]
+
+    def unknown(self, inputs: Any, force: bool = False) -> np.ndarray:
+        """Return for each input whether it is unlike all that was learned."""
+        return self.novelty(inputs, force) > 0
+
+    def answers_of(self, items: Labelled) -> tuple[np.ndarray, np.ndarray]:
+        """Return the probabilities or numbers of examples that are read, and their novelty."""
+        return predict_with_novelty(self.modality, self.scheme, self.model, self.evaluator, items)
 
     def hints(self, reading: Reading, **named: Any) -> Hints:
         return hints_for_new_data(self.config, self.scheme, reading, named)
 
     def outputs_for(self, inputs: Any, force: bool = True) -> np.ndarray:
         """Return the probabilities or numbers of a program's inputs."""
+        return self._answers_for(inputs, force)[0]
+
+    def _answers_for(self, inputs: Any, force: bool) -> tuple[np.ndarray, np.ndarray]:
+        parts = [(np.zeros((0, len(self.classes))), np.zeros(0))]
         with silently():
-            parts = []
             for items in filter(None, self._decoded(inputs)):
                 if not force:
                     self.modality.check(items)
-                parts.append(self.outputs_of(items))
-        return np.concatenate(parts) if parts else np.zeros((0, len(self.classes)))
+                parts.append(self.answers_of(items))
+        outputs, novelty = zip(*parts, strict=True)
+        return np.concatenate(outputs), np.concatenate(novelty)
 
     def _decoded(self, inputs: Any) -> Iterator[Labelled]:
         modality = self.modality

@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.core.batches import Examples
+from common.core.batches import Examples, TensorDict
 from common.core.console import notice
 from common.core.evaluation import Evaluator, Report
 from common.data.stream.order import stream_order
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.evaluation.scoring import BlendEvaluation
+from common.methods.classifier.novelty import dealt, thinned
 from common.methods.classifier.ridge.blend import Blend
+from common.methods.classifier.ridge.label_noise import LabelNoise
 from common.methods.classifier.ridge.mixing import (
     MIXER_STRIDE,
+    SCALES,
     VALIDATING_STRIDE,
     BlendBatches,
     start_mixer,
-    whole_folds,
 )
 from common.methods.classifier.ridge.solving import (
     encode_for_head,
@@ -45,7 +47,7 @@ MOST_SOLVED_OF_A_STREAM = 4000
 class RidgeSet(TrainingSet):
     """For a ridge head, the mixer that calibrates it, and any network or encoder that learns."""
 
-    exported = ("encoder.", "head.", "mixer.", "network.")
+    exported = ("encoder.", "head.", "mixer.", "network.", "novelty.")
     validates_on_kept = False
 
     def __init__(self, data: LabelledData, model: Blend) -> None:
@@ -56,6 +58,11 @@ class RidgeSet(TrainingSet):
         self.mixer_smoothing = self._smoothing(min(USUAL_SMOOTHING, 2 / len(self.solved)))
         self.assets["features"] = len(model.head.mean)
         model.register_buffer("held_out", torch.zeros(len(self.solved), len(model.head.bias)))
+        self.doubts_labels = config.doubt_labels and (
+            self.scheme.mode == "hard" or self.scheme.are_votes
+        )
+        if self.doubts_labels:  # it stays 0 unless the start finds wrong labels
+            model.register_buffer("trust", torch.zeros(len(model.head.bias)))
         self.places = torch.zeros(len(train), dtype=torch.long)  # among the solved examples
         self.places[self.solved] = torch.arange(len(self.solved))
         self.takes_inputs = bool(model.network) or config.tunes_features
@@ -95,7 +102,8 @@ class RidgeSet(TrainingSet):
         solved, validates = train.take(self.solved), self._can_leave_out(train)
         folds = leave_out_folds(solved, self.scheme, self.config.group_related)
         stride = VALIDATING_STRIDE if validates else MIXER_STRIDE
-        rows = [self.solved[at] for at in whole_folds(folds, self.scheme.strata(solved), stride)]
+        parts = dealt(folds, self.scheme.strata(solved), stride)
+        rows = [row for row, part in zip(self.solved, parts, strict=True) if not part]
         if not validates:
             return rows
         self.val, self.validates_on_kept = train.take(rows), True
@@ -116,6 +124,8 @@ class RidgeSet(TrainingSet):
     def load(self, examples: Examples) -> dict[str, Any]:
         rows = [at if self.takes_inputs else self.solved[at] for at in examples.indices]
         batch = self.targets.batch(rows, self.mixer_smoothing)
+        if self.doubts_labels:
+            batch["votes"] = self.targets.votes_at(rows)
         inputs = self._inputs(examples) if self.takes_inputs else {}
         if not self.config.tunes_features:
             inputs["places"] = self.places[rows]
@@ -127,7 +137,14 @@ class RidgeSet(TrainingSet):
 
     def skipped_keys(self, source_assets: Mapping[str, Any]) -> tuple[str, ...]:
         """Take another run's filters and network. The head is solved again, on this data."""
-        names = ["head.", "held_out", "encoder.standardise.", "network.standardise."]
+        names = [
+            "head.",
+            "held_out",
+            "trust",
+            "novelty.",
+            "encoder.standardise.",
+            "network.standardise.",
+        ]
         if source_assets.get("classes") != self.scheme.classes:
             names.append("network.head.")
         if any(source_assets.get(n) != self.assets.get(n) for n in ("channels", "usual_length")):
@@ -145,28 +162,64 @@ class RidgeSet(TrainingSet):
         return self.targets.batch(rows)["targets"]
 
     def _solve(self, items: Labelled, features: Tensor, loss: BatchLoss) -> Ridge | None:
-        """Solve the head and start the mixer. Return the solution if more examples are to join."""
-        targets = self._targets_of(self.solved)
-        folds = leave_out_folds(items, self.scheme, self.config.group_related)
-        known = (
-            None
-            if self.targets.known is None
-            else torch.from_numpy(self.targets.known[self.solved])
-        )
-        if known is not None:  # so that an empty cell moves no mean
-            targets = torch.where(known, targets, targets.sum(0) / known.sum(0).clamp(min=1))
-        example = self.modality.batch(items.take([0]), None)
-        ridge = solve_head(self.model, features, example, targets, folds, known)
+        """Set all that has a closed form. Return the solution if more examples are to join."""
+        model, config, targets = self.model, self.config, self._targets_of(self.solved)
+        folds = leave_out_folds(items, self.scheme, config.group_related)
+        if self.novelty and not config.tunes_features:
+            self.novelty.fit(thinned(features[: len(items)]), self.scheme.strata(items), folds)
+        known = self.targets.known_at(self.solved)
+        has_more = config.effort != "quick" and len(items) < len(self.splits.train)
+        can_sum = known is None and config.head == "ridge" and features.shape[1] <= MOST_FEATURES
+        example, sums = self.modality.batch(items.take([0]), None), has_more and can_sum
+        relabel = (lambda _: None) if sums else self._relabelled
+        ridge = solve_head(model, features, example, targets, folds, known, relabel)
+        model.cpu().head.load_state_dict({n: getattr(ridge, n) for n in ("mean", "weight", "bias")})
+        model.held_out.copy_(ridge.held_out)
+        noise = self._noise(model.held_out)
         if self.scheme.mode != "regression":
-            self.model.held_out += prior_shifts(targets, torch.from_numpy(folds))
-        batch = self.targets.batch(self.solved, self.mixer_smoothing)
-        start_mixer(self.model, self.scheme, batch["class_weights"], lambda x: loss(x, batch))
-        if self.model.network and not self.config.init_from:  # so that the start is the head alone
-            for parameter in self.model.network.head.parameters():
+            targets = targets if known is None else torch.where(known, targets, model.head.bias)
+            model.held_out += prior_shifts(targets, torch.from_numpy(folds))
+        self._start_mixer(loss, noise)
+        return ridge if sums else None
+
+    def _noise(self, held_out: Tensor) -> LabelNoise | None:
+        """Return the labels' noise, where several people have voted or it plainly shows."""
+        if not self.doubts_labels:
+            return None
+        noise = LabelNoise.of(held_out, self.targets.votes_at(self.solved))
+        return noise if self.scheme.are_votes or noise.is_evident else None
+
+    def _relabelled(self, held_out: Tensor) -> Tensor | None:
+        if not (noise := self._noise(held_out)):
+            return None
+        return noise.logits(held_out, self.targets.votes_at(self.solved)).softmax(1)
+
+    def _start_mixer(self, loss: BatchLoss, noise: LabelNoise | None) -> None:
+        model, batch = self.model, self.targets.batch(self.solved, self.mixer_smoothing)
+        scales = [noise.scale] if noise else SCALES
+        start_mixer(model, self.scheme, batch["class_weights"], lambda x: loss(x, batch), scales)
+        if model.network and not self.config.init_from:  # so that the start is the head alone
+            for parameter in model.network.head.parameters():
                 nn.init.zeros_(parameter)
-        has_more = self.config.effort != "quick" and len(items) < len(self.splits.train)
-        can_sum = known is None and self.config.head == "ridge" and len(ridge.mean) <= MOST_FEATURES
-        return ridge.cpu() if has_more and can_sum else None
+        if noise:
+            model.trust.copy_(noise.trust)
+            notice(
+                f"About {noise.rate:.0%} of the labels look like accidents, so each is weighed "
+                "against what the model sees. `audit` lists the likeliest errors, and "
+                "--no-doubt-labels takes all as they are."
+            )
+
+    def believed(self, logits: Tensor, batch: TensorDict) -> TensorDict:
+        if "votes" not in batch:
+            return batch
+        trust, smoothing = self.model.trust, self.mixer_smoothing
+        posterior = (logits.detach() + trust * batch["votes"]).softmax(1)
+        smoothed = (1 - smoothing) * posterior + smoothing / len(trust)
+        return batch | {"targets": torch.where(trust.any(), smoothed, batch["targets"])}
+
+    def finish(self, evaluator: Evaluator) -> None:
+        if self.config.tunes_features:  # fixed features had their turn at the start
+            super().finish(evaluator)
 
     def evaluate(self, model: Any, evaluator: Evaluator, items: Labelled) -> Report:
         evaluate = super().evaluate if self.config.tunes_features else self._scores

@@ -22,6 +22,12 @@ class InputSettings(FreezingSettings):
     """`balanced`, or NAME=WEIGHT for the classes that should not count 1."""
     favour_rare: bool = True
     """Choose a rare class's label sooner. It changes no probability. Not with --class-weights."""
+    doubt_labels: bool = True
+    """Where many labels look wrong, weigh each against what a solved head sees."""
+    flag_unknown: bool = True
+    """Keep in the model what ordinary inputs are like, for `predict`'s column `unknown`."""
+    background: bool = False
+    """Learn the unlabelled stretches of recordings as the class `background`, for `detect`."""
     modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"
     """What the data holds. By default its files decide."""
     input_key: Annotated[str | None, ADJUSTABLE] = None

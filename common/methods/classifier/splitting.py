@@ -10,6 +10,7 @@ import numpy as np
 from common.core.batches import shard
 from common.core.console import notice
 from common.core.errors import UserError, first_few
+from common.data.layout.stretches import BACKGROUND
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
 from common.data.sources.rows_by_split import read_splits
@@ -17,6 +18,7 @@ from common.data.splits.copies import find_families, first_alike, sketches_of, u
 from common.data.splits.groups import are_groups
 from common.data.splits.holding_out import hold_out, hold_out_groups, usual_fraction
 from common.data.tables.labels import Label, NoWeight, are_measurements
+from common.methods.classifier.data.corrections import corrected, take_corrections
 from common.methods.classifier.data.demo import generated_traces
 from common.methods.classifier.data.hints import make_hints
 from common.methods.classifier.data.items import Labelled
@@ -24,6 +26,7 @@ from common.methods.classifier.data.labels import LabelScheme, tidied
 from common.methods.classifier.data.numbered_classes import are_mostly_different
 from common.methods.classifier.data.regression import Regression
 from common.methods.classifier.modalities.interface import Modality
+from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.settings import InputSettings
 from common.series.io.hints import Hints
 from common.settings.config import Config
@@ -47,6 +50,11 @@ def read_labelled(
         parts = read_parts(config, modality, replace(hints, are_numbers=True))
         if not are_measurements(item.label for item in parts["train"]):
             raise
+    if config.background and not any(BACKGROUND in item.label for item in parts["train"]):
+        raise UserError(
+            "--background has no effect: no recording has unlabelled stretches beside labelled "
+            "ones. Leave it out."
+        )
     parts = _with_groups_settled(parts, reading)
     return parts, reading.once("label scheme", lambda: _scheme_for(config, parts["train"], reading))
 
@@ -66,7 +74,9 @@ def _scheme_for(config: InputSettings, train: Labelled, reading: Reading) -> Lab
     are_numbers = are_measurements(labels) or (
         config.tidy_labels and are_mostly_different(labels, reading)
     )
-    if config.labels == "regression" or (config.labels == "auto" and are_numbers):
+    if config.labels == "regression" or (
+        config.labels == "auto" and are_numbers and not reading.has_labellers
+    ):
         return Regression.of(train)
     return LabelScheme.choose(train, config.labels, reading, "," in config.label_separators)
 
@@ -78,7 +88,14 @@ def read_parts(config: Config, modality: Modality, hints: Hints) -> dict[str, La
         grouped = hints if source in config.data_sources else replace(hints, group_column=None)
         return modality.read(source, grouped)
 
-    return read_splits(config, read, generated_traces)
+    is_series = isinstance(modality, SeriesModality)
+    corrections = take_corrections(hints.reading) if is_series else None
+    parts = read_splits(config, read, generated_traces)
+    if corrections:
+        flagged = {"val": config.val_data, "test": config.test_data}  # whose names are their own
+        own = {name: items for name, items in parts.items() if not flagged.get(name)}
+        parts |= corrected(own, corrections, hints)
+    return parts
 
 
 def load_labelled(

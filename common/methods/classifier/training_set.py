@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from common.core.batches import Examples
+from common.core.batches import Examples, TensorDict
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample
 from common.data.cache.features import CachedViews
@@ -17,10 +18,11 @@ from common.data.stream.order import stream_order
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.regression import assets_of
 from common.methods.classifier.data.targets import Targets
-from common.methods.classifier.evaluation.scoring import evaluate_classifier
+from common.methods.classifier.evaluation.scoring import evaluate_classifier, logits_and_features
 from common.methods.classifier.model import Classifier, encoder_cache
+from common.methods.classifier.novelty import FEWEST_EXAMPLES, MOST_EXAMPLES, Novelty
 from common.methods.classifier.parts import ModelParts
-from common.methods.classifier.splitting import FEWEST_TO_CHOOSE_BY
+from common.methods.classifier.splitting import FEWEST_TO_CHOOSE_BY, leave_out_folds
 from common.models.masked import unpad_batch
 from common.training.task import TrainingData
 from common.vision.build import frozen_prefixes, omitted_weights
@@ -52,6 +54,7 @@ class TrainingSet(ABC):
         self.config, self.modality, self.scheme = parts.config, parts.modality, parts.scheme
         self.items, self.val, self.test = self.splits.train, self.splits.val, self.splits.test
         self.targets = Targets.of(self.items, self.scheme, self.config.class_weights)
+        self.novelty: Novelty | None = getattr(model, "novelty", None)
         self.frozen = omitted_weights(self.config, model)
         self.assets = self.modality.assets | {"pixel_range": self.splits.reading.pixel_range}
         self.assets |= assets_of(self.scheme)
@@ -74,6 +77,23 @@ class TrainingSet(ABC):
     @abstractmethod
     def start(self, loss: BatchLoss, evaluator: Evaluator) -> None:
         """Set the weights that have a closed form."""
+
+    def believed(self, logits: Tensor, batch: TensorDict) -> TensorDict:
+        """Return the batch. Where labels may be wrong, its targets have heard the logits too."""
+        return batch
+
+    def finish(self, evaluator: Evaluator) -> None:
+        """Learn what ordinary inputs are like to the exported weights."""
+        if not (novelty := self.novelty):
+            return
+        train = self.splits.train.sample(MOST_EXAMPLES)
+        val = self.splits.val and self.splits.val.sample(MOST_EXAMPLES // 2)
+        encode = partial(logits_and_features, self.modality, self.model, evaluator)
+        features = encode(train)[1]
+        new = encode(val)[1] if val and len(val) >= 2 * FEWEST_EXAMPLES else None
+        if features.isfinite().all() and (new is None or new.isfinite().all()):
+            folds = leave_out_folds(train, self.scheme, with_copies=False)
+            evaluator.once(lambda: novelty.fit(features, self.scheme.strata(train), folds, new))
 
     def evaluate(self, model: Any, evaluator: Evaluator, items: Labelled) -> Report:
         return evaluate_classifier(self.modality, self.scheme, model, evaluator, items)
@@ -142,7 +162,7 @@ class NetworkSet(TrainingSet):
 
     def skipped_keys(self, source_assets: Mapping[str, Any]) -> tuple[str, ...]:
         has_same_classes = source_assets.get("classes", self.scheme.classes) == self.scheme.classes
-        return ("standardise.",) if has_same_classes else ("standardise.", "head.")
+        return ("standardise.", "novelty.") + (() if has_same_classes else ("head.",))
 
     def start(self, loss: BatchLoss, evaluator: Evaluator) -> None:
         """Do nothing: no weight has one."""

@@ -91,11 +91,7 @@ class OnMels(Architecture):
             harmonics = model.pitch.harmonics(pitch, voiced)
         output, code, mean, log_variance, voice = model(disguised, batch["reference"], harmonics)
         target, envelope = model.space(mels), slice(model.space.content_size)
-        losses = {}
-        if self.config.lambda_spread or not model.training:
-            losses["spread"] = global_variance_l1(
-                output[..., envelope], target[..., envelope], mask
-            )
+        losses = {"spread": global_variance_l1(output[..., envelope], target[..., envelope], mask)}
         if model.guided:
             usual = model.usual_pitch(voice)
             losses["pitch"] = pitch_l1(usual / STEPS_PER_OCTAVE, pitch / STEPS_PER_OCTAVE, voiced)

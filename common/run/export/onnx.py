@@ -61,7 +61,7 @@ def _export(graph: Graph, file: Path) -> None:
         graph.module,
         tuple(graph.samples[0]),
         input_names=list(graph.free_axes),
-        output_names=[graph.output],
+        output_names=[graph.output, *graph.further_outputs],
         dynamic_shapes=tuple(shapes),
         verbose=False,
     )
@@ -77,13 +77,14 @@ def _export(graph: Graph, file: Path) -> None:
 
 
 def _trace(graph: Graph, file: Path) -> None:
+    outputs = [graph.output, *graph.further_outputs]
     torch.onnx.export(
         graph.module,
         tuple(graph.samples[0]),
         str(file),
         input_names=list(graph.free_axes),
-        output_names=[graph.output],
-        dynamic_axes={**graph.free_axes, graph.output: {0: "batch"}},
+        output_names=outputs,
+        dynamic_axes={**graph.free_axes, **{name: {0: "batch"} for name in outputs}},
         opset_version=OPSET,
         dynamo=False,
     )
@@ -96,10 +97,11 @@ def largest_difference(graph: Graph, file: Path) -> float:
 
     session, worst = onnxruntime.InferenceSession(file), 0.0
     for sample in graph.samples:
-        expected = graph.expected(*sample) if graph.expected else graph.module(*sample).numpy()
+        expected = (graph.expected or graph.module)(*sample)
+        expected = np.asarray(expected[0] if isinstance(expected, tuple) else expected)
         try:
             (found,) = session.run(
-                None, {n: t.numpy() for n, t in zip(graph.free_axes, sample, strict=True)}
+                [graph.output], {n: t.numpy() for n, t in zip(graph.free_axes, sample, strict=True)}
             )
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise LockstepError(f"{file.name} fails on other sizes: {first_line(error)}.") from None

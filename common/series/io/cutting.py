@@ -11,7 +11,7 @@ import pyarrow as pa
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import to_number
-from common.data.layout.stretches import Stretch, are_to_cut
+from common.data.layout.stretches import BACKGROUND, Stretch, are_to_cut, between
 from common.data.tables.columns import Column
 from common.data.tables.labels import Label, are_measurements
 from common.series.io.clock import find_gaps, read_seconds, usual_step
@@ -46,6 +46,9 @@ def examples_of(
                     _part(own, rows, label)
                     for rows, label in runs[index] or [(range(ends[-1]), {})]
                 ]
+                if hints.background:
+                    rest = between([rows for rows, _ in runs[index]], ends[-1])
+                    examples += [_part(own, rows, {BACKGROUND: 1.0}) for rows in rest]
             else:
                 examples += _pieces(own, ends, hints) if is_split else [_whole(own, own.labels)]
     if not any(traces.values()):
@@ -90,7 +93,7 @@ def _distinct(labels: Sequence[Label]) -> list[Label]:
     return list(dict(zip(map(id, labels), labels, strict=True)).values())
 
 
-def _part(recording: LoggedSeries, rows: range, label: Label) -> Trace:
+def _part(recording: LoggedSeries, rows: range, label: Label, is_kept: bool = False) -> Trace:
     start, end = recording.stamp(rows.start), recording.stamp(rows[-1])
     return Trace(
         where=f"{recording.where.removesuffix(',')}, from {start} to {end},",
@@ -99,7 +102,7 @@ def _part(recording: LoggedSeries, rows: range, label: Label) -> Trace:
         name=recording.name,
         group=recording.group or recording.subject,
         split=recording.split,
-        window=Window(recording.where, rows, start, end),
+        window=Window(recording.where, rows, start, end, recording if is_kept else None),
     )
 
 
@@ -122,11 +125,13 @@ def _windows(recording: LoggedSeries, ends: Sequence[int], hints: Hints) -> Iter
         raise UserError("For series, --window and --stride count rows. Give whole numbers.")
     sample = [*_distinct(recording.labels), *recording.labels[:: 1 + len(recording.labels) // 1000]]
     summary = _mean if hints.are_numbers or are_measurements(sample) else _most_common
+    unlabelled = {BACKGROUND: 1.0} if hints.background and any(recording.labels) else {}
     for first, end in pairwise(ends):
         for start in range(first, end - int(size) + 1, int(stride)):
             rows = range(start, start + int(size))
             if not np.isnan(recording.values[start : rows.stop]).all():
-                yield _part(recording, rows, summary(recording.labels[start : rows.stop]))
+                label = summary(recording.labels[start : rows.stop]) or unlabelled
+                yield _part(recording, rows, label, hints.keeps_recordings)
 
 
 def _stretches_in_rows(

@@ -55,6 +55,10 @@ class Hints:
     """Where training's table had a row for each series: each channel's stem, and its columns."""
     keeps_order: bool = False
     """Whether the series come as one part, in the input's order, whatever splits it names."""
+    keeps_recordings: bool = False
+    """Whether each window holds on to the recording that it is cut from."""
+    background: bool = False
+    """Whether what lies between a recording's labelled stretches is a class."""
 
     @property
     def about(self) -> dict[str, Any]:
@@ -108,6 +112,7 @@ class Hints:
         if not labels.used:
             labels = find(self.key("--label-key", self.label_key, columns, usual, where))
         self.reading.label_name = self.reading.label_name or labels.column or ""
+        self.reading.has_labellers |= bool(labels.labellers)
         if is_whole and "," not in self.certain_separators:
             labels.find_thousands(rows, where, self.reading)
         return labels
@@ -150,7 +155,7 @@ def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label
     hints.key("--group-column", hints.group_column, columns, (), "the data")
 
     def read(row: Row) -> tuple[Label, str]:
-        label: Label = {row.folder: 1.0} if row.folder and not labels.weights else {}
+        label: Label = {row.folder: 1.0} if row.folder and len(labels.used) < 2 else {}
         if any(column in row.columns for column in labels.used):
             label = labels.read(row.columns, f"The row of {row.file.where}")
         return label, row.group

@@ -1,7 +1,8 @@
 """What every reader of series returns, and the usual names of its arrays and columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Window:
     start: str
     end: str
     """As the user counts time."""
+    source: Any = field(default=None, compare=False, repr=False)
+    """The whole `LoggedSeries`, where the hints ask to keep it."""
 
 
 @dataclass(frozen=True)

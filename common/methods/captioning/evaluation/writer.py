@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from statistics import fmean
 from typing import ClassVar
 
 from torch import Tensor
 
 from common.audio.files import decode_audio
+from common.audio.silence import silent_level
 from common.core.batches import batches_by_size, chunks
 from common.core.devices import batch_factor
 from common.core.errors import UserError
@@ -80,11 +81,15 @@ class CaptionWriter:
     def _work(
         self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip], with_losses: bool
     ) -> tuple[list[str], list[dict[str, float]]]:
-        """Caption each clip. That of a long one says all that its parts' do, in order."""
+        """Caption each clip. A long one gets all that is said of its parts, and silence none."""
         parts = [clip.parts(self.most_frames) for clip in clips]
         texts, sums = self._work_on_parts(model, evaluator, list(chain(*parts)), with_losses)
-        in_turn = iter(texts)
-        return ["; ".join(dict.fromkeys(islice(in_turn, len(own)))) for own in parts], sums
+        silence, in_turn = silent_level(model.encoder.spectrogram), iter(texts)
+        said = (
+            [text for part, text in zip(own, in_turn, strict=False) if part.values.max() > silence]
+            for own in parts
+        )
+        return ["; ".join(dict.fromkeys(own)) for own in said], sums
 
     def _work_on_parts(
         self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip], with_losses: bool

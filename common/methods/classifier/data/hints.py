@@ -27,6 +27,7 @@ def make_hints(config: InputSettings, reading: Reading, classes: Sequence[str] =
         window=config.window,
         stride=config.stride,
         resamples=config.resample,
+        background=config.background,
     )
 
 

@@ -22,6 +22,7 @@ from common.methods.classifier.data.numbered_classes import check_are_classes
 Mode = Literal["hard", "soft", "multi", "regression"]
 
 ONE, DISTRIBUTION, SEVERAL = "one class", "a distribution", "several classes"
+VOTES = "people's votes"
 RARE_FROM = 15
 """A class is rare if its largest rival has more than so many times its examples."""
 MOST_FAVOUR = 5
@@ -43,6 +44,8 @@ class LabelScheme:
     """Whether labels count as they are typed, and one that is left out as a no."""
     favour: Sequence[float] = field(default=(), kw_only=True)
     """What each class's odds are multiplied by when a label is chosen. Empty where all have 1."""
+    are_votes: bool = field(default=False, kw_only=True)
+    """Whether soft labels are a few people's votes for one true class."""
 
     @property
     def is_exclusive(self) -> bool:
@@ -90,13 +93,21 @@ class LabelScheme:
         if asked == "auto" and reading.tidies_labels:
             check_are_classes(labels, reading)
         found = _kind(labels)
-        usual: dict[str, Mode] = {ONE: "hard", DISTRIBUTION: "soft", SEVERAL: "multi"}
+        if reading.has_labellers and found != ONE:
+            found = VOTES
+        usual: dict[str, Mode] = {
+            ONE: "hard",
+            DISTRIBUTION: "soft",
+            SEVERAL: "multi",
+            VOTES: "soft",
+        }
         mode = usual[found] if asked == "auto" else asked
         notice(
             f"labels: found {found} for each example, among {len(classes):,} "
             f"({first_few(classes, 12)}). Learning {EXPLAINED[mode]} (--labels {mode})."
         )
-        return cls(classes, mode, is_literal=not reading.tidies_labels)
+        are_votes = found == VOTES and asked == "auto"
+        return cls(classes, mode, is_literal=not reading.tidies_labels, are_votes=are_votes)
 
     def usable(self, items: Labelled, what: str) -> Labelled:
         """Keep the examples with a label. For sigmoids, `[]` or a row of zeros is one too."""
@@ -151,15 +162,20 @@ class LabelScheme:
         """Return (examples, classes) distributions, or for sigmoids each class's probability."""
         return self.sparse_truth(items, extra).toarray()
 
-    def sparse_truth(self, items: Labelled, extra: Sequence[str] = ()) -> csr_array:
+    def sparse_weights(self, items: Labelled, extra: Sequence[str] = ()) -> csr_array:
+        """Return (examples, classes) weights, as they are written."""
         column = {name: number for number, name in enumerate([*self.classes, *extra])}
         columns, weights, ends = array("q"), array("d"), array("q", [0])
         for item in items:
             columns.extend(column[name] for name, weight in item.label.items() if weight)
             weights.extend(filter(None, item.label.values()))
             ends.append(len(columns))
-        truth = csr_array((weights, columns, ends), shape=(len(items), len(column)))
-        truth.sort_indices()
+        table = csr_array((weights, columns, ends), shape=(len(items), len(column)))
+        table.sort_indices()
+        return table
+
+    def sparse_truth(self, items: Labelled, extra: Sequence[str] = ()) -> csr_array:
+        truth = self.sparse_weights(items, extra)
         if self.mode == "multi":
             truth.data = truth.data.clip(max=1)
         else:
@@ -221,6 +237,13 @@ class LabelScheme:
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.mode == "multi" else logits.softmax(1)
+
+    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the chosen label's probability or, of several labels, the least sure answer's."""
+        favoured = self.favoured(probabilities)
+        if self.mode == "multi":
+            return np.where(favoured >= 0.5, probabilities, 1 - probabilities).min(1)
+        return probabilities[np.arange(len(favoured)), favoured.argmax(1)]
 
     def named(self, row: np.ndarray, extra: Sequence[str] = ()) -> str:
         """Return the class or classes that a row of probabilities predicts."""

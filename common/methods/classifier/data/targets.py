@@ -21,6 +21,8 @@ class Targets:
     class_weights: Tensor
     known: np.ndarray | None
     """(examples, classes), where some cells of several labels are not filled in."""
+    votes: csr_array
+    """How many people chose each class. A single label is one vote."""
 
     @classmethod
     def of(cls, train: Labelled, scheme: LabelScheme, class_weights: Sequence[str]) -> "Targets":
@@ -29,7 +31,14 @@ class Targets:
         by_class = scheme.class_weights(class_weights, values, known)
         weights = values @ by_class if scheme.is_exclusive else np.ones(len(train))
         tensors = (torch.from_numpy(own).to(dtype) for own in (weights, by_class))
-        return cls(scheme.mode, values, next(tensors), next(tensors), known)
+        votes = scheme.sparse_weights(train) if scheme.are_votes else values
+        return cls(scheme.mode, values, next(tensors), next(tensors), known, votes)
+
+    def votes_at(self, rows: list[int]) -> Tensor:
+        return torch.from_numpy(self.votes[rows].toarray()).to(self.weights.dtype)
+
+    def known_at(self, rows: list[int]) -> Tensor | None:
+        return None if self.known is None else torch.from_numpy(self.known[rows])
 
     def batch(self, rows: list[int], smoothing: float = 0.0) -> dict[str, Tensor]:
         """Return the targets, with `smoothing` of each spread evenly, and their weights."""

@@ -1,10 +1,9 @@
 """A classifier's predictions, its metrics, and the pictures and tables that explain them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,12 +15,14 @@ from common.core.devices import batch_factor
 from common.core.errors import first_few
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
-from common.methods.classifier.data.items import Item, Labelled
+from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.evaluation import metrics as scoring
+from common.methods.classifier.evaluation.groups import score_groups
 from common.methods.classifier.evaluation.many_classes import is_too_large, score_in_parts
 from common.methods.classifier.evaluation.regression import PredictedAgainstTrue, regression_metrics
 from common.methods.classifier.modalities.interface import Modality
+from common.methods.classifier.novelty import fitted_novelty, head_inputs
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.ridge.solving import on_device, view_cache
 
@@ -36,8 +37,44 @@ def predict_probabilities(
     modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
 ) -> np.ndarray:
     """Return (examples, classes) probabilities, or for regression the numbers."""
-    logits = _outputs(modality, evaluator, items, lambda batch, _: model(**batch))
-    return _finite(scheme, logits, evaluator, items)
+    return _finite(scheme, predict_logits(modality, model, evaluator, items), evaluator, items)
+
+
+def predict_with_novelty(
+    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return those, and each example's novelty, which is NaN where the model cannot tell it."""
+    if not (novelty := fitted_novelty(model)):
+        predicted = predict_probabilities(modality, scheme, model, evaluator, items)
+        return predicted, np.full(len(items), np.nan)
+
+    def both(batch: TensorDict, _: list[int]) -> Tensor:
+        with head_inputs(model) as features:
+            logits = model(**batch)
+        return torch.cat([logits, novelty(features[0])[:, None]], dim=1)
+
+    outputs = _outputs(modality, evaluator, items, both)
+    return _finite(scheme, outputs[:, :-1], evaluator, items), outputs[:, -1].numpy()
+
+
+def predict_logits(
+    modality: Modality, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> Tensor:
+    return _outputs(modality, evaluator, items, lambda batch, _: model(**batch))
+
+
+def logits_and_features(
+    modality: Modality, model: Any, evaluator: Evaluator, items: Labelled
+) -> tuple[Tensor, Tensor]:
+    """Return the logits, and the thinned features that the model gives its head."""
+
+    def both(batch: TensorDict, _: list[int]) -> Tensor:
+        with head_inputs(model) as features:
+            logits = model(**batch)
+        return torch.cat([logits, features[0]], dim=1)
+
+    outputs, classes = _outputs(modality, evaluator, items, both), len(model.head.weight)
+    return outputs[:, :classes], outputs[:, classes:]
 
 
 def _outputs(
@@ -100,7 +137,12 @@ class BlendEvaluation:
 
 
 def evaluate_classifier(
-    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+    modality: Modality,
+    scheme: LabelScheme,
+    model: nn.Module,
+    evaluator: Evaluator,
+    items: Labelled,
+    by_group: bool = False,
 ) -> Report:
     """Return metrics and samples. A label that training never saw counts as a mistake."""
     predict = partial(predict_probabilities, modality, scheme, model, evaluator)
@@ -108,7 +150,8 @@ def evaluate_classifier(
         with quietly():
             return score_in_parts(scheme, items, lambda run: predict(items.take(run)))
     predicted = predict(items)
-    return score_predictions(modality, scheme, items, predicted)
+    report = score_predictions(modality, scheme, items, predicted)
+    return report | score_groups(scheme, items, predicted) if by_group else report
 
 
 def score_predictions(
@@ -230,20 +273,3 @@ class Confusion:
                 number = str(self.counts[row, column])
                 axes.text(column, row, number, color=colour, ha="center", va="center", size=8)
         return to_png(figure)
-
-
-def prediction_table(
-    scheme: LabelScheme, items: Labelled, predicted: Iterable[np.ndarray]
-) -> tuple[list[str], Iterator[list[object]]]:
-    """Return the header and the rows that `predict` writes."""
-    has_windows, has_classes = any(i.window for i in items), scheme.mode != "regression"
-    header = ["name", "start", "end"] if has_windows else ["name"]
-    header += ["label", *(f"p_{n}" for n in scheme.classes)] if has_classes else scheme.classes
-
-    def cells_of(item: Item, row: np.ndarray) -> list[object]:
-        cells: list[object] = [item.name]
-        if has_windows:
-            cells += [item.window.start, item.window.end] if item.window else ["", ""]
-        return [*cells, scheme.named(scheme.favoured(row)), *row] if has_classes else [*cells, *row]
-
-    return header, starmap(cells_of, zip(items, predicted, strict=True))

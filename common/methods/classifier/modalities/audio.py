@@ -12,17 +12,17 @@ from torch import nn
 
 from common.audio.augmentation import spec_augment, vary_sound
 from common.audio.band import BAND_HERTZ, needed_slow_down
-from common.audio.encoders import HubAudioEncoder, PooledAudioEncoder
+from common.audio.encoders import HubAudioEncoder, PooledAudioEncoder, WhisperAudioEncoder
 from common.audio.files import AUDIO
 from common.audio.small_encoder import SoundEncoder
-from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, log_mels
+from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, hertz_between, log_mels
 from common.audio.windows import sound_windows
 from common.core.batches import TensorDict
 from common.core.environment import is_compiled
 from common.core.errors import UserError
 from common.core.samples import Sample, Spectrograms
 from common.data.cache.decoded import Decode
-from common.data.layout.stretches import Stretch, are_to_cut, seconds_of
+from common.data.layout.stretches import BACKGROUND, Stretch, are_to_cut, between, seconds_of
 from common.data.reading import Reading
 from common.data.rows import Row
 from common.data.sources.rows_by_split import all_rows, read_source
@@ -94,7 +94,8 @@ class AudioModality:
             hints.window and hints.keeps_order
         )  # as `predict --window` does, from end to end
         if not is_scanned and are_to_cut(spans, [item.length / rate for item in items]):
-            items = Labelled(chain.from_iterable(map(self._stretches, items, stretches)))
+            cut = partial(self._stretches, with_background=hints.background)
+            items = Labelled(chain.from_iterable(map(cut, items, stretches)))
         if not hints.window:
             return items
         return Labelled(
@@ -103,8 +104,10 @@ class AudioModality:
             for window in sound_windows(item.length, rate, hints.window, hints.stride)
         )
 
-    def _stretches(self, item: Item, stretches: Sequence[Stretch]) -> Iterator[Item]:
-        rate = self.frames_per_second
+    def _stretches(
+        self, item: Item, stretches: Sequence[Stretch], with_background: bool
+    ) -> Iterator[Item]:
+        rate, taken = self.frames_per_second, []
         if not stretches:
             yield self._part(item, range(item.length), item.label)
         for stretch in stretches:
@@ -117,7 +120,10 @@ class AudioModality:
                     f"{stretch.start} to {stretch.end}. Give its times in seconds from its start."
                 )
             frames = range(int(start * rate + 1e-6), math.ceil(min(end * rate - 1e-6, item.length)))
+            taken.append(frames)
             yield self._part(item, frames, stretch.label)
+        for frames in between(taken, item.length) if with_background else ():
+            yield self._part(item, frames, {BACKGROUND: 1.0})
 
     def _part(self, item: Item, frames: range, label: Label) -> Item:
         first = item.window.places.start if item.window else 0
@@ -130,6 +136,9 @@ class AudioModality:
         """Accept all: a sound is brought to the model's rate when it is decoded."""
 
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
+        if train:
+            frames = np.median([item.length for item in train])
+            self.assets["usual_seconds"] = round(float(frames) / self.frames_per_second, 2)
         if self.encoder:
             return nn.Identity(), PooledAudioEncoder(self.encoder)
         return nn.Identity(), SoundEncoder(EVERYDAY_SOUND.mels, self.config.width)
@@ -163,6 +172,13 @@ class AudioModality:
     def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample:
         panels = dict(zip(titles[:6], examples, strict=False))
         return Spectrograms(panels, self.frames_per_second)
+
+    def hertz(self, fractions: np.ndarray) -> np.ndarray:
+        """Return the frequencies at these heights of the spectrogram, from 0 to 1."""
+        if self.encoder and not isinstance(self.encoder, WhisperAudioEncoder):  # Kaldi's scale
+            return self.slow_down * (720 * (8700 / 720) ** fractions - 700)
+        lowest = 0 if self.encoder else EVERYDAY_SOUND.min_hertz
+        return self.slow_down * hertz_between(lowest, BAND_HERTZ, fractions)
 
     def sizes(self, items: Labelled) -> list[str]:
         rate = self.frames_per_second

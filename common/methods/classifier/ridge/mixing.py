@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,24 +17,21 @@ MIXER_STRIDE, VALIDATING_STRIDE = 8, 5
 
 @torch.no_grad()
 def start_mixer(
-    model: Blend, scheme: LabelScheme, class_weights: Tensor, loss: Callable[[Tensor], Tensor]
+    model: Blend,
+    scheme: LabelScheme,
+    class_weights: Tensor,
+    loss: Callable[[Tensor], Tensor],
+    scales: Sequence[float] = SCALES,
 ) -> None:
     """Start at the scale whose held-out logits have the lowest `loss`. A network counts half."""
     mixer, scale = model.mixer, 1.0
     if scheme.mode != "regression":
         middle = 0.5 if scheme.mode == "multi" else 0.0
         shift = class_weights.clamp(min=1e-6).log()
-        scale = min(SCALES, key=lambda s: float(loss(s * (model.held_out - middle) + shift)))
+        scale = min(scales, key=lambda s: float(loss(s * (model.held_out - middle) + shift)))
         mixer.bias.copy_(shift - scale * middle)
     mixer.log_scales.fill_(math.log(0.5))
     mixer.log_scales.view(2 if model.network else 1, -1)[0] = math.log(scale)
-
-
-def whole_folds(folds: np.ndarray, strata: Sequence[int], stride: int) -> list[int]:
-    """Return the rows of one fold in `stride`, taken evenly from all classes."""
-    numbers, firsts = np.unique(folds, return_index=True)
-    by_class = numbers[np.argsort(np.asarray(strata)[firsts], kind="stable")]
-    return np.flatnonzero(np.isin(folds, by_class[::stride])).tolist()
 
 
 class BlendBatches:

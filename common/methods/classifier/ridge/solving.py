@@ -1,6 +1,7 @@
 """Solving a blend's head on the training data, and estimating its quality without other data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -118,8 +119,14 @@ def solve_head(
     targets: Tensor,
     folds: np.ndarray,
     known: Tensor | None = None,
+    relabel: Callable[[Tensor], Tensor | None] = lambda _: None,
 ) -> Ridge:
-    """Give the model its head, and each example's scores without those of the same fold."""
+    """Return the head on the CPU, with each example's scores without those of the same fold.
+
+    `relabel` is given those scores, and may return better targets.
+    """
+    if known is not None:  # so that an empty cell moves no mean
+        targets = torch.where(known, targets, targets.sum(0) / known.sum(0).clamp(min=1))
     with evaluating(model):
         groups = model.encoder.groups(example["values"].to(device_of(model)))
     sizes = [own.shape[1] for own in groups.values()]
@@ -127,17 +134,19 @@ def solve_head(
     device, views = solving_device(device_of(model)), len(features) // len(targets)
     numbers = torch.from_numpy(np.unique(folds, return_inverse=True)[1]).repeat(views).to(device)
     problem = features.to(device), sizes, priors, targets.repeat(views, 1).to(device), numbers
+
+    def relabel_views(held_out: Tensor) -> Tensor | None:
+        better = relabel(held_out[: len(targets)].nan_to_num(0, 0, 0).cpu())
+        return None if better is None else better.repeat(views, 1).to(device)
+
     with full_precision(device):
         if known is None:
-            ridge = solve_ridge(*problem)
+            ridge = solve_ridge(*problem, relabel_views)
         else:
             ridge = solve_masked(*problem, known.repeat(views, 1).to(device))
-    model.cpu()
-    model.head.load_state_dict({"mean": ridge.mean, "weight": ridge.weight, "bias": ridge.bias})
-    model.held_out.copy_(ridge.held_out[: len(targets)].nan_to_num(0, 0, 0))
     leaders = sorted(zip(ridge.shares, groups, strict=True), reverse=True)[:3]
     notice(
         f"Solved a ridge head on {sum(sizes):,} features of {len(targets):,} examples. It leans "
         f"most on {', '.join(f'{name} ({share:.0%})' for share, name in leaders)}."
     )
-    return ridge
+    return replace(ridge, held_out=ridge.held_out[: len(targets)].nan_to_num(0, 0, 0)).cpu()

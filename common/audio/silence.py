@@ -1,0 +1,49 @@
+"""Telling sound from silence and faint noise."""
+
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from common.audio.inputs import decode_sound
+
+FAINT_DB, LOUD_DB, INAUDIBLE_DB = -50, -35, -85
+"""Below full scale. A steady sound counts from `LOUD_DB`, and else is the recording's own noise."""
+LEAST_RISE_DB, MOST_RISE_DB = 8, 16
+"""How far a sound stands out from the noise. It takes more where the noise itself wavers."""
+FRAME = 1024
+BAND_EDGES = (2, 16, 32, 64, 128, 256, 513)
+"""In bins of a frame's spectrum: octaves."""
+SMOOTHED_FRAMES = 2
+
+
+def silent_level(spectrogram: Callable[[bytes], np.ndarray]) -> float:
+    """Return the highest value that this spectrogram has for faint hiss."""
+    hiss = np.random.default_rng(0).normal(0, 10 ** (FAINT_DB / 20), 48_000)
+    return float(decode_sound((hiss, 16_000), 0, spectrogram).max())
+
+
+def band_powers(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """Return (frames, bands) mean squares of a wave, which take 1/170 of its memory."""
+    powers, rest, window = [], np.zeros(0, np.float32), np.hanning(FRAME)
+    for block in blocks:
+        wave = np.concatenate([rest, block])
+        frames, rest = np.split(wave, [len(wave) // FRAME * FRAME])
+        frames = frames.reshape(-1, FRAME)
+        frames = frames - frames.mean(1, keepdims=True)
+        spectrum = np.abs(np.fft.rfft(frames * window)) ** 2 * 2 / (FRAME * (window**2).sum())
+        bands = [spectrum[:, low:high].sum(1) for low, high in pairwise(BAND_EDGES)]
+        powers.append(np.stack(bands, axis=1).astype(np.float32))
+    return np.concatenate(powers)
+
+
+def is_sounding(powers: np.ndarray, silence_db: float | None = None) -> np.ndarray:
+    """Return which frames stand out from the recording's own noise, or are above `silence_db`."""
+    smoothed = uniform_filter1d(powers, SMOOTHED_FRAMES, axis=0)
+    bands, whole = (10 * np.log10(own.clip(min=1e-14)) for own in (smoothed, smoothed.sum(1)))
+    if silence_db is not None or not len(powers):
+        return whole > (silence_db or 0)
+    lowest, noise, usual = np.percentile(bands, (5, 10, 30), axis=0).clip(min=INAUDIBLE_DB)
+    rise = (5 * (usual - lowest)).clip(LEAST_RISE_DB, MOST_RISE_DB)
+    return (bands > noise + rise).any(1) | (whole > LOUD_DB)

@@ -1,0 +1,1 @@
+"""Events with their times, found in long recordings."""

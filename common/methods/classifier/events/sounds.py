@@ -1,0 +1,124 @@
+"""Scanning a long sound block by block: first for where anything sounds, then for what."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from common.audio.band import BAND_HERTZ
+from common.audio.files import AUDIO, stream_audio
+from common.audio.inputs import decode_sound
+from common.audio.silence import FRAME, band_powers, is_sounding
+from common.core.errors import UserError
+from common.data.files.listing import File, Unreadable
+from common.data.layout.stretches import seconds_of
+from common.data.sources.rows_by_split import all_rows, read_source
+from common.methods.classifier.data.items import Item
+from common.methods.classifier.events.recordings import (
+    OUTLINE_POINTS,
+    LongRecording,
+    Scan,
+    labelled_events,
+)
+from common.methods.classifier.modalities.audio import AudioModality
+from common.methods.classifier.predictor import ClassifierPredictor
+from common.series.io.hints import Hints, row_stretches
+
+STRIDE, BRIDGED, LONGEST_PAUSE, SHORTEST_HEARD = 0.25, 0.25, 0.6, 0.3
+"""As fractions of a window. Sounds are heard together across a pause of `BRIDGED`, and those of one
+class are one event across `LONGEST_PAUSE`."""
+
+
+def sound_recordings(
+    predictor: ClassifierPredictor, source: str, hints: Hints, silence_db: float | None
+) -> Iterator[LongRecording]:
+    modality = predictor.modality
+    assert isinstance(modality, AudioModality)
+    rate, longest = 2 * BAND_HERTZ * modality.slow_down, predictor.config.crop_seconds
+    seconds = hints.window or min(longest, predictor.assets.get("usual_seconds", longest))
+    window, stride = (
+        max(FRAME, round(s * rate)) for s in (seconds, hints.stride or STRIDE * seconds)
+    )
+    target = replace(hints.target, takes_stretches=True)
+    rows = sorted(
+        all_rows(read_source(source, AUDIO, hints.reading, target)), key=lambda row: row.place
+    )
+    for row, stretches in zip(rows, row_stretches(rows, hints), strict=True):
+        labelled = []
+        for own in stretches:
+            start, end = (round(np.nan_to_num(seconds_of(t)) * rate) for t in (own.start, own.end))
+            labelled += labelled_events(predictor, range(start, end), own.label)
+        scan = partial(_scan, modality, row.file, rate, window, stride, silence_db)
+        yield LongRecording(row.listed_name, lambda at: f"{at / rate:.2f}", labelled, scan)
+
+
+def _blocks(file: File, rate: int) -> Iterator[np.ndarray]:
+    try:
+        yield from stream_audio(Path(file.where) if file.is_on_disk else file.read(), rate)
+    except Unreadable as error:
+        raise BadRecording(file.where, f"{file.where} {error}.") from None
+
+
+class BadRecording(UserError):
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(problem)
+        self.where = where
+
+
+def _scan(
+    modality: AudioModality,
+    file: File,
+    rate: int,
+    window: int,
+    stride: int,
+    silence_db: float | None,
+) -> Scan:
+    powers = band_powers(_blocks(file, rate))
+    length, stretches = (
+        len(powers) * FRAME,
+        _stretches(is_sounding(powers, silence_db), BRIDGED * window),
+    )
+    runs = [_windows(stretch, window, stride) for stretch in stretches]
+    heard = [_widened(own, round(SHORTEST_HEARD * window), length) for run in runs for own in run]
+    examples = (
+        Item(file.name, {}, "", [decode_sound((wave.clip(-1, 1), rate), 0, modality.decode)], 0)
+        for wave in _cut(_blocks(file, rate), heard)
+    )
+    whole = powers.sum(1)
+    peaks = np.maximum.reduceat(whole, np.arange(0, len(whole), 1 + len(whole) // OUTLINE_POINTS))
+    outline = 10 * np.log10(peaks.clip(min=1e-9))[:, None]
+    return Scan(runs, examples, length, outline, round(LONGEST_PAUSE * window))
+
+
+def _stretches(sounding: np.ndarray, bridged: float) -> list[range]:
+    """Return the samples of each run of sounding frames, across short pauses."""
+    places = np.flatnonzero(sounding) * FRAME
+    runs = np.split(places, np.flatnonzero(np.diff(places) > FRAME + bridged) + 1)
+    return [range(run[0], run[-1] + FRAME) for run in runs if len(run)]
+
+
+def _windows(stretch: range, size: int, stride: int) -> list[range]:
+    """Cover a stretch exactly. One that is hardly longer than a window is heard at once."""
+    if len(stretch) <= size + stride // 2:
+        return [stretch]
+    count = 1 + math.ceil((len(stretch) - size) / stride)
+    starts = np.linspace(stretch.start, stretch.stop - size, count).astype(int).tolist()
+    return [range(start, start + size) for start in starts]
+
+
+def _widened(places: range, least: int, length: int) -> range:
+    spare = max(0, least - len(places)) // 2
+    return range(max(0, places.start - spare), min(length, places.stop + spare))
+
+
+def _cut(blocks: Iterator[np.ndarray], wanted: Sequence[range]) -> Iterator[np.ndarray]:
+    """Yield these samples, which start in order, and hold little more than one of them."""
+    held, first = np.zeros(0, np.float32), 0
+    for places in wanted:
+        while first + len(held) < places.stop:
+            spent = int(np.clip(places.start - first, 0, len(held)))
+            held, first = np.concatenate([held[spent:], next(blocks)]), first + spent
+        yield held[max(0, places.start - first) : places.stop - first]

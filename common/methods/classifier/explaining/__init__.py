@@ -1,0 +1,1 @@
+"""What in an input has decided a prediction."""

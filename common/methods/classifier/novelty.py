@@ -1,0 +1,172 @@
+"""How unlike all that was learned an input is, by the features that the head is given.
+
+Two signs are joined, both after whitening within classes: the distance to the nearest class's mean
+(Lee et al. 2018), which tells input of another kind, and the angle to it, which tells a new class.
+"""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.core.devices import full_precision
+from common.methods.classifier.settings import InputSettings
+
+FLAGGED = 0.05
+"""The fraction of ordinary inputs that count as unknown."""
+MOST_FEATURES, AXES, FEWEST_CENTRES, MOST_CENTRES = 4096, 64, 16, 256
+FEWEST_EXAMPLES, MOST_EXAMPLES, FOLDS = 10, 800, 5
+MINOR_AXES = 400
+"""The variance that the main axes leave is taken to be spread over at most so many others."""
+ANGLE_WEIGHT = 2
+
+
+def thinned(features: Tensor) -> Tensor:
+    """Keep evenly spaced features. Of very many, a part says as much about distances."""
+    return features[:, :: math.ceil(int(features.shape[1]) / MOST_FEATURES)]
+
+
+class Novelty(nn.Module):
+    """Thinned (batch, features) -> (batch,), which is above 0 for an unknown input."""
+
+    mean: Tensor
+    scale: Tensor
+    axes: Tensor
+    centres: Tensor
+    usual: Tensor
+    inverse_spread: Tensor
+    threshold: Tensor
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        size = thinned(torch.empty(0, features)).shape[1]
+        centres = min(MOST_CENTRES, max(FEWEST_CENTRES, classes))
+        shapes = {"mean": [size], "scale": [size], "axes": [AXES, size], "centres": [centres, size]}
+        for name, shape in (
+            shapes | {"usual": [2], "inverse_spread": [2], "threshold": []}
+        ).items():
+            self.register_buffer(name, torch.zeros(shape))
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.inverse_spread.any())
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.joined(self.signs(features)) - self.threshold
+
+    def signs(self, features: Tensor) -> Tensor:
+        """Return (batch, 2): the log of the least squared distance, and 1 less the best cosine."""
+        with full_precision(features.device):
+            x = self._whitened((features.to(self.mean.dtype) - self.mean) * self.scale)
+            products = x @ self.centres.T
+        own, theirs = x.square().sum(1, keepdim=True), self.centres.square().sum(1)
+        distances = (own + theirs - 2 * products).amin(1).clamp(min=1e-6)
+        cosines = (products / (own * theirs + 1e-12).sqrt()).amax(1)
+        return torch.stack([distances.log(), 1 - cosines], dim=1)
+
+    def joined(self, signs: Tensor) -> Tensor:
+        """Take a soft maximum, so that either sign is enough."""
+        return ((signs - self.usual) * self.inverse_spread).logsumexp(1)
+
+    def _whitened(self, x: Tensor) -> Tensor:
+        return x - x @ self.axes.T @ self.axes
+
+    def fit(
+        self, features: Tensor, classes: Sequence[int], folds: np.ndarray, new: Tensor | None = None
+    ) -> Tensor:
+        """Learn the classes, and set the threshold by `new` examples, or else by leaving out folds.
+
+        Return the novelty of those held-out examples, which is 0 if there are too few to tell.
+        """
+        features = features.to(self.mean)
+        labels = self._centre_numbers(features, classes).to(features.device)
+        if new is not None:
+            self._learn(features, labels)
+            signs = self.signs(new.to(self.mean))
+        elif len(features) >= FEWEST_EXAMPLES and len(np.unique(folds)) > 1:
+            signs = features.new_zeros(len(features), 2)
+            parts = torch.from_numpy(dealt(folds, classes, FOLDS)).to(features.device)
+            for part in parts.unique():
+                self._learn(features[parts != part], labels[parts != part])
+                signs[parts == part] = self.signs(features[parts == part])
+            self._learn(features, labels)
+        else:
+            return torch.zeros(len(features))
+        self.usual.copy_(signs.median(0).values)
+        spread = (signs.quantile(0.9, dim=0) - self.usual).clamp(min=1e-3)
+        self.inverse_spread.copy_(spread.new_tensor([1, ANGLE_WEIGHT]) / spread)
+        scores = self.joined(signs)
+        rank = min(len(scores), math.ceil((len(scores) + 1) * (1 - FLAGGED)))
+        self.threshold.copy_(scores.sort().values[rank - 1])
+        return (scores - self.threshold).cpu()
+
+    def _centre_numbers(self, features: Tensor, classes: Sequence[int]) -> Tensor:
+        """Return the classes or, of too many, the nearest of some evenly spaced examples."""
+        if len(set(classes)) <= len(self.centres):
+            return torch.tensor(classes)
+        x = (features - features.mean(0)) / (features.std(0) + 1e-5)
+        return torch.cdist(x, x[:: math.ceil(len(x) / len(self.centres))]).argmin(1)
+
+    def _learn(self, features: Tensor, labels: Tensor) -> None:
+        features = features[:: math.ceil(len(features) / MOST_EXAMPLES)]
+        labels = labels[:: math.ceil(len(labels) / MOST_EXAMPLES)]
+        members = F.one_hot(labels.unique(return_inverse=True)[1]).to(features)
+        count, classes = members.shape
+        self.mean.copy_(features.mean(0))
+        x = features - self.mean
+        with full_precision(x.device):
+            means = members.T @ x / members.sum(0)[:, None]
+            residuals, total = x - members @ means, x.square().mean(0).sqrt()
+            within = ((residuals.square().sum(0) + total.square()) / (count - classes + 1)).sqrt()
+            within += 0.02 * total.mean() + 1e-5
+            # A feature counts the more, the better it tells the classes apart.
+            self.scale.copy_((((total / within).square() - 1).clamp(min=0) + 0.05).sqrt() / within)
+            residuals *= self.scale
+            values, vectors = torch.linalg.eigh((residuals @ residuals.T).cpu().double())
+            kept = min(AXES, (count - classes) // 2, x.shape[1] // 2)
+            values, vectors = values.flip(0).clamp(min=1e-9), vectors.flip(1)[:, :kept]
+            floor = values[kept:].sum() / min(count, x.shape[1], MINOR_AXES)
+            removed = 1 - (1 + values[:kept] / floor).rsqrt()
+            self.axes.zero_()
+            self.axes[:kept] = (vectors * (removed / values[:kept]).sqrt()).T.to(x) @ residuals
+            repeated = torch.arange(len(self.centres), device=x.device) % classes
+            self.centres.copy_(self._whitened(means * self.scale)[repeated])
+
+
+def dealt(folds: np.ndarray, classes: Sequence[int], parts: int) -> np.ndarray:
+    """Deal whole folds out to so many parts, class by class, and return each example's part."""
+    _, firsts, numbers = np.unique(folds, return_index=True, return_inverse=True)
+    by_class = np.argsort(np.asarray(classes)[firsts], kind="stable")
+    return by_class.argsort()[numbers] % parts
+
+
+def add_novelty(config: InputSettings, model: Any) -> Any:
+    """Give a model with a `head` the part that tells unknown inputs. Training fills it in."""
+    if config.flag_unknown:
+        classes, features = model.head.weight.shape
+        model.novelty = Novelty(features, classes)
+    return model
+
+
+def fitted_novelty(model: nn.Module) -> Novelty | None:
+    novelty = getattr(model, "novelty", None)
+    return novelty if novelty and novelty.is_fitted else None
+
+
+@contextmanager
+def head_inputs(model: Any) -> Iterator[list[Tensor]]:
+    """Collect the thinned features that this thread's calls of the model give its head."""
+    found, thread = [], threading.get_ident()
+
+    def keep(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if threading.get_ident() == thread:
+            found.append(thinned(inputs[0]))
+
+    with model.head.register_forward_pre_hook(keep):
+        yield found

@@ -1,0 +1,1 @@
+"""Reviewing data: which labels are wrong, and what is worth labelling next."""
