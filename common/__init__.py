@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from common.data.numbers import load_table, table_fingerprint
     from common.data.reading import Reading
     from common.data.splits import hold_out
-    from common.methods.retrieval.index import load_index
     from common.models.exported import Exported
     from common.settings.config import Choice, Config
     from common.settings.sections import ADJUSTABLE, IN_STEPS, INHERITED, Schedule
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
         Weights,
     )
     from common.vision.data.folder import load_image_folder
+    from common.vision.gallery.index import load_index
 
 __all__ = [
     "ADJUSTABLE",
@@ -93,7 +93,7 @@ _HOMES = {
     "table_fingerprint": "data.numbers",
     "Reading": "data.reading",
     "hold_out": "data.splits",
-    "load_index": "methods.retrieval.index",
+    "load_index": "vision.gallery.index",
     "Exported": "models.exported",
     "Config": "settings.config",
     "Choice": "settings.config",

@@ -7,6 +7,7 @@ script, as about.json says. --force takes series that are unlike the training da
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -201,7 +202,9 @@ def main(read: Callable[[str], Examples], describe: Callable[..., dict[str, Any]
     try:
         for argument in arguments:
             for about, parts in read(argument):
-                print(json.dumps(about | describe(*outputs_for(parts))))
+                print(json.dumps(about | describe(*outputs_for(parts))), flush=True)
+    except BrokenPipeError:  # its reader, such as `head`, has enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except UserError as error:
         sys.exit(printable(f"Error: {error}"))
 

@@ -72,7 +72,7 @@ def draw_curves():
     from common.run.history import History
 
     draw = History.draw
-    with mock.patch.object(History, "draw", lambda history: None):
+    with mock.patch.object(History, "draw", lambda history, overview: None):
         yield draw
 
 

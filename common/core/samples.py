@@ -1,22 +1,26 @@
 """Things for a person to look at or listen to. Only the main process renders them."""
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from textwrap import fill
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
-from common.core.console import notice
+from common.core.console import notice, printable
 from common.core.csv_output import to_csv
 from common.core.errors import first_line
 from common.core.storage import write_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+MOST_CHANNELS_NAMED = 10
+"""There are no more colours."""
 
 
 class Sample(Protocol):
@@ -77,18 +81,44 @@ class Traces:
     """Titled (time, channels) arrays, two to a row."""
 
     panels: Mapping[str, np.ndarray]
+    channels: Sequence[str] = ()
+    spans: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """A title -> the times of its first and its last row. Without them, the rows are counted."""
     suffix: ClassVar[str] = ".png"
 
     def render(self) -> bytes:
         rows = -(-len(self.panels) // 2)
-        figure = new_figure(10, 1.9 * rows, fit_layout=False)
-        figure.subplots_adjust(0.06, 0.15 / rows, 0.98, 1 - 0.22 / rows, 0.15, 0.65)
+        names = [name[:20] for name in self.channels[:MOST_CHANNELS_NAMED]]
+        height = 2.0 * rows + (legend := 0.25 * math.ceil(len(names) / 5))
+        figure = new_figure(10, height, fit_layout=False)
+        figure.subplots_adjust(0.06, 0.42 / height, 0.98, 1 - (0.42 + legend) / height, 0.15, 0.8)
         for place, (title, values) in enumerate(self.panels.items(), start=1):
             axes = figure.add_subplot(rows, 2, place)
-            axes.plot(values, linewidth=1)
+            lines = _plot_in_time(axes, values, self.spans.get(title))
+            if names and place == 1:
+                add_legend(figure, lines[: len(names)], names, 5)
             axes.set_title(fill(title, 64, max_lines=2), loc="left", fontsize=9, parse_math=False)
             axes.tick_params(labelsize=8)
         return to_png(figure)
+
+
+def _plot_in_time(axes: Any, values: np.ndarray, span: tuple[str, str] | None) -> list[Any]:
+    axes.set_xlabel("time" if span else "row", fontsize=8, labelpad=1)
+    try:
+        first, last = map(float, span or (0, len(values) - 1))
+    except ValueError:  # dates
+        first, last = 0, len(values) - 1
+        axes.set_xticks([first, last], span, parse_math=False)
+        for text, side in zip(axes.get_xticklabels(), ("left", "right"), strict=False):
+            text.set_horizontalalignment(side)
+    return axes.plot(np.linspace(first, last, len(values)), values, linewidth=1)
+
+
+def add_legend(figure: "Figure", keys: Sequence[Any], labels: Sequence[str], columns: int) -> None:
+    shown = figure.legend(keys, ["?"] * len(keys), loc="upper center", ncols=columns, frameon=False)
+    # Set afterwards, since a legend drops labels that start with an underscore.
+    for text, label in zip(shown.get_texts(), labels, strict=True):
+        text.set(text=printable(label), parse_math=False)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Exported(Generic[C]):
     """A checkpoint's weights, which take the place of those in the folder."""
     about: Mapping[str, Any] = field(default_factory=dict)
     """The content of model.json, with the step of these weights."""
+    remark: str = ""
+    """What a user should know of these weights, such as that their run is unfinished."""
     _parts: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property

@@ -19,6 +19,7 @@ from common.core.errors import Unavailable, UserError, first_few, first_line, su
 from common.core.memory import is_out_of_memory
 from common.core.progress import has_terminal
 from common.core.storage import expand_home
+from common.models.cpu_linear import suit_to_cpu
 
 POOLED_LAYERS = 5
 """A head that is solved in closed form sees so many of an encoder's layers."""
@@ -109,7 +110,7 @@ def load_model(kind: Any, name: str, unused: Sequence[str] = ()) -> Any:
             f"{name} has no weights for {first_few(missing)}, which would be random. Name a model "
             "that was saved whole, and is of the kind that this flag takes."
         )
-    return model
+    return suit_to_cpu(model)
 
 
 def describe_model(model: Any) -> dict[str, Any]:
@@ -125,7 +126,8 @@ def remake_model(kind: str, described: Mapping[str, Any]) -> Any:
     config = transformers.CONFIG_MAPPING[described["model_type"]].from_dict(
         _without_code(described)
     )
-    return getattr(transformers, kind).from_config(config, dtype=torch.get_default_dtype())
+    model = getattr(transformers, kind).from_config(config, dtype=torch.get_default_dtype())
+    return suit_to_cpu(model)
 
 
 def _without_code(described: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from common.core.console import printable
-from common.core.samples import new_figure, to_png
+from common.core.samples import add_legend, new_figure, to_png
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -91,10 +91,7 @@ def draw(panels: Panels) -> bytes:
         _write_values(figure.add_subplot(rows, columns, place), entries, colours)
 
     keys = [figure.axes[0].plot([], [], colours[label] + styles[label])[0] for label in labels]
-    shown = figure.legend(keys, ["?"] * len(keys), loc="upper center", ncols=columns, frameon=False)
-    # Set afterwards, since a legend drops labels that start with an underscore.
-    for text, label in zip(shown.get_texts(), labels, strict=True):
-        text.set(text=printable(label), parse_math=False)
+    add_legend(figure, keys, labels, columns)
     return to_png(figure)
 
 

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from common.core.samples import Sample
 from common.core.storage import json_numbers, replacing, write_file, writing
 from common.run import curves
 
@@ -45,10 +46,11 @@ class History:
         row = self._untrained
         return {name: value for name, value in row.items() if "/" in name and value is not None}
 
-    def draw(self) -> None:
-        """Draw a panel for each metric, with training and validation together."""
+    def draw(self, overview: Callable[[], Sample] | None = None) -> None:
+        """Draw a panel for each metric, with training and validation together, or the overview."""
         if panels := self._curves.by_split():
-            write_file(self.run / "samples" / "curves.png", curves.draw(panels))
+            picture = overview().render() if overview else curves.draw(panels)
+            write_file(self.run / "samples" / "curves.png", picture)
 
 
 def read_history(path: Path) -> list[dict[str, Any]]:

@@ -33,6 +33,7 @@ TOOLS = {
         "results.compare": "Set runs' settings, results and curves side by side.",
         "results.report": "Write one page with results, curves, pictures and sounds.",
         "results.dashboard": "Create the team's W&B workspace.",
+        "serving.serve": "Open a page and an HTTP API on which to try a model.",
         "export": "Write a model that needs neither torch nor Lockstep.",
         "push": "Upload a model to the Hugging Face Hub.",
     },

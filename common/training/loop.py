@@ -88,7 +88,11 @@ class Loop:
         config = with_micro_batch_size(self.config, self.progress.micro_batch_size)
         self.folder.begin(config, hardware, self.task.data.fingerprint)
         evaluation = self.task.evaluation
-        self.folder.note(best_by=evaluation.best_by, higher_is_better=evaluation.higher_is_better)
+        self.folder.note(
+            best_by=evaluation.best_by,
+            higher_is_better=evaluation.higher_is_better,
+            has_overview=bool(evaluation.overview),
+        )
         self.recorder = Recorder(self.folder, self.learner, self.progress)
 
     def _is_done(self) -> bool:

@@ -67,8 +67,11 @@ class Recorder:
         where += f" in {hardware['precision']}"
         if hardware["sharded"]:
             where += " with FSDP2"
+        learned = f"{weights:,} weight{'s' * (weights != 1)}"
+        if solved := self.learner.task.weights.solved:
+            learned = f"{solved:,} weights in closed form and {weights:,} by gradient"
         notice(
-            f"{config.recipe} ({config.preset}): {weights:,} weights, {config.steps:,} steps of "
+            f"{config.recipe} ({config.preset}): {learned}, {config.steps:,} steps of "
             f"{config.batch_size} in micro-batches of {size}, on {where}, into {self.run}"
         )
         if (idle := count - math.ceil(config.batch_size / size)) > 0:
@@ -108,8 +111,9 @@ class Recorder:
             return {}
 
     def draw(self) -> None:
+        overview = self.learner.task.evaluation.overview
         try:
-            self.history.draw()
+            self.history.draw(overview)
         except Exception as error:
             notice(f"Warning: the curves could not be drawn: {first_line(error)}.")
 

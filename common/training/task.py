@@ -101,6 +101,8 @@ class Weights:
 
     Every process calls it, to share the work. The main process's weights are then given to all.
     """
+    solved: int = 0
+    """How many weights `start` solves that get no gradient, for the run's first line."""
     finish: "Callable[[Evaluator], None] | None" = None
     """Sets buffers that follow from a finished run's best weights, before they are exported.
 
@@ -128,6 +130,8 @@ class Evaluation:
     """Evaluate before the first step too, so that the results show what training gained."""
     start_competes: bool = False
     """Export the weights that the run started with, unless a validation finds better ones."""
+    overview: "Callable[[], Sample] | None" = None
+    """What `curves.png` shows, where the steps do so little that their curves are only noise."""
     val: Any = None
     """The validation data, in whatever form `evaluate` takes."""
     test: Any = None

@@ -1,6 +1,6 @@
 """What the `auto` preset makes of a set of images: whether a pretrained backbone helps, and how."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -127,6 +127,14 @@ def frozen_backbone(
     if images.side < SIZES[0]:  # a small crop of so few pixels shows nothing
         settings["min_crop"] = 0.7
     return settings | {"views": images.views(size, config.effort)}
+
+
+def views_in_words(
+    config: FreezingSettings, given: Collection[str], settings: Mapping[str, Any]
+) -> str:
+    """End the sentence on a frozen backbone."""
+    views = config.views if "views" in given else settings["views"]
+    return f", from {views} more view{'s' * (views > 1)} of each." if views else "."
 
 
 def tuned_backbone(

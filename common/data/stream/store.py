@@ -1,5 +1,6 @@
 """A folder behind any URL that fsspec knows, whose failures are tried again."""
 
+import errno
 import io
 import os
 import re
@@ -181,6 +182,11 @@ class Store:
         except Exception as error:  # each store's library has errors of its own
             if _is_missing(error):
                 raise StoreError(f"{where} does not exist.") from None
+            if not is_url(self.url):
+                is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+                remedy = "Make room on that disk" if is_full else "Check it and its permissions"
+                reason = getattr(error, "strerror", None) or _reason(error)
+                raise StoreError(f"{where}: {reason}. {remedy}, and try again.") from None
             if _is_refusal(error):
                 raise StoreError(
                     f"Access to {where} is refused ({_reason(error)}). Check the credentials in "

@@ -131,7 +131,7 @@ def _for_images(config: InputSettings, given: Collection[str], rows: Sequence[Ro
         return Choice(settings | _tuning_schedule(config, images.count), tuned)
     is_many = config.effort == "quick" and images.count >= FEWEST_AT_QUICK
     if not is_many or SAY_WHAT_LEARNS.intersection(given):
-        return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
+        return Choice(settings, reason + vision.views_in_words(config, given, settings))
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
     examples = images.count * images.passes(size) / PASSES_IN_A_STEP
     steps = max(FEWEST_TUNING_STEPS, round(examples / config.batch_size))

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from common.core.batches import Examples, TensorDict
 from common.core.console import notice
 from common.core.evaluation import Evaluator, Report
+from common.core.samples import Sample
 from common.data.stream.order import stream_order
 from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.evaluation.overview import overview_of
 from common.methods.classifier.evaluation.scoring import BlendEvaluation
 from common.methods.classifier.novelty import dealt, thinned
 from common.methods.classifier.ridge.blend import Blend
@@ -65,6 +67,7 @@ class RidgeSet(TrainingSet):
             model.register_buffer("trust", torch.zeros(len(model.head.bias)))
         self.places = torch.zeros(len(train), dtype=torch.long)  # among the solved examples
         self.places[self.solved] = torch.arange(len(self.solved))
+        self.solved_weights = model.head.weight.numel() + len(model.head.bias)
         self.takes_inputs = bool(model.network) or config.tunes_features
         self.batches: BlendBatches | None = None
         self._scores = BlendEvaluation(self.modality, self.scheme, config.head == "ridge")
@@ -78,11 +81,16 @@ class RidgeSet(TrainingSet):
             self.is_for_mixer = torch.zeros(len(train), dtype=torch.bool)
             self.is_for_mixer[kept] = True
         else:
-            self.items = train.take(self.solved)
+            self.items, self.overview = train.take(self.solved), self._overview
             if self._can_leave_out(train):
                 self.val, left_out = train, "group" if train[0].group else "example"
                 self._scores.leave_out(train, list(range(len(train))))
                 notice(f"Nothing is held out. The val/ figures leave out one {left_out} at a time.")
+
+    def _overview(self) -> Sample:
+        with torch.no_grad():
+            logits = self.model(scores=self.model.held_out).cpu().double()
+        return overview_of(self.scheme, self.items, self.scheme.probabilities(logits).numpy())
 
     def _rows_to_solve(self) -> list[int]:
         views = 1 + self.config.views

@@ -47,6 +47,8 @@ class TrainingSet(ABC):
     exported: tuple[str, ...] = ("",)
     required_keys: tuple[str, ...] = ()
     layers: Sequence[nn.Module] = ()
+    solved_weights = 0
+    overview: Callable[[], Sample] | None = None
     evaluate_at_end: Callable[[Any, Evaluator, Labelled], Report] | None = None
 
     def __init__(self, data: LabelledData, model: Any) -> None:
@@ -136,7 +138,8 @@ class TrainingSet(ABC):
             for number, (item, label) in enumerate(zip(items, labels, strict=True), start=1)
         ]
         batch = self.modality.batch(items, examples.generators() if self._is_augmented else None)
-        return self.modality.show(unpad_batch(**batch), titles)
+        pairs = zip(items, unpad_batch(**batch), strict=True)
+        return self.modality.show([replace(i, _arrays=[own], _index=0) for i, own in pairs], titles)
 
 
 class NetworkSet(TrainingSet):

@@ -1,4 +1,4 @@
-"""MoCo's commands: `embed` and `evaluate`."""
+"""MoCo's commands: `embed`, `index` and `evaluate`."""
 
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from common.methods.moco.predictor import make_predictor
 from common.models.exported import Exported
 from common.vision.build import make_image_reader
 from common.vision.commands import ClassColumn, ImageSource, embed_command
+from common.vision.gallery.command import index_command
 
 
 def evaluate(
@@ -39,4 +40,4 @@ def evaluate(
     print_metrics(probe(KNN | LINEAR, train, encoder, saved.evaluator, images))
 
 
-COMMANDS = embed_command(make_predictor), evaluate
+COMMANDS = embed_command(make_predictor), index_command(make_predictor), evaluate

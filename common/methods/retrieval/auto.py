@@ -43,7 +43,7 @@ def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[Fi
     settings |= {"pooling": "layers", "embedding_size": 512}
     reason = f"{images.count:,} photographs get several layers of {backbone}, whitened by class"
     if not config.tunes(given, images.count):
-        return Choice(settings, f"{reason}, from {settings['views']} more views of each.")
+        return Choice(settings, reason + vision.views_in_words(config, given, settings))
     settings |= vision.tuned_backbone(config, given, images)
     chosen = {name: value for name, value in settings.items() if name not in given}
     draft = make_config(type(config), config.given_values, chosen=chosen)  # for its batch size

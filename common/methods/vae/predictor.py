@@ -1,5 +1,6 @@
 """A trained voice converter, ready for use."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -30,9 +31,14 @@ class VoicePredictor:
         decode = partial(decode_sound, decode=partial(decode_audio, sample_rate=self.sample_rate))
         with silently():
             waves = (decode(own, at) for at, own in enumerate(each_sound(target), start=1))
-            references = [mels for mels in map(self.converter.sounding, waves) if len(mels)]
-            if not references:
-                raise WrongInput("The target is silent. Expected a recording of the speaker.")
-            voice: Any = self.converter.voice(references)
-            blocks = self.converter.stream([decode(source, 0)], voice)
-            return np.concatenate(list(blocks)).clip(-1, 1), self.sample_rate
+            return self.say(decode(source, 0), self.voice_of(waves))
+
+    def voice_of(self, waves: Iterable[np.ndarray]) -> Any:
+        references = [mels for mels in map(self.converter.sounding, waves) if len(mels)]
+        if not references:
+            raise WrongInput("The target is silent. Expected a recording of the speaker.")
+        return self.converter.voice(references)
+
+    def say(self, wave: np.ndarray, voice: Any) -> tuple[np.ndarray, int]:
+        blocks = self.converter.stream([wave], voice)
+        return np.concatenate(list(blocks)).clip(-1, 1), self.sample_rate

@@ -82,12 +82,25 @@ def _fenced(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
+def _pretrained_parts(config: Config, assets: Mapping[str, Any]) -> list[str]:
+    """Name them. One of timm's, or a folder beside the user, has no owner in its name."""
+    parts = []
+    for setting in PRETRAINED_PARTS:
+        name, stored = str(getattr(config, setting, "")), assets.get(setting)
+        model = stored.get("model") if isinstance(stored, dict) else None
+        if "/" in name:
+            parts.append(name)
+        elif isinstance(model, dict):
+            is_timms = model.get("model_type") == "timm_wrapper"
+            parts.append(f"timm/{name}" if is_timms else LOCAL + setting)
+    return parts
+
+
 def model_card(config: Config, about: Mapping[str, Any], results: Mapping[str, Any]) -> str:
     """Return the card of a model. `about` is its model.json."""
     started_from = bool(config.init_from)
     config, assets = without_private(config), about["assets"]
-    named = (str(getattr(config, name, "")) for name in PRETRAINED_PARTS)
-    parts = [name for name in named if "/" in name]
+    parts = _pretrained_parts(config, assets)
     header: dict[str, Any] = {"library_name": "lockstep", "tags": ["lockstep", config.recipe]}
     if on_hub := [name for name in parts if not name.startswith(LOCAL)]:
         header["base_model"] = on_hub

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import safetensors.torch
 from torch import Tensor, nn
 
+from common.core.console import notice
 from common.core.errors import UserError
 from common.core.storage import read_json, write_file, write_json
 from common.models.exported import WEIGHTS, Exported, read_weights
@@ -62,7 +63,13 @@ def read_export(
     script.check(run, about, kind.recipe)
     config = stored_config(kind, folder / "config.yaml")
     newer, step = newer_weights(path, folder, about)
-    return Exported(config, about["assets"], folder, restore, newer, about | {"step": step})
+    remark = ""
+    if (path / "run.json").is_file() and not (path / "results.json").exists():
+        source = "its checkpoint" if newer else "its model/"
+        remark = f"{run} is unfinished, so this uses {source} of step {step:,}."
+        notice(remark)
+    about = about | {"step": step}
+    return Exported(config, about["assets"], folder, restore, newer, about, remark)
 
 
 def card_of(saved: Exported[Any]) -> str:

@@ -13,14 +13,14 @@ from common.models.portable import Portable
 READERS = "lockstep_readers"
 """What `common` is called there, so that an installed Lockstep of another release is not used."""
 REQUIREMENTS = {
-    "read_image": ["pillow", "pi-heif"],
-    "read_sound": ["soundfile", "soxr"],
-    "read_series": ["charset-normalizer", "openpyxl", "pandas", "pyarrow"],
+    "read_image": ["pillow>=11.1", "pi-heif>=1.4"],
+    "read_sound": ["soundfile>=0.13", "soxr>=0.5"],
+    "read_series": ["charset-normalizer>=3.4", "openpyxl>=3.1", "pandas>=2.2", "pyarrow>=21.0"],
 }
 
 
 def write_script(portable: Portable, folder: Path) -> None:
-    needs = ["numpy", "onnxruntime", *REQUIREMENTS[portable.reader]]
+    needs = ["numpy>=2.0", "onnxruntime>=1.24.1", *REQUIREMENTS[portable.reader]]
     if "tokenizer" in portable.about:
         needs.append("tokenizers")
     write_file(folder / "requirements.txt", "\n".join(needs) + "\n")

@@ -12,6 +12,7 @@ import jinja2
 from common.core.console import printable
 from common.core.csv_output import unescape_cell
 from common.run import curves
+from common.run.reports.ranking import rankings
 from common.run.reports.summary import Summary, differing_settings, panels_of, side_by_side
 
 MOST_ROWS = 50
@@ -35,6 +36,9 @@ class Samples:
     """By their files' names, which the tables' cells may hold."""
     tables: dict[str, list[list[str]]]
 
+    def is_illustrated(self, table: str) -> bool:
+        return not self.media.keys().isdisjoint(chain.from_iterable(self.tables[table]))
+
     @property
     def loose_media(self) -> list[list[Medium]]:
         """The sounds, and the pictures, that no table shows."""
@@ -46,8 +50,9 @@ class Samples:
 
 def report_page(runs: Mapping[str, Summary]) -> str:
     title = next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
+    ranked = rankings(runs)
+    runs = {label: run for ranking in ranked for label, run in ranking.runs.items()}
     results = [{"state": run.state} | run.results for run in runs.values()]
-    panels = panels_of(runs) if len(runs) > 1 else curves.panels_by_split(runs[title].rows)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -59,15 +64,32 @@ def report_page(runs: Mapping[str, Summary]) -> str:
         results=[row for row in side_by_side(results, "{:.4g}") if row[0] != "finished"],
         differing=differing_settings(runs.values()) if len(runs) > 1 else None,
         settings=side_by_side([run.settings for run in runs.values()], "{}"),
-        curves=panels and Medium("The logged metrics", "image/png", curves.draw(panels)),
-        sections={
-            f"{label}: samples of {name}": _samples(folder)
-            for label, run in runs.items()
+        rankings=ranked,
+        curves=_curves(runs),
+        sections=[
+            (f"{label}: samples of {name}", _samples(folder), label == ranking.first)
+            for ranking in ranked
+            for label, run in ranking.runs.items()
             for name, folder in _sample_folders(run).items()
-        },
+        ],
         most_rows=MOST_ROWS,
     )
     return printable(page).lstrip()
+
+
+def _curves(runs: Mapping[str, Summary]) -> list[Medium]:
+    """Return the logged metrics of runs that learn by steps, and the best solved run's overview."""
+    pictures = []
+    for label, run in [(label, run) for label, run in runs.items() if run.has_overview][:1]:
+        if picture := _samples(run.path / "samples").media.get("curves.png"):
+            pictures.append(Medium(f"What {label} has learned", picture.kind, picture.content))
+    trained = {label: run for label, run in runs.items() if not run.has_overview}
+    panels = panels_of(trained)
+    if len(runs) == 1 and trained:
+        panels = curves.panels_by_split(next(iter(runs.values())).rows)
+    if panels:
+        pictures.append(Medium("The logged metrics", "image/png", curves.draw(panels)))
+    return pictures
 
 
 def _sample_folders(run: Summary) -> dict[str, Path]:

@@ -1,6 +1,6 @@
 """What a run folder says of its run, read without its recipe and without changing it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,23 @@ from common.run.migrations import read_record
 ABSENT = "-"
 DEEPEST = 3
 """How many folders down a search for runs goes."""
+USUAL_METRICS = {
+    "loss": False,
+    "brier": False,
+    "rmse": False,
+    "map_at_r": True,
+    "knn_accuracy": True,
+}
+"""For a run whose weights no metric chose -> whether higher is better."""
+PLAIN_METRICS = (
+    "accuracy",
+    "mean_average_precision",
+    "r2",
+    "recall_at_1",
+    "knn_accuracy",
+    "cider_d",
+)
+"""Those that people know best."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +49,11 @@ class Summary:
     """`finished`, `running`, `stopped` with a checkpoint or an error, or `killed`."""
     started: str = ""
     metric: str = "val/loss"
-    """The validation metric that chose the weights."""
+    """The validation metric that chose the weights or, where none did, a usual one."""
     higher_is_better: bool = False
+    has_overview: bool = False
+    """Whether its training curves are only noise, and `curves.png` shows something else."""
+    commands: str = ""
 
     @property
     def best(self) -> float | None:
@@ -83,7 +103,10 @@ def read_summary(run: Path) -> Summary:
             f"{run} is damaged ({first_line(error)}). Restore it from a copy."
         ) from None
     results = {name: v for name, v in results.items() if not name.startswith("untrained/")}
-    metric = record.get("best_by")
+    metric, higher_is_better = record.get("best_by"), bool(record.get("higher_is_better"))
+    if not metric:
+        measured = (name for name in USUAL_METRICS if f"val/{name}" in results)
+        higher_is_better = USUAL_METRICS[metric := next(measured, "loss")]
     return Summary(
         settings | facts,
         {"finished": "yes" if is_finished else "no"} | results,
@@ -91,8 +114,10 @@ def read_summary(run: Path) -> Summary:
         run,
         "finished" if is_finished else _unfinished_state(run),
         started,
-        f"val/{metric or 'loss'}",
-        bool(metric and record.get("higher_is_better")),
+        f"val/{metric}",
+        higher_is_better,
+        bool(record.get("has_overview")),
+        " ".join(str(launch.get("command", "")) for launch in record["launches"]),
     )
 
 
@@ -152,10 +177,17 @@ def differing_settings(runs: Iterable[Summary]) -> list[list[str]]:
     return [row for row in rows if len(set(row[1:])) > 1 and row[0] != "output"]
 
 
+def plain_metric(runs: Collection[Summary], split: str) -> list[str]:
+    """Return the best known metric that any of the runs has for this split, or none."""
+    names = (f"{split}/{name}" for name in PLAIN_METRICS)
+    return [name for name in names if any(name in run.results for run in runs)][:1]
+
+
 def panels_of(runs: Mapping[str, Summary]) -> curves.Panels:
     """Return a panel for each metric, with a curve for each run."""
     panels: curves.Panels = {}
     for label, run in runs.items():
         for name, points in curves.curves_of(run.rows).items():
-            panels.setdefault(name, {})[label] = points
+            if not (run.has_overview and name.startswith("train/")):
+                panels.setdefault(name, {})[label] = points
     return dict(sorted(panels.items()))

@@ -14,6 +14,7 @@ from common.run.reports.summary import (
     Summary,
     as_cell,
     differing_settings,
+    plain_metric,
     read_summaries,
     runs_below,
 )
@@ -43,7 +44,7 @@ def runs(
         raise UserError(f"--sort cannot be {sort}: no run has it.{suggest(sort, known)}")
 
     order = _ordered(found, whole, sort, reverse)
-    header = list(dict.fromkeys([*rows[order[0]], sort]))
+    header = list(dict.fromkeys([*rows[order[0]], *plain_metric(found.values(), "val"), sort]))
     print_table([header, *([as_cell(whole[label].get(n)) for n in header] for label in order)])
     if output:
         results = [name for name in known if "/" in name]

@@ -31,8 +31,10 @@ def read_source_of_series(
     def read() -> tuple[dict[str, Labelled], SeriesSource]:
         opened = source if isinstance(source, File) else open_source(source, SERIES, hints.reading)
         found = read_examples(opened, hints)
-        parts = _into_parts(found.series, hints).items()
-        return {name: _mapped_if_large(part) for name, part in parts}, replace(found, series=[])
+        parts = _into_parts(found.series, hints)
+        if not isinstance(source, File):  # which may be an upload, and must not reach the disk
+            parts = {name: _mapped_if_large(part) for name, part in parts.items()}
+        return parts, replace(found, series=[])
 
     return hints.reading.once(("series", source, repr(hints)), read)
 

@@ -176,7 +176,7 @@ def _score_numbers(
     samples: dict[str, Sample] = {
         "predicted_against_true": PredictedAgainstTrue(scheme.classes, truth, predicted),
         "mistakes": Table(("name", "value", "predicted"), rows),
-        "worst": modality.show([items[at].values for at in worst[:MISTAKES_SHOWN]], titles),
+        "worst": modality.show(items.take(worst[:MISTAKES_SHOWN].tolist()), titles),
     }
     return Report(regression_metrics(scheme.classes, truth, predicted), samples)
 
@@ -225,9 +225,7 @@ def _score_classes(
     samples["mistakes"] = Table(("name", "label", "predicted", "squared_error"), rows)
     if titles := [f"{label}, taken for {guess or 'none'} ({n})" for n, label, guess, _ in rows]:
         titles = [f"{rank}. {title}" for rank, title in enumerate(titles[:MISTAKES_SHOWN], start=1)]
-        samples["worst"] = modality.show(
-            [items[at].values for at in wrong[:MISTAKES_SHOWN]], titles
-        )
+        samples["worst"] = modality.show(items.take(wrong[:MISTAKES_SHOWN]), titles)
     return Report(metrics, samples, _classes_missed(scheme.classes, is_true, is_predicted))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,7 @@ from common.core.storage import check_output_folder, write_file
 from common.data.files.listing import check_result
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
-from common.methods.classifier.events.recordings import find_events
+from common.methods.classifier.events.recordings import detected
 from common.methods.classifier.events.scoring import long_recordings
 from common.methods.classifier.events.sounds import BadRecording
 from common.methods.classifier.events.timeline import Detected, Timeline
@@ -75,13 +76,7 @@ def detect(
     for source, prefix in each_source(data):
         for recording in long_recordings(predictor, source, hints, silence_db, force):
             try:
-                scan = recording.scan()
-                events = find_events(predictor, scan)
-                found.append(
-                    Detected(
-                        prefix + recording.name, recording.stamp, events, scan.length, scan.outline
-                    )
-                )
+                found.append(replace(detected(predictor, recording), name=prefix + recording.name))
             except BadRecording as error:
                 reading.set_aside({error.where: str(error)}, has_others=True)
                 bad[error.where] = str(error)

@@ -8,10 +8,13 @@ import numpy as np
 
 from common.core.console import quietly
 from common.core.progress import progress
+from common.data.files.listing import File
 from common.data.layout.stretches import BACKGROUND
 from common.data.tables.labels import Label
 from common.methods.classifier.data.items import Item, Labelled
 from common.methods.classifier.events.smoothing import Event, events_in, merged
+from common.methods.classifier.events.timeline import Detected
+from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.predictor import ClassifierPredictor
 from common.series.io.hints import Hints
 
@@ -62,13 +65,20 @@ def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
     )
 
 
+def detected(predictor: ClassifierPredictor, recording: LongRecording) -> Detected:
+    scan = recording.scan()
+    events = find_events(predictor, scan)
+    return Detected(recording.name, recording.stamp, events, scan.length, scan.outline)
+
+
 def logged_recordings(
-    predictor: ClassifierPredictor, source: str, hints: Hints, force: bool
+    predictor: ClassifierPredictor, source: str | File, hints: Hints, force: bool
 ) -> Iterator[LongRecording]:
     """Yield a source's series, cut as in training but with windows that overlap by half or more."""
     window = hints.window or predictor.assets["usual_length"]
     stride = min(hints.stride or window, max(1, window // 2))
     hints = replace(hints, window=window, stride=stride, keeps_order=True, keeps_recordings=True)
+    assert isinstance(predictor.modality, SeriesModality)
     for items in predictor.modality.read(source, hints).values():
         if not force:
             predictor.modality.check(items)

@@ -14,7 +14,7 @@ from common.audio.inputs import decode_sound
 from common.audio.silence import FRAME, band_powers, is_sounding
 from common.core.errors import UserError
 from common.data.files.listing import File, Unreadable
-from common.data.layout.stretches import seconds_of
+from common.data.layout.stretches import Stretch, seconds_of
 from common.data.sources.rows_by_split import all_rows, read_source
 from common.methods.classifier.data.items import Item
 from common.methods.classifier.events.recordings import (
@@ -35,24 +35,36 @@ class are one event across `LONGEST_PAUSE`."""
 def sound_recordings(
     predictor: ClassifierPredictor, source: str, hints: Hints, silence_db: float | None
 ) -> Iterator[LongRecording]:
-    modality = predictor.modality
-    assert isinstance(modality, AudioModality)
-    rate, longest = 2 * BAND_HERTZ * modality.slow_down, predictor.config.crop_seconds
-    seconds = hints.window or min(longest, predictor.assets.get("usual_seconds", longest))
-    window, stride = (
-        max(FRAME, round(s * rate)) for s in (seconds, hints.stride or STRIDE * seconds)
-    )
     target = replace(hints.target, takes_stretches=True)
-    rows = sorted(
-        all_rows(read_source(source, AUDIO, hints.reading, target)), key=lambda row: row.place
-    )
+    rows = all_rows(read_source(source, AUDIO, hints.reading, target))
+    rows = sorted(rows, key=lambda row: row.place)
     for row, stretches in zip(rows, row_stretches(rows, hints), strict=True):
-        labelled = []
-        for own in stretches:
-            start, end = (round(np.nan_to_num(seconds_of(t)) * rate) for t in (own.start, own.end))
-            labelled += labelled_events(predictor, range(start, end), own.label)
-        scan = partial(_scan, modality, row.file, rate, window, stride, silence_db)
-        yield LongRecording(row.listed_name, lambda at: f"{at / rate:.2f}", labelled, scan)
+        recording = sound_recording(predictor, row.file, hints, stretches, silence_db)
+        yield replace(recording, name=row.listed_name)
+
+
+def usual_seconds(predictor: ClassifierPredictor) -> float:
+    longest = predictor.config.crop_seconds
+    return min(longest, predictor.assets.get("usual_seconds", longest))
+
+
+def sound_recording(
+    predictor: ClassifierPredictor,
+    file: File,
+    hints: Hints,
+    stretches: Sequence[Stretch] = (),
+    silence_db: float | None = None,
+) -> LongRecording:
+    modality, labelled = predictor.modality, []
+    assert isinstance(modality, AudioModality)
+    rate, seconds = 2 * BAND_HERTZ * modality.slow_down, hints.window or usual_seconds(predictor)
+    window = max(FRAME, round(seconds * rate))
+    stride = max(FRAME, round((hints.stride or STRIDE * seconds) * rate))
+    for own in stretches:
+        start, end = (round(np.nan_to_num(seconds_of(t)) * rate) for t in (own.start, own.end))
+        labelled += labelled_events(predictor, range(start, end), own.label)
+    scan = partial(_scan, modality, file, rate, window, stride, silence_db)
+    return LongRecording(file.name, lambda at: f"{at / rate:.2f}", labelled, scan)
 
 
 def _blocks(file: File, rate: int) -> Iterator[np.ndarray]:

@@ -46,11 +46,11 @@ class Explanation:
         for at in np.argsort(-shares, kind="stable"):
             yield *places[at][0], *places[at][1], float(shares[at])
 
-    def render(self) -> bytes:
+    def render(self, is_titled: bool = True) -> bytes:
         figure = new_figure(*self.inches)
-        figure.suptitle(
-            f"{self.answer.title[:60]}\n{self.name[-60:]}", fontsize=10, parse_math=False
-        )
+        if is_titled:
+            title = f"{self.answer.title[:60]}\n{self.name[-60:]}"
+            figure.suptitle(title, fontsize=10, parse_math=False)
         self.draw(figure)
         return to_png(figure)
 

@@ -90,14 +90,16 @@ class AudioModality:
         rows, items = decoded_rows(rows, hints, self.decode, self.identity)
         stretches, rate = row_stretches(rows, hints), self.frames_per_second
         spans = [[(seconds_of(s.start), seconds_of(s.end)) for s in own] for own in stretches]
-        is_scanned = (
-            hints.window and hints.keeps_order
-        )  # as `predict --window` does, from end to end
+        is_scanned = hints.window and hints.keeps_order  # from end to end, as by `predict`
         if not is_scanned and are_to_cut(spans, [item.length / rate for item in items]):
             cut = partial(self._stretches, with_background=hints.background)
             items = Labelled(chain.from_iterable(map(cut, items, stretches)))
+        return self.windows(items, hints)
+
+    def windows(self, items: Labelled, hints: Hints) -> Labelled:
         if not hints.window:
             return items
+        rate = self.frames_per_second
         return Labelled(
             self._part(item, window.frames, item.label)
             for item in items
@@ -169,8 +171,8 @@ class AudioModality:
             mels = spec_augment(mels, strength, rng)
         return mels
 
-    def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample:
-        panels = dict(zip(titles[:6], examples, strict=False))
+    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample:
+        panels = {title: item.values for title, item in zip(titles[:6], items, strict=False)}
         return Spectrograms(panels, self.frames_per_second)
 
     def hertz(self, fractions: np.ndarray) -> np.ndarray:

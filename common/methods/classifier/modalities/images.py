@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -12,7 +11,7 @@ from common.core.errors import UserError
 from common.core.samples import Sample
 from common.data.sources.rows_by_split import all_rows, read_source
 from common.data.stream.examples import stack_decoded
-from common.methods.classifier.data.items import Labelled, decoded_rows
+from common.methods.classifier.data.items import Item, Labelled, decoded_rows
 from common.methods.classifier.modalities.interface import Generators
 from common.methods.classifier.settings import InputSettings
 from common.series.io.hints import Hints
@@ -64,8 +63,8 @@ class ImageModality:
     def augments(self, train: Labelled) -> bool:
         return self.augment.is_random
 
-    def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample:
-        return Sheet([[Tile(pixels)] for pixels in examples], notes=titles)
+    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample:
+        return Sheet([[Tile(item.values)] for item in items], notes=titles)
 
     def sizes(self, items: Labelled) -> list[str]:
         return picture_sizes([item.file for item in items if item.file])

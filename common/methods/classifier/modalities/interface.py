@@ -9,7 +9,7 @@ from torch import nn
 from common.core.batches import TensorDict
 from common.core.samples import Sample
 from common.data.cache.features import IMAGES_AT_ONCE
-from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.items import Item, Labelled
 from common.series.io.hints import Hints
 
 Generators = Sequence[np.random.Generator] | None
@@ -40,7 +40,7 @@ class Modality(Protocol):
     def augments(self, train: Labelled) -> bool:
         """Whether an example may look different each time."""
 
-    def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample: ...
+    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample: ...
 
     def sizes(self, items: Labelled) -> list[str]:
         """Describe the examples' sizes, for `inspect`."""

@@ -12,7 +12,7 @@ from common.core.environment import is_compiled
 from common.core.samples import Sample, Traces
 from common.data.files.listing import File
 from common.data.summary import describe_range
-from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.items import Item, Labelled
 from common.methods.classifier.data.series_reader import read_source_of_series
 from common.methods.classifier.modalities.interface import Generators
 from common.methods.classifier.settings import InputSettings
@@ -99,8 +99,22 @@ class SeriesModality:
         std = values.std(axis=0)
         return (values - values.mean(axis=0)) / np.where(std > 0, std, 1)
 
-    def show(self, examples: Sequence[np.ndarray], titles: Sequence[str]) -> Sample:
-        return Traces(dict(zip(titles, examples, strict=True)))
+    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample:
+        titled, period = dict(zip(titles, items, strict=True)), self.assets.get("period")
+        spans = {}
+        for title, item in titled.items():
+            if item.window and self.assets.get("clock"):
+                spans[title] = item.window.start, item.window.end
+            elif period:
+                spans[title] = "0", str(period * (item.length - 1))
+        channels = self.channel_names if self.assets["channels"] > 1 else ()
+        return Traces({title: item.values for title, item in titled.items()}, channels, spans)
+
+    @property
+    def channel_names(self) -> list[str]:
+        names = self.assets.get("channel_names") or list(self.assets.get("columns") or ())
+        numbers = [f"channel {at + 1}" for at in range(self.assets["channels"])]
+        return names if len(names) == len(numbers) else numbers
 
     def sizes(self, items: Labelled) -> list[str]:
         lengths, channels = zip(*(item.values.shape for item in items), strict=True)

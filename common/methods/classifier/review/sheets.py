@@ -22,7 +22,7 @@ def sheets_of(
     kind = modality.assets["modality"]
     shown = zip(items[: SHOWN[kind]], notes, strict=False)
     titles = [f"{n}. {note} ({item.title})" for n, (item, note) in enumerate(shown, start=1)]
-    sheets = {f"{name}.png": modality.show([item.values for item in items[: len(titles)]], titles)}
+    sheets = {f"{name}.png": modality.show(items[: len(titles)], titles)}
     if kind == "audio":
         pause = np.zeros(PAUSE_SECONDS * RATE, np.float32)
         waves = [part for item in items[:PLAYED] for part in (_wave(item), pause)]

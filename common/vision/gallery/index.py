@@ -24,9 +24,9 @@ from torch import Tensor
 from common.core.errors import UserError, WrongInput, first_line
 from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
 from common.core.urls import is_url
-from common.methods.retrieval.approximate import ApproximateSearch
 from common.models.prediction import as_array
 from common.vision.data.images import Images
+from common.vision.gallery.approximate import ApproximateSearch
 from common.vision.neighbours import nearest
 from common.vision.sheets import TILE
 
@@ -194,9 +194,9 @@ def is_index(source: str | Path) -> bool:
 
 
 def load_index(folder: str | Path) -> Index:
-    """Open an index that `lockstep retrieval index` has made."""
+    """Open an index that the command `index` has made."""
     if not is_index(folder):
-        raise UserError(f"{folder} is not an index. Make one with `lockstep retrieval index`.")
+        raise UserError(f"{folder} is not an index. Make one with the recipe's command `index`.")
     try:
         with np.load(expand_home(folder) / FILE) as arrays:
             if arrays["format"] > INDEX_FORMAT:

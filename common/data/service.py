@@ -1,0 +1,79 @@
+"""What a predictor hands to `lockstep serve`: how uploads are read, answered and shown."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from common.core.errors import WrongInput
+from common.core.samples import Table
+from common.data.files.listing import File, Unreadable
+
+T = TypeVar("T")
+
+Answer = dict[str, Any]
+"""What an export's `predict.py` prints of one example."""
+MOST_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Uploads:
+    """One request's files. Their names are only text, and no path is ever made of them."""
+
+    files: Sequence[File]
+    targets: Sequence[File] = ()
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Field:
+    """A place on the page to drop files into."""
+
+    name: str
+    title: str
+    is_sound: bool = False
+
+
+@dataclass(frozen=True)
+class Medium:
+    kind: str
+    """Such as image/png."""
+    content: bytes
+    title: str = ""
+    file_name: str = ""
+    """Given one, it is offered for download."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """One answer, for a person."""
+
+    name: str
+    headline: str
+    warning: str = ""
+    bars: Mapping[str, float] = field(default_factory=dict)
+    media: Sequence[Medium] = ()
+    table: Table | None = None
+    text: str = ""
+
+
+class Service(Protocol):
+    @property
+    def about(self) -> str: ...
+
+    @property
+    def fields(self) -> Sequence[Field]: ...
+
+    def read(self, uploads: Uploads) -> list[Any]:
+        """Decode and check the files, and return their examples."""
+
+    def answer(self, examples: Sequence[Any]) -> list[Answer]:
+        """Answer the examples of one request or of several, together."""
+
+    def show(self, uploads: Uploads) -> list[Card]: ...
+
+
+def decoded(file: File, decode: Callable[[bytes], T]) -> T:
+    try:
+        return decode(file.read())
+    except Unreadable as error:
+        raise WrongInput(f"{file.name} {error}.") from None

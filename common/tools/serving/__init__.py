@@ -1,0 +1,1 @@
+"""`lockstep serve`: a page and an HTTP API for a trained model."""

@@ -1,0 +1,109 @@
+"""The command `lockstep serve`."""
+
+import ipaddress
+import signal
+import socket
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from common.api import load_predictor
+from common.cli.catalogue import RecipeFile
+from common.cli.commands import Run
+from common.core.console import notice
+from common.core.errors import UserError, missing_extra
+from common.data.service import Service
+from common.methods.captioning.predictor import CaptionPredictor
+from common.methods.captioning.service import CaptionService
+from common.methods.classifier.predictor import ClassifierPredictor
+from common.methods.classifier.service import ClassifierService
+from common.methods.vae.predictor import VoicePredictor
+from common.methods.vae.service import VoiceService
+from common.vision.gallery.index import index_of_model
+from common.vision.predictor import EmbeddingPredictor
+from common.vision.service import EmbeddingService
+
+SECONDS_TO_FINISH = 20
+
+
+def serve(
+    run: Run,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    token: Annotated[
+        str | None, Option(envvar="LOCKSTEP_TOKEN", help="What the page and the API demand.")
+    ] = None,
+    gallery: Annotated[Path | None, Option(help="An index of this model, to search.")] = None,
+    max_upload_mb: Annotated[float, Option(min=0, help="The size of one request.")] = 50,
+    max_waiting: Annotated[int, Option(min=1, help="More requests at once are refused.")] = 32,
+    script: RecipeFile = None,
+) -> None:
+    """Open a page and an HTTP API on which anyone can try a model."""
+    try:
+        import uvicorn
+
+        from common.tools.serving.app import make_app
+        from common.tools.serving.guard import Guard
+    except ImportError as error:
+        raise missing_extra("serve", error.name or "FastAPI", "serve") from None
+    with _bound(host, port, bool(token)) as listener:
+        predictor = load_predictor(run, script)
+        if remark := predictor.exported.remark:
+            notice(remark)
+        service, about = _service(predictor, gallery), predictor.exported
+        app = make_app(service, about.config.recipe, about.about["step"])
+        guard = Guard(app, host, token, round(max_upload_mb * 1e6), max_waiting)
+        config = uvicorn.Config(
+            guard,
+            log_level="error",
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=SECONDS_TO_FINISH,
+        )
+        server = uvicorn.Server(config)
+        for number in (signal.SIGINT, signal.SIGTERM):  # which uvicorn raises again when it is done
+            signal.signal(number, server.handle_exit)
+        address = f"[{host}]" if ":" in host else host
+        notice(f"Serving {run} at http://{address}:{listener.getsockname()[1]}/ (Ctrl-C stops it).")
+        server.run([listener])
+    notice("Stopped.")
+
+
+def _bound(host: str, port: int, has_token: bool) -> socket.socket:
+    if not (has_token or _is_loopback(host)):
+        raise UserError(
+            f"--host {host} lets other machines in, and so needs a token. Set LOCKSTEP_TOKEN to a "
+            "long secret, or give --token."
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise UserError(
+            f"Port {port} of {host} cannot be opened ({error.strerror}). Give another --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _service(predictor: Any, gallery: Path | None) -> Service:
+    if isinstance(predictor, EmbeddingPredictor):
+        digest = vars(predictor)["exported"].digest
+        return EmbeddingService(predictor, index_of_model(gallery, digest) if gallery else None)
+    if gallery:
+        raise UserError("--gallery is for retrieval and moco. Leave it out.")
+    if isinstance(predictor, ClassifierPredictor):
+        return ClassifierService(predictor)
+    if isinstance(predictor, CaptionPredictor):
+        return CaptionService(predictor)
+    if isinstance(predictor, VoicePredictor):
+        return VoiceService(predictor)
+    raise UserError("serve knows the five shipped recipes and their copies, and this is none.")

@@ -1,0 +1,1 @@
+"""An index of pictures, and the search in it."""
