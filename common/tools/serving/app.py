@@ -5,10 +5,11 @@ from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import fastapi
 import jinja2
+import uvicorn
 from fastapi import FastAPI, Query, Request, Response, UploadFile
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi_offline import FastAPIOffline
@@ -16,7 +17,9 @@ from fastapi_offline import FastAPIOffline
 from common.core.errors import LockstepError, UserError, WrongInput
 from common.data.files.listing import File, Unreadable
 from common.data.service import MOST_SHOWN, Service, Uploads
+from common.models.exported import Exported
 from common.tools.serving.batching import Batcher
+from common.tools.serving.guard import Guard, Limits
 
 HERE = Path(__file__).parent
 POLICY = (
@@ -24,13 +27,21 @@ POLICY = (
     "img-src data:; media-src data:; base-uri 'none'; frame-ancestors 'none'"
 )
 NO_TELEMETRY = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
-LONGEST_NAME = 255
+LONGEST_NAME, SECONDS_TO_FINISH = 255, 20
 
 Files = Annotated[list[UploadFile], fastapi.File(description="The examples. It may be repeated.")]
 Targets = Annotated[
     list[UploadFile] | None, fastapi.File(description="For `vae`: recordings of the target voice.")
 ]
 Force = Annotated[bool, Query(description="Take series that are unlike the training data too.")]
+
+
+def make_server(service: Service, saved: Exported[Any], limits: Limits) -> uvicorn.Server:
+    app = Guard(make_app(service, saved.config.recipe, saved.about["step"]), limits)
+    options: dict[str, Any] = {"log_level": "error", "lifespan": "off", "ws": "none"}
+    return uvicorn.Server(
+        uvicorn.Config(app, timeout_graceful_shutdown=SECONDS_TO_FINISH, **options)
+    )
 
 
 def make_app(service: Service, recipe: str, step: int) -> FastAPI:

@@ -24,8 +24,6 @@ from common.vision.gallery.index import index_of_model
 from common.vision.predictor import EmbeddingPredictor
 from common.vision.service import EmbeddingService
 
-SECONDS_TO_FINISH = 20
-
 
 def serve(
     run: Run,
@@ -41,27 +39,16 @@ def serve(
 ) -> None:
     """Open a page and an HTTP API on which anyone can try a model."""
     try:
-        import uvicorn
-
-        from common.tools.serving.app import make_app
-        from common.tools.serving.guard import Guard
+        from common.tools.serving.app import make_server
+        from common.tools.serving.guard import Limits
     except ImportError as error:
         raise missing_extra("serve", error.name or "FastAPI", "serve") from None
     with _bound(host, port, bool(token)) as listener:
         predictor = load_predictor(run, script)
         if remark := predictor.exported.remark:
             notice(remark)
-        service, about = _service(predictor, gallery), predictor.exported
-        app = make_app(service, about.config.recipe, about.about["step"])
-        guard = Guard(app, host, token, round(max_upload_mb * 1e6), max_waiting)
-        config = uvicorn.Config(
-            guard,
-            log_level="error",
-            lifespan="off",
-            ws="none",
-            timeout_graceful_shutdown=SECONDS_TO_FINISH,
-        )
-        server = uvicorn.Server(config)
+        limits = Limits(host, token, round(max_upload_mb * 1e6), max_waiting)
+        server = make_server(service_of(predictor, gallery), predictor.exported, limits)
         for number in (signal.SIGINT, signal.SIGTERM):  # which uvicorn raises again when it is done
             signal.signal(number, server.handle_exit)
         address = f"[{host}]" if ":" in host else host
@@ -94,7 +81,7 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _service(predictor: Any, gallery: Path | None) -> Service:
+def service_of(predictor: Any, gallery: Path | None = None) -> Service:
     if isinstance(predictor, EmbeddingPredictor):
         digest = vars(predictor)["exported"].digest
         return EmbeddingService(predictor, index_of_model(gallery, digest) if gallery else None)
