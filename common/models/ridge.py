@@ -61,7 +61,7 @@ def solve_ridge(
     held-out scores, and may return better targets to fit.
     """
     mean = features.mean(0)
-    scale = _standardise(features.sub_(mean), sizes)
+    scale = standardise_groups(features.sub_(mean), sizes)
     bias = targets.double().mean(0)
     centred = targets.double() - bias
     rows = evenly_spaced(len(features), MOST_WEIGHED)
@@ -123,7 +123,7 @@ def prior_shifts(targets: Tensor, folds: Tensor) -> Tensor:
     return (sums / (len(targets) - sizes).clamp(min=1)[:, None])[numbers]
 
 
-def _standardise(centred: Tensor, sizes: Sequence[int]) -> Tensor:
+def standardise_groups(centred: Tensor, sizes: Sequence[int]) -> Tensor:
     """Give each group a variance of 1, shared evenly by its features, and return the factors."""
     scales = []
     for part in centred.split(list(sizes), 1):

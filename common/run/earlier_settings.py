@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from common.core.storage import expand_home, read_json
-from common.run.artifacts import local_path
+from common.models.sharing.artifacts import local_path
 from common.run.migrations import earlier_defaults
 from common.settings.config import Config
 from common.settings.resolve import Values

@@ -40,6 +40,12 @@ SETTINGS_BEFORE_FORMAT_2 = {
     "doubt_labels": False,
     "flag_unknown": False,
     "background": False,
+    "unlabelled_data": None,
+    "adapter": False,
+    "teacher": None,
+    "neighbours": 6,
+    "time_gap": 0,
+    "policy": None,
 }
 """What a run did before these settings existed. Their defaults would make it another experiment."""
 

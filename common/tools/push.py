@@ -11,9 +11,9 @@ from common.cli.commands import Run
 from common.core.console import notice
 from common.core.errors import UserError
 from common.models.exported import WEIGHTS
+from common.models.sharing.hub import HUB_REFERENCE, upload_model
 from common.run.export.card import CARD, without_private
 from common.run.export.model_folder import card_of
-from common.run.hub import HUB_REFERENCE, upload_model
 from common.settings.files import to_yaml
 
 

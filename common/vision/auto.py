@@ -15,6 +15,7 @@ from common.data.stream.examples import sample_files
 from common.data.tables.labels import Label
 from common.models.pretrained import require
 from common.settings.config import Choice
+from common.vision.backbones import size_of_run
 from common.vision.build import make_image_encoder
 from common.vision.data.files import open_image
 from common.vision.harmless_views import MOST_IMAGES, OFF, harmful_views
@@ -95,16 +96,14 @@ def backbone_for(effort: str) -> str:
     return BEST_BACKBONE if effort == "best" else BACKBONE
 
 
-def small_if_better(
-    config: FreezingSettings, given: Collection[str], images: ImageStatistics
-) -> Choice | None:
+def small_if_better(config: Any, given: Collection[str], images: ImageStatistics) -> Choice | None:
     """Return the choice of `small` where it is asked for, or better."""
     if "backbone" in given:
         is_own = not is_pretrained(config.backbone)
         return Choice.small(f"--backbone is {config.backbone}") if is_own else None
     if own := [name for name in OF_THE_SMALL_NETWORK if name in given]:
         return Choice.small(f"{flag(own[0])} is given")
-    if not config.lora_rank:
+    if not getattr(config, "lora_rank", 0):
         if config.image_size and config.image_size < SIZES[0]:
             return Choice.small(f"--image-size {config.image_size} is too small for {BACKBONE}")
         if images.side < SMALLEST_SIDE:
@@ -120,7 +119,7 @@ def frozen_backbone(
 ) -> dict[str, Any]:
     """Return the settings of a frozen backbone, with as many views as the effort allows."""
     settings: dict[str, Any] = {"freeze_backbone": True, **VIEWS}
-    size = config.image_size or SIZES[-1]
+    size = config.image_size or size_of_run(config.backbone) or SIZES[-1]
     if "backbone" not in given:
         size = config.image_size or images.size(config.effort)
         settings |= {"backbone": backbone_for(config.effort), "image_size": size}

@@ -11,9 +11,9 @@ from common.data.reading import Reading
 from common.models import pretrained
 from common.models.lora import add_adapters
 from common.vision.augmentation import Augmentation
+from common.vision.backbones import built_in, load_pretrained, remade
 from common.vision.data.images import ImageReader
-from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
-from common.vision.hub_encoder import HubImageEncoder, locate_backbone
+from common.vision.encoders import ImageEncoder
 from common.vision.settings import BUILT_IN, FreezingSettings, ImageSettings
 
 
@@ -23,7 +23,7 @@ def make_image_encoder(
     """Make the backbone. With an export's `assets` nothing is downloaded, and it has no weights."""
     encoder = _backbone(config, assets)
     width = config.image_width if isinstance(config, FreezingSettings) else None
-    encoder.framing = encoder.framing.fitted(config.image_fit, width)
+    encoder.frame(encoder.framing.fitted(config.image_fit, width))
     if width:
         try:
             encoder.measure()
@@ -36,14 +36,11 @@ def make_image_encoder(
 
 
 def _backbone(config: ImageSettings, assets: Mapping[str, Any] | None) -> ImageEncoder:
-    if config.backbone == "small":
-        return SmallResNet(config.image_size or 32, config.width)
+    if described := assets and assets.get("backbone"):
+        return remade(described, config.image_size)
     if config.backbone in BUILT_IN:
-        return ResNet(config.image_size or 224, int(config.backbone.removeprefix("resnet")))
-    if assets is not None:
-        return HubImageEncoder.remake(assets["backbone"], config.image_size)
-    name = locate_backbone(config.backbone, BUILT_IN)
-    encoder = HubImageEncoder.load(name, config.image_size, config.follow_processor)
+        return remade(built_in(config.backbone, config.image_size, config.width), None)
+    encoder = load_pretrained(config.backbone, config.image_size, config.follow_processor)
     if config.keep_statistics:
         pretrained.freeze_statistics(encoder)
     return encoder

@@ -1,5 +1,6 @@
 """Networks from pixels to features, which the image recipes share."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -25,6 +26,8 @@ class ImageEncoder(nn.Module):
         super().__init__()
         self.framing = framing
         self.features = self.place_count = 0
+        self.is_trained = False
+        """Whether its weights come from another run, and so must not be adapted to the data."""
         self.assets: Mapping[str, Any] = {}
         """What it takes to make this encoder again without a download."""
         for name, value in (("mean", mean), ("spread", spread)):
@@ -45,11 +48,20 @@ class ImageEncoder(nn.Module):
         """Return named groups of (batch, features), for a head that is solved in closed form."""
         return pooled_layers({0: self.unpooled(pixels)})
 
-    def group_features(self) -> int:
-        """Return how many features `groups` gives in all."""
+    def joined_groups(self, pixels: Tensor) -> Tensor:
+        """Return `groups` side by side. Pixels of another size are resized first."""
+        if pixels.shape[1:] != self.framing.shape:
+            x, shape = pixels.permute(0, 3, 1, 2).float(), self.framing.shape[:2]
+            pixels = F.interpolate(x, shape, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+        return torch.cat(list(self.groups(pixels).values()), dim=1)
+
+    def group_sizes(self) -> dict[str, int]:
         blank = torch.zeros(1, *self.framing.shape, dtype=torch.uint8)
         with evaluating(self):
-            return sum(group.shape[1] for group in self.groups(blank).values())
+            return {name: group.shape[1] for name, group in self.groups(blank).items()}
+
+    def frame(self, framing: Framing) -> None:
+        self.framing = framing
 
     def places(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -69,6 +81,17 @@ class ImageEncoder(nn.Module):
             blank = torch.zeros(1, *self.framing.shape, dtype=torch.uint8)
             _, self.place_count, self.features = self.eval().unpooled(blank).shape
         self.train()
+
+
+def pooled_with_middle(depth: int, state: Tensor, rows: int) -> dict[str, Tensor]:
+    """Take a mean of all places, and the mean and spread of the middle, where a subject is."""
+    down, across = (_arch(count, state) for count in (rows, int(state.shape[1]) // rows))
+    middle = pooled_layers({depth: state}, (down[:, None] * across).view(1, -1))
+    return middle | {f"layer {depth}/whole": pooled_layers({depth: state})[f"layer {depth}/mean"]}
+
+
+def _arch(count: int, like: Tensor) -> Tensor:
+    return ((torch.arange(count, device=like.device).to(like) + 0.5) * math.pi / count).sin()
 
 
 class _Stages(ImageEncoder):
@@ -109,7 +132,8 @@ class SmallResNet(_Stages):
 
     def adapt(self, pixels: Tensor) -> None:
         first = next(part for part in self.modules() if isinstance(part, WhitenedConv))
-        first.fit(self.normalised(pixels))
+        if not self.is_trained:
+            first.fit(self.normalised(pixels))
 
 
 class WhitenedConv(nn.Module):

@@ -17,7 +17,7 @@ from common.core.devices import InterpolatingOnCpu
 from common.core.errors import UserError, first_line, suggest
 from common.core.evaluation import evaluating
 from common.models import pretrained
-from common.vision.encoders import ImageEncoder
+from common.vision.encoders import ImageEncoder, pooled_with_middle
 from common.vision.preprocessing import framing_of, measured_preprocessing, timm_preprocessing
 
 RGB = [0, 1, 2]
@@ -167,16 +167,11 @@ class HubImageEncoder(ImageEncoder):
         return groups | self._pooled(patches)
 
     def _pooled(self, patches: Mapping[int, Tensor]) -> dict[str, Tensor]:
-        """Take a mean of the whole, and the mean and spread of the middle, where a subject is."""
         groups, (height, width, _) = pretrained.pooled_layers(patches), self.framing.shape
         for depth, state in patches.items() if self.tokens.favours_centre else ():
             rows = round(math.sqrt(int(state.shape[1]) * height / width))
             if state.shape[1] % rows == 0 and (height != width or rows**2 == state.shape[1]):
-                down, across = (_arch(n, state) for n in (rows, int(state.shape[1]) // rows))
-                weights = (down[:, None] * across).view(1, -1)
-                middle = pretrained.pooled_layers({depth: state}, weights)
-                groups[f"layer {depth}/whole"] = groups[f"layer {depth}/mean"]
-                groups |= middle
+                groups |= pooled_with_middle(depth, state, rows)
         return groups
 
     def pool(self, places: Tensor) -> Tensor:
@@ -188,10 +183,6 @@ class HubImageEncoder(ImageEncoder):
 
     def layers(self) -> list[nn.Module]:
         return pretrained.layers_of(self.network)
-
-
-def _arch(count: int, like: Tensor) -> Tensor:
-    return ((torch.arange(count, device=like.device).to(like) + 0.5) * math.pi / count).sin()
 
 
 def _as_places(hidden: Tensor) -> Tensor:

@@ -14,13 +14,13 @@ from common.core.errors import UserError
 from common.data.reading import Reading
 from common.models.exported import Exported
 from common.models.lora import merge_adapters
+from common.models.neighbours import nearest
 from common.models.portable import Graph, Portable
 from common.models.prediction import INPUTS_AT_ONCE, Inference, silently
 from common.vision.data.files import Framing
 from common.vision.data.images import ImageReader, Images
 from common.vision.data.inputs import ImageInputs
 from common.vision.embedding import embed_images
-from common.vision.neighbours import nearest
 
 
 class UnitLength(nn.Module):

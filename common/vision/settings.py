@@ -20,7 +20,7 @@ class ImageSettings(ReadingSettings):
     title = "Images"
 
     backbone: Annotated[str, INHERITED] = "small"
-    """small, resnet18 or resnet50, from nothing; or a pretrained model's Hub id or folder."""
+    """small, resnet18 or resnet50, from nothing; or mobilenet, a Hub id, a folder or a run."""
     keep_statistics: bool = True
     """A pretrained backbone's BatchNorm keeps its own. Those of other images spoil its features."""
     follow_processor: Annotated[bool, INHERITED] = True

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from common.core.batches import evenly_spaced
 from common.core.console import printable
+from common.models.neighbours import nearest
 from common.vision.data.images import Images
-from common.vision.neighbours import nearest
 
 TILE, GAP, FRAME = 72, 6, 4
 LABELLED_WIDTH, LINE = 112, 13

@@ -14,7 +14,7 @@ from harness import BIN, CLASSIFIER, call, distance, exported, finish, read, rea
 
 from common import load_model
 from common.cli.catalogue import load_recipe
-from common.run import artifacts
+from common.models.sharing import artifacts
 
 COMMIT = "b" * 40
 

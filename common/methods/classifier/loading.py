@@ -9,6 +9,7 @@ from common.methods.classifier.modalities.detection import open_modality
 from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.parts import ModelParts
 from common.methods.classifier.ridge.solving import in_fixed_order, most_solved
+from common.methods.classifier.ridge.unlabelled import read_pool
 from common.methods.classifier.ridge_set import RidgeSet
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import load_labelled, read_labelled
@@ -26,7 +27,10 @@ def load(config: InputSettings) -> LabelledData:
         scheme = scheme.favouring_rare(splits.train)
     if config.solves_head and not config.stream:
         splits = replace(splits, train=in_fixed_order(splits.train))
-    return LabelledData(splits, ModelParts(config, modality, scheme, splits.train))
+    parts, pool = ModelParts(config, modality, scheme, splits.train), None
+    if config.unlabelled_data:
+        pool = read_pool(config, modality, scheme, splits, most_solved(modality, config.effort))
+    return LabelledData(splits, parts, pool)
 
 
 def _may_leave_out(config: InputSettings, modality: Modality, train: Labelled) -> bool:

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common.core.batches import Examples, TensorDict
 from common.core.console import notice
+from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample
 from common.data.stream.order import stream_order
@@ -25,6 +27,7 @@ from common.methods.classifier.ridge.mixing import (
     BlendBatches,
     start_mixer,
 )
+from common.methods.classifier.ridge.self_training import self_trained
 from common.methods.classifier.ridge.solving import (
     encode_for_head,
     most_solved,
@@ -55,7 +58,7 @@ class RidgeSet(TrainingSet):
     def __init__(self, data: LabelledData, model: Blend) -> None:
         super().__init__(data, model)
         config, train = self.config, self.items
-        self.solved = self._rows_to_solve()
+        self.solved, self.pool = self._rows_to_solve(), data.unlabelled
         # Platt's (1999) smoothing: with few examples, none wrong does not mean that none ever is.
         self.mixer_smoothing = self._smoothing(min(USUAL_SMOOTHING, 2 / len(self.solved)))
         self.assets["features"] = len(model.head.mean)
@@ -162,14 +165,20 @@ class RidgeSet(TrainingSet):
     def start(self, loss: BatchLoss, evaluator: Evaluator) -> None:
         items = self.splits.train.take(self.solved)
         features = encode_for_head(self.model, self.config, self.modality, items, evaluator)
-        if sample := evaluator.once(lambda: self._solve(items, features, loss)):
+        plain, pool = self.config.model_copy(update={"views": 0}), None
+        if self.pool:
+            self.modality.check(self.pool)
+            pool = encode_for_head(self.model, plain, self.modality, self.pool, evaluator)
+        if sample := evaluator.once(lambda: self._solve(items, features, pool, loss)):
             train = self.splits.train
             solve_on_all(self.model, self.modality, train, self._targets_of, sample, evaluator)
 
     def _targets_of(self, rows: list[int]) -> Tensor:
         return self.targets.batch(rows)["targets"]
 
-    def _solve(self, items: Labelled, features: Tensor, loss: BatchLoss) -> Ridge | None:
+    def _solve(
+        self, items: Labelled, features: Tensor, pool: Tensor | None, loss: BatchLoss
+    ) -> Ridge | None:
         """Set all that has a closed form. Return the solution if more examples are to join."""
         model, config, targets = self.model, self.config, self._targets_of(self.solved)
         folds = leave_out_folds(items, self.scheme, config.group_related)
@@ -177,10 +186,18 @@ class RidgeSet(TrainingSet):
             self.novelty.fit(thinned(features[: len(items)]), self.scheme.strata(items), folds)
         known = self.targets.known_at(self.solved)
         has_more = config.effort != "quick" and len(items) < len(self.splits.train)
-        can_sum = known is None and config.head == "ridge" and features.shape[1] <= MOST_FEATURES
+        can_sum = (
+            known is None
+            and pool is None
+            and config.head == "ridge"
+            and features.shape[1] <= MOST_FEATURES
+        )
         example, sums = self.modality.batch(items.take([0]), None), has_more and can_sum
         relabel = (lambda _: None) if sums else self._relabelled
+        unscaled = None if pool is None else features.clone()
         ridge = solve_head(model, features, example, targets, folds, known, relabel)
+        if pool is not None and unscaled is not None:
+            ridge = self._self_trained(ridge, unscaled, pool, targets, folds)
         model.cpu().head.load_state_dict({n: getattr(ridge, n) for n in ("mean", "weight", "bias")})
         model.held_out.copy_(ridge.held_out)
         noise = self._noise(model.held_out)
@@ -189,6 +206,19 @@ class RidgeSet(TrainingSet):
             model.held_out += prior_shifts(targets, torch.from_numpy(folds))
         self._start_mixer(loss, noise)
         return ridge if sums else None
+
+    def _self_trained(
+        self, ridge: Ridge, features: Tensor, pool: Tensor, targets: Tensor, folds: np.ndarray
+    ) -> Ridge:
+        if ridge.factors is None:
+            raise UserError("--unlabelled-data needs labels without empty cells. Fill them in.")
+        better, share = self_trained(ridge, features, pool, targets, folds, self.scheme.mode)
+        before, after = (float((own.held_out - targets).square().sum()) for own in (ridge, better))
+        if share:
+            notice(f"The unlabelled examples lower the held-out error by {1 - after / before:.0%}.")
+        else:
+            notice("The unlabelled examples bring no clear gain, so the head is left as it was.")
+        return better
 
     def _noise(self, held_out: Tensor) -> LabelNoise | None:
         """Return the labels' noise, where several people have voted or it plainly shows."""
@@ -242,7 +272,11 @@ class RidgeSet(TrainingSet):
     @property
     def data(self) -> TrainingData:
         order = stream_order(self.items.streamed, self.config) if self.takes_inputs else None
-        return replace(super().data, batches=self.batches or order)
+        data = super().data
+        pool = {"unlabelled": self.pool.fingerprint()} if self.pool else {}
+        return replace(
+            data, batches=self.batches or order, fingerprint={**data.fingerprint, **pool}
+        )
 
     @property
     def _is_augmented(self) -> bool:

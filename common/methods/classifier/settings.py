@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from common.series.encoders import Network
-from common.settings.sections import ADJUSTABLE, INHERITED
+from common.settings.sections import ADJUSTABLE, INHERITED, PATH
 from common.vision.settings import FreezingSettings, is_pretrained
 
 FIXED_NETWORKS = ("rocket", "fixed", "blend")
@@ -28,6 +28,8 @@ class InputSettings(FreezingSettings):
     """Keep in the model what ordinary inputs are like, for `predict`'s column `unknown`."""
     background: bool = False
     """Learn the unlabelled stretches of recordings as the class `background`, for `detect`."""
+    unlabelled_data: Annotated[str | None, PATH, ADJUSTABLE] = None
+    """More examples of the same kind, without labels, for a solved head to learn from."""
     modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"
     """What the data holds. By default its files decide."""
     input_key: Annotated[str | None, ADJUSTABLE] = None

@@ -39,6 +39,7 @@ BatchLoss = Callable[[Tensor, dict[str, Tensor]], Tensor]
 class LabelledData:
     splits: DataSplits[Labelled]
     parts: ModelParts
+    unlabelled: Labelled | None = None
 
 
 class TrainingSet(ABC):

@@ -1,5 +1,6 @@
 """MoCo's commands: `embed`, `index` and `evaluate`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Option
@@ -8,11 +9,12 @@ from common.core.errors import UserError
 from common.core.evaluation import print_metrics
 from common.data.reading import Reading
 from common.data.splits.holding_out import hold_out
-from common.methods.moco.evaluation import KNN, LINEAR, probe
+from common.methods.moco.evaluation import KNN, LINEAR, known_images, probe
 from common.methods.moco.predictor import make_predictor
 from common.models.exported import Exported
 from common.vision.build import make_image_reader
 from common.vision.commands import ClassColumn, ImageSource, embed_command
+from common.vision.embedding import embed_images
 from common.vision.gallery.command import index_command
 
 
@@ -37,7 +39,8 @@ def evaluate(
         first_half, second_half = hold_out(images.labels, 0.5, saved.config.seed)
         train, images = images.take(first_half), images.take(second_half)
     reading.refuse_unused_options()
-    print_metrics(probe(KNN | LINEAR, train, encoder, saved.evaluator, images))
+    embed = partial(embed_images, encoder, evaluator=saved.evaluator)
+    print_metrics(probe(KNN | LINEAR, known_images(train), embed, images))
 
 
 COMMANDS = embed_command(make_predictor), index_command(make_predictor), evaluate

@@ -15,8 +15,6 @@ from common.methods.moco.model import MoCo
 from common.methods.moco.views import two_views
 from common.vision.augmentation import Augmentation
 from common.vision.data.images import Images
-from common.vision.embedding import embed_images
-from common.vision.encoders import ImageEncoder
 from common.vision.sheets import Sheet, Tile, sample_neighbours
 
 MOST_KNOWN = 10_000
@@ -29,21 +27,21 @@ KNN: dict[str, Probe] = {"knn_accuracy": knn_accuracy}
 LINEAR: dict[str, Probe] = {"linear_accuracy": linear_accuracy}
 
 
+def known_images(images: Images) -> Images:
+    """Return those that the probes learn from."""
+    known = images.labelled()
+    return known.take(evenly_spaced(len(known), MOST_KNOWN))
+
+
 def probe(
-    probes: dict[str, Probe],
-    known: Images,
-    encoder: ImageEncoder,
-    evaluator: Evaluator,
-    images: Images,
+    probes: dict[str, Probe], known: Images, embed: Callable[[Images], Tensor], images: Images
 ) -> Report:
     """Classify `images` from `known` ones, where the two share classes."""
-    features, known = embed_images(encoder, images, evaluator), known.labelled()
-    known = known.take(evenly_spaced(len(known), MOST_KNOWN))
-    metrics = {}
+    features, metrics = embed(images), {}
     if len(images) > 1:
         metrics["feature_spread"] = dispersion(F.normalize(features)).item()
     if len(known.classes) > 1 and set(known.classes) & set(images.classes):
-        vectors, asked = embed_images(encoder, known, evaluator), torch.tensor(images.numbers >= 0)
+        vectors, asked = embed(known), torch.tensor(images.numbers >= 0)
         labels = [label for label in images.labels if label]
         if len(known.classes) > MOST_CLASSES_FITTED:
             probes = {name: own for name, own in probes.items() if name not in LINEAR}
@@ -52,17 +50,24 @@ def probe(
 
 
 def match_views(
-    augment: Augmentation, temperature: float, model: MoCo, evaluator: Evaluator, images: Images
+    augment: Augmentation,
+    temperature: float,
+    model: MoCo,
+    evaluator: Evaluator,
+    images: Images,
+    later: np.ndarray | None = None,
 ) -> Report:
     """InfoNCE between two fixed views of each image, with the other images as negatives.
 
-    The query encoder makes both sides, so the figure does not depend on the queue's age.
+    The query encoder makes both sides, so the figure does not depend on the queue's age. The second
+    view is of the frame in `later`, if those are given.
     """
     chosen = evenly_spaced(len(images), MOST_PAIRS)
 
     def views(indices: Sequence[int]) -> np.ndarray:
         generators = [generator(evaluator.seed, "match", index) for index in indices]
-        return two_views(augment, images.stored(indices), generators)
+        seconds = None if later is None else later[list(indices)]
+        return two_views(augment, images.stored(indices), generators, seconds)
 
     def embed(run: range) -> np.ndarray:
         pixels = torch.from_numpy(views(chosen[run.start : run.stop])).to(evaluator.device)

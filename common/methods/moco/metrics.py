@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from common.vision.neighbours import nearest
+from common.models.neighbours import nearest
 
 VOTERS = 20
+NEIGHBOURHOOD = 0.05
+"""As a fraction of the images: about the size of a class."""
 
 
 def knn_accuracy(
@@ -41,3 +43,14 @@ def linear_accuracy(
 def dispersion(z: Tensor) -> Tensor:
     """Measure how far unit vectors lie from their mean: 1 all over the sphere, 0 on one point."""
     return (z - z.mean(0)).square().sum(1).mean().sqrt()
+
+
+def view_agreement(first: Tensor, second: Tensor, others: Tensor) -> float:
+    """Return how much of their neighbourhood among `others` two views of an image share.
+
+    It needs no labels. A crop or a change of light should not move an image to other company.
+    """
+    count = max(1, round(NEIGHBOURHOOD * len(others)))
+    ours, theirs = (nearest(own, others, count)[1].tolist() for own in (first, second))
+    shared = sum(len(set(one) & set(other)) for one, other in zip(ours, theirs, strict=True))
+    return shared / (count * len(first))

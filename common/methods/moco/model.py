@@ -1,6 +1,7 @@
 """MoCo's two encoders and its queue (He et al. 2020), with v2's MLP head (Chen et al. 2020)."""
 
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,35 @@ from common.vision.encoders import ImageEncoder
 FEWEST_FOR_STATISTICS = 8
 
 
-class MoCo(nn.Module):
-    queue: Tensor
-    """(queue size, embedding size): the newest keys, oldest first."""
+class QueueModel(nn.Module):
+    """A query encoder, a key encoder that follows it, and the newest keys."""
 
+    encoder: Any
+    key: Any
+    queue: Tensor
+    """(queue size, key size), the oldest first."""
+
+    def add_queue(self, length: int, size: int) -> None:
+        self.register_buffer("queue", F.normalize(torch.randn(length, size)))
+
+    def layers(self) -> list[nn.Module]:
+        return self.encoder.layers()
+
+    def leaders(self) -> list[nn.Parameter]:
+        """Return the weights that those of the key encoder follow."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def momentum_update(self, momentum: float) -> None:
+        """Set key = momentum x key + (1 - momentum) x query, for each weight."""
+        leaders: list[Tensor] = [*self.leaders()]
+        torch._foreach_lerp_(list(self.key.parameters()), leaders, 1 - momentum)
+
+    def enqueue(self, keys: Tensor) -> None:
+        self.queue.copy_(torch.cat([self.queue, keys])[-len(self.queue) :])
+
+
+class MoCo(QueueModel):
     def __init__(
         self,
         encoder: ImageEncoder,
@@ -34,7 +60,7 @@ class MoCo(nn.Module):
             nn.Linear(head_width, size),
         )
         self.key = deepcopy(nn.Sequential(encoder, self.head)).requires_grad_(False)
-        self.register_buffer("queue", F.normalize(torch.randn(queue_size, size)))
+        self.add_queue(queue_size, size)
         self._takes_groups = allow_groups(self)
 
     def forward(self, query_views: Tensor, key_views: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,14 +80,11 @@ class MoCo(nn.Module):
         keys = [self.key(views) for views in key_views.tensor_split(groups)]
         return F.normalize(torch.cat(queries)), F.normalize(torch.cat(keys))
 
-    @torch.no_grad()
-    def momentum_update(self, momentum: float) -> None:
-        """Set key = momentum x key + (1 - momentum) x query, for each weight."""
-        query: list[Tensor] = [*self.encoder.parameters(), *self.head.parameters()]
-        torch._foreach_lerp_(list(self.key.parameters()), query, 1 - momentum)
+    def layers(self) -> list[nn.Module]:
+        return [*self.encoder.layers(), self.head]
 
-    def enqueue(self, keys: Tensor) -> None:
-        self.queue.copy_(torch.cat([self.queue, keys])[-len(self.queue) :])
+    def leaders(self) -> list[nn.Parameter]:
+        return [*self.encoder.parameters(), *self.head.parameters()]
 
 
 class _Standardise(GroupedNorm1d):

@@ -1,10 +1,13 @@
-"""Frames from a Gymnasium environment, walked by a random policy."""
+"""Frames from a Gymnasium environment, walked at random or by the user's policy."""
 
 import json
 import os
-from collections.abc import Iterator
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,7 @@ from common.vision.data.files import Framing
 
 SMALLEST_PICTURE = 16
 """An observation with a shorter side is a grid of symbols or a table, not a picture."""
-FRAMES_AT_ONCE = 8
+FRAMES_AT_ONCE, MOST_STATE = 8, 32
 
 
 @dataclass(frozen=True)
@@ -29,26 +32,42 @@ class Simulator:
     frame_skip: int
     framing: Framing
     seed: int
+    time_gap: int = 0
+    policy: str | None = None
+
+    @property
+    def record(self) -> np.dtype:
+        """A moment of a walk: its frame, one `time_gap` later if any, and the true state or NaN."""
+        frames = (1 + bool(self.time_gap), self.framing.side, self.framing.side, 3)
+        return np.dtype([("frames", np.uint8, frames), ("state", np.float32, MOST_STATE)])
 
     def walk(self, count: int, stream: str, *counters: int) -> Iterator[np.ndarray]:
-        """Yield `count` frames, a few at a time, that depend on the seed and the key alone."""
+        """Yield `count` records, a few at a time, that depend on the seed and the key alone."""
         seed = key(self.seed, stream, *counters) % 2**31
         seed_everything(torch.device("cpu"), seed, "walk")  # some environments use the global ones
         environment, renders = self._make()  # a new one, since a reset need not forget everything
         with closing(environment):
             environment.action_space.seed(seed + 1)
-            environment.reset(seed=seed)
+            walker = Walker(environment, renders, self.policy and load_policy(self.policy), seed)
             for start in range(0, count, FRAMES_AT_ONCE):
                 size = min(FRAMES_AT_ONCE, count - start)
-                yield np.stack([self._advance(environment, renders) for _ in range(size)])
+                yield np.array([self._advance(walker) for _ in range(size)], self.record)
 
-    def _advance(self, environment: Any, renders: bool) -> np.ndarray:
+    def _advance(self, walker: "Walker") -> tuple[list[np.ndarray], np.ndarray]:
         for _ in range(self.frame_skip):
-            observation, _, ended, cut_off, _ = environment.step(environment.action_space.sample())
-            if ended or cut_off:
-                observation, _ = environment.reset()
-        pixels = _picture(environment.render() if renders else observation, 1)
-        if pixels is None:
+            if walker.act():
+                walker.reset()
+        frames, state = [self._frame(walker)], walker.state()
+        if self.time_gap:
+            has_ended = any(walker.act() for _ in range(self.time_gap))
+            frames.append(self._frame(walker))
+            if has_ended:
+                walker.reset()
+        return frames, np.pad(state, (0, MOST_STATE - len(state)), constant_values=np.nan)
+
+    def _frame(self, walker: "Walker") -> np.ndarray:
+        shown = walker.environment.render() if walker.renders else walker.observation
+        if (pixels := _picture(shown, 1)) is None:
             raise UserError(f"--env {self.name} renders no picture. Choose another environment.")
         return self.framing.store(Image.fromarray(pixels).convert("RGB"))
 
@@ -89,6 +108,44 @@ class Simulator:
             raise UserError(
                 f"--env-options do not suit {self.name}: {first_line(error)}."
             ) from None
+
+
+class Walker:
+    """Acts in an environment, by a policy or else at random."""
+
+    def __init__(self, environment: Any, renders: bool, policy: Any, seed: int) -> None:
+        self.environment, self.renders, self.policy = environment, renders, policy
+        self.reset(seed)
+
+    def reset(self, seed: int | None = None) -> None:
+        self.observation, self.info = self.environment.reset(seed=seed)
+
+    def act(self) -> bool:
+        """Take one action, and return whether that has ended the episode."""
+        space = self.environment.action_space
+        action = self.policy(self.observation) if self.policy else space.sample()
+        self.observation, _, has_ended, is_cut_off, self.info = self.environment.step(action)
+        return has_ended or is_cut_off
+
+    def state(self) -> np.ndarray:
+        """Return the info's or the observation's `state`, or an observation of a few numbers."""
+        named = (own.get("state") for own in (self.info, self.observation) if isinstance(own, dict))
+        for own in (*named, self.observation):
+            if not isinstance(own, dict | None) and np.ndim(own) == 1:
+                return np.asarray(own, np.float32)[:MOST_STATE]
+        return np.zeros(0, np.float32)
+
+
+def load_policy(name: str) -> Callable[[Any], Any]:
+    """Import MODULE:FUNCTION, also from the current folder."""
+    sys.path += [] if str(Path.cwd()) in sys.path else [str(Path.cwd())]
+    try:
+        policy = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"--policy {name} cannot be imported: {first_line(error)}.") from None
+    if not callable(policy):
+        raise UserError(f"--policy {name} must be a function from an observation to an action.")
+    return policy
 
 
 def _shows_picture(space: Any) -> bool:

@@ -1,9 +1,10 @@
 """Where pairs of views come from: a set of images, or a simulator."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from math import ceil
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from common.vision.sheets import Sheet, Tile
 PIXELS_IN_A_PIECE = 1 << 17
 PROBE_FRAMES = 16
 MOST_SAMPLED = 2000
-VALIDATION_WALKS = 4
+VALIDATION_WALKS, FRAMES_FOR_STATE = 4, 1024
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,10 @@ class ViewSource:
     """The images that views are made of, and those to evaluate on."""
 
     frames: Callable[[int, range], Iterator[np.ndarray]]
-    """(round, slots) -> their stored images in order, a few at a time."""
+    """(round, slots) -> their stored images in order, a few at a time.
+
+    They are (slots, 1, side, side, 3), or have 2 frames if the second view shows a later one.
+    """
     piece_size: int
     size: int
     name_of: Callable[[int], str]
@@ -41,6 +45,15 @@ class ViewSource:
     test: Images | None
     stored: Callable[[int, Sequence[int]], np.ndarray] | None = None
     """(round, any slots) -> their stored images, where those need no simulator."""
+    chosen: Callable[[int, Sequence[int]], list[int]] | None = None
+    """(round, any slots) -> the numbers of those images."""
+    slots: int = 0
+    walks: Mapping[int, np.ndarray] = field(default_factory=dict)
+    """The id of `sample` or `val` -> the simulator's records of those frames."""
+
+    def images_of(self, examples: Sequence[int]) -> list[int]:
+        assert self.chosen
+        return self.chosen(examples[0] // self.slots, [own % self.slots for own in examples])
 
 
 def from_images(
@@ -62,7 +75,7 @@ def from_images(
         return train.stored(chosen(round_, slots))
 
     def frames(round_: int, slots: range) -> Iterator[np.ndarray]:
-        yield stored(round_, slots)
+        yield stored(round_, slots)[:, None]
 
     def name_of(example: int) -> str:
         return train.names[chosen(example // config.slots, [example % config.slots])[0]]
@@ -70,7 +83,10 @@ def from_images(
     piece_size = max(8, PIXELS_IN_A_PIECE // train.framing.side**2)
     marks = fingerprints(train, val)
     sample = train.take(train.streamed.sample(MOST_SAMPLED)) if train.streamed else train
-    return ViewSource(frames, piece_size, len(train), name_of, marks, sample, val, test, stored)
+    sets = sample, val, test
+    return ViewSource(
+        frames, piece_size, len(train), name_of, marks, *sets, stored, chosen, config.slots
+    )
 
 
 @lru_cache(maxsize=2)
@@ -82,37 +98,48 @@ def from_simulator(
     config: ActorConfig, simulator: Simulator, walk_length: int, others: Mapping[str, Images]
 ) -> ViewSource:
     """Make a source in which each `walk_length` slots are one walk of the simulator."""
-    framing = simulator.framing
-    shape = (framing.side, framing.side, 3)
-    probes = collect(
-        config, lambda _: simulator.walk(PROBE_FRAMES, "probe"), (2, PROBE_FRAMES, *shape)
-    )
-    if not np.array_equal(*probes):
+
+    def walks(count: int, length: int, name: Callable[[int], tuple[Any, ...]]) -> np.ndarray:
+        def as_bytes(walk: int) -> Iterator[np.ndarray]:
+            return (own[:, None].view(np.uint8) for own in simulator.walk(length, *name(walk)))
+
+        found = collect(config, as_bytes, (count, length, simulator.record.itemsize))
+        return found.view(simulator.record)[..., 0]
+
+    probes = walks(2, PROBE_FRAMES, lambda _: ("probe",))
+    if not np.array_equal(*probes["frames"]):
         notice(
             f"Warning: {simulator.name} gives other frames from the same seed. Training works, but "
             "a resume or another number of actors will not give the same weights."
         )
 
-    def walks(stream: str, count: int) -> Images:
+    records = {}
+
+    def frames(stream: str, count: int) -> Images:
         length = ceil(count / VALIDATION_WALKS)
-        size = (VALIDATION_WALKS, length, *shape)
-        found = collect(config, lambda walk: simulator.walk(length, stream, walk), size)
-        return Images.unlabelled(found.reshape(-1, *shape), framing)
+        found = walks(VALIDATION_WALKS, length, lambda walk: (stream, walk)).reshape(-1)
+        images = Images.unlabelled(found["frames"][:, 0], simulator.framing)
+        records[id(images)] = found
+        return images
 
     val = others.get("val")
     marks = {"training": simulator.name, "validation": val.fingerprint() if val else "frames"}
     if val is None and config.val_fraction:
-        val = walks("validation", max(8, round(config.val_fraction * config.slots)))
+        val = frames("validation", max(8, round(config.val_fraction * config.slots)))
     notice(f"train: frames of {simulator.name}, in rounds of {config.slots:,}")
+    has_state = not np.isnan(probes["state"]).all()
     return ViewSource(
-        lambda round_, slots: simulator.walk(len(slots), "round", round_, slots.start),
+        lambda round_, slots: (
+            own["frames"] for own in simulator.walk(len(slots), "round", round_, slots.start)
+        ),
         walk_length,
         config.slots,
         lambda example: "round {} slot {}".format(*divmod(example, config.slots)),
         marks,
-        walks("sample", min(config.slots, 128)),
+        frames("sample", min(config.slots, FRAMES_FOR_STATE if has_state else 128)),
         val,
         others.get("test"),
+        walks=records,
     )
 
 
@@ -122,9 +149,8 @@ def pair_rounds(config: ActorConfig, source: ViewSource, augment: Augmentation) 
     def fill(round_: int, slots: range) -> Iterator[np.ndarray]:
         for stored in source.frames(round_, slots):
             these, slots = slots[: len(stored)], slots[len(stored) :]
-            yield two_views(
-                augment, stored, [generator(config.seed, "views", round_, s) for s in these]
-            )
+            generators = [generator(config.seed, "views", round_, slot) for slot in these]
+            yield two_views(augment, stored[:, 0], generators, stored[:, -1])
 
     return Rounds(config, fill, (2, augment.size, augment.size, 3), source.piece_size)
 
@@ -151,7 +177,11 @@ def show_pairs(source: ViewSource, rounds: Rounds, examples: Examples) -> Sheet:
 
 
 def two_views(
-    augment: Augmentation, stored: np.ndarray, generators: list[np.random.Generator]
+    augment: Augmentation,
+    stored: np.ndarray,
+    generators: list[np.random.Generator],
+    later: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return two views of each image, uint8 (batch, 2, size, size, 3)."""
-    return np.stack([augment(stored, generators).numpy() for _ in range(2)], axis=1)
+    """Return two views of each image, uint8 (batch, 2, size, size, 3). The second is of `later`."""
+    sources = map(np.ascontiguousarray, (stored, stored if later is None else later))
+    return np.stack([augment(own, generators).numpy() for own in sources], axis=1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from common.core.errors import UserError
 from common.methods.retrieval.reranking import reranker
-from common.vision.neighbours import Rescore, nearest_in_chunks, refine
+from common.models.neighbours import Rescore, nearest_in_chunks, refine
 
 RANKS = (1, 2, 4, 8)
 

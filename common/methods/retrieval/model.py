@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -21,7 +20,9 @@ class Embedder(nn.Module):
         self.attention = SelfAttention(encoder.features) if attention else nn.Identity()
         self.size = size
         places = encoder.place_count if self.flattens else 1
-        self.whitening = Whitening(encoder.group_features(), size) if pooling == "layers" else None
+        self.whitening = None
+        if pooling == "layers":
+            self.whitening = Whitening(sum(encoder.group_sizes().values()), size)
         self.projection = nn.Linear(size if self.whitening else places * encoder.features, size)
         if self.whitening:  # so that training starts from the closed form
             nn.init.eye_(self.projection.weight)
@@ -38,7 +39,7 @@ class Embedder(nn.Module):
     def encode(self, pixels: Tensor) -> Tensor:
         """Compute all that depends on the backbone's weights alone."""
         if self.whitening:
-            return torch.cat(list(self.encoder.groups(pixels).values()), dim=1)
+            return self.encoder.joined_groups(pixels)
         places = self.encoder.unpooled(pixels)
         return places if self.attends else self._pool(places)
 

@@ -9,7 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from common.vision.neighbours import Rescore, nearest
+from common.models.neighbours import Rescore, nearest
 
 NEIGHBOURS, AVERAGED, COSINE_WEIGHT = 20, 6, 0.3
 """The paper's k1, k2 and lambda."""

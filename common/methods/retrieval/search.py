@@ -25,10 +25,10 @@ from common.data.tables.spellings import tidy_names
 from common.methods.retrieval.metrics import Keys, gallery_metrics, retrieval_metrics, right_answers
 from common.methods.retrieval.model import Embedder
 from common.methods.retrieval.reranking import reranker
+from common.models.neighbours import Rescore, nearest, refine
 from common.vision.data.images import ImageReader, Images
 from common.vision.embedding import embed_images, read_embeddings
 from common.vision.gallery.index import Index, index_of_model, is_index
-from common.vision.neighbours import Rescore, nearest, refine
 from common.vision.sheets import NEIGHBOURS, Sheet, Tile, sample_neighbours
 
 QUERIES_ON_A_SHEET = 40

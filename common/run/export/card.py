@@ -87,8 +87,13 @@ def _pretrained_parts(config: Config, assets: Mapping[str, Any]) -> list[str]:
     parts = []
     for setting in PRETRAINED_PARTS:
         name, stored = str(getattr(config, setting, "")), assets.get(setting)
-        model = stored.get("model") if isinstance(stored, dict) else None
-        if "/" in name:
+        stored = stored if isinstance(stored, dict) else {}
+        while "adapted" in stored:
+            stored = stored["adapted"]
+        model = stored.get("model")
+        if stored.get("built_in") == "mobilenet":
+            parts.append("timm/mobilenetv3_large_100.ra_in1k")
+        elif "/" in name:
             parts.append(name)
         elif isinstance(model, dict):
             is_timms = model.get("model_type") == "timm_wrapper"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.models.exported import WEIGHTS, read_weights
-from common.run.artifacts import local_path
+from common.models.sharing.artifacts import local_path
 from common.run.export.model_folder import model_folder, newer_weights
 from common.run.migrations import read_record
 

@@ -12,7 +12,7 @@ from common.core.console import notice
 from common.core.errors import UserError
 from common.core.storage import read_json, write_file, write_json
 from common.models.exported import WEIGHTS, Exported, read_weights
-from common.run.artifacts import local_path
+from common.models.sharing.artifacts import local_path
 from common.run.checkpoint import Checkpoints, Damaged
 from common.run.export.card import CARD, model_card
 from common.run.migrations import FORMAT, read_record, stored_config

@@ -12,11 +12,11 @@ from common.core.console import notice
 from common.core.environment import sweep_agent_is_gone
 from common.core.errors import LockstepError
 from common.core.storage import read_json
+from common.models.sharing.wandb_account import is_online
 from common.run.checkpoint import Checkpoints, Damaged, Progress
 from common.run.folder import RunFolder
 from common.run.history import each_row
 from common.run.trackers.wandb import Tracker, offline_copies
-from common.run.wandb_account import is_online
 from common.settings.config import Config
 
 

@@ -8,7 +8,7 @@ from typer import Option
 from common.core.console import printable
 from common.core.errors import UserError, missing_extra
 from common.core.shipped import shipped
-from common.run.wandb_account import asking_wandb
+from common.models.sharing.wandb_account import asking_wandb
 
 SECTIONS = ("quality", "losses", "samples", "tables", "speed", "health")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.core.batches import evenly_spaced
-from common.vision.neighbours import nearest
+from common.models.neighbours import nearest
 
 WANTED_RECALL, TOP = 0.98, 10
 QUERIES = 400

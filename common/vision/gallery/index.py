@@ -24,10 +24,10 @@ from torch import Tensor
 from common.core.errors import UserError, WrongInput, first_line
 from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
 from common.core.urls import is_url
+from common.models.neighbours import nearest
 from common.models.prediction import as_array
 from common.vision.data.images import Images
 from common.vision.gallery.approximate import ApproximateSearch
-from common.vision.neighbours import nearest
 from common.vision.sheets import TILE
 
 FILE = "index.npz"

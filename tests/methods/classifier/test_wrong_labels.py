@@ -22,7 +22,7 @@ def waves(count, seed):
 
 
 def careless(kinds, rate, seed):
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(100 + seed)  # not the waves', or a phase would tell a wrong label
     return np.where(rng.random(len(kinds)) < rate, rng.integers(4, size=len(kinds)), kinds)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from common.core.console import notice
 from common.core.storage import expand_home
-from common.run.hub import HUB_REFERENCE, download_model
-from common.run.wandb_account import asking_wandb
+from common.models.sharing.hub import HUB_REFERENCE, download_model
+from common.models.sharing.wandb_account import asking_wandb
 
 # pathlib makes one slash of a scheme's two.
 REFERENCE = re.compile(

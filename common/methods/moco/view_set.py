@@ -1,6 +1,6 @@
 """MoCo's data as a task takes it: two views of each image, made in rounds by the actors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,11 @@ from common.core.evaluation import Evaluator, Report
 from common.core.randomness import generator
 from common.data.reading import Reading, training_reading
 from common.data.splits.holding_out import hold_out
-from common.methods.moco.evaluation import KNN, LINEAR, match_views, probe
-from common.methods.moco.model import MoCo
+from common.methods.moco.evaluation import KNN, LINEAR, known_images, match_views, probe
+from common.methods.moco.metrics import dispersion
 from common.methods.moco.settings import ViewSettings
 from common.methods.moco.simulator import Simulator
+from common.methods.moco.state_probe import state_metrics
 from common.methods.moco.views import (
     ViewSource,
     deferred_views,
@@ -32,12 +33,17 @@ from common.vision.auto import advise_pretrained
 from common.vision.build import make_augmentation, make_image_reader
 from common.vision.data.demo import digit_rows
 from common.vision.data.images import Images, load_images
+from common.vision.embedding import embed_images
 from common.vision.encoders import ImageEncoder
-from common.vision.settings import is_pretrained
+
+COLLAPSED = 0.05
 
 
 class TrainingSet:
     """The images of `--data`, or the frames of `--env`."""
+
+    frozen: tuple[str, ...] = ()
+    start_competes = higher_is_better = has_collapsed = False
 
     def __init__(self, config: ViewSettings, encoder: ImageEncoder) -> None:
         self.config, reading = config, training_reading(config)
@@ -46,9 +52,9 @@ class TrainingSet:
         if self.val and len(self.val) == 1:
             notice("One validation image gives no loss, so the last weights are exported.")
         self.best_by = "loss" if self.val and len(self.val) > 1 else None
-        sample = source.sample.sample()
+        self.known, sample = known_images(source.sample), source.sample.sample()
         encoder.adapt(sample)
-        if config.data and not (is_pretrained(config.backbone) or config.init_from):
+        if config.data and not (config.pretrained_part or config.init_from or config.teacher):
             advise_pretrained(sample.numpy(), source.size)
         self.augment = make_augmentation(config, round(config.view_scale * encoder.framing.size))
         self.rounds = pair_rounds(config, source, self.augment)
@@ -78,22 +84,54 @@ class TrainingSet:
         owners = regrouped[examples.positions]
         keyed = np.array(self.rounds.batch(examples.step))[owners]
         return {
-            "query": self._views(examples.indices, 0),
-            "key": self._views(keyed.tolist(), 1),
+            "query": self.views(examples.indices, 0),
+            "key": self.views(keyed.tolist(), 1),
             "owner": torch.from_numpy(owners),
         }
 
-    def evaluate(
-        self, temperature: float, model: MoCo, evaluator: Evaluator, images: Images
-    ) -> Report:
-        """Measure InfoNCE between fixed views and, where there are classes, kNN accuracy."""
-        matched = match_views(self.augment, temperature, model, evaluator, images)
-        return matched | probe(KNN, self.source.sample, model.encoder, evaluator, images)
+    @property
+    def usual_steps(self) -> int:
+        config = self.config
+        if config.env:  # whose frames have no end, and so no epochs
+            return config.steps_for(0, 300 if config.pretrained_part else 2000, epochs=0)
+        if config.pretrained_part:
+            return config.steps_for(len(self), 300, epochs=2)
+        return config.steps_for(len(self), 4000, epochs=20)
 
-    def linear_probe(self, model: MoCo, evaluator: Evaluator, images: Images) -> Report:
-        return probe(LINEAR, self.source.sample, model.encoder, evaluator, images)
+    def watch(self, queries: Tensor, step: int) -> None:
+        """Warn once if the queries have all become alike."""
+        if step % self.config.log_every or self.has_collapsed or dispersion(queries) >= COLLAPSED:
+            return
+        self.has_collapsed = True
+        notice(
+            f"Warning: the embeddings have collapsed (train/spread is below {COLLAPSED}). Check "
+            "that the images differ, then lower --lr or raise --key-momentum."
+        )
 
-    def _views(self, examples: Sequence[int], view: int) -> Tensor | Deferred:
+    def start(self, model: Any, evaluator: Evaluator) -> None:
+        """Set the weights that have a closed form. The key encoder starts as the query encoder."""
+        model.momentum_update(0)
+
+    def embedder(self, model: Any, evaluator: Evaluator) -> Callable[..., Tensor]:
+        return partial(embed_images, model.encoder, evaluator=evaluator)
+
+    def evaluate(self, model: Any, evaluator: Evaluator, images: Images) -> Report:
+        """Measure InfoNCE between fixed views and, where they are known, classes and states."""
+        embed, walks = self.embedder(model, evaluator), self.source.walks
+        later = walks[id(images)]["frames"][:, -1] if id(images) in walks else None
+        report = match_views(self.augment, self.config.temperature, model, evaluator, images, later)
+        if later is not None:
+            sides = [
+                (embed(own).numpy(), walks[id(own)]["state"])
+                for own in (self.source.sample, images)
+            ]
+            report |= Report(state_metrics(*sides[0], *sides[1]))
+        return report | probe(KNN, self.known, embed, images)
+
+    def evaluate_at_end(self, model: Any, evaluator: Evaluator, images: Images) -> Report:
+        return probe(LINEAR, self.known, self.embedder(model, evaluator), images)
+
+    def views(self, examples: Sequence[int], view: int) -> Tensor | Deferred:
         if self.views_on_device:
             return deferred_views(self.config, self.source, self.augment, examples, view)
         return torch.from_numpy(self.rounds.read(examples, view))
@@ -108,7 +146,6 @@ def open_views(config: ViewSettings, encoder: ImageEncoder, reading: Reading) ->
         return from_images(config, data.train, data.val, data.test)
     paths = {"val": config.val_data, "test": config.test_data}
     others = {name: reader.read(path, name) for name, path in paths.items() if path}
-    simulator = Simulator(
-        config.env, config.env_options, config.frame_skip, encoder.framing, config.seed
-    )
+    walking = config.frame_skip, encoder.framing, config.seed, config.time_gap, config.policy
+    simulator = Simulator(config.env, config.env_options, *walking)
     return from_simulator(config, simulator, config.walk_length, others)

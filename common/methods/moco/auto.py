@@ -1,0 +1,48 @@
+"""What MoCo's `auto` preset chooses."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from common.data.reading import training_reading
+from common.data.sources.rows_by_split import training_rows
+from common.methods.moco.settings import ViewSettings
+from common.models.pretrained import require
+from common.settings.config import Choice
+from common.vision import auto as vision
+from common.vision import mobilenet
+from common.vision.backbones import size_of_run
+from common.vision.data.files import IMAGES
+from common.vision.data.images import class_target
+
+LONGEST_QUEUE = 4096
+ENOUGH_TO_CHECK, MOST_CHECKED = 200, 1000
+
+
+def choose(config: ViewSettings, given: Collection[str]) -> Choice:
+    if config.env:
+        return Choice.small("a simulator's frames are no photographs")
+    if "adapter" in given and not config.adapter:
+        return Choice.small("there is to be no adapter")
+    target = class_target(config.label_column, needs_classes=False)
+    rows = training_rows(config, IMAGES, training_reading(config), target)
+    images = vision.image_statistics([row.file for row in rows])
+    fraction = min(0.15, MOST_CHECKED / images.count, max(0.05, ENOUGH_TO_CHECK / images.count))
+    queue = min(LONGEST_QUEUE, math.ceil((1 - fraction) * images.count))  # no image twice
+    settings: dict[str, Any] = {"adapter": True, "val_fraction": fraction, "queue_size": queue}
+    if images.side < vision.SIZES[0]:  # a small crop of so few pixels shows nothing
+        settings["min_crop"] = 0.7
+    size = config.image_size or images.size(config.effort)
+    if config.teacher:
+        if "backbone" not in given:
+            require(lambda: mobilenet.MobileNet.load(None))
+            settings["backbone"] = mobilenet.NAME
+        settings["image_size"] = size_of_run(config.teacher, "--teacher") or size
+        student = settings.get("backbone", config.backbone)
+        return Choice(settings, f"{student} learns what {config.teacher} sees in these images.")
+    if small := vision.small_if_better(config, given, images):
+        return small
+    if "backbone" not in given:
+        settings |= {"backbone": vision.backbone_for(config.effort), "image_size": size}
+    backbone = settings.get("backbone", config.backbone)
+    return Choice(settings, f"{images.count:,} photographs train an adapter on {backbone}.")

@@ -1,0 +1,1 @@
+"""Models that are kept elsewhere: on the Hub, or in W&B."""

@@ -1,0 +1,107 @@
+"""Making a backbone: from its name, from a trained run, or again from its description."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common.core.errors import UserError
+from common.core.storage import read_json
+from common.models.exported import WEIGHTS, first_misfit, read_weights
+from common.models.lora import add_adapters, merge_adapters
+from common.models.sharing.artifacts import local_path
+from common.vision import mobilenet
+from common.vision.adapted import ADAPTED, AdaptedEncoder
+from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
+from common.vision.hub_encoder import HubImageEncoder, locate_backbone
+from common.vision.settings import BUILT_IN
+
+PREFIX = "encoder."
+
+
+def built_in(name: str, size: int | None, width: int) -> dict[str, Any]:
+    """Describe a network that starts from nothing. Its layers follow the size it is made for."""
+    return {"built_in": name, "width": width, "made_for": size or (32 if name == "small" else 224)}
+
+
+def remade(described: Mapping[str, Any], size: int | None) -> ImageEncoder:
+    """Make the network that an encoder's `assets` describe, with fresh weights."""
+    size, name = size or described.get("size"), described.get("built_in")
+    encoder: ImageEncoder
+    if ADAPTED in described:
+        encoder = AdaptedEncoder(remade(described[ADAPTED], size), described["adapter_size"])
+    elif name == mobilenet.NAME:
+        encoder = mobilenet.MobileNet(size)
+    elif name:
+        own, width = described["made_for"], described["width"]
+        encoder = SmallResNet(own, width) if name == "small" else ResNet(own, int(name[-2:]))
+        if size and size != own:
+            encoder.frame(replace(encoder.framing, size=size, side=size))
+            encoder.measure()
+    else:
+        return _with_size(HubImageEncoder.remake(described, size), described.get("size"))
+    encoder.assets = described
+    return encoder
+
+
+def _with_size(encoder: ImageEncoder, size: int | None) -> ImageEncoder:
+    encoder.assets = {**encoder.assets, "size": size} if size else encoder.assets
+    return encoder
+
+
+def load_pretrained(
+    name: str, size: int | None, follows_processor: bool = True, flag: str = "--backbone"
+) -> ImageEncoder:
+    if folder := run_model(name, flag):
+        return _of_run(folder, size, f"{flag} {name}")
+    if name == mobilenet.NAME:
+        return mobilenet.MobileNet.load(size)
+    located = locate_backbone(name, (*BUILT_IN, mobilenet.NAME))
+    return HubImageEncoder.load(located, size, follows_processor)
+
+
+def run_model(name: str, flag: str = "--backbone") -> Path | None:
+    """Return the `model/` that a name stands for, if it is a run's or a shared model's."""
+    path = local_path(name)
+    if folder := next((f for f in (path / "model", path) if (f / "model.json").is_file()), None):
+        return folder
+    if (path / "run.json").is_file() or (path.resolve().parent.parent / "run.json").is_file():
+        raise UserError(
+            f"{flag} {name} has no model/ of its own. Name a run that has ended or is paused."
+        )
+    return None
+
+
+def _of_run(folder: Path, size: int | None, given: str) -> ImageEncoder:
+    described = read_json(folder / "model.json").get("assets", {}).get("backbone")
+    if described is None:
+        raise UserError(f"{given} has no image encoder. Name a run that was trained on images.")
+    settings = yaml.safe_load((folder / "config.yaml").read_bytes())
+    own_size = settings["image_size"]
+    described = described or built_in(settings["backbone"], own_size, settings["width"])
+    encoder = remade({**described, "size": own_size} if own_size else described, size)
+    if rank := settings.get("lora_rank"):
+        add_adapters(encoder, rank)
+    weights = read_weights(folder / WEIGHTS).items()
+    try:
+        encoder.load_state_dict(
+            {n.removeprefix(PREFIX): own for n, own in weights if n.startswith(PREFIX)}
+        )
+    except RuntimeError as error:
+        raise UserError(
+            f"{given} has an encoder that its own script has changed ({first_misfit(error)}). "
+            "Give it to that script as --init-from."
+        ) from None
+    merge_adapters(encoder)
+    for part in encoder.modules():
+        if isinstance(part, ImageEncoder):
+            part.is_trained = True
+    return encoder.requires_grad_(True)
+
+
+def size_of_run(name: str, flag: str = "--backbone") -> int | None:
+    """Return the image size that a run's encoder knows, or None if `name` is no run."""
+    folder = run_model(name, flag)
+    return _of_run(folder, None, f"{flag} {name}").framing.size if folder else None
