@@ -206,7 +206,7 @@ def unknown() -> None:
 
 
 def field() -> None:
-    """ESC-10's test clips, shuffled and spread over generated hiss. An event is a whole clip."""
+    """ESC-10's test clips, spread over generated hiss. An event is a clip without silent ends."""
     run, _ = fit(*zips("esc10")[:2])
     rng, clips = np.random.default_rng(0), sorted(unpacked(data("esc10", "test.zip")).glob("*/*"))
     print_row("Clips", "Events found", "Event F1", "Events in the hiss")
@@ -216,7 +216,8 @@ def field() -> None:
             sound = soundfile.read(clips[at])[0]
             start = int((slot * FIELD_SECONDS / len(half) + rng.uniform(1, 6)) * RATE)
             wave[start : start + len(sound)] += sound
-            truth.append((clips[at].parent.name, start / RATE, (start + len(sound)) / RATE))
+            first, last = start + np.flatnonzero(np.abs(sound) > 4 * HISS)[[0, -1]]
+            truth.append((clips[at].parent.name, first / RATE, last / RATE))
         soundfile.write(file := new_folder() / "field.wav", wave.clip(-1, 1), RATE)
         call("detect", run, "--data", file, "--output", file.with_suffix(".csv"))
         found = events_of(read_rows(file.with_suffix(".csv")))

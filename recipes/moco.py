@@ -22,11 +22,12 @@ DEMO = dict(
     image_size=16, view_scale=1, width=24, min_crop=0.7, flip=0, warp=1, queue_size=512,
     temperature=0.2, round_size=256, steps=1000, batch_size=64, eval_every=250, val_fraction=0.2,
 )  # fmt: skip
-FRAMES = dict(actors=1, passes=4, time_gap=1, view_scale=1, min_crop=1, flip=0)  # position stays
+# Where a thing is may be a simulator's state, so its frames are neither cropped nor mirrored.
+FRAMES = dict(actors=1, passes=8, time_gap=1, view_scale=1, min_crop=1, flip=0, greyscale=0)
 STREAMED = dict(round_size=512)  # the first step waits for a whole round
 PRETRAINED = dict(view_scale=1, lr=1e-4, batch_size=64, log_every=10, eval_every=100)
 ADAPTER = dict(
-    view_scale=1, embedding_size=64, temperature=0.4, key_momentum=0.98, greyscale=0,
+    view_scale=1, embedding_size=64, temperature=0.6, key_momentum=0.98, greyscale=0,
     lr=2e-3, weight_decay=0.05, eval_every=100,
 )  # fmt: skip
 STUDENT = PRETRAINED | dict(adapter=True, min_crop=0.6, jitter=0.1, greyscale=0, lr=5e-4)

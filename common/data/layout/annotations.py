@@ -19,7 +19,7 @@ from common.data.layout.table_labels import FileRecord, name_target, read_entrie
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Source
-from common.data.splits.names import may_be_same_split, split_of_name
+from common.data.splits.names import may_be_same_split, split_of_name, split_of_word
 from common.data.tables.dialect import decode_text, json_lines
 from common.data.tables.formats import TABLE_SUFFIXES, Cells
 
@@ -51,6 +51,8 @@ def read_tables(
             if is_main:
                 raise
             tables = []
+        if not source.table:
+            tables = [own for table in tables if (own := _unclaimed(table, source, reading)).rows]
         if tables or source.table:
             if not source.table:
                 reading.used.add("table")
@@ -73,6 +75,23 @@ def read_tables(
             return entries, ""
         return _read_tables_beside(source.path, files, suffixes, target, reading)
     return {}, ""
+
+
+def _unclaimed(table: FileTable, source: Source, reading: Reading) -> FileTable:
+    """Leave out the rows that have found their file in an earlier source.
+
+    Test data often has the same names as the training data, and must not get its labels.
+    """
+    owners: dict[str, Path] = reading.once("owners of --table's rows", dict)
+
+    def is_ours(row: Cells) -> bool:
+        owner = owners.setdefault(row.get(table.file_column, ""), source.path)
+        return owner == source.path or any(
+            split_of_word(c) not in ("", "train") for c in row.values()
+        )
+
+    lost = [name for name in table.lost if name not in owners]
+    return replace(table, rows=[pair for pair in table.rows if is_ours(pair[1])], lost=lost)
 
 
 def _named_table(source: Source, reading: Reading) -> File | None:

@@ -100,7 +100,7 @@ class AdapterSet(FrozenSet):
 
     @property
     def usual_steps(self) -> int:
-        return self.config.steps_for(len(self), 300, epochs=12 if self.cache else 1)
+        return self.config.steps_for(len(self), 300, epochs=20 if self.cache else 1)
 
     def load(self, examples: Examples) -> dict[str, Any]:
         if not self.cache:

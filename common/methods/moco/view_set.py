@@ -93,7 +93,7 @@ class TrainingSet:
     def usual_steps(self) -> int:
         config = self.config
         if config.env:  # whose frames have no end, and so no epochs
-            return config.steps_for(0, 300 if config.pretrained_part else 2000, epochs=0)
+            return config.steps_for(0, 300 if config.pretrained_part else 1000, epochs=0)
         if config.pretrained_part:
             return config.steps_for(len(self), 300, epochs=2)
         return config.steps_for(len(self), 4000, epochs=20)

@@ -1,5 +1,7 @@
 """Training on labels of which many are wrong, and on several people's votes."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -82,6 +84,19 @@ def test_a_column_for_each_person_is_read_as_votes(photos, tmp_path, header, fla
     )
     first, second, third = (item.label for item in task.val[:3])
     assert list(first) == ["cat"] and list(second) == ["dog"] and len(third) == 2
+
+
+def test_the_training_table_does_not_label_test_files_of_the_same_names(photos, tmp_path):
+    names = [f"{file.parent.name}/{file.name}" for file in sorted(photos.glob("*/*"))]
+    wrong = zip(names, ["red", "green", "blue", "gold"] * 6, strict=True)
+    file = write_table(tmp_path / "labels.csv", ("file_name", "label"), *wrong)
+    flags = "--preset small --no-group-related --table", file, "--data", photos, "--test-data"
+    tested = build(CLASSIFIER, *flags, other := shutil.copytree(photos, tmp_path / "other")).test
+    assert {item.name: [*item.label] for item in tested} == {n: n.split("/")[:1] for n in names}
+    (other / "red/0.png").rename(other / "red/new.png")
+    file.write_text(file.read_text() + "red/new.png,blue\n")
+    labels = {item.name: [*item.label] for item in build(CLASSIFIER, *flags, other).test}
+    assert (labels["red/new.png"], labels["red/1.png"]) == (["blue"], ["red"])
 
 
 def test_a_person_who_guesses_counts_for_little():

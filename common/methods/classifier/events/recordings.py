@@ -27,8 +27,8 @@ class Scan:
 
     runs: Sequence[Sequence[range]]
     """The windows' places, in unbroken runs."""
-    examples: Iterable[Item]
-    """One for each window. They may be made as they are needed."""
+    examples: Iterable[Sequence[Item]]
+    """For each window, the ways to present it. They may be made as they are needed."""
     length: int
     outline: np.ndarray
     """(points, channels) over the whole length."""
@@ -49,9 +49,8 @@ def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
     total, examples = sum(map(len, scan.runs)), iter(scan.examples)
     answers, done = [], 0
     with progress("Scanning", total, transient=True) as show:
-        while some := Labelled(islice(examples, WINDOWS_AT_ONCE)):
-            with quietly():
-                answers.append(predictor.answers_of(some))
+        while some := list(islice(examples, WINDOWS_AT_ONCE)):
+            answers.append(_most_familiar(predictor, some))
             show(done := done + len(some), "")
     if not answers:
         return []
@@ -63,6 +62,17 @@ def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
     return merged(
         [e for run in runs for e in events_in(predictor.scheme, *run)], scan.longest_pause
     )
+
+
+def _most_familiar(
+    predictor: ClassifierPredictor, windows: Sequence[Sequence[Item]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Answer for each window by the way of presenting it that is most like the training data."""
+    with quietly():
+        chances, novelty = predictor.answers_of(Labelled(i for ways in windows for i in ways))
+    edges = np.cumsum([0, *map(len, windows)])
+    rows = [first + np.nan_to_num(novelty[first:stop]).argmin() for first, stop in pairwise(edges)]
+    return chances[rows], novelty[rows]
 
 
 def detected(predictor: ClassifierPredictor, recording: LongRecording) -> Detected:
@@ -94,7 +104,9 @@ def _logged(predictor: ClassifierPredictor, items: Labelled) -> LongRecording:
             runs.append([])
         runs[-1].append(window.places)
     values = recording.values
-    scan = Scan(runs, items, len(values), values[:: 1 + len(values) // OUTLINE_POINTS])
+    scan = Scan(
+        runs, [[item] for item in items], len(values), values[:: 1 + len(values) // OUTLINE_POINTS]
+    )
     labelled, first = [], 0
     for label, rows in groupby(recording.labels):
         places = range(first, first := first + len(list(rows)))

@@ -27,7 +27,7 @@ from common.methods.classifier.modalities.audio import AudioModality
 from common.methods.classifier.predictor import ClassifierPredictor
 from common.series.io.hints import Hints, row_stretches
 
-STRIDE, BRIDGED, LONGEST_PAUSE, SHORTEST_HEARD = 0.25, 0.25, 0.6, 0.3
+STRIDE, BRIDGED, LONGEST_PAUSE, SHORTEST_HEARD, BRIEF = 0.25, 0.25, 0.6, 0.3, 0.8
 """As fractions of a window. Sounds are heard together across a pause of `BRIDGED`, and those of one
 class are one event across `LONGEST_PAUSE`."""
 
@@ -95,10 +95,16 @@ def _scan(
     )
     runs = [_windows(stretch, window, stride) for stretch in stretches]
     heard = [_widened(own, round(SHORTEST_HEARD * window), length) for run in runs for own in run]
-    examples = (
-        Item(file.name, {}, "", [decode_sound((wave.clip(-1, 1), rate), 0, modality.decode)], 0)
-        for wave in _cut(_blocks(file, rate), heard)
-    )
+
+    def ways(wave: np.ndarray) -> list[Item]:
+        """Clips of a brief sound are often filled up with silence, so it is also heard so."""
+        waves = (
+            [wave, np.pad(wave, (0, window - len(wave)))] if len(wave) < BRIEF * window else [wave]
+        )
+        mels = (decode_sound((own.clip(-1, 1), rate), 0, modality.decode) for own in waves)
+        return [Item(file.name, {}, "", [own], 0) for own in mels]
+
+    examples = map(ways, _cut(_blocks(file, rate), heard))
     whole = powers.sum(1)
     peaks = np.maximum.reduceat(whole, np.arange(0, len(whole), 1 + len(whole) // OUTLINE_POINTS))
     outline = 10 * np.log10(peaks.clip(min=1e-9))[:, None]
