@@ -18,6 +18,7 @@ import pytest
 import yaml
 from accelerate.commands.launch import launch_command_parser
 from harness import LIGHTER, ROOT, TINY_VAE, build, call, tool, write_table
+from PIL import Image
 from wandb_stand_in import StandIn
 
 import common
@@ -132,6 +133,10 @@ def run_command(program, *arguments):
 def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
     if page.stem == "classifier":
         assert train_or_use("classifier", "--data", "other.npz", "--output", "runs/ecg") == 0
+    if page.stem == "loop":
+        shutil.copytree(next(Path("images").iterdir()), "pool")
+        for file in Path("pool").iterdir():
+            Image.open(file).rotate(90).save(file)
     if page.stem == "promise":
         assert tool("new my_recipe") == 0
     if page.stem == "api":

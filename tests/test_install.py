@@ -4,6 +4,7 @@ Each goes into a fresh environment that borrows only the dependencies from this 
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,10 +12,12 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import httpx
 import pytest
 from harness import (
     ROOT,
     TINY_VAE,
+    Job,
     assert_identical,
     distance,
     finish,
@@ -75,7 +78,13 @@ def test_the_demo_runs_and_the_shipped_files_are_at_hand(installed, source, tmp_
     package = Path(run("python", "-c 'import common; print(common.__path__[0])'").strip())
     assert installed[source] in package.parents
     assert (package / "py.typed").is_file()
-    assert "Finished at step 4" in run("lockstep", "vae", TINY_VAE, "--val-fraction 0")
+    assert "Finished at step 4" in run("lockstep", "vae", TINY_VAE, "--val-fraction 0 --output run")
+    command = words(installed[source] / "bin/lockstep", "serve run --port 0")
+    with Job(command, tmp_path / "log", tmp_path) as job:
+        job.until(lambda: "Ctrl-C" in job.output or job.process.poll() is not None)
+        address = re.search(r"http://127.0.0.1:\d+", job.output)[0]
+        assert "The target voice" in httpx.get(address, trust_env=False).text
+        assert httpx.get(f"{address}/page.js", trust_env=False).is_success
     run("lockstep", "configs")
     for folder in ("accelerate_configs", "sweeps"):
         copied, ours = (

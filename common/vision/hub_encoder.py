@@ -204,7 +204,7 @@ def locate_backbone(name: str, built_in: tuple[str, ...]) -> str:
     elif may_be_timms and re.search(r"[/_.\d]", name):
         raise UserError(
             f"--backbone {name} looks like one of timm's models, which need timm, and a "
-            "torchvision of the same build as torch: "
-            f"pip install --force-reinstall torch torchvision timm.{suggest(name, built_in)}"
+            "torchvision of the same build as torch. From the index that torch came from: pip "
+            f"install --force-reinstall torch torchvision timm.{suggest(name, built_in)}"
         )
     return pretrained.locate(name, "--backbone", built_in)

@@ -139,7 +139,7 @@ class ClassifierService:
             )
         if explains:
             picture = explanation_of(self.predictor, item).render(is_titled=False)
-            media.append(Medium("image/png", picture, "What decided"))
+            media.append(Medium("image/png", picture, "What decided is left clear"))
         likeliest = sorted(answer.get("probabilities", {}).items(), key=lambda pair: -pair[1])
         warning = UNKNOWN if answer["unknown"] else ""
         return Card(item.title, _in_words(answer), warning, dict(likeliest[:MOST_BARS]), media)

@@ -132,7 +132,7 @@ class StudentSet(FrozenSet):
 
     @property
     def usual_steps(self) -> int:
-        fewest, epochs = (300, 6) if self.config.pretrained_part else (2000, 20)
+        fewest, epochs = (100, 6) if self.config.pretrained_part else (2000, 20)
         return self.config.steps_for(len(self), fewest, epochs if self.cache else 2)
 
     def start(self, model: Any, evaluator: Evaluator) -> None:
