@@ -6,7 +6,7 @@ On photographs only an adapter on a pretrained backbone learns, and an image's n
 its views. With a teacher as the key encoder, a small student learns to give the teacher's answers.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -90,6 +90,11 @@ class Settings(moco.ViewSettings):
         return moco.choose(self, given)
 
 
+def make_encoder(config: Settings, assets: Mapping[str, Any] | None = None) -> Any:
+    """Return the network that is kept: uint8 (batch, side, side, 3) -> (batch, features)."""
+    return moco.make_encoder(config, assets)
+
+
 def make_model(config: Settings, encoder: Any, teacher: moco.Teacher | None) -> moco.QueueModel:
     if teacher:
         return moco.Distillation(encoder, teacher, config.queue_size)
@@ -129,7 +134,7 @@ def seed_loss(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) 
 
 
 def build(config: Settings) -> Task:
-    encoder = moco.make_encoder(config)
+    encoder = make_encoder(config)
     teacher = moco.make_teacher(config, encoder)
     train = moco.training_set(config, encoder, teacher)
     model = make_model(config, encoder, teacher)
@@ -190,7 +195,7 @@ def build(config: Settings) -> Task:
 
 
 def restore(saved: Exported[Settings]) -> nn.Module:
-    return saved.load_into(moco.make_encoder(saved.config, saved.assets), "encoder.")
+    return saved.load_into(make_encoder(saved.config, saved.assets), "encoder.")
 
 
 recipe = Recipe(Settings, build, restore, moco.make_predictor, moco.portable, moco.COMMANDS)

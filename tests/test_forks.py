@@ -38,7 +38,7 @@ LOSSES = {
         "train.scheme.mode, config.focus)",
     ),
     "retrieval": ("config.margin or 0.1)", "0.1) + config.focus * z.square().mean()"),
-    "moco": ("model.queue, config.temperature)", "model.queue, 0.1 + config.focus)"),
+    "moco": ("info_nce(*vectors, config.temperature)", "info_nce(*vectors, 0.1 + config.focus)"),
     "captioning": ("config.keyword_weight * parts", "config.focus * parts"),
     "vae": ("config.lambda_rec * parts", "(1 + config.focus) * parts"),
 }
@@ -72,7 +72,7 @@ def change_loss(file, name):
 
 def change_network(file, name):
     if name == "moco":
-        made = "moco.make_image_encoder(config, assets)"
+        made = "moco.make_encoder(config, assets)"
         edit(file, f"return {made}", f"encoder = {made}\n    return encoder")
     if name == "vae":
         last = "lambda_adversary > 0,\n    )\n"

@@ -93,7 +93,7 @@ def test_the_demo_runs_and_the_shipped_files_are_at_hand(installed, source, tmp_
         assert copied == ours
 
 
-def test_a_new_recipe_trains_resumes_logs_and_passes_verify(installed, tmp_path):
+def test_a_new_recipe_trains_resumes_and_logs(installed, tmp_path):
     def run(*arguments, **environment):
         status, output = finish(
             words(installed["wheel"] / "bin/python", *arguments), tmp_path, **environment
@@ -109,7 +109,6 @@ def test_a_new_recipe_trains_resumes_logs_and_passes_verify(installed, tmp_path)
     assert process_counts(folder) == [1, 1]
     assert read(folder, "results.json")["val/loss"] < history(folder)[0]["train/loss"] / 2
     assert len(list(folder.glob("wandb/offline-run-*"))) == 1
-    assert "The promise holds." in run("-m common.tools.main verify ./mine.py")
 
 
 def test_every_template_keeps_the_promise_outside_the_checkout(installed, tmp_path, tiny_model):

@@ -66,7 +66,9 @@ class EmbeddingPredictor:
                     f"--data {data} has no classes to measure by. Give a folder for each."
                 )
             plain = (images.plain([at]) for at in range(len(images)))
-            vectors = torch.from_numpy(np.concatenate(list(map(script.run, plain))))
+            vectors = torch.from_numpy(
+                np.concatenate([script.all_outputs(own)[0] for own in plain])
+            )
             found = nearest(vectors, vectors, 1, torch.arange(len(images)))[1][:, 0].numpy()
             return {"recall_at_1": float(np.mean(images.numbers[found] == images.numbers))}
 

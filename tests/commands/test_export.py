@@ -28,7 +28,7 @@ from pathlib import Path
 import re
 
 sys.argv.pop(0)
-needed = Path(sys.argv[0]).with_name("requirements.txt").read_text().split()
+needed = re.findall(r"^[\\w-]+", Path(sys.argv[0]).with_name("requirements.txt").read_text(), re.M)
 for name in needed:
     needed += [re.match(r"[\\w-]+", own)[0] for own in requires(name) or () if ";" not in own]
 needed = {name.lower().replace("_", "-") for name in needed}

@@ -113,6 +113,8 @@ def emulated(tmp_path_factory, subjects, recordings, pictures, photos, sounds, s
         "index": ("retrieval index retrieval-hub --approximate --output index --data", photos),
         "rank": ("retrieval evaluate retrieval-hub --gallery index --data", photos),
         "inspect": (subjects["classifier-hub"][0], "inspect", *subjects["classifier-hub"][1:]),
+        "student": ("moco --teacher moco-hub --backbone small --width 4 --data", photos, SGD),
+        "unlabelled": (*subjects["classifier-hub"], SGD, "--unlabelled-data", pictures),
         "tuned": (*subjects["classifier-hub"], SGD, TUNED),
         "tuned exactly": (*subjects["classifier-hub"], SGD, TUNED, "--exact"),
         "vae paper": (

@@ -61,10 +61,10 @@ def toys(tiny_model, monkeypatch):
 def encoded(monkeypatch, tmp_path):
     """The examples that are encoded during the test, which has a cache of its own."""
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
-    seen, encode = [], FeatureCache._encode
+    seen, encode = [], FeatureCache.encoded
     monkeypatch.setattr(
         FeatureCache,
-        "_encode",
+        "encoded",
         lambda self, run, *rest: seen.extend(run) or encode(self, run, *rest),
     )
     return seen
@@ -222,7 +222,7 @@ def test_only_the_last_blocks_are_tuned_if_asked(toys, photos, run):
 def test_a_name_of_timms_says_what_it_needs(photos, run, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     assert call(CLASSIFIER, "--data", photos, "--backbone convnext_tiny --output", run) == 2
-    assert "pip install timm" in capsys.readouterr().err
+    assert "torch torchvision timm" in capsys.readouterr().err
 
 
 def test_a_model_of_timms_trains_and_loads_with_its_own_preprocessing(photos, run, tmp_path):

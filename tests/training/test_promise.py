@@ -37,6 +37,12 @@ SUBJECTS = {
         "vae",
         "--encoder {whisper} --channels 8 --data {speech} --pairs 2 --val-fraction 0.2",
     ),
+    "moco-adapter": ("moco", "--data {photos} --backbone {dinov2} --val-fraction 0.2"),
+    "moco-student": (
+        "moco",
+        "--data {photos} --teacher {dinov2} --backbone small --width 4 --image-size 16 "
+        "--round-size 33 --val-fraction 0.2",
+    ),
 }
 IDLE = ["tokens-idle", "coupled-idle"]
 TOYS = ["tokens", "coupled"]
@@ -68,7 +74,7 @@ def ways(processes):
 
 
 @pytest.fixture(scope="module")
-def runs(request, tmp_path_factory, tiny_model, recordings):
+def runs(request, tmp_path_factory, tiny_model, recordings, photos):
     """(subject, way, processes) -> run folder. Only what the selected tests compare is trained."""
     folder = tmp_path_factory.mktemp("promise")
     is_exhaustive = any(item.get_closest_marker("exhaustive") for item in request.session.items)
@@ -84,7 +90,8 @@ def runs(request, tmp_path_factory, tiny_model, recordings):
         jobs = []
         for subject, starts in wanted.items():
             file, own = SUBJECTS[subject]
-            own = own.format(whisper=tiny_model("whisper"), speech=recordings)
+            models = {kind: tiny_model(kind) for kind in ("whisper", "dinov2")}
+            own = own.format(speech=recordings, photos=photos, **models)
             jobs += [
                 (file, path(subject, way), f"{flags} {own}", double)
                 for way, flags, double in ways(processes)

@@ -122,7 +122,9 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
         items: Labelled = scheme.usable(
             choose_split(parts, "test", data), f"the examples of {data}"
         )
-        outputs = np.concatenate([script.run(graph_input(item)) for item in items]).astype(float)
+        outputs = np.concatenate(
+            [script.all_outputs(graph_input(item))[0] for item in items]
+        ).astype(float)
         metrics = score_predictions(modality, scheme, items, outputs).metrics
         return {name: metrics[name] for name in METRICS if name in metrics}
 

@@ -15,7 +15,7 @@ READERS = "lockstep_readers"
 REQUIREMENTS = {
     "read_image": ["pillow>=11.1", "pi-heif>=1.4"],
     "read_sound": ["soundfile>=0.13", "soxr>=0.5"],
-    "read_series": ["charset-normalizer>=3.4", "openpyxl>=3.1", "pandas>=2.2", "pyarrow>=21.0"],
+    "read_series": ["charset-normalizer>=3.4", "openpyxl>=3.1", "pandas>=2.2.2", "pyarrow>=21.0"],
 }
 
 

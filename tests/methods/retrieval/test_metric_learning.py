@@ -20,7 +20,7 @@ from torch.nn import functional as F
 from common.core.batches import class_batch
 from common.methods.retrieval import losses
 from common.methods.retrieval.metrics import retrieval_metrics
-from common.vision import neighbours
+from common.models import neighbours
 
 LABELS = torch.tensor([0, 0, 0, 1, 1, 2, 2, 2, 2, 3])
 ALL = [losses.npair, losses.angular, losses.triplet, losses.contrastive, losses.multi_similarity]

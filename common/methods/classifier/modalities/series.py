@@ -107,7 +107,7 @@ class SeriesModality:
                 spans[title] = item.window.start, item.window.end
             elif period:
                 spans[title] = "0", str(period * (item.length - 1))
-        channels = self.channel_names if self.assets["channels"] > 1 else ()
+        channels = self.channel_names if self.assets.get("channels", 1) > 1 else ()
         return Traces({title: item.values for title, item in titled.items()}, channels, spans)
 
     @property
