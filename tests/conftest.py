@@ -50,8 +50,8 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """Start with the longest files, so that neither worker is left alone with one at the end."""
-    longest = ("test_promise.py", "test_forks.py", "test_survival.py", "test_install.py")
-    items.sort(key=lambda item: item.path.name not in longest)
+    longest = "promise emulated_cuda forks survival install wandb_online wandb s3 tune spawning"
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest.split())
 
 
 def pytest_unconfigure():

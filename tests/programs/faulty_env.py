@@ -25,7 +25,7 @@ class Dot(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        if self.steps == 20:  # only training walks are this long
+        if self.steps == 40:  # only training walks are this long
             _strike()
         self.place[action // 2] = (self.place[action // 2] + action % 2 * 2 - 1) % 13
         return self._frame(), 0.0, self.np_random.random() < 0.1, False, {}

@@ -11,7 +11,7 @@ from common.cli.catalogue import load_recipe
 from common.training import recorder
 
 # Pictures would take as long as the training, and no weight or metric depends on them.
-recorder.History.draw = lambda history: None
+recorder.History.draw = lambda history, overview: None
 recorder.write_samples = lambda folder, samples: {}
 
 for job in json.loads(Path(sys.argv[1]).read_text()):

@@ -210,5 +210,5 @@ def build(config):
 recipe = Recipe(Settings, build)
 
 if __name__ == "__main__":
-    History.draw = lambda history: None  # which would take a fifth of a launch
+    History.draw = lambda history, overview: None  # which takes a fifth of a launch
     recipe.main()

@@ -100,7 +100,7 @@ class Novelty(nn.Module):
             return torch.zeros(len(features))
         self.usual.copy_(signs.median(0).values)
         spread = (signs.quantile(0.9, dim=0) - self.usual).clamp(min=1e-3)
-        self.inverse_spread.copy_(spread.new_tensor([1, ANGLE_WEIGHT]) / spread)
+        self.inverse_spread.copy_(torch.tensor([1, ANGLE_WEIGHT]).to(spread) / spread)
         scores = self.joined(signs)
         rank = min(len(scores), math.ceil((len(scores) + 1) * (1 - FLAGGED)))
         self.threshold.copy_(scores.sort().values[rank - 1])
