@@ -144,7 +144,7 @@ def suggest() -> None:
 
     found = []
     for seed in range(5):
-        names, runs, scores = list[str](), list[Path](), []
+        names, runs, scores = list[str](), list[Path](), list[float]()
         for count in ROUNDS:
             output = new_folder() / "next.csv"
             flags = "--data", pool, "--count", count, "--seed", seed, "--output", output
@@ -175,7 +175,7 @@ def tell_apart(title: str, run: Path, known: Any, *others: Any) -> None:
 def unknown() -> None:
     """Every third class is left out of training."""
     print_row("Data", "Known, flagged", "Left out", "By probability", "Other set", "By probability")
-    for name, other in (("eurosat", "cifar10"), ("groceries", "eurosat"), ("esc10", "fsdd")):
+    for name, other in (("eurosat", "cifar10"), ("esc10", "fsdd")):
         parts = (name, "train.zip"), (name, "test.zip"), (other, "test.zip")
         learned, tested, strange = (unpacked(data(*part)) for part in parts)
         (learned / "metadata.csv").unlink(missing_ok=True)

@@ -106,7 +106,8 @@ def test_a_tuning_that_harms_stops_and_exports_its_start(toys, people, run, reci
     assert (results["step"], results["model_step"]) == (8, 0)
     assert all(results[name] == value for name, value in rows[0].items() if "val/" in name)
     assert "the model is the start" in capsys.readouterr().err
-    start, model = weights(run, 0), exported(run)
+    start = weights(run, 0)
+    model = {n: own for n, own in exported(run).items() if "novelty" not in n}  # set at the end
     assert distance({name: start[name] for name in model}, model) == 0
 
 

@@ -139,7 +139,8 @@ class ClassifierService:
             )
         if explains:
             picture = explanation_of(self.predictor, item).render(is_titled=False)
-            media.append(Medium("image/png", picture, "What decided is left clear"))
+            how = "red" if self.kind == "series" else "left clear"
+            media.append(Medium("image/png", picture, f"What decided is {how}"))
         likeliest = sorted(answer.get("probabilities", {}).items(), key=lambda pair: -pair[1])
         warning = UNKNOWN if answer["unknown"] else ""
         return Card(item.title, _in_words(answer), warning, dict(likeliest[:MOST_BARS]), media)

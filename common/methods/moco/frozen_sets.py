@@ -54,7 +54,7 @@ class FrozenSet(TrainingSet):
         self.backbone, self.projection, sample = frozen, projection, self.source.sample
         self.fitted = sample.take(evenly_spaced(len(sample), MOST_FITTED))
         self.cache = None if config.stream else feature_cache(frozen, sample)
-        self.data = replace(self.data, prepare=self.cache and self.cache.fill)
+        self.data = replace(self.data, prepare=self.cache.fill if self.cache else None)
         self._known: dict[object, Tensor] = {}
 
     def start(self, model: Any, evaluator: Evaluator) -> None:

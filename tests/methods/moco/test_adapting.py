@@ -14,6 +14,7 @@ from harness import (
     call,
     exported,
     read,
+    tool,
     train,
     weights,
 )
@@ -126,6 +127,14 @@ def test_a_student_comes_nearer_its_teacher_and_resumes(adapted, photos, tmp_pat
     assert_identical(train(MOCO, tmp_path / "parts", *flags), run)
     task = build(CLASSIFIER, "--data", photos, "--backbone", run, "--head ridge --freeze-backbone")
     assert "adapted" in task.model.encoder.group_sizes()
+
+
+def test_an_adapter_and_a_student_learn_from_a_stream(photos, tiny_model, tmp_path):
+    assert tool("pack --data", photos, "--output", tmp_path / "shards") == 0
+    flags = "--data", tmp_path / "shards", "--stream --steps 3 --val-fraction 0", SHORT
+    for name, own in (("adapter", "--backbone"), ("student", "--backbone small --teacher")):
+        run = train(MOCO, tmp_path / name, *flags, own, tiny_model("dinov2"))
+        assert exported(run)["encoder.adapter.output.weight"].any()
 
 
 def test_mobilenet_has_the_published_size():

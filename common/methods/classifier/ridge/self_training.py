@@ -49,8 +49,8 @@ class Pool:
             if self.mode not in ("multi", "regression"):  # a class counts as among the labels
                 shares = guessed.mean(0).clamp(min=1e-9)
                 counts *= guessed @ (targets.mean(0) / shares).clamp(max=MOST_UPWEIGHT)
-            pairs = (points, self.points), (targets, guessed), (own, counts)
-            weights = _solved(*map(torch.cat, pairs), PENALTY)
+            rows, labels = torch.cat([points, self.points]), torch.cat([targets, guessed])
+            weights = _solved(rows, labels, torch.cat([own, counts]), PENALTY)
         return weights
 
     def _decided(self, scores: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The examples of `--unlabelled-data`."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,8 @@ def read_pool(
             "--unlabelled-data teaches a solved head, and this model has none. Give --head ridge "
             "with a pretrained encoder, or for series --network fixed."
         )
-    options = replace(splits.reading.options, **dict.fromkeys(OF_THE_LABELLED), stream=False)
+    unset: dict[str, Any] = dict.fromkeys(OF_THE_LABELLED)
+    options = replace(splits.reading.options, **unset, stream=False)
     assets = {"classes": scheme.classes, "pixel_range": splits.reading.pixel_range}
     reading = reading_like_run(options, config, assets)
     reading.usual_groups = splits.reading.usual_groups
