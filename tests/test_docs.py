@@ -202,9 +202,9 @@ def test_each_result_names_its_benchmark_and_can_be_recorded_again(monkeypatch):
         script, *parts = command.split()
         source = (ROOT / "benchmarks" / script).read_text()
         assert all(part.strip("-") in source for part in parts if not part.isdigit()), command
-    changed = record["with_output"](page, "moco.py", "noise\n| A | B |\n| 1 | 2 |")
+    changed = record["with_output"](page, "link.py", "noise\n| A | B |\n| 1 | 2 |")
     assert (
-        "<!-- moco.py -->\n| A | B |\n| --- | --- |\n| 1 | 2 |\n\n*`benchmarks/moco.py`" in changed
+        "<!-- link.py -->\n| A | B |\n| --- | --- |\n| 1 | 2 |\n\n*`benchmarks/link.py`" in changed
     )
     assert changed.count("<!--") == len(commands)
 

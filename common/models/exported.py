@@ -1,5 +1,6 @@
 """`Exported`: a trained model, opened for use."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -78,7 +79,8 @@ class Exported(Generic[C]):
                 f"again."
             )
         try:
-            model.load_state_dict({n.removeprefix(prefix): t for n, t in weights.items()})
+            own = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+            model.load_state_dict(with_todays_names(own, model))
         except RuntimeError as error:
             raise UserError(
                 f"{self.folder / WEIGHTS} does not fit the config.yaml beside it, or the script's "
@@ -92,6 +94,18 @@ def read_weights(file: Path) -> dict[str, Tensor]:
         return safetensors.torch.load_file(file)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{file} is not a whole safetensors file: {error}.") from None
+
+
+def with_todays_names(weights: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Follow transformers, which renamed the attention weights of DINOv2 and its kin in 5.18."""
+    wanted = model.state_dict().keys()
+
+    def renamed(name: str) -> str:
+        new = re.sub(r"attention\.attention\.([qkv])[a-z]+\.", r"attention.\1_proj.", name)
+        new = new.replace("attention.output.dense.", "attention.o_proj.")
+        return new if new in wanted and name not in wanted else name
+
+    return {renamed(name): tensor for name, tensor in weights.items()}
 
 
 def first_misfit(error: RuntimeError) -> str:
