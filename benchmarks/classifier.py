@@ -1,6 +1,6 @@
 """Train the classifier with its defaults on public sets, and print the test figures.
 
-python benchmarks/classifier.py soft|audio|several|hapt
+python benchmarks/classifier.py audio|several|hapt
 """
 
 from pathlib import Path
@@ -15,15 +15,6 @@ from common.series.io.traces import stacked
 def archive(name: str) -> list[object]:
     (known,), (unseen,) = (data("timeseries", name).glob(f"*_{s}.*") for s in ("TRAIN", "TEST"))
     return ["--data", known, "--test-data", unseen]
-
-
-def soft() -> None:
-    print_row("Flags", "Test KL", "Accuracy", "Seconds")
-    for flags in ("--labels soft", "--labels hard", "--labels hard --label-smoothing 0"):
-        _, results = train(
-            "classifier", "cifar10h", *zips("cifar10h"), "--preset", "small", *flags.split()
-        )
-        print_row(flags, results["test/kl"], results["test/accuracy"], results["seconds"])
 
 
 def audio() -> None:
@@ -64,4 +55,4 @@ def hapt() -> None:
 
 
 if __name__ == "__main__":
-    choose(soft, audio, several, hapt)
+    choose(audio, several, hapt)
