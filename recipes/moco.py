@@ -178,6 +178,7 @@ def build(config: Settings) -> Task:
         batch_loss=batch_loss,
         after_step=after_step,
         start=partial(train.start, model),
+        finish=partial(train.refuse_collapse, model),
         frozen=train.frozen,
         layers=model.layers(),
         evaluate=train.evaluate,

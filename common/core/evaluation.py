@@ -25,6 +25,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 ITEMS_BETWEEN_EXCHANGES = 16
+FEWEST_TO_CHOOSE_BY = 50
+"""Labelled validation examples. On fewer, which step is best is mostly chance."""
 
 
 @dataclass(frozen=True)

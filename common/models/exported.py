@@ -72,12 +72,7 @@ class Exported(Generic[C]):
         `prefix` is what their names began with, where `model` was a part of a larger one.
         """
         weights = self.weights
-        if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
-            raise UserError(
-                f"{self.folder / WEIGHTS} holds values that are not numbers, in "
-                f"{first_few(broken, 2)}. Delete model/, and the run's own command exports it "
-                f"again."
-            )
+        refuse_nan(weights, self.folder / WEIGHTS)
         try:
             own = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
             model.load_state_dict(with_todays_names(own, model))
@@ -94,6 +89,14 @@ def read_weights(file: Path) -> dict[str, Tensor]:
         return safetensors.torch.load_file(file)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{file} is not a whole safetensors file: {error}.") from None
+
+
+def refuse_nan(weights: Mapping[str, Tensor], file: Path) -> None:
+    if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
+        raise UserError(
+            f"{file} holds values that are not numbers, in {first_few(broken, 2)}. Delete model/, "
+            "and the run's own command exports it again."
+        )
 
 
 def with_todays_names(weights: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:

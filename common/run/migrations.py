@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 from common.core.console import shell_word
 from common.core.errors import UserError
+from common.core.formats import read_known_format
 from common.core.storage import read_json
 from common.settings.config import Config
 from common.settings.files import make_config, read_config_file
 
 C = TypeVar("C", bound=Config)
 
-FORMAT = 2
 SIXTEEN_BITS = [0.0, 65535.0]
 """The pixel range of deep images, before it was measured."""
 SETTINGS_BEFORE_FORMAT_2 = {
@@ -72,13 +72,7 @@ def given_config(kind: type[Config], file: Path) -> dict[str, Any]:
 
 def read_record(file: Path, run: Path) -> dict[str, Any]:
     """Return a run.json or model.json in today's format. `run` is how messages name it."""
-    record = read_json(file)
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise UserError(f"{run} holds something other than a Lockstep run. Choose another folder.")
-    if record["format"] > FORMAT:
-        raise UserError(
-            f"{run} has format {record['format']}, newer than this Lockstep reads. Upgrade it."
-        )
+    record = read_known_format(file, run)
     if record["format"] == 1:
         migrate = _run_of_format_1 if file.name == "run.json" else _model_of_format_1
         record = migrate(record) | {"format": 2, "script": None}

@@ -15,7 +15,7 @@ from common.core.errors import UserError
 from common.core.profiling import phase
 from common.core.randomness import seed_everything
 from common.distributed.processes import OutOfMemory, Processes
-from common.models.exported import first_misfit
+from common.models.exported import first_misfit, with_todays_names
 from common.settings.config import Config
 from common.training.gradients.batchnorm import RunningStatistics
 from common.training.gradients.ddp import OverlappedGradientSum
@@ -221,8 +221,8 @@ class Learner:
         else:
             load_weights(self.task, state["model"])
         if self.average:
-            for name, tensor in self.average.values.items():
-                tensor.copy_(state["average"][name])
+            for name, tensor in with_todays_names(state["average"], self.task.model).items():
+                self.average.values[name].copy_(tensor)
         states = optimizer, *state["optimizer"].get("later_turns", ())
         for optimization, own in zip(self.optimizations, states, strict=True):
             optimization.load(own)
@@ -232,7 +232,7 @@ class Learner:
 
 def load_weights(task: Task, weights: dict[str, Tensor]) -> set[str]:
     """Load a checkpoint's weights, and return the names of the frozen ones that it leaves out."""
-    own = task.model.state_dict()
+    own, weights = task.model.state_dict(), with_todays_names(weights, task.model)
     omitted = {name for name in own if name.startswith(task.weights.frozen) and name not in weights}
     try:
         task.model.load_state_dict({name: own[name] for name in omitted} | weights)

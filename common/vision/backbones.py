@@ -8,8 +8,14 @@ from typing import Any
 import yaml
 
 from common.core.errors import UserError
-from common.core.storage import read_json
-from common.models.exported import WEIGHTS, first_misfit, read_weights
+from common.core.formats import read_known_format
+from common.models.exported import (
+    WEIGHTS,
+    first_misfit,
+    read_weights,
+    refuse_nan,
+    with_todays_names,
+)
 from common.models.lora import add_adapters, merge_adapters
 from common.models.sharing.artifacts import local_path
 from common.vision import mobilenet
@@ -75,7 +81,7 @@ def run_model(name: str, flag: str = "--backbone") -> Path | None:
 
 
 def _of_run(folder: Path, size: int | None, given: str) -> ImageEncoder:
-    described = read_json(folder / "model.json").get("assets", {}).get("backbone")
+    described = read_known_format(folder / "model.json", given).get("assets", {}).get("backbone")
     if described is None:
         raise UserError(f"{given} has no image encoder. Name a run that was trained on images.")
     settings = yaml.safe_load((folder / "config.yaml").read_bytes())
@@ -84,11 +90,11 @@ def _of_run(folder: Path, size: int | None, given: str) -> ImageEncoder:
     encoder = remade({**described, "size": own_size} if own_size else described, size)
     if rank := settings.get("lora_rank"):
         add_adapters(encoder, rank)
-    weights = read_weights(folder / WEIGHTS).items()
+    weights = read_weights(folder / WEIGHTS)
+    refuse_nan(weights, folder / WEIGHTS)
+    own = {n.removeprefix(PREFIX): tensor for n, tensor in weights.items() if n.startswith(PREFIX)}
     try:
-        encoder.load_state_dict(
-            {n.removeprefix(PREFIX): own for n, own in weights if n.startswith(PREFIX)}
-        )
+        encoder.load_state_dict(with_todays_names(own, encoder))
     except RuntimeError as error:
         raise UserError(
             f"{given} has an encoder that its own script has changed ({first_misfit(error)}). "

@@ -15,11 +15,11 @@ from common.data.layout.file_index import FileIndex
 from common.data.layout.file_tables import MOST_ALIKE, FileTable, NoFiles, find_tables
 from common.data.layout.pairs import read_pairs
 from common.data.layout.stretches import span_columns
-from common.data.layout.table_labels import FileRecord, name_target, read_entries
+from common.data.layout.table_labels import FileRecord, find_split_column, name_target, read_entries
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Source
-from common.data.splits.names import may_be_same_split, split_of_name, split_of_word
+from common.data.splits.names import may_be_same_split, split_of_name
 from common.data.tables.dialect import decode_text, json_lines
 from common.data.tables.formats import TABLE_SUFFIXES, Cells
 
@@ -52,7 +52,9 @@ def read_tables(
                 raise
             tables = []
         if not source.table:
-            tables = [own for table in tables if (own := _unclaimed(table, source, reading)).rows]
+            tables = [
+                own for table in tables if (own := _unclaimed(table, source, target, reading)).rows
+            ]
         if tables or source.table:
             if not source.table:
                 reading.used.add("table")
@@ -77,21 +79,22 @@ def read_tables(
     return {}, ""
 
 
-def _unclaimed(table: FileTable, source: Source, reading: Reading) -> FileTable:
+def _unclaimed(table: FileTable, source: Source, target: Target, reading: Reading) -> FileTable:
     """Leave out the rows that have found their file in an earlier source.
 
-    Test data often has the same names as the training data, and must not get its labels.
+    Test data often has the same names as the training data, and must not get its labels, unless
+    the table's split column holds that row out.
     """
     owners: dict[str, Path] = reading.once("owners of --table's rows", dict)
-
-    def is_ours(row: Cells) -> bool:
-        owner = owners.setdefault(row.get(table.file_column, ""), source.path)
-        return owner == source.path or any(
-            split_of_word(c) not in ("", "train") for c in row.values()
-        )
-
-    lost = [name for name in table.lost if name not in owners]
-    return replace(table, rows=[pair for pair in table.rows if is_ours(pair[1])], lost=lost)
+    cells = [row for _, row in table.rows]
+    column, meanings = find_split_column(cells, table.joined, target, reading)
+    rows = [
+        (path, row)
+        for path, row in table.rows
+        if owners.setdefault(row.get(table.file_column, ""), source.path) == source.path
+        or meanings.get(row.get(column, ""), "") not in ("", "train")
+    ]
+    return replace(table, rows=rows, lost=[name for name in table.lost if name not in owners])
 
 
 def _named_table(source: Source, reading: Reading) -> File | None:

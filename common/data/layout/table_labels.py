@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import PurePosixPath
@@ -162,6 +162,23 @@ def read_splits_of(
     rows: Sequence[Cells], joined: Collection[str], target: Target, reading: Reading, where: str
 ) -> list[str]:
     """Return each row's split, if a column gives it."""
+    column, meanings = find_split_column(rows, joined, target, reading)
+    if not column:
+        return []
+    if column == column_key(reading.options.split_column or ""):
+        reading.used.add("split_column")
+    told = [f"{value} is {split}" for value, split in meanings.items() if value.isdecimal()]
+    reading.note(
+        f"Splits: the column {Header.typed(column)} of {where} "
+        f"({first_few(sorted(told or meanings))})."
+    )
+    return [meanings.get(row.get(column, ""), "") for row in rows]
+
+
+def find_split_column(
+    rows: Sequence[Cells], joined: Collection[str], target: Target, reading: Reading
+) -> tuple[str, Mapping[str, str]]:
+    """Return the column that gives the splits, or none, and the split that each value means."""
     columns = list(dict.fromkeys(chain.from_iterable(rows)))
     named = column_key(reading.options.split_column or "")
     guessed = [c for c in joined if "split" in c and not target.holds_out_classes]
@@ -170,24 +187,15 @@ def read_splits_of(
     for column in [named] if named and named in columns else [*SPLIT_COLUMNS, *guessed]:
         if column not in columns or (column in own and column != named):
             continue
-        values = [row.get(column, "") for row in rows]
-        meanings = splits_of_column(column, values)
-        if not set(meanings.values()) & set(SPLIT_RANK):
-            if column == named:
-                raise UserError(
-                    f"--split-column cannot be {reading.options.split_column}: it holds "
-                    f"{first_few(sorted(meanings))}, where train, val or test belong."
-                )
-            continue
+        meanings = splits_of_column(column, [row.get(column, "") for row in rows])
+        if set(meanings.values()) & set(SPLIT_RANK):
+            return column, meanings
         if column == named:
-            reading.used.add("split_column")
-        told = [f"{value} is {split}" for value, split in meanings.items() if value.isdecimal()]
-        reading.note(
-            f"Splits: the column {Header.typed(column)} of {where} "
-            f"({first_few(sorted(told or meanings))})."
-        )
-        return [meanings.get(value, "") for value in values]
-    return []
+            raise UserError(
+                f"--split-column cannot be {reading.options.split_column}: it holds "
+                f"{first_few(sorted(meanings))}, where train, val or test belong."
+            )
+    return "", {}
 
 
 def _split_name(split: str) -> str:

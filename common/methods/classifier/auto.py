@@ -7,6 +7,7 @@ from typing import Any
 from common.audio import auto as audio
 from common.audio.files import AUDIO
 from common.core.console import flag, quietly
+from common.core.evaluation import FEWEST_TO_CHOOSE_BY
 from common.data.cells import is_number
 from common.data.reading import Reading, training_reading
 from common.data.rows import Row
@@ -19,7 +20,6 @@ from common.methods.classifier.modalities.detection import modality_name, open_m
 from common.methods.classifier.ridge.solving import MOST_SOLVED_CLASSES
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
-    FEWEST_TO_CHOOSE_BY,
     can_leave_one_out,
     read_labelled,
     with_window_groups,

@@ -10,6 +10,7 @@ import numpy as np
 from common.core.batches import shard
 from common.core.console import notice
 from common.core.errors import UserError, first_few
+from common.core.evaluation import FEWEST_TO_CHOOSE_BY
 from common.data.layout.stretches import BACKGROUND
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
@@ -31,7 +32,6 @@ from common.methods.classifier.settings import InputSettings
 from common.series.io.hints import Hints
 from common.settings.config import Config
 
-FEWEST_TO_CHOOSE_BY = 50
 FEWEST_TO_LEAVE_OUT = 4
 STRETCHES = 20
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from common.core.batches import Examples, TensorDict
-from common.core.evaluation import Evaluator, Report
+from common.core.evaluation import FEWEST_TO_CHOOSE_BY, Evaluator, Report
 from common.core.samples import Sample
 from common.data.cache.features import CachedViews
 from common.data.examples import fingerprints
@@ -22,7 +22,7 @@ from common.methods.classifier.evaluation.scoring import evaluate_classifier, lo
 from common.methods.classifier.model import Classifier, encoder_cache
 from common.methods.classifier.novelty import FEWEST_EXAMPLES, MOST_EXAMPLES, Novelty
 from common.methods.classifier.parts import ModelParts
-from common.methods.classifier.splitting import FEWEST_TO_CHOOSE_BY, leave_out_folds
+from common.methods.classifier.splitting import leave_out_folds
 from common.models.masked import unpad_batch
 from common.training.task import TrainingData
 from common.vision.build import frozen_prefixes, omitted_weights

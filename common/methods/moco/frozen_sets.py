@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from common.core.batches import Examples, chunks, evenly_spaced
 from common.core.devices import full_precision, solving_device
-from common.core.evaluation import Evaluator, Report, evaluating
-from common.data.cache.features import IMAGES_AT_ONCE, FeatureCache, view_generators
+from common.core.evaluation import FEWEST_TO_CHOOSE_BY, Evaluator, Report, evaluating
+from common.data.cache.features import FeatureCache
 from common.methods.moco.distillation import Teacher
 from common.methods.moco.evaluation import KNN, LINEAR, probe
 from common.methods.moco.metrics import view_agreement
@@ -22,26 +22,18 @@ from common.vision.augmentation import Augmentation
 from common.vision.data.images import Images
 from common.vision.embedding import embed_images
 from common.vision.encoders import ImageEncoder
+from common.vision.view_cache import cache_of_view
 
 MOST_FITTED, ROWS_AT_ONCE = 4000, 512
-FEWEST_TO_CHOOSE_BY = 50
 
 
 def feature_cache(
     backbone: ImageEncoder, images: Images, augment: Augmentation | None = None
 ) -> FeatureCache:
     """Return the cache of plain images' features, which the classifier shares, or of one view's."""
-    digests = images.digests()
-
-    def encode(rows: list[int], device: torch.device) -> Tensor:
-        if augment and (generators := view_generators([digests[row] for row in rows], 1)):
-            return backbone.joined_groups(augment(images.stored(rows), generators).to(device))
-        return backbone.joined_groups(torch.from_numpy(images.plain(rows)).to(device))
-
     resized = [backbone.framing.size] * (backbone.framing.size != images.framing.size)
     settings = repr(["groups", repr([images.identity, backbone.assets, *resized]), augment])
-    sizes = [3 * backbone.framing.size**2] * len(images)
-    return FeatureCache(backbone, settings, digests, sizes, encode, at_once=IMAGES_AT_ONCE)
+    return cache_of_view(backbone, backbone.joined_groups, settings, images, augment, 1)
 
 
 class FrozenSet(TrainingSet):

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from common.core.batches import Examples
+from common.core.batches import Examples, evenly_spaced
 from common.core.console import notice
 from common.core.devices import Deferred, default_device
+from common.core.errors import LockstepError
 from common.core.evaluation import Evaluator, Report
 from common.core.randomness import generator
 from common.data.reading import Reading, training_reading
@@ -37,6 +39,9 @@ from common.vision.embedding import embed_images
 from common.vision.encoders import ImageEncoder
 
 COLLAPSED = 0.05
+ALL_ALIKE, IMAGES_CHECKED = 0.002, 64
+"""Features before the head spread far less than embeddings, and are still of use."""
+ADVICE = "Check that the images differ, then lower --lr or raise --key-momentum."
 
 
 class TrainingSet:
@@ -104,9 +109,19 @@ class TrainingSet:
             return
         self.has_collapsed = True
         notice(
-            f"Warning: the embeddings have collapsed (train/spread is below {COLLAPSED}). Check "
-            "that the images differ, then lower --lr or raise --key-momentum."
+            f"Warning: the embeddings have collapsed (train/spread is below {COLLAPSED}). {ADVICE}"
         )
+
+    def refuse_collapse(self, model: Any, evaluator: Evaluator) -> None:
+        """Export no weights that give all images the same embedding."""
+        sample = self.source.sample
+        images = sample.take(evenly_spaced(len(sample), IMAGES_CHECKED))
+        features = F.normalize(self.embedder(model, evaluator)(images))
+        if len(images) > 1 and evaluator.once(lambda: dispersion(features).item()) < ALL_ALIKE:
+            raise LockstepError(
+                "The encoder has collapsed: it gives all images the same features, so it is not "
+                f"exported. {ADVICE}"
+            )
 
     def start(self, model: Any, evaluator: Evaluator) -> None:
         """Set the weights that have a closed form. The key encoder starts as the query encoder."""

@@ -10,12 +10,13 @@ from torch.nn import functional as F
 from common.core.batches import chunks
 from common.core.devices import full_precision, solving_device
 from common.core.evaluation import Evaluator, Report, evaluating
-from common.data.cache.features import IMAGES_AT_ONCE, FeatureCache, fill_caches, view_generators
+from common.data.cache.features import FeatureCache, fill_caches
 from common.methods.retrieval.model import Embedder
 from common.methods.retrieval.search import score_embeddings
 from common.methods.retrieval.whitening import MOST_ROWS
 from common.vision.augmentation import Augmentation
 from common.vision.data.images import Images
+from common.vision.view_cache import cache_of_view
 
 EMBEDDED_AT_ONCE = 256
 FIRST_SCALE = 12
@@ -25,19 +26,10 @@ def view_cache(
     model: Embedder, images: Images, augment: Augmentation | None = None, view: int = 0
 ) -> FeatureCache:
     """Return the cache of the backbone's features of one view. View 0 is the plain image."""
-    digests = images.digests()
-
-    def encode(rows: list[int], device: torch.device) -> Tensor:
-        generators = view_generators([digests[row] for row in rows], view)
-        if augment and generators:
-            return model.encode(augment(images.stored(rows), generators).to(device))
-        return model.encode(torch.from_numpy(images.plain(rows)).to(device))
-
     shape = bool(model.whitening), model.attends, model.flattens
     views = (view, augment) if view else None
     settings = repr(["retrieval", images.identity, model.encoder.assets, shape, views])
-    sizes = [3 * images.framing.size**2] * len(images)
-    return FeatureCache(model.encoder, settings, digests, sizes, encode, at_once=IMAGES_AT_ONCE)
+    return cache_of_view(model.encoder, model.encode, settings, images, augment, view)
 
 
 def fit_whitening(

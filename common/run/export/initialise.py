@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from common.core.console import notice
 from common.core.errors import UserError, first_few
-from common.models.exported import WEIGHTS, read_weights
+from common.models.exported import WEIGHTS, read_weights, with_todays_names
 from common.models.sharing.artifacts import local_path
 from common.run.export.model_folder import model_folder, newer_weights
 from common.run.migrations import read_record
@@ -42,6 +42,7 @@ def initialise_from(
     Without `needs_parameter`, it is enough that buffers fit.
     """
     offered, assets = _offered(source)
+    offered = with_todays_names(offered, model)
     own, left_out = model.state_dict(), skipped_keys(assets) if skipped_keys else ()
     fitting = {
         name: tensor

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from common.core.console import notice
 from common.core.errors import UserError
+from common.core.formats import FORMAT
 from common.core.storage import read_json, write_file, write_json
 from common.models.exported import WEIGHTS, Exported, read_weights
 from common.models.sharing.artifacts import local_path
 from common.run.checkpoint import Checkpoints, Damaged
 from common.run.export.card import CARD, model_card
-from common.run.migrations import FORMAT, read_record, stored_config
+from common.run.migrations import read_record, stored_config
 from common.run.script import Script
 from common.settings.config import Config
 from common.settings.files import to_yaml

@@ -88,7 +88,7 @@ def test_a_column_for_each_person_is_read_as_votes(photos, tmp_path, header, fla
 
 def test_the_training_table_does_not_label_test_files_of_the_same_names(photos, tmp_path):
     names = [f"{file.parent.name}/{file.name}" for file in sorted(photos.glob("*/*"))]
-    wrong = zip(names, ["red", "green", "blue", "gold"] * 6, strict=True)
+    wrong = zip(names, ["red", "green", "blue", "test"] * 6, strict=True)
     file = write_table(tmp_path / "labels.csv", ("file_name", "label"), *wrong)
     flags = "--preset small --no-group-related --table", file, "--data", photos, "--test-data"
     tested = build(CLASSIFIER, *flags, other := shutil.copytree(photos, tmp_path / "other")).test

@@ -98,12 +98,15 @@ def test_other_recipes_start_from_it(trained, pictures, run, recipe):
     assert all(theirs[name].equal(tensor) for name, tensor in exported(trained).items())
 
 
-def test_collapse_is_warned_of(run, capsys):
+def test_collapse_is_warned_of_and_not_exported(run, capsys):
     (folder := run.parent / "blank").mkdir()
     for number in range(12):
         Image.new("RGB", (8, 8)).save(folder / f"{number}.png")
-    train(MOCO, run, "--data", folder, TINY, "--steps 2 --log-every 1")
+    flags = "--data", folder, TINY, "--steps 2 --log-every 1 --output", run
+    assert call(MOCO, *flags) == 1
     assert capsys.readouterr().err.count("have collapsed") == 1
+    assert call(MOCO, *flags) == 1 and "has collapsed" in capsys.readouterr().err
+    assert not (run / "model").exists()
 
 
 def test_the_vote_is_scikit_learns():
