@@ -8,18 +8,17 @@ The last two need Market-1501 (Zheng et al. 2015), in the folder that MARKET_150
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
-import psutil
-from running import ROOT, choose, command, data, print_row, train, zips
+from running import ROOT, choose, command, data, peak_megabytes, print_row, train, zips
 
 from recipes.retrieval import Loss
 
+SCRIPT = sys.executable, ROOT / "recipes/retrieval.py"
 REFINEMENTS = (["--dba", 10], ["--qe", 5], ["--dba", 10, "--qe", 5])
 
 
@@ -55,24 +54,13 @@ def pretrained() -> None:
         print_row(title, *map(results.get, names), results["seconds"])
 
 
-def peak_megabytes(*words: object) -> int:
-    """Of one process that runs the recipe's script."""
-    line = [sys.executable, ROOT / "recipes/retrieval.py", *words]
-    process, peak = psutil.Popen(list(map(str, line)), stdout=subprocess.DEVNULL), 0
-    while process.poll() is None:
-        peak = max(peak, process.memory_info().rss)
-        time.sleep(0.005)
-    assert process.returncode == 0
-    return round(peak / 1e6)
-
-
 def memory() -> None:
     print_row("Batch", "Micro-batch", "Peak MB", "Ratio")
     flags = "--data", data("cifar10", "test.zip"), "--backbone", "resnet18", "--image-size", 32
     peaks = []
     for batch, micro in ((32, 32), (1024, 32), (1024, 1024)):
         sizes = "--batch-size", batch, "--micro-batch-size", micro
-        peaks.append(peak_megabytes(*flags, *sizes, "--steps", 2, "--val-fraction", 0))
+        peaks.append(peak_megabytes(*SCRIPT, *flags, *sizes, "--steps", 2, "--val-fraction", 0))
         print_row(batch, micro, peaks[-1], peaks[-1] / peaks[0])
 
 
@@ -85,7 +73,9 @@ def gallery() -> None:
         vectors = np.random.default_rng(0).standard_normal((count, 128), np.float32)
         np.savez(file, names=np.arange(count).astype(str), embeddings=vectors)
         files = "--gallery", file, "--query", file, "--output", run / "hits.csv"
-        print_row(count, peak_megabytes("search", run, *files), round(time.monotonic() - started))
+        print_row(
+            count, peak_megabytes(*SCRIPT, "search", run, *files), round(time.monotonic() - started)
+        )
 
 
 def find_people(people: int | None, *efforts: str) -> None:

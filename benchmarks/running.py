@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -47,6 +49,16 @@ def command(recipe: str, *words: object) -> str:
     return subprocess.run(
         list(map(str, line)), check=True, stdout=subprocess.PIPE, text=True
     ).stdout
+
+
+def peak_megabytes(*line: object) -> int:
+    """Run a command of one process, and return its largest resident memory."""
+    process, peak = psutil.Popen(list(map(str, line)), stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.005)
+    assert process.returncode == 0
+    return round(peak / 1e6)
 
 
 def print_row(*cells: object) -> None:

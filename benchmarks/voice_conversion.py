@@ -27,8 +27,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from common.data.reading import Reading
-from common.methods.vae.commands import convert
+from common import load_predictor
 from recipes import vae
 
 
@@ -88,12 +87,13 @@ def main(
         else:  # its test speakers are unseen, so half of their recordings teach the judge
             known, clips, rate = clips[::2], clips[1::2], 16_000
 
+        predictor = load_predictor(run)
         trials: list[tuple[Path, Path, Path]] = []
         for source in clips * (1 if corpus == "fsdd" else 5):
             others = [clip for clip in clips if speaker(clip) != speaker(source)]
             others = [clip for clip in others if corpus != "fsdd" or digit(clip) != digit(source)]
             target, output = others[rng.integers(len(others))], scratch / f"{len(trials)}.wav"
-            convert(vae.recipe.open(run), Reading(), [source], [target], output)
+            soundfile.write(output, *predictor.convert(source, target))
             trials.append((source, target, output))
         sources, targets, outputs = zip(*trials, strict=True)
         frames = {path: cepstra(path, rate) for path in (*known, *clips, *outputs)}

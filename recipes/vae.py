@@ -184,7 +184,9 @@ def restore(saved: Exported[Settings]) -> nn.Module:
     return saved.load_into(make_model(saved.config, saved.assets))
 
 
-recipe = Recipe(Settings, build, restore, vae.VoicePredictor, commands=vae.make_commands(losses))
+recipe = Recipe(
+    Settings, build, restore, vae.VoicePredictor, vae.portable, vae.make_commands(losses)
+)
 
 if __name__ == "__main__":
     recipe.main()

@@ -25,8 +25,8 @@ class SpectrogramLayer(nn.Module):
         self.is_whisper = encoder is not None
         if encoder is None:
             ours = EVERYDAY_SOUND
-            self.rate, self.hop, filters = ours.sample_rate, ours.hop_size, ours.filters.T
-            fft_size, size = ours.fft_size, ours.window_size
+            self.rate, self.hop = ours.sample_rate, ours.hop_size
+            filters, fft_size, size = torch.tensor(ours.filters.T), ours.fft_size, ours.window_size
         elif isinstance(encoder, WhisperAudioEncoder):
             theirs = encoder.extractor
             self.rate, self.hop = theirs.sampling_rate, theirs.hop_length

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import soundfile
@@ -13,6 +13,8 @@ from torch import Tensor
 from common.core.errors import WrongInput
 from common.data.files.listing import Unreadable
 from common.models.prediction import as_array, as_list, content_of, name_of
+
+Decoded = TypeVar("Decoded")
 
 EXPECTED = "a path, bytes, or (wave, rate) with a wave of (samples,) or (samples, channels)"
 MOST_CHANNELS = 8
@@ -31,7 +33,7 @@ def each_sound(inputs: Any) -> list[Any]:
     return as_list(inputs, is_one)
 
 
-def decode_sound(source: Any, number: int, decode: Callable[[bytes], np.ndarray]) -> np.ndarray:
+def decode_sound(source: Any, number: int, decode: Callable[[bytes], Decoded]) -> Decoded:
     """Apply the decoder of files to a path, bytes or `(wave, rate)`."""
     name, content = name_of(source, number), content_of(source)
     if content is None and not _is_pair(source):

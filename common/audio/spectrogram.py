@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from common.audio.files import LONGEST_HOURS, in_pieces, stream_audio
+from common.audio.stft import hann, stft
 
 SILENCE = -5.0
 """The log10 level of 16-bit rounding noise. What lies below it is not sound."""
@@ -51,33 +50,31 @@ class LogMel:
         return self.sample_rate / self.hop_size
 
     @cached_property
-    def filters(self) -> Tensor:
+    def filters(self) -> np.ndarray:
         """Triangles of equal area, (mels, fft_size / 2 + 1)."""
         limits = _hertz_to_mel(self.min_hertz), _hertz_to_mel(self.max_hertz)
         edges = _mel_to_hertz(np.linspace(*limits, self.mels + 2))[:, None]
         low, centre, high = edges[:-2], edges[1:-1], edges[2:]
         hertz = np.fft.rfftfreq(self.fft_size, 1 / self.sample_rate)
         triangles = np.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre))
-        return torch.from_numpy(triangles.clip(min=0) * 2 / (high - low)).float()
+        return (triangles.clip(min=0) * 2 / (high - low)).astype(np.float32)
 
     def __call__(self, wave: np.ndarray) -> np.ndarray:
         """(samples,) -> (1 + samples // hop_size, mels)."""
-        half = self.fft_size // 2
-        padded = torch.from_numpy(np.pad(wave, half, mode="reflect")).float()
+        padded = np.pad(wave.astype(np.float32), self.fft_size // 2, mode="reflect")
         block = 4096 * self.hop_size  # an hour's full STFT would take gigabytes
         mels = [
-            self.filters @ self.stft(padded[start : start + block + self.fft_size - 1]).abs()
+            np.abs(self.stft(padded[start : start + block + self.fft_size - 1])) @ self.filters.T
             for start in range(0, len(padded) - self.fft_size + 1, block)
         ]
-        return torch.cat(mels, dim=1).clamp(min=1e-10).log10().T.contiguous().numpy()
+        return np.log10(np.concatenate(mels).clip(min=1e-10))
 
     @cached_property
-    def window(self) -> Tensor:
-        return torch.hann_window(self.window_size, dtype=torch.float32)
+    def window(self) -> np.ndarray:
+        return hann(self.window_size, self.fft_size)
 
-    def stft(self, padded: Tensor) -> Tensor:
-        sizes = self.fft_size, self.hop_size, self.window_size
-        return torch.stft(padded, *sizes, self.window, center=False, return_complex=True)
+    def stft(self, padded: np.ndarray) -> np.ndarray:
+        return stft(padded, self.window, self.hop_size)
 
 
 EVERYDAY_SOUND = LogMel(mels=64, hop_size=320, window_size=640, min_hertz=40, max_hertz=8000)

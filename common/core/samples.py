@@ -35,6 +35,8 @@ class Sample(Protocol):
 class Sound:
     wave: np.ndarray
     sample_rate: int
+    comment: str = ""
+    """For the file's metadata."""
     suffix: ClassVar[str] = ".wav"
 
     def render(self) -> bytes:
@@ -42,7 +44,13 @@ class Sound:
 
         file = io.BytesIO()
         wave = np.nan_to_num(self.wave).clip(-1, 1)
-        soundfile.write(file, wave, self.sample_rate, "PCM_16", format="WAV")
+        channels = wave.shape[1] if wave.ndim > 1 else 1
+        with soundfile.SoundFile(
+            file, "w", self.sample_rate, channels, "PCM_16", format="WAV"
+        ) as sound:
+            if self.comment:
+                sound.comment = self.comment
+            sound.write(wave)
         return file.getvalue()
 
 

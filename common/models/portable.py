@@ -8,6 +8,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+SOUND_PACKAGES = ("soundfile>=0.13", "soxr>=0.5")
+PACKAGES = {
+    "read_image": ("pillow>=11.1", "pi-heif>=1.4"),
+    "read_sound": SOUND_PACKAGES,
+    "read_series": ("charset-normalizer>=3.4", "openpyxl>=3.1", "pandas>=2.2.2", "pyarrow>=21.0"),
+}
+PRINTING_USAGE = """It prints one JSON object for each example.
+
+```sh
+pip install -r requirements.txt
+python predict.py FILE...
+```
+"""
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -29,13 +43,31 @@ class Graph:
 
 
 @dataclass(frozen=True)
+class Script:
+    """What becomes predict.py."""
+
+    template: str
+    """A file in `templates/`."""
+    packages: Sequence[str]
+    """What it needs beside numpy and ONNX Runtime."""
+    usage: str
+    """For the card."""
+    main_arguments: str = ""
+    """The template's functions that its `main` is called with. Unused ones are left out."""
+
+
+def printing_script(reader: str, describer: str, *packages: str) -> Script:
+    """Choose the functions of `templates/predict.py` that read a file and describe a result."""
+    needs = (*PACKAGES[reader], *packages)
+    return Script("predict.py", needs, PRINTING_USAGE, f"{reader}, {describer}")
+
+
+@dataclass(frozen=True)
 class Portable:
     graphs: Sequence[Graph]
-    reader: str
-    describer: str
-    """The functions of `templates/predict.py` that read a file, and that put a result in words."""
+    script: Script
     about: Mapping[str, Any]
-    """JSON values for those two."""
+    """JSON values for the script."""
     score: Callable[[ModuleType, str], Mapping[str, float]]
     """(the written script, labelled data) -> the model's own metrics."""
     precise: Sequence[Tensor] = ()

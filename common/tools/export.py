@@ -20,15 +20,7 @@ from common.run.export.onnx import largest_difference, quantise, require_onnx, w
 from common.run.export.script import READERS, load_script, write_script
 
 TOLERANCE, INT8_BOUND = 1e-3, 0.05
-USE = """## Use
-
-This folder needs neither torch nor Lockstep. It prints one JSON object for each example.
-
-```sh
-pip install -r requirements.txt
-python predict.py FILE...
-```
-"""
+USE = "## Use\n\nThis folder needs neither torch nor Lockstep. "
 
 
 def export(
@@ -62,7 +54,11 @@ def export(
         with writing(output, UserError):
             folder.mkdir(parents=True)
         with writing(output):
-            _write(portable, folder, card_of(saved).partition("## Use")[0] + USE)
+            _write(
+                portable,
+                folder,
+                card_of(saved).partition("## Use")[0] + USE + portable.script.usage,
+            )
             _measure(portable, folder, data, int8_bound if int8 else None)
             shutil.rmtree(output / READERS, ignore_errors=True)
             for file in folder.iterdir():
@@ -71,7 +67,7 @@ def export(
         shutil.rmtree(folder, ignore_errors=True)
         if is_new and output.is_dir() and not any(output.iterdir()):
             output.rmdir()
-    notice(f"Wrote {output}. Try:\n  python {shell_word(output / 'predict.py')} FILE")
+    notice(f"Wrote {output}. Try:\n  python {shell_word(output / 'predict.py')} --help")
 
 
 def _write(portable: Portable, folder: Path, card: str) -> None:

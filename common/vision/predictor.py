@@ -15,7 +15,7 @@ from common.data.reading import Reading
 from common.models.exported import Exported
 from common.models.lora import merge_adapters
 from common.models.neighbours import nearest
-from common.models.portable import Graph, Portable
+from common.models.portable import Graph, Portable, printing_script
 from common.models.prediction import INPUTS_AT_ONCE, Inference, silently
 from common.vision.data.files import Framing
 from common.vision.data.images import ImageReader, Images
@@ -77,6 +77,5 @@ class EmbeddingPredictor:
         )
         whitening = getattr(self.model, "whitening", None)
         precise = [whitening.weight] if whitening else []
-        return Portable(
-            [graph], "read_image", "describe_embedding", self.inputs.about, score, precise
-        )
+        script = printing_script("read_image", "describe_embedding")
+        return Portable([graph], script, self.inputs.about, score, precise)

@@ -11,10 +11,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import soundfile
+import soxr
 from harness import CAPTIONING, CLASSIFIER, ROOT, call, read_csv, tool, train, write_table
 from sklearn.preprocessing import normalize
 
 from common import load_predictor
+from common.methods.vae.data.demo import VOICES
+from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
 from common.tools import export
 
 pytestmark = pytest.mark.slow
@@ -73,6 +77,29 @@ def test_series_of_any_length(tmp_path, run, flags):
     data = write_table(tmp_path / "a.csv", *rows)
     train(CLASSIFIER, run, "--data", data, SHORT, flags)
     assert_same_classes(predicted(run, data), run, data)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "format_1_reading_2/finished/encoder_vae",
+        pytest.param("format_1/vae", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_converter_makes_the_predictors_sound(tmp_path, model):
+    run, script = ROOT / "tests" / model, tmp_path / "export"
+    source, target, word = (tmp_path / f"{name}.wav" for name in ("source", "target", "word"))
+    soundfile.write(source, soxr.resample(say(VOICES["bass"], SOURCE), 16_000, 22_050), 22_050)
+    soundfile.write(target, say(VOICES["alto"], REFERENCE), 16_000)
+    soundfile.write(word, say(VOICES["alto"], REFERENCE)[:12_000], 16_000)
+    assert tool("export", run, "--output", script) == 0
+    by_script(script, "--target", target, "--output", tmp_path / "alto.voice")
+    for given, own in ((tmp_path / "alto.voice", target), (word, word)):
+        flags = "--source", source, "--target", given, "--pitch-shift", "-2"
+        by_script(script, *flags, "--output", tmp_path / "new.wav")
+        theirs, rate = load_predictor(run).convert(source, own, pitch_shift=-2)
+        ours = soundfile.read(tmp_path / "new.wav")[0]
+        assert rate == 22_050 and (ours - theirs).std() < 0.05 * theirs.std()
 
 
 def test_numbers_from_a_recordings_named_channels(tmp_path, run):
@@ -169,8 +196,6 @@ def test_a_graph_that_differs_from_torch_is_not_exported(tmp_path, monkeypatch, 
 
 
 def test_what_cannot_be_exported_is_refused_by_name(recordings, tiny_model, run, capsys):
-    assert tool("export", STORED / "vae", "--output", run.parent / "export") == 2
-    assert "the vae recipe cannot be exported" in capsys.readouterr().err
     train(CLASSIFIER, run, "--data", recordings, "--steps 1 --encoder", tiny_model("ast"))
     assert tool("export", run, "--output", run.parent / "export") == 2
     assert "AST encoder cannot be exported" in capsys.readouterr().err

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.audio.encoders import HubAudioEncoder
+from common.audio.stft import hann
 from common.core.errors import UserError
 from common.models import pretrained
 
@@ -61,30 +61,28 @@ class SpeechEncoder(nn.Module):
             return cls(HubAudioEncoder.remake(assets), assets)
         return cls(pretrained.remake_model("AutoModel", assets["model"]), assets)
 
-    def _whisper_mels(self, wave: np.ndarray) -> Tensor:
-        """Return (1, frames, mels), as the extractor does, which works only in single precision."""
-        extractor, samples = self.network.extractor, torch.from_numpy(wave).float()
-        window = torch.hann_window(extractor.n_fft, dtype=samples.dtype)
-        with torch.autocast("cpu", enabled=False):
-            spectrum = torch.stft(
-                samples, extractor.n_fft, extractor.hop_length, window=window, return_complex=True
+    def _whisper_mels(self, waves: Tensor) -> Tensor:
+        """Return (1, frames, mels), as the extractor does."""
+        # In single precision, ONNX Runtime's transform is off in the quiet bands.
+        extractor, waves = self.network.extractor, waves.double() if waves.is_cpu else waves.float()
+        window = torch.from_numpy(hann(extractor.n_fft, extractor.n_fft)).to(waves)
+        filters = torch.from_numpy(extractor.mel_filters).to(waves)
+        with torch.autocast(waves.device.type, enabled=False):
+            spectra = torch.stft(
+                waves, extractor.n_fft, extractor.hop_length, window=window, return_complex=True
             )
-            power = torch.from_numpy(extractor.mel_filters).float().T @ spectrum[:, :-1].abs() ** 2
+            power = filters.T @ torch.view_as_real(spectra)[:, :, :-1].square().sum(3)
         logs = power.clamp(min=1e-10).log10()
-        return ((logs.maximum(logs.max() - 8) + 4) / 4).T[None]
+        return ((logs.maximum(logs.max() - 8) + 4) / 4).mT
 
-    def forward(self, wave: np.ndarray, frames: int) -> Tensor:
-        """Return (frames, features). The first frame is centred on the first sample."""
-        weight = next(self.parameters())
-        wave = (wave - wave.mean()) / (wave.std() + 1e-7)
+    def forward(self, waves: Tensor) -> Tensor:
+        """(1, frames x STRIDE) of unit variance -> (1, frames, features), centred on sample 0."""
+        weight, frames = next(self.parameters()), waves.shape[1] // STRIDE
         if self.is_whisper:
-            wave = np.pad(
-                0.05 * wave, (0, max(FIELD, frames * STRIDE) - min(len(wave), frames * STRIDE))
-            )
-            mels = self._whisper_mels(wave).to(weight)
+            mels = self._whisper_mels(0.05 * waves).to(weight)
             states, _ = self.network.hidden_states(mels, torch.ones_like(mels[..., 0]).bool())
         else:
-            padded = torch.from_numpy(np.pad(wave, (FIELD // 2, FIELD)))[None].to(weight)
+            padded = F.pad(waves, (FIELD // 2, FIELD // 2)).to(weight)
             states = self.network(padded, output_hidden_states=True).hidden_states
-        layers = [states[depth][0, :frames].to(weight.dtype) for depth in self.depths]
-        return torch.cat([F.layer_norm(layer, layer.shape[1:]) for layer in layers], dim=1)
+        layers = [states[depth][:, :frames].to(weight.dtype) for depth in self.depths]
+        return torch.cat([F.layer_norm(layer, layer.shape[2:]) for layer in layers], dim=2)

@@ -1,6 +1,5 @@
 """The fundamental frequency of speech, by autocorrelation and a Viterbi path (Boersma 1993)."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ RATE, HOP = 16_000, 160
 """Speech is analysed at this rate, in frames that lie this many samples apart."""
 
 LOWEST_HERTZ, HIGHEST_HERTZ, STEPS_PER_OCTAVE = 55, 600, 48
+HIGHEST_SUNG_HERTZ = 1100
 WINDOW, FFT_SIZE = 800, 2048
 VOICING_THRESHOLD = 0.36
 OCTAVE_COST, JUMP_COST, SWITCH_COST = 0.03, 1.0, 0.35
@@ -28,18 +28,19 @@ def frames_of(wave: np.ndarray, size: int) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(np.pad(wave, size // 2), size)[::HOP]
 
 
-def track_f0(wave: np.ndarray) -> Melody:
-    """Follow one speaker's pitch. A second pass avoids pitches far from those of the first."""
-    octaves = _grid()
-    correlation, level = _correlations(wave)
+def track_f0(wave: np.ndarray, is_song: bool = False) -> Melody:
+    """Follow one voice's pitch. In speech, a second pass avoids pitches far from the first's."""
+    highest = HIGHEST_SUNG_HERTZ if is_song else HIGHEST_HERTZ
+    octaves = np.arange(np.log2(LOWEST_HERTZ), np.log2(highest), 1 / STEPS_PER_OCTAVE)
+    correlation, level = _correlations(wave, octaves)
     quiet = np.interp(level / (np.quantile(level, 0.95) + 1e-12), (0.01, 0.06), (0.5, 0))
     scores = correlation + OCTAVE_COST * (octaves - np.log2(USUAL_HERTZ))
-    path = _best_path(scores, VOICING_THRESHOLD + quiet)
-    if not (voiced := path < len(octaves)).any():
-        return Melody(np.full(len(path), USUAL_HERTZ), voiced)
-    clear = voiced & (level >= np.median(level[voiced]))
-    distance = np.abs(octaves - np.median(octaves[path[clear]]))
-    path = _best_path(scores - 0.4 * (distance - 0.6).clip(min=0), VOICING_THRESHOLD + quiet)
+    path = _best_path(octaves, scores, VOICING_THRESHOLD + quiet)
+    if (voiced := path < len(octaves)).any() and not is_song:
+        clear = voiced & (level >= np.median(level[voiced]))
+        distance = np.abs(octaves - np.median(octaves[path[clear]]))
+        scores = scores - 0.4 * (distance - 0.6).clip(min=0)
+        path = _best_path(octaves, scores, VOICING_THRESHOLD + quiet)
     if not (voiced := path < len(octaves)).any():
         return Melody(np.full(len(path), USUAL_HERTZ), voiced)
 
@@ -51,20 +52,15 @@ def track_f0(wave: np.ndarray) -> Melody:
     return Melody(2 ** np.interp(np.arange(len(path)), frames, exact), voiced)
 
 
-@cache
-def _grid() -> np.ndarray:
-    return np.arange(np.log2(LOWEST_HERTZ), np.log2(HIGHEST_HERTZ), 1 / STEPS_PER_OCTAVE)
-
-
-def _correlations(wave: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the normalised autocorrelation at each period of the grid, and each frame's level.
+def _correlations(wave: np.ndarray, octaves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the normalised autocorrelation at each of these pitches, and each frame's level.
 
     The spectrum is compressed first, so that one strong formant does not pass for the pitch
     (Tolonen and Karjalainen 2000).
     """
-    window, hertz = np.hanning(WINDOW), rfftfreq(FFT_SIZE, 1 / RATE)
+    window, hertz = np.hanning(WINDOW).astype(np.float32), rfftfreq(FFT_SIZE, 1 / RATE)
     hertz = hertz[hertz < 2500]
-    cosines = np.cos(2 * np.pi * hertz[:, None] / 2 ** _grid())
+    cosines = np.cos(2 * np.pi * hertz[:, None] / 2**octaves)
     frames = frames_of(wave, WINDOW)
     frames = (frames - frames.mean(1, keepdims=True)) * window
     magnitude = np.abs(rfft(frames, FFT_SIZE)[:, : len(hertz)])
@@ -78,9 +74,8 @@ def _correlations(wave: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return correlation, np.linalg.norm(magnitude, axis=1)
 
 
-def _best_path(scores: np.ndarray, unvoiced: np.ndarray) -> np.ndarray:
-    """Return each frame's step of the grid. One more than the last step means unvoiced."""
-    octaves = _grid()
+def _best_path(octaves: np.ndarray, scores: np.ndarray, unvoiced: np.ndarray) -> np.ndarray:
+    """Return each frame's place among `octaves`. One more than the last means unvoiced."""
     costs = np.full((len(octaves) + 1,) * 2, SWITCH_COST, np.float32)
     jumps = np.abs(octaves[:, None] - octaves)
     costs[:-1, :-1], costs[-1, -1] = JUMP_COST * jumps * np.interp(jumps, (0, 0.2), (0.3, 1)), 0

@@ -1,23 +1,14 @@
-"""Reading pitch off log-mel spectrograms, by matching them with combs of harmonics.
-
-A pitch is a whole number of steps above the lowest, so adding to it transposes.
-"""
+"""Reading pitch off log-mel spectrograms, by matching them with combs of harmonics."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.audio.spectrogram import LogMel
+from common.audio.speech.pitch_steps import PITCHES, to_hertz
 
-LOWEST_HERTZ = 60.0
-STEPS_PER_OCTAVE = 48
-PITCHES = 136  # up to 420 Hz
 RESOLVED_HERTZ = 2000
 """Above this, mel bands are too wide to show single harmonics."""
-
-
-def to_hertz(pitch: Tensor) -> Tensor:
-    return LOWEST_HERTZ * 2 ** (pitch / STEPS_PER_OCTAVE)
 
 
 class PitchTracker(nn.Module):
@@ -30,7 +21,7 @@ class PitchTracker(nn.Module):
     def __init__(self, features: LogMel) -> None:
         super().__init__()
         hertz = torch.fft.rfftfreq(features.fft_size, 1 / features.sample_rate)
-        bands = F.normalize(features.filters.to(hertz), p=1, dim=1)
+        bands = F.normalize(torch.from_numpy(features.filters).to(hertz), p=1, dim=1)
         base = to_hertz(torch.arange(PITCHES))[:, None]
         off_harmonic = (hertz + base / 2) % base - base / 2
         lobe_hertz = 0.85 * features.sample_rate / features.window_size  # of a Hann window
@@ -65,14 +56,3 @@ class PitchTracker(nn.Module):
     def harmonics(self, pitch: Tensor, voiced: Tensor) -> Tensor:
         """Return what that pitch adds to a smooth log-mel envelope: (..., frames, mels)."""
         return self.combs[pitch.clamp(0, PITCHES - 1)] * voiced.unsqueeze(-1)
-
-    def histogram(self, mels: Tensor) -> Tensor:
-        """Measure how much clearly voiced speech there is at each pitch."""
-        pitch, voiced = self(mels)
-        return pitch.flatten().cpu().bincount(voiced.flatten().cpu() ** 4, PITCHES)
-
-
-def median_pitch(histogram: Tensor) -> int | None:
-    """Return the histogram's median, or None where there is hardly any voice."""
-    total = histogram.sum()
-    return int((histogram.cumsum(0) < total / 2).sum()) if total >= 0.5 else None

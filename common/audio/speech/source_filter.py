@@ -3,13 +3,16 @@
 It follows WORLD (Morise, Yokomori and Ozawa 2016).
 """
 
+import math
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import irfft, rfft, rfftfreq
+from scipy.fft import dct, idct, irfft, rfft, rfftfreq
 
 from common.audio.speech.f0 import HOP, RATE, frames_of, track_f0
+from common.audio.stft import hann, overlap_add
 
 BANDS = 80
 FFT_SIZE = 1024
@@ -20,7 +23,7 @@ UNVOICED_HERTZ = 220.0
 NOISE_HERTZ = np.array([0, 500, 1000, 2000, 3000, 4500, 6000, 8000])
 """The frequencies at which the share of noise in voiced sound is kept."""
 
-_HERTZ = rfftfreq(FFT_SIZE, 1 / RATE)
+_HERTZ = rfftfreq(FFT_SIZE, 1 / RATE).astype(np.float32)
 
 
 class Frames(NamedTuple):
@@ -50,11 +53,12 @@ def log_level(envelope: np.ndarray) -> np.ndarray:
     return 0.5 * np.log(np.exp(2 * envelope.astype(np.float64)) @ (widths / widths.sum()))
 
 
-def analyse(wave: np.ndarray) -> Frames:
+def analyse(wave: np.ndarray, is_song: bool = False) -> Frames:
     """Take speech at `RATE` apart into 1 + samples // HOP frames."""
-    hertz, voiced = track_f0(wave)
-    octaves = np.log2(hertz).astype(np.float32)
-    return Frames(_envelope(wave, hertz, voiced), octaves, voiced, _noise(wave, hertz[:, None]))
+    wave = wave.astype(np.float32)
+    hertz, voiced = track_f0(wave, is_song)
+    envelope = _cheap_trick(hertz, voiced)(wave)
+    return Frames(envelope, np.log2(hertz).astype(np.float32), voiced, _noise(wave, hertz))
 
 
 def synthesise(frames: Frames, samples: int, tries: int = 1) -> np.ndarray:
@@ -63,61 +67,66 @@ def synthesise(frames: Frames, samples: int, tries: int = 1) -> np.ndarray:
     Synthesis blurs an envelope, so each try is analysed and its blur is made up for.
     """
     frames = Frames(*(part[: 1 + samples // HOP] for part in frames))
-    wanted = frames.envelope
+    source, envelope = _source_spectra(frames), frames.envelope
+    envelope_of = _cheap_trick(2.0**frames.octaves, frames.voiced)
     for _ in range(tries):
-        heard = _envelope(_filtered_source(frames, samples), 2.0**frames.octaves, frames.voiced)
-        frames = frames._replace(envelope=frames.envelope + 0.7 * (wanted - heard).clip(-1, 1))
-    return _filtered_source(frames, samples)
-
-
-def _envelope(wave: np.ndarray, hertz: np.ndarray, voiced: np.ndarray) -> np.ndarray:
-    spectra = _cheap_trick(wave, np.where(voiced, hertz, UNVOICED_HERTZ)[:, None])
-    return (spectra @ _to_bands()).clip(min=FLOOR).astype(np.float32)
+        heard = envelope_of(_filtered(source, envelope, samples))
+        envelope = envelope + 0.7 * (frames.envelope - heard).clip(-1, 1)
+    return _filtered(source, envelope, samples)
 
 
 def _noise(wave: np.ndarray, hertz: np.ndarray) -> np.ndarray:
     """Measure in each band how little four periods resemble themselves a period later."""
+    hertz = hertz[:, None].astype(np.float32)
     window = _periods_window(hertz, 4)
     power, own = (np.abs(rfft(x)) ** 2 for x in (frames_of(wave, FFT_SIZE) * window, window))
     own[:, 0] /= 2
-    bands = interpolation(NOISE_HERTZ, _HERTZ).T
-    tries = []
+    own /= own.sum(1, keepdims=True)
+    bands, angles = _spreading(NOISE_HERTZ).T, 2 * np.pi * _HERTZ / hertz
+    tries, total = [], power @ bands + 1e-12
     for detuning in (0.99, 0.995, 1, 1.005, 1.01):
-        cosines = np.cos((2 * np.pi * _HERTZ / (hertz * detuning)).astype(np.float32))
-        taper = (own * cosines).sum(1, keepdims=True) / own.sum(1, keepdims=True)
-        tries.append((power * cosines) @ bands / (power @ bands + 1e-12) / taper)
+        cosines = np.cos(angles / detuning)
+        tries.append((power * cosines) @ bands / total / (own * cosines).sum(1, keepdims=True))
     best = np.stack(tries)[:, :, :5].mean(2).argmax(0)
     correlation = np.stack(tries)[best, np.arange(len(best))]
     # A gliding pitch lowers the correlation too, and is no noise. The factor allows for that.
-    return 1.5 * np.log((1 - correlation).clip(1e-3, 1)).astype(np.float32)
+    return 1.5 * np.log((1 - correlation).clip(1e-3, 1))
 
 
 def _periods_window(hertz: np.ndarray, periods: int) -> np.ndarray:
-    places = (np.arange(FFT_SIZE) - FFT_SIZE // 2) * hertz / RATE
-    return 0.5 + 0.5 * np.cos(np.pi * (2 * places / periods).clip(-1, 1))
+    places = (np.arange(FFT_SIZE, dtype=np.float32) - FFT_SIZE // 2) * (2 * hertz / RATE / periods)
+    return 0.5 + 0.5 * np.cos(np.pi * places.clip(-1, 1))
 
 
-def _filtered_source(frames: Frames, samples: int) -> np.ndarray:
-    """Send pulses and noise through the minimum-phase filter of each frame's envelope."""
-    envelope, octaves, voiced, log_share = (np.concatenate([part, part[-1:]]) for part in frames)
-    at = np.arange((len(envelope) - 1) * HOP) / HOP
+def _source_spectra(frames: Frames) -> np.ndarray:
+    """Mix pulses and noise into a flat spectrum for each frame, and for one after the last."""
+    _, octaves, voiced, log_share = (np.concatenate([part, part[-1:]]) for part in frames)
+    at = np.arange((len(octaves) - 1) * HOP) / HOP
     pulses = _pulses(2 ** np.interp(at, np.arange(len(octaves)), octaves))
-    noise = np.random.default_rng(0).standard_normal(len(at))
-    window = np.hanning(2 * HOP + 1)[:-1]
-    pulses, noise = (rfft(frames_of(x, 2 * HOP) * window, FFT_SIZE) for x in (pulses, noise))
-    share = np.where(
-        voiced[:, None], np.exp(log_share @ interpolation(NOISE_HERTZ, _HERTZ)), 1
-    ).clip(max=1)
-    source = pulses * np.sqrt(1 - share) + noise * np.sqrt(share)
-    source *= np.interp(_HERTZ, (20, 60), (0, 1))
+    noise, window = np.random.default_rng(0).standard_normal(len(at)), hann(2 * HOP, 2 * HOP)
+    pulses, noise = (
+        rfft(frames_of(x.astype(np.float32), 2 * HOP) * window, FFT_SIZE) for x in (pulses, noise)
+    )
+    share = np.exp((log_share * voiced[:, None]).astype(np.float32) @ _spreading(NOISE_HERTZ))
+    source = pulses * np.sqrt((1 - share).clip(min=0)) + noise * np.sqrt(share.clip(max=1))
+    return source * np.interp(_HERTZ, (20, 60), (0, 1)).astype(np.float32)
 
-    cepstra = irfft(envelope @ interpolation(band_hertz(), _HERTZ))
+
+def _filtered(source: np.ndarray, envelope: np.ndarray, samples: int) -> np.ndarray:
+    """Send a source through the minimum-phase filter of each frame's envelope."""
+    envelope = np.concatenate([envelope, envelope[-1:]]).astype(np.float32)
+    gain, phase = (envelope @ matrix for matrix in _minimum_phase())
+    pieces = irfft(source * np.exp(gain) * (np.cos(phase) + 1j * np.sin(phase)))
+    return overlap_add(pieces, HOP)[HOP : HOP + samples]
+
+
+@cache
+def _minimum_phase() -> tuple[np.ndarray, np.ndarray]:
+    """Return the matrices from an envelope to its filter's log gain and phase."""
+    cepstra = irfft(interpolation(band_hertz(), _HERTZ))
     cepstra[:, 1 : FFT_SIZE // 2] *= 2
     cepstra[:, FFT_SIZE // 2 + 1 :] = 0
-    wave = np.zeros(len(envelope) * HOP + FFT_SIZE)
-    for frame, piece in enumerate(irfft(source * np.exp(rfft(cepstra)))):
-        wave[frame * HOP : frame * HOP + FFT_SIZE] += piece
-    return wave[HOP : HOP + samples].astype(np.float32)
+    return rfft(cepstra).real.astype(np.float32), rfft(cepstra).imag.astype(np.float32)
 
 
 def _pulses(hertz: np.ndarray) -> np.ndarray:
@@ -128,25 +137,36 @@ def _pulses(hertz: np.ndarray) -> np.ndarray:
     return (whole + part * np.cos(count * phase)) * np.sqrt(4 * hertz / RATE)
 
 
-def _cheap_trick(wave: np.ndarray, hertz: np.ndarray) -> np.ndarray:
-    """Return each frame's log amplitude without its harmonics, by CheapTrick (Morise 2015)."""
+def _cheap_trick(hertz: np.ndarray, voiced: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Return what finds the envelopes of waves with this melody, by CheapTrick (Morise 2015)."""
+    hertz = np.where(voiced, hertz, UNVOICED_HERTZ)[:, None].astype(np.float32)
     window = _periods_window(hertz, 3)
     window /= np.linalg.norm(window, axis=1, keepdims=True)
-    frames = frames_of(wave, FFT_SIZE) * window
-    frames -= window * frames.sum(1, keepdims=True) / window.sum(1, keepdims=True)
-    power = np.abs(rfft(frames)) ** 2
-
-    bins, spacing = np.arange(power.shape[1]), hertz * FFT_SIZE / RATE
-    mirror = np.rint(spacing - bins).astype(int)
-    power += np.take_along_axis(power, mirror.clip(min=0), 1) * (mirror > 0)
-    lags = np.minimum(np.arange(FFT_SIZE), FFT_SIZE - np.arange(FFT_SIZE)) * hertz / RATE
-    smooth = rfft(irfft(power) * np.sinc(2 / 3 * lags)).real  # averaged over 2/3 of the pitch
-    floor = 1e-9 * smooth.max(1, keepdims=True) + np.exp(2 * FLOOR - 1)
+    spacing, bins = hertz * FFT_SIZE / RATE, np.arange(len(_HERTZ), dtype=np.float32)
+    mirror = np.rint(spacing - bins[: int(spacing.max()) + 1]).astype(int)
+    lags = bins * hertz / RATE
+    averaging = np.sinc(2 / 3 * lags.astype(np.float64))  # over 2/3 of the pitch
     lifter = np.sinc(lags) * (1.3 - 0.3 * np.cos(2 * np.pi * lags))
-    return 0.5 * rfft(irfft(np.log(np.maximum(smooth, floor))) * lifter).real
+
+    def envelope_of(wave: np.ndarray) -> np.ndarray:
+        frames = frames_of(wave, FFT_SIZE) * window
+        frames -= window * (frames.sum(1, keepdims=True) / window.sum(1, keepdims=True))
+        power = np.abs(rfft(frames)) ** 2
+        power[:, : mirror.shape[1]] += np.take_along_axis(power, mirror.clip(0), 1) * (mirror > 0)
+        # A spectrum of power spans more than single precision does.
+        smooth = dct(idct(power.astype(np.float64), 1) * averaging, 1).astype(np.float32)
+        floor = 1e-9 * smooth.max(1, keepdims=True) + math.exp(2 * FLOOR - 1)
+        cepstra = idct(np.log(np.maximum(smooth, floor)), 1) * lifter
+        return (0.5 * cepstra @ _cepstra_to_bands()).clip(min=FLOOR)
+
+    return envelope_of
 
 
 @cache
-def _to_bands() -> np.ndarray:
+def _cepstra_to_bands() -> np.ndarray:
     weights = interpolation(band_hertz(), _HERTZ).T
-    return weights / weights.sum(0)
+    return (dct(np.eye(len(_HERTZ)), 1) @ (weights / weights.sum(0))).astype(np.float32)
+
+
+def _spreading(known: np.ndarray) -> np.ndarray:
+    return interpolation(known, _HERTZ).astype(np.float32)

@@ -19,7 +19,7 @@ from common.methods.captioning.model import Captioner
 from common.methods.captioning.predictor import CaptionPredictor
 from common.methods.captioning.settings import TrainingSettings
 from common.models.exported import Exported
-from common.models.portable import Graph, Portable
+from common.models.portable import Graph, Portable, printing_script
 
 
 class Listener(nn.Module):
@@ -95,6 +95,6 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
         metrics = caption_metrics(found, [clip.captions for clip in clips])
         return {name: metrics[name] for name in ("cider_d", "rouge_l")}
 
-    return Portable(
-        graphs, "read_sound", "describe_caption", about, score, [front.basis, front.filters]
-    )
+    packages = ["tokenizers"] if "tokenizer" in about else []
+    script = printing_script("read_sound", "describe_caption", *packages)
+    return Portable(graphs, script, about, score, [front.basis, front.filters])

@@ -24,7 +24,7 @@ from common.methods.classifier.predictor import ClassifierPredictor
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
-from common.models.portable import Graph, Portable
+from common.models.portable import Graph, Portable, printing_script
 from common.series.encoders import Standardiser
 from common.series.io.files import SERIES
 from common.vision.data.inputs import ImageInputs
@@ -139,7 +139,7 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
     further = ["novelty"] if module.novelty else []
     graph = Graph("model", module, axes, output, samples, expected, is_traced, further)
     describer = "describe_numbers" if is_regression else "describe_classes"
-    return Portable([graph], reader, describer, about, score, precise)
+    return Portable([graph], printing_script(reader, describer), about, score, precise)
 
 
 def _sample_series(predictor: ClassifierPredictor) -> list[list[Tensor]]:

@@ -12,6 +12,7 @@ from common.methods.vae.auto import choose
 from common.methods.vae.commands import make_commands
 from common.methods.vae.envelope.model import EnvelopeVAE
 from common.methods.vae.losses import gaussian_kl, masked_l1
+from common.methods.vae.portable import portable
 from common.methods.vae.predictor import VoicePredictor
 from common.methods.vae.reader import make_features
 from common.methods.vae.settings import ConversionSettings
@@ -35,4 +36,5 @@ __all__ = [
     "make_features",
     "make_speech_encoder",
     "masked_l1",
+    "portable",
 ]

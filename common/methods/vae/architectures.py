@@ -1,31 +1,37 @@
 """The VAE's two models behind one interface. No other module asks which of them a run has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import soxr
+import torch
 from torch import Tensor, nn
 
-from common.audio.spectrogram import LogMel
+from common.audio.spectrogram import SILENCE, LogMel
 from common.audio.speech.encoders import SpeechEncoder
-from common.audio.speech.mel_pitch import STEPS_PER_OCTAVE
-from common.audio.speech.vocoders import GRIFFIN_LIM, load_vocoder
+from common.audio.speech.f0 import RATE
+from common.audio.speech.pitch_steps import STEPS_PER_OCTAVE
+from common.audio.speech.vocoders import load_vocoder
 from common.core.batches import TensorDict
+from common.methods.vae.adain import graphs as on_mels
 from common.methods.vae.adain.model import AdainVC
 from common.methods.vae.adain.segments import Segments, disguise, widened
-from common.methods.vae.conversion.envelopes import MelEnvelopes, PretrainedEnvelopes
-from common.methods.vae.conversion.mels import Converter
-from common.methods.vae.conversion.source_filter import AnyConverter, EnvelopeConverter
-from common.methods.vae.data.demo import RATE
+from common.methods.vae.conversion.converter import Converter
 from common.methods.vae.data.speech import Speech
+from common.methods.vae.envelope import graphs as on_encoder
 from common.methods.vae.envelope.model import EnvelopeVAE
 from common.methods.vae.envelope.segments import EnvelopeSegments, as_another_voice, unpack_rows
 from common.methods.vae.envelope.utterance import Utterance
 from common.methods.vae.losses import global_variance_l1, masked_l1, pitch_l1
 from common.methods.vae.reader import make_features
 from common.methods.vae.settings import ConversionSettings
+from common.models.exported import Exported
+from common.models.network import as_network
+from common.models.portable import Graph
 from common.training.task import Weights
 
 BEST = "auto"
@@ -65,14 +71,25 @@ class Architecture(ABC):
         """Run the model. The gradient of any adversary reaches the code times `-reversal`."""
 
     @abstractmethod
-    def converter(self, model: Any, vocoder: str) -> AnyConverter: ...
+    def parts(self, model: Any) -> dict[str, nn.Module]:
+        """Return the modules that a conversion calls."""
+
+    @abstractmethod
+    def graphs(self, model: Any, waves: Sequence[np.ndarray]) -> list[Graph]:
+        """Describe those for an export, with samples from some speech at 16 kHz."""
+
+    @abstractmethod
+    def about(self, model: Any) -> dict[str, Any]:
+        """Return the JSON values that a `Converter` needs beside them."""
 
     @abstractmethod
     def ready(self, model: Any, speech: Speech) -> tuple[Weights, dict[str, Any]]:
         """Give a new model any statistics of the training data. Return its parts and its assets."""
 
-    def _vocoder_of_mels(self, vocoder: str) -> Any:
-        return load_vocoder(GRIFFIN_LIM if vocoder == BEST else vocoder, self.features)
+    def converter(self, model: Any, vocoder: str = BEST, digest: str = "") -> Converter:
+        networks = {name: as_network(part) for name, part in self.parts(model).items()}
+        chosen = None if vocoder == BEST else load_vocoder(vocoder, self.features)
+        return Converter.of(self.about(model) | {"model": digest}, networks, chosen)
 
 
 class OnMels(Architecture):
@@ -99,12 +116,17 @@ class OnMels(Architecture):
             losses["adversary"] = model.adversary(code, batch["speaker"], mask, reversal)
         return Reconstruction(output, target, mask, mean, log_variance, losses)
 
-    def converter(self, model: AdainVC, vocoder: str) -> AnyConverter:
-        config, features = self.config, self.features
-        plain = Converter(model, features, config.segment_frames, self._vocoder_of_mels(vocoder))
-        if vocoder == BEST and model.guided and config.sample_rate == RATE:
-            return EnvelopeConverter(model, MelEnvelopes(plain), features, for_words=plain)
-        return plain
+    def parts(self, model: AdainVC) -> dict[str, nn.Module]:
+        return on_mels.parts(model)
+
+    def graphs(self, model: AdainVC, waves: Sequence[np.ndarray]) -> list[Graph]:
+        mels = self.features(soxr.resample(np.concatenate(waves), RATE, self.config.sample_rate))
+        return on_mels.graphs(
+            model, torch.tensor(mels.clip(min=SILENCE)), self.config.segment_frames
+        )
+
+    def about(self, model: AdainVC) -> dict[str, Any]:
+        return {"features": asdict(self.features), "window_frames": self.config.segment_frames}
 
     def ready(self, model: AdainVC, speech: Speech) -> tuple[Weights, dict[str, Any]]:
         model.space.fit(recording.values for recording in speech.sample(2000))
@@ -139,10 +161,15 @@ class OnEncoder(Architecture):
         losses = {"unadapted": (segment + reference) / 2}
         return Reconstruction(*adapted, outputs["mean"], outputs["log_variance"], losses)
 
-    def converter(self, model: EnvelopeVAE, vocoder: str) -> AnyConverter:
-        features, of_mels = self.features, self._vocoder_of_mels(vocoder)
-        revoice = None if vocoder == BEST else lambda wave: of_mels(features(wave))[: len(wave)]
-        return EnvelopeConverter(model, PretrainedEnvelopes(model), features, revoice=revoice)
+    def parts(self, model: EnvelopeVAE) -> dict[str, nn.Module]:
+        return on_encoder.parts(model)
+
+    def graphs(self, model: EnvelopeVAE, waves: Sequence[np.ndarray]) -> list[Graph]:
+        return on_encoder.graphs(model, waves)
+
+    def about(self, model: EnvelopeVAE) -> dict[str, Any]:
+        kernel = [weight.item() for weight in model.kernel.weights]
+        return {"features": asdict(self.features), "kernel": kernel}
 
     def ready(self, model: EnvelopeVAE, speech: Speech) -> tuple[Weights, dict[str, Any]]:
         return Weights(frozen=("encoder.",)), {"encoder": model.encoder.assets}
@@ -150,6 +177,10 @@ class OnEncoder(Architecture):
 
 def architecture(config: ConversionSettings) -> Architecture:
     return OnEncoder(config) if config.encoder else OnMels(config)
+
+
+def open_converter(saved: Exported[ConversionSettings], vocoder: str = BEST) -> Converter:
+    return architecture(saved.config).converter(saved.model, vocoder, saved.digest)
 
 
 def make_speech_encoder(name: str, assets: Mapping[str, Any] | None) -> SpeechEncoder:

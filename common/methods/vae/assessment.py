@@ -54,6 +54,6 @@ def assess(
 
 def judge(config: ConversionSettings, model: Any, evaluator: Evaluator, speech: Speech) -> Report:
     """Have pretrained models count word errors and compare voices."""
-    converter = architecture(config).converter(model, BEST)
+    converter = architecture(config).converter(model)
     judges = config.word_judge, config.speaker_judge
     return Report(judged_metrics(converter, evaluator, speech, config.pairs, *judges))

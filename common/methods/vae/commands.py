@@ -1,4 +1,4 @@
-"""The VAE's commands: `convert` and `evaluate`."""
+"""The VAE's commands: `convert`, `prepare` and `evaluate`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +9,10 @@ from typer import Option
 
 from common.core.evaluation import print_metrics
 from common.data.reading import Reading
-from common.methods.vae.architectures import BEST, architecture
+from common.methods.vae.architectures import BEST, open_converter
 from common.methods.vae.assessment import Losses, assess, judge
-from common.methods.vae.conversion.files import convert_files
+from common.methods.vae.conversion.files import convert_files, prepare_file
+from common.methods.vae.conversion.pitch import PitchControl
 from common.methods.vae.reader import make_speech_reader
 from common.models.exported import Exported
 
@@ -20,15 +21,34 @@ def convert(
     saved: Exported[Any],
     reading: Reading,
     source: Annotated[list[Path], Option(help="What to say: a recording or a folder. May repeat.")],
-    target: Annotated[list[Path], Option(help="The voice: a recording or a folder. May repeat.")],
+    target: Annotated[
+        list[Path], Option(help="The voice: recordings or folders, or a .voice file.")
+    ],
     output: Annotated[Path, Option(help="A .wav file, or a folder for a folder of sources.")],
+    pitch_shift: Annotated[float, Option(help="Move the pitch by so many semitones.")] = 0,
+    keep_melody: Annotated[
+        bool, Option("--keep-melody", help="Keep the source's notes, as for singing.")
+    ] = False,
+    sample_rate: Annotated[
+        int | None, Option(help="The output's rate in hertz. By default each source's.")
+    ] = None,
     vocoder: Annotated[
         str, Option(help="Or griffin-lim, or a SpeechT5 HiFi-GAN's Hub id or folder.")
     ] = BEST,
 ) -> None:
     """Say the source's words in the target's voice."""
-    converter = architecture(saved.config).converter(saved.model, vocoder)
-    convert_files(converter, source, target, output, reading)
+    control, converter = PitchControl(pitch_shift, keep_melody), open_converter(saved, vocoder)
+    convert_files(converter, source, target, output, reading, control, sample_rate)
+
+
+def prepare(
+    saved: Exported[Any],
+    reading: Reading,
+    target: Annotated[list[Path], Option(help="The voice: a recording or a folder. May repeat.")],
+    output: Annotated[Path, Option(help="A .voice file.")],
+) -> None:
+    """Save a target as a small file, with which conversions start at once."""
+    prepare_file(open_converter(saved), target, output, reading)
 
 
 def make_commands(losses: Losses) -> tuple[Callable[..., None], ...]:
@@ -62,4 +82,4 @@ def make_commands(losses: Losses) -> tuple[Callable[..., None], ...]:
             report = assess(config, losses, model, saved.evaluator, speech)
             print_metrics(report | judge(config, model, saved.evaluator, speech))
 
-    return convert, evaluate
+    return convert, prepare, evaluate

@@ -1,44 +1,58 @@
 """A trained voice converter, ready for use."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from common.audio.files import decode_audio
 from common.audio.inputs import decode_sound, each_sound
-from common.core.errors import WrongInput
-from common.methods.vae.architectures import BEST, architecture
+from common.methods.vae.architectures import open_converter
+from common.methods.vae.conversion.converter import Voice, target_pieces
+from common.methods.vae.conversion.pitch import PitchControl
+from common.methods.vae.conversion.voice_file import decode_voice, is_voice
 from common.methods.vae.settings import ConversionSettings
 from common.models.exported import Exported
-from common.models.prediction import silently
+from common.models.prediction import content_of, name_of, silently
 
 
 class VoicePredictor:
     """Says one recording's words in the voice of others."""
 
     def __init__(self, saved: Exported[ConversionSettings]) -> None:
-        converter = architecture(saved.config).converter(saved.model, BEST)
-        self.converter, self.model = converter, converter.model
-        self.sample_rate = converter.features.sample_rate
+        self.converter, self.model = open_converter(saved), saved.model
 
-    def convert(self, source: Any, target: Any) -> tuple[np.ndarray, int]:
-        """Return `(wave, rate)`. Each recording is a path, bytes or `(wave, rate)`.
+    def convert(
+        self,
+        source: Any,
+        target: Any,
+        *,
+        pitch_shift: float = 0,
+        keep_melody: bool = False,
+        sample_rate: int | None = None,
+    ) -> tuple[np.ndarray, int]:
+        """Return `(wave, rate)`, by default at the source's rate.
 
-        `target` may be several recordings of one speaker.
+        The source is a path, bytes or `(wave, rate)`. `target` is what `prepare` takes or returns.
         """
-        decode = partial(decode_sound, decode=partial(decode_audio, sample_rate=self.sample_rate))
+        control, voice = PitchControl(pitch_shift, keep_melody), self.prepare(target)
+        convert = partial(
+            self.converter.convert, voice=voice, control=control, sample_rate=sample_rate
+        )
         with silently():
-            waves = (decode(own, at) for at, own in enumerate(each_sound(target), start=1))
-            return self.say(decode(source, 0), self.voice_of(waves))
+            return decode_sound(source, 0, lambda content: convert(content).whole())
 
-    def voice_of(self, waves: Iterable[np.ndarray]) -> Any:
-        references = [mels for mels in map(self.converter.sounding, waves) if len(mels)]
-        if not references:
-            raise WrongInput("The target is silent. Expected a recording of the speaker.")
-        return self.converter.voice(references)
-
-    def say(self, wave: np.ndarray, voice: Any) -> tuple[np.ndarray, int]:
-        blocks = self.converter.stream([wave], voice)
-        return np.concatenate(list(blocks)).clip(-1, 1), self.sample_rate
+    def prepare(self, target: Any) -> Voice:
+        """Analyse one or several recordings of a speaker, or read a .voice file."""
+        if isinstance(target, Voice):
+            return target
+        pieces, recordings = [], each_sound(target)
+        for at, own in enumerate(recordings, start=1):
+            content = content_of(own)
+            if len(recordings) == 1 and content and is_voice(content):
+                return decode_voice(content, name_of(own, at), self.converter.model)
+            is_spent = hasattr(own, "read")
+            pieces += decode_sound(
+                content if is_spent else own, at, lambda c: list(target_pieces(c))
+            )
+        with silently():
+            return self.converter.prepare(pieces)

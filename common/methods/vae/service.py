@@ -1,18 +1,18 @@
 """A voice converter as `lockstep serve` offers it."""
 
+import io
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
-
-import numpy as np
+from itertools import chain
 
 from common.audio.files import decode_audio
 from common.audio.playing import playable
 from common.core.errors import WrongInput
-from common.core.samples import Sound
 from common.data.files.listing import File
 from common.data.service import Answer, Card, Field, Medium, Uploads, decoded
+from common.methods.vae.conversion.converter import Voice, target_pieces
+from common.methods.vae.conversion.voice_file import decode_voice, is_voice
 from common.methods.vae.predictor import VoicePredictor
 
 
@@ -26,25 +26,34 @@ class VoiceService:
     def __init__(self, predictor: VoicePredictor) -> None:
         self.predictor = predictor
 
-    def read(self, uploads: Uploads) -> list[tuple[str, np.ndarray, Any]]:
+    def read(self, uploads: Uploads) -> list[tuple[str, bytes, Voice]]:
         sources, targets = _sources_and_targets(uploads)
-        decode = partial(decode_audio, sample_rate=self.predictor.sample_rate)
-        voice = self.predictor.voice_of([decoded(file, decode) for file in targets])
-        return [(file.name, decoded(file, decode), voice) for file in sources]
+        converter = self.predictor.converter
+        if len(targets) == 1 and is_voice(content := targets[0].read()):
+            voice = decode_voice(content, targets[0].name, converter.model)
+        else:
+            recordings = [decoded(file, lambda c: list(target_pieces(c))) for file in targets]
+            voice = converter.prepare(chain.from_iterable(recordings))
+        for file in sources:
+            decoded(file, partial(decode_audio, sample_rate=converter.rate))
+        return [(file.name, file.read(), voice) for file in sources]
 
-    def answer(self, examples: Sequence[tuple[str, np.ndarray, Any]]) -> list[Answer]:
+    def answer(self, examples: Sequence[tuple[str, bytes, Voice]]) -> list[Answer]:
         answers = []
         for name, source, voice in examples:
-            sound = Sound(*self.predictor.say(source, voice))
-            wav = b64encode(sound.render()).decode()
-            answers.append({"name": name, "sample_rate": sound.sample_rate, "wav": wav})
+            conversion, file = self.predictor.converter.convert(source, voice), io.BytesIO()
+            conversion.write(file)
+            wav = b64encode(file.getvalue()).decode()
+            answers.append({"name": name, "sample_rate": conversion.rate, "wav": wav})
         return answers
 
     def show(self, uploads: Uploads) -> list[Card]:
         (sources, targets), cards = _sources_and_targets(uploads), []
         for file, answer in zip(sources, self.answer(self.read(uploads)), strict=True):
             converted = Medium("audio/wav", b64decode(answer["wav"]), "Conversion", "converted.wav")
-            media = [converted, playable(file, "Source"), playable(targets[0], "Target voice")]
+            media = [converted, playable(file, "Source")]
+            if not is_voice(targets[0].read()):
+                media.append(playable(targets[0], "Target voice"))
             cards.append(Card(file.name, f"In the voice of {targets[0].name}", media=media))
         return cards
 

@@ -12,17 +12,10 @@ from common.models.portable import Portable
 
 READERS = "lockstep_readers"
 """What `common` is called there, so that an installed Lockstep of another release is not used."""
-REQUIREMENTS = {
-    "read_image": ["pillow>=11.1", "pi-heif>=1.4"],
-    "read_sound": ["soundfile>=0.13", "soxr>=0.5"],
-    "read_series": ["charset-normalizer>=3.4", "openpyxl>=3.1", "pandas>=2.2.2", "pyarrow>=21.0"],
-}
 
 
 def write_script(portable: Portable, folder: Path) -> None:
-    needs = ["numpy>=2.0", "onnxruntime>=1.24.1", *REQUIREMENTS[portable.reader]]
-    if "tokenizer" in portable.about:
-        needs.append("tokenizers")
+    needs = ["numpy>=2.0", "onnxruntime>=1.24.1", *portable.script.packages]
     write_file(folder / "requirements.txt", "\n".join(needs) + "\n")
     script = _script(portable)
     write_file(folder / "predict.py", _renamed(script))
@@ -56,10 +49,8 @@ def _renamed(source: str) -> str:
 
 def _script(portable: Portable) -> str:
     """Return the template with only the functions that this model needs."""
-    source = (shipped("templates") / "predict.py").read_text(encoding="utf-8")
-    source = source.replace(
-        "read_image, describe_classes)", f"{portable.reader}, {portable.describer})"
-    )
+    source = (shipped("templates") / portable.script.template).read_text(encoding="utf-8")
+    source = re.sub(r"    main\(.*\)\n$", f"    main({portable.script.main_arguments})\n", source)
     *nodes, ending = ast.parse(source).body
     functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
     needed: set[str] = set()

@@ -155,4 +155,6 @@ def test_whisper_gets_the_spectrogram_of_its_own_extractor(tiny_model):
     wave = np.random.default_rng(0).normal(0, 0.05, 8000).astype(np.float32)
     options = {"sampling_rate": 16_000, "padding": "longest", "return_tensors": "pt"}
     theirs = encoder.network.extractor(wave, **options).input_features
-    assert encoder._whisper_mels(wave).equal(theirs.mT)
+    np.testing.assert_allclose(
+        encoder._whisper_mels(torch.tensor(wave)[None]), theirs.mT, atol=1e-5
+    )

@@ -65,8 +65,7 @@ def test_the_output_lasts_as_long_as_any_source(convert, tmp_path, rate, frames,
     soundfile.write(tmp_path / "in.flac", noise, rate)
     assert convert(tmp_path / "in.flac", tmp_path / "out.wav") == 0
     info = soundfile.info(tmp_path / "out.wav")
-    assert (info.format, info.channels) == ("WAV", 1)
-    assert info.duration == pytest.approx(frames / rate, abs=1 / 16000)
+    assert (info.format, info.channels, info.samplerate, info.frames) == ("WAV", 1, rate, frames)
 
 
 def test_silence_stays_silent(convert, tmp_path):
@@ -176,6 +175,6 @@ def test_the_paper_preset_trains_and_converts(convert, recordings, run, tmp_path
     )
     assert "train/adversary" not in history(run)[-1]
     assert convert(recordings / "bass/aus_0.wav", tmp_path / "out.wav", run=run) == 0
-    assert soundfile.info(tmp_path / "out.wav").samplerate == 24000
+    assert soundfile.info(tmp_path / "out.wav").samplerate == 16000
     assert convert(recordings, tmp_path / "out", "--vocoder any", run=run) == 2
     assert "needs SpeechT5's features" in capsys.readouterr().err

@@ -1,7 +1,5 @@
 """The source-filter vocoder, on signals whose pitch and spectrum are known."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -9,10 +7,12 @@ from scipy.signal import lfilter, welch
 
 from common.audio.speech.f0 import RATE, track_f0
 from common.audio.speech.source_filter import analyse, band_hertz, synthesise
-from common.methods.vae.conversion.loudness import as_loud_as
-from common.methods.vae.conversion.source_filter import PITCH_BINS, Pitches, _transposed
-from common.methods.vae.envelope.adaptation import MOST_CENTRES, Kernel, Regression
-from common.methods.vae.envelope.utterance import warp, without_long_pauses
+from common.methods.vae.conversion.loudness import as_loud_as, without_clipping
+from common.methods.vae.conversion.pitch import BINS, transposed
+from common.methods.vae.envelope.adaptation import LearnedKernel
+from common.methods.vae.envelope.regression import MOST_CENTRES, Kernel, Regression
+from common.methods.vae.envelope.segments import warp
+from common.methods.vae.envelope.utterance import without_long_pauses
 
 NOISE = np.random.default_rng(0).standard_normal(10 * RATE).astype(np.float32)
 
@@ -70,7 +70,7 @@ def test_long_pauses_of_noise_are_cut_from_a_reference():
 
 def test_the_sources_loudness_is_kept_without_clipping():
     source = np.r_[0.4 * np.sin(np.arange(RATE)), np.zeros(RATE)].astype(np.float32)
-    output = as_loud_as(0.01 * NOISE[: 2 * RATE], source)
+    output = without_clipping(as_loud_as(0.01 * NOISE[: 2 * RATE], source), RATE)
     assert output.std() == pytest.approx(source.std(), rel=0.05)
     assert np.abs(output).max() < 1 and np.abs(output[RATE + 200 :]).max() < 1e-6
 
@@ -81,29 +81,30 @@ def test_the_regression_is_scikit_learns_kernel_ridge_on_all_frames(frames):
 
     torch.manual_seed(0)
     keys = torch.nn.functional.normalize(torch.randn(frames + 9, 3, dtype=torch.float64))
-    kernel, errors = Kernel().requires_grad_(False), torch.randn(frames, 2, dtype=torch.float64)
+    kernel, errors = Kernel(), torch.randn(frames, 2, dtype=torch.float64)
     keys, queries = keys[:frames], keys[frames:]
-    theirs = KernelRidge(alpha=float(kernel.ridge), kernel="precomputed")
-    expected = theirs.fit(kernel(keys, keys), errors).predict(kernel(queries, keys))
-    np.testing.assert_allclose(
-        Regression.fit(kernel, keys, errors, 1)(queries), expected, atol=1e-3
-    )
+    known, asked = keys.numpy(), queries.numpy()
+    theirs = KernelRidge(alpha=kernel.ridge, kernel="precomputed")
+    expected = theirs.fit(kernel(known, known), errors).predict(kernel(asked, known))
+    ours = Regression.fit(kernel, known, errors.numpy(), 1)
+    np.testing.assert_allclose(ours.predict(kernel, asked), expected, atol=1e-3)
     padded = (torch.cat([own, own[:4]])[None] for own in (keys, errors))
     mask = (torch.arange(frames + 4) < frames).double()[None]
-    np.testing.assert_allclose(kernel.regress(queries[None], *padded, mask)[0], expected, atol=1e-6)
+    learned = LearnedKernel().requires_grad_(False)
+    np.testing.assert_allclose(
+        learned.regress(queries[None], *padded, mask)[0], expected, atol=1e-6
+    )
 
 
-def transposed(source, target):
+def in_range(source, target):
     """The melody `source` in a voice that has the pitches `target`, both in octaves."""
-    own, wanted = (Pitches(np.histogram(x, PITCH_BINS)[0]) for x in (source, target))
-    voice = SimpleNamespace(pitches=wanted, seconds=10)
-    return _transposed(torch.tensor(source), own, voice)[0].numpy()
+    return transposed(source, *(np.histogram(x, BINS)[0] for x in (source, target))).octaves
 
 
 def test_a_melody_keeps_its_order_and_takes_a_range_that_is_wider_above_than_below():
     source = np.linspace(6.5, 7.0, 1000)
     target = np.r_[np.linspace(7.6, 7.7, 500), np.linspace(7.7, 8.3, 500)]
-    moved = transposed(source, target)
+    moved = in_range(source, target)
     low, middle, high = np.quantile(moved, [0.03, 0.5, 0.97])
     assert (np.diff(moved) > 0).all()
     assert middle == pytest.approx(7.7, abs=0.02)
@@ -111,7 +112,7 @@ def test_a_melody_keeps_its_order_and_takes_a_range_that_is_wider_above_than_bel
 
 
 def test_a_monotone_source_stays_monotone():
-    moved = transposed(np.linspace(6.99, 7.01, 1000), np.linspace(7.2, 8.2, 1000))
+    moved = in_range(np.linspace(6.99, 7.01, 1000), np.linspace(7.2, 8.2, 1000))
     assert np.ptp(moved) < 0.1
 
 
@@ -120,3 +121,9 @@ def test_a_second_try_brings_the_envelope_nearer():
     heard = (analyse(synthesise(frames, RATE, tries)).envelope for tries in (0, 1, 2))
     none, one, two = (np.abs(own - frames.envelope)[5:-5].mean() for own in heard)
     assert two < one < none
+
+
+def test_a_song_is_followed_over_two_octaves_and_above_any_speech():
+    notes = np.repeat([220.0, 220, 220, 330, 440, 880], RATE // 4)
+    hertz, _ = track_f0(vowel(notes), is_song=True)
+    np.testing.assert_allclose(hertz[12::25], notes[:: RATE // 4], rtol=0.01)

@@ -12,20 +12,22 @@ from scipy.fft import dct
 from torch.nn import functional as F
 
 from common.audio.spectrogram import SILENCE, LogMel
-from common.audio.speech.mel_pitch import PitchTracker, median_pitch, to_hertz
-from common.audio.speech.vocoders import griffin_lim
+from common.audio.speech.mel_pitch import PitchTracker
+from common.audio.speech.pitch_steps import median_pitch, pitch_histogram, to_hertz
+from common.audio.speech.vocoders import load_vocoder
 from common.core.evaluation import Evaluator
 from common.data.reading import Reading
 from common.methods.vae.adain.feature_space import FeatureSpace
 from common.methods.vae.adain.model import Adversary, ConvBank, Shape
 from common.methods.vae.adain.segments import Segments, disguise, widened
-from common.methods.vae.conversion.mels import in_chunks
+from common.methods.vae.conversion.converter import Converter, in_chunks
 from common.methods.vae.conversion.timbre import Timbre, match_timbre
 from common.methods.vae.data.demo import VOICES, speak
 from common.methods.vae.data.speech import Recording, Speech, SpeechReader, load_speech
 from common.methods.vae.evaluation.classifiers import conversion_metrics
 from common.methods.vae.layers import TimeConv, instance_norm
 from common.methods.vae.losses import gaussian_kl, global_variance_l1, masked_l1, pitch_l1
+from common.models.network import as_network
 
 PAPER_FEATURES = LogMel(24000, 512, 2048, 300, 1200, 0, 12000)
 
@@ -53,7 +55,8 @@ def test_pitch_is_read_off_the_spectrogram(voice):
 
 def test_median_pitches_differ_by_the_interval_between_voices_and_silence_has_none():
     waves = say("baritone"), say("soprano"), np.zeros(9000)
-    low, high, silent = (PitchTracker(LogMel()).histogram(torch.tensor(LogMel()(w))) for w in waves)
+    track = as_network(PitchTracker(LogMel()))
+    low, high, silent = (pitch_histogram(*track(LogMel()(wave)[None])) for wave in waves)
     assert median_pitch(high) - median_pitch(low) == pytest.approx(48 * math.log2(235 / 115), abs=2)
     assert median_pitch(silent) is None
 
@@ -61,7 +64,7 @@ def test_median_pitches_differ_by_the_interval_between_voices_and_silence_has_no
 def test_timbre_is_matched_for_long_speech_and_only_sharpened_for_a_word():
     own, target = np.random.default_rng(0).normal(0, 0.1, (2, 500, 80))
     target = 1.3 * target + np.linspace(0.5, -0.5, 80)
-    halves = Timbre.of(target[:200]) + Timbre.of(target[200:])
+    halves = Timbre(Timbre.of(target[:200]).moments + Timbre.of(target[200:]).moments)
     ours, theirs = (
         dct(x, norm="ortho")[:, 1:24] for x in (match_timbre(own, halves, 62.5), target)
     )
@@ -77,7 +80,7 @@ def test_timbre_is_matched_for_long_speech_and_only_sharpened_for_a_word():
 @pytest.mark.parametrize("features", [LogMel(), PAPER_FEATURES])
 def test_griffin_lim_gives_a_periodic_sound_with_the_same_spectrogram(features):
     mels = features(say("baritone"))
-    wave = griffin_lim(features, mels)
+    wave = load_vocoder("griffin-lim", features)(mels)
     assert len(wave) == len(mels) * features.hop_size
     assert np.linalg.norm(10 ** features(wave)[:-1] - 10**mels) < 0.25 * np.linalg.norm(10**mels)
     assert np.median(np.abs(features(wave)[:-1] - mels)) < 0.1  # 2 dB
@@ -230,22 +233,21 @@ def test_the_judge_tells_a_copy_of_the_source_from_a_copy_of_the_target(gives):
     class Copier:
         features = LogMel()
 
-        def voice(self, recordings):
+        vocoder = staticmethod(load_vocoder("griffin-lim", features))
+
+        def voice_of_mels(self, recordings):
             return recordings[0]
 
-        def mels(self, source, voice):
+        def mels(self, source, voice, control):
             return (source if gives == "source" else voice).astype(np.float32)
 
         def code(self, mels):
-            return torch.tensor(
-                mels[None, :, :30] if gives == "source" else np.ones((1, 2, 2))
-            ).float()
-
-        def vocoder(self, mels):
-            return griffin_lim(self.features, mels)
+            return mels[:, :30].astype(np.float32) if gives == "source" else np.ones((2, 2))
 
     speech = load_speech(Config(val_fraction=0), SpeechReader(LogMel(), Reading())).train
-    metrics = conversion_metrics(Copier(), Evaluator(torch.device("cpu"), 0), speech, 60)
+    metrics = conversion_metrics(
+        Converter(Copier(), ""), Evaluator(torch.device("cpu"), 0), speech, 60
+    )
     kept = ["source_speaker_accuracy", "words_accuracy", "content_speaker_accuracy"]
     high, low = (kept, ["target_speaker_accuracy"])[:: 1 if gives == "source" else -1]
     assert min(metrics[name] for name in [*high, "real_speaker_accuracy"]) > 0.85

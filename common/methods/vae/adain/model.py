@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.audio.speech.mel_pitch import STEPS_PER_OCTAVE, PitchTracker
+from common.audio.speech.mel_pitch import PitchTracker
+from common.audio.speech.pitch_steps import STEPS_PER_OCTAVE
 from common.methods.vae import winograd
 from common.methods.vae.adain.feature_space import FeatureSpace
 from common.methods.vae.layers import TimeConv, instance_norm

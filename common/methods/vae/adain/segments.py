@@ -11,6 +11,7 @@ from common.audio.spectrogram import SILENCE
 from common.core.batches import Examples
 from common.core.samples import Sample, Spectrograms
 from common.data.stream.examples import StreamedExamples
+from common.methods.vae.adain.windows import pad_segment
 from common.methods.vae.data.speech import Speech
 
 Reference = Literal["other", "same"]
@@ -134,21 +135,6 @@ def widened(batch: dict[str, Tensor]) -> dict[str, Tensor]:
         frames = mask.argmax(1, keepdim=True) + places
         wide["reference"] = wide["mels"].gather(1, frames[..., None].expand_as(wide["mels"]))
     return wide
-
-
-def pad_segment(mels: np.ndarray, frames: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
-    """Put a short clip at `offset` in silence, and return it with the mask of its own frames.
-
-    Against silence, instance norm keeps the clip's average spectrum, which is much of a word.
-    """
-    segment, mask = np.full((frames, mels.shape[1]), SILENCE, np.float32), np.zeros(frames, bool)
-    segment[offset : offset + len(mels)], mask[offset : offset + len(mels)] = mels, True
-    return segment, mask
-
-
-def repeat_to_length(mels: np.ndarray, frames: int) -> np.ndarray:
-    """Repeat a short clip, which leaves its time average as it is."""
-    return mels[np.arange(frames) % len(mels)].astype(np.float32)
 
 
 def disguise(mels: Tensor, draws: Tensor, strength: float) -> Tensor:

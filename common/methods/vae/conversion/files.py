@@ -1,14 +1,12 @@
 """The files of `convert`: finding and checking them all first, then writing each WAV whole."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-import numpy as np
 import soundfile
 
-from common.audio.files import AUDIO, LONGEST_HOURS, decode_audio, stream_audio
+from common.audio.files import AUDIO, LONGEST_HOURS, own_blocks
 from common.core.console import notice
 from common.core.errors import LockstepError, UserError, first_few
 from common.core.progress import progress
@@ -16,42 +14,86 @@ from common.core.storage import expand_home, replacing
 from common.data.files.listing import File, Unreadable, list_files
 from common.data.reading import Reading
 from common.data.rows import files_of_kind
-from common.methods.vae.conversion.source_filter import AnyConverter
+from common.methods.vae.conversion.converter import (
+    Conversion,
+    Converter,
+    Voice,
+    check_rate,
+    target_pieces,
+)
+from common.methods.vae.conversion.pitch import PitchControl
+from common.methods.vae.conversion.voice_file import SUFFIX, decode_voice, encode_voice
 
 
 def convert_files(
-    converter: AnyConverter,
-    source: Path | Sequence[Path],
+    converter: Converter,
+    sources: Sequence[Path],
     targets: Sequence[Path],
     output: Path,
     reading: Reading,
+    control: PitchControl,
+    sample_rate: int | None,
 ) -> None:
-    """Convert every recording of `source` to the pooled voice of `targets`."""
-    paths = [expand_home(path) for path in ([source] if isinstance(source, Path) else source)]
-    output = expand_home(output)
-    sources = [file for path in dict.fromkeys(paths) for file in _find(path, "--source", reading)]
-    references = [
-        file for target in targets for file in _find(expand_home(target), "--target", reading)
-    ]
+    """Convert every recording of `sources` to the pooled voice of `targets`."""
+    check_rate(sample_rate)
+    paths, output = [expand_home(path) for path in sources], expand_home(output)
+    files = [file for path in dict.fromkeys(paths) for file in _find(path, "--source", reading)]
+    voice = _stored_voice(converter, targets)
+    references = [] if voice else _references(targets, reading)
     reading.refuse_unused_options()
-    outputs = _destinations(paths, sources, output)
-    inputs = {Path(file.where).resolve() for file in (*sources, *references)}
+    outputs = _destinations(paths, files, output)
+    inputs = {Path(file.where).resolve() for file in (*files, *references)}
     if clash := next((path for path in outputs if path.resolve() in inputs), None):
         raise UserError(f"--output would overwrite the recording {clash}. Choose another.")
-    bad = _problems(sources, references, converter.features.sample_rate)
-    outputs = [path for file, path in zip(sources, outputs, strict=True) if file.where not in bad]
-    sources = [file for file in sources if file.where not in bad]
+    bad = _problems(files, math.inf) | _problems(references, LONGEST_HOURS)
+    jobs = [
+        (file, path) for file, path in zip(files, outputs, strict=True) if file.where not in bad
+    ]
     references = [file for file in references if file.where not in bad]
-    reading.set_aside(bad, has_others=bool(sources and references))
+    reading.set_aside(bad, has_others=bool(jobs and (voice or references)))
 
-    voice = converter.voice(_reference_mels(references, converter))
-    with progress("Converting", len(sources)) as show:
-        for done, (file, path) in enumerate(zip(sources, outputs, strict=True), start=1):
-            _write(converter, file, voice, path)
+    voice = voice or _voice_of(converter, references)
+    with progress("Converting", len(jobs)) as show:
+        for done, (file, path) in enumerate(jobs, start=1):
+            _write(converter.convert(_content(file), voice, control, sample_rate), path)
             show(done, "files")
-    notice(
-        f"Wrote {outputs[0]}" if len(outputs) == 1 else f"Wrote {len(outputs):,} files to {output}"
-    )
+    notice(f"Wrote {jobs[0][1]}" if len(jobs) == 1 else f"Wrote {len(jobs):,} files to {output}")
+
+
+def prepare_file(
+    converter: Converter, targets: Sequence[Path], output: Path, reading: Reading
+) -> None:
+    """Save the pooled voice of `targets`."""
+    output = expand_home(output)
+    if output.suffix != SUFFIX:
+        raise UserError(f"--output {output} must end in {SUFFIX}.")
+    references = _references(targets, reading)
+    reading.refuse_unused_options()
+    bad = _problems(references, LONGEST_HOURS)
+    references = [file for file in references if file.where not in bad]
+    reading.set_aside(bad, has_others=bool(references))
+    content = encode_voice(_voice_of(converter, references), converter.model)
+    with replacing(output, UserError) as partial:
+        partial.write_bytes(content)
+    notice(f"Wrote {output}, of {len(content) / 1e6:.1f} MB. Give it to `convert` as --target.")
+
+
+def _stored_voice(converter: Converter, targets: Sequence[Path]) -> Voice | None:
+    stored = [expand_home(path) for path in targets if path.suffix == SUFFIX]
+    if not (stored and stored[0].is_file()):
+        return None
+    if len(targets) > 1:
+        raise UserError(f"--target {stored[0]} is a prepared voice, and takes no other --target.")
+    return decode_voice(stored[0].read_bytes(), f"--target {stored[0]}", converter.model)
+
+
+def _references(targets: Sequence[Path], reading: Reading) -> list[File]:
+    return [file for path in targets for file in _find(expand_home(path), "--target", reading)]
+
+
+def _voice_of(converter: Converter, files: Sequence[File]) -> Voice:
+    pieces = (piece for file in files for piece in target_pieces(_content(file)))
+    return converter.prepare(pieces, f"--target {first_few([file.where for file in files], 1)}")
 
 
 def _find(path: Path, flag: str, reading: Reading) -> list[File]:
@@ -86,39 +128,23 @@ def _destinations(sources: Sequence[Path], files: list[File], output: Path) -> l
     return list(taken)
 
 
-def _problems(sources: Sequence[File], references: Sequence[File], rate: int) -> dict[str, str]:
-    """Find the files that cannot be used. A source is streamed, so it may have any length."""
-    hours = {f.where: math.inf for f in sources} | {f.where: LONGEST_HOURS for f in references}
+def _problems(files: Sequence[File], most_hours: float) -> dict[str, str]:
+    """Find the files that cannot be used."""
     problems = {}
-    for where, file in {file.where: file for file in (*sources, *references)}.items():
+    for file in files:
         try:
-            for _ in stream_audio(_content(file), rate, hours[where]):
-                pass
+            if not sum(len(block) for block, _ in own_blocks(_content(file), most_hours)):
+                raise Unreadable("holds no samples")
         except Unreadable as error:
-            problems[where] = f"{where} {error}"
+            problems[file.where] = f"{file.where} {error}"
     return problems
 
 
-def _reference_mels(files: Sequence[File], converter: AnyConverter) -> Iterator[np.ndarray]:
-    has_sound = False
-    for file in files:
-        if len(
-            mels := converter.sounding(decode_audio(_content(file), converter.features.sample_rate))
-        ):
-            has_sound = True
-            yield mels
-    if not has_sound:
-        raise UserError(f"--target {files[0].where} is silent. Give a recording of the speaker.")
-
-
-def _write(converter: AnyConverter, file: File, voice: Any, path: Path) -> None:
-    rate = converter.features.sample_rate
+def _write(conversion: Conversion, path: Path) -> None:
     with replacing(path, UserError) as partial:
         partial.touch()  # Python says why a path cannot be written; libsndfile does not
         try:
-            with soundfile.SoundFile(partial, "w", rate, 1, "PCM_16", format="WAV") as sound:
-                for wave in converter.stream(stream_audio(_content(file), rate), voice):
-                    sound.write(wave.clip(-1, 1))
+            conversion.write(partial)
         except soundfile.LibsndfileError as error:
             raise LockstepError(
                 f"Cannot write {path}: {error.error_string} Is the disk full?"

@@ -4,7 +4,7 @@ A model that has been trained on few speakers lands between a new voice and thos
 the classic post-filter on cepstral means and variances, or adaptive instance norm on the output.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import dct, idct
@@ -20,8 +20,7 @@ def trust(seconds: float) -> float:
     return float(np.interp(seconds, (0.6, 2.0), (0, 1)))
 
 
-@dataclass(frozen=True)
-class Timbre:
+class Timbre(NamedTuple):
     """The long-term statistics of a voice's cepstra."""
 
     moments: np.ndarray
@@ -33,9 +32,6 @@ class Timbre:
         speech = mels[level > np.quantile(level, 0.95) - 1.5]  # within 30 dB of the loud frames
         cepstra = dct(speech.astype(np.float64), norm="ortho")
         return cls(np.stack([(cepstra**power).sum(axis=0) for power in range(3)]))
-
-    def __add__(self, other: "Timbre") -> "Timbre":
-        return Timbre(self.moments + other.moments)
 
     @property
     def frames(self) -> float:

@@ -119,7 +119,7 @@ def _restoring(path: Path, features: LogMel) -> tuple[Callable[[np.ndarray], np.
     statistics = _load(file)
     if {statistics.get(name, np.empty(0)).shape for name in ("mean", "std")} != {(features.mels,)}:
         raise UserError(f"{path} must hold a mean and a std of {features.mels} mels. Replace it.")
-    filters = features.filters.numpy()
+    filters = features.filters
     response = np.abs(1 - PRE_EMPHASIS * np.exp(-1j * np.linspace(0, np.pi, filters.shape[1])))
     emphasis = np.log10((filters @ response + 1e-12) / (filters.sum(1) + 1e-12))
 

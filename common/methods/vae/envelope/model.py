@@ -3,8 +3,6 @@
 Tensors are (batch, frames, channels). The networks take a step for every two 10 ms frames.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,32 +10,14 @@ from torch.nn import functional as F
 
 from common.audio.speech.encoders import SpeechEncoder
 from common.audio.speech.source_filter import BANDS
-from common.methods.vae.envelope.adaptation import Kernel
-from common.methods.vae.envelope.utterance import Utterance, cepstral_basis, in_pairs, weighted_mean
+from common.methods.vae.envelope.adaptation import LearnedKernel
+from common.methods.vae.envelope.utterance import Summary, Utterance, cepstral_basis, in_pairs
 from common.methods.vae.layers import TimeConv, instance_norm
 
 BLOCKS, KERNEL_SIZE, STYLE_SIZE, KEY_SIZE, STYLE_CEPSTRA = 3, 3, 32, 64, 24
 DROPOUT = 0.1
 MIDDLE_OCTAVE = 7.2
 """147 Hz, between men and women."""
-
-
-class Summary(NamedTuple):
-    """A voice as time averages, (batch, ...) each."""
-
-    envelope: Tensor
-    voiced_envelope: Tensor
-    octave: Tensor
-
-    @classmethod
-    def of(cls, speech: Utterance, mask: Tensor | float = 1.0) -> "Summary":
-        weights = speech.is_speech * mask
-        voiced = speech.voiced * weights
-        return cls(
-            weighted_mean(speech.envelope, weights),
-            weighted_mean(speech.envelope, voiced),
-            weighted_mean(speech.octaves[..., None], voiced),
-        )
 
 
 class ContentEncoder(nn.Module):
@@ -89,21 +69,21 @@ class EnvelopeVAE(nn.Module):
         self.output = nn.Linear(channels, 2 * BANDS)
         self.keys = nn.Linear(channels, KEY_SIZE)
         self.average_share = nn.Parameter(torch.full((BANDS,), 0.8))
-        self.kernel = Kernel()
+        self.kernel = LearnedKernel()
         # Cepstra shrink about as 1 / order. Half of that is undone, so that formants count.
         gains = 0.4 * np.sqrt(1 + np.arange(BANDS))
         for name, matrix in (("basis", cepstral_basis()), ("whitening", cepstral_basis() * gains)):
             self.register_buffer(name, torch.tensor(matrix).to(torch.get_default_dtype()), False)
 
-    def features(self, wave: np.ndarray, speech: Utterance) -> Tensor:
+    def features(self, waves: Tensor, is_speech: Tensor) -> Tensor:
         """Return the frozen encoder's features of one wave, instance-normalised over its speech.
 
         A word's own average is much of the word, so little is taken from a very short wave.
         """
-        features = self.encoder(wave, len(speech.level) // 2)
-        weights = speech.is_speech[::2, None].to(features) + 1e-3
-        features = features - (features * weights).sum(0) / (weights.sum() + 20)
-        std = features.square().mean(0).sqrt()
+        features = self.encoder(waves)
+        weights = is_speech[..., None].to(features) + 1e-3
+        features = features - (features * weights).sum(1, keepdim=True) / (weights.sum() + 20)
+        std = features.square().mean(1, keepdim=True).sqrt()
         return features / (std + 0.1 * std.mean() + 1e-6)
 
     def decode(self, code: Tensor, speech: Utterance, voice: Summary) -> tuple[Tensor, Tensor]:
@@ -117,13 +97,17 @@ class EnvelopeVAE(nn.Module):
             speech.voiced,
             (speech.level + 1) / 2,
         ]
-        hidden = self.input(torch.cat([code, torch.stack(prosody, 2).view(len(code), -1, 8)], 2))
+        hidden = self.input(
+            torch.cat([code, torch.stack(prosody, 2).view(code.shape[0], -1, 8)], 2)
+        )
         for block in self.blocks:
             hidden = block(hidden, style)
         output, keys = self.output(hidden).to(code.dtype), self.keys(hidden).to(code.dtype)
         with torch.autocast(code.device.type, enabled=False):
             average = (voice.envelope @ self.basis * self.average_share) @ self.basis.T
-        envelope = output.view(len(code), -1, BANDS) + speech.level[..., None] + average[:, None]
+        envelope = (
+            output.view(code.shape[0], -1, BANDS) + speech.level[..., None] + average[:, None]
+        )
         return envelope, F.normalize(keys, dim=2)
 
     def forward(

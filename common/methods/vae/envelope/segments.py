@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.audio.speech.source_filter import BANDS
+from common.audio.speech.source_filter import BANDS, band_hertz
 from common.core.batches import Examples, TensorDict
 from common.core.samples import Sample, Spectrograms
 from common.data.cache.features import FeatureCache
@@ -19,8 +19,9 @@ from common.methods.vae.envelope.utterance import (
     FRAMES_PER_SECOND,
     Utterance,
     describe,
+    for_encoder,
     pieces_of,
-    warp,
+    warp_origins,
 )
 
 STEPS_PER_SECOND = FRAMES_PER_SECOND // 2
@@ -48,7 +49,7 @@ class EnvelopeSegments:
         digests, sizes = [r.digest for r in speech], [r.length for r in speech]
         encode = partial(_encode, model, speech)
         self.cache = FeatureCache(
-            model.encoder, "speech 2", digests, sizes, encode, torch.float16, at_once=None
+            model.encoder, "speech 3", digests, sizes, encode, torch.float16, at_once=None
         )
         self.prepare = self.cache.fill
 
@@ -103,8 +104,9 @@ def _encode(
     model: EnvelopeVAE, speech: Speech, indices: list[int], device: torch.device
 ) -> list[Tensor]:
     def rows_of(piece: np.ndarray, described: Utterance) -> Tensor:
-        frames = described.pack().view(-1, 2 * COLUMNS)
-        return torch.cat([frames, model.features(piece, described).to(frames)], dim=1).half()
+        frames = torch.from_numpy(described.pack()).view(-1, 2 * COLUMNS)
+        features = model.features(*map(torch.tensor, for_encoder(piece, described)))[0]
+        return torch.cat([frames, features.to(frames)], dim=1).half()
 
     encoded = []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -134,3 +136,12 @@ def as_another_voice(speech: Utterance, draws: Tensor, strength: float, basis: T
     return speech._replace(
         envelope=envelope, octaves=speech.octaves + log_factor[:, None] / np.log(2)
     )
+
+
+def warp(envelope: Tensor, log_factor: Tensor) -> Tensor:
+    """Move the formants of (batch, frames, BANDS) up by each example's factor."""
+    band = torch.arange(BANDS, device=envelope.device, dtype=envelope.dtype)
+    mel_step = float(np.log1p(band_hertz()[1] / 700))
+    origin = warp_origins(700 * torch.expm1(band * mel_step), log_factor[:, None].exp())
+    place = (torch.log1p(origin / 700) / mel_step).clamp(max=BANDS - 1)
+    return envelope @ (1 - (place[:, None, :] - band[:, None]).abs()).clamp(min=0)

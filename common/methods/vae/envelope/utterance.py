@@ -2,16 +2,14 @@
 
 from functools import cache
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from scipy.fft import dct
 from scipy.ndimage import maximum_filter1d
-from torch import Tensor
 
 from common.audio.speech.f0 import HOP, RATE
-from common.audio.speech.source_filter import BANDS, NOISE_HERTZ, analyse, band_hertz, log_level
+from common.audio.speech.source_filter import BANDS, NOISE_HERTZ, analyse, log_level
 
 COLUMNS = BANDS + len(NOISE_HERTZ) + 4
 FRAMES_PER_SECOND = RATE // HOP
@@ -21,30 +19,53 @@ SPEECH_RANGE, QUIETEST_FRAME, QUIETEST_BAND = 3.0, -6.0, -9.0
 """In natural logarithms of amplitude, of which one is 8.7 dB."""
 
 
-class Utterance(NamedTuple):
-    """Tensors of (..., frames), with an even number of frames. Levels are relative to speech's."""
+Array = Any
+"""A tensor in training, and a numpy array in a conversion, which needs no torch."""
 
-    envelope: Tensor
+
+class Utterance(NamedTuple):
+    """Arrays of (..., frames), with an even number of frames. Levels are relative to speech's."""
+
+    envelope: Array
     """(..., frames, BANDS)."""
-    noise: Tensor
+    noise: Array
     """(..., frames, 8)."""
-    octaves: Tensor
-    voiced: Tensor
-    level: Tensor
-    is_speech: Tensor
+    octaves: Array
+    voiced: Array
+    level: Array
+    is_speech: Array
 
     @classmethod
-    def unpack(cls, packed: Tensor) -> "Utterance":
-        return cls(packed[..., :BANDS], packed[..., BANDS:-4], *packed[..., -4:].unbind(-1))
+    def unpack(cls, packed: Array) -> "Utterance":
+        columns = (packed[..., column] for column in range(-4, 0))
+        return cls(packed[..., :BANDS], packed[..., BANDS:-4], *columns)
 
-    def pack(self) -> Tensor:
-        """Return one tensor of (..., frames, COLUMNS)."""
-        return torch.cat([self.envelope, self.noise, torch.stack(self[2:], dim=-1)], dim=-1)
+    def pack(self) -> np.ndarray:
+        """Return one array of (frames, COLUMNS)."""
+        return np.column_stack(self).astype(np.float32)
 
 
-def describe(wave: np.ndarray) -> Utterance:
+class Summary(NamedTuple):
+    """A voice as time averages, (..., channels) each."""
+
+    envelope: Array
+    voiced_envelope: Array
+    octave: Array
+
+    @classmethod
+    def of(cls, speech: Utterance, mask: Array = 1.0) -> "Summary":
+        weights = speech.is_speech * mask
+        voiced = speech.voiced * weights
+        return cls(
+            weighted_mean(speech.envelope, weights),
+            weighted_mean(speech.envelope, voiced),
+            weighted_mean(speech.octaves[..., None], voiced),
+        )
+
+
+def describe(wave: np.ndarray, is_song: bool = False) -> Utterance:
     """Analyse a wave of at most `PIECE_SECONDS`."""
-    frames = analyse(0.05 * wave / (np.sqrt(np.mean(wave**2)) + 1e-9))
+    frames = analyse(0.05 * wave / (np.sqrt(np.mean(wave**2)) + 1e-9), is_song)
     level = log_level(frames.envelope)
     loud = np.quantile(level[frames.voiced] if frames.voiced.any() else level, 0.9)
     above_noise = min(np.quantile(level, 0.05) + 1, loud - 1)
@@ -61,7 +82,14 @@ def describe(wave: np.ndarray) -> Utterance:
         ]
     )
     columns = np.pad(columns, ((0, len(columns) % 2), (0, 0)), "edge")
-    return Utterance.unpack(torch.from_numpy(columns).to(torch.get_default_dtype()))
+    return Utterance.unpack(columns.astype(np.float32))
+
+
+def for_encoder(wave: np.ndarray, speech: Utterance) -> tuple[np.ndarray, np.ndarray]:
+    """Return batches of one: the standardised wave in whole steps, and which steps are speech."""
+    wave = (wave - wave.mean()) / (wave.std() + 1e-7)
+    wave = np.pad(wave, (0, len(speech.level) * HOP - len(wave)))
+    return wave[None].astype(np.float32), speech.is_speech[None, ::2]
 
 
 def pieces_of(wave: np.ndarray) -> list[np.ndarray]:
@@ -79,14 +107,9 @@ def without_long_pauses(wave: np.ndarray) -> np.ndarray:
     return wave[maximum_filter1d(level > threshold, 31).repeat(2 * HOP)[: len(wave)]]
 
 
-def warp(envelope: Tensor, log_factor: Tensor) -> Tensor:
-    """Move the formants of (batch, frames, BANDS) up by a factor, as a shorter vocal tract does."""
-    band = torch.arange(BANDS, device=envelope.device, dtype=envelope.dtype)
-    mel_step = float(np.log1p(band_hertz()[1] / 700))
-    hertz = 700 * torch.expm1(band * mel_step)
-    origin = hertz * torch.exp(-log_factor[:, None] * (1 - (hertz / (RATE / 2)) ** 3))
-    place = (torch.log1p(origin / 700) / mel_step).clamp(max=BANDS - 1)
-    return envelope @ (1 - (place[:, None, :] - band[:, None]).abs()).clamp(min=0)
+def warp_origins(hertz: Array, factor: Array) -> Array:
+    """Return where frequencies were before the formants rose, as in a shorter vocal tract."""
+    return hertz * factor ** ((hertz / (RATE / 2)) ** 3 - 1)
 
 
 @cache
@@ -95,12 +118,12 @@ def cepstral_basis() -> np.ndarray:
     return dct(np.eye(BANDS), norm="ortho")
 
 
-def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
-    """(batch, frames, channels), (batch, frames) -> (batch, channels). All may weigh nothing."""
-    weights = weights + 1e-4
-    return (values * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
+def weighted_mean(values: Array, weights: Array) -> Array:
+    """(..., frames, channels), (..., frames) -> (..., channels). All may weigh nothing."""
+    weights = weights[..., None] + 1e-4
+    return (values * weights).sum(-2) / weights.sum(-2)
 
 
-def in_pairs(frames: Tensor) -> Tensor:
+def in_pairs(frames: Array) -> Array:
     """Average (..., frames, channels) over pairs of frames, which is the encoders' rate."""
-    return frames.unflatten(-2, (-1, 2)).mean(-2)
+    return (frames[..., ::2, :] + frames[..., 1::2, :]) / 2

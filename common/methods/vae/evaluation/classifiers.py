@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,9 @@ from common.audio.spectrogram import SILENCE, LogMel
 from common.core.evaluation import Evaluator
 from common.core.randomness import generator
 from common.core.samples import Sample, Sound, Spectrograms
-from common.methods.vae.conversion.source_filter import AnyConverter, EnvelopeConverter
+from common.methods.vae.conversion.converter import PLAIN, SYNTHETIC, Converter, Voice
+from common.methods.vae.conversion.high_band import Levels
+from common.methods.vae.conversion.source_filter import EnvelopeConverter
 from common.methods.vae.data.demo import RATE, VOICES
 from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
 from common.methods.vae.data.speech import Recording, Speech
@@ -45,33 +47,34 @@ class Pair(NamedTuple):
     target: Clip
 
 
-def convert_wave(converter: AnyConverter, source: np.ndarray, target: np.ndarray) -> np.ndarray:
+def convert_wave(converter: Converter, source: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Convert as the command does, at the converter's rate. A silent target changes nothing."""
-    if not len(sounding := converter.sounding(target)):
+    if not len(sounding := converter.in_band.sounding(target)):
         return source
-    voice: Any = converter.voice([sounding])
-    return np.concatenate(list(converter.stream([source], voice)))
+    voice = Voice(converter.in_band.voice([sounding]), Levels.of_voice([]))
+    return np.concatenate(list(converter.stream([source], converter.rate, voice)))
 
 
-def _converted(converter: AnyConverter, source: Clip, target: Clip) -> np.ndarray:
-    if isinstance(converter, EnvelopeConverter):
-        features = converter.features
-        return convert_wave(converter, source.wave(features), target.wave(features))
-    return converter.vocoder(converter.mels(source.mels, converter.voice([target.mels])))
+def _converted(converter: Converter, source: Clip, target: Clip) -> np.ndarray:
+    model = converter.in_band
+    if isinstance(model, EnvelopeConverter):
+        return convert_wave(converter, source.wave(model.features), target.wave(model.features))
+    return model.vocoder(model.mels(source.mels, model.voice_of_mels([target.mels]), PLAIN))
 
 
-def _code(converter: AnyConverter, clip: Clip) -> np.ndarray:
+def _code(converter: Converter, clip: Clip) -> np.ndarray:
     """Return a clip's content code, (codes, code_size)."""
-    if not isinstance(converter, EnvelopeConverter):
-        return converter.code(clip.mels).flatten(0, 1).cpu().numpy()
-    if converter.for_words:
-        return _code(converter.for_words, clip)
-    wave = clip.wave(converter.features)
-    return converter.encode(np.pad(wave, (0, max(0, 1000 - len(wave))))).content.numpy()
+    model = converter.in_band
+    if not isinstance(model, EnvelopeConverter):
+        return model.code(clip.mels)
+    if model.for_words:
+        return model.for_words.code(clip.mels)
+    wave = clip.wave(model.features)
+    return model.encode(np.pad(wave, (0, max(0, 1000 - len(wave))))).content
 
 
 def conversion_metrics(
-    converter: AnyConverter, evaluator: Evaluator, speech: Speech, pairs: int
+    converter: Converter, evaluator: Evaluator, speech: Speech, pairs: int
 ) -> dict[str, float]:
     """Convert `pairs` clips and classify the results. It needs two or more speakers."""
     rng = generator(evaluator.seed, "judging")
@@ -115,7 +118,7 @@ def conversion_metrics(
     return metrics
 
 
-def conversion_samples(converter: AnyConverter, speech: Speech, seed: int) -> dict[str, Sample]:
+def conversion_samples(converter: Converter, speech: Speech, seed: int) -> dict[str, Sample]:
     """Make a source, a target, the reconstruction and the conversion, of one fixed pair."""
     features = converter.features
     most = int(SAMPLE_SECONDS * features.frames_per_second)
@@ -127,8 +130,8 @@ def conversion_samples(converter: AnyConverter, speech: Speech, seed: int) -> di
     source, target = _pairs(clips, 1, generator(seed, "listening"))[0]
     waves = {
         name: clip.wave(features)
-        if isinstance(converter, EnvelopeConverter)
-        else converter.vocoder(clip.mels.astype(np.float32))
+        if isinstance(converter.in_band, EnvelopeConverter)
+        else converter.in_band.vocoder(clip.mels.astype(np.float32))
         for name, clip in (("source", source), ("target", target))
     }
     for name, voice in (("reconstruction", source), ("conversion", target)):
@@ -136,7 +139,7 @@ def conversion_samples(converter: AnyConverter, speech: Speech, seed: int) -> di
     return _as_samples(waves, features)
 
 
-def demo_samples(converter: AnyConverter) -> dict[str, Sample]:
+def demo_samples(converter: Converter) -> dict[str, Sample]:
     """Make the samples from whole generated sentences, in two of the demo's voices."""
     rate = converter.features.sample_rate
     source, own, target = (
@@ -151,6 +154,8 @@ def demo_samples(converter: AnyConverter) -> dict[str, Sample]:
 
 def _as_samples(waves: dict[str, np.ndarray], features: LogMel) -> dict[str, Sample]:
     sounds = {name: Sound(wave, features.sample_rate) for name, wave in waves.items()}
+    for name in ("reconstruction", "conversion"):
+        sounds[name] = replace(sounds[name], comment=SYNTHETIC)
     mels = {name: np.maximum(features(wave), SILENCE) for name, wave in waves.items()}
     return {**sounds, "spectrograms": Spectrograms(mels, features.frames_per_second)}
 

@@ -98,10 +98,11 @@ class Ge2eEncoder(nn.Module):
     @torch.no_grad()
     def embed(self, wave: np.ndarray) -> np.ndarray:
         """Average over windows of 1.6 s of the speech, brought to -26 dB and without its pauses."""
-        levelled = torch.from_numpy(_padded(0.05 * wave / (wave.std() + 1e-9))).float()
-        power = (self.FEATURES.filters @ self.FEATURES.stft(levelled).abs().square()).T
-        energy = power.sum(1).numpy()
-        power = power[maximum_filter1d(energy >= 0.003 * np.quantile(energy, 0.95), 19)]
+        levelled = _padded(0.05 * wave / (wave.std() + 1e-9))
+        mels = np.abs(self.FEATURES.stft(levelled)) ** 2 @ self.FEATURES.filters.T
+        energy = mels.sum(1)
+        is_speech = maximum_filter1d(energy >= 0.003 * np.quantile(energy, 0.95), 19)
+        power = torch.from_numpy(mels[is_speech]).float()
         power = F.pad(power, (0, 0, 0, max(0, self.WINDOW - len(power))))
         _, (hidden, _) = self.lstm(power.unfold(0, self.WINDOW, self.STRIDE).mT)
         return F.normalize(F.normalize(self.linear(hidden[-1]).relu()).mean(0), dim=0).numpy()

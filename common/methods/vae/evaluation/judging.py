@@ -12,7 +12,7 @@ from common.core.console import notice
 from common.core.errors import UserError, first_line
 from common.core.evaluation import Evaluator
 from common.core.randomness import generator
-from common.methods.vae.conversion.source_filter import AnyConverter
+from common.methods.vae.conversion.converter import Converter
 from common.methods.vae.data.speech import Speech
 from common.methods.vae.evaluation import judges
 from common.methods.vae.evaluation.classifiers import convert_wave
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
 
 
 def judged_metrics(
-    converter: AnyConverter,
+    converter: Converter,
     evaluator: Evaluator,
     speech: Speech,
     pairs: int,

@@ -1,0 +1,205 @@
+"""A whole conversion, at any sample rate and of any length. It needs no torch."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import soundfile
+import soxr
+
+from common.audio.files import LONGEST_HOURS, own_blocks, stream_audio
+from common.audio.spectrogram import LogMel
+from common.audio.speech.f0 import RATE
+from common.audio.speech.griffin_lim import Vocoder, griffin_lim
+from common.core.errors import LockstepError, WrongInput
+from common.methods.vae.conversion.envelopes import MelEnvelopes, PretrainedEnvelopes
+from common.methods.vae.conversion.high_band import HighBand, Levels
+from common.methods.vae.conversion.loudness import without_clipping
+from common.methods.vae.conversion.mels import MelConverter, MelVoice
+from common.methods.vae.conversion.pitch import PitchControl
+from common.methods.vae.conversion.source_filter import AdaptedVoice, EnvelopeConverter
+from common.methods.vae.envelope.regression import Kernel
+from common.methods.vae.envelope.utterance import PIECE_SECONDS
+from common.models.network import Network
+
+OVERLAP_SECONDS = 2
+LOWEST_RATE, HIGHEST_RATE = 8000, 192_000
+"""Of an output whose rate is given."""
+SYNTHETIC = "Synthetic speech: a voice conversion made with Lockstep."
+"""The comment in every converted file."""
+PLAIN = PitchControl()
+
+
+class Voice(NamedTuple):
+    """All that a conversion needs of a target."""
+
+    in_band: AdaptedVoice | MelVoice
+    high_band: Levels
+
+
+class Conversion(NamedTuple):
+    blocks: Iterator[np.ndarray]
+    rate: int
+
+    def whole(self) -> tuple[np.ndarray, int]:
+        return np.concatenate(list(self.blocks)).clip(-1, 1), self.rate
+
+    def write(self, file: Path | BinaryIO) -> None:
+        """Write a WAV that says what it is."""
+        with soundfile.SoundFile(file, "w", self.rate, 1, "PCM_16", format="WAV") as sound:
+            sound.comment = SYNTHETIC
+            for block in self.blocks:
+                sound.write(block.clip(-1, 1))
+
+
+@dataclass(frozen=True)
+class Converter:
+    in_band: EnvelopeConverter | MelConverter
+    """Converts at the model's own rate."""
+    model: str
+    """The digest of a stored model's weights, which a prepared voice belongs to."""
+
+    @classmethod
+    def of(
+        cls,
+        about: Mapping[str, Any],
+        networks: Mapping[str, Network],
+        vocoder: Vocoder | None = None,
+    ) -> "Converter":
+        """Assemble one as an `Architecture` describes it, by default with its best vocoder."""
+        features, model = LogMel(**about["features"]), about["model"]
+        if "kernel" in about:
+            envelopes = PretrainedEnvelopes(networks, Kernel(*about["kernel"]))
+            revoice = vocoder and (lambda wave: vocoder(features(wave))[: len(wave)])
+            return cls(EnvelopeConverter(envelopes, features, revoice=revoice), model)
+        of_mels = vocoder or partial(griffin_lim, features, networks["pitch"])
+        plain = MelConverter(networks, features, about["window_frames"], of_mels)
+        if vocoder or not plain.takes_pitch or features.sample_rate != RATE:
+            return cls(plain, model)
+        return cls(
+            EnvelopeConverter(MelEnvelopes(plain, Kernel()), features, for_words=plain), model
+        )
+
+    @property
+    def features(self) -> LogMel:
+        return self.in_band.features
+
+    @property
+    def rate(self) -> int:
+        return self.features.sample_rate
+
+    def prepare(
+        self, recordings: Iterable[tuple[np.ndarray, int]], name: str = "The target"
+    ) -> Voice:
+        """Make one voice of the waves of a speaker, each with its rate."""
+        waves, levels = [], []
+        for wave, rate in recordings:
+            if len(sounding := self.in_band.sounding(resampled(wave, rate, self.rate))):
+                waves.append(sounding)
+                if rate > self.rate:
+                    levels.append(HighBand(self.rate, rate).levels(wave))
+        if not waves:
+            raise WrongInput(f"{name} is silent. Give a recording of the speaker.")
+        voice = self.in_band.voice(waves)
+        if isinstance(voice, AdaptedVoice) and voice.habits.is_no_voice:
+            raise WrongInput(
+                f"{name} sounds like music or noise, not like speech. Give a recording of the "
+                "speaker alone."
+            )
+        return Voice(voice, Levels.of_voice(levels))
+
+    def convert(
+        self,
+        source: bytes | Path,
+        voice: Voice,
+        control: PitchControl = PLAIN,
+        sample_rate: int | None = None,
+    ) -> Conversion:
+        """Convert an audio file block by block, by default at its own rate."""
+        check_rate(sample_rate)
+        _, own_rate = next(own_blocks(source, np.inf), (None, self.rate))
+        wanted = sample_rate or own_rate
+        rate = max(own_rate, wanted)
+        blocks = self.stream(stream_audio(source, rate), rate, voice, control)
+        return Conversion(blocks if rate == wanted else _at_rate(blocks, rate, wanted), wanted)
+
+    def stream(
+        self, blocks: Iterable[np.ndarray], rate: int, voice: Voice, control: PitchControl = PLAIN
+    ) -> Iterator[np.ndarray]:
+        """Convert blocks of samples into as many samples, in bounded memory."""
+        in_band: Any = voice.in_band
+        say, high_band = self.in_band.speaker(in_band, control), HighBand(self.rate, rate)
+
+        def convert(wave: np.ndarray) -> np.ndarray:
+            output = say(resampled(wave, rate, self.rate))
+            if not np.isfinite(output).all():
+                raise LockstepError("The model's output is not finite. Check the recordings.")
+            output = resampled(output, self.rate, rate, len(wave))
+            if rate > self.rate:
+                output = high_band.filled(output, wave, voice.high_band)
+            return without_clipping(output, rate)
+
+        return in_chunks(convert, blocks, PIECE_SECONDS * rate, OVERLAP_SECONDS * rate)
+
+
+def check_rate(sample_rate: int | None) -> None:
+    if sample_rate is not None and sample_rate not in range(LOWEST_RATE, HIGHEST_RATE + 1):
+        raise WrongInput(
+            f"The sample rate is {sample_rate}. Expected one from {LOWEST_RATE} to {HIGHEST_RATE}."
+        )
+
+
+def target_pieces(content: bytes | Path) -> Iterator[tuple[np.ndarray, int]]:
+    """Decode a recording of the target at its own rate, a few minutes at a time."""
+    held: list[np.ndarray] = []
+    for block, rate in own_blocks(content, LONGEST_HOURS):
+        if sum(map(len, held)) > 10 * PIECE_SECONDS * rate:
+            yield np.concatenate(held), rate
+            held = []
+        held.append(block)
+    if held:
+        yield np.concatenate(held), rate
+
+
+def resampled(wave: np.ndarray, rate: int, wanted: int, samples: int | None = None) -> np.ndarray:
+    """Return at least one sample, or exactly `samples`."""
+    wave = wave if rate == wanted else soxr.resample(wave, rate, wanted)
+    samples = samples or max(1, len(wave))
+    return np.pad(wave, (0, max(0, samples - len(wave))))[:samples]
+
+
+def _at_rate(blocks: Iterable[np.ndarray], rate: int, wanted: int) -> Iterator[np.ndarray]:
+    resampler = soxr.ResampleStream(rate, wanted, 1)
+    yield from map(resampler.resample_chunk, blocks)
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def in_chunks(
+    function: Callable[[np.ndarray], np.ndarray],
+    blocks: Iterable[np.ndarray],
+    size: int,
+    overlap: int,
+) -> Iterator[np.ndarray]:
+    """Apply a length-keeping function to overlapping chunks, and join them in mid-overlap.
+
+    The fade is short, since two chunks' phases differ and a long one would sound like a chorus.
+    """
+    fade = ((np.arange(overlap) / overlap - 0.5) * 32 + 0.5).clip(0, 1).astype(np.float32)
+    waiting = np.zeros(0, np.float32)
+    tail: np.ndarray | None = None
+
+    def joined(chunk: np.ndarray) -> np.ndarray:
+        if tail is None:
+            return chunk
+        return np.concatenate([tail * (1 - fade) + chunk[:overlap] * fade, chunk[overlap:]])
+
+    for block in blocks:
+        waiting = np.concatenate([waiting, block])
+        while len(waiting) > size:
+            chunk = joined(function(waiting[:size]))
+            tail, waiting = chunk[-overlap:], waiting[size - overlap :]
+            yield chunk[:-overlap]
+    yield joined(function(waiting))

@@ -1,0 +1,59 @@
+"""The pitch of a conversion: the source's melody in the target's range, or as the user says."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from common.core.errors import WrongInput
+from common.methods.vae.conversion.timbre import trust
+from common.methods.vae.envelope.utterance import FRAMES_PER_SECOND, Utterance
+
+QUANTILES, MEDIAN = (0.03, 0.16, 0.5, 0.84, 0.97), 2
+STRETCH_LIMITS = 0.4, 2.5
+"""Without a limit, the wobble of a monotone source would become the target's whole range."""
+BINS = np.arange(5.0, 10.5, 1 / 96)
+"""In octaves above 1 Hz."""
+MOST_SEMITONES = 24
+
+
+@dataclass(frozen=True)
+class PitchControl:
+    semitones: float = 0.0
+    keeps_melody: bool = False
+    """Leave every note as the source has it, as a song needs. `semitones` still transposes."""
+
+    def __post_init__(self) -> None:
+        if not abs(self.semitones) <= MOST_SEMITONES:
+            raise WrongInput(
+                f"The pitch shift is {self.semitones:g}. Expected semitones from "
+                f"-{MOST_SEMITONES} to {MOST_SEMITONES}."
+            )
+
+
+def count_pitches(speech: Utterance) -> np.ndarray:
+    """Return how many frames of voiced speech lie in each of the `BINS`."""
+    return np.histogram(speech.octaves, BINS, weights=speech.voiced * speech.is_speech)[0]
+
+
+class Transposed(NamedTuple):
+    octaves: np.ndarray
+    interval: float
+    """From the source's median to the target's, in octaves."""
+
+
+def transposed(octaves: np.ndarray, source: np.ndarray, target: np.ndarray) -> Transposed:
+    """Move a melody to the target's median and towards its quantiles, given both voices' counts."""
+    if not (source.any() and target.any()):
+        return Transposed(octaves, 0.0)
+    known, wanted = _quantiles(source), _quantiles(target)
+    seconds = min(source.sum(), target.sum()) / FRAMES_PER_SECOND
+    stretch = ((np.diff(wanted) + 0.01) / (np.diff(known) + 0.01)).clip(*STRETCH_LIMITS)
+    moved = np.r_[0, np.cumsum(np.diff(known) * stretch ** (0.85 * trust(seconds)))]
+    moved += wanted[MEDIAN] - moved[MEDIAN]
+    shifts = np.interp(octaves, known, moved - known).astype(np.float32)
+    return Transposed((octaves + shifts).clip(5.6, 9.6), float(wanted[MEDIAN] - known[MEDIAN]))
+
+
+def _quantiles(counts: np.ndarray) -> np.ndarray:
+    return BINS[1:][(counts.cumsum() / counts.sum()).searchsorted(QUANTILES)]

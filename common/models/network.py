@@ -1,0 +1,36 @@
+"""A trained network as a function of arrays, for code that runs with torch and without it."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Network = Callable[..., Sequence[np.ndarray]]
+"""Takes arrays with one batch axis in common, and returns all outputs."""
+
+
+def as_network(module: "nn.Module") -> Network:
+    """Run a module that returns a tuple, on its own device and in its own precision."""
+    import torch
+
+    from common.core.memory import Halving
+
+    halving = Halving()
+
+    @torch.no_grad()
+    def run(*inputs: np.ndarray) -> list[np.ndarray]:
+        like = next(own for own in (*module.parameters(), *module.buffers()))
+        tensors = [
+            own.to(like.dtype).to(like.device) if own.is_floating_point() else own.to(like.device)
+            for own in map(torch.tensor, inputs)
+        ]
+        parts = halving.apply(
+            lambda rows: module(*(own[rows.start : rows.stop] for own in tensors)),
+            range(len(tensors[0])),
+        )
+        return [torch.cat(outputs).cpu().numpy() for outputs in zip(*parts, strict=True)]
+
+    return run
