@@ -1,9 +1,10 @@
 """The defaults on photographs and sounds, beside a probe on the same pretrained encoder.
 
-python benchmarks/pretrained.py groceries|cifar10|eurosat|esc10|products
+python benchmarks/pretrained.py groceries|cifar10|eurosat|efforts|esc10|products
 """
 
 import json
+import tempfile
 import time
 import zipfile
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import patch_environment
 from running import choose, command, data, print_row, train, zips
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegressionCV
@@ -101,6 +103,27 @@ def all_of_eurosat() -> Path:
     return folder
 
 
+def efforts() -> None:
+    """On sets so small that `best` ends on a CPU. EuroSAT is tested on every fifth image."""
+    folder = Path("runs/eurosat-test")
+    with zipfile.ZipFile(data("eurosat", "test.zip")) as archive:
+        archive.extractall(folder, sorted(n for n in archive.namelist() if n.endswith(".jpg"))[::5])
+    sources = (
+        ["--data", data("eurosat", "train.zip"), "--test-data", folder],
+        ["--data", data("ucr", "MedicalImages.zip")],
+    )
+    print_row(
+        "`--effort`", "EuroSAT, 100 labels", "Seconds", "MedicalImages, 381 series", "Seconds"
+    )
+    for effort in ("quick", "standard", "best"):
+        cells = []
+        for number, flags in enumerate(sources):
+            with tempfile.TemporaryDirectory() as cache, patch_environment(lockstep_cache=cache):
+                _, results = train("classifier", f"{effort}-{number}", *flags, "--effort", effort)
+            cells += [results["test/accuracy"], results["seconds"]]
+        print_row(f"`{effort}`", *cells)
+
+
 def esc10() -> None:
     classify("esc10", sound_features)
 
@@ -128,4 +151,4 @@ def products() -> None:
 
 
 if __name__ == "__main__":
-    choose(groceries, cifar10, eurosat, esc10, products)
+    choose(groceries, cifar10, eurosat, efforts, esc10, products)

@@ -33,6 +33,10 @@ class Projection(nn.Module):
         with full_precision(features.device):
             return (features.to(self.mean.dtype) - self.mean) @ self.weight.T
 
+    def of(self, backbone: ImageEncoder, inputs: Tensor) -> Tensor:
+        """Project pixels of any size, or the backbone's joined groups from a cache."""
+        return self(inputs if inputs.ndim == 2 else backbone.joined_groups(inputs))
+
     def whiten(self, features: Tensor) -> None:
         """Take the main axes, and whiten them by half: further, and the noise takes over."""
         self.mean.copy_(mean := features.mean(0))
@@ -82,8 +86,7 @@ class AdaptedEncoder(ImageEncoder):
         self.backbone.frame(framing)
 
     def projected(self, inputs: Tensor) -> Tensor:
-        """Take pixels, or the backbone's joined groups from a cache."""
-        return self.projection(inputs if inputs.ndim == 2 else self.backbone.joined_groups(inputs))
+        return self.projection.of(self.backbone, inputs)
 
     def features_of(self, projected: Tensor) -> Tensor:
         both = [F.normalize(projected), F.normalize(self.adapter(projected).to(projected.dtype))]

@@ -59,6 +59,8 @@ class RidgeSet(TrainingSet):
         super().__init__(data, model)
         config, train = self.config, self.items
         self.solved, self.pool = self._rows_to_solve(), data.unlabelled
+        if self.pool and self.targets.known_at(self.solved) is not None:
+            raise UserError("--unlabelled-data needs labels without empty cells. Fill them in.")
         # Platt's (1999) smoothing: with few examples, none wrong does not mean that none ever is.
         self.mixer_smoothing = self._smoothing(min(USUAL_SMOOTHING, 2 / len(self.solved)))
         self.assets["features"] = len(model.head.mean)
@@ -210,8 +212,6 @@ class RidgeSet(TrainingSet):
     def _self_trained(
         self, ridge: Ridge, features: Tensor, pool: Tensor, targets: Tensor, folds: np.ndarray
     ) -> Ridge:
-        if ridge.factors is None:
-            raise UserError("--unlabelled-data needs labels without empty cells. Fill them in.")
         better, share = self_trained(ridge, features, pool, targets, folds, self.scheme.mode)
         before, after = (float((own.held_out - targets).square().sum()) for own in (ridge, better))
         if share:

@@ -21,8 +21,7 @@ class Teacher(nn.Module):
         freeze(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """Take pixels of any size, or the backbone's joined groups from a cache."""
-        return self.projection(inputs if inputs.ndim == 2 else self.backbone.joined_groups(inputs))
+        return self.projection.of(self.backbone, inputs)
 
 
 def make_teacher(config: ViewSettings, student: ImageEncoder) -> Teacher | None:
