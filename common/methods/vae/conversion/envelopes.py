@@ -59,11 +59,11 @@ class PretrainedEnvelopes:
 
     networks: Mapping[str, Network]
     kernel: Kernel
-    detail_share: float = 0.4
+    detail_share: float = 0.7
     source_ridge: float = 1.0
     target_ridge: float = 0.2
     level_freedom: float = 1.5
-    match_share: float = 1.5
+    match_share: float = 0.8
     synthesis_tries: int = 2
 
     def encode(self, wave: np.ndarray, speech: Utterance) -> Encoded:

@@ -25,6 +25,8 @@ WINDOW_SECONDS = 0.016
 NEIGHBOURS, MOST_FRAMES = 8, 3000
 LEAST_RANGE_DB, EMPTY_DB = 10, -50
 """A band has speech if its level moves this much, and it is not this far below the top band."""
+MOST_BRIGHTER_DB = 6
+"""How far the high band follows a top band that is louder than in the target's like frames."""
 MOST_RISE_DB = 20
 """Above the top band. More is no speech, but a recording with a hole in its spectrum."""
 
@@ -54,7 +56,9 @@ class Levels(NamedTuple):
         scale = np.linspace(0.5, 1.5, LOW_BANDS, dtype=np.float32)  # the upper bands tell more
         known = self.low * scale
         distances = np.square(known).sum(1) - 2 * (low * scale) @ known.T
-        powers = 10 ** (self.high[distances.argpartition(count - 1)[:, :count]] / 10)
+        nearest = distances.argpartition(count - 1)[:, :count]
+        excess = (low[:, -1:] - self.low[nearest, -1] - MOST_BRIGHTER_DB).clip(min=0)
+        powers = 10 ** ((self.high[nearest] - excess[..., None]) / 10)
         with np.errstate(divide="ignore", invalid="ignore"):
             return 10 * np.log10(np.nansum(powers, 1) / np.isfinite(powers).sum(1))
 
