@@ -1,6 +1,6 @@
 """Voice conversion between speakers that training never saw, after kNN-VC (Baas et al. 2023).
 
-    python benchmarks/voice.py target_speech|training_speech|exported|paper|full_band|speed
+    python benchmarks/voice.py target_speech|training_speech|exported|paper|full_band|speed|memory
 
 LIBRISPEECH names the folder `dev-clean`, and RAVDESS the one with `Actor_01`. VOICE_RUN names a run
 of the defaults on the test data's 53 minutes of LibriSpeech, and is otherwise trained.
@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +25,7 @@ import numpy as np
 import soundfile
 import soxr
 import torch
-from running import choose, data, peak_megabytes, print_row, train
+from running import ROOT, choose, command, data, peak_megabytes, print_row, train
 from scipy.signal import welch
 from transformers import logging
 from voice_judges import RATE, WHISPER, Judges, equal_errors, packed, read, unit
@@ -216,43 +216,40 @@ def full_band() -> None:
         )
 
 
-def speed() -> None:
-    """Convert a minute and then an hour at 44.1 kHz. The first stands for the start."""
-    folder, name = scratch(), SPEAKERS[1]
+def long_conversions(*minutes: int) -> Iterator[tuple[str, list[float], list[int]]]:
+    """Yield each way's seconds and megabytes, for sources at 44.1 kHz and a prepared target."""
+    folder = scratch()
+    source, voice = folder / "source.wav", folder / "target.voice"
+    target = "--target", Path(os.environ["RAVDESS"], "Actor_02"), "--output", voice
+    command("vae", "prepare", usual_run(), *target)
     minute = np.concatenate([wave for wave, _ in speaker(SPEAKERS[0]).reference(60)])
-    target = [
-        "--target",
-        Path(os.environ["RAVDESS"], "Actor_02"),
-        "--output",
-        folder / f"{name}.voice",
-    ]
-    subprocess.run(list(map(str, ["lockstep", "vae", "prepare", usual_run(), *target])), check=True)
-    ways = {
-        "`convert`": ["lockstep", "vae", "convert", usual_run()],
-        "The export": exported_script(),
-    }
-    print_row("", "Seconds for a second", "MB for a minute", "For an hour")
-    for title, line in ways.items():
+    files = "--source", source, "--target", voice, "--output", folder / "new.wav"
+    in_torch = [sys.executable, ROOT / "recipes/vae.py", "convert", usual_run()]
+    for title, line in (("`convert`", in_torch), ("The export", exported_script())):
         seconds, megabytes = [], []
-        for minutes in (1, 60):
-            with soundfile.SoundFile(folder / "source.wav", "w", 44_100, 1) as file:
-                for _ in range(minutes):
+        for count in minutes:
+            with soundfile.SoundFile(source, "w", 44_100, 1) as file:
+                for _ in range(count):
                     file.write(soxr.resample(minute, RATE, 44_100))
-            files = (
-                "--source",
-                folder / "source.wav",
-                "--target",
-                target[-1],
-                "--output",
-                folder / "new.wav",
-            )
             started = time.monotonic()
             megabytes.append(peak_megabytes(*line, *files))
             seconds.append(time.monotonic() - started)
-        print_row(title, (seconds[1] - seconds[0]) / (59 * 60), *megabytes)
+        yield title, seconds, megabytes
+
+
+def speed() -> None:
+    print_row("", "Seconds for a second of speech")
+    for title, (short, long), _ in long_conversions(1, 6):
+        print_row(title, (long - short) / 300)
+
+
+def memory() -> None:
+    print_row("", "MB for 2 minutes", "For an hour")
+    for title, _, megabytes in long_conversions(2, 60):
+        print_row(title, *megabytes)
 
 
 if __name__ == "__main__":
     logging.set_verbosity_error()
     with torch.no_grad(), SCRATCH:
-        choose(target_speech, training_speech, exported, paper, full_band, speed)
+        choose(target_speech, training_speech, exported, paper, full_band, speed, memory)

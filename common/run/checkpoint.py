@@ -39,6 +39,8 @@ class Progress:
     best_metrics: dict[str, float] = field(default_factory=dict)
     best_remarks: list[str] = field(default_factory=list)
     validations_since_best: int = 0
+    best_behind_start: float | None = None
+    """The best score of training while the start leads, with higher as better."""
 
     def gives_up(self, config: Config) -> bool:
         return self.best_step == 0 and self.step >= (config.give_up_at or math.inf)

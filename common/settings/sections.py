@@ -272,7 +272,7 @@ class RunSettings(Section):
     keep: Annotated[int, ADJUSTABLE] = Field(2, gt=0)
     """How many of the newest checkpoints to keep, besides the best."""
     patience: Annotated[int | None, ADJUSTABLE] = Field(None, gt=0)
-    """End the run after this many validations in a row without a new best."""
+    """End the run after this many validations in a row without a gain."""
     give_up_at: Annotated[int | None, ADJUSTABLE] = Field(None, gt=0)
     """End the run at this step if no validation has beaten a closed-form start by a twentieth."""
     init_from: str | None = None

@@ -60,9 +60,18 @@ class Validator:
             progress.best_step, progress.best_metrics = progress.step, dict(report.metrics)
             progress.best_remarks = list(report.remarks)
             progress.validations_since_best = 0
+        elif progress.best_step == 0 and self._catches_up(sign * report.metrics[name]):
+            progress.validations_since_best = 0
         else:
             progress.validations_since_best += 1
         return Report(prefixed("val", report.metrics), report.samples)
+
+    def _catches_up(self, score: float) -> bool:
+        """Note whether training has a best of its own. At a high rate it first falls behind."""
+        before = self.progress.best_behind_start
+        if gains := math.isfinite(score) and (before is None or score > before):
+            self.progress.best_behind_start = score
+        return gains
 
     def best_weights(self, run: Path) -> tuple[dict[str, Tensor], int]:
         """Return the weights to export, and their step. Only the main process calls this."""

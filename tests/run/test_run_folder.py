@@ -25,7 +25,7 @@ from harness import (
     words,
 )
 
-from common import UserError
+from common import Config, Report, Task, UserError, fit
 from common.core.errors import LockstepError
 from common.run.history import History
 
@@ -83,6 +83,28 @@ def test_the_best_weights_are_exported_tested_and_kept_across_restarts(run):
 def test_patience_ends_the_run(run):
     results = read(train(TOY, run, "--overfits --eval-every 5 --patience 2"), "results.json")
     assert (results["step"], results["model_step"], checkpoints(run)[-1]) == (15, 5, 15)
+
+
+@pytest.mark.parametrize(
+    ("losses", "ending"), [((2, 9, 7, 5, 3, 1), (5, 5)), ((2, 9, 9.5, 9, 3, 1), (3, 0))]
+)
+def test_patience_lasts_while_training_catches_up_with_its_start(run, losses, ending):
+    scripted = iter(losses)
+
+    def build(config):
+        return Task(
+            model=torch.nn.Linear(1, 1),
+            train_size=4,
+            load=lambda examples: {"x": torch.ones(len(examples.indices), 1)},
+            forward=lambda model, batch, step: {"loss": model(batch["x"]).square().mean()},
+            evaluate=lambda *_: Report({"loss": next(scripted)}),
+            val=[0],
+            start_competes=True,
+        )
+
+    fit(Config(output=str(run), steps=5, batch_size=2, eval_every=1, patience=2), build)
+    results = read(run, "results.json")
+    assert (results["step"], results["model_step"]) == ending
 
 
 def test_without_validation_the_last_average_is_exported(run):

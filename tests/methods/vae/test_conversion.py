@@ -58,7 +58,7 @@ def median_pitch(wave):
 
 
 def test_the_high_band_is_the_targets(predictor):
-    source, target = bright(BASS, 44_100, 15_000, 19_000), bright(ALTO, 48_000, 8500, 12_500)
+    source, target = bright(BASS, 44_100, 15_000, 19_000), bright(ALTO, 48_000, 5000, 12_500)
     wave, rate = predictor.convert(source, (target[0] + 1e-4 * NOISE[: len(target[0])], 48_000))
     assert (len(wave), rate) == (len(source[0]), 44_100)
     wanted = decibels(*target, 9000, 12_000)
