@@ -98,6 +98,7 @@ def test_patience_lasts_while_training_catches_up_with_its_start(run, losses, en
             load=lambda examples: {"x": torch.ones(len(examples.indices), 1)},
             forward=lambda model, batch, step: {"loss": model(batch["x"]).square().mean()},
             evaluate=lambda *_: Report({"loss": next(scripted)}),
+            reduction="mean",
             val=[0],
             start_competes=True,
         )
