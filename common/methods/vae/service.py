@@ -12,7 +12,6 @@ from common.core.errors import WrongInput
 from common.data.files.listing import File
 from common.data.service import Answer, Card, Field, Medium, Uploads, decoded
 from common.methods.vae.conversion.converter import Voice, target_pieces
-from common.methods.vae.conversion.voice_file import decode_voice, is_voice
 from common.methods.vae.predictor import VoicePredictor
 
 
@@ -29,11 +28,10 @@ class VoiceService:
     def read(self, uploads: Uploads) -> list[tuple[str, bytes, Voice]]:
         sources, targets = _sources_and_targets(uploads)
         converter = self.predictor.converter
-        if len(targets) == 1 and is_voice(content := targets[0].read()):
-            voice = decode_voice(content, targets[0].name, converter.model)
-        else:
-            recordings = [decoded(file, lambda c: list(target_pieces(c))) for file in targets]
-            voice = converter.prepare(chain.from_iterable(recordings))
+        recordings = [
+            decoded(file, lambda content: list(target_pieces(content))) for file in targets
+        ]
+        voice = converter.prepare(chain.from_iterable(recordings))
         for file in sources:
             decoded(file, partial(decode_audio, sample_rate=converter.rate))
         return [(file.name, file.read(), voice) for file in sources]
@@ -51,9 +49,7 @@ class VoiceService:
         (sources, targets), cards = _sources_and_targets(uploads), []
         for file, answer in zip(sources, self.answer(self.read(uploads)), strict=True):
             converted = Medium("audio/wav", b64decode(answer["wav"]), "Conversion", "converted.wav")
-            media = [converted, playable(file, "Source")]
-            if not is_voice(targets[0].read()):
-                media.append(playable(targets[0], "Target voice"))
+            media = [converted, playable(file, "Source"), playable(targets[0], "Target voice")]
             cards.append(Card(file.name, f"In the voice of {targets[0].name}", media=media))
         return cards
 

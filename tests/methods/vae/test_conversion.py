@@ -176,6 +176,20 @@ def test_a_stored_voice_opens_and_a_wrong_one_is_refused(files, capsys):
     assert not (files / "no.wav").exists()
 
 
+def test_a_voice_for_the_source_filter_is_refused_with_another_vocoder(files, capsys):
+    flags = "--target", files / "alto.wav", "--output", files / "alto.voice"
+    assert call(VAE, "prepare", ON_MELS, *flags) == 0
+    assert convert(files, "alto.voice", "no.wav", "--vocoder griffin-lim", run=ON_MELS) == 2
+    assert "needs the target's recordings" in capsys.readouterr().err
+    assert not (files / "no.wav").exists()
+
+
+@pytest.mark.parametrize("source", [NOISE[:1], np.zeros(9000), np.full(9000, 0.3)])
+def test_a_sample_silence_and_an_offset_go_through_at_a_high_rate(predictor, source):
+    wave, _ = predictor.convert((0.5 * source, 96_000), bright(ALTO, 48_000, 5000, 12_500))
+    assert len(wave) == len(source) and np.abs(wave).max() < 0.1
+
+
 def test_frames_lend_their_own_detail_and_a_long_target_is_sampled_throughout():
     keys = np.linalg.qr(np.random.default_rng(0).standard_normal((3, 3)))[0].repeat(40, axis=0)
     detail = np.arange(3.0).repeat(40)[:, None]

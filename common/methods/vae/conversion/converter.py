@@ -131,6 +131,10 @@ class Converter:
     ) -> Iterator[np.ndarray]:
         """Convert blocks of samples into as many samples, in bounded memory."""
         in_band: Any = voice.in_band
+        if isinstance(in_band, AdaptedVoice) and isinstance(self.in_band, MelConverter):
+            raise WrongInput(
+                "With this model, --vocoder needs the target's recordings as --target."
+            )
         say, high_band = self.in_band.speaker(in_band, control), HighBand(self.rate, rate)
 
         def convert(wave: np.ndarray) -> np.ndarray:

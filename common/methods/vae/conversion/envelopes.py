@@ -88,11 +88,11 @@ class MelEnvelopes:
 
     converter: MelConverter
     kernel: Kernel
-    detail_share: float = 0.5
+    detail_share: float = 0.8
     source_ridge: float = 1.0
     target_ridge: float = 0.4
     level_freedom: float = 0.5
-    match_share: float = 0.5
+    match_share: float = 0.0
     synthesis_tries: int = 1
 
     def encode(self, wave: np.ndarray, speech: Utterance) -> Encoded:
