@@ -177,7 +177,7 @@ def exported() -> None:
 
 
 def paper() -> None:
-    """A hundredth of the published steps at an eighth of its batch."""
+    """A thousandth of the published examples. PAPER_RUN may name such a run."""
     flags = "--preset", "paper", "--batch-size", 16, "--steps", 1500, "--annealing-steps", 1500
     run = os.environ.get("PAPER_RUN") or trained("paper", 1, *flags, "--eval-every", 500)
     print_row("With 10 s of the target", *TITLES)
@@ -208,7 +208,7 @@ def full_band() -> None:
         made = [predictor.convert(own, voice) for own in sources]
         for title, waves in zip(errors, (sources, made, given), strict=True):
             errors[title].append(np.abs(high_spectrum(waves) - wanted))
-    print_row("", "Mean distance (dB)", "The worst actor's", "Bands within 6 dB")
+    print_row("Recordings", "Mean distance (dB)", "The worst actor's", "Bands within 6 dB")
     for title, own in errors.items():
         each = np.array(own)
         print_row(
