@@ -52,6 +52,15 @@ def test_a_finished_run_is_known_by_its_first_command(expected, name, capsys):
     assert "is already finished" in capsys.readouterr().err
 
 
+def test_a_converter_speaks_much_as_it_did(expected):
+    """What follows the network may improve. These are the loudnesses of each 50 ms."""
+    sounds = sorted(Path("data/sounds").glob("*/*"))
+    wave, _ = load_predictor("finished/encoder_vae").convert(sounds[0], sounds[2:])
+    assert wave.reshape(8, -1).std(1) == pytest.approx(
+        expected["encoder_vae"]["loudness"], abs=0.01
+    )
+
+
 def test_an_index_is_searched_and_added_to(expected):
     vectors = load_predictor("finished/layers").embed("data/photos/red/0.png")
     hits = load_index("index").search(vectors, 3)[0]

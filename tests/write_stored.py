@@ -70,6 +70,7 @@ def write_data():
 
 def predictions(name, run):
     """What a stored run makes of its own data, as a flat list."""
+    import soundfile
     import torch
 
     from common import load_model, load_predictor
@@ -80,8 +81,13 @@ def predictions(name, run):
     predictor = load_predictor(run)
     if name == "captioner":
         return predictor.caption(sounds)
-    if name == "encoder_vae":  # the loudness of each 50 ms
-        return predictor.convert(sounds[0], sounds[2:])[0].reshape(8, -1).std(1).tolist()
+    if name == "encoder_vae":  # the network's envelope, which a conversion then refines
+        converter = predictor.converter.in_band
+        source, target = (
+            converter.encode(soundfile.read(sounds[at], dtype="float32")[0]) for at in (0, 2)
+        )
+        envelope, _ = converter.envelopes.predict(source, converter.envelopes.summarise([target]))
+        return envelope[5::10, ::20].ravel().tolist()
     if name in ("layers", "streamed"):
         return predictor.embed(photos[::4]).ravel().tolist()
     return predictor.predict_proba(photos if name == "ridge" else "data/series.csv")[:, 0].tolist()

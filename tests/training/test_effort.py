@@ -103,7 +103,9 @@ def test_a_tuning_that_harms_stops_and_exports_its_start(toys, people, run, reci
     flags = "--data", people, NO_VIEWS, "--val-fraction 0.4 --batch-size 8 --eval-every 2"
     train(recipe, run, *flags, "--lr 0.3 --warmup-steps 0")
     results, rows = read(run, "results.json"), history(run)
-    assert (results["step"], results["model_step"]) == (8, 0)
+    name, sign = ("val/brier", -1) if recipe is CLASSIFIER else ("val/map_at_r", 1)
+    nearest = max((row for row in rows[1:] if name in row), key=lambda row: sign * row[name])
+    assert (results["step"], results["model_step"]) == (nearest["step"] + 8, 0)
     assert all(results[name] == value for name, value in rows[0].items() if "val/" in name)
     assert "the model is the start" in capsys.readouterr().err
     start = weights(run, 0)

@@ -39,8 +39,9 @@ from common.vision.embedding import embed_images
 from common.vision.encoders import ImageEncoder
 
 COLLAPSED = 0.05
-ALL_ALIKE, IMAGES_CHECKED = 0.002, 64
-"""Features before the head spread far less than embeddings, and are still of use."""
+IMAGES_CHECKED, ROUNDING = 64, 1e-6
+ALL_ALIKE = 0.002
+"""Of the pixels' spread, since a simulator's frames are much alike to begin with."""
 ADVICE = "Check that the images differ, then lower --lr or raise --key-momentum."
 
 
@@ -117,7 +118,9 @@ class TrainingSet:
         sample = self.source.sample
         images = sample.take(evenly_spaced(len(sample), IMAGES_CHECKED))
         features = F.normalize(self.embedder(model, evaluator)(images))
-        if len(images) > 1 and evaluator.once(lambda: dispersion(features).item()) < ALL_ALIKE:
+        pixels = torch.from_numpy(images.plain(range(len(images)))).flatten(1).float()
+        least = ALL_ALIKE * dispersion(F.normalize(pixels)).item() + ROUNDING
+        if len(images) > 1 and evaluator.once(lambda: dispersion(features).item()) < least:
             raise LockstepError(
                 "The encoder has collapsed: it gives all images the same features, so it is not "
                 f"exported. {ADVICE}"
