@@ -238,13 +238,13 @@ def long_conversions(*minutes: int) -> Iterator[tuple[str, list[float], list[int
 
 
 def speed() -> None:
-    print_row("", "Seconds for a second of speech")
+    print_row("Way", "Seconds for a second of speech")
     for title, (short, long), _ in long_conversions(1, 6):
         print_row(title, (long - short) / 300)
 
 
 def memory() -> None:
-    print_row("", "MB for 2 minutes", "For an hour")
+    print_row("Way", "MB for 2 minutes", "For an hour")
     for title, _, megabytes in long_conversions(2, 60):
         print_row(title, *megabytes)
 
