@@ -3,6 +3,7 @@
 python benchmarks/scale.py images audio   # the start, at two sizes and with 100 more files
 python benchmarks/scale.py limits         # inputs whose cost could grow too fast, under a cap
 python benchmarks/scale.py long_files     # a logger's million rows, and two hours of sound
+python benchmarks/scale.py first_step     # the start on two processes, against one
 
 `Own memory` is the anonymous resident memory: without the mapped cache, which the system shares and
 reclaims. The first two parts give its median while training, and the others its peak.
@@ -99,7 +100,7 @@ def long_files() -> None:
 
 
 def first_step() -> None:
-    """Seconds from a cold cache to the first step, on one and on two processes of a thread each."""
+    """Seconds from a cold cache to the first step, on one and two processes with a core each."""
     print_row("Data", "One process", "Two", "Ratio")
     with tempfile.TemporaryDirectory() as scratch:
         series, y = Path(scratch, "series.npz"), np.arange(5000) % 4
@@ -116,8 +117,9 @@ def until_training(source: Path, processes: int) -> float:
         config = ROOT / "accelerate_configs" / ("cpu.yaml", "multi_cpu.yaml")[processes - 1]
         line = ["accelerate", "launch", "--config_file", config, ROOT / "recipes/classifier.py"]
         line += ["--data", source, "--output", run]
-        environment = {"LOCKSTEP_CACHE": f"{scratch}/cache", "OMP_NUM_THREADS": "1"}
-        launcher = psutil.Popen(list(map(str, line)), env=os.environ | environment)
+        environment = os.environ | {"LOCKSTEP_CACHE": f"{scratch}/cache"}
+        launcher = psutil.Popen(list(map(str, line)), env=environment)
+        launcher.cpu_affinity(launcher.cpu_affinity()[:processes])  # which its children inherit
         while not (run / "run.json").exists():
             assert launcher.poll() is None
             time.sleep(0.05)

@@ -56,7 +56,7 @@ class ProcessGroup(Protocol):
 
     def each(self, function: Callable[[], Result]) -> list[Result]: ...
 
-    def on_main(self, function: Callable[[], Result]) -> Result: ...
+    def on_main_with_all_cores(self, function: Callable[[], Result]) -> Result: ...
 
     def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor: ...
 
@@ -83,7 +83,7 @@ class Evaluator:
 
     def once(self, function: Callable[[], Result]) -> Result:
         """Run `function` in the main process alone, and give every process its result."""
-        return self._processes.on_main(function) if self._processes else function()
+        return self._processes.on_main_with_all_cores(function) if self._processes else function()
 
     def add_up(self, tensor: Tensor) -> None:
         """Replace each process's tensor with the sum of them all."""

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from common.core.environment import threads_were_chosen
 from common.core.errors import LocalError, LockstepError
 from common.core.memory import is_out_of_memory
 from common.core.profiling import phase
@@ -20,6 +21,7 @@ from common.distributed.accelerator import (
     GROUP_TIMEOUT,
     choose_kernels,
     make_accelerator,
+    usable_cores,
     wants_sharding,
 )
 from common.distributed.watchdog import Watchdog, exit_now
@@ -143,6 +145,7 @@ class Processes:
         """Apply the settings that concern a whole process. A resume learns some of them late."""
         self.watchdog.timeout_seconds = config.timeout_seconds
         choose_kernels(self.device, config.exact, config.deterministic)
+        self._keeps_threads = config.exact or threads_were_chosen()
 
     def on_main(self, function: Callable[[], T]) -> T:
         """Run `function` in the main process while the others wait, and give all its result."""
@@ -152,6 +155,17 @@ class Processes:
             with self.talking():
                 distributed.broadcast_object_list(box, 0, self._messages())
         return box[0]
+
+    def on_main_with_all_cores(self, function: Callable[[], T]) -> T:
+        """Like `on_main`, for long work, which also gets the cores of the waiting processes."""
+        if self._keeps_threads or not self.is_main or self.count == 1:
+            return self.on_main(function)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(usable_cores())
+        try:
+            return self.on_main(function)
+        finally:
+            torch.set_num_threads(threads)
 
     def main_first(self, function: Callable[[], T]) -> T:
         """Run `function` in the main process, then in the others, which find its caches filled."""

@@ -21,6 +21,7 @@ ROUNDS = 8
 PRIOR_STRENGTH = 3.0
 """How many degrees of freedom the prior weights count for."""
 MOST_IN_DOUBLE = 2000
+ROWS_IN_A_BAND = 512
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,14 @@ def solve_ridge(
     centred = targets.double() - bias
     rows = evenly_spaced(len(features), MOST_WEIGHED)
     sample = features if len(rows) == len(features) else features[rows]
-    kernels = torch.stack([(part @ part.T).double() for part in sample.split(list(sizes), 1)])
+    kernels = torch.stack([gram(part).double() for part in sample.split(list(sizes), 1)])
     shares = _weigh_groups(kernels, centred[rows], torch.tensor(priors).to(kernels))
     factors = shares.sqrt().to(scale).repeat_interleave(torch.tensor(sizes).to(scale.device))
     features.mul_(factors)
     if len(rows) == len(features):
         product = torch.tensordot(shares, kernels, 1)
     else:  # the smaller of the two
-        product = features @ features.T if len(features) <= len(mean) else features.T @ features
+        product = gram(features if len(features) <= len(mean) else features.T)
     spectrum = _spectrum(features, product)
     penalty, residuals = _best_penalty(*spectrum, centred, folds)
     held_out = targets.double() - residuals
@@ -109,6 +110,17 @@ def solve_masked(
             weight[outputs], held_out[rows[:, None], outputs] = own.weight, own.held_out
             bias[outputs], shares = own.bias + (mean - own.mean) @ own.weight.T, own.shares
     return Ridge(mean, weight, bias, held_out, shares)
+
+
+def gram(x: Tensor) -> Tensor:
+    """Return `x @ x.T` in about half the time, by mirroring the part below the diagonal."""
+    product = x.new_empty(len(x), len(x))
+    for start in range(0, len(x), ROWS_IN_A_BAND):
+        stop = start + ROWS_IN_A_BAND
+        band = x[start:stop] @ x[:stop].T
+        product[start:stop, :stop] = band
+        product[:start, start:stop] = band[:, :start].T
+    return product
 
 
 def prior_shifts(targets: Tensor, folds: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
                 "the same machine first."
             )
     config = with_reading(config, folder.script.program)
-    layers = processes.on_main(lambda: open_layers(config, folder))
+    layers = processes.on_main_with_all_cores(lambda: open_layers(config, folder))
     folder.choice, config = layers["chosen"], with_layers(config, layers)
     if config.fit_minutes:  # a run that exists has measured its pace
         config = with_changes(config, processes.on_main(lambda: folder.fitted_before))

@@ -15,6 +15,8 @@ from harness import (
     weights,
 )
 
+from common.distributed.accelerator import usable_cores
+
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 AWKWARD = ROOT / "tests/programs/awkward.py"
@@ -63,3 +65,11 @@ def test_a_late_thread_of_gloo_does_not_abort_the_exit(tmp_path):
     status, output = finish([*launcher(2), str(ROOT / "tests/programs/late_threads.py")], tmp_path)
     assert output.count("One of 2 processes.") == 2
     assert status == 0, output
+
+
+def test_work_done_once_gets_all_cores_unless_the_threads_are_fixed(tmp_path):
+    command = [*launcher(2), str(ROOT / "tests/programs/lent_cores.py")]
+    status, output = finish(command, tmp_path, OMP_NUM_THREADS=None, MKL_NUM_THREADS=None)
+    cores = usable_cores()
+    assert output.count(f"Of 2 processes: {[cores, max(1, cores // 2), 1, 1, 1]}") == 2, output
+    assert status == 0

@@ -72,3 +72,10 @@ def test_sums_give_the_same_solution_as_the_rows_and_the_same_bits_in_any_order(
     theirs = (features - ridge.mean) @ ridge.weight.T + ridge.bias
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
     assert all(solutions[1][name].equal(own) for name, own in solutions[0].items())
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5, 13])
+def test_the_product_in_bands_is_the_whole_product(monkeypatch, rows):
+    monkeypatch.setattr(ridge, "ROWS_IN_A_BAND", 4)
+    x = torch.randn(7, rows, generator=torch.Generator().manual_seed(0)).T
+    torch.testing.assert_close(ridge.gram(x), x @ x.T)
