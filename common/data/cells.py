@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from decimal import Decimal
 
 from common.core.errors import UserError
 
@@ -50,6 +51,12 @@ def column_key(name: str) -> str:
     if name[:2].lower() == "p_":  # a class's name follows, and -1 is not 1, nor A a
         return "p_" + name[2:]
     return re.sub(r"[\s_-]+", "_", name.lower())
+
+
+def label_key(name: str) -> str:
+    """Return a label without what is only spelling: case, spaces, and the zeros of 1.0."""
+    key = " ".join(name.casefold().split())
+    return str(Decimal(key).normalize()) if re.fullmatch(r"[+-]?\d{1,25}(\.\d*)?", key) else key
 
 
 def find_column(columns: Iterable[str], usual_names: Sequence[str]) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from common.core.console import notice
 from common.core.errors import UserError, first_few
-from common.data.cells import Header, column_key
+from common.data.cells import Header, column_key, label_key
 from common.data.layout.file_tables import FileTable
 from common.data.layout.patterns import Pattern
 from common.data.layout.stretches import span_columns, span_of
@@ -25,7 +25,6 @@ from common.data.reading import Reading
 from common.data.splits.groups import group_columns
 from common.data.splits.names import are_split_names, split_of_name, splits_of_column
 from common.data.tables.formats import Cells
-from common.data.tables.spellings import label_key
 
 SPLIT_RANK = {"": 0, "train": 1, "dev": 2, "val": 2, "test": 3}
 """A file that several lists name goes to the highest, so test data is never trained on."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common.data.cells import as_text
+from common.data.cells import as_text, label_key
 
 USUAL_NAME = re.compile(r"(labell?er|annotator|rater|worker|coder|judge)(_?\d+|_(?!id$)[a-z]{1,2})")
 MISSING = ("", "nan", "n/a", "#n/a", "null", "-", "?")
@@ -19,14 +19,18 @@ def usual_labellers(columns: Sequence[str]) -> list[str]:
     return found if len(found) > 1 else []
 
 
+def _vote(row: Mapping[str, Any], column: str) -> str:
+    return unicodedata.normalize("NFC", as_text(row.get(column)))
+
+
 def votes_of(row: Mapping[str, Any], weights: Mapping[str, float]) -> dict[str, float]:
     """Add up the weights of those who chose each class, however they spelled it."""
     spelled: dict[str, str] = {}
     votes: dict[str, float] = {}
     for column, weight in weights.items():
-        name = unicodedata.normalize("NFC", as_text(row.get(column)).strip())
+        name = _vote(row, column)
         if name.casefold() not in MISSING:
-            name = spelled.setdefault(name.casefold(), name)
+            name = spelled.setdefault(label_key(name), name)
             votes[name] = round(votes.get(name, 0) + weight, 2)
     return votes
 
@@ -38,7 +42,7 @@ def reliabilities(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> 
     (1979), with one accuracy for each person.
     """
     some = [rows[at] for at in range(0, len(rows), 1 + len(rows) // MOST_ROWS)]
-    texts = np.array([[as_text(row.get(c)).strip().casefold() for c in columns] for row in some])
+    texts = np.array([[label_key(_vote(row, c)) for c in columns] for row in some])
     texts = texts.reshape(-1, len(columns))
     has_voted = ~np.isin(texts, MISSING)
     others = max(1, len(np.unique(texts[has_voted])) - 1)

@@ -3,10 +3,9 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from decimal import Decimal
 
 from common.core.errors import first_few
-from common.data.cells import MISSING, is_number
+from common.data.cells import MISSING, is_number, label_key
 from common.data.reading import Reading
 from common.data.tables.labels import MOST_CLASSES
 
@@ -16,12 +15,6 @@ NO_NUMBER = (*MISSING, "-", "unknown", "missing")
 SHORT_WORDS = ("ok", "no", "ng", "on", "up", "go", "in")
 RAREST_CASE = 0.2
 """A letter in its other case is a slip, if it is rarer than this beside the usual one."""
-
-
-def label_key(name: str) -> str:
-    """Return a label without what is only spelling: case, spaces, and the zeros of 1.0."""
-    key = " ".join(name.casefold().split())
-    return str(Decimal(key).normalize()) if re.fullmatch(r"[+-]?\d{1,25}(\.\d*)?", key) else key
 
 
 def spellings(names: Iterable[str], known: Collection[str] = ()) -> dict[str, str]:

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 import soundfile
 from generated import PITCHES, RATE, beep, logger_file, spotted
-from harness import CLASSIFIER, build, call, read_csv, tool, train, write_table
+from harness import CLASSIFIER, build, call, read_csv, tool, train, words, write_table
 from PIL import Image
 
-from common import load_predictor
+from common import UserError, load_predictor
+from common.methods.classifier import load
+from recipes import classifier
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +107,22 @@ def test_series_are_audited_and_corrected_by_name(tmp_path, kind):
     table = save_corrected(tmp_path / "corrected.csv", rows)
     (label,) = {i.name: i for i in build(CLASSIFIER, *flags, "--table", table).val}["30"].label
     assert abs(float(label) - 1.5) < 0.4 if kind == "numbers" else label == "a"
+
+
+@pytest.mark.parametrize(
+    "starts", [("0.00", "0.50"), ("0", "0.5"), ("0", "0,5"), ("0E+00", "5E-01")]
+)
+def test_corrections_find_their_windows_however_a_spreadsheet_saved_the_times(tmp_path, starts):
+    readings = [(f"{at / 50:.2f}", np.sin(at), "old") for at in range(50)]
+    data = write_table(tmp_path / "a.csv", ("time", "force", "activity"), *readings)
+    flags = "--data", data, "--window 25 --preset small --val-fraction 0 --table"
+    rows = [("a.csv", start, label, "") for start, label in zip(starts, "xy", strict=True)]
+    table = write_table(tmp_path / "labels.csv", ("name", "start", "label", "suggested"), *rows)
+    items = load(classifier.recipe.parse(words(*flags, table))).splits.train
+    assert {item.window.start: list(item.label) for item in items} == {"0.00": ["x"], "0.50": ["y"]}
+    write_table(table, ("name", "start", "is_flagged", "suggested"), *rows)
+    with pytest.raises(UserError, match="lost its column label"):
+        build(CLASSIFIER, *flags, table)
 
 
 def test_an_audit_judges_by_other_groups_and_plays_sounds(activities, beeps, tiny_model, tmp_path):

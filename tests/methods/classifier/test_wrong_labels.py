@@ -86,6 +86,16 @@ def test_a_column_for_each_person_is_read_as_votes(photos, tmp_path, header, fla
     assert list(first) == ["cat"] and list(second) == ["dog"] and len(third) == 2
 
 
+@pytest.mark.parametrize("spellings", [("1", "1.0"), ("caf\xe9", "Cafe\u0301"), ("a b", "a  b")])
+def test_a_person_is_trusted_no_less_for_another_spelling(spellings):
+    def weights_with(spelling):
+        rows = [{"a": spellings[0], "b": spellings[0], "c": spelling}, dict.fromkeys("abc", "2")]
+        return reliabilities("abc", 50 * rows)
+
+    assert weights_with(spellings[1]) == dict.fromkeys("abc", 1)
+    assert weights_with("3")["c"] < 0.5
+
+
 def test_the_training_table_does_not_label_test_files_of_the_same_names(photos, tmp_path):
     names = [f"{file.parent.name}/{file.name}" for file in sorted(photos.glob("*/*"))]
     wrong = zip(names, ["red", "green", "blue", "test"] * 6, strict=True)

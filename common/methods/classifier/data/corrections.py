@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from common.core.errors import UserError, first_few
 from common.core.storage import expand_home
+from common.data.cells import is_number, to_number
 from common.data.files.listing import local_file
 from common.data.reading import Reading
 from common.data.tables.formats import Table, read_any_table
@@ -23,8 +24,11 @@ def take_corrections(reading: Reading) -> Table | None:
         if not path.is_file():
             return None
         table = read_any_table(local_file(path, path.name), reading.options, lambda _: False)
-        if not set(AUDIT_COLUMNS[:3]) <= set(table.columns):
+        columns = set(table.columns)
+        if not ({"name", "suggested"} <= columns and {"label", "is_flagged"} & columns):
             return None
+        if "label" not in columns:
+            raise UserError(f"{table.file.where} is from `audit`, but has lost its column label.")
         reading.options = replace(reading.options, table=None)
         return table
 
@@ -33,13 +37,13 @@ def take_corrections(reading: Reading) -> Table | None:
 
 def corrected(parts: Mapping[str, Labelled], table: Table, hints: Hints) -> dict[str, Labelled]:
     """Give each example the label of its row. One without a row has no label."""
-    rows = {(row.get("name", ""), row.get("start", "")): row for row in table.rows}
-    places = [_place(item) for items in parts.values() for item in items]
+    rows = {_place(row.get("name", ""), row.get("start", "")): row for row in table.rows}
+    places = [_place_of(item) for items in parts.values() for item in items]
     if len(set(places)) < len(places) or len(rows) < len(table.rows):
         raise UserError(
             f"Several examples, or rows of {table.file.where}, have one name. Give each its own."
         )
-    if lost := [name for name, _ in rows.keys() - set(places)]:
+    if lost := [" from ".join(filter(None, place)) for place in rows.keys() - set(places)]:
         raise UserError(
             f"{table.file.where} names examples that the data does not have: "
             f"{first_few(sorted(lost))}. Give the data and the flags that `audit` had."
@@ -49,12 +53,17 @@ def corrected(parts: Mapping[str, Labelled], table: Table, hints: Hints) -> dict
         hints.reading.group_name = hints.reading.group_name or "group"
 
     def relabelled(item: Item) -> Item:
-        row = rows.get(_place(item), {})
+        row = rows.get(_place_of(item), {})
         label = from_cell(row.get("label", ""), ";")
         return replace(item, label=label, group=item.group or row.get("group", ""))
 
     return {name: Labelled(map(relabelled, items)) for name, items in parts.items()}
 
 
-def _place(item: Item) -> tuple[str, str]:
-    return item.name, item.window.start if item.window else ""
+def _place_of(item: Item) -> tuple[str, str]:
+    return _place(item.name, item.window.start if item.window else "")
+
+
+def _place(name: str, start: str) -> tuple[str, str]:
+    """Spell a number in one way, since a spreadsheet saves 1.50 as 1.5 or 1,5."""
+    return name, f"{to_number(start, name):.15g}" if start and is_number(start) else start
