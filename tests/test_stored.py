@@ -16,6 +16,14 @@ from common import load_index, load_predictor
 FORMATS = ("format_1_reading_2", "format_2")
 
 
+def stored_runs(folder):
+    return [name for name in RUNS if (ROOT / "tests" / folder / "finished" / name).is_dir()]
+
+
+EACH_RUN = [(folder, name) for folder in FORMATS for name in stored_runs(folder)]
+each_run = pytest.mark.parametrize(("expected", "name"), EACH_RUN, indirect=["expected"])
+
+
 @pytest.fixture(params=FORMATS)
 def expected(request, tmp_path, monkeypatch):
     """Work in a copy of one format's folder, and return what its own release computed."""
@@ -29,13 +37,13 @@ def same(values):
 
 
 @pytest.mark.parametrize("state", ["paused", "finished"])
-@pytest.mark.parametrize("name", RUNS)
+@each_run
 def test_a_model_predicts_what_it_predicted(expected, name, state):
     shutil.rmtree("models")  # an export holds its pretrained parts
     assert predictions(name, f"{state}/{name}") == same(expected[name][state])
 
 
-@pytest.mark.parametrize("name", RUNS)
+@each_run
 def test_a_paused_run_resumes_into_the_finished_one(expected, name):
     run = Path("paused", name)
     assert call(RUNS[name].split()[0], "--config", run / "config.yaml") == 0
@@ -45,7 +53,7 @@ def test_a_paused_run_resumes_into_the_finished_one(expected, name):
     assert predictions(name, run) == same(expected[name]["finished"])
 
 
-@pytest.mark.parametrize("name", RUNS)
+@each_run
 def test_a_finished_run_is_known_by_its_first_command(expected, name, capsys):
     command = f"{RUNS[name]} --steps 4 --batch-size 4 --warmup-steps 0 --output finished/{name}"
     assert call(*command.split(maxsplit=1)) == 0

@@ -21,6 +21,7 @@ import soundfile
 from PIL import Image
 
 SHORT = "--steps 4 --batch-size 4 --log-every 1 --warmup-steps 0 --keep 1"
+PHOTOS = "--data data/photos --backbone models/dinov2"
 RUNS = {
     "encoder_vae": "vae --data data/sounds --encoder models/whisper --channels 4 --code-size 2 "
     "--segment-frames 8 --pairs 0 --val-fraction 0 --word-judge off --speaker-judge off",
@@ -34,6 +35,19 @@ RUNS = {
     "streamed": "moco --data shards --stream --width 2 --image-size 16 --head-width 4 "
     "--embedding-size 4 --queue-size 8 --round-size 8 --group-size 2 --val-fraction 0",
     "own": "./prices.py --data data/prices.csv --width 4",
+    "finetune": f"classifier {PHOTOS} --views 1 --no-freeze-backbone --val-fraction 0.25",
+    "frozen": f"classifier {PHOTOS} --head linear --freeze-backbone",
+    "unlabelled": f"classifier {PHOTOS} --views 0 --unlabelled-data data/pool",
+    "votes": f"classifier {PHOTOS} --views 0 --table data/crowd/votes.csv",
+    "sounds": "classifier --data data/sounds --encoder models/whisper",
+    "network": "classifier --data data/photos --preset small --width 2 --image-size 16",
+    "tuned_layers": f"retrieval {PHOTOS} --views 1 --no-freeze-backbone --embedding-size 8 "
+    "--per-class 2",
+    "adapter": f"moco {PHOTOS} --embedding-size 4 --optimizer sgd --val-fraction 0.25",
+    "student": "moco --data data/photos --teacher models/dinov2 --backbone small --width 2 "
+    "--image-size 16 --round-size 8 --optimizer sgd --val-fraction 0.25",
+    "mel_vae": "vae --data data/sounds --channels 4 --code-size 2 --segment-frames 8 --pairs 0 "
+    "--val-fraction 0",
 }
 SEARCH = "tune ./prices.py --data data/prices.csv --width 4 --steps 4 --keep 1 --output search"
 
@@ -66,6 +80,17 @@ def write_data():
     Path("data/series.csv").write_text("\n".join(rows) + "\n")
     sizes = rng.normal(size=(40, 2))
     np.savetxt("data/prices.csv", np.c_[sizes, sizes.sum(1)], "%.2f", ",")
+    Path("data/pool").mkdir()
+    for number in range(24):
+        pixels = rng.integers(120, size=(6, 6, 3)) + 120 * np.eye(3, dtype=int)[number % 3]
+        picture = Image.fromarray(pixels.astype(np.uint8)).resize((30, 30), Image.NEAREST)
+        picture.save(f"data/pool/{number}.png")
+    rows = ["file_name,rater_1,rater_2,rater_3"]
+    for photo in sorted(Path("data/photos").glob("*/*")):
+        name = photo.parent.name
+        rows.append(f"{name}/{photo.name},{name},{name},{rng.choice(['red', 'green', 'blue'])}")
+    Path("data/crowd").mkdir()
+    Path("data/crowd/votes.csv").write_text("\n".join(rows) + "\n")
 
 
 def predictions(name, run):
@@ -81,16 +106,17 @@ def predictions(name, run):
     predictor = load_predictor(run)
     if name == "captioner":
         return predictor.caption(sounds)
-    if name == "encoder_vae":  # the network's envelope, which a conversion then refines
+    if name.endswith("_vae"):  # the network's envelope, which a conversion then refines
         converter = predictor.converter.in_band
         source, target = (
             converter.encode(soundfile.read(sounds[at], dtype="float32")[0]) for at in (0, 2)
         )
         envelope, _ = converter.envelopes.predict(source, converter.envelopes.summarise([target]))
         return envelope[5::10, ::20].ravel().tolist()
-    if name in ("layers", "streamed"):
+    if hasattr(predictor, "embed") and not hasattr(predictor, "predict"):
         return predictor.embed(photos[::4]).ravel().tolist()
-    return predictor.predict_proba(photos if name == "ridge" else "data/series.csv")[:, 0].tolist()
+    inputs = {"fixed": "data/series.csv", "blend": "data/series.csv", "sounds": sounds}
+    return predictor.predict_proba(inputs.get(name, photos))[:, 0].tolist()
 
 
 def lockstep(command):
