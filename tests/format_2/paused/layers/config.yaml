@@ -1,4 +1,5 @@
 data: data/photos
+more_data: []
 val_data: null
 test_data: null
 val_fraction: 0.1
@@ -16,6 +17,9 @@ data_config: null
 encoding: null
 delimiter: null
 decimal: null
+tidy_labels: true
+image_fit: whole
+pixel_bits: null
 steps: 4
 epochs: null
 stop_at: null
@@ -50,6 +54,7 @@ eval_every: 100
 save_every: 100
 keep: 1
 patience: null
+give_up_at: null
 init_from: null
 max_skipped_steps: 10
 timeout_seconds: 1800.0
@@ -65,11 +70,14 @@ log_with: []
 split_seed: null
 fold: null
 folds: null
+group_related: true
 stream: false
 cache_gb: null
 shuffle_blocks: null
+effort: standard
 backbone: models/dinov2
 keep_statistics: true
+follow_processor: true
 width: 32
 image_size: null
 min_crop: 0.7
@@ -78,6 +86,8 @@ warp: 0.0
 jitter: 0.15
 greyscale: 0.0
 blur: 0.0
+image_width: null
+erase: 0.0
 freeze_backbone: true
 lora_rank: 0
 tune_blocks: 0
@@ -91,3 +101,4 @@ l2_weight: 0.02
 angle: 45.0
 margin: null
 cross_entropy_weight: 0.0
+neck: false
