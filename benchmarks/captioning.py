@@ -20,7 +20,7 @@ import numpy as np
 from running import choose, command, data, print_row, train
 
 from common.audio.files import decode_audio
-from common.core.csv_output import write_csv
+from common.core.outputs import Outputs
 from common.core.samples import Sound
 from common.core.storage import write_file
 from common.data.reading import Reading
@@ -138,7 +138,7 @@ def _write_mixtures(split: str, count: int, orders: list[tuple[str, ...]], folde
             )
         write_file(folder / f"{number}.wav", Sound(wave, RATE).render())
         rows.append((f"{number}.wav", " and then ".join(PHRASES[kind] for kind in order)))
-    write_csv(folder / "metadata.csv", ("file_name", "caption"), rows)
+    Outputs(overwrite=True).write_csv(folder / "metadata.csv", ("file_name", "caption"), rows)
 
 
 def mixtures() -> None:

@@ -229,7 +229,11 @@ Event = tuple[str, float, float]
 
 
 def events_of(rows: Iterable[dict[str, str]]) -> list[Event]:
-    return [(row["label"], float(row["start"]), float(row["end"])) for row in rows]
+    return [
+        (row["label"], float(row["start"]), float(row["end"]))
+        for row in rows
+        if row["label"] != "unknown"
+    ]
 
 
 def overlap(one: Event, other: Event) -> float:

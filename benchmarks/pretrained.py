@@ -1,6 +1,6 @@
 """The defaults on photographs and sounds, beside a probe on the same pretrained encoder.
 
-python benchmarks/pretrained.py groceries|cifar10|eurosat|efforts|esc10|products
+python benchmarks/pretrained.py groceries|cifar10|eurosat|efforts|esc10|products|catalogue
 """
 
 import json
@@ -150,5 +150,19 @@ def products() -> None:
     print_row("The untrained backbone", *(float(own.mean()) for own in hits), "")
 
 
+def catalogue() -> None:
+    """One studio picture of each grocery, tested on photographs from shops."""
+    sources = data("groceries", "catalogue.zip"), data("groceries", "test.zip")
+    run, results = train("classifier", "catalogue", "--data", sources[0], "--test-data", sources[1])
+    model = load_model(run)
+    (known, names), (new, truth) = image_features(model.exported.config, *sources)
+    nearest = names[(normalize(new) @ normalize(known).T).argmax(1)]
+    print_row("Method", "Accuracy", "Calibration error")
+    print_row("The defaults", results["test/accuracy"], results["test/calibration_error"])
+    print_row(
+        "The nearest neighbour, by the backbone's output", float(np.mean(nearest == truth)), ""
+    )
+
+
 if __name__ == "__main__":
-    choose(groceries, cifar10, eurosat, efforts, esc10, products)
+    choose(groceries, cifar10, eurosat, efforts, esc10, products, catalogue)

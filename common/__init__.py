@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from common.core.console import notice
     from common.core.errors import UserError
     from common.core.evaluation import Evaluator, Report
+    from common.core.outputs import Outputs
     from common.data.custom.text_examples import load_texts
     from common.data.custom.torch_datasets import DatasetLoader
     from common.data.numbers import load_table, table_fingerprint
@@ -51,6 +52,7 @@ __all__ = [
     "Export",
     "Exported",
     "Objective",
+    "Outputs",
     "Reading",
     "Recipe",
     "Report",
@@ -87,6 +89,7 @@ _HOMES = {
     "UserError": "core.errors",
     "Evaluator": "core.evaluation",
     "Report": "core.evaluation",
+    "Outputs": "core.outputs",
     "load_texts": "data.custom.text_examples",
     "DatasetLoader": "data.custom.torch_datasets",
     "load_table": "data.numbers",

@@ -37,6 +37,7 @@ def main() -> None:
     sys.path.insert(0, str(HERE))
     from common.core.console import printable
     from common.core.errors import LockstepError
+    from common.core.outputs import OVERWRITE_HELP, Outputs
     from common.data.reading import Reading
     from common.methods.vae.conversion.files import convert_files, prepare_file
     from common.methods.vae.conversion.pitch import PitchControl
@@ -55,16 +56,18 @@ def main() -> None:
     add("--pitch-shift", type=float, default=0, help="Move the pitch by so many semitones.")
     add("--keep-melody", action="store_true", help="Keep the source's notes, as for singing.")
     add("--sample-rate", type=int, help="The output's rate in hertz. By default each source's.")
+    add("--overwrite", action="store_true", help=OVERWRITE_HELP)
     given = parser.parse_args()
+    outputs = Outputs(given.overwrite)
     if not given.source and given.output.suffix != SUFFIX:
         parser.error("the following arguments are required: --source")
     try:
         if given.source:
             control = PitchControl(given.pitch_shift, given.keep_melody)
             files = given.source, given.target, given.output
-            convert_files(load_converter(), *files, Reading(), control, given.sample_rate)
+            convert_files(load_converter(), *files, Reading(), outputs, control, given.sample_rate)
         else:
-            prepare_file(load_converter(), given.target, given.output, Reading())
+            prepare_file(load_converter(), given.target, given.output, Reading(), outputs)
     except LockstepError as error:
         sys.exit(printable(f"Error: {error}"))
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 from common import fit
 from common.cli.catalogue import load_recipe
-from common.core.csv_output import write_csv
 from common.core.devices import default_device
+from common.core.outputs import Outputs
 from common.core.storage import write_file
 from common.methods.captioning.data.demo import generated_sounds
 from common.run.history import read_history
@@ -47,7 +47,9 @@ def sounds(count: int, is_toy: bool) -> list[object]:
     for clip in clips:
         write_file(Path("data", clip.name), clip.file.read())
     rows = ((clip.name, clip.captions[0], at % 4, at % 4) for at, clip in enumerate(clips))
-    write_csv(Path("data/metadata.csv"), ("file_name", "caption", "label", "speaker"), rows)
+    Outputs(overwrite=True).write_csv(
+        Path("data/metadata.csv"), ("file_name", "caption", "label", "speaker"), rows
+    )
     return ["--data", "data", "--encoder", Path("encoder").absolute()]
 
 

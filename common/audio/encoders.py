@@ -147,6 +147,10 @@ class WhisperAudioEncoder(HubAudioEncoder):
         self.network.embed_positions.requires_grad_(False)
         self.window_frames = 2 * len(self.network.embed_positions.weight)
 
+    def limit_window(self, frames: int) -> None:
+        """Hear at most so many frames at once. Features depend on the position within those."""
+        self.window_frames = min(frames + frames % 2, 2 * len(self.network.embed_positions.weight))
+
     def spectrogram(self, content: bytes, slow_down: int = 1) -> np.ndarray:
         mels = super().spectrogram(content, slow_down)
         if len(mels) > FRAMES_AT_ONCE:  # each piece has had a floor by its own peak
@@ -161,7 +165,7 @@ class WhisperAudioEncoder(HubAudioEncoder):
     def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
         network, clips = self.network, values.shape[0]
         positions = network.embed_positions.weight
-        values, real = _windows(values, mask, min(values.shape[1], 2 * len(positions)), 0.0)
+        values, real = _windows(values, mask, min(values.shape[1], self.window_frames), 0.0)
         x = F.gelu(network.conv1(values.to(positions.dtype).transpose(1, 2))) * real[:, None]
         x, real = F.gelu(network.conv2(x)).transpose(1, 2), real[:, ::2]
         x = x + positions[: x.shape[1]]

@@ -9,9 +9,10 @@ from scipy.ndimage import uniform_filter1d
 from common.audio.inputs import decode_sound
 
 FAINT_DB, LOUD_DB, INAUDIBLE_DB = -50, -35, -85
-"""Below full scale. A steady sound counts from `LOUD_DB`, and else is the recording's own noise."""
+"""Below full scale. A steady sound always counts from `LOUD_DB`."""
 LEAST_RISE_DB, MOST_RISE_DB = 8, 16
 """How far a sound stands out from the noise. It takes more where the noise itself wavers."""
+BELOW_QUIETEST_DB = 12
 FRAME = 1024
 BAND_EDGES = (2, 16, 32, 64, 128, 256, 513)
 """In bins of a frame's spectrum: octaves."""
@@ -38,12 +39,18 @@ def band_powers(blocks: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate(powers)
 
 
-def is_sounding(powers: np.ndarray, silence_db: float | None = None) -> np.ndarray:
-    """Return which frames stand out from the recording's own noise, or are above `silence_db`."""
+def is_sounding(
+    powers: np.ndarray, silence_db: float | None = None, quietest_db: float | None = None
+) -> np.ndarray:
+    """Return which frames are above `silence_db`, or else are no part of the recording's own noise.
+
+    A steady sound is none if it is loud, or about as loud as the quietest class in training.
+    """
     smoothed = uniform_filter1d(powers, SMOOTHED_FRAMES, axis=0)
     bands, whole = (10 * np.log10(own.clip(min=1e-14)) for own in (smoothed, smoothed.sum(1)))
     if silence_db is not None or not len(powers):
         return whole > (silence_db or 0)
     lowest, noise, usual = np.percentile(bands, (5, 10, 30), axis=0).clip(min=INAUDIBLE_DB)
     rise = (5 * (usual - lowest)).clip(LEAST_RISE_DB, MOST_RISE_DB)
-    return (bands > noise + rise).any(1) | (whole > LOUD_DB)
+    steady_db = LOUD_DB if quietest_db is None else quietest_db - BELOW_QUIETEST_DB
+    return (bands > noise + rise).any(1) | (whole > np.clip(steady_db, INAUDIBLE_DB, LOUD_DB))

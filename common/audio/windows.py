@@ -1,8 +1,11 @@
 """Cutting a long recording's spectrogram into windows of so many seconds."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from common.core.errors import UserError
+
+EDGE_FRAMES = 2
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,13 @@ def even_parts(frames: int, most: int) -> list[range]:
     """Cut into as few parts of about the same length as have at most `most` frames each."""
     count = max(1, -(-frames // max(1, most)))
     return [range(frames * at // count, frames * (at + 1) // count) for at in range(count)]
+
+
+def looping(frames: Any, window: int, shortest: int, maximum: Any = max) -> tuple[Any, Any]:
+    """Return how many frames to drop at each end of a sound, and the length to loop it to.
+
+    Its last window then has `shortest` frames. Its ends go since they click where it was cut, which
+    a window of a longer sound does not. An export gives a symbolic length, and torch's `maximum`.
+    """
+    edge = EDGE_FRAMES - maximum(0, EDGE_FRAMES - frames // 8)
+    return edge, frames + maximum(0, shortest - 1 - (frames - 1) % window)

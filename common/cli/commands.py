@@ -1,4 +1,7 @@
-"""A function as a command: RUN for its `Exported`, and the readers' flags for its `Reading`."""
+"""A function as a command.
+
+Its `Exported` becomes RUN, its `Reading` the readers' flags, and its `Outputs` `--overwrite`.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -9,15 +12,16 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 
+from common.cli.flags import OVERWRITE_FLAG
 from common.core.console import flag
-from common.core.errors import UserError
+from common.core.outputs import Outputs
 from common.core.storage import expand_home
 from common.data.reading import Reading, ReadOptions, reading_like_run
 from common.models.exported import Exported
 from common.settings.config import Config
-from common.settings.sections import PATH
 
 METAVARS = {"cache_gb": "X", "pixel_bits": "N"}
+INPUT_FLAGS = ("data", "val_data", "test_data", "source", "target", "gallery", "query")
 
 Run = Annotated[Path, typer.Argument(help="A run folder, its model/ folder, or a W&B artifact.")]
 
@@ -30,21 +34,32 @@ def as_command(
     kinds = {name: _kind(own.annotation) for name, own in signature.parameters.items()}
     run = next((name for name, kind in kinds.items() if kind is Exported), None)
     reading = next((name for name, kind in kinds.items() if kind is Reading), None)
+    writer = next((name for name, kind in kinds.items() if kind is Outputs), None)
     parameters = [
         parameter.replace(name="run", annotation=Run) if name == run else parameter
         for name, parameter in signature.parameters.items()
-        if name != reading
+        if name not in (reading, writer)
     ]
     flags = [flag for flag in _reading_flags() if reading and flag.name not in kinds]
+    parameters += [OVERWRITE_FLAG] if writer else []
 
     def command(**arguments: Any) -> None:
         options = ReadOptions(**{flag.name: arguments.pop(flag.name) for flag in flags})
         data = Reading(options)
+        outputs = Outputs(arguments.pop("overwrite") if writer else False)
+        outputs.protect([options.table, *_input_paths(arguments)])
         if run and (path := arguments.pop("run")) and open_run:
             saved = arguments[run] = open_run(path)
-            _protect_training_data(saved, arguments)
+            outputs.protect(saved.config.input_paths, "the run's training data")
             data = reading_like_run(options, saved.config, saved.assets)
-        function(**arguments, **{reading: data} if reading else {})
+        data.results = outputs.named
+        if writer:
+            arguments[writer] = outputs
+        elif isinstance(arguments.get("output"), Path):  # a user's command that writes by itself
+            outputs.refuse_input(expand_home(arguments["output"]), "--output")
+        if reading:
+            arguments[reading] = data
+        function(**arguments)
 
     command.__signature__ = inspect.Signature([*parameters, *flags])  # type: ignore[attr-defined]
     command.__annotations__, command.__doc__ = {}, function.__doc__
@@ -59,27 +74,17 @@ def _kind(annotation: Any) -> Any:
 
 
 def takes_settings(function: Callable[..., None]) -> bool:
-    """Whether a command's only parameter is a `Config`, so that it takes training's flags."""
-    kinds = [
-        own.annotation for own in inspect.signature(function, eval_str=True).parameters.values()
-    ]
+    """Whether a command takes a `Config` and at most an `Outputs`, and so training's flags."""
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    kinds = [p.annotation for p in parameters if p.annotation is not Outputs]
     return len(kinds) == 1 and isinstance(kinds[0], type) and issubclass(kinds[0], Config)
 
 
-def _protect_training_data(saved: Exported[Any], arguments: Mapping[str, Any]) -> None:
-    """Refuse to write over what the run trained on: a named file, or an older one in a folder."""
-    named = (saved.config.paths(name) for name in saved.config.marked(PATH) if name != "output")
-    sources = [expand_home(source).resolve() for paths in named for source in paths]
-    trained_at = (saved.folder / "model.json").stat().st_mtime
-    for name in ("output", "sheet"):
-        if not isinstance(path := arguments.get(name), Path) or not expand_home(path).is_file():
-            continue
-        file = expand_home(path).resolve()
-        is_inside = file.stat().st_mtime <= trained_at and set(file.parents) & set(sources)
-        if file in sources or is_inside:
-            raise UserError(
-                f"{flag(name)} {path} would replace the run's training data. Choose another name."
-            )
+def _input_paths(arguments: Mapping[str, Any]) -> Iterator[str | Path]:
+    for name in INPUT_FLAGS:
+        value = arguments.get(name)
+        values = value if isinstance(value, list) else [value]
+        yield from (path for path in values if isinstance(path, str | Path))
 
 
 def _reading_flags() -> Iterator[inspect.Parameter]:

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
+from common.cli.inspection import picture_path
 from common.core.console import is_first_process, notice
-from common.core.storage import check_output, write_file
+from common.core.outputs import Outputs
 from common.settings.config import Config
 from common.training.probes.lr_finder import range_test
 from common.training.task import Task
@@ -14,15 +14,12 @@ from common.training.task import Task
 C = TypeVar("C", bound=Config)
 
 
-def find_lr(config: C, build: Callable[[C], Task]) -> None:
+def find_lr(config: C, build: Callable[[C], Task], outputs: Outputs) -> None:
     """Print the rate as JSON. A run folder as `--output` is left alone."""
-    picture = Path(config.output or "")
-    if picture.suffix.lower() != ".png":
-        picture = Path("runs", f"{config.recipe}-lr.png")
-    picture = check_output(picture, ".png", config.data_sources)
+    picture = picture_path(config, "lr", outputs)
     test = range_test(config, build)
     if is_first_process():
-        write_file(picture, test.draw())
+        outputs.write(picture, test.draw())
         notice(f"The curve is in {picture}.")
         if not test.has_valley:
             notice("Warning: the loss has no clear valley, so this rate is only a guess.")

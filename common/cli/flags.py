@@ -11,6 +11,7 @@ from rich.markup import escape
 
 from common.core.console import flag
 from common.core.errors import UserError, first_few, suggest
+from common.core.outputs import OVERWRITE_HELP, Outputs
 from common.core.storage import expand_home
 from common.run.earlier_settings import inherited_settings, output_of_config_file
 from common.run.migrations import given_config
@@ -27,6 +28,12 @@ RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's na
 TrainingFlags = Annotated[
     list[str] | None, typer.Argument(metavar="FLAGS", help="The recipe's training flags.")
 ]
+OVERWRITE_FLAG = inspect.Parameter(
+    "overwrite",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[bool, typer.Option("--overwrite", help=OVERWRITE_HELP)],
+)
 
 
 def invoke(
@@ -63,6 +70,24 @@ def invoke(
         raise UserError(f"{error.format_message()} See `{program} --help`.") from None
 
 
+def with_overwrite_flag(function: Callable[..., None]) -> Callable[..., None]:
+    """Put the flag `--overwrite` in the place of a function's parameter of the type `Outputs`."""
+    signature = inspect.signature(function, eval_str=True)
+    parameters = list(signature.parameters.values())
+    outputs = next((p for p in parameters if p.annotation is Outputs), None)
+    if outputs is None:
+        return function
+
+    def command(overwrite: bool, **arguments: Any) -> None:
+        function(**arguments, **{outputs.name: Outputs(overwrite)})
+
+    parameters = [p for p in parameters if p is not outputs] + [OVERWRITE_FLAG]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {}
+    command.__doc__ = function.__doc__
+    return command
+
+
 def _refuse_unknown_flags(command: Any, arguments: Sequence[str], program: str) -> None:
     known = [name for p in command.params for name in (*p.opts, *p.secondary_opts)] + ["--help"]
     for word in arguments:
@@ -86,7 +111,7 @@ def _refuse_repeats(command: Any, arguments: Sequence[str]) -> None:
             raise UserError(f"{name} takes one value here, not {first_few(given)}. Give one.")
 
 
-def signature_of(settings: type[Config]) -> inspect.Signature:
+def signature_of(settings: type[Config], writes_files: bool = False) -> inspect.Signature:
     """Make a signature with one typer option for each setting. Pydantic checks the values."""
     file = typer.Option(
         help="A YAML file of settings, such as a run's config.yaml.",
@@ -111,13 +136,21 @@ def signature_of(settings: type[Config]) -> inspect.Signature:
         )
         options[name] = Annotated[bool | None, option] if switch else Annotated[str | None, option]
     keyword = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Signature(
-        [inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in options.items()]
-    )
+    parameters = [
+        inspect.Parameter(name, keyword, default=None, annotation=annotation)
+        for name, annotation in options.items()
+    ]
+    if writes_files and "overwrite" not in options:
+        parameters.append(OVERWRITE_FLAG)
+    return inspect.Signature(parameters)
 
 
 def parse_settings(kind: type[C], flags: Values, file: Path | None) -> C:
     """Return the settings that a `--config` file and the flags above it ask for."""
+    if file and file.name == "config.yaml" and file.with_name("model.json").is_file():
+        run = expand_home(file).resolve().parent.parent
+        if (run / "run.json").is_file():  # whose own settings have the paths that model/ lacks
+            file = run / "config.yaml"
     from_file = given_config(kind, file) if file else {}
     if file and from_file.get("output"):
         from_file["output"] = output_of_config_file(expand_home(file), from_file["output"])

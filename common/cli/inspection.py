@@ -9,9 +9,8 @@ import torch
 from common.core.batches import Examples
 from common.core.console import notice, printable
 from common.core.errors import Unavailable
+from common.core.outputs import Outputs
 from common.core.randomness import seed_everything
-from common.core.storage import write_file
-from common.data.files.listing import check_result
 from common.data.reading import training_reading, with_reading
 from common.data.splits.folds import folding
 from common.data.summary import report
@@ -26,15 +25,12 @@ C = TypeVar("C", bound=Config)
 EXAMPLES_SHOWN = 12
 
 
-def inspect_data(config: C, build: Callable[[C], Task]) -> None:
+def inspect_data(config: C, build: Callable[[C], Task], outputs: Outputs) -> None:
     """Print the report, and draw the first batch. A run folder as `--output` is left alone."""
-    asked = Path(config.output or "")
-    picture = (
-        asked if asked.suffix.lower() == ".png" else Path("runs", f"{config.recipe}-batch.png")
-    )
-    config = with_reading(config, Script.of(type(config), build).program, is_inspected=True)
+    picture = picture_path(config, "batch", outputs)
+    program = Script.of(type(config), build).program
+    config = with_reading(config, program, is_inspected=True, results=outputs.named)
     reading = training_reading(config)
-    picture = check_result(picture, ".png", config.data_sources, reading)
     config = _completed_if_possible(config)
     seed_everything(torch.device("cpu"), config.seed, "build")
     with folding(config):
@@ -44,9 +40,17 @@ def inspect_data(config: C, build: Callable[[C], Task]) -> None:
     if task.data.preview:
         indices = list(batch_of(task, config, 1))[:EXAMPLES_SHOWN]
         sample = task.data.preview(Examples(indices, range(len(indices)), 1, config.seed))
-        write_file(picture, sample.render())
+        outputs.write(picture, sample.render())
         lines.append(f"The start of the first batch, with its augmentation: {picture}")
     print(printable("\n".join(lines).lstrip()))
+
+
+def picture_path(config: Config, name: str, outputs: Outputs) -> Path:
+    """Claim the .png that `--output` names, or else one in runs/."""
+    asked = Path(config.output or "")
+    if asked.suffix.lower() == ".png":
+        return outputs.file(asked, ".png")
+    return outputs.claim(Path("runs", f"{config.recipe}-{name}.png"))
 
 
 def _completed_if_possible(config: C) -> C:

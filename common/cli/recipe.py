@@ -14,6 +14,7 @@ from common.cli.flags import invoke, normalise_flags, parse_settings, signature_
 from common.cli.launcher_output import bypass_launchers_pipe
 from common.core.console import is_first_process
 from common.core.errors import UserError, suggest
+from common.core.outputs import Outputs
 from common.data.reading import with_reading
 from common.run.script import Script
 from common.settings.config import Config
@@ -61,7 +62,8 @@ class Recipe(Generic[C]):
         """Add a command, whose arguments typer reads from the function's signature.
 
         A parameter of the type `Exported` becomes RUN. One of the type `Reading` gets the flags of
-        the readers. A function of the settings alone gets training's flags.
+        the readers, and one of the type `Outputs` gets `--overwrite`. A function of the settings,
+        and then of any `Outputs`, gets training's flags.
         """
         self.commands[function.__name__] = function
         return function
@@ -82,23 +84,27 @@ class Recipe(Generic[C]):
                 self._run_command(arguments[0], arguments[1:], f"{program} {arguments[0]}")
 
     def _run_command(self, name: str, arguments: Sequence[str], program: str) -> None:
+        outputs = Outputs()
         if name == "find-lr":  # which all processes run, as they would train
-            config = self.parse(arguments, program, FIND_LR)
+            config = self.parse(arguments, program, FIND_LR, outputs)
             from common.cli.find_lr import find_lr
 
-            find_lr(config, self.build)
+            find_lr(config, self.build, outputs)
         elif is_first_process() and name in self.commands:
             function = self.commands[name]
             if takes_settings(function):
-                config = self.parse(arguments, program, function.__doc__ or "")
-                function(with_reading(config, self.script.program))
+                writes = len(inspect.signature(function).parameters) > 1
+                about = function.__doc__ or ""
+                config = self.parse(arguments, program, about, outputs if writes else None)
+                config = with_reading(config, self.script.program, results=outputs.named)
+                function(config, outputs) if writes else function(config)
             else:
                 invoke(as_command(function, self.open), with_dashes(arguments), program)
         elif is_first_process():
-            config = self.parse(arguments, program, INSPECT)
+            config = self.parse(arguments, program, INSPECT, outputs)
             from common.cli.inspection import inspect_data
 
-            inspect_data(config, self.build)
+            inspect_data(config, self.build, outputs)
 
     def is_command(self, arguments: Sequence[str]) -> bool:
         """Whether the arguments start with a command. An unknown one is refused."""
@@ -109,15 +115,29 @@ class Recipe(Generic[C]):
             raise UserError(f"{self.settings.recipe} has no command {arguments[0]}.{hint}")
         return True
 
-    def parse(self, arguments: Sequence[str], program: str = "lockstep", about: str = "") -> C:
-        """Return the settings that training flags ask for. `--help` prints and exits."""
+    def parse(
+        self,
+        arguments: Sequence[str],
+        program: str = "lockstep",
+        about: str = "",
+        outputs: Outputs | None = None,
+    ) -> C:
+        """Return the settings that training flags ask for. `--help` prints and exits.
+
+        Any `outputs` are told of `--overwrite`, and of the data that they must not replace.
+        """
 
         def train(config: Path | None, **flags: Any) -> C:
+            if outputs and "overwrite" not in self.settings.model_fields:
+                outputs.overwrite = flags.pop("overwrite")
             given = {name: value for name, value in flags.items() if value is not None}
-            return parse_settings(self.settings, given, config)
+            settings = parse_settings(self.settings, given, config)
+            if outputs:
+                outputs.protect(settings.input_paths)
+            return settings
 
         example = f"Example: {program} {self.settings.help_example}"
-        train.__signature__ = signature_of(self.settings)  # type: ignore[attr-defined]
+        train.__signature__ = signature_of(self.settings, bool(outputs))  # type: ignore[attr-defined]
         train.__annotations__ = {}
         train.__doc__ = about or f"{inspect.cleandoc(self.settings.__doc__ or '')}\n\n{example}"
         others = {name: function.__doc__ or "" for name, function in self.commands.items()}

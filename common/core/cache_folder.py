@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -31,6 +31,11 @@ def cache_folder() -> Path:
 def digest_of(*values: object) -> str:
     """Return a short digest of plain values, for a data fingerprint."""
     return sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def digest_of_set(digests: Iterable[str]) -> str:
+    """Return one digest of a data set's examples, whatever their order."""
+    return sha256(" ".join(sorted(set(digests))).encode(errors="replace")).hexdigest()[:16]
 
 
 @contextmanager

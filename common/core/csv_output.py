@@ -4,10 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-
-from common.core.errors import UserError
-from common.core.storage import replacing
 
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -28,19 +24,12 @@ def unescape_cell(text: str) -> str:
 
 def to_csv(header: Cells, rows: Iterable[Cells]) -> str:
     file = io.StringIO()
-    _write(file, header, rows)
+    write_rows(file, header, rows)
     return file.getvalue()
 
 
-def write_csv(path: Path, header: Cells, rows: Iterable[Cells]) -> None:
-    with (
-        replacing(path, UserError) as partial,
-        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        _write(file, header, rows)
-
-
-def _write(file: io.TextIOBase, header: Cells, rows: Iterable[Cells]) -> None:
+def write_rows(file: io.TextIOBase, header: Cells, rows: Iterable[Cells]) -> None:
+    """Write a header and rows, with each cell escaped."""
     writer = csv.writer(file)
     writer.writerow(map(escape_cell, header))
     writer.writerows(map(escape_cell, row) for row in rows)

@@ -6,7 +6,7 @@ from typing import Any
 from common.core.errors import UserError
 from common.core.storage import read_json
 
-FORMAT = 2
+FORMAT = 3
 
 
 def read_known_format(file: Path, run: Path | str) -> dict[str, Any]:

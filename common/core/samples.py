@@ -154,7 +154,9 @@ class Table:
         return to_csv(self.header, self.rows).encode(errors="backslashreplace")
 
 
-def write_samples(folder: Path, samples: Mapping[str, Sample]) -> dict[str, Path]:
+def write_samples(
+    folder: Path, samples: Mapping[str, Sample], write: Callable[[Path, bytes], None] = write_file
+) -> dict[str, Path]:
     """Write each sample, and return the files. One that cannot be rendered is left out."""
     files = {}
     for title, sample in samples.items():
@@ -164,7 +166,7 @@ def write_samples(folder: Path, samples: Mapping[str, Sample]) -> dict[str, Path
             notice(f"Warning: the sample {title} could not be made: {first_line(error)}.")
             continue
         files[title] = folder / f"{title}{sample.suffix}"
-        write_file(files[title], content)
+        write(files[title], content)
     return files
 
 

@@ -4,8 +4,7 @@ import json
 import math
 import os
 import secrets
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -79,22 +78,6 @@ def replacing(
             partial.unlink(missing_ok=True)
 
 
-def check_output(
-    path: Path, suffix: str, inputs: Iterable[str] = (), flag: str = "--output"
-) -> Path:
-    """Refuse a result file before the work, and before a slip replaces one of the inputs."""
-    path = expand_home(path)
-    for source in (expand_home(source).resolve() for source in inputs):
-        is_its_table = path.name.lower() == "metadata.csv" and source in path.resolve().parents
-        if path.resolve() == source or is_its_table:
-            raise UserError(f"{flag} {path} would replace the data. Choose another name.")
-    if path.suffix.lower() != suffix or path.is_dir():
-        raise UserError(f"{flag} cannot be {path}: it must name a {suffix} file.")
-    with writing(path, UserError):
-        tempfile.TemporaryFile(dir=next(p for p in path.absolute().parents if p.exists())).close()
-    return path
-
-
 def write_file(path: Path, content: bytes | str) -> None:
     """Write a file whole or not at all."""
     with replacing(path) as partial:
@@ -115,13 +98,3 @@ def read_json(path: Path) -> Any:
 def json_numbers(metrics: Mapping[str, float]) -> dict[str, float | None]:
     """Replace NaN and infinity, which JSON lacks, by null."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-
-
-def check_output_folder(path: Path, inputs: Iterable[str]) -> Path:
-    """Refuse a folder for results that cannot be written, or whose files would join the data."""
-    path = expand_home(path)
-    if any(expand_home(own).resolve() in (path.resolve() / "file").parents for own in inputs):
-        raise UserError(f"--output {path} lies in the data, and would become data. Choose another.")
-    if path.is_file():
-        raise UserError(f"--output cannot be {path}: it must name a folder.")
-    return check_output(path / "file.csv", ".csv").parent

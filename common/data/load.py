@@ -6,7 +6,7 @@ from typing import Generic, Literal, TypeVar
 
 import numpy as np
 
-from common.core.cache_folder import digest_of
+from common.core.cache_folder import digest_of, digest_of_set
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import Header
@@ -14,7 +14,7 @@ from common.data.reading import Listing, Reading
 from common.data.rows import PATTERN_GROUP
 from common.data.splits.groups import are_groups
 from common.data.splits.holding_out import hold_out_groups
-from common.data.splits.related import families_of, unrelated
+from common.data.splits.related import families_of, learned_by_ancestors, unrelated
 from common.data.stream.examples import StreamedExamples
 from common.data.stream.holding_out import in_few_blocks
 from common.data.summary import announce
@@ -65,15 +65,23 @@ def load_splits(
     if has_groups:
         _note_groups(reading, listing.groups, holds_out == "classes")
     separates = config.group_related and bool(config.data)
+    if separates and reading.ancestry and not reading.ancestry.is_recorded:
+        notice(
+            "The model that this run starts from has no record of its examples, which only its "
+            "run folder keeps. Score it on data that it has not seen."
+        )
     unchecked = set(parts) - {"train"}
     if "val" not in parts:
         is_by_example = holds_out == "examples" and not (has_groups and _repeat(listing.groups))
         if separates and is_by_example and not _streamed(whole):
-            sides = _hold_out_families(whole, listing, hold_out, take)
+            sides = _hold_out_families(whole, listing, hold_out, take, reading)
         else:
             sides = hold_out(whole)
             if holds_out == "examples" and has_groups and sides[1]:
                 sides = _hold_out_groups(config, listing, len(sides[1]) / len(whole))
+            unchecked.add("val")
+        if separates and (is_learned := learned_by_ancestors(listing, reading)).any():
+            sides = _without_learned(sides, is_learned)
             unchecked.add("val")
         if (examples := _streamed(whole)) and sides[1] and config.fold is None:
             sides = in_few_blocks(
@@ -88,19 +96,32 @@ def load_splits(
             parts[name] = take(parts[name], list(filter(examples.is_usable, range(len(examples)))))
         listings[name] = listing_of(parts[name])
         if separates and name in unchecked:
-            kept = unrelated(listings[name], train, name, has_groups and holds_out != "classes")
+            by_group = has_groups and holds_out != "classes"
+            kept = unrelated(listings[name], train, name, by_group, reading)
             if len(kept) < len(parts[name]):
                 reading.left_out[name] = len(parts[name]) - len(kept)
                 parts[name] = take(parts[name], list(kept))
     if test := listings.get("test"):
         labels = [list(classes) for classes in test.classes]
         reading.test_fingerprint = digest_of(test.summary, list(test.digests), labels)
-    reading.trained_on = train.digests if config.group_related and not _streamed(whole) else ()
+    reading.trained_on = train.digests
+    reading.data_digest = digest_of_set(listing.digests)
     scored_on = (listings[name].digests for name in ("val", "test") if name in listings)
     reading.held_out = [digest for own in scored_on for digest in own]
     announce(listings, bool(config.data), reading)
     val, scored = (parts[name] if len(parts.get(name, ())) else None for name in ("val", "test"))
     return DataSplits(parts["train"], val, scored, reading)
+
+
+def _without_learned(sides: Sides, is_learned: np.ndarray) -> Sides:
+    """Move back into training what an ancestor has learned, since it cannot validate."""
+    learned = [index for index in sides[1] if is_learned[index]]
+    if learned:
+        notice(
+            f"{len(learned):,} of the {len(sides[1]):,} examples to hold out cannot validate, "
+            "since a run that this one starts from was trained on them. New --val-data can."
+        )
+    return sorted([*sides[0], *learned]), [index for index in sides[1] if not is_learned[index]]
 
 
 def _decoded(
@@ -134,9 +155,10 @@ def _hold_out_families(
     listing: Listing,
     hold_out: Callable[[Part], Sides],
     take: Callable[[Part, list[int]], Part],
+    reading: Reading,
 ) -> Sides:
     """Split the first example of each family of copies, and let the others follow it."""
-    families = families_of(listing)
+    families = families_of(listing, with_augmented=reading.finds_augmented_copies)
     firsts = np.unique(families)
     if len(firsts) == len(whole):
         return hold_out(whole)

@@ -141,6 +141,7 @@ class Reading:
     usual_groups: Sequence[str] = ()
     """The names of the columns that give groups unasked, such as `patient`."""
     tidies_labels: bool = True
+    finds_augmented_copies: bool = True
     label_name: str = ""
     """The column of the labels, once one is found."""
     has_labellers: bool = False
@@ -152,6 +153,12 @@ class Reading:
     trained_on: Sequence[str] = ()
     held_out: Sequence[str] = ()
     """The digests of the training examples, and of those that validate or test."""
+    data_digest: str = ""
+    """A digest of all of `--data`, before any of it is held out."""
+    ancestry: Any = None
+    """The `Ancestry` of the run: what the runs that it starts from have learned."""
+    source_flags: dict[str, str] = field(default_factory=dict)
+    """A source of validation or test data -> its flag, such as `test-data`."""
     pixel_range: tuple[float, float] | None = None
     """The values that are black and white in images of more than 8 bits, if training had any."""
     may_measure_pixels: bool = False
@@ -216,9 +223,16 @@ def with_reading(config: C, program: str | None = None, **entries: Any) -> C:
     """
     reading = Reading(ReadOptions.of(config), is_training=True, **entries)
     reading.may_measure_pixels, reading.tidies_labels = True, config.tidy_labels
+    reading.finds_augmented_copies = config.augmented_copies
     reading.usual_groups = config.usual_groups if config.group_related else ()
     sources = [word for source in config.data_sources for word in ("--data", source)]
     reading.command = shell_command(["lockstep", program or config.recipe, *sources])
+    flagged = {config.val_data: "val-data", config.test_data: "test-data"}
+    reading.source_flags = {
+        source: name
+        for source, name in flagged.items()
+        if source and source not in config.data_sources
+    }
     reading.patience_seconds = min(reading.patience_seconds, config.timeout_seconds / 3)
     config = config.model_copy()
     config._reading = reading

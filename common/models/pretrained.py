@@ -37,6 +37,8 @@ def locate(name: str, flag: str, built_in: tuple[str, ...]) -> str:
     path = expand_home(name)
     if path.is_dir():
         return str(path)
+    if name == f"local/{flag[2:]}":
+        raise UserError(f"That model does not say where its {flag[2:]} lay. Give it as {flag}.")
     if name.count("/") != 1 or name.startswith((".", "~", "/")):
         raise UserError(
             f"{flag} cannot be {name}: it must be {', '.join(built_in)}, a Hub id such as "

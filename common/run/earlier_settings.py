@@ -8,6 +8,7 @@ import yaml
 
 from common.core.storage import expand_home, read_json
 from common.models.sharing.artifacts import local_path
+from common.models.trained_on import LOCAL
 from common.run.migrations import earlier_defaults
 from common.settings.config import Config
 from common.settings.resolve import Values
@@ -32,13 +33,16 @@ def inherited_settings(kind: type[Config], given: Values) -> dict[str, Any]:
     folders = [expand_home(str(given["output"]))] if given.get("output") else []
     if not any((folder / "run.json").is_file() for folder in folders):
         path = local_path(str(given["init_from"]))
+        runs = (path, path.parent, path.parent.parent)  # whose settings have the paths too
+        folders = [run for run in runs if (run / "run.json").is_file()]
         nearby = [path.parent] if path.is_file() else [path / "model", path]
-        folders = [folder for folder in nearby if (folder / "model.json").is_file()]
-        folders += [f for f in (path, path.parent.parent) if (f / "run.json").is_file()]
+        folders += [folder for folder in nearby if (folder / "model.json").is_file()]
     for folder in folders:
         with suppress(OSError, yaml.YAMLError, TypeError):
             stored = yaml.safe_load((folder / "config.yaml").read_bytes())
             stored |= earlier_defaults(kind, stored)
+            if stored.get("backbone") == f"{LOCAL}backbone":  # the model itself holds it
+                stored["backbone"] = str(folder)
             return {name: stored[name] for name in names if name in stored}
     return {}
 

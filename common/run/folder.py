@@ -25,12 +25,15 @@ from common.core.errors import UserError
 from common.core.formats import FORMAT
 from common.core.shipped import PACKAGE
 from common.core.storage import PARTIAL, read_json, remove_partials, write_file, write_json, writing
+from common.models.trained_on import Ancestry
 from common.run.migrations import read_record, stored_config
 from common.run.script import Script
 from common.settings.config import Config
 from common.settings.files import to_yaml
 from common.settings.sections import ADJUSTABLE, PATH
 
+FILES = "source"
+"""The part of a fingerprint that digests the files of a recipe which gives no digest itself."""
 LOCK, HOLDER = ".lock", ".holder"
 EXPORTED_FILES = ("model.safetensors", "config.yaml", "model.json")
 SECONDS_FOR_SHARED_DISK = 5
@@ -52,6 +55,8 @@ class RunFolder:
         """What a fold of a cross-validation holds out."""
         self.fitted: Mapping[str, Any] = {}
         """The settings that `--fit-minutes` chose."""
+        self.ancestry = Ancestry()
+        """What the runs that this one starts from have learned."""
         self.is_copy = False
         """Whether the run was copied here from a folder that still holds it."""
         self._made: list[Path] = []
@@ -147,6 +152,8 @@ class RunFolder:
         was, now = self.record["data_fingerprint"], dict(fingerprint)
         if "pretrained" not in was:  # then its checkpoints hold the frozen weights too
             now.pop("pretrained", None)
+        if FILES not in was:
+            now.pop(FILES, None)
         changed = [
             f"the {name} data differs (was {was.get(name)}; now {now.get(name)})"
             for name in sorted({*was, *now})
@@ -204,9 +211,20 @@ class RunFolder:
             data_fingerprint=dict(fingerprint),
             skipped_files=self.skipped_files,
             **self._choices(config),
+            **self.ancestry.record,
             launches=[*self.record.get("launches", []), launch],
         )
+        self.ancestry.save(self.path)
         self.store(config)
+
+    def find_ancestry(self, config: Config) -> Ancestry:
+        """Read a new run's ancestors. One that exists keeps what it had, since they may be gone."""
+        if not self.record:
+            return Ancestry.of(config)
+        if "pretrained" in self.record or not (self.path / "model/model.json").is_file():
+            return Ancestry.load(self.path, self.record)
+        about = read_record(self.path / "model/model.json", self.path)
+        return Ancestry(pretrained=about.get("pretrained", ()))
 
     def _choices(self, config: Config) -> dict[str, Any]:
         entries: dict[str, Any] = {"fold": self.fold} if self.fold else {}

@@ -4,6 +4,9 @@ A record is migrated in memory. It reaches the disk in the new format only when 
 
 Format 1 names no script. Its runs come in two kinds: those with `reading: 2` measured the range of
 deep images, and thinned their samples.
+
+Format 2 has no ancestry, and its `model/` holds the user's paths. It took any script in recipes/
+for the shipped one.
 """
 
 from collections.abc import Collection, Iterator
@@ -11,10 +14,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
+
 from common.core.console import shell_word
 from common.core.errors import UserError
 from common.core.formats import read_known_format
 from common.core.storage import read_json
+from common.core.urls import is_url
+from common.models.trained_on import Ancestry, stored_pretrained
+from common.run.script import is_released
 from common.settings.config import Config
 from common.settings.files import make_config, read_config_file
 
@@ -47,12 +55,18 @@ SETTINGS_BEFORE_FORMAT_2 = {
     "time_gap": 0,
     "policy": None,
 }
+SETTINGS_BEFORE_FORMAT_3 = {
+    "augmented_copies": False,
+    "match_length": False,
+    "true_class_probabilities": True,
+}
+ADDED_SETTINGS = SETTINGS_BEFORE_FORMAT_2 | SETTINGS_BEFORE_FORMAT_3
 """What a run did before these settings existed. Their defaults would make it another experiment."""
 
 
 def earlier_defaults(kind: type[Config], values: Collection[str]) -> dict[str, Any]:
     """Return the settings that a run's stored `values` lack, as that run had them."""
-    added = SETTINGS_BEFORE_FORMAT_2.items()
+    added = ADDED_SETTINGS.items()
     return {name: was for name, was in added if name in kind.model_fields and name not in values}
 
 
@@ -66,7 +80,7 @@ def stored_config(kind: type[C], file: Path) -> C:
 def given_config(kind: type[Config], file: Path) -> dict[str, Any]:
     """Return the values of `--config`. A run's own file, which has them all, repeats that run."""
     values = read_config_file(kind, file)
-    is_whole = kind.model_fields.keys() - SETTINGS_BEFORE_FORMAT_2.keys() <= values.keys()
+    is_whole = kind.model_fields.keys() - ADDED_SETTINGS.keys() <= values.keys()
     return values | earlier_defaults(kind, values) if is_whole else values
 
 
@@ -76,6 +90,20 @@ def read_record(file: Path, run: Path) -> dict[str, Any]:
     if record["format"] == 1:
         migrate = _run_of_format_1 if file.name == "run.json" else _model_of_format_1
         record = migrate(record) | {"format": 2, "script": None}
+    if record["format"] == 2:
+        record = _of_format_2(record, file) | {"format": 3}
+    return record
+
+
+def _of_format_2(record: dict[str, Any], file: Path) -> dict[str, Any]:
+    script = record.get("script")
+    if script and script.get("is_shipped") and not is_released(script.get("digest")):
+        script["is_shipped"] = False  # it was edited in place
+    if file.name == "model.json" and file.with_name("config.yaml").is_file():
+        settings = yaml.safe_load(file.with_name("config.yaml").read_bytes())
+        local = {n: v for n, v in settings.items() if isinstance(v, str) and not is_url(v)}
+        record["pretrained"] = stored_pretrained(file.parent, record, Ancestry.of(local.items()))
+        record["holds_paths"] = True
     return record
 
 
@@ -107,6 +135,9 @@ def read_search(file: Path, kind: type[Config]) -> dict[str, Any]:
             implied["max_seconds"] = record["search"]["max_seconds"]
         record["search"] |= implied
         record |= {"space": kind.recipe, "implied": implied}
+    if implied := earlier_defaults(kind, [*record["search"], *SETTINGS_BEFORE_FORMAT_2]):
+        record["search"] |= implied
+        record["implied"] = record.get("implied", {}) | implied
     return record
 
 

@@ -13,6 +13,23 @@ from common.core.errors import UserError
 from common.core.shipped import PACKAGE, recipe_files
 from common.settings.config import Config
 
+RELEASED = {
+    "captioning": ("3185321e76fa47bb", "121761a66c76c341"),
+    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720"),
+    "moco": ("140f9c27ab703d72", "3efc442c987b3ae6"),
+    "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec"),
+    "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595"),
+}
+"""The digests of each shipped script in every release, and today's last.
+
+A file in recipes/ with any other digest was edited in place, and is the user's own script.
+"""
+
+
+def is_released(digest: str | None) -> bool:
+    """Whether a digest is that of a script as some release shipped it."""
+    return any(digest in digests for digests in RELEASED.values())
+
 
 @dataclass(frozen=True)
 class Script:
@@ -36,7 +53,7 @@ class Script:
             if not file.is_file():
                 return cls(None, None, False)
             digest = _digest(file)
-            is_shipped = bool(shipped and file.name == shipped.name and digest == _digest(shipped))
+            is_shipped = bool(shipped and file.name == shipped.name and is_released(digest))
             scripts.append(cls(file, digest, is_shipped))
         return min(scripts, key=lambda script: script.is_shipped, default=cls(None, None, False))
 
@@ -63,6 +80,13 @@ class Script:
         is_fork = record.get("recipe") == recipe or (made_by and self.is_shipped)
         if made_by and is_fork and not self._is(made_by):
             file = made_by["file"]
+            if file == self.entry["file"]:
+                edited = "This one is" if made_by["is_shipped"] else "It was made by one that was"
+                raise UserError(
+                    f"{run} needs another version of {file}. {edited} edited, and the other is as "
+                    "Lockstep ships it. Restore that version. Keep an edit in a copy, which "
+                    f"`lockstep new NAME --template {recipe}` makes."
+                )
             if made_by["is_shipped"]:
                 maker, program = f"the shipped {record['recipe']} recipe", record["recipe"]
             else:

@@ -64,6 +64,8 @@ class Config(
     """The recipe's own settings that `--help` shows first, beside `MAIN_SETTINGS`."""
     card_example: ClassVar[str] = ""
     """A line of Python that uses the `predictor`, for the model card."""
+    learns_labels: ClassVar[bool] = True
+    """Whether it learns its examples' labels. A run that starts from it then never scores those."""
     usual_groups: ClassVar[tuple[str, ...]] = (
         "patient", "subject", "participant", "person", "user", "donor", "animal", "mouse",
         "specimen", "cell", "group", "session",
@@ -131,6 +133,12 @@ class Config(
     @property
     def data_sources(self) -> tuple[str, ...]:
         return (self.data, *self.more_data) if self.data else ()
+
+    @property
+    def input_paths(self) -> list[str]:
+        """Every path or URL that the run reads data from."""
+        names = (name for name in self.marked(PATH) if name != "output")
+        return [path for name in names for path in self.paths(name)]
 
     @property
     def sweep_name(self) -> str:

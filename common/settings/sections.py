@@ -120,6 +120,8 @@ class SplitSettings(Section):
     """How many folds there are. By default one for each value of --group-column."""
     group_related: bool = True
     """Never score an example whose copy, near-copy or patient (or the like) is trained on."""
+    augmented_copies: bool = True
+    """Take mirrored, turned, cropped and shifted copies for near-copies too."""
 
     @model_validator(mode="after")
     def _fold_exists(self) -> Self:

@@ -1,5 +1,6 @@
 """`lockstep export`: a folder that predicts with neither torch nor Lockstep."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -11,13 +12,14 @@ from common.cli.catalogue import RecipeFile, recipe_of_run
 from common.cli.commands import Run
 from common.core.console import notice, shell_word
 from common.core.errors import LockstepError, UserError
-from common.core.storage import expand_home, partial_name, write_file, write_json, writing
+from common.core.outputs import Outputs
+from common.core.storage import expand_home, partial_name, write_file, writing
 from common.data.reading import ReadOptions, reading_like_run
 from common.models.portable import Portable
 from common.run.export.card import CARD
 from common.run.export.model_folder import card_of
 from common.run.export.onnx import largest_difference, quantise, require_onnx, write_graph
-from common.run.export.script import READERS, load_script, write_script
+from common.run.export.script import load_script, script_files
 
 TOLERANCE, INT8_BOUND = 1e-3, 0.05
 USE = "## Use\n\nThis folder needs neither torch nor Lockstep. "
@@ -26,6 +28,7 @@ USE = "## Use\n\nThis folder needs neither torch nor Lockstep. "
 def export(
     run: Run,
     output: Annotated[Path, Option(help="A new folder, or an earlier export to replace.")],
+    outputs: Outputs,
     int8: Annotated[bool, Option("--int8", help="Store the weights in 8 bits.")] = False,
     data: Annotated[str | None, Option(help="Labelled data to measure the export on.")] = None,
     int8_bound: Annotated[
@@ -41,28 +44,32 @@ def export(
         )
     is_export = (output / "about.json").is_file() and (output / "model.onnx").is_file()
     others = [path for path in output.glob("[!.]*") if path.name != "lost+found"]
-    if output.is_file() or (others and not is_export):
+    if output.is_file() or (others and not (is_export or outputs.overwrite)):
         raise UserError(f"--output {output} holds something else. Give a new folder.")
     require_onnx()
     saved = recipe.open(run)
     reading = reading_like_run(ReadOptions(), saved.config, saved.assets)
     with patch_environment(accelerate_use_cpu="true"):  # where the graphs are traced and checked
         portable = recipe.portable(saved, reading)
+    texts = script_files(portable) | {
+        CARD: card_of(saved).partition("## Use")[0] + USE + portable.script.usage,
+        "about.json": json.dumps(dict(portable.about), indent=2) + "\n",
+    }
+    names = [*texts, *(f"{graph.name}.onnx" for graph in portable.graphs)]
+    outputs.folder(output, names=names)
     is_new = not output.exists()
     folder = partial_name(output / "export")  # on the output's own disk
     try:
         with writing(output, UserError):
             folder.mkdir(parents=True)
         with writing(output):
-            _write(
-                portable,
-                folder,
-                card_of(saved).partition("## Use")[0] + USE + portable.script.usage,
-            )
+            for name, text in texts.items():
+                write_file(folder / name, text)
+            _write_graphs(portable, folder)
             _measure(portable, folder, data, int8_bound if int8 else None)
-            shutil.rmtree(output / READERS, ignore_errors=True)
-            for file in folder.iterdir():
-                file.replace(output / file.name)
+        for name in names:
+            with outputs.writing(output / name) as partial:
+                (folder / name).replace(partial)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         if is_new and output.is_dir() and not any(output.iterdir()):
@@ -70,10 +77,7 @@ def export(
     notice(f"Wrote {output}. Try:\n  python {shell_word(output / 'predict.py')} --help")
 
 
-def _write(portable: Portable, folder: Path, card: str) -> None:
-    write_script(portable, folder)
-    write_file(folder / CARD, card)
-    write_json(folder / "about.json", dict(portable.about))
+def _write_graphs(portable: Portable, folder: Path) -> None:
     for graph in portable.graphs:
         file = folder / f"{graph.name}.onnx"
         notice(f"Making {file.name}.")

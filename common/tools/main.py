@@ -87,7 +87,7 @@ def _lockstep(
 
 
 def _run_tool(module: str, arguments: Sequence[str]) -> None:
-    from common.cli.flags import invoke, with_dashes
+    from common.cli.flags import invoke, with_dashes, with_overwrite_flag
 
     name = module.rpartition(".")[2]
     tool = getattr(import_module(f"common.tools.{module}"), name)
@@ -95,6 +95,8 @@ def _run_tool(module: str, arguments: Sequence[str]) -> None:
         from common.cli.commands import as_command
 
         tool = as_command(tool)
+    else:
+        tool = with_overwrite_flag(tool)
     program = f"lockstep {name}"
     invoke(tool, with_dashes(arguments), program, passes_flags_on=name in TAKE_TRAINING_FLAGS)
 

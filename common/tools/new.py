@@ -12,8 +12,8 @@ from typer import Argument, Option
 
 from common.core.console import notice
 from common.core.errors import UserError, missing_extra
+from common.core.outputs import Outputs
 from common.core.shipped import recipe_files, shipped
-from common.core.storage import write_file
 
 TEMPLATES = {"table": "my_recipe", "dataset": "dataset", "text": "text", "gan": "gan"}
 TEMPLATE_HELP = (
@@ -34,6 +34,7 @@ parameters:
 
 def new(
     name: Annotated[str, Argument(help="The recipe's name, such as house_prices.")],
+    outputs: Outputs,
     template: Annotated[str, Option(help=TEMPLATE_HELP)] = "table",
 ) -> None:
     """Write NAME.py here: a recipe that trains, resumes and logs as it is."""
@@ -41,8 +42,8 @@ def new(
     file = Path(f"{name}.py")
     if not re.fullmatch(r"[A-Za-z][\w-]{0,39}", name, re.ASCII) or keyword.iskeyword(name):
         raise UserError(f"NAME cannot be {name}: it must be a word such as house_prices.")
-    if file.exists() or file.is_symlink():
-        raise UserError(f"{file} exists already. Choose another name.")
+    if (file.exists() or file.is_symlink()) and not outputs.overwrite:
+        raise UserError(f"{file} exists already. Choose another name, or give --overwrite.")
     if name in recipe_files():
         raise UserError(f"{name} is the name of a shipped recipe. Try my_{name}.")
     if hides_a_module(name):
@@ -50,9 +51,10 @@ def new(
     if template == "text" and find_spec("peft") is None:
         raise missing_extra("--template text", "peft", "lora")
     script, space = _from_template(name, template)
-    write_file(file, script)
-    if not (sweep := Path("sweeps", f"{name}.yaml")).exists():
-        write_file(sweep, space)
+    outputs.write(file, script)
+    sweep = Path("sweeps", f"{name}.yaml")
+    if outputs.overwrite or not sweep.exists():
+        outputs.write(sweep, space)
     notice(
         f"Wrote {file} and its search space, {sweep}. Try:\n"
         f"  accelerate launch {file}\n  lockstep verify ./{file}"

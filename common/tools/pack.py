@@ -13,6 +13,7 @@ from common.audio.files import AUDIO, LONGEST_HOURS, stream_audio
 from common.core.batches import chunks
 from common.core.console import notice, quietly, shell_command
 from common.core.errors import UserError
+from common.core.outputs import Outputs
 from common.core.progress import progress
 from common.data.cells import Header, column_key, find_column
 from common.data.files.listing import File, Unreadable
@@ -45,12 +46,15 @@ def pack(
     ] = None,
     *,
     reading: Reading,
+    outputs: Outputs,
 ) -> None:
     """Write data as shuffled Parquet shards with an index. The files' bytes stay as they are."""
     reading.is_training = True
     reading.command = shell_command(["lockstep", "pack", "--data", data, "--output", output])
     store = Store(output, reading.patience_seconds)
-    check_empty(store)
+    if outputs.overwrite and store.url == Store(data, 0).url:
+        raise UserError(f"--output {output} is the data itself. Give a new folder.")
+    check_empty(store, outputs.overwrite)
     kind = KINDS.get(modality) or _kind_of(data, reading)
     target = _target_of(data, kind, caption_column, reading)
     found = read_source(data, kind, reading, target)
@@ -62,7 +66,8 @@ def pack(
     for note in reading.notes:
         notice(note)
     examples = {name: _examples(rows, kind, target, reading) for name, rows in splits.items()}
-    count = write_shards(store, examples, kind.name, round(shard_mb * 1e6) if shard_mb else None)
+    shard_bytes = round(shard_mb * 1e6) if shard_mb else None
+    count = write_shards(store, examples, kind.name, shard_bytes, outputs.overwrite)
     sizes = ", ".join(f"{len(own):,} for {name}" for name, own in examples.items())
     flags = shell_command(["--data", output, "--stream"])
     notice(f"Wrote {count:,} shards to {output}: {sizes}. Train on them with {flags}")

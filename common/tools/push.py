@@ -12,8 +12,8 @@ from common.core.console import notice
 from common.core.errors import UserError
 from common.models.exported import WEIGHTS
 from common.models.sharing.hub import HUB_REFERENCE, upload_model
-from common.run.export.card import CARD, without_private
-from common.run.export.model_folder import card_of
+from common.run.export.card import CARD
+from common.run.export.model_folder import card_of, public_config
 from common.settings.files import to_yaml
 
 
@@ -31,7 +31,7 @@ def push(
     files = {
         WEIGHTS: safetensors.torch.save(saved.weights),
         "model.json": json.dumps(saved.about, indent=2).encode(),
-        "config.yaml": to_yaml(without_private(saved.config)).encode(),
+        "config.yaml": to_yaml(public_config(saved)).encode(),
         CARD: card_of(saved).encode(),
     }
     upload_model(reference["name"], files, public)

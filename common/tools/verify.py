@@ -29,7 +29,7 @@ from common.run.history import read_history
 from common.settings.config import Config
 from common.settings.files import to_yaml
 from common.training.complete_settings import completed
-from common.training.dry_run import depends_on_micro_batches, materialise_lazy_layers
+from common.training.dry_run import check_loss, depends_on_micro_batches, materialise_lazy_layers
 from common.training.loading.micro_batch import asked_micro_batch_size, with_micro_batch_size
 from common.training.optim.state import ONLY_SETTINGS
 
@@ -124,7 +124,21 @@ def promise_holds(file: Path, config: Config) -> bool:
             f"There is one {hardware['device']} device, so several processes ran only on the CPU."
         )
     print("The promise holds." if holds else "The promise is broken.")
+    if holds and "size" not in held:
+        print(f"That is for one micro-batch size. {_verdict_on_loss(file, config)}")
     return holds
+
+
+def _verdict_on_loss(file: Path, config: Config) -> str:
+    """Say whether the loss itself, without noise and BatchNorm, depends on how a batch is cut."""
+    if load_recipe(str(file))[0].script.is_shipped:
+        return "Keep it, as a resume does."
+    with redirect_stderr(io.StringIO()):
+        task = load_recipe(str(file))[0].build(config)
+    materialise_lazy_layers(task, config)
+    if check_loss(task, config, default_device()):
+        return "In evaluation mode, the loss does not depend on how a batch is cut."
+    return "Whether the loss depends on how a batch is cut could not be checked."
 
 
 def _obstacle_to_sizes(file: Path, config: Config) -> str | None:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from common.core.console import notice
+from common.data.reading import training_reading
 from common.data.splits.folds import folding
+from common.models.trained_on import Ancestry
 from common.run.earlier_settings import inherited_settings, resumed_settings
 from common.run.folder import RunFolder
 from common.settings.config import Config
@@ -42,7 +44,9 @@ def with_layers(config: C, layers: Mapping[str, Values]) -> C:
 
 def completed(config: C) -> C:
     """Return the settings of a new run, for a command that has no run folder."""
-    return with_layers(config, open_layers(config))
+    config = with_layers(config, open_layers(config))
+    training_reading(config).ancestry = Ancestry.of(config)
+    return config
 
 
 def with_changes(config: C, changes: Values) -> C:

@@ -1,20 +1,25 @@
 """`dataset_task`: a `Task` from the parts that a plain training loop already has."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from common.core.batches import TensorDict, chunks
+from common.core.cache_folder import digest_of
 from common.core.devices import DeviceTransfer
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.data.custom.labelled_files import LabelledFiles
 from common.data.custom.torch_datasets import Collate, DatasetLoader
+from common.data.files.fingerprint import digest_of_source
 from common.data.stream.order import StreamOrder
 from common.models.own_loss import label_counter, own_loss
+from common.run.folder import FILES
 from common.settings.config import Config
 from common.training.task import Task
 
@@ -31,6 +36,7 @@ def dataset_task(
     val: Any = None,
     test: Any = None,
     weight: Callable[[Any], float] | None = None,
+    batch_loss: Callable[[TensorDict], Tensor | Mapping[str, Tensor]] | None = None,
     **fields: Any,
 ) -> Task:
     """Make a task from data sets that have a length and an index.
@@ -38,16 +44,27 @@ def dataset_task(
     `loss(model, batch)` gives a mean over the batch, or named means of which "loss" is minimised.
     Without it, `model(**batch).loss` is taken as a mean over tokens. `weight(batch)` counts what a
     mean is over, by default the examples. `fields` are any other fields of `Task`.
+
+    A loss that couples examples, such as Dice over the batch, comes in two parts: `loss` returns
+    named tensors with a row for each example, and `batch_loss(outputs)` the loss of all rows.
     """
+    if batch_loss and loss is None:
+        raise UserError("`batch_loss` needs a `loss(model, batch)` that returns its inputs.")
     if loss is None:
         loss, weight = own_loss, weight or label_counter(model)
     loader, forward = DatasetLoader(train, collate), partial(_named, loss)
     fingerprint = {"training": _fingerprint(train), "validation": _fingerprint(val)}
+    if not callable(getattr(train, "fingerprint", None)):
+        fingerprint |= fingerprint_of_files(config)
+    if batch_loss:
+        fields["batch_loss"] = partial(_named_batch_loss, batch_loss)
     if isinstance(train, LabelledFiles) and (examples := train.streamed):
         fields.setdefault("batches", StreamOrder(examples, config))
     if "evaluate" not in fields:
         size = config.micro_batch_size or config.batch_size
         fields["evaluate"] = partial(_mean_losses, forward, weight, size)
+        if batch_loss:
+            fields["evaluate"] = partial(_batch_losses, forward, fields["batch_loss"], config)
         val, test = (DatasetLoader(own, collate) if _has_any(own) else None for own in (val, test))
     return Task(
         model=model,
@@ -62,12 +79,18 @@ def dataset_task(
     )
 
 
+def fingerprint_of_files(config: Config) -> dict[str, str]:
+    """Return the fingerprint of the training and validation files that the settings name."""
+    sources = [*config.data_sources, *config.paths("val_data")]
+    return {FILES: digest_of(*map(digest_of_source, sources))} if sources else {}
+
+
 def _has_any(dataset: Any) -> bool:
     return dataset is not None and (not hasattr(dataset, "__len__") or len(dataset) > 0)
 
 
 def _fingerprint(dataset: Any) -> str:
-    """Ask a data set for its fingerprint. One that has none is known by its length alone."""
+    """Ask a data set for its fingerprint. Without one, its length stands in."""
     if callable(own := getattr(dataset, "fingerprint", None)):
         return str(own())
     return f"{len(dataset)} examples" if hasattr(dataset, "__len__") else "none"
@@ -76,6 +99,34 @@ def _fingerprint(dataset: Any) -> str:
 def _named(loss: Loss, model: nn.Module, batch: Any, step: int) -> TensorDict:
     value = loss(model, batch)
     return dict(value) if isinstance(value, Mapping) else {"loss": value}
+
+
+def _named_batch_loss(batch_loss: Callable[..., Any], outputs: TensorDict, step: int) -> TensorDict:
+    takes_step = len(inspect.signature(batch_loss).parameters) > 1  # as `Task.batch_loss` does
+    value = batch_loss(outputs, step) if takes_step else batch_loss(outputs)
+    return dict(value) if isinstance(value, Mapping) else {"loss": value}
+
+
+def _batch_losses(
+    forward: Callable[[Any, Any, int], TensorDict],
+    batch_loss: Callable[[TensorDict, int], TensorDict],
+    config: Config,
+    model: nn.Module,
+    evaluator: Evaluator,
+    loader: DatasetLoader,
+) -> Report:
+    """Average a loss that couples examples over whole batches of `--batch-size`."""
+    to_device = DeviceTransfer(evaluator.device)
+
+    def losses(indices: range) -> dict[str, float]:
+        runs = chunks(len(indices), config.micro_batch_size or len(indices))
+        batches = (loader.for_evaluation(indices[r.start : r.stop], evaluator.seed) for r in runs)
+        parts = [forward(model, to_device(batch), 0) for batch in batches]
+        outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        return {name: len(indices) * float(mean) for name, mean in batch_loss(outputs, 0).items()}
+
+    sums = evaluator.map(losses, chunks(len(loader), config.batch_size))
+    return Report({name: sum(part[name] for part in sums) / len(loader) for name in sums[0]})
 
 
 def _mean_losses(

@@ -1,20 +1,20 @@
 """What a task's forward pass is like, found out by passes that leave no trace on the run."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from common.core.batches import Examples, TensorDict, chunks
-from common.core.devices import DeviceTransfer
+from common.core.devices import DeviceTransfer, full_precision
 from common.core.errors import UserError
 from common.core.evaluation import evaluating
 from common.core.randomness import preserved_random_state, seed_everything
@@ -23,11 +23,17 @@ from common.training.loading.loader import batch_of
 from common.training.task import Task
 
 EXAMPLES_COMPARED, TRIALS, BATCHES_SEARCHED = 4, 2, 50
-TOLERANCE = 1e-3
+TOLERANCE, GRADIENT_TOLERANCE, TENSORS_COMPARED = 1e-3, 2e-4, 4
 CPU = torch.device("cpu")
 MEAN = (
     "The loss does not grow with the number of examples, so it is a mean where a sum is expected, "
     'and would depend on the micro-batch size. Give the Task reduction="mean", or return sums.'
+)
+COUPLED = (
+    "The gradient of a few examples together is not the sum of theirs one by one, so training "
+    "would depend on the micro-batch size. If the loss couples examples, as Dice over the batch "
+    "does, return the model's outputs and take the loss in `batch_loss`, which Task and "
+    "dataset_task both have. If padding changes the loss, mask that."
 )
 
 
@@ -38,16 +44,17 @@ def materialise_lazy_layers(task: Task, config: Config) -> None:
             _forward(task, config, task.model, list(batch_of(task, config, 1))[:2], CPU)
 
 
-def check_loss(task: Task, config: Config, device: torch.device) -> None:
+def check_loss(task: Task, config: Config, device: torch.device) -> bool:
     """Refuse a task that has nothing to learn, or whose loss depends on how a batch is cut.
 
     Evaluation mode has no noise, and so tells most. Some models give a loss only in training mode.
+    Return whether the loss could be checked.
     """
     if task.objective.batch_loss or task.data.rounds:
-        return
+        return bool(task.objective.batch_loss)
     for is_training in (False, True):
         try:
-            with _stand_in(task, device) as model, torch.no_grad():
+            with _stand_in(task, device) as model, torch.no_grad(), full_precision(device):
                 for part in model.train(is_training).modules():
                     if isinstance(part, _BatchNorm):
                         part.eval()
@@ -56,7 +63,8 @@ def check_loss(task: Task, config: Config, device: torch.device) -> None:
             continue
         if problem:
             raise UserError(problem)
-        return
+        return True
+    return False
 
 
 def _problem_of_loss(
@@ -65,13 +73,16 @@ def _problem_of_loss(
     def weight_of(data: Any, count: int) -> float:
         return float(task.objective.weight(data)) if task.objective.weight else count
 
-    def summed(indices: Sequence[int], start: int = 0) -> float:
+    def loss_sum(indices: Sequence[int], start: int = 0) -> Tensor:
         data = task.load(Examples(indices, range(start, start + len(indices)), 1, config.seed))
         weight = weight_of(data, len(indices))
-        loss = float(task.forward(model, DeviceTransfer(device)(data), 1)["loss"])
+        loss = task.forward(model, DeviceTransfer(device)(data), 1)["loss"]
         if task.objective.reduction == "mean":
-            return loss * weight if weight else 0.0
+            return loss * weight if weight else torch.zeros(())
         return loss
+
+    def summed(indices: Sequence[int], start: int = 0) -> float:
+        return float(loss_sum(indices, start))
 
     size = EXAMPLES_COMPARED
     batches = (list(batch_of(task, config, step)) for step in range(1, BATCHES_SEARCHED + 1))
@@ -93,7 +104,9 @@ def _problem_of_loss(
         return MEAN if all(0.5 < ratio < 2 for ratio in ratios) else None
     singles = [summed([index], at) for at, index in enumerate(indices)]
     if not abs(whole - sum(singles)) > TOLERANCE * sum(map(abs, singles)):
-        return None
+        trials = (indices, *islice(runs, TRIALS))
+        differs = any(_gradient_differs(model, loss_sum, trial) for trial in trials)
+        return COUPLED if differs else None
     if task.objective.reduction != "mean" and min(singles) <= whole <= max(singles):
         return MEAN
     return (
@@ -102,6 +115,31 @@ def _problem_of_loss(
         "weights, give `weight`, which counts those in a batch. A `loss` of dataset_task must be a "
         "mean. If padding changes it, mask that. If it couples examples, use `batch_loss`."
     )
+
+
+@torch.enable_grad()
+def _gradient_differs(
+    model: nn.Module, loss_sum: Callable[[Sequence[int], int], Tensor], indices: Sequence[int]
+) -> bool:
+    """Whether the last weights' gradient is another for some examples together than one by one.
+
+    An untrained model's losses may add up by chance, as Dice's do, where their gradients do not.
+    """
+    weights = [weight for weight in model.parameters() if weight.requires_grad][-TENSORS_COMPARED:]
+
+    def gradient(some: Sequence[int], start: int) -> Tensor:
+        loss = loss_sum(some, start)
+        if not loss.requires_grad:
+            return torch.zeros(())
+        parts = torch.autograd.grad(loss, weights, materialize_grads=True)
+        return torch.cat([part.to_dense().flatten() for part in parts]).cpu()
+
+    difference, scale = gradient(indices, 0), 0.0
+    for position, index in enumerate(indices):
+        single = gradient([index], position)
+        difference = difference - single
+        scale += float(single.norm())
+    return float(difference.norm()) > GRADIENT_TOLERANCE * scale + 1e-7
 
 
 def depends_on_micro_batches(task: Task, config: Config, device: torch.device) -> str | None:

@@ -14,8 +14,9 @@ from common.core.errors import LockstepError, first_line
 from common.core.samples import Sample, write_samples
 from common.core.storage import json_numbers, read_json, write_file, write_json, writing
 from common.models import trained_on
+from common.models.trained_on import pretrained_parts
 from common.run.checkpoint import Checkpoints, Progress
-from common.run.export.card import CARD, NEW_CARD, model_card
+from common.run.export.card import CARD, NEW_CARD, model_card, without_private
 from common.run.export.model_folder import UNFINISHED, export, exported_weights, write_model
 from common.run.folder import RunFolder
 from common.run.history import History
@@ -139,12 +140,17 @@ class Recorder:
                 saving.result()
 
     def _notes(self) -> dict[str, Any]:
-        task = self.learner.task
+        task, config, ancestry = self.learner.task, self._config(), self.folder.ancestry
         return {
             "script": self.folder.script.entry,
             "examples": task.train_size,
             "exported": list(task.export.exported),
             "chooses_best": bool(task.evaluation.best_by),
+            "learns_labels": config.learns_labels,
+            "data_digest": task.data.reading.data_digest if task.data.reading else "",
+            "has_init_from": bool(config.init_from),
+            **ancestry.record,
+            "pretrained": pretrained_parts(dict(config), task.export.assets, ancestry),
         }
 
     def _prepare_for_use(self) -> None:
@@ -169,7 +175,9 @@ class Recorder:
     def _write_card(self, results: Mapping[str, Any]) -> None:
         """Write the card, or put it beside one that is not as we last wrote it."""
         file = self.run / "model" / CARD
-        card = model_card(self._config(), read_json(file.with_name("model.json")), results)
+        card = model_card(
+            without_private(self._config()), read_json(file.with_name("model.json")), results
+        )
         if file.exists() and digest_of(file.read_bytes()) != self.folder.record.get("card"):
             write_file(file.with_name(NEW_CARD), card)
             notice(f"{file} stays as it is. The card of these weights is {NEW_CARD} beside it.")

@@ -24,6 +24,7 @@ from common.run.export.initialise import initialise_from
 from common.run.folder import RunFolder
 from common.settings.config import Config
 from common.training.complete_settings import open_layers, with_changes, with_layers
+from common.training.dataset_task import fingerprint_of_files
 from common.training.dry_run import materialise_lazy_layers
 from common.training.learner import load_weights, on_cpu
 from common.training.loading.micro_batch import (
@@ -61,6 +62,8 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
     if record := processes.on_main(lambda: folder.record):  # its settings say how to read
         pixel_range = tuple(record.get("pixel_range", ())) or None
         config = with_reading(config, folder.script.program, pixel_range=pixel_range)
+    folder.ancestry = processes.on_main(lambda: folder.find_ancestry(config))
+    training_reading(config).ancestry = folder.ancestry
     return config
 
 
@@ -75,6 +78,8 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
         )
     materialise_lazy_layers(task, config)
     _check_precision(task)
+    if not task.data.fingerprint:
+        task = replace(task, data=replace(task.data, fingerprint=fingerprint_of_files(config)))
     if not task.weights.frozen:
         task = replace(task, weights=replace(task.weights, frozen=_constant_weights(task)))
     if task.weights.frozen:

@@ -39,6 +39,8 @@ IMAGES_LOOKED_AT = 48
 FEWEST_TO_RIVAL = 1_000_000
 OF_THE_SMALL_NETWORK = ("width", "init_from")
 VIEWS = {"min_crop": 0.3, "flip": 0.5, "jitter": 0.15, "warp": 0}
+ONE_SHOT_VIEWS = {"min_crop": 0.15, "jitter": 0.3, "warp": 1.0, "blur": 0.25}
+"""With one picture of each class, stronger views, and twice as many, stand in for other pictures."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,12 @@ def frozen_backbone(
     if images.side < SIZES[0]:  # a small crop of so few pixels shows nothing
         settings["min_crop"] = 0.7
     return settings | {"views": images.views(size, config.effort)}
+
+
+def one_shot_views(settings: Mapping[str, Any], images: ImageStatistics) -> dict[str, Any]:
+    """Return what changes in a frozen backbone's settings for one picture of each class."""
+    changes = ONE_SHOT_VIEWS | {"views": 2 * settings["views"]}
+    return changes if images.side >= SIZES[0] else changes | {"min_crop": settings["min_crop"]}
 
 
 def views_in_words(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from common.core.storage import check_output
+from common.core.outputs import Outputs
 from common.data.reading import Reading
 from common.models.exported import Exported
 from common.vision.embedding import embed_sources, write_embeddings
@@ -22,15 +22,17 @@ def embed_command(
     def embed(
         saved: Exported[Any],
         reading: Reading,
+        outputs: Outputs,
         data: Annotated[
             list[str], Option(help="An image, or a folder or zip of them. It may be repeated.")
         ],
         output: Annotated[Path, Option(help="A .npz file.")],
     ) -> None:
         """Write each image's name and embedding."""
-        output, predictor = check_output(output, ".npz"), make_predictor(saved)
+        output = outputs.file(output, ".npz")
+        predictor = make_predictor(saved)
         reader = predictor.reader(reading)
         names, vectors = embed_sources(predictor.network, reader, data, predictor.evaluator)
-        write_embeddings(output, names, vectors, saved.digest)
+        write_embeddings(outputs, output, names, vectors, saved.digest)
 
     return embed

@@ -13,7 +13,7 @@ from common.core.console import notice
 from common.core.devices import batch_factor
 from common.core.errors import UserError, first_line
 from common.core.evaluation import Evaluator
-from common.core.storage import replacing
+from common.core.outputs import Outputs
 from common.data.sources.rows_by_split import each_source
 from common.vision.data.images import ImageReader, Images
 
@@ -49,10 +49,12 @@ def embed_sources(
     return names, torch.cat([embed_images(network, images, evaluator) for images, _ in parts])
 
 
-def write_embeddings(path: Path, names: Sequence[str], embeddings: Tensor, model: str) -> None:
+def write_embeddings(
+    outputs: Outputs, path: Path, names: Sequence[str], embeddings: Tensor, model: str
+) -> None:
     """Write an .npz. `model` names the weights, so that two models are never compared."""
     replaced = ", in place of the file that was there" if path.exists() else ""
-    with replacing(path, UserError) as partial, partial.open("wb") as file:
+    with outputs.writing(path) as partial, partial.open("wb") as file:
         np.savez(file, names=np.array(names), embeddings=embeddings.numpy(), model=model)
     notice(f"Wrote {len(names):,} embeddings of size {embeddings.shape[1]} to {path}{replaced}.")
 

@@ -4,7 +4,7 @@ A ridge regression is solved with and without each kind of view, and scored on p
 has not seen. If arrows point left or right, learning from mirror images then ruins that score.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -26,10 +26,12 @@ from common.vision.augmentation import Augmentation
 from common.vision.data.files import Framing, open_image
 from common.vision.encoders import ImageEncoder
 
-OFF = {"flip": 0.0, "jitter": 0.0, "min_crop": 1.0}
+OFF = {"flip": 0.0, "jitter": 0.0, "min_crop": 1.0, "warp": 0.0}
 FEWEST_IMAGES, MOST_IMAGES, OF_A_CLASS = 160, 400, 5
 LEAST_EVIDENCE = 0.05
 """Below this mean R², the images show nothing of what their labels survive."""
+CONFUSED, MOST_CONFUSED = 0.4, 0.05
+"""A view is confused if it is this much nearer to another image. So many may be."""
 MEAN_LOSS, CLASS_LOSS, WELL_KNOWN = 0.15, 0.3, 0.6
 """A view harms if it takes this fraction of the mean R², or of that of one well-known class."""
 
@@ -44,11 +46,14 @@ def harmful_views(
 
     Without an encoder, only colours are looked at, and a view is harmless unless they show harm.
     """
-    framing = encoder.framing.fitted("whole") if encoder else Framing(16, 16)
+    is_one_shot = is_one_of_each(labels)
+    framing = encoder.framing.fitted("whole") if encoder and not is_one_shot else Framing(16, 16)
     pictures = {}
-    for at in _sample(labels):
+    for at in evenly_spaced(len(labels), MOST_IMAGES) if is_one_shot else _sample(labels):
         with suppress(Unreadable):  # training reports it
             pictures[at] = framing.store(open_image(files[at].read(), 4 * framing.side))
+    if is_one_shot and pictures:
+        return _confusing_views(views, np.stack(list(pictures.values())))
     targets = _targets([labels[at] for at in pictures])
     if len(pictures) < 4 or not targets.shape[1]:
         return list(views) if encoder else []
@@ -67,14 +72,36 @@ def harmful_views(
         return list(views) if encoder else []
     harmful = []
     for name, strength in views.items():
-        option: dict[str, Any] = {name: 1.0 if name == "flip" else strength}
-        augment = Augmentation(framing.size, **option)
-        generators = [generator(0, "harmless views", at) for at in range(len(stored))]
-        lost = before - _explained([plain, features(augment(stored, generators))], targets)
+        lost = before - _explained([plain, features(_view(stored, name, strength))], targets)
         harms_one = ((before > WELL_KNOWN) & (lost > CLASS_LOSS * before)).any()
         if harms_one or lost.mean() > MEAN_LOSS * before.mean() + 0.02:
             harmful.append(name)
     return harmful
+
+
+def is_one_of_each(labels: Sequence[Label]) -> bool:
+    """Whether most labelled images are alone in their class, as in a catalogue."""
+    sizes = Counter(tuple(label) for label in labels if label)
+    is_hard = all(len(names) == 1 for names in sizes) and not are_measurements(labels)
+    return is_hard and 2 * sum(size == 1 for size in sizes.values()) > sizes.total()
+
+
+def _view(stored: np.ndarray, name: str, strength: float) -> Tensor:
+    option: dict[str, Any] = {name: 1.0 if name == "flip" else strength}
+    generators = [generator(0, "harmless views", index) for index in range(len(stored))]
+    return Augmentation(stored.shape[1], **option)(stored, generators)
+
+
+def _confusing_views(views: Mapping[str, float], stored: np.ndarray) -> list[str]:
+    """With one image of each class, name the views that turn some into another class's image."""
+    plain = torch.from_numpy(stored).flatten(1).float()
+    confusing = []
+    for name, strength in views.items():
+        distances = torch.cdist(_view(stored, name, strength).flatten(1).float(), plain)
+        is_confused = distances.amin(1) < CONFUSED * distances.diagonal()
+        if is_confused.float().mean() > MOST_CONFUSED:
+            confusing.append(name)
+    return confusing
 
 
 def _sample(labels: Sequence[Label]) -> list[int]:

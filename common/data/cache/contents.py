@@ -13,6 +13,7 @@ KINDS = {
     r"[0-9a-f]{16}-[0-9a-f]+\.(arrow|list|lock)": "decoded files",
     r"[0-9a-f]{32}\.(arrow|lock)": "decoded by an earlier Lockstep",
     r"features/[0-9a-f]{32}\.(arrow|lock)": "features and series",
+    r"features/copies-[0-9a-f]{16}\.npy": "families of copies",
     r"stream/[0-9a-f]{16}\.block": "blocks of shards",
     r"stream/index-[0-9a-f]{16}\.(arrow|lock)": "indexes of shards",
     r"download-[0-9a-f]{16}(\.lock)?": "downloads",

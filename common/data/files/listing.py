@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,6 @@ from pathlib import Path, PurePath, PurePosixPath
 from stat import S_ISDIR, S_ISREG
 
 from common.core.errors import UserError
-from common.core.storage import check_output
 from common.data.files.archives import (
     ZIP_ERRORS,
     check_unpacked_size,
@@ -118,19 +117,6 @@ def local_file(path: Path, name: str, results: Mapping[Path, str] = NO_RESULTS) 
     return File(
         name, str(path), stamp, partial(_read, path.read_bytes if is_plain else _refuse), is_plain
     )
-
-
-def check_result(
-    path: Path,
-    suffix: str,
-    inputs: Iterable[str],
-    reading: Reading,
-    flag: str = "--output",
-) -> Path:
-    """Call `check_output`, and make the command fail if that file turns out to be its data."""
-    path = check_output(path, suffix, inputs, flag)
-    reading.results[path.resolve()] = flag
-    return path
 
 
 def _refuse_result(flag: str, path: Path) -> bytes:

@@ -12,7 +12,7 @@ from common.core.storage import expand_home
 from common.data.files.archives import is_archive_name
 from common.data.files.listing import File, local_file, normalise_path, opened_if_gzipped
 from common.data.layout.file_index import FileIndex
-from common.data.layout.file_tables import MOST_ALIKE, FileTable, NoFiles, find_tables
+from common.data.layout.file_tables import MOST_ALIKE, TABLE_WORDS, FileTable, NoFiles, find_tables
 from common.data.layout.pairs import read_pairs
 from common.data.layout.stretches import span_columns
 from common.data.layout.table_labels import FileRecord, find_split_column, name_target, read_entries
@@ -20,6 +20,7 @@ from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Source
 from common.data.splits.names import may_be_same_split, split_of_name
+from common.data.tables.corrections import ORIGINAL, is_audit_table
 from common.data.tables.dialect import decode_text, json_lines
 from common.data.tables.formats import TABLE_SUFFIXES, Cells
 
@@ -46,7 +47,7 @@ def read_tables(
     if chosen:
         is_main = "table" not in reading.used
         try:
-            tables = find_tables([chosen], index, reading, is_named=True)
+            tables = find_tables([chosen], index, reading, is_named=True, source=source.name)
         except NoFiles:
             if is_main:
                 raise
@@ -85,6 +86,8 @@ def _unclaimed(table: FileTable, source: Source, target: Target, reading: Readin
     Test data often has the same names as the training data, and must not get its labels, unless
     the table's split column holds that row out.
     """
+    if ORIGINAL in table.table.columns and is_audit_table(table.table.columns):
+        return table  # whose rows say which source they are of
     owners: dict[str, Path] = reading.once("owners of --table's rows", dict)
     cells = [row for _, row in table.rows]
     column, meanings = find_split_column(cells, table.joined, target, reading)
@@ -116,7 +119,7 @@ def _read_tables_beside(
     target: Target,
     reading: Reading,
 ) -> tuple[dict[str, FileRecord], str]:
-    """Look next to the folder, where many data sets keep its table."""
+    """Look next to the folder, for a table whose name ties it to that folder, as Clotho's does."""
     folder = path.absolute() if path.name not in ("", "..") else path.resolve()
     index = FileIndex(list(files.values()), suffixes, below=folder.name)
     nearby = [p for p in folder.parent.glob("[!.]*") if p != folder]
@@ -133,14 +136,30 @@ def _read_tables_beside(
             tables += find_tables([file], index, reading)
     kept = []
     for table in tables:
-        is_ours = bool(own_split) and table.split == own_split
+        has_its_split = bool(own_split) and table.split == own_split
         names = [row[table.file_column] for _, row in table.rows]
         covers = 2 * len(set(names)) >= len(files) and not all(name.isdecimal() for name in names)
-        if is_ours or (covers and may_be_same_split(own_split, table.split)):
-            kept.append(table if is_ours else replace(table, lost=[]))
+        fits = covers and may_be_same_split(own_split, table.split)
+        if has_its_split:
+            kept.append(table)
+        elif fits and _is_named_after(table.table.file.name, folder.name):
+            kept.append(replace(table, lost=[]))
+        elif fits and reading.is_training:
+            reading.doubts.append(
+                f"{path} has no labels. {table.where} names its files, but lies outside it. If "
+                f"that holds the labels, give it:{reading.advice('--table', table.where)}"
+            )
     entries = read_entries(kept, target, reading, (), False)
     inside = {path.removeprefix(f"{folder.name}/"): entry for path, entry in entries.items()}
     return inside, own_split if entries else ""
+
+
+def _is_named_after(table: str, folder: str) -> bool:
+    """Whether a table's name is the folder's, with at most words such as `labels` beside it."""
+    table_words, folder_words = (
+        set(re.findall(r"[^\W_]+", name.lower())) for name in (PurePosixPath(table).stem, folder)
+    )
+    return folder_words <= table_words and all(map(TABLE_WORDS.match, table_words - folder_words))
 
 
 def add_sidecars(

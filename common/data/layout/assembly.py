@@ -25,6 +25,7 @@ from common.data.reading import Reading
 from common.data.rows import PATTERN_GROUP, Row, Source, Splits, file_columns
 from common.data.splits.groups import usual_group
 from common.data.splits.names import settle_dev, split_of_name
+from common.data.tables.corrections import is_audit_table
 
 MAIN_SPLITS = ("train", "val", "test")
 
@@ -96,7 +97,7 @@ def _row(
     first, second = ("speaker", "label") if target.noun == "speaker" else ("label", "speaker")
     if given := fields.get(first) or fields.get(second):
         label = given
-        if target.noun != "caption":
+        if target.noun != "caption" and not is_audit_table(cells):
             for column in target.columns_in(list(cells)):
                 del cells[column]
     if "group" in fields:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
@@ -15,6 +15,7 @@ from common.data.layout.file_index import FileIndex
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS
 from common.data.splits.names import split_of_path, split_of_word
+from common.data.tables.corrections import is_audit_table, rows_of_source
 from common.data.tables.formats import Cells, Table, read_any_table
 
 NAME_COLUMNS = (*FILE_COLUMNS, "fname", "audio", "audio_path", "image", "image_path", "youtube_id")
@@ -49,13 +50,19 @@ def find_tables(
     index: FileIndex,
     reading: Reading,
     is_named: bool = False,
+    source: str = "",
 ) -> list[FileTable]:
-    """Return the tables that name files of the index. With `is_named`, the user has chosen them."""
+    """Return the tables that name files of the index. With `is_named`, the user has chosen them.
+
+    `source` is the value of the flag that these files come from.
+    """
     read: dict[str, Table] = {}
     found: dict[str, FileTable] = {}
 
     def try_table(file: File) -> bool:
         if file.where not in read and (table := _read(file, index, reading, is_named)):
+            if is_audit_table(table.columns):
+                table = _audit_rows(table, source, reading)
             read[file.where] = table
             if matched := _match(table, index, reading, is_named):
                 found[file.where] = matched
@@ -75,6 +82,18 @@ def find_tables(
     for table in tables:
         _join(table, [other for where, other in read.items() if where not in found])
     return tables
+
+
+def _audit_rows(table: Table, source: str, reading: Reading) -> Table:
+    """Return one source's part of `audit`'s table, whose columns stand for those of the flags."""
+    reading.used |= {"file_column", "label_column", "split_column"}
+    rows = rows_of_source(table.rows, source, reading)
+    group_column = Header(reading.options.group_column or "group")
+    for row in rows:
+        row["name"] = row["name"].removeprefix(f"{source}: ")
+        if "group" in row:
+            row[group_column] = row["group"]
+    return replace(table, rows=rows)
 
 
 def _groups(files: Sequence[File]) -> list[list[File]]:
@@ -161,6 +180,8 @@ def _match(table: Table, index: FileIndex, reading: Reading, is_named: bool) -> 
         return paths if _is_convincing(cells, column, paths, index, named) else set()
 
     choices = [named] if named in columns and named else columns
+    if is_audit_table(columns):
+        choices = ["name"]
     found = {column: paths for column in choices if (paths := found_by(column))}
     if not found:
         if is_named or _is_metadata(table.file):

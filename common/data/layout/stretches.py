@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from common.core.csv_output import unescape_cell
 from common.data.cells import Header, is_number, to_number
 from common.data.files.listing import File, normalise_path
 from common.data.reading import Reading
+from common.data.tables.corrections import Correction
 from common.data.tables.dialect import decode_text, split_lines, under_header
 from common.data.tables.formats import Cells
 from common.data.tables.labels import Label
@@ -28,6 +30,8 @@ class Stretch:
     end: str
     """As they are written: in seconds, or as the recording's own clock has them."""
     label: Label
+    correction: Correction | None = None
+    """Where `audit`'s table gives the label."""
 
 
 def span_of(cells: Mapping[str, str]) -> tuple[str, str] | None:
@@ -108,6 +112,7 @@ def _track_rows(file: File, reading: Reading) -> list[Cells]:
     text = decode_text(file.content(), file.where, reading)
     lines = split_lines(text, file.where, "\t" if "\t" in text or file.suffix == ".txt" else None)
     lines = [line for line in lines if line[1][0] != "\\"]  # Audacity's frequencies
+    lines = [(number, list(map(unescape_cell, cells))) for number, cells in lines]
     if lines and span_columns(list(map(Header, lines[0][1]))):
         return [row for _, row in under_header(lines[0][1], lines[1:], "", file.where)]
     if all(1 < len(cells) < 4 and all(map(is_number, cells[:2])) for _, cells in lines):

@@ -24,6 +24,7 @@ from common.data.layout.targets import (
 from common.data.reading import Reading
 from common.data.splits.groups import group_columns
 from common.data.splits.names import are_split_names, split_of_name, splits_of_column
+from common.data.tables.corrections import is_audit_table
 from common.data.tables.formats import Cells
 
 SPLIT_RANK = {"": 0, "train": 1, "dev": 2, "val": 2, "test": 3}
@@ -102,6 +103,7 @@ def name_target(
         reading.options.pattern
         and "pattern" not in reading.inherited
         and Pattern(reading.options.pattern).gives("label")
+        and not (rows and is_audit_table(rows[0]))
     )
     if columns and not is_overruled:
         reading.used.add("label_column")
@@ -235,6 +237,8 @@ def _note_unused_columns(
     table: FileTable, taken: Sequence[str], target: Target, reading: Reading
 ) -> None:
     columns = table.table.columns
+    if is_audit_table(columns):
+        return
     used = {
         *map(column_key, taken),
         *target.columns_in(columns),

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from common.data.cells import Header, column_key, find_column, is_number
 from common.data.splits.names import are_split_names
+from common.data.tables.corrections import is_audit_table
 from common.data.tables.labels import LABEL_COLUMNS, LabelColumns
 
 CAPTION_COLUMNS = ("captions?", "text", "sentence", "description")
@@ -57,6 +58,8 @@ class Target:
         """Return the columns that hold the target under a name that was given or is usual."""
         if self.noun == "caption":
             return caption_columns(columns, self.named)
+        if self.noun == "class" and is_audit_table(columns):
+            return ["label"]
         if self.noun == "class":
             labels = LabelColumns(columns, self.named, "", usual=self.usual)
             return labels.used

@@ -54,7 +54,7 @@ def find_families(
         distinct = distinct[sketches[distinct].any(1)]  # a flat example has no shape to compare
         classes = first_alike([label or at for at, label in enumerate(labels or [0] * len(first))])
         links += [distinct[own] for own in _near_pairs(sketches[distinct], classes[distinct])]
-    return _joined(np.concatenate(links, axis=1), len(first))
+    return connected(np.concatenate(links, axis=1), len(first))
 
 
 def first_alike(values: Iterable[Hashable]) -> np.ndarray:
@@ -66,10 +66,11 @@ def first_alike(values: Iterable[Hashable]) -> np.ndarray:
 def united(*partitions: np.ndarray) -> np.ndarray:
     """Join what any of several results of `first_alike` or `find_families` joins."""
     own = np.arange(len(partitions[0]))
-    return _joined(np.concatenate([np.stack([own, one]) for one in partitions], axis=1), len(own))
+    return connected(np.concatenate([np.stack([own, one]) for one in partitions], axis=1), len(own))
 
 
-def _joined(links: np.ndarray, count: int) -> np.ndarray:
+def connected(links: np.ndarray, count: int) -> np.ndarray:
+    """Return for each of `count` rows the first that the (2, pairs) links connect it to."""
     graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
     return first_alike(connected_components(graph, directed=False)[1].tolist())
 
@@ -78,23 +79,23 @@ def _near_pairs(sketches: np.ndarray, classes: np.ndarray) -> Iterator[np.ndarra
     """Yield (2, pairs) rows of which each takes the other for a near-copy."""
     sizes = np.bincount(classes)[classes]
     for turn in range(1 if len(sketches) <= COMPARED_AT_ONCE else PARTITIONS):
-        for rows in _partition(sketches, np.arange(len(sketches)), np.random.default_rng(turn)):
+        for rows in halved(sketches, np.arange(len(sketches)), np.random.default_rng(turn)):
             if len(rows) > FEWEST_BEYOND + 1:
                 takes = _takes_for_copy(sketches[rows], classes[rows], sizes[rows])
                 yield rows[np.stack(np.nonzero(takes & takes.T))]
 
 
-def _partition(
-    sketches: np.ndarray, rows: np.ndarray, rng: np.random.Generator
+def halved(
+    sketches: np.ndarray, rows: np.ndarray, rng: np.random.Generator, most: int = COMPARED_AT_ONCE
 ) -> Iterator[np.ndarray]:
     """Halve along random directions, which seldom parts close examples, until few are left."""
-    if len(rows) <= COMPARED_AT_ONCE:
+    if len(rows) <= most:
         yield rows
         return
     one, other = sketches[rng.choice(rows, 2, replace=False)]
     order = np.argsort(sketches[rows] @ (one - other), kind="stable")
     for half in np.array_split(rows[order], 2):
-        yield from _partition(sketches, half, rng)
+        yield from halved(sketches, half, rng, most)
 
 
 def _takes_for_copy(sketches: np.ndarray, classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -107,16 +108,31 @@ def _takes_for_copy(sketches: np.ndarray, classes: np.ndarray, sizes: np.ndarray
     nearest = np.argpartition(squares, depth - 1, axis=1)[:, :depth]
     nearest = np.take_along_axis(nearest, np.take_along_axis(squares, nearest, 1).argsort(1), 1)
     logs = 0.5 * np.log(np.take_along_axis(squares, nearest, 1), dtype=np.float64)
-    of_own_class = 1 + (classes[nearest] == classes[:, None]).cumsum(1)
-
-    copies = np.zeros(count, int)
-    for inner in range(1, min(MOST_COPIES, depth - FEWEST_BEYOND) + 1):
-        log_ratio = logs[:, inner - 1] - logs[:, inner]
-        dimension = 1 / (logs[:, -1:] - logs[:, inner:]).mean(1).clip(min=1e-3)
-        is_gap = (log_ratio < np.log(GAP)) & (inner * dimension * log_ratio < np.log(CHANCE))
-        is_close = logs[:, inner - 1] < np.log(FARTHEST * usual)
-        is_class = (sizes > 1) & (of_own_class[:, inner - 1] >= WHOLE_CLASS * sizes)
-        copies[is_gap & is_close & ~is_class] = inner
+    is_close = logs < np.log(FARTHEST * usual)
+    copies = copies_before_gap(logs, is_close, classes[nearest] == classes[:, None], sizes)
     takes = np.zeros((count, count), bool)
     np.put_along_axis(takes, nearest, np.arange(depth) < copies[:, None], 1)
     return takes
+
+
+def copies_before_gap(
+    logs: np.ndarray,
+    is_close: np.ndarray,
+    is_same_class: np.ndarray,
+    class_sizes: np.ndarray,
+    chance: float = CHANCE,
+) -> np.ndarray:
+    """Return how many of each example's nearest neighbours lie before an implausible gap.
+
+    The first three arguments are (examples, neighbours), the nearest first. `logs` are the logs of
+    the distances. So wide a gap must have less than this `chance`.
+    """
+    of_own_class = 1 + is_same_class.cumsum(1)
+    copies = np.zeros(len(logs), int)
+    for inner in range(1, min(MOST_COPIES, logs.shape[1] - FEWEST_BEYOND) + 1):
+        log_ratio = logs[:, inner - 1] - logs[:, inner]
+        dimension = 1 / (logs[:, -1:] - logs[:, inner:]).mean(1).clip(min=1e-3)
+        is_gap = (log_ratio < np.log(GAP)) & (inner * dimension * log_ratio < np.log(chance))
+        is_class = (class_sizes > 1) & (of_own_class[:, inner - 1] >= WHOLE_CLASS * class_sizes)
+        copies[is_gap & is_close[:, inner - 1] & ~is_class] = inner
+    return copies

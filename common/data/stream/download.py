@@ -32,6 +32,9 @@ def download(url: str, reading: Reading) -> Path:
         with suppress(OSError, ValueError):
             had = json.loads(note.read_bytes())
         had = {name: own for name, own in had.items() if own == wanted.get(name)}
+        for file in files:
+            if not file.version:  # so its size alone would have to show a change
+                had.pop(file.name, None)
         for path in copies.rglob("*"):
             if path.is_file() and path.relative_to(copies).as_posix() not in had:
                 path.unlink()
@@ -54,8 +57,7 @@ def download(url: str, reading: Reading) -> Path:
 
 def _copy(store: Store, file: Stored, path: Path) -> str:
     with replacing(path, remedy=CACHE_REMEDY) as partial, partial.open("wb") as copy:
-        for start in range(0, file.size, BYTES_IN_A_REQUEST):
-            copy.write(store.read(file, start, start + BYTES_IN_A_REQUEST))
+        copy.writelines(store.pieces(file))
         if file.size > BYTES_IN_A_REQUEST:
             store.check_unchanged(file)
     return file.name

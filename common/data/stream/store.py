@@ -5,11 +5,12 @@ import io
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from os.path import commonprefix
 from pathlib import PurePosixPath
-from posixpath import commonpath
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import fsspec
 from tenacity import (
@@ -29,7 +30,16 @@ T = TypeVar("T")
 
 BYTES_IN_A_REQUEST = 1 << 23
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, SECONDS_BEFORE_NOTICE = 0.05, 5.0, 5.0
-VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "last_modified", "mtime")
+VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "md5Hash",
+    "blob_id",
+    "LastModified",
+    "Last-Modified",
+    "last_modified",
+    "mtime",
+)
 NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
@@ -79,22 +89,43 @@ class Store:
             if "s3" in system.protocol:  # whose own retries draw from Python's global generator
                 system.config_kwargs = {"retries": {"total_max_attempts": 1}} | system.config_kwargs
                 system.retries = 1
+            self._limit_silence(system)
             self._opened = {os.getpid(): (system, root.rstrip("/"))}
         return self._opened[os.getpid()]
+
+    def _limit_silence(self, system: Any) -> None:
+        """Give up on a request that stays silent. A slow one may take as long as it needs."""
+        seconds = self.patience_seconds / 3
+        if "s3" in system.protocol:
+            system.connect_timeout = system.read_timeout = seconds
+        elif self.is_web:
+            import aiohttp
+
+            limits = aiohttp.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
+            system.client_kwargs = {"timeout": limits} | system.client_kwargs
+
+    @property
+    def is_web(self) -> bool:
+        """Whether this is a web server, whose paths keep their scheme and are percent-encoded."""
+        return self.url.startswith(("http://", "https://"))
 
     def files(self) -> list[Stored]:
         """List all files in the order of their names, without hidden ones."""
         found = self._find()
-        base = commonpath([path.rpartition("/")[0] for path in found]) if found else ""
+        folders = [path.split("/")[:-1] for path in found]
+        base = "/".join(commonprefix(folders)) if found else ""  # noqa: RUF071 (of lists)
         if all(path.startswith(f"{self.root}/") for path in found):
             base = self.root
         prefix = self.url.removesuffix(self.root)
         stored = []
         for path, about in sorted(found.items()):
-            name = PurePosixPath(path).relative_to(base).as_posix()
+            name = path.removeprefix(base).lstrip("/")
+            name = unquote(name) if self.is_web else name
             if not any(part.startswith(".") for part in name.split("/")) and path[-1] != "/":
                 if about.get("size") is None or about.get("islink"):
-                    about = self._call("info", os.path.realpath(path) if not prefix else path)
+                    about = self._call("info", path if is_url(self.url) else os.path.realpath(path))
+                if about["size"] is None:  # as from a web server that sends in chunks
+                    about = {**about, "size": len(self._call("cat_file", path))}
                 stored.append(Stored(path, name, prefix + path, about["size"], _version(about)))
         return stored
 
@@ -104,6 +135,8 @@ class Store:
             if span := NUMBER_RANGE.search(root):
                 numbers = range(int(span[1]), int(span[2]) + 1)
                 return {root.replace(span[0], f"{n:0{len(span[1])}d}", 1): {} for n in numbers}
+            if self.is_web and "*" not in root:
+                return self._web_files(root)
             if "*" in root:
                 found = self._call("glob", root, detail=True, is_long=True)
             elif PurePosixPath(root).suffix and self._call("isfile", root):
@@ -114,17 +147,39 @@ class Store:
             raise UserError(str(error)) from None
         return {path: about for path, about in found.items() if about.get("type") != "directory"}
 
+    def _web_files(self, url: str) -> dict[str, Mapping[str, Any]]:
+        """Return the file at a URL, or all that its index page and those below it link to."""
+        about = self._call("info", url)
+        if about.get("mimetype") != "text/html":
+            return {url: about}
+        found: dict[str, Mapping[str, Any]] = {}
+        folder = url.rstrip("/") + "/"
+        for link in self._call("ls", folder, detail=False):
+            name = link.removeprefix(folder)
+            is_below = link.startswith(folder) and name.strip("/") and not name.startswith(".")
+            if is_below and not re.search(r"[?#:]", name) and "/" not in name.rstrip("/"):
+                found |= self._web_files(link) if link.endswith("/") else {link: {}}
+        return found
+
+    def pieces(self, file: Stored) -> Iterator[bytes]:
+        """Yield all of a file in order. A web server that knows no ranges sends it at once."""
+        start = 0
+        while start < file.size:
+            end = min(file.size, start + BYTES_IN_A_REQUEST)
+            yield (piece := self._piece(file, start, end, may_go_on=True))
+            start += len(piece)
+
     def read(self, file: Stored, start: int = 0, end: int | None = None) -> bytes:
         end = file.size if end is None else min(end, file.size)
         steps = range(start, end, BYTES_IN_A_REQUEST)
         return b"".join(self._piece(file, at, min(at + BYTES_IN_A_REQUEST, end)) for at in steps)
 
-    def _piece(self, file: Stored, start: int, end: int) -> bytes:
+    def _piece(self, file: Stored, start: int, end: int, may_go_on: bool = False) -> bytes:
         def attempt() -> bytes:
             try:
                 content = self._once("cat_file", file.path, start=start, end=end)
                 if len(content) == file.size:  # as from a web server that knows no ranges
-                    return content[start:end]
+                    return content[start:] if may_go_on else content[start:end]
                 if len(content) != end - start:
                     raise OSError("the download was cut short")
             except OSError:
@@ -138,7 +193,7 @@ class Store:
         self._open()[0].invalidate_cache()
         is_local = not is_url(self.url)
         about = (call or self._call)("info", os.path.realpath(file.path) if is_local else file.path)
-        if about["size"] != file.size or _version(about) != file.version:
+        if about["size"] not in (None, file.size) or _version(about) != file.version:
             raise changed(file)
 
     def write(self, name: str, content: bytes) -> None:
@@ -151,7 +206,8 @@ class Store:
 
     def _once(self, method: str, *values: Any, is_long: bool = False, **options: Any) -> Any:
         system = self._open()[0]
-        if system.async_impl and not is_long:
+        has_own_limit = self.is_web or "s3" in system.protocol
+        if system.async_impl and not (is_long or has_own_limit or method == "cat_file"):
             options["timeout"] = self.patience_seconds / 3
         return getattr(system, method)(*values, **options)
 

@@ -31,11 +31,15 @@ class PackedExample:
     """Its class or speaker, of which a few examples are stored side by side."""
 
 
-def check_empty(store: Store) -> list[str]:
-    """Refuse an output that holds anything but what a cut-off `pack` left, and return that."""
+def check_empty(store: Store, overwrite: bool = False) -> list[str]:
+    """Refuse an output that holds anything but what a cut-off `pack` left, and return that.
+
+    With `overwrite`, the shards of a finished `pack` may be there too.
+    """
     names = [file.name for file in store.files()]
     is_ours = all(is_parquet(name) or name in (PACKED_INDEX, UNFINISHED) for name in names)
-    if names and not (is_ours and UNFINISHED in names):
+    may_go = UNFINISHED in names or (overwrite and PACKED_INDEX in names)
+    if names and not (is_ours and may_go):
         raise UserError(f"{store.url} holds {first_few(names, 3)}. Give --output a new folder.")
     return [name for name in names if name != UNFINISHED]
 
@@ -45,11 +49,12 @@ def write_shards(
     splits: Mapping[str, Sequence[PackedExample]],
     column: str,
     shard_bytes: int | None,
+    overwrite: bool = False,
 ) -> int:
     """Write each split's shards and then the index, and return the number of shards."""
     total = sum(example.size for examples in splits.values() for example in examples)
     shard_bytes = shard_bytes or min(LARGEST_SHARD_BYTES, total // SHARDS_WANTED)
-    leftovers = check_empty(store)
+    leftovers = check_empty(store, overwrite)
     store.write(UNFINISHED, b"`lockstep pack` has not finished.\n")
     for name in leftovers:
         store.remove(name)

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from common.core.csv_output import unescape_cell
 from common.core.errors import UserError, first_line
 from common.data.cells import Header, as_text, column_key, find_column
 from common.data.files.archives import check_unpacked_size
@@ -73,6 +74,8 @@ def read_any_table(file: File, options: ReadOptions, is_file_name: Callable[[str
         if file.suffix in (".json", ".jsonl", ".ndjson"):
             return Table(file, tidy_export(_json_rows(text, file)), guess=guess)
         lines = _text_lines(text, file, options.delimiter, is_file_name)
+    if file.suffix == ".xlsx" or "'" in text:
+        lines = [(number, list(map(unescape_cell, cells))) for number, cells in lines]
     known = (*FILE_COLUMNS, *LABEL_COLUMNS, column_key(options.file_column or "file"))
 
     def is_data(cells: Sequence[str]) -> bool:

@@ -23,6 +23,12 @@ def _vote(row: Mapping[str, Any], column: str) -> str:
     return unicodedata.normalize("NFC", as_text(row.get(column)))
 
 
+def answers_of(row: Mapping[str, Any], columns: Sequence[str]) -> list[str]:
+    """Return the cells that these people have filled in."""
+    cells = (_vote(row, column) for column in columns)
+    return [cell for cell in cells if cell.casefold() not in MISSING]
+
+
 def votes_of(row: Mapping[str, Any], weights: Mapping[str, float]) -> dict[str, float]:
     """Add up the weights of those who chose each class, however they spelled it."""
     spelled: dict[str, str] = {}

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import isfinite, isinf
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,18 @@ from common.data.cells import (
     column_key,
     find_column,
     is_number,
+    label_key,
     to_number,
 )
 from common.data.reading import Reading
 from common.data.tables.decimals import OTHER, THOUSANDS, Read, decimal_mark, number_reader
-from common.data.tables.labellers import MISSING, reliabilities, usual_labellers, votes_of
+from common.data.tables.labellers import (
+    MISSING,
+    answers_of,
+    reliabilities,
+    usual_labellers,
+    votes_of,
+)
 
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "target")
 
@@ -110,6 +118,8 @@ class LabelColumns:
         self.column: str | None = None
         self.labellers: dict[str, float] = {}
         """A column of one person's labels -> what their vote counts."""
+        self.are_votes = False
+        """Whether those labels are votes for one class. Any others are averaged."""
         self._numbers: dict[str, tuple[str, Read]] = {}
         """A column whose numbers have thousands -> their separator, and the reader."""
         several = [column_key(name) for name in (named or "").split(",")]
@@ -118,8 +128,8 @@ class LabelColumns:
         elif named and all(name in columns for name in several):
             cells = {as_text(row.get(name)).strip().lower() for row in rows for name in several}
             has_names = any(not is_number(c) and c not in (*TRUTHS, *MISSING) for c in cells)
-            if not signed and (has_names or usual_labellers(several) == several):
-                self.labellers = reliabilities(several, rows)
+            if (has_names and not signed) or usual_labellers(several) == several:
+                self._take_labellers(several, rows)
                 self.holds_vectors = False
                 return
             self.weights = {column: Header.typed(column) for column in columns if column in several}
@@ -137,10 +147,36 @@ class LabelColumns:
                 self.weights = {}
             if self.weights:
                 self.column = None
-            elif not (self.column or signed) and (people := usual_labellers(columns)):
-                self.labellers = reliabilities(people, rows)
+            elif not self.column and (people := usual_labellers(columns)):
+                self._take_labellers(people, rows)
         lists = (as_list(cell) for row in rows if (cell := as_text(row.get(self.column or ""))))
         self.holds_vectors = _are_vectors(lists)
+
+    def _take_labellers(self, columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
+        """Tell votes from measurements, lists of classes and distributions."""
+        answers = [answers_of(row, columns) for row in rows]
+        cells = {cell for row in answers for cell in row}
+        self._are_measured = bool(cells) and all(map(is_number, cells))
+        self._are_measured &= self.signed or _disagree_as_measurements(answers)
+        if not self._are_measured and commas_part_names({c for c in cells if c[0] != "["}):
+            self.separators += ","
+        has_lists = any(
+            as_list(cell) is not None or len(from_cell(cell, self.separators)) > 1 for cell in cells
+        )
+        self.are_votes = not (self._are_measured or has_lists)
+        self.labellers = dict.fromkeys(columns, 1.0)
+        if self.are_votes:
+            self.labellers = reliabilities(columns, rows)
+
+    def _mean_answer(self, answers: Sequence[str], where: str) -> Label:
+        """Return the mean of the numbers, or for each class the share of people who named it."""
+        if answers and self._are_measured:
+            return {f"{fmean(to_number(cell, where) for cell in answers):.12g}": 1.0}
+        shares: dict[str, float] = {}
+        for cell in answers:
+            for name, weight in from_cell(cell, self.separators, self.signed).items():
+                shares[name] = shares.get(name, 0.0) + weight
+        return {name: total / len(answers) for name, total in shares.items()}
 
     @property
     def used(self) -> list[str]:
@@ -161,8 +197,10 @@ class LabelColumns:
                 self._numbers[column] = OTHER[mark], number_reader(mark, reading)
 
     def read(self, row: Mapping[str, str], where: str) -> Label:
-        if self.labellers:
+        if self.are_votes:
             return votes_of(row, self.labellers)
+        if self.labellers:
+            return self._mean_answer(answers_of(row, list(self.labellers)), where)
         for column, (separator, read) in self._numbers.items():
             if THOUSANDS[separator].fullmatch(row.get(column, "")):
                 row = {**row, column: f"{read(row[column], where):.15g}"}
@@ -203,6 +241,15 @@ def are_measurements(labels: Iterable[Label]) -> bool:
         return False
     sums = [sum(label.values()) for label in labels]
     return bool((values < 0).any() or np.ptp(sums) > 0.06 * np.mean(sums))  # unlike percentages
+
+
+def _disagree_as_measurements(answers: Sequence[Sequence[str]]) -> bool:
+    """Whether people's numbers are measurements. On numbered classes they mostly agree exactly."""
+    if are_measurements({cell: 1.0} for row in answers for cell in row):
+        return True
+    distinct = {label_key(cell) for row in answers for cell in row}
+    agree = [label_key(row[0]) == label_key(row[1]) for row in answers if len(row) > 1]
+    return len(distinct) > MOST_CLASSES and 2 * sum(agree) < len(agree)
 
 
 def natural_key(name: str) -> tuple[bool, float, str]:

@@ -8,18 +8,19 @@ from typer import Option
 
 from common.audio.windows import check_windows
 from common.core.console import notice
-from common.core.csv_output import write_csv
 from common.core.evaluation import print_metrics
+from common.core.outputs import Outputs
 from common.core.samples import write_samples
-from common.core.storage import expand_home
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split, each_source
 from common.methods.captioning.evaluation.meaning import SENTENCE_MODEL
-from common.methods.captioning.evaluation.scoring import check_candidates_file, score_files
+from common.methods.captioning.evaluation.scoring import score_files
+from common.methods.captioning.evaluation.writer import CLIPS_PLAYED
 from common.methods.captioning.predictor import CaptionPredictor
 from common.models.exported import Exported
 from common.models.trained_on import not_trained_on
 
+SAMPLE_FILES = ["captions.csv", *(f"clip-{n}.wav" for n in range(1, CLIPS_PLAYED + 1))]
 DataPaths = Annotated[
     list[str], Option(help="A recording, or a folder or zip of them. It may be repeated.")
 ]
@@ -37,6 +38,7 @@ SentenceModel = Annotated[str, Option(help="The model behind sentence_similarity
 def caption(
     saved: Exported[Any],
     reading: Reading,
+    outputs: Outputs,
     data: DataPaths,
     output: Annotated[Path, Option(help="A .csv file.")],
     beams: Beams = None,
@@ -48,8 +50,7 @@ def caption(
     """Write a caption for each recording, in the form that DCASE asks for, or for each window."""
     check_windows(window, stride)
     sources = each_source(data)
-    for source, _ in sources:
-        output = check_candidates_file(output, source)
+    output = outputs.file(output, ".csv")
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
     predictor = CaptionPredictor(saved, reading, **changes)
     reader = predictor.reader
@@ -64,7 +65,7 @@ def caption(
         (clip.name, clip.window.start, clip.window.end, text) if clip.window else (clip.name, text)
         for clip, text in zip(clips, predictor.captions_of(clips), strict=True)
     )
-    write_csv(output, (*header, "caption_predicted"), rows)
+    outputs.write_csv(output, (*header, "caption_predicted"), rows)
     notice(f"Wrote {len(clips):,} captions to {output}.")
 
 
@@ -81,6 +82,7 @@ def score(
 def evaluate(
     saved: Exported[Any],
     reading: Reading,
+    outputs: Outputs,
     data: DataPath,
     caption_column: Annotated[str | None, Option(help="The captions' column.")] = None,
     beams: Beams = None,
@@ -90,6 +92,7 @@ def evaluate(
     sentence_model: SentenceModel = SENTENCE_MODEL,
 ) -> None:
     """Caption the recordings, and print the loss and the caption metrics as JSON."""
+    samples = samples and outputs.folder(samples, "--samples", SAMPLE_FILES, [data])
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
     caption_column = caption_column or reading.options.label_column
     predictor = CaptionPredictor(
@@ -98,10 +101,10 @@ def evaluate(
     reader = predictor.reader
     clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
     reading.refuse_unused_options()
-    clips = clips.take(not_trained_on(saved.folder, [clip.digest for clip in clips]))
+    clips = clips.take(not_trained_on(saved, [clip.digest for clip in clips]))
     report = predictor.writer.evaluate(predictor.model, predictor.evaluator, clips)
     if samples:
-        write_samples(expand_home(samples), report.samples)
+        write_samples(samples, report.samples, outputs.write)
     print_metrics(report)
 
 

@@ -29,6 +29,7 @@ from common.settings.config import Choice
 from common.settings.effort import FEWEST_TUNING_STEPS, SAY_WHAT_LEARNS
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
+from common.vision.harmless_views import is_one_of_each
 
 FEWEST_AT_QUICK = vision.MANY_IMAGES
 """At `quick`, fewer examples get neither a network beside fixed features nor a tuned backbone."""
@@ -52,11 +53,11 @@ def choose(config: InputSettings, given: Collection[str]) -> Choice:
         return _as_given(config, given) or _for_sounds(config, given, reading)
     hints = make_hints(config, reading)
     rows = training_rows(config, IMAGES, reading, hints.target)
-    choice = _as_given(config, given) or _for_images(config, given, rows)
     try:
         labels = [label for label, _ in map(row_labels(rows, hints), rows)]
     except NoWeight:
         labels = [own for own, _ in map(row_labels(rows, replace(hints, are_numbers=True)), rows)]
+    choice = _as_given(config, given) or _for_images(config, given, rows, is_one_of_each(labels))
     return vision.with_harmless_views(choice, config, given, [row.file for row in rows], labels)
 
 
@@ -112,7 +113,9 @@ def _can_judge_a_network(
         return can_leave_one_out(with_window_groups(scheme.usable(train, "them")), scheme)
 
 
-def _for_images(config: InputSettings, given: Collection[str], rows: Sequence[Row]) -> Choice:
+def _for_images(
+    config: InputSettings, given: Collection[str], rows: Sequence[Row], is_one_shot: bool
+) -> Choice:
     images = vision.image_statistics([row.file for row in rows])
     if small := vision.small_if_better(config, given, images):
         return small
@@ -125,6 +128,9 @@ def _for_images(config: InputSettings, given: Collection[str], rows: Sequence[Ro
     reason = (
         f"{images.count:,} photographs of about {images.side} pixels get a ridge head on {backbone}"
     )
+    if is_one_shot:
+        settings |= vision.one_shot_views(settings, images)
+        return Choice(settings, reason + vision.views_in_words(config, given, settings))
     tuned = f"{reason}, which is then tuned while that gains on the validation data."
     if config.tunes(given, images.count):
         settings |= vision.tuned_backbone(config, given, images)

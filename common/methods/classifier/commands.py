@@ -9,12 +9,10 @@ import numpy as np
 from typer import Option
 
 from common.core.console import notice
-from common.core.csv_output import write_csv
 from common.core.evaluation import Report, print_metrics
+from common.core.outputs import Outputs
 from common.core.samples import write_samples
-from common.core.storage import expand_home
 from common.data.cells import column_key
-from common.data.files.listing import check_result
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
 from common.methods.classifier.data.items import Labelled
@@ -43,10 +41,16 @@ from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 from common.models.trained_on import not_trained_on
 
+SAMPLE_FILES = (
+    "classes.csv", "groups.csv", "mistakes.csv", "confusion.png", "predicted_against_true.png",
+    "worst.png",
+)  # fmt: skip
+
 
 def predict(
     saved: Exported[InputSettings],
     reading: Reading,
+    outputs: Outputs,
     data: DataPaths,
     output: Annotated[Path, Option(help="A .csv file.")],
     input_key: InputKey = None,
@@ -58,7 +62,7 @@ def predict(
     force: Force = False,
 ) -> None:
     """Write each example's label and probabilities, or its numbers, and whether it is unknown."""
-    output = check_result(output, ".csv", data, reading)
+    output = outputs.file(output, ".csv")
     predictor = ClassifierPredictor(saved)
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     hints = predictor.hints(reading, input_key=input_key, label_key=label_key, **cutting)
@@ -74,7 +78,7 @@ def predict(
         header += scheme.classes
     else:
         header += ["label", *(f"p_{name}" for name in scheme.classes), "confidence"]
-    write_csv(output, [*header, "unknown"], _predictions(predictor, items, has_windows))
+    outputs.write_csv(output, [*header, "unknown"], _predictions(predictor, items, has_windows))
     notice(f"Wrote {len(items):,} predictions to {output}.")
 
 
@@ -98,6 +102,7 @@ def _predictions(
 def evaluate(
     saved: Exported[InputSettings],
     reading: Reading,
+    outputs: Outputs,
     data: DataPath,
     input_key: InputKey = None,
     label_key: LabelKey = None,
@@ -111,6 +116,7 @@ def evaluate(
     force: Force = False,
 ) -> None:
     """Print accuracy and the other metrics as JSON."""
+    samples = samples and outputs.folder(samples, "--samples", SAMPLE_FILES, [data])
     predictor = ClassifierPredictor(saved)
     modality, scheme = predictor.modality, predictor.scheme
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
@@ -120,7 +126,7 @@ def evaluate(
     found = choose_split(modality.read(data, hints), "test", data)
     items = scheme.usable(found, f"the examples of {data}")
     reading.refuse_unused_options()
-    new = items.take(not_trained_on(saved.folder, [item.digest for item in items]))
+    new = items.take(not_trained_on(saved, [item.digest for item in items]))
     if not force:
         predictor.modality.check(new)
     report = evaluate_classifier(
@@ -131,7 +137,7 @@ def evaluate(
         names = {name for name in counts if counts[name] == scored[name]}  # with no window learned
         report |= Report(event_metrics(predictor, data, hints, names))
     if samples:
-        write_samples(expand_home(samples), report.samples)
+        write_samples(samples, report.samples, outputs.write)
     print_metrics(report)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from common.core.console import notice
 from common.data.reading import training_reading
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.modalities.detection import open_modality
@@ -23,6 +24,12 @@ def load(config: InputSettings) -> LabelledData:
     splits = load_labelled(
         config, modality, found, scheme, reading, _may_leave_out(config, modality, found["train"])
     )
+    withheld = [item for item in splits.train if item.is_withheld]
+    if withheld:
+        notice(
+            f"Left out {len(withheld):,} flagged examples without a label. They are still scored."
+        )
+        splits = replace(splits, train=Labelled(i for i in splits.train if not i.is_withheld))
     if config.favour_rare and not config.class_weights:
         scheme = scheme.favouring_rare(splits.train)
     if config.solves_head and not config.stream:
@@ -30,7 +37,7 @@ def load(config: InputSettings) -> LabelledData:
     parts, pool = ModelParts(config, modality, scheme, splits.train), None
     if config.unlabelled_data:
         pool = read_pool(config, modality, scheme, splits, most_solved(modality, config.effort))
-    return LabelledData(splits, parts, pool)
+    return LabelledData(splits, parts, pool, withheld)
 
 
 def _may_leave_out(config: InputSettings, modality: Modality, train: Labelled) -> bool:

@@ -44,10 +44,9 @@ class ModelParts:
         return encoder
 
     def ridge_shape(self, encoder: Any) -> BlendShape:
+        kind = self.scheme.is_exclusive, self._has_label_noise
         if self.train is None:
-            return BlendShape(
-                self.modality.assets["features"], self.outputs, self.scheme.is_exclusive
-            )
+            return BlendShape(self.modality.assets["features"], self.outputs, *kind)
         if self.outputs > MOST_SOLVED_CLASSES:
             raise UserError(
                 f"A head is solved for at most {MOST_SOLVED_CLASSES:,} classes, and there are "
@@ -56,7 +55,14 @@ class ModelParts:
         with evaluating(encoder):
             groups = encoder.groups(self.modality.batch(self.train.take([0]), None)["values"])
         features = sum(group.shape[1] for group in groups.values())
-        return BlendShape(features, self.outputs, self.scheme.is_exclusive)
+        return BlendShape(features, self.outputs, *kind)
+
+    @property
+    def _has_label_noise(self) -> bool:
+        config = self.config
+        return (
+            config.doubt_labels and self.scheme.is_exclusive and not config.true_class_probabilities
+        )
 
 
 def parts_of(saved: Exported[InputSettings]) -> ModelParts:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from common.audio.files import decode_audio
 from common.audio.graph import SpectrogramLayer
 from common.audio.inputs import sample_waves
+from common.audio.windows import looping
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
 from common.methods.classifier.data.items import Item, Labelled
@@ -46,6 +47,19 @@ class WholeClassifier(nn.Module):
         return self.scheme.probabilities(logits), self.novelty(features[0])
 
 
+class Looping(nn.Module):
+    """What `--match-length` does to a short (batch, frames, mels) spectrogram."""
+
+    def __init__(self, window: int, shortest: int) -> None:
+        super().__init__()
+        self.window, self.shortest = window, shortest
+
+    def forward(self, mels: Tensor) -> Tensor:
+        frames = mels.shape[1]
+        edge, length = looping(frames, self.window, self.shortest, torch.sym_max)
+        return mels.index_select(1, edge + torch.arange(length) % torch.full((), frames - 2 * edge))
+
+
 class OwnScale(nn.Module):
     """What `--standardise series` does to (batch, time, channels)."""
 
@@ -77,6 +91,9 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
         )
         rate = layer.rate * modality.slow_down
         about |= layer.about | {"sample_rate": rate}
+        if "window_frames" in modality.assets:
+            sizes = modality.assets["window_frames"], modality.assets["shortest_frames"]
+            front = nn.Sequential(layer, Looping(*sizes))
         precise += [layer.basis, layer.filters]
 
         def expected(waves: Tensor) -> np.ndarray:

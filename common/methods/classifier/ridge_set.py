@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from common.core.batches import Examples, TensorDict
 from common.core.console import notice
 from common.core.errors import UserError
-from common.core.evaluation import Evaluator, Report
+from common.core.evaluation import Evaluator, Report, evaluating
 from common.core.samples import Sample
 from common.data.stream.order import stream_order
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.evaluation.overview import overview_of
-from common.methods.classifier.evaluation.scoring import BlendEvaluation
+from common.methods.classifier.evaluation.scoring import BlendEvaluation, as_first_written
 from common.methods.classifier.novelty import dealt, thinned
 from common.methods.classifier.ridge.blend import Blend
 from common.methods.classifier.ridge.label_noise import LabelNoise
@@ -27,6 +27,7 @@ from common.methods.classifier.ridge.mixing import (
     BlendBatches,
     start_mixer,
 )
+from common.methods.classifier.ridge.one_shot import assumed_scores
 from common.methods.classifier.ridge.self_training import self_trained
 from common.methods.classifier.ridge.solving import (
     encode_for_head,
@@ -35,7 +36,12 @@ from common.methods.classifier.ridge.solving import (
     solve_head,
 )
 from common.methods.classifier.ridge.summing import solve_on_all
-from common.methods.classifier.splitting import can_leave_one_out, leave_out_folds
+from common.methods.classifier.splitting import (
+    FEWEST_TO_LEAVE_OUT,
+    can_leave_one_out,
+    has_one_of_each_class,
+    leave_out_folds,
+)
 from common.methods.classifier.training_set import (
     USUAL_SMOOTHING,
     BatchLoss,
@@ -52,13 +58,20 @@ MOST_SOLVED_OF_A_STREAM = 4000
 class RidgeSet(TrainingSet):
     """For a ridge head, the mixer that calibrates it, and any network or encoder that learns."""
 
-    exported = ("encoder.", "head.", "mixer.", "network.", "novelty.")
+    exported = ("encoder.", "head.", "mixer.", "network.", "noise.", "novelty.")
     validates_on_kept = False
 
     def __init__(self, data: LabelledData, model: Blend) -> None:
         super().__init__(data, model)
         config, train = self.config, self.items
         self.solved, self.pool = self._rows_to_solve(), data.unlabelled
+        self.withheld = data.withheld
+        self.is_one_shot = has_one_of_each_class(train, self.scheme)
+        if self.pool and self.is_one_shot:
+            raise UserError(
+                "--unlabelled-data needs two examples of most classes, to tell whether it helps. "
+                "Label more, or leave it out."
+            )
         if self.pool and self.targets.known_at(self.solved) is not None:
             raise UserError("--unlabelled-data needs labels without empty cells. Fill them in.")
         # Platt's (1999) smoothing: with few examples, none wrong does not mean that none ever is.
@@ -72,6 +85,7 @@ class RidgeSet(TrainingSet):
             model.register_buffer("trust", torch.zeros(len(model.head.bias)))
         self.places = torch.zeros(len(train), dtype=torch.long)  # among the solved examples
         self.places[self.solved] = torch.arange(len(self.solved))
+        self.honest = self._honest_places()
         self.solved_weights = model.head.weight.numel() + len(model.head.bias)
         self.takes_inputs = bool(model.network) or config.tunes_features
         self.batches: BlendBatches | None = None
@@ -86,16 +100,37 @@ class RidgeSet(TrainingSet):
             self.is_for_mixer = torch.zeros(len(train), dtype=torch.bool)
             self.is_for_mixer[kept] = True
         else:
-            self.items, self.overview = train.take(self.solved), self._overview
+            self.items = train.take(self.solved)
+            self.overview = self._overview if self.honest else None
             if self._can_leave_out(train):
-                self.val, left_out = train, "group" if train[0].group else "example"
-                self._scores.leave_out(train, list(range(len(train))))
+                self.val = Labelled([*train.take(self.honest), *data.withheld])
+                self._scores.leave_out(self.val, self.honest)
+                left_out = "group" if train[0].group else "example"
                 notice(f"Nothing is held out. The val/ figures leave out one {left_out} at a time.")
 
     def _overview(self) -> Sample:
-        with torch.no_grad():
-            logits = self.model(scores=self.model.held_out).cpu().double()
-        return overview_of(self.scheme, self.items, self.scheme.probabilities(logits).numpy())
+        with evaluating(self.model):
+            logits = self.model(scores=self.model.held_out[self.honest]).cpu().double()
+        items = as_first_written(self.scheme, self.items.take(self.honest))
+        return overview_of(self.scheme, items, self.scheme.probabilities(logits).numpy())
+
+    def _honest_places(self) -> list[int]:
+        """Return the solved examples whose leave-one-out scores say something of new data."""
+        if self.is_one_shot:
+            notice("Most classes have one example, so none can be left out to validate.")
+            return []
+        items, ancestry = self.splits.train.take(self.solved), self.splits.reading.ancestry
+        if ancestry is None or not self.config.group_related:
+            return list(range(len(items)))
+        is_learned = ancestry.has_learned([item.digest for item in items])
+        if is_learned.any():
+            folds = leave_out_folds(items, self.scheme, self.config)
+            is_learned = np.isin(folds, folds[is_learned])
+            notice(
+                f"{is_learned.sum():,} of {len(items):,} examples cannot validate, since a run "
+                "that this one starts from was trained on them or their like. New --val-data can."
+            )
+        return np.flatnonzero(~is_learned).tolist()
 
     def _rows_to_solve(self) -> list[int]:
         views = 1 + self.config.views
@@ -106,6 +141,7 @@ class RidgeSet(TrainingSet):
 
     def _can_leave_out(self, train: Labelled) -> bool:
         is_open = not (self.val or train.streamed) and self.config.val_fraction is None
+        is_open &= len(self.honest) >= FEWEST_TO_LEAVE_OUT
         return is_open and len(self.solved) == len(train) and can_leave_one_out(train, self.scheme)
 
     def _keep_from_network(self, train: Labelled) -> list[int]:
@@ -113,18 +149,25 @@ class RidgeSet(TrainingSet):
         if not self.config.has_rival_start:
             return self.solved[::MIXER_STRIDE]
         solved, validates = train.take(self.solved), self._can_leave_out(train)
-        folds = leave_out_folds(solved, self.scheme, self.config.group_related)
+        folds = leave_out_folds(solved, self.scheme, self.config)
         stride = VALIDATING_STRIDE if validates else MIXER_STRIDE
         parts = dealt(folds, self.scheme.strata(solved), stride)
         rows = [row for row, part in zip(self.solved, parts, strict=True) if not part]
         if not validates:
             return rows
-        self.val, self.validates_on_kept = train.take(rows), True
-        self._scores.leave_out(self.val, rows)
-        self._scores.leave_out(train, list(range(len(train))))
+        scored = sorted(set(rows) & set(self.honest))
+        if not scored:
+            return rows
+        withheld = self.withheld[::VALIDATING_STRIDE]
+        self.val, self.validates_on_kept = Labelled([*train.take(scored), *withheld]), True
+        self._scores.leave_out(self.val, scored)
+        self._all_scored = Labelled([*train.take(self.honest), *self.withheld])
+        self._scores.leave_out(self._all_scored, self.honest)
         if self.config.give_up_at:
             self.evaluate_at_end = self._evaluate_start_on_all
-        notice(f"val: {len(rows):,} of those, which the network never sees and the head leaves out")
+        notice(
+            f"val: {len(scored):,} of those, which the network never sees and the head leaves out"
+        )
         return rows
 
     def _evaluate_start_on_all(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
@@ -132,7 +175,7 @@ class RidgeSet(TrainingSet):
         assert model.network
         if items is not self.val or any(own.any() for own in model.network.head.parameters()):
             return Report({})
-        return self._scores(model, evaluator, self.splits.train)
+        return self._scores(model, evaluator, self._all_scored)
 
     def load(self, examples: Examples) -> dict[str, Any]:
         rows = [at if self.takes_inputs else self.solved[at] for at in examples.indices]
@@ -154,6 +197,7 @@ class RidgeSet(TrainingSet):
             "head.",
             "held_out",
             "trust",
+            "noise.",
             "novelty.",
             "encoder.standardise.",
             "network.standardise.",
@@ -183,7 +227,7 @@ class RidgeSet(TrainingSet):
     ) -> Ridge | None:
         """Set all that has a closed form. Return the solution if more examples are to join."""
         model, config, targets = self.model, self.config, self._targets_of(self.solved)
-        folds = leave_out_folds(items, self.scheme, config.group_related)
+        folds = leave_out_folds(items, self.scheme, config)
         if self.novelty and not config.tunes_features:
             self.novelty.fit(thinned(features[: len(items)]), self.scheme.strata(items), folds)
         known = self.targets.known_at(self.solved)
@@ -197,13 +241,18 @@ class RidgeSet(TrainingSet):
         example, sums = self.modality.batch(items.take([0]), None), has_more and can_sum
         relabel = (lambda _: None) if sums else self._relabelled
         unscaled = None if pool is None else features.clone()
-        ridge = solve_head(model, features, example, targets, folds, known, relabel)
+        ridge = solve_head(
+            model, features, example, targets, folds, known, relabel, self.is_one_shot
+        )
         if pool is not None and unscaled is not None:
             ridge = self._self_trained(ridge, unscaled, pool, targets, folds)
         model.cpu().head.load_state_dict({n: getattr(ridge, n) for n in ("mean", "weight", "bias")})
         model.held_out.copy_(ridge.held_out)
         noise = self._noise(model.held_out)
-        if self.scheme.mode != "regression":
+        if self.is_one_shot:
+            smoothed = self.targets.batch(self.solved, self.mixer_smoothing)["targets"]
+            model.held_out.copy_(assumed_scores(targets, smoothed))
+        elif self.scheme.mode != "regression":
             targets = targets if known is None else torch.where(known, targets, model.head.bias)
             model.held_out += prior_shifts(targets, torch.from_numpy(folds))
         self._start_mixer(loss, noise)
@@ -222,7 +271,7 @@ class RidgeSet(TrainingSet):
 
     def _noise(self, held_out: Tensor) -> LabelNoise | None:
         """Return the labels' noise, where several people have voted or it plainly shows."""
-        if not self.doubts_labels:
+        if not self.doubts_labels or self.is_one_shot:
             return None
         noise = LabelNoise.of(held_out, self.targets.votes_at(self.solved))
         return noise if self.scheme.are_votes or noise.is_evident else None
@@ -241,6 +290,8 @@ class RidgeSet(TrainingSet):
                 nn.init.zeros_(parameter)
         if noise:
             model.trust.copy_(noise.trust)
+            if model.noise:
+                model.noise.chances.copy_(noise.accidents)
             notice(
                 f"About {noise.rate:.0%} of the labels look like accidents, so each is weighed "
                 "against what the model sees. `audit` lists the likeliest errors, and "

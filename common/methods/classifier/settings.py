@@ -24,6 +24,8 @@ class InputSettings(FreezingSettings):
     """Choose a rare class's label sooner. It changes no probability. Not with --class-weights."""
     doubt_labels: bool = True
     """Where many labels look wrong, weigh each against what a solved head sees."""
+    true_class_probabilities: bool = False
+    """Where labels are doubted, give the true class's probability, and not a written label's."""
     flag_unknown: bool = True
     """Keep in the model what ordinary inputs are like, for `predict`'s column `unknown`."""
     background: bool = False
@@ -49,6 +51,8 @@ class InputSettings(FreezingSettings):
     """How strongly series and sounds are augmented. 0 turns it off."""
     crop_seconds: float = Field(5.0, gt=0)
     """Training hears a random part of a longer clip. Prediction hears all of it."""
+    match_length: bool = True
+    """Split a sound that is longer than training's, and loop a shorter one, for Whisper."""
     slow_down: int | None = Field(None, ge=1, le=64)
     """Hear sounds this many times as slow, and so above 8 kHz. By default, where they need it."""
     head: Annotated[Literal["linear", "ridge"], INHERITED] = "linear"

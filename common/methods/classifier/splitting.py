@@ -1,6 +1,7 @@
 """The classifier's training, validation and test data."""
 
 from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -15,15 +16,16 @@ from common.data.layout.stretches import BACKGROUND
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
 from common.data.sources.rows_by_split import read_splits
-from common.data.splits.copies import find_families, first_alike, sketches_of, united
+from common.data.splits.copies import first_alike, united
 from common.data.splits.groups import are_groups
 from common.data.splits.holding_out import hold_out, hold_out_groups, usual_fraction
+from common.data.splits.related import near_copy_families
 from common.data.tables.labels import Label, NoWeight, are_measurements
 from common.methods.classifier.data.corrections import corrected, take_corrections
 from common.methods.classifier.data.demo import generated_traces
 from common.methods.classifier.data.hints import make_hints
-from common.methods.classifier.data.items import Labelled
-from common.methods.classifier.data.labels import LabelScheme, tidied
+from common.methods.classifier.data.items import Item, Labelled
+from common.methods.classifier.data.labels import LabelScheme, lie_in_folders, tidied
 from common.methods.classifier.data.numbered_classes import are_mostly_different
 from common.methods.classifier.data.regression import Regression
 from common.methods.classifier.modalities.interface import Modality
@@ -72,7 +74,7 @@ def _with_groups_settled(parts: dict[str, Labelled], reading: Reading) -> dict[s
 def _scheme_for(config: InputSettings, train: Labelled, reading: Reading) -> LabelScheme:
     labels = tidied([item.label for item in train], Reading(tidies_labels=config.tidy_labels))
     are_numbers = are_measurements(labels) or (
-        config.tidy_labels and are_mostly_different(labels, reading)
+        config.tidy_labels and are_mostly_different(labels, reading) and not lie_in_folders(train)
     )
     if config.labels == "regression" or (
         config.labels == "auto" and are_numbers and not reading.has_labellers
@@ -92,9 +94,8 @@ def read_parts(config: Config, modality: Modality, hints: Hints) -> dict[str, La
     corrections = take_corrections(hints.reading) if is_series else None
     parts = read_splits(config, read, generated_traces)
     if corrections:
-        flagged = {"val": config.val_data, "test": config.test_data}  # whose names are their own
-        own = {name: items for name, items in parts.items() if not flagged.get(name)}
-        parts |= corrected(own, corrections, hints)
+        flagged = [split for split in ("val", "test") if getattr(config, f"{split}_data")]
+        parts = corrected(parts, flagged, corrections, hints)
     return parts
 
 
@@ -124,7 +125,8 @@ def load_labelled(
 
     def hold_out_examples(items: Labelled) -> tuple[list[int], list[int]]:
         fraction, is_cut = config.val_fraction, bool(items[0].window)
-        if fraction is None and may_leave_one_out and can_leave_one_out(items, scheme):
+        validates_itself = may_leave_one_out and can_leave_one_out(items, scheme)
+        if fraction is None and (validates_itself or has_one_of_each_class(items, scheme)):
             fraction = 0.0
         elif fraction is None and is_cut and not _spans_groups(items, scheme):
             notice("A class lies in one recording or stretch alone, so nothing is held out.")
@@ -205,22 +207,44 @@ def can_leave_one_out(items: Labelled, scheme: LabelScheme) -> bool:
     return not any(item.group for item in items) or _spans_groups(items, scheme)
 
 
-def leave_out_folds(items: Labelled, scheme: LabelScheme, with_copies: bool) -> np.ndarray:
-    """Number what is left out together: an example, its group, and all their near-copies."""
+def has_one_of_each_class(items: Labelled, scheme: LabelScheme) -> bool:
+    """Whether most examples are alone in their class, as in a catalogue."""
+    if scheme.mode != "hard" or 4 * len(scheme.classes) < len(items):
+        return False
+    distinct = set(zip(scheme.strata(items), (item.digest for item in items), strict=True))
+    sizes = Counter(stratum for stratum, _ in distinct)
+    return 2 * sum(size == 1 for size in sizes.values()) > len(distinct)
+
+
+def leave_out_folds(items: Labelled, scheme: LabelScheme, config: Config | None) -> np.ndarray:
+    """Number what is left out together: an example, its group, and all their near-copies.
+
+    Without the run's `config`, near-copies are not looked for.
+    """
     places = sorted((i.window.places.start, i.window.places.stop) for i in items if i.window)
     overlap = any(later[0] < earlier[1] for earlier, later in pairwise(places))
     is_tied = overlap or not _is_one_recording(items)
     digests = [item.digest for item in items]
     families = first_alike(digests)
-    if with_copies and not places:
+    if config and config.group_related and not places:
         labels = [] if scheme.mode == "regression" else [(at,) for at in scheme.strata(items)]
-        families = find_families(digests, sketches_of(item.values for item in items), labels)
+        families = families_of_items(items, labels, config)
     if not (is_tied and all(item.group for item in items) and _spans_groups(items, scheme)):
         return families
     groups = first_alike(item.group for item in items)
     is_blank = np.array([not np.ptp(item.values, axis=0).any() for item in items])
     joined = united(groups, np.where(is_blank, groups, families))  # all groups may have blanks
     return joined if joined.any() else groups
+
+
+def families_of_items(
+    items: Sequence[Item], labels: Sequence[Hashable], config: Config
+) -> np.ndarray:
+    """Return for each example the first of its copies and near-copies."""
+    digests, names = [item.digest for item in items], [item.name for item in items]
+    return near_copy_families(
+        digests, lambda index: items[index].values, labels, names, config.augmented_copies
+    )
 
 
 def _without_overlaps(items: Labelled, kept: list[int], held: list[int]) -> list[int]:

@@ -15,7 +15,7 @@ from common.data.cache.features import CachedViews
 from common.data.examples import fingerprints
 from common.data.load import DataSplits
 from common.data.stream.order import stream_order
-from common.methods.classifier.data.items import Labelled
+from common.methods.classifier.data.items import Item, Labelled
 from common.methods.classifier.data.regression import assets_of
 from common.methods.classifier.data.targets import Targets
 from common.methods.classifier.evaluation.scoring import evaluate_classifier, logits_and_features
@@ -40,6 +40,8 @@ class LabelledData:
     splits: DataSplits[Labelled]
     parts: ModelParts
     unlabelled: Labelled | None = None
+    withheld: Sequence[Item] = ()
+    """Examples that `audit` flagged and the user left out. Leave-one-out figures count them."""
 
 
 class TrainingSet(ABC):
@@ -95,7 +97,7 @@ class TrainingSet(ABC):
         features = encode(train)[1]
         new = encode(val)[1] if val and len(val) >= 2 * FEWEST_EXAMPLES else None
         if features.isfinite().all() and (new is None or new.isfinite().all()):
-            folds = leave_out_folds(train, self.scheme, with_copies=False)
+            folds = leave_out_folds(train, self.scheme, None)
             evaluator.once(lambda: novelty.fit(features, self.scheme.strata(train), folds, new))
 
     def evaluate(self, model: Any, evaluator: Evaluator, items: Labelled) -> Report:

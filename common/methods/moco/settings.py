@@ -15,6 +15,7 @@ from common.vision.settings import ImageSettings
 class ViewSettings(ImageSettings, ActorConfig, EffortSettings):
     title = "Views"
     sources = ("data", "env")
+    learns_labels = False
 
     env: str | None = None
     """A Gymnasium environment to take frames from, instead of --data: ID, or MODULE:ID."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from common.core.evaluation import print_metrics
+from common.core.outputs import Outputs
 from common.data.reading import Reading
 from common.methods.retrieval.predictor import make_predictor
 from common.methods.retrieval.search import Refinement, Searcher, evaluate_retrieval, searchable
@@ -29,6 +30,7 @@ def make_searcher(saved: Exported[Any], reading: Reading, column: str | None = N
 def search(
     saved: Exported[Any],
     reading: Reading,
+    outputs: Outputs,
     gallery: Annotated[
         list[str],
         Option(help="The images to search, their index, or their .npz. It may be repeated."),
@@ -45,8 +47,10 @@ def search(
     sheet: Annotated[Path | None, Option(help="A .png file to show the hits in.")] = None,
 ) -> None:
     """Find each query's nearest images in a gallery."""
-    searcher = make_searcher(saved, reading)
-    searcher.search(gallery, query, top, Refinement(centre, dba, qe, rerank), output, sheet)
+    output = outputs.file(output, ".csv")
+    sheet = sheet and outputs.file(sheet, ".png", "--sheet")
+    refinement = Refinement(centre, dba, qe, rerank)
+    make_searcher(saved, reading).search(gallery, query, top, refinement, outputs, output, sheet)
 
 
 def evaluate(
@@ -67,7 +71,7 @@ def evaluate(
     read_groups(saved, reading, group_column)
     opened = make_searcher(saved, reading, label_column)
     images = opened.reader.read(data)
-    images = images.take(not_trained_on(saved.folder, images.digests()))
+    images = images.take(not_trained_on(saved, images.digests()))
     how = Refinement(centre, dba, qe, rerank)
     if gallery:
         return print_metrics(opened.evaluate(images, data, gallery, how))

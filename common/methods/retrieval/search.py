@@ -12,11 +12,10 @@ from torch import Tensor
 
 from common.core.batches import evenly_spaced
 from common.core.console import notice
-from common.core.csv_output import write_csv
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
-from common.core.storage import expand_home, write_file
-from common.data.files.listing import check_result
+from common.core.outputs import Outputs
+from common.core.storage import expand_home
 from common.data.reading import Listing
 from common.data.sources.rows_by_split import each_source
 from common.data.splits.copies import first_alike
@@ -148,15 +147,12 @@ class Searcher:
         query: str | Sequence[str],
         top: int,
         how: Refinement,
+        outputs: Outputs,
         output: Path,
         sheet: Path | None,
     ) -> None:
         """Write each query's `top` hits in the gallery as CSV, and draw them in any `sheet`."""
         reading = self.reader.reading
-        inputs = [source for source, _ in (*each_source(gallery), *each_source(query))]
-        output = check_result(output, ".csv", inputs, reading)
-        if sheet:
-            sheet = check_result(sheet, ".png", inputs, reading, "--sheet")
         asked, known = self._open(query), self._open(gallery)
         reading.refuse_unused_options()
         if sheet and not (asked.picture and known.picture):
@@ -175,7 +171,7 @@ class Searcher:
             for row, name in enumerate(asked.names)
             for rank, (at, score) in enumerate(hits(row), start=1)
         )
-        write_csv(output, ("query", "rank", "file_name", "score"), rows)
+        outputs.write_csv(output, ("query", "rank", "file_name", "score"), rows)
         notice(
             f"Wrote the best {found.shape[1]} of {len(known.names):,} for {len(asked.names):,} "
             f"queries to {output}."
@@ -186,7 +182,7 @@ class Searcher:
                 best, label = islice(hits(row), 2 * NEIGHBOURS), asked.labels[row]
                 marked = (known.tile(at, f"{score:.3f}", like=label) for at, score in best)
                 tiles.append([asked.tile(row), *marked])
-            write_file(sheet, Sheet(tiles).render())
+            outputs.write(sheet, Sheet(tiles).render())
 
     def evaluate(
         self, asked: Images, data: str, gallery: str | Sequence[str], how: Refinement

@@ -8,6 +8,7 @@ import torch
 from typer import Option
 
 from common.core.evaluation import print_metrics
+from common.core.outputs import Outputs
 from common.data.reading import Reading
 from common.methods.vae.architectures import BEST, open_converter
 from common.methods.vae.assessment import Losses, assess, judge
@@ -20,6 +21,7 @@ from common.models.exported import Exported
 def convert(
     saved: Exported[Any],
     reading: Reading,
+    outputs: Outputs,
     source: Annotated[list[Path], Option(help="What to say: a recording or a folder. May repeat.")],
     target: Annotated[
         list[Path], Option(help="The voice: recordings or folders, or a .voice file.")
@@ -38,17 +40,18 @@ def convert(
 ) -> None:
     """Say the source's words in the target's voice."""
     control, converter = PitchControl(pitch_shift, keep_melody), open_converter(saved, vocoder)
-    convert_files(converter, source, target, output, reading, control, sample_rate)
+    convert_files(converter, source, target, output, reading, outputs, control, sample_rate)
 
 
 def prepare(
     saved: Exported[Any],
     reading: Reading,
+    outputs: Outputs,
     target: Annotated[list[Path], Option(help="The voice: a recording or a folder. May repeat.")],
     output: Annotated[Path, Option(help="A .voice file.")],
 ) -> None:
     """Save a target as a small file, with which conversions start at once."""
-    prepare_file(open_converter(saved), target, output, reading)
+    prepare_file(open_converter(saved), target, output, reading, outputs)
 
 
 def make_commands(losses: Losses) -> tuple[Callable[..., None], ...]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,14 +11,16 @@ import yaml
 
 from common.core.console import flag, shell_command
 from common.core.shipped import recipe_files
+from common.core.urls import is_url
+from common.models.trained_on import LOCAL, PRETRAINED_PARTS, is_hub_id
 from common.settings.config import Config
 from common.settings.sections import ADJUSTABLE, PATH, READING_NAMES
 
 C = TypeVar("C", bound=Config)
 
 CARD, NEW_CARD = "README.md", "README.new.md"
-PRETRAINED_PARTS = ("backbone", "encoder", "decoder")
-LOCAL = "local/"
+MODEL_SETTINGS = (*PRETRAINED_PARTS, "teacher", "sentence_model", "word_judge", "speaker_judge")
+"""Settings that may name a Hub model, a folder or a run."""
 MOST_CLASSES = 200
 INPUT_FACTS = (
     "channels",
@@ -33,28 +35,50 @@ INPUT_FACTS = (
 )
 
 
-def _looks_like_path(value: Any) -> bool:
+def _is_private(name: str, value: Any, is_public: Callable[[str], bool]) -> bool:
+    """Whether a setting's value shows a folder or an account of the user's."""
+    if isinstance(value, tuple | list):
+        return any(_is_private(name, part, is_public) for part in value)
     if not isinstance(value, str) or not value:
-        return False
+        return isinstance(value, Path)
+    if is_url(value) or re.search(r"""["'](/|~/|[A-Za-z]:\\)""", value):
+        return True
+    has_folder = bool(re.search(r"[/\\]", value))
     with suppress(OSError, ValueError):  # of a text that is too long to be a name
-        has_folder = bool(re.search(r"[/\\]", value))
+        if name in MODEL_SETTINGS:
+            return not is_public(value) if has_folder else _is_model_folder(value)
         return has_folder and (
             value[0] in ".~" or Path(value).is_absolute() or Path(value).exists()
         )
     return False
 
 
-def without_private(config: C) -> C:
-    """Return the settings with a placeholder for each path, and without the W&B account."""
+def _is_model_folder(name: str) -> bool:
+    return any(Path(name, file).is_file() for file in ("config.json", "model.json", "run.json"))
+
+
+def without_private(config: C, is_public: Callable[[str], bool] = is_hub_id) -> C:
+    """Return the settings with a placeholder for each path, and without the W&B account.
+
+    Call it in the folder that training ran in, or say by `is_public` which names are Hub ids.
+    """
     changes: dict[str, Any] = {}
     for name, value in config:
+        default = type(config).model_fields[name].default
         if name in ("output", "init_from") or name.startswith("wandb_"):
-            changes[name] = type(config).model_fields[name].default
+            changes[name] = default
         elif value and name in config.marked(PATH):
             changes[name] = name.upper() if isinstance(value, str) else (name.upper(),)
-        elif _looks_like_path(value):
-            changes[name] = LOCAL + name
+        elif _is_private(name, value, is_public):
+            is_text = isinstance(value, str) and not value.startswith("{")
+            changes[name] = LOCAL + name if is_text else _placeholder(name, value, default)
     return config.model_copy(update=changes)
+
+
+def _placeholder(name: str, value: Any, default: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)(_placeholder(name, part, LOCAL + name) for part in value)
+    return Path(LOCAL + name) if isinstance(value, Path) else default
 
 
 def _command(config: Config, program: str) -> str:
@@ -82,30 +106,9 @@ def _fenced(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _pretrained_parts(config: Config, assets: Mapping[str, Any]) -> list[str]:
-    """Name them. One of timm's, or a folder beside the user, has no owner in its name."""
-    parts = []
-    for setting in PRETRAINED_PARTS:
-        name, stored = str(getattr(config, setting, "")), assets.get(setting)
-        stored = stored if isinstance(stored, dict) else {}
-        while "adapted" in stored:
-            stored = stored["adapted"]
-        model = stored.get("model")
-        if stored.get("built_in") == "mobilenet":
-            parts.append("timm/mobilenetv3_large_100.ra_in1k")
-        elif "/" in name:
-            parts.append(name)
-        elif isinstance(model, dict):
-            is_timms = model.get("model_type") == "timm_wrapper"
-            parts.append(f"timm/{name}" if is_timms else LOCAL + setting)
-    return parts
-
-
 def model_card(config: Config, about: Mapping[str, Any], results: Mapping[str, Any]) -> str:
-    """Return the card of a model. `about` is its model.json."""
-    started_from = bool(config.init_from)
-    config, assets = without_private(config), about["assets"]
-    parts = _pretrained_parts(config, assets)
+    """Return a model's card. `config` is from `without_private`, and `about` its model.json."""
+    assets, parts = about["assets"], about.get("pretrained", ())
     header: dict[str, Any] = {"library_name": "lockstep", "tags": ["lockstep", config.recipe]}
     if on_hub := [name for name in parts if not name.startswith(LOCAL)]:
         header["base_model"] = on_hub
@@ -139,7 +142,7 @@ def model_card(config: Config, about: Mapping[str, Any], results: Mapping[str, A
     file = None if script["is_shipped"] else script.get("file") or f"{config.recipe}.py"
     command = _command(config, f"./{file}" if file else config.recipe)
     blocks += ["## Training", _fenced(command, "sh")]
-    if started_from:
+    if about.get("has_init_from"):
         blocks.append("It started from the weights of another run.")
     blocks.append("## Pretrained parts")
     if parts:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,12 +15,14 @@ from common.core.formats import FORMAT
 from common.core.storage import read_json, write_file, write_json
 from common.models.exported import WEIGHTS, Exported, read_weights
 from common.models.sharing.artifacts import local_path
+from common.models.trained_on import LOCAL, was_hub_id
 from common.run.checkpoint import Checkpoints, Damaged
-from common.run.export.card import CARD, model_card
+from common.run.export.card import CARD, model_card, without_private
 from common.run.migrations import read_record, stored_config
 from common.run.script import Script
 from common.settings.config import Config
 from common.settings.files import to_yaml
+from common.settings.sections import PATH
 
 C = TypeVar("C", bound=Config)
 
@@ -48,7 +51,7 @@ def write_model(
     assets: Mapping[str, Any],
     notes: Mapping[str, Any],
 ) -> None:
-    write_file(folder / "config.yaml", to_yaml(config))
+    write_file(folder / "config.yaml", to_yaml(without_private(config)))
     write_file(folder / WEIGHTS, safetensors.torch.save(weights))
     about = {"format": FORMAT, "recipe": config.recipe, "step": step, "assets": dict(assets)}
     write_json(folder / "model.json", about | dict(notes))
@@ -62,7 +65,7 @@ def read_export(
     folder = model_folder(path)
     about = read_record(folder / "model.json", run)
     script.check(run, about, kind.recipe)
-    config = stored_config(kind, folder / "config.yaml")
+    config = _with_paths_of_run(stored_config(kind, folder / "config.yaml"), folder)
     newer, step = newer_weights(path, folder, about)
     remark = ""
     if (path / "run.json").is_file() and not (path / "results.json").exists():
@@ -73,11 +76,33 @@ def read_export(
     return Exported(config, about["assets"], folder, restore, newer, about, remark)
 
 
+def _with_paths_of_run(config: C, folder: Path) -> C:
+    """Put back the paths that `model/` lacks, if it lies in its run."""
+    run = folder.resolve().parent
+    if not all((run / name).is_file() for name in ("run.json", "config.yaml")):
+        return config
+    private = stored_config(type(config), run / "config.yaml")
+    paths = {
+        name: getattr(private, name)
+        for name, value in config
+        if name in config.marked(PATH) or LOCAL + name in str(value) or name == "init_from"
+    }
+    return config.model_copy(update=paths)
+
+
+def public_config(saved: Exported[C]) -> C:
+    """Return the settings that others may see. They do not depend on the current folder."""
+    config = stored_config(type(saved.config), saved.folder / "config.yaml")
+    if saved.about.get("holds_paths"):
+        return without_private(config, partial(was_hub_id, saved.folder))
+    return config
+
+
 def card_of(saved: Exported[Any]) -> str:
     """Return the folder's card, which the user may have edited, or a new one for other weights."""
     if (saved.folder / CARD).is_file() and not saved.newer:
         return (saved.folder / CARD).read_text(encoding="utf-8")
-    return model_card(saved.config, saved.about, {})
+    return model_card(public_config(saved), saved.about, {})
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -7,26 +7,25 @@ from pathlib import Path
 from types import ModuleType
 
 from common.core.shipped import PACKAGE, shipped
-from common.core.storage import write_file
 from common.models.portable import Portable
 
 READERS = "lockstep_readers"
 """What `common` is called there, so that an installed Lockstep of another release is not used."""
 
 
-def write_script(portable: Portable, folder: Path) -> None:
+def script_files(portable: Portable) -> dict[str, str]:
+    """Return predict.py, its requirements and the modules that it imports, by their paths."""
     needs = ["numpy>=2.0", "onnxruntime>=1.24.1", *portable.script.packages]
-    write_file(folder / "requirements.txt", "\n".join(needs) + "\n")
     script = _script(portable)
-    write_file(folder / "predict.py", _renamed(script))
-    waiting, written = list(_imported(ast.walk(ast.parse(script)))), set()
+    files = {"requirements.txt": "\n".join(needs) + "\n", "predict.py": _renamed(script)}
+    waiting = list(_imported(ast.walk(ast.parse(script))))
     while waiting:
-        if (module := waiting.pop()) not in written:
-            written.add(module)
-            path = Path(*module.split(".")[1:]).with_suffix(".py")
+        path = "/".join(waiting.pop().split(".")[1:]) + ".py"
+        if f"{READERS}/{path}" not in files:
             source = (PACKAGE / path).read_text(encoding="utf-8")
-            write_file(folder / READERS / path, _renamed(source))
+            files[f"{READERS}/{path}"] = _renamed(source)
             waiting += _imported(ast.parse(source).body)
+    return files
 
 
 def load_script(portable: Portable, folder: Path) -> ModuleType:

@@ -1,5 +1,6 @@
 """What a run folder says of its run, read without its recipe and without changing it."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,14 +21,15 @@ from common.run.migrations import read_record
 ABSENT = "-"
 DEEPEST = 3
 """How many folders down a search for runs goes."""
-USUAL_METRICS = {
-    "loss": False,
+QUALITY_METRICS = {
     "brier": False,
     "rmse": False,
     "map_at_r": True,
+    "cider_d": True,
     "knn_accuracy": True,
+    "target_speaker_accuracy": True,
 }
-"""For a run whose weights no metric chose -> whether higher is better."""
+"""Measures that no setting rescales -> whether higher is better. They rank before any loss."""
 PLAIN_METRICS = (
     "accuracy",
     "mean_average_precision",
@@ -49,11 +51,13 @@ class Summary:
     """`finished`, `running`, `stopped` with a checkpoint or an error, or `killed`."""
     started: str = ""
     metric: str = "val/loss"
-    """The validation metric that chose the weights or, where none did, a usual one."""
+    """The validation metric that ranks it: a measure of quality where it has one."""
     higher_is_better: bool = False
     has_overview: bool = False
     """Whether its training curves are only noise, and `curves.png` shows something else."""
     commands: str = ""
+    validation_data: str = ""
+    """A digest of what `metric` was measured on."""
 
     @property
     def best(self) -> float | None:
@@ -104,9 +108,10 @@ def read_summary(run: Path) -> Summary:
         ) from None
     results = {name: v for name, v in results.items() if not name.startswith("untrained/")}
     metric, higher_is_better = record.get("best_by"), bool(record.get("higher_is_better"))
-    if not metric:
-        measured = (name for name in USUAL_METRICS if f"val/{name}" in results)
-        higher_is_better = USUAL_METRICS[metric := next(measured, "loss")]
+    if metric in (None, "loss"):
+        measured = (name for name in QUALITY_METRICS if f"val/{name}" in results)
+        metric = next(measured, "loss")
+        higher_is_better = QUALITY_METRICS.get(metric, higher_is_better)
     return Summary(
         settings | facts,
         {"finished": "yes" if is_finished else "no"} | results,
@@ -118,7 +123,16 @@ def read_summary(run: Path) -> Summary:
         higher_is_better,
         bool(record.get("has_overview")),
         " ".join(str(launch.get("command", "")) for launch in record["launches"]),
+        _validation_data(record["data_fingerprint"]),
     )
+
+
+def _validation_data(fingerprint: Mapping[str, str]) -> str:
+    """Identify the validation data. Without a digest of its own, it follows the training data."""
+    validation = fingerprint.get("validation", "")
+    if re.search("[0-9a-f]{16}", validation) and not validation.startswith("0 "):
+        return validation
+    return repr([value for name, value in sorted(fingerprint.items()) if name != "pretrained"])
 
 
 def _unfinished_state(run: Path) -> str:

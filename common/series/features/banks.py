@@ -122,9 +122,10 @@ class HydraBank(Bank):
 
 
 class ShapeletBank(Bank):
-    """Stretches of training examples, to which every window is compared (Guillaume et al. 2022).
+    """Generated shapes, to which every window is compared (after Guillaume et al. 2022).
 
     A shapelet's features are the distance of its best match, and how often it is matched closely.
+    The paper cuts shapelets from training examples, which anyone could then read from the weights.
     """
 
     taps = 11
@@ -141,20 +142,41 @@ class ShapeletBank(Bank):
         if not is_captured():  # spare the windows that end beyond every series
             count = max(1, -((self.span - series.shape[1]) // self.shape.stride))
             windows, places = windows[:, :count], places[:count]
-        if self.normalises:
-            windows = windows - windows.mean(3, keepdim=True)
-            windows = windows * (windows.square().mean(3, keepdim=True) + FLAT).rsqrt()
-        return windows.flatten(2), (places < lengths[:, None] - self.span) | (places == 0)
+        inside = (places < lengths[:, None] - self.span) | (places == 0)
+        return self._normalised(windows).flatten(2), inside
+
+    def _normalised(self, windows: Tensor) -> Tensor:
+        if not self.normalises:
+            return windows
+        windows = windows - windows.mean(-1, keepdim=True)
+        return windows * (windows.square().mean(-1, keepdim=True) + FLAT).rsqrt()
+
+    def _generated(self, windows: Tensor, generator: torch.Generator) -> Tensor:
+        """Draw shapelets from a stationary Gaussian process with the windows' autocovariance.
+
+        All that they know of the (windows, channels, taps) is an average over every time step.
+        """
+        mean = windows.double().mean((0, 2), keepdim=True)
+        centred = (windows - mean).flatten(1)
+        shape = windows.shape[1:]
+        covariance = (centred.T @ centred / len(centred)).view(*shape, *shape)
+        lags = torch.arange(self.taps)[:, None] - torch.arange(self.taps)
+        has_same_lag = (lags[:, :, None, None] == lags).double() / self.taps
+        stationary = torch.einsum("aibj,ijkl->akbl", covariance, has_same_lag)
+        values, vectors = torch.linalg.eigh(stationary.flatten(2).flatten(0, 1))
+        root = vectors * (values.clamp(min=0) + FLAT).sqrt() @ vectors.T
+        noise = torch.randn(self.shape.count, len(root), generator=generator, dtype=torch.float32)
+        shapelets = mean + (noise.double() @ root).view(-1, *shape)
+        return self._normalised(shapelets).flatten(1).to(windows.dtype)
 
     def draw(self, series: Tensor, lengths: Tensor, generator: torch.Generator) -> None:
         windows, inside = self._windows(series, lengths)
         count, examples = self.shape.count, len(series)
-        draws = torch.rand(2, count, generator=generator, dtype=torch.float32)
-        sources = torch.randint(examples, (count,), generator=generator)
-        shapelets = windows[sources, (draws[0] * inside.sum(1)[sources]).long()]
+        shapelets = self._generated(windows[inside].unflatten(1, (-1, self.taps)), generator)
+        levels = 0.05 + 0.05 * torch.rand(count, generator=generator, dtype=torch.float32)
         distances = torch.cdist(shapelets.unflatten(0, (examples, -1)), windows).square()
         inside = inside.repeat_interleave(count // examples, 0)
-        thresholds = masked_quantiles(distances.flatten(0, 1), inside, 0.05 + 0.05 * draws[1])
+        thresholds = masked_quantiles(distances.flatten(0, 1), inside, levels)
         self.thresholds.copy_(thresholds.clamp(min=0.01))
         # One product with [window, its squared norm, 1, whether it is outside] gives the ramp.
         ones = torch.ones_like(self.thresholds)

@@ -7,11 +7,12 @@ from typing import Any
 
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key, find_column
-from common.data.layout.stretches import Stretch, span_of
+from common.data.layout.stretches import Stretch, seconds_of, span_of
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Row, columns_of
 from common.data.splits.groups import usual_group
+from common.data.tables.corrections import VOTES, is_audit_table, read_correction
 from common.data.tables.labels import Label, LabelColumns
 
 USUAL_SEPARATORS = ";|,"
@@ -112,7 +113,7 @@ class Hints:
         if not labels.used:
             labels = find(self.key("--label-key", self.label_key, columns, usual, where))
         self.reading.label_name = self.reading.label_name or labels.column or ""
-        self.reading.has_labellers |= bool(labels.labellers)
+        self.reading.has_labellers |= labels.are_votes
         if is_whole and "," not in self.certain_separators:
             labels.find_thousands(rows, where, self.reading)
         return labels
@@ -151,8 +152,11 @@ class Hints:
 def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label, str]]:
     """Return a function that gives a file's label and group, from its table or its folder."""
     columns, cells = columns_of(rows), [row.columns for row in rows]
-    labels = hints.label_columns(columns, cells, (), "the data")
     hints.key("--group-column", hints.group_column, columns, (), "the data")
+    if is_audit_table(columns):
+        hints.reading.has_labellers |= VOTES in columns
+        return lambda row: (_audited_label(row), row.group)
+    labels = hints.label_columns(columns, cells, (), "the data")
 
     def read(row: Row) -> tuple[Label, str]:
         label: Label = {row.folder: 1.0} if row.folder and len(labels.used) < 2 else {}
@@ -163,11 +167,19 @@ def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label
     return read
 
 
+def _audited_label(row: Row) -> Label:
+    if is_audit_table(row.columns):
+        return read_correction(row.columns).label
+    return {row.folder: 1.0} if row.folder else {}
+
+
 def row_stretches(rows: Sequence[Row], hints: Hints) -> list[list[Stretch]]:
     """Return the labelled stretches of each file, which are none unless a table gives times."""
     every = [cells for row in rows for cells in (row.columns, *row.more_columns)]
     if not any(map(span_of, every)):
         return [[] for _ in rows]
+    if is_audit_table(columns_of(rows)):
+        return list(map(_audited_stretches, rows))
     labels = hints.label_columns(columns_of(rows), every, (), "the data")
     found = []
     for row in rows:
@@ -180,3 +192,12 @@ def row_stretches(rows: Sequence[Row], hints: Hints) -> list[list[Stretch]]:
                 )
         found.append([Stretch(*span, label) for span, label in merged.items()])
     return found
+
+
+def _audited_stretches(row: Row) -> list[Stretch]:
+    stretches = []
+    for cells in (row.columns, *row.more_columns):
+        if span := span_of(cells):
+            correction = read_correction(cells)
+            stretches.append(Stretch(*span, correction.label, correction))
+    return sorted(stretches, key=lambda stretch: seconds_of(stretch.start))

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from common.core.console import notice
-from common.core.csv_output import write_csv
 from common.core.errors import UserError, suggest
+from common.core.outputs import Outputs
 from common.core.progress import print_table
-from common.core.storage import check_output, expand_home
+from common.core.storage import expand_home
+from common.run.reports.ranking import comparison_key, rankings
 from common.run.reports.summary import (
     Summary,
     as_cell,
@@ -24,6 +25,7 @@ HIGHER_IS_BETTER = ("accuracy", "recall", "map", "f1", "r2", "auc", "bleu", "cid
 
 
 def runs(
+    outputs: Outputs,
     folder: Annotated[Path, Argument(help="A folder of runs.")] = Path("runs"),
     sort: Annotated[str, Option(help="A column, a metric or a setting.")] = "best",
     reverse: Annotated[bool, Option("--reverse", help="Turn the order round.")] = False,
@@ -32,7 +34,7 @@ def runs(
     ] = None,
 ) -> None:
     """List runs with their state, their progress and their best validation, the best first."""
-    output = output and check_output(output, ".csv")
+    output = output and outputs.file(output, ".csv")
     if not runs_below(expand_home(folder)):
         raise UserError(f"There is no run in {folder}. Give the folder that holds your runs.")
     found = read_summaries([folder])
@@ -46,13 +48,15 @@ def runs(
     order = _ordered(found, whole, sort, reverse)
     header = list(dict.fromkeys([*rows[order[0]], *plain_metric(found.values(), "val"), sort]))
     print_table([header, *([as_cell(whole[label].get(n)) for n in header] for label in order)])
+    for caveat in dict.fromkeys(ranking.caveat for ranking in rankings(found) if ranking.caveat):
+        notice(caveat)
     if output:
         results = [name for name in known if "/" in name]
         settings = [row[0] for row in differing_settings(found.values())]
         header = list(dict.fromkeys([*header, *results, *settings]))
         cells = ([whole[label].get(name) for name in header] for label in order)
         text = (["" if cell is None else as_cell(cell, "{}") for cell in row] for row in cells)
-        write_csv(output, header, text)
+        outputs.write_csv(output, header, text)
         notice(f"Wrote {output}.")
 
 
@@ -82,7 +86,7 @@ def _ordered(
             falls = run.higher_is_better
         else:
             falls = "/" in name and any(part in name.lower() for part in HIGHER_IS_BETTER)
-        group = f"{run.settings['recipe']} {run.metric}" if name == "best" else ""
+        group = repr(comparison_key(run)) if name == "best" else ""
         return group, -value if falls else value, ""
 
     having = [label for label in rows if rows[label].get(name) is not None]

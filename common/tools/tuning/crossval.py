@@ -1,5 +1,6 @@
 """`lockstep crossval`: a recipe on every fold and seed."""
 
+import json
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from common.cli.launch import needs_launcher
 from common.cli.recipe import Recipe
 from common.core.console import notice, printable
 from common.core.errors import LockstepError, UserError, first_few
-from common.core.storage import expand_home, read_json, write_json
+from common.core.outputs import Outputs
+from common.core.storage import expand_home, read_json
 
 USUAL_FOLDS = 5
 
@@ -24,6 +26,7 @@ def crossval(
     name: RecipeName,
     flags: TrainingFlags = None,
     *,
+    outputs: Outputs,
     output: Annotated[Path, Option(help="A folder for the runs. The same command resumes them.")],
     folds: Annotated[
         int | None, Option(help="Stratified folds, which keep each group together. By default 5.")
@@ -42,6 +45,7 @@ def crossval(
     output = expand_home(output)
     if (output / "run.json").exists():
         raise UserError(f"{output} is a run. Give --output a new or empty folder.")
+    outputs.folder(output, names=("folds.json", "results.json"))
     flags += [f"--split-seed={config.seed_of_split}"]
     if fold_column:
         flags += [f"--group-column={fold_column}"]
@@ -59,8 +63,9 @@ def crossval(
             _train(recipe, file, [*flags, f"--fold={len(done)}", f"--seed={seed}"], runs[-1])
         done.append(read_json(runs[-1] / "run.json")["fold"])
     results = summarise([read_json(run / "results.json") for run in runs])
-    write_json(output / "folds.json", {"runs": [run.name for run in runs], "folds": done})
-    write_json(output / "results.json", results)
+    record = {"runs": [run.name for run in runs], "folds": done}
+    outputs.write(output / "folds.json", json.dumps(record, indent=2) + "\n")
+    outputs.write(output / "results.json", json.dumps(results, indent=2) + "\n")
     _print(results, done, len(runs))
     notice(f"These figures are in {output / 'results.json'}, and the groups in folds.json.")
 

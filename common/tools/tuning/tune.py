@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import yaml
 from filelock import FileLock, Timeout
 from typer import Option
 
@@ -14,15 +15,16 @@ from common.cli.catalogue import load_recipe
 from common.cli.flags import RecipeName, TrainingFlags
 from common.cli.recipe import Recipe
 from common.core.console import flag, notice, shell_command
-from common.core.errors import LockstepError, UserError, missing_extra
+from common.core.errors import LockstepError, UserError, first_few, missing_extra
+from common.core.outputs import Outputs
 from common.core.progress import print_table
-from common.core.storage import expand_home, write_file, writing
+from common.core.storage import expand_home, writing
 from common.data.reading import with_reading
 from common.data.splits.folds import folding
-from common.run.migrations import read_search, stored_config
+from common.run.migrations import read_search
+from common.run.reports.ranking import rescales
 from common.run.reports.summary import as_cell
 from common.settings.config import Config
-from common.settings.files import to_yaml
 from common.settings.sections import ADJUSTABLE
 from common.training.complete_settings import completed
 
@@ -38,6 +40,7 @@ def tune(
     name: RecipeName,
     flags: TrainingFlags = None,
     *,
+    outputs: Outputs,
     output: Annotated[Path, Option(help="A folder for the trials. The same command resumes them.")],
     trials: Annotated[
         int | None, Option(min=1, help="How many to try. By default the space's run_cap, else 20.")
@@ -73,6 +76,12 @@ def tune(
         raise UserError("A trial must run to its end. Shorten it with --steps or --fit-minutes.")
     task = _first_task(recipe, config)
     space = _with_metric(space, task.evaluation)
+    scales = [name for name in space.searched if rescales(name, str(space.metric))]
+    if scales and not stored:
+        raise UserError(
+            f"{flag(scales[0])} changes the scale of {space.metric}, so a trial could win by that "
+            "alone. Give the space a metric of quality, or search without that setting."
+        )
     known: dict[str, Any] = {"space": space_name, "data_fingerprint": dict(task.data.fingerprint)}
     del task
     if "seed" in space.searched:
@@ -86,7 +95,7 @@ def tune(
         with FileLock(output / ".lock", timeout=3):
             study = Study(output, space, config.seed, _identity(config, space), stored | known)
             _check_data(output, stored.get("data_fingerprint"), known["data_fingerprint"])
-            _search(study, wanted, recipe, [str(file), *flags])
+            _search(study, wanted, [str(file), *flags], outputs)
     except Timeout:
         raise UserError(f"Another search is at work in {output}.") from None
     _announce(study, name)
@@ -139,11 +148,15 @@ def _identity(config: Config, space: "Space") -> dict[str, Any]:
     return {"recipe": config.recipe, "goal": goal, "method": space.method, **searched, **settings}
 
 
-def _search(study: "Study", wanted: int, recipe: Recipe[Any], arguments: Sequence[str]) -> None:
+def _search(study: "Study", wanted: int, arguments: Sequence[str], outputs: Outputs) -> None:
     from common.tools.tuning.trial import last_error, run_trial
 
     folder, space = study.path.parent, study.space
-    _write_best(study, recipe)
+    best = folder / "best.yaml"
+    if best.is_file() and best.read_bytes() == _best_settings(study).encode():
+        outputs.overwrite = True  # it is unedited, even if it was written on another machine
+    outputs.claim(best)
+    _write_best(study, outputs)
     while trial := study.next_trial(wanted):
         values, run = space.flag_values(trial.settings), folder / trial.name
         shown = " ".join(f"{flag(name)} {values[name]}" for name in trial.settings)
@@ -151,20 +164,27 @@ def _search(study: "Study", wanted: int, recipe: Recipe[Any], arguments: Sequenc
         command = [sys.executable, "-m", "common.tools.main", *arguments, *_as_flags(values)]
         run_trial(study, trial, [*command, f"--output={run}"], run)
         study.save()
-        _write_best(study, recipe)
+        _write_best(study, outputs)
         if trial.state == "failed":
             notice(f"  failed: {last_error(run)} See {run.with_suffix('.log')}.")
         else:
             notice(f"  {trial.state}: {space.metric} {trial.value:.4g}")
 
 
-def _write_best(study: "Study", recipe: Recipe[Any]) -> None:
-    if ranked := study.ranked():
-        folder = study.path.parent
-        best = stored_config(recipe.settings, folder / ranked[0].name / "config.yaml")
-        own = dict.fromkeys(("output", "wandb_group", "wandb_name"))
-        heading = f"# {ranked[0].name}: {study.space.metric} {ranked[0].value}\n"
-        write_file(folder / "best.yaml", heading + to_yaml(best.model_copy(update=own)))
+def _write_best(study: "Study", outputs: Outputs) -> None:
+    if text := _best_settings(study):
+        outputs.write(study.path.with_name("best.yaml"), text)
+
+
+def _best_settings(study: "Study") -> str:
+    """Return the best finished trial's settings as a config file, or nothing."""
+    if not (ranked := study.ranked()):
+        return ""
+    best = ranked[0]
+    settings = yaml.safe_load((study.path.parent / best.name / "config.yaml").read_bytes())
+    settings |= dict.fromkeys(("output", "wandb_group", "wandb_name"))
+    heading = f"# {best.name}: {study.space.metric} {best.value}\n"
+    return heading + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def _announce(study: "Study", recipe: str) -> None:
@@ -184,4 +204,8 @@ def _announce(study: "Study", recipe: str) -> None:
     if not ranked:
         raise LockstepError(f"No trial has finished. Their logs are in {folder}.")
     again = shell_command(["lockstep", recipe, "--config", folder / "best.yaml"])
-    notice(f"The best model is {folder / ranked[0].name}. To train with its settings:\n  {again}")
+    tied = [trial.name for trial in ranked[1:] if as_cell(trial.value) == as_cell(ranked[0].value)]
+    tie = f" It ties with {first_few(tied)}." if tied else ""
+    notice(
+        f"The best model is {folder / ranked[0].name}.{tie} To train with its settings:\n  {again}"
+    )

@@ -10,6 +10,7 @@ from typer import Option
 
 from common.core.console import notice
 from common.core.errors import UserError
+from common.core.outputs import Outputs
 from common.core.storage import expand_home
 from common.data.reading import Reading
 from common.models.exported import Exported
@@ -37,6 +38,7 @@ def index_command(
     def index(
         saved: Exported[Any],
         reading: Reading,
+        outputs: Outputs,
         output: Annotated[
             Path, Option(help="The index: a folder, which is made if it is not there.")
         ],
@@ -61,7 +63,7 @@ def index_command(
         reader = predictor.reader(reading)
         sources = {str(Path(source)): reader.read_all(source) for source in data or ()}
         reading.refuse_unused_options()
-        with editing(expand_home(output), saved.digest) as gallery:
+        with editing(expand_home(output), saved.digest, outputs.overwrite) as gallery:
             news = [
                 f"Removed {gallery.remove(pattern):,} for {pattern}." for pattern in remove or ()
             ]

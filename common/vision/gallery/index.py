@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +22,9 @@ from filelock import FileLock
 from PIL import Image
 from torch import Tensor
 
+from common.core.cache_folder import digest_of
 from common.core.errors import UserError, WrongInput, first_line
 from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
-from common.core.urls import is_url
 from common.models.neighbours import nearest
 from common.models.prediction import as_array
 from common.vision.data.images import Images
@@ -31,7 +32,7 @@ from common.vision.gallery.approximate import ApproximateSearch
 from common.vision.sheets import TILE
 
 FILE = "index.npz"
-INDEX_FORMAT = 1
+INDEX_FORMAT = 2
 
 
 class Hit(NamedTuple):
@@ -44,7 +45,8 @@ class Hit(NamedTuple):
 class IndexEntry(NamedTuple):
     label: str
     digest: str
-    source: str
+    location: str
+    """A digest of the file's path, by which a changed picture replaces its earlier entry."""
     thumbnail: bytes
     """A small JPEG, so that hits can be drawn without the gallery's files."""
     vector: np.ndarray
@@ -108,23 +110,31 @@ class Index:
             known[digests[at]] = IndexEntry(
                 "", digests[at], "", _thumbnail(images, at), vector.numpy()
             )
-        changed, place = 0, str(expand_home(source).resolve()) if not is_url(source) else source
-        location = _locations()
-        name_at = {location(name, entry.source): name for name, entry in self.entries.items()}
+        changed = 0
+        name_at = {entry.location: name for name, entry in self.entries.items()}
+        locate = _locator()
         about = images.names, images.labels, digests, images.groups or [""] * len(images)
         for name, label, digest, group in zip(*about, strict=True):
-            if same_file := name_at.get(location(name, place)):
+            location = locate(name, source)
+            if same_file := name_at.get(location):
                 name = same_file
             elif name in self.entries and self.entries[name].digest != digest:
-                name = f"{source}: {name}"  # another picture that happens to have this name
+                name = self._free_name(name, source)
             earlier = self.entries.get(name)
             is_same = earlier and label in ("", earlier.label) and group in ("", earlier.group)
             if not (earlier and is_same and earlier.digest == digest):
-                own = earlier.source if earlier and same_file else place
-                self.entries[name] = known[digest]._replace(label=label, source=own, group=group)
+                self.entries[name] = known[digest]._replace(
+                    label=label, location=location, group=group
+                )
                 changed += 1
         self._forget_arrays()
         return changed, len(fresh)
+
+    def _free_name(self, name: str, source: str) -> str:
+        """Name a picture whose own name another has, by the last part of its source."""
+        prefix = Path(source).name or "more"
+        names = (f"{prefix}{f' {turn}' * (turn > 1)}: {name}" for turn in count(1))
+        return next(name for name in names if name not in self.entries)
 
     def remove(self, pattern: str) -> int:
         """Remove an image by its name, a folder or class, or all that fit a pattern with `*`."""
@@ -175,8 +185,8 @@ class Index:
         sync_folder(folder)
 
 
-def _locations() -> Callable[[str, str], str]:
-    """Return (name, source) -> where that file lies, however its source was spelled."""
+def _locator() -> Callable[[str, str], str]:
+    """Return (name, source) -> a digest of where that file lies, however its source was spelled."""
 
     @cache
     def resolved(source: str) -> Path:
@@ -184,7 +194,8 @@ def _locations() -> Callable[[str, str], str]:
 
     def location(name: str, source: str) -> str:
         name = name.rpartition(": ")[2]  # without the source that a clash has put before it
-        return str(resolved(source) if resolved(source).name == name else resolved(source) / name)
+        path = resolved(source) if resolved(source).name == name else resolved(source) / name
+        return digest_of(str(path))
 
     return location
 
@@ -204,10 +215,14 @@ def load_index(folder: str | Path) -> Index:
             index, thumbnails = Index(str(arrays["model"])), io.BytesIO(arrays["thumbnails"])
             vectors, rows = arrays["embeddings"], json.loads(arrays["about"].tobytes())
             groups = arrays["groups"].tolist() if "groups" in arrays else [""] * len(rows)
+            holds_paths = arrays["format"] == 1  # which stored each picture's source
+            locate = _locator()
             for row, vector, group in zip(rows, vectors, groups, strict=True):
-                name, label, digest, source, size = row
+                name, label, digest, location, size = row
+                if holds_paths:
+                    location = locate(name, location)
                 thumbnail = thumbnails.read(size)
-                index.entries[name] = IndexEntry(label, digest, source, thumbnail, vector, group)
+                index.entries[name] = IndexEntry(label, digest, location, thumbnail, vector, group)
             index.vectors = torch.from_numpy(vectors)
             if "centres" in arrays:
                 centres, lists = (torch.from_numpy(arrays[name]) for name in ("centres", "lists"))
@@ -229,10 +244,13 @@ def index_of_model(folder: str | Path, model: str) -> Index:
 
 
 @contextmanager
-def editing(folder: Path, model: str) -> Iterator[Index]:
-    """Yield the index in a folder, or a new one, and save it afterwards. Other writers wait."""
+def editing(folder: Path, model: str, overwrite: bool = False) -> Iterator[Index]:
+    """Yield the index in a folder, or a new one, and save it afterwards. Other writers wait.
+
+    With `overwrite`, the folder may hold other files, and another model's index is started anew.
+    """
     others = [p for p in folder.glob("[!.]*") if p.name != FILE] if folder.is_dir() else []
-    if folder.is_file() or (others and not is_index(folder)):
+    if folder.is_file() or (others and not (is_index(folder) or overwrite)):
         raise UserError(
             f"--output {folder} holds something other than an index. Give a new folder."
         )
@@ -241,7 +259,13 @@ def editing(folder: Path, model: str) -> Iterator[Index]:
         (folder / ".lock").open("ab").close()
     with FileLock(folder / ".lock"):
         remove_partials(folder)
-        index = index_of_model(folder, model) if is_index(folder) else Index(model)
+        index = Index(model)
+        if is_index(folder):
+            try:
+                index = index_of_model(folder, model)
+            except UserError:
+                if not overwrite:
+                    raise
         yield index
         index.save(folder)
 

@@ -3,11 +3,10 @@
 from collections import Counter
 from pathlib import Path
 
-from common.core.console import notice, quietly
-from common.core.csv_output import unescape_cell
+from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.core.evaluation import Report
-from common.core.storage import check_output, expand_home
+from common.core.storage import expand_home
 from common.data.cells import find_column
 from common.data.files.listing import local_file, normalise_path
 from common.data.layout.targets import caption_columns
@@ -44,19 +43,6 @@ def score_files(
     return Report(caption_metrics(*texts) | SentenceSimilarity(sentence_model).metrics(*texts))
 
 
-def check_candidates_file(path: Path, data: str) -> Path:
-    """Call `check_output`, and also refuse to replace a table of references."""
-    path = check_output(path, ".csv", [data])
-    try:
-        with quietly():
-            rows = _table(path, Reading())
-    except UserError:
-        return path
-    if any(map(caption_columns, rows)):
-        raise UserError(f"--output {path} holds reference captions. Choose another name.")
-    return path
-
-
 def _table(path: Path, reading: Reading) -> list[dict[str, str]]:
     table = read_any_table(local_file(path, path.name), reading.options, lambda _: False)
     if table.guess:
@@ -76,7 +62,7 @@ def _rows(path: Path, reading: Reading) -> list[tuple[str, dict[str, str]]]:
         )
     if not all(row.get(column) for row in rows):
         raise UserError(f"{path} has a row without a file_name. Fill it in, or remove the row.")
-    return [(normalise_path(unescape_cell(row[column])), row) for row in rows]
+    return [(normalise_path(row[column]), row) for row in rows]
 
 
 def _candidates(path: Path, reading: Reading) -> dict[str, str]:
@@ -87,7 +73,7 @@ def _candidates(path: Path, reading: Reading) -> dict[str, str]:
         raise UserError(
             f"{path} has several captions for {first_few(twice)}. Keep one for each clip."
         )
-    return {name: unescape_cell(row.get(column, "")) for name, row in rows}
+    return {name: row.get(column, "") for name, row in rows}
 
 
 def _references(path: Path, reading: Reading) -> dict[str, list[str]]:

@@ -1,6 +1,6 @@
 """`audit`'s table as the labels of series, whose names are not those of files."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from common.core.errors import UserError, first_few
@@ -8,12 +8,10 @@ from common.core.storage import expand_home
 from common.data.cells import is_number, to_number
 from common.data.files.listing import local_file
 from common.data.reading import Reading
+from common.data.tables.corrections import SOURCE, VOTES, is_audit_table, read_correction
 from common.data.tables.formats import Table, read_any_table
-from common.data.tables.labels import from_cell
 from common.methods.classifier.data.items import Item, Labelled
 from common.series.io.hints import Hints
-
-AUDIT_COLUMNS = ("name", "label", "suggested", "score", "is_flagged")
 
 
 def take_corrections(reading: Reading) -> Table | None:
@@ -25,7 +23,7 @@ def take_corrections(reading: Reading) -> Table | None:
             return None
         table = read_any_table(local_file(path, path.name), reading.options, lambda _: False)
         columns = set(table.columns)
-        if not ({"name", "suggested"} <= columns and {"label", "is_flagged"} & columns):
+        if not is_audit_table(columns):
             return None
         if "label" not in columns:
             raise UserError(f"{table.file.where} is from `audit`, but has lost its column label.")
@@ -35,35 +33,56 @@ def take_corrections(reading: Reading) -> Table | None:
     return reading.once("corrections", take)
 
 
-def corrected(parts: Mapping[str, Labelled], table: Table, hints: Hints) -> dict[str, Labelled]:
-    """Give each example the label of its row. One without a row has no label."""
-    rows = {_place(row.get("name", ""), row.get("start", "")): row for row in table.rows}
-    places = [_place_of(item) for items in parts.values() for item in items]
-    if len(set(places)) < len(places) or len(rows) < len(table.rows):
+def corrected(
+    parts: Mapping[str, Labelled], flagged: Collection[str], table: Table, hints: Hints
+) -> dict[str, Labelled]:
+    """Give each example the label of its row. One without a row has no label.
+
+    The splits in `flagged` have a flag of their own. They keep their labels if they have no rows.
+    """
+    reading = hints.reading
+    reading.note(f"Labels: the column label of {table.file.where}.")
+    reading.has_labellers |= VOTES in table.columns
+    if "group" in table.columns:
+        reading.group_name = reading.group_name or "group"
+    result = dict(parts)
+    for split in flagged:
+        if rows := [row for row in table.rows if row.get(SOURCE) == f"{split}-data"]:
+            result |= _with_rows({split: parts[split]}, rows, table.file.where)
+    rows = [row for row in table.rows if not row.get(SOURCE)]
+    from_data = {split: items for split, items in parts.items() if split not in flagged}
+    return result | _with_rows(from_data, rows, table.file.where)
+
+
+def _with_rows(
+    parts: Mapping[str, Labelled], rows: Sequence[Mapping[str, str]], where: str
+) -> dict[str, Labelled]:
+    names_splits = all(row.get("split") in parts for row in rows)
+
+    def place(split: str, name: str, start: str) -> tuple[str, str, str]:
+        """Spell a number in one way, since a spreadsheet saves 1.50 as 1.5 or 1,5."""
+        if start and is_number(start):
+            start = f"{to_number(start, name):.15g}"
+        return name, start, split if names_splits else ""
+
+    def place_of(split: str, item: Item) -> tuple[str, str, str]:
+        return place(split, item.name, item.window.start if item.window else "")
+
+    row_at = {place(r.get("split", ""), r.get("name", ""), r.get("start", "")): r for r in rows}
+    places = [place_of(split, item) for split, items in parts.items() for item in items]
+    if len(set(places)) < len(places) or len(row_at) < len(rows):
+        raise UserError(f"Several examples, or rows of {where}, have one name. Give each its own.")
+    if lost := [" from ".join(filter(None, key[:2])) for key in row_at.keys() - set(places)]:
         raise UserError(
-            f"Several examples, or rows of {table.file.where}, have one name. Give each its own."
-        )
-    if lost := [" from ".join(filter(None, place)) for place in rows.keys() - set(places)]:
-        raise UserError(
-            f"{table.file.where} names examples that the data does not have: "
+            f"{where} names examples that the data does not have: "
             f"{first_few(sorted(lost))}. Give the data and the flags that `audit` had."
         )
-    hints.reading.note(f"Labels: the column label of {table.file.where}.")
-    if "group" in table.columns:
-        hints.reading.group_name = hints.reading.group_name or "group"
 
-    def relabelled(item: Item) -> Item:
-        row = rows.get(_place_of(item), {})
-        label = from_cell(row.get("label", ""), ";")
-        return replace(item, label=label, group=item.group or row.get("group", ""))
+    def relabelled(split: str, item: Item) -> Item:
+        row = row_at.get(place_of(split, item), {})
+        item = item.corrected(read_correction(row, item.label))
+        return replace(item, group=item.group or row.get("group", ""))
 
-    return {name: Labelled(map(relabelled, items)) for name, items in parts.items()}
-
-
-def _place_of(item: Item) -> tuple[str, str]:
-    return _place(item.name, item.window.start if item.window else "")
-
-
-def _place(name: str, start: str) -> tuple[str, str]:
-    """Spell a number in one way, since a spreadsheet saves 1.50 as 1.5 or 1,5."""
-    return name, f"{to_number(start, name):.15g}" if start and is_number(start) else start
+    return {
+        split: Labelled(relabelled(split, item) for item in items) for split, items in parts.items()
+    }

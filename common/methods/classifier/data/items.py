@@ -1,7 +1,7 @@
 """Examples of any kind with their labels, as the classifier takes them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from common.data.decoding import decode_usable
 from common.data.examples import Example, ExampleList
 from common.data.files.listing import File
 from common.data.rows import Row
+from common.data.tables.corrections import Correction, is_audit_table, read_correction
 from common.data.tables.labels import Label
 from common.series.io.hints import Hints, row_labels
 from common.series.io.traces import Window
@@ -28,6 +29,14 @@ class Item(Example):
     file: File | None = None
     """Held only for `inspect`."""
     window: Window | None = None
+    first_label: Label | None = None
+    """The label as first written, where `label` follows a suggestion of `audit`."""
+    is_withheld: bool = False
+    """Whether `audit` flagged it and the user then left it out. It is still scored."""
+
+    def corrected(self, correction: Correction | None) -> "Item":
+        """Return the example as a row of `audit`'s table has it."""
+        return replace(self, **vars(correction)) if correction else self
 
     @property
     def title(self) -> str:
@@ -56,7 +65,12 @@ def decoded_rows(
     rows, about = sorted(rows, key=lambda row: row.place), row_labels(rows, hints)
     rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings, hints.reading)
     is_kept = hints.reading.is_inspected
-    return rows, Labelled(
-        Item(row.listed_name, *about(row), arrays, at, row.file if is_kept else None)
-        for at, row in enumerate(rows)
-    )
+    items = Labelled()
+    for index, row in enumerate(rows):
+        item = Item(row.listed_name, *about(row), arrays, index, row.file if is_kept else None)
+        if is_audit_table(row.columns):
+            item = item.corrected(
+                read_correction(row.columns, {row.folder: 1.0} if row.folder else None)
+            )
+        items.append(item)
+    return rows, items

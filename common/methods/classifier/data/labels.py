@@ -13,6 +13,7 @@ from torch import Tensor
 
 from common.core.console import notice
 from common.core.errors import UserError, first_few
+from common.data.cells import is_number
 from common.data.reading import Reading
 from common.data.tables.labels import NO_CLASS, Label, Unlabelled, commas_part_names, natural_key
 from common.data.tables.spellings import note_spellings, spellings
@@ -84,13 +85,15 @@ class LabelScheme:
                 "array with --label-column, or the part of their paths with --pattern. In a table "
                 "without a header, --label-key last takes the last column."
             )
-        if len(train) > 20 and len(classes) > 0.9 * len(train) and all(len(x) < 2 for x in labels):
+        are_many = len(train) > 20 and len(classes) > 0.9 * len(train)
+        is_catalogue = are_many and (lie_in_folders(train) or _name_products(train, classes, asked))
+        if are_many and not is_catalogue and all(len(x) < 2 for x in labels):
             raise UserError(
                 f"The {len(train):,} training examples have {len(classes):,} classes, such as "
                 f"{first_few(classes, 3)}. Those look like names or measurements. Check "
                 f"--label-column, or give --labels regression."
             )
-        if asked == "auto" and reading.tidies_labels:
+        if asked == "auto" and reading.tidies_labels and not is_catalogue:
             check_are_classes(labels, reading)
         found = _kind(labels)
         if reading.has_labellers and found != ONE:
@@ -252,6 +255,17 @@ class LabelScheme:
         return ";".join(
             self.classes[n] if n < known else extra[n - known] for n in map(int, chosen)
         )
+
+
+def lie_in_folders(items: Labelled) -> bool:
+    """Whether each example's label is the name of a folder that it lies in."""
+    return all(item.label.keys() <= set(item.name.split("/")[:-1]) for item in items)
+
+
+def _name_products(items: Labelled, classes: Sequence[str], asked: str) -> bool:
+    """Whether a table gives each picture a name of its own, as a catalogue does."""
+    are_pictures = items[0].values.ndim == 3
+    return asked == "hard" or (are_pictures and not all(map(is_number, classes)))
 
 
 def tidied(labels: Sequence[Label], reading: Reading) -> list[Label]:

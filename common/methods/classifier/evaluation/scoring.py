@@ -1,7 +1,7 @@
 """A classifier's predictions, its metrics, and the pictures and tables that explain them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -30,6 +30,7 @@ VALUES_AT_ONCE = 1 << 19
 EXAMPLES_AT_ONCE = 64
 MISTAKES_LISTED, MISTAKES_SHOWN = 50, 8
 MOST_CLASSES_NAMED, MOST_CLASSES_DRAWN = 40, 1000
+CORRECTED = ("accuracy", "macro_f1", "brier", "mae", "rmse", "r2")
 FEWEST_TO_MISS, LOW_RECALL = 5, 0.2
 
 
@@ -112,21 +113,27 @@ class BlendEvaluation:
         self._places: dict[int, list[int]] = {}
 
     def leave_out(self, items: Labelled, places: list[int]) -> None:
-        """Score these training examples by the head's held-out scores, at these `places`."""
+        """Score the first of these examples by the head's held-out scores, at these `places`."""
         self._places[id(items)] = places
+
+    def _head_scores(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Tensor:
+        if not items:
+            return model.held_out[:0]
+        if self.is_cached:
+            cache = view_cache(model, self.modality, items)
+            cache.fill(evaluator)
+            return model.head(cache.stacked(range(len(items))).to(evaluator.device))
+        scores = _outputs(
+            self.modality, evaluator, items, lambda batch, _: model.head(model.features(**batch))
+        )
+        return scores.to(model.held_out)
 
     def __call__(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
         outputs = partial(_outputs, self.modality, evaluator, items)
-        if id(items) in self._places:
-            self._scores[id(items)] = model.held_out[self._places[id(items)]]
-        elif id(items) not in self._scores and self.is_cached:
-            cache = view_cache(model, self.modality, items)
-            cache.fill(evaluator)
-            features = cache.stacked(range(len(items)))
-            self._scores[id(items)] = model.head(features.to(evaluator.device))
-        elif id(items) not in self._scores:
-            scores = outputs(lambda batch, _: model.head(model.features(**batch)))
-            self._scores[id(items)] = scores.to(model.held_out)
+        if id(items) not in self._scores:
+            places = self._places.get(id(items), [])
+            others = self._head_scores(model, evaluator, Labelled(items[len(places) :]))
+            self._scores[id(items)] = torch.cat([model.held_out[places], others])
         scores = self._scores[id(items)]
         if model.network:
             logits = outputs(lambda batch, rows: model(**batch, scores=scores[rows]))
@@ -148,18 +155,45 @@ def evaluate_classifier(
     predict = partial(predict_probabilities, modality, scheme, model, evaluator)
     if is_too_large(scheme, items):
         with quietly():
-            return score_in_parts(scheme, items, lambda run: predict(items.take(run)))
+            return score_in_parts(
+                scheme, as_first_written(scheme, items), lambda run: predict(items.take(run))
+            )
     predicted = predict(items)
     report = score_predictions(modality, scheme, items, predicted)
-    return report | score_groups(scheme, items, predicted) if by_group else report
+    return (
+        report | score_groups(scheme, as_first_written(scheme, items), predicted)
+        if by_group
+        else report
+    )
 
 
 def score_predictions(
     modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
 ) -> Report:
-    if scheme.mode == "regression":
-        return _score_numbers(modality, scheme, items, np.nan_to_num(predicted))
-    return _score_classes(modality, scheme, items, predicted)
+    """Score against the labels as first written, and beside that against any corrected ones.
+
+    A model agrees with the corrections that `audit` has suggested, so those would flatter it.
+    """
+    score = _score_numbers if scheme.mode == "regression" else _score_classes
+    predicted = np.nan_to_num(predicted)
+    report = score(modality, scheme, as_first_written(scheme, items), predicted)
+    kept = [row for row, item in enumerate(items) if not item.is_withheld]
+    if not kept or not any(item.first_label or item.is_withheld for item in items):
+        return report
+    corrected = score(modality, scheme, items.take(kept), predicted[kept]).metrics
+    metrics = {f"corrected_{name}": corrected[name] for name in CORRECTED if name in corrected}
+    remark = (
+        "Some labels follow `audit`'s own suggestions, which would flatter the model. So the "
+        "figures are against the labels as first written, and those named corrected_ are not."
+    )
+    return report | Report(metrics, remarks=[remark])
+
+
+def as_first_written(scheme: LabelScheme, items: Labelled) -> Labelled:
+    """Undo the corrections that follow a suggestion of `audit`."""
+    if not any(item.first_label for item in items):
+        return items
+    return scheme.spelled(Labelled(replace(i, label=i.first_label or i.label) for i in items))
 
 
 def _score_numbers(

@@ -9,16 +9,15 @@ from typing import Annotated
 from typer import Option
 
 from common.core.console import notice
-from common.core.csv_output import escape_cell, write_csv
+from common.core.csv_output import escape_cell
 from common.core.errors import UserError
-from common.core.storage import check_output_folder, write_file
-from common.data.files.listing import check_result
+from common.core.outputs import Outputs
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
-from common.methods.classifier.events.recordings import detected
+from common.methods.classifier.events.recordings import LongRecording, detected
 from common.methods.classifier.events.scoring import long_recordings
 from common.methods.classifier.events.sounds import BadRecording
-from common.methods.classifier.events.timeline import Detected, Timeline
+from common.methods.classifier.events.timeline import Detected, Timeline, coverage
 from common.methods.classifier.options import (
     DataPaths,
     Force,
@@ -32,6 +31,7 @@ from common.methods.classifier.predictor import ClassifierPredictor
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 
+AUDACITY_ENDING, RAVEN_ENDING = ".txt", ".Table.1.selections.txt"
 RAVEN_COLUMNS = (
     "Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)",
     "High Freq (Hz)", "Annotation",
@@ -41,6 +41,7 @@ RAVEN_COLUMNS = (
 def detect(
     saved: Exported[InputSettings],
     reading: Reading,
+    outputs: Outputs,
     data: DataPaths,
     output: Annotated[Path, Option(help="A .csv file. The timeline is a .png beside it.")],
     audacity: Annotated[
@@ -51,7 +52,9 @@ def detect(
     ] = None,
     silence_db: Annotated[
         float | None,
-        Option(max=0, help="Skip what is quieter. By default, the recording's own noise."),
+        Option(
+            max=0, help="Skip what is quieter. By default, noise below all that training heard."
+        ),
     ] = None,
     input_key: InputKey = None,
     id_column: IdColumn = None,
@@ -61,50 +64,72 @@ def detect(
     force: Force = False,
 ) -> None:
     """Write the events of long sounds or logger files with their times, and draw a timeline."""
-    output, is_sound = (
-        check_result(output, ".csv", data, reading),
-        saved.assets["modality"] == "audio",
-    )
+    is_sound = saved.assets["modality"] == "audio"
     if saved.assets["modality"] == "images" or saved.assets["labels"] == "regression":
         raise UserError("detect needs a model that knows classes of sounds or series. Use predict.")
     if not is_sound and (audacity or raven or silence_db is not None):
         raise UserError("--audacity, --raven and --silence-db are for sounds. Leave them out.")
-    audacity, raven = (folder and check_output_folder(folder, data) for folder in (audacity, raven))
+    output = outputs.file(output, ".csv")
+    picture = outputs.claim(output.with_suffix(".png"))
+    audacity = audacity and outputs.folder(audacity, "--audacity", data=data)
+    raven = raven and outputs.folder(raven, "--raven", data=data)
     predictor = ClassifierPredictor(saved)
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
-    hints, found, bad = predictor.hints(reading, input_key=input_key, **cutting), [], {}
-    for source, prefix in each_source(data):
-        for recording in long_recordings(predictor, source, hints, silence_db, force):
-            try:
-                found.append(replace(detected(predictor, recording), name=prefix + recording.name))
-            except BadRecording as error:
-                reading.set_aside({error.where: str(error)}, has_others=True)
-                bad[error.where] = str(error)
-    reading.set_aside({} if found else bad, has_others=False)
+    hints = predictor.hints(reading, input_key=input_key, **cutting)
+    recordings = [
+        replace(recording, name=prefix + recording.name)
+        for source, prefix in each_source(data)
+        for recording in long_recordings(predictor, source, hints, silence_db, force)
+    ]
     reading.refuse_unused_options()
-    rows = [(own.name, *own.times(e), e.label, e.confidence) for own in found for e in own.events]
-    write_csv(output, ("name", "start", "end", "label", "confidence"), rows)
-    write_file(output.with_suffix(".png"), Timeline(found, "dB" if is_sound else "").render())
-    for own in found:
+    for folder, ending in ((audacity, AUDACITY_ENDING), (raven, RAVEN_ENDING)):
+        for name in [recording.name for recording in recordings]:
+            if folder:
+                outputs.claim(_track_path(folder, name, ending), name, is_editable=True)
+
+    found = _detect_each(predictor, recordings, reading)
+    rows = [(one.name, *one.times(e), e.label, e.confidence) for one in found for e in one.events]
+    outputs.write_csv(output, ("name", "start", "end", "label", "confidence"), rows)
+    outputs.write(picture, Timeline(found, "dB" if is_sound else "").render())
+    highest_hertz = 8000 * saved.assets.get("slow_down", 1)
+    for detection in found:
         if audacity:
-            _write_track(audacity, own, ".txt", [(*own.times(e), e.label) for e in own.events])
+            labels = [(*detection.times(event), event.label) for event in detection.events]
+            outputs.write(_track_path(audacity, detection.name, AUDACITY_ENDING), _tabbed(labels))
         if raven:
-            highest = 8000 * saved.assets.get("slow_down", 1)
-            numbered = enumerate(own.events, start=1)
             selections = [
-                (n, "Spectrogram 1", 1, *own.times(e), 0, highest, e.label) for n, e in numbered
+                (number, "Spectrogram 1", 1, *detection.times(event), 0, highest_hertz, event.label)
+                for number, event in enumerate(detection.events, start=1)
             ]
-            _write_track(raven, own, ".Table.1.selections.txt", [RAVEN_COLUMNS, *selections])
+            text = _tabbed([RAVEN_COLUMNS, *selections])
+            outputs.write(_track_path(raven, detection.name, RAVEN_ENDING), text)
     notice(
-        f"Wrote {len(rows):,} events to {output}, and a timeline to {output.with_suffix('.png')}."
+        f"Wrote {len(rows):,} events to {output}, and a timeline to {picture}. {coverage(found)}"
     )
 
 
-def _write_track(
-    folder: Path, recording: Detected, ending: str, rows: Sequence[Sequence[object]]
-) -> None:
-    """Write cells with tabs between them, under the recording's own name."""
-    parts = [re.sub(r"[^\w .()-]|^\.+$", "_", part) for part in recording.name.split("/") if part]
-    path = folder.joinpath(*parts)
+def _detect_each(
+    predictor: ClassifierPredictor, recordings: Sequence[LongRecording], reading: Reading
+) -> list[Detected]:
+    """Scan the recordings. A bad one stops the command, unless `--skip-bad-files` is given."""
+    found, bad = [], {}
+    for recording in recordings:
+        try:
+            found.append(detected(predictor, recording))
+        except BadRecording as error:
+            reading.set_aside({error.where: str(error)}, has_others=True)
+            bad[error.where] = str(error)
+    reading.set_aside({} if found else bad, has_others=False)
+    return found
+
+
+def _track_path(folder: Path, recording: str, ending: str) -> Path:
+    """Name a track after its recording, without what would lead elsewhere or cannot be written."""
+    forbidden = r'[<>:"|?*\\\x00-\x1f]|^\.+$'
+    path = folder.joinpath(*(re.sub(forbidden, "_", part) for part in recording.split("/") if part))
+    return path.with_name(path.stem + ending)
+
+
+def _tabbed(rows: Sequence[Sequence[object]]) -> str:
     lines = ("\t".join(" ".join(escape_cell(cell).split()) for cell in row) for row in rows)
-    write_file(path.with_name(path.stem + ending), "".join(f"{line}\n" for line in lines))
+    return "".join(f"{line}\n" for line in lines)

@@ -7,6 +7,7 @@ from itertools import groupby, islice, pairwise
 import numpy as np
 
 from common.core.console import quietly
+from common.core.errors import UserError
 from common.core.progress import progress
 from common.data.files.listing import File
 from common.data.layout.stretches import BACKGROUND
@@ -18,6 +19,7 @@ from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.predictor import ClassifierPredictor
 from common.series.io.hints import Hints
 
+SERIES_MARGIN = 3.0
 WINDOWS_AT_ONCE, OUTLINE_POINTS = 32, 1500
 
 
@@ -27,8 +29,11 @@ class Scan:
 
     runs: Sequence[Sequence[range]]
     """The windows' places, in unbroken runs."""
-    examples: Iterable[Sequence[Item]]
-    """For each window, the ways to present it. They may be made as they are needed."""
+    examples: Iterable[Sequence[tuple[Item, float]]]
+    """For each window, the ways to present it, each with the novelty up to which it is known.
+
+    A window is cut anywhere, so it is less like training's examples than those are like each other.
+    """
     length: int
     outline: np.ndarray
     """(points, channels) over the whole length."""
@@ -65,11 +70,12 @@ def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
 
 
 def _most_familiar(
-    predictor: ClassifierPredictor, windows: Sequence[Sequence[Item]]
+    predictor: ClassifierPredictor, windows: Sequence[Sequence[tuple[Item, float]]]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Answer for each window by the way of presenting it that is most like the training data."""
     with quietly():
-        chances, novelty = predictor.answers_of(Labelled(i for ways in windows for i in ways))
+        chances, novelty = predictor.answers_of(Labelled(i for ways in windows for i, _ in ways))
+    novelty = novelty - [margin for ways in windows for _, margin in ways]
     edges = np.cumsum([0, *map(len, windows)])
     rows = [first + np.nan_to_num(novelty[first:stop]).argmin() for first, stop in pairwise(edges)]
     return chances[rows], novelty[rows]
@@ -78,7 +84,8 @@ def _most_familiar(
 def detected(predictor: ClassifierPredictor, recording: LongRecording) -> Detected:
     scan = recording.scan()
     events = find_events(predictor, scan)
-    return Detected(recording.name, recording.stamp, events, scan.length, scan.outline)
+    scanned = sum(run[-1].stop - run[0].start for run in scan.runs)
+    return Detected(recording.name, recording.stamp, events, scan.length, scan.outline, scanned)
 
 
 def logged_recordings(
@@ -90,6 +97,12 @@ def logged_recordings(
     hints = replace(hints, window=window, stride=stride, keeps_order=True, keeps_recordings=True)
     assert isinstance(predictor.modality, SeriesModality)
     for items in predictor.modality.read(source, hints).values():
+        if not all(item.window for item in items):
+            where = source if isinstance(source, str) else source.name
+            raise UserError(
+                f"{where} has a row for each series, and detect needs a row for each time step of "
+                "a long recording. Use predict."
+            )
         if not force:
             predictor.modality.check(items)
         for _, own in groupby(items, lambda item: item.window and id(item.window.source)):
@@ -105,7 +118,10 @@ def _logged(predictor: ClassifierPredictor, items: Labelled) -> LongRecording:
         runs[-1].append(window.places)
     values = recording.values
     scan = Scan(
-        runs, [[item] for item in items], len(values), values[:: 1 + len(values) // OUTLINE_POINTS]
+        runs,
+        [[(item, SERIES_MARGIN)] for item in items],
+        len(values),
+        values[:: 1 + len(values) // OUTLINE_POINTS],
     )
     labelled, first = [], 0
     for label, rows in groupby(recording.labels):

@@ -36,7 +36,14 @@ def event_metrics(
     recordings = [own for own in recordings if own.labelled]
     if all(len({event.places for event in own.labelled}) < 2 for own in recordings):
         return {}
-    found = [find_events(predictor, own.scan()) for own in recordings]
+    found = [
+        [
+            event
+            for event in find_events(predictor, recording.scan())
+            if event.label in predictor.classes
+        ]
+        for recording in recordings
+    ]
     hits = sum(count_hits(ours, own.labelled) for ours, own in zip(found, recordings, strict=True))
     said, true = sum(map(len, found)), sum(len(own.labelled) for own in recordings)
     return {

@@ -13,8 +13,8 @@ from common.methods.classifier.data.labels import LabelScheme
 CHANGE_COST = 1.5
 """In nats, for windows that do not overlap. A change of label must gain as much."""
 LEAST_PROBABILITY = 1e-3
-UNKNOWN_FROM = 3.0
-"""A window is cut anywhere, and so less like training's examples than those are like each other."""
+UNKNOWN = "unknown"
+"""The label of a stretch that is unlike all that the model has learned."""
 
 
 @dataclass(frozen=True)
@@ -28,28 +28,36 @@ class Event:
 def events_in(
     scheme: LabelScheme, windows: Sequence[range], probabilities: np.ndarray, novelty: np.ndarray
 ) -> Iterator[Event]:
-    """Yield the events of an unbroken run of windows. Each speaks for its middle."""
+    """Yield the events of an unbroken run of windows. Each speaks for its middle.
+
+    A window whose `novelty` is above 0 speaks for `unknown`.
+    """
     middles = [(own.start + own.stop) // 2 for own in windows]
     edges = [windows[0].start, *((a + b) // 2 for a, b in pairwise(middles)), windows[-1].stop]
     overlap = sum(map(len, windows)) / (edges[-1] - edges[0])
-    unknown = np.nan_to_num(expit(2 * (novelty - UNKNOWN_FROM)))[:, None]
+    unknown = np.nan_to_num(expit(2 * novelty))[:, None]
     chances = scheme.favoured(probabilities) * (1 - unknown)
-    # Each track's states are some classes, and then none of them.
-    tracks = (
-        [[*range(len(scheme.classes))]]
-        if scheme.is_exclusive
-        else [[c] for c in range(len(scheme.classes))]
-    )
-    for classes in tracks:
-        none = unknown if scheme.is_exclusive else 1 - chances[:, classes]
-        states = np.hstack([chances[:, classes], none]).clip(min=LEAST_PROBABILITY)
-        path, first = likeliest_path(np.log(states), CHANGE_COST * overlap), 0
+    change_cost = CHANGE_COST * overlap
+
+    def runs(states: np.ndarray) -> Iterator[tuple[int, slice, range]]:
+        """Yield each run of the likeliest path: its state, its windows and its places."""
+        first = 0
+        path = likeliest_path(np.log(states.clip(min=LEAST_PROBABILITY)), change_cost)
         for state, run in groupby(path):
             stop = first + len(list(run))
-            if state < len(classes) and (label := scheme.classes[classes[state]]) != BACKGROUND:
-                confidence = float(probabilities[first:stop, classes[state]].mean())
-                yield Event(range(edges[first], edges[stop]), label, confidence)
+            yield state, slice(first, stop), range(edges[first], edges[stop])
             first = stop
+
+    # Exclusive classes and `unknown` are the states of one track. Otherwise each has its own.
+    labels, states = [*scheme.classes, UNKNOWN], np.hstack([chances, unknown])
+    confidences = np.hstack([probabilities, unknown])
+    found = list(runs(states)) if scheme.is_exclusive else []
+    for column in () if scheme.is_exclusive else range(len(labels)):
+        track = np.stack([states[:, column], 1 - states[:, column]], axis=1)
+        found += [(column, rows, places) for state, rows, places in runs(track) if state == 0]
+    for column, rows, places in found:
+        if labels[column] != BACKGROUND:
+            yield Event(places, labels[column], float(confidences[rows, column].mean()))
 
 
 def likeliest_path(scores: np.ndarray, change_cost: float) -> list[int]:

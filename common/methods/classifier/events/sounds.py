@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 
 from common.audio.band import BAND_HERTZ
 from common.audio.files import AUDIO, stream_audio
@@ -30,6 +31,9 @@ from common.series.io.hints import Hints, row_stretches
 STRIDE, BRIDGED, LONGEST_PAUSE, SHORTEST_HEARD, BRIEF = 0.25, 0.25, 0.6, 0.3, 0.8
 """As fractions of a window. Sounds are heard together across a pause of `BRIDGED`, and those of one
 class are one event across `LONGEST_PAUSE`."""
+SOUND_MARGIN, SILENCE_PENALTY, UNMATCHED_MARGIN = 0.75, 1.35, 3.0
+"""Of novelty. The last is for a model without `--match-length`, to which other lengths are new."""
+CORE_POWER = 0.01
 
 
 def sound_recordings(
@@ -91,24 +95,39 @@ def _scan(
     powers = band_powers(_blocks(file, rate))
     length, stretches = (
         len(powers) * FRAME,
-        _stretches(is_sounding(powers, silence_db), BRIDGED * window),
+        _stretches(
+            is_sounding(powers, silence_db, modality.assets.get("quietest_db")), BRIDGED * window
+        ),
     )
     runs = [_windows(stretch, window, stride) for stretch in stretches]
-    heard = [_widened(own, round(SHORTEST_HEARD * window), length) for run in runs for own in run]
+    is_looped = "shortest_frames" in modality.assets
+    shortest = round(SHORTEST_HEARD * window)
+    heard = [_widened(own, shortest, length) for run in runs for own in run]
+    margin = SOUND_MARGIN if is_looped else UNMATCHED_MARGIN
 
-    def ways(wave: np.ndarray) -> list[Item]:
-        """Clips of a brief sound are often filled up with silence, so it is also heard so."""
-        waves = (
-            [wave, np.pad(wave, (0, window - len(wave)))] if len(wave) < BRIEF * window else [wave]
-        )
-        mels = (decode_sound((own.clip(-1, 1), rate), 0, modality.decode) for own in waves)
-        return [Item(file.name, {}, "", [own], 0) for own in mels]
+    def ways(wave: np.ndarray) -> list[tuple[Item, float]]:
+        """A brief sound's clips may be cut close, or filled up with silence. Try those too."""
+        waves = [(wave, margin)]
+        if len(core := _core(wave)) < len(wave) != window and is_looped:
+            waves.append((core, margin))
+        if len(wave) < BRIEF * window:  # silence alone makes it look more familiar
+            waves.append((np.pad(wave, (0, window - len(wave))), margin - SILENCE_PENALTY))
+        decoded = ((decode_sound((w.clip(-1, 1), rate), 0, modality.decode), m) for w, m in waves)
+        return [(Item(file.name, {}, "", [mels], 0), margin) for mels, margin in decoded]
 
     examples = map(ways, _cut(_blocks(file, rate), heard))
     whole = powers.sum(1)
     peaks = np.maximum.reduceat(whole, np.arange(0, len(whole), 1 + len(whole) // OUTLINE_POINTS))
     outline = 10 * np.log10(peaks.clip(min=1e-9))[:, None]
     return Scan(runs, examples, length, outline, round(LONGEST_PAUSE * window))
+
+
+def _core(wave: np.ndarray) -> np.ndarray:
+    """Return a wave without its faint ends, or all of it if those are short."""
+    power = uniform_filter1d(np.square(wave), 64)
+    loud = np.flatnonzero(power >= CORE_POWER * power.max())
+    core = wave[loud[0] : loud[-1] + 1]
+    return core if FRAME <= len(core) < 0.95 * len(wave) else wave
 
 
 def _stretches(sounding: np.ndarray, bridged: float) -> list[range]:
@@ -120,7 +139,7 @@ def _stretches(sounding: np.ndarray, bridged: float) -> list[range]:
 
 def _windows(stretch: range, size: int, stride: int) -> list[range]:
     """Cover a stretch exactly. One that is hardly longer than a window is heard at once."""
-    if len(stretch) <= size + stride // 2:
+    if len(stretch) <= size + max(stride // 2, 4 * FRAME):
         return [stretch]
     count = 1 + math.ceil((len(stretch) - size) / stride)
     starts = np.linspace(stretch.start, stretch.stop - size, count).astype(int).tolist()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from common.core.samples import new_figure, to_png
-from common.methods.classifier.events.smoothing import Event
+from common.methods.classifier.events.smoothing import UNKNOWN, Event
 
 MOST_RECORDINGS, MOST_LABELS, TICKS = 8, 30, 7
 
@@ -21,6 +21,8 @@ class Detected:
     events: Sequence[Event]
     length: int
     outline: np.ndarray
+    scanned: int
+    """How much of its length the model has been asked about."""
 
     def times(self, event: Event) -> tuple[str, str]:
         return self.stamp(event.places.start), self.stamp(event.places[-1])
@@ -28,6 +30,18 @@ class Detected:
     @property
     def labels(self) -> list[str]:
         return sorted({event.label for event in self.events})[:MOST_LABELS]
+
+
+def coverage(recordings: Sequence[Detected]) -> str:
+    """Say how much of the recordings has no class."""
+    length = max(1, sum(recording.length for recording in recordings))
+    skipped = 1 - sum(recording.scanned for recording in recordings) / length
+    events = (event for recording in recordings for event in recording.events)
+    unknown = sum(len(event.places) for event in events if event.label == UNKNOWN) / length
+    return (
+        f"Of the whole length, {max(0, skipped):.0%} was left out as silence or gaps, and "
+        f"{unknown:.0%} is listed as {UNKNOWN}."
+    )
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from common.core.console import notice
-from common.core.csv_output import write_csv
+from common.core.outputs import Outputs
 from common.core.progress import progress
-from common.core.storage import check_output_folder, write_file
 from common.data.reading import Reading
 from common.methods.classifier.explaining.kinds import PLACE_COLUMNS, explanation_of
 from common.methods.classifier.options import (
@@ -31,6 +30,7 @@ from common.models.exported import Exported
 def explain(
     saved: Exported[InputSettings],
     reading: Reading,
+    outputs: Outputs,
     data: DataPaths,
     output: Annotated[Path, Option(help="A folder for the pictures and importance.csv.")],
     input_key: InputKey = None,
@@ -41,23 +41,29 @@ def explain(
     force: Force = False,
 ) -> None:
     """Show what decided each prediction: a region, a time and band, or a channel and moment."""
-    output, predictor = check_output_folder(output, data), ClassifierPredictor(saved)
+    output = outputs.folder(output, names=["importance.csv"], data=data)
+    predictor = ClassifierPredictor(saved)
     reading.is_inspected = True  # so that an image keeps its file, which has its size
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     hints = predictor.hints(reading, input_key=input_key, **cutting)
     items = read_in_order(predictor.modality, data, replace(hints, keeps_recordings=True))
     if not force:
         predictor.modality.check(items)
+    pictures = []
+    for number, item in enumerate(items, start=1):
+        stem = re.sub(r"\W+", "-", item.title)[-60:].strip("-")
+        pictures.append(f"{number:0{len(str(len(items)))}}-{stem}.png")
+        outputs.claim(output / pictures[-1], item.title)
     rows: list[tuple[object, ...]] = []
     with progress("Explaining", len(items), transient=True) as show:
-        for number, item in enumerate(items, start=1):
+        for number, (item, picture) in enumerate(zip(items, pictures, strict=True), start=1):
             explanation = explanation_of(predictor, item)
-            stem = re.sub(r"\W+", "-", item.title)[-60:].strip("-")
-            picture = f"{number:0{len(str(len(items)))}}-{stem}.png"
-            write_file(output / picture, explanation.render())
+            outputs.write(output / picture, explanation.render())
             label = explanation.answer.label
             rows += [(item.name, label, *cell, picture) for cell in explanation.cells()]
             show(number, "")
     places = PLACE_COLUMNS[saved.assets["modality"]]
-    write_csv(output / "importance.csv", ("name", "label", *places, "importance", "picture"), rows)
+    outputs.write_csv(
+        output / "importance.csv", ("name", "label", *places, "importance", "picture"), rows
+    )
     notice(f"Wrote {len(items):,} pictures and importance.csv to {output}.")

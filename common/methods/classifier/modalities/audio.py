@@ -1,9 +1,10 @@
 """Sounds as the classifier's examples."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -14,9 +15,10 @@ from common.audio.augmentation import spec_augment, vary_sound
 from common.audio.band import BAND_HERTZ, needed_slow_down
 from common.audio.encoders import HubAudioEncoder, PooledAudioEncoder, WhisperAudioEncoder
 from common.audio.files import AUDIO
+from common.audio.inputs import decode_sound
 from common.audio.small_encoder import SoundEncoder
 from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, hertz_between, log_mels
-from common.audio.windows import sound_windows
+from common.audio.windows import looping, sound_windows
 from common.core.batches import TensorDict
 from common.core.environment import is_compiled
 from common.core.errors import UserError
@@ -37,7 +39,7 @@ from common.models.pretrained import locate
 from common.series.io.hints import Hints, row_stretches
 from common.series.io.traces import Window
 
-FILES_HEARD = 16
+FILES_HEARD, SOUNDS_MEASURED = 16, 400
 POINT_SECONDS = 1.0
 
 
@@ -61,11 +63,28 @@ class AudioModality:
         self.frames = max(1, round(config.crop_seconds * self._frame_rate))
         self._is_open = not (assets or config.slow_down)
         self._slow(assets.get("slow_down", 1) if assets else config.slow_down or 1)
+        if assets and "window_frames" in assets:
+            self._limit_window(assets["window_frames"], assets["shortest_frames"])
+
+    def _limit_window(self, frames: int, shortest: int) -> None:
+        assert isinstance(self.encoder, WhisperAudioEncoder)
+        self.encoder.limit_window(frames)
+        frames = self.encoder.window_frames
+        self.assets |= {"window_frames": frames, "shortest_frames": min(frames, shortest)}
+        self.identity = f"{self._decoder_identity} looped in windows of {shortest} to {frames}"
+
+    def _looped(self, mels: np.ndarray) -> np.ndarray:
+        """Repeat a sound that is shorter than training's, or whose last window would be."""
+        if "window_frames" not in self.assets:
+            return mels
+        sizes = self.assets["window_frames"], self.assets["shortest_frames"]
+        edge, length = looping(len(mels), *sizes)
+        return mels[edge + np.arange(length) % (len(mels) - 2 * edge)]
 
     def _slow(self, factor: int) -> None:
         self.slow_down, self.frames_per_second = factor, self._frame_rate * factor
         self.decode: Decode = partial(self._spectrogram, slow_down=factor)
-        self.identity = f"{self._identity} {factor}"
+        self.identity = self._decoder_identity = f"{self._identity} {factor}"
         if factor > 1:
             self.assets["slow_down"] = factor
 
@@ -87,7 +106,7 @@ class AudioModality:
 
     def _examples(self, rows: Sequence[Row], hints: Hints) -> Labelled:
         """Decode the recordings, and cut them into any labelled stretches and any windows."""
-        rows, items = decoded_rows(rows, hints, self.decode, self.identity)
+        rows, items = decoded_rows(rows, hints, self.decode, self._decoder_identity)
         stretches, rate = row_stretches(rows, hints), self.frames_per_second
         spans = [[(seconds_of(s.start), seconds_of(s.end)) for s in own] for own in stretches]
         is_scanned = hints.window and hints.keeps_order  # from end to end, as by `predict`
@@ -123,7 +142,7 @@ class AudioModality:
                 )
             frames = range(int(start * rate + 1e-6), math.ceil(min(end * rate - 1e-6, item.length)))
             taken.append(frames)
-            yield self._part(item, frames, stretch.label)
+            yield self._part(item, frames, stretch.label).corrected(stretch.correction)
         for frames in between(taken, item.length) if with_background else ():
             yield self._part(item, frames, {BACKGROUND: 1.0})
 
@@ -137,10 +156,40 @@ class AudioModality:
     def check(self, items: Labelled) -> None:
         """Accept all: a sound is brought to the model's rate when it is decoded."""
 
+    def _measure(self, train: Labelled) -> None:
+        """Note how long and how loud the training sounds are."""
+        shortest, usual, longest = np.percentile([item.length for item in train], (5, 50, 95))
+        self.assets["usual_seconds"] = round(float(usual) / self.frames_per_second, 2)
+        if isinstance(self.encoder, WhisperAudioEncoder) and self.config.match_length:
+            self._limit_window(max(16, math.ceil(longest)), int(shortest))
+        peaks = defaultdict(list)
+        for item in train.sample(SOUNDS_MEASURED):
+            if BACKGROUND not in item.label:
+                peaks[max(item.label, key=item.label.__getitem__, default="")].append(
+                    self.peak_db(item.values)
+                )
+        if peaks:
+            self.assets["quietest_db"] = round(min(float(np.median(own)) for own in peaks.values()))
+
+    def peak_db(self, mels: np.ndarray) -> float:
+        """Return the level of a spectrogram's loudest frames, in decibels below full scale."""
+        loud, quiet = self._white_noise
+        decibels = -20 + (mels - loud) * 20 / (loud - quiet).mean()
+        edges = self.hertz(np.linspace(0, 1, len(loud) + 1))
+        powers = 10 ** (decibels / 10) @ (np.diff(edges) / np.ptp(edges))
+        return 10 * math.log10(np.percentile(powers, 95) + 1e-14)
+
+    @cached_property
+    def _white_noise(self) -> list[np.ndarray]:
+        """The mean spectrum of white noise at -20 and at -40 dB, which give the scale."""
+        rate = 2 * BAND_HERTZ * self.slow_down
+        noise = np.random.default_rng(0).normal(0, 1, rate)
+        sounds = (decode_sound((level * noise, rate), 0, self.decode) for level in (0.1, 0.01))
+        return [mels[2:-2].mean(0, dtype=np.float64) for mels in sounds]
+
     def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
         if train:
-            frames = np.median([item.length for item in train])
-            self.assets["usual_seconds"] = round(float(frames) / self.frames_per_second, 2)
+            self._measure(train)
         if self.encoder:
             return nn.Identity(), PooledAudioEncoder(self.encoder)
         return nn.Identity(), SoundEncoder(EVERYDAY_SOUND.mels, self.config.width)
@@ -152,9 +201,9 @@ class AudioModality:
 
     def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
         if not generators:
-            return pad_batch([item.values for item in items])
+            return pad_batch([self._looped(item.values) for item in items])
         varied = [self._varied(i.values, r) for i, r in zip(items, generators, strict=True)]
-        return pad_batch(varied, coarsely=is_compiled())
+        return pad_batch(list(map(self._looped, varied)), coarsely=is_compiled())
 
     def augments(self, train: Labelled) -> bool:
         return bool(self.config.distortion) or any(i.length > self.frames for i in train)

@@ -11,11 +11,12 @@ from common.audio.files import AUDIO
 from common.core.console import flag
 from common.core.errors import UserError
 from common.core.storage import expand_home
+from common.core.urls import is_url
 from common.data.files.listing import Unreadable
 from common.data.layout.file_tables import NoFiles
 from common.data.reading import Reading, ReadOptions, training_reading
 from common.data.rows import Kind
-from common.data.sources.opening import open_source
+from common.data.sources.opening import existing_path, open_source
 from common.data.sources.rows_by_split import all_rows
 from common.data.tables.formats import TEXT_SUFFIXES
 from common.methods.classifier.modalities.audio import AudioModality
@@ -70,12 +71,14 @@ def modality_name(config: InputSettings) -> str:
 def _modality_of(source: str, reading: Reading) -> str:
     """Tell the modality by the kind of most files, or by the first row of a dataset."""
     media = Kind("image", (*IMAGES.suffixes, *AUDIO.suffixes))
+    is_downloaded = is_url(source) and not reading.options.stream
+    path = existing_path(source, reading) if is_downloaded else expand_home(source)
     try:
-        if _is_table_of_numbers(expand_home(source), reading.options):
+        if _is_table_of_numbers(path, reading.options):
             return "series"
         opened = open_source(source, media, reading)
     except UserError as error:
-        is_there = expand_home(source).exists() and not reading.options.stream
+        is_there = path.exists() and not reading.options.stream
         if not is_there or isinstance(error, NoFiles):
             raise
         return "series"  # such as Parquet without a column of files

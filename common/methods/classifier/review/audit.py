@@ -1,5 +1,6 @@
 """The command `audit`: wrong labels, near-copies and outliers."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +13,23 @@ from torch import Tensor
 
 from common.core.console import notice, quietly
 from common.core.errors import UserError
+from common.core.outputs import Outputs
 from common.core.samples import Sample, Table
-from common.core.storage import check_output_folder, expand_home, write_file
 from common.data.reading import training_reading
-from common.data.splits.copies import find_families, sketches_of
-from common.methods.classifier.data.corrections import AUDIT_COLUMNS
+from common.data.splits.copies import first_alike
+from common.data.tables.corrections import (
+    AUDIT_COLUMNS,
+    FIRST_LABEL,
+    ORIGINAL,
+    SOURCE,
+    VALUES,
+    VOTES,
+    WEIGHTS,
+)
+from common.data.tables.labels import Label, from_cell
 from common.methods.classifier.data.items import Item, Labelled
 from common.methods.classifier.data.labels import LabelScheme
+from common.methods.classifier.data.regression import VALUE
 from common.methods.classifier.data.targets import Targets
 from common.methods.classifier.modalities.detection import open_modality
 from common.methods.classifier.modalities.interface import Modality
@@ -28,20 +39,34 @@ from common.methods.classifier.review.sheets import sheets_of
 from common.methods.classifier.review.suspicion import suspect
 from common.methods.classifier.ridge.solving import most_solved, solve_head
 from common.methods.classifier.settings import InputSettings
-from common.methods.classifier.splitting import leave_out_folds, read_labelled, with_window_groups
+from common.methods.classifier.splitting import (
+    families_of_items,
+    leave_out_folds,
+    read_labelled,
+    with_window_groups,
+)
 from common.models.ridge import prior_shifts
+from common.models.trained_on import Ancestry
 
+FILES = [
+    name + suffix
+    for name in ("labels", "copies", "outliers")
+    for suffix in (".csv", ".png", ".wav")
+]
 FEWEST_EXAMPLES, FEWEST_OUTLIERS = 10, 10
 SMALL, VIEWS = 112, 2
 """The features of enlarged images are noisy, and cheap, so they are averaged over more views."""
 
 
-def audit(config: InputSettings) -> None:
+def audit(config: InputSettings, outputs: Outputs) -> None:
     """Rank the labels by how likely they are wrong, and list near-copies and outliers.
 
     It takes training's flags. --output names a folder.
     """
-    output, reading = _checked_output(config), training_reading(config)
+    if not (config.data and config.output):
+        raise UserError("audit needs --data, and --output for a folder of results.")
+    output = outputs.folder(Path(config.output), names=FILES, data=config.data_sources)
+    reading = training_reading(config)
     reading.is_inspected = True  # so that sounds keep their files, to be played
     config = with_frozen_encoder(config)
     modality = open_modality(config)
@@ -56,33 +81,63 @@ def audit(config: InputSettings) -> None:
         )
     if scheme.mode != "regression":
         scheme = replace(scheme, classes=[*scheme.classes, *scheme.unseen(items)])
-    splits = [name for name, own in parts.items() for _ in own] if len(parts) > 1 else []
+    _refuse_learned_examples(config, items)
     targets = Targets.of(items, scheme, ())
     held_out, novelty = _leave_out(config, modality, scheme, items, targets)
     review = Review(modality, items, _labels_as_text(scheme, items))
-    files = review.copies() | review.outliers(novelty)
+    files = review.copies(config) | review.outliers(novelty)
     suspicion = suspect(scheme, targets, held_out)
-    labels = review.labels(suspicion.log_odds, suspicion.suggested, splits)
+    further = _original_labels(scheme, items, review.texts) | _origins(config, parts)
+    labels = review.labels(suspicion.log_odds, suspicion.suggested, further)
     for name, sample in (labels | files).items():
-        write_file(output / name, sample.render())
+        outputs.write(output / name, sample.render())
     notice(
         f"{np.sum(suspicion.log_odds > 0):,} of {len(items):,} labels are likely wrong. "
         f"Wrote labels, copies and outliers to {output}, each as a table and a sheet.\n"
-        "Correct the column label in a copy of labels.csv, and give that to training as --table."
+        "Correct the column label in labels.csv, and give it to training as --table."
     )
 
 
-def _checked_output(config: InputSettings) -> Path:
-    if not (config.data and config.output):
-        raise UserError("audit needs --data, and --output for a folder of results.")
-    output = check_output_folder(Path(config.output), config.data_sources)
-    table, sheet = output / "labels.csv", output / "labels.png"
-    is_given = expand_home(config.table or "").resolve() == table.resolve()
-    if table.exists() and (
-        is_given or not sheet.exists() or table.stat().st_mtime > sheet.stat().st_mtime
-    ):
-        raise UserError(f"{table} may hold your own labels. Choose another --output.")
-    return output
+def _refuse_learned_examples(config: InputSettings, items: Labelled) -> None:
+    """Refuse an encoder that has learned these labels, since it would agree with the wrong ones."""
+    is_learned = Ancestry.of(config).has_learned([item.digest for item in items])
+    if is_learned.any():
+        raise UserError(
+            f"The run in --backbone or --init-from was trained on {is_learned.sum():,} of these "
+            "labels, so it cannot judge them. Leave that flag out."
+        )
+
+
+def _original_labels(
+    scheme: LabelScheme, items: Labelled, texts: Sequence[str]
+) -> dict[str, Sequence[str]]:
+    """Return the columns from which training gets each unedited label back exactly."""
+
+    def as_json(label: Label | None) -> str:
+        return json.dumps(label, ensure_ascii=False) if label else ""
+
+    columns: dict[str, Sequence[str]] = {ORIGINAL: texts}
+    if any(item.label != from_cell(text, ";") for item, text in zip(items, texts, strict=True)):
+        name = VOTES if scheme.are_votes else WEIGHTS
+        if scheme.mode == "regression" and list(scheme.classes) != [VALUE]:
+            name = VALUES
+        columns[name] = [as_json(item.label) for item in items]
+    if any(item.first_label for item in items):
+        columns[FIRST_LABEL] = [as_json(item.first_label) for item in items]
+    return columns
+
+
+def _origins(config: InputSettings, parts: Mapping[str, Labelled]) -> dict[str, Sequence[str]]:
+    """Return the columns of each example's split, flag and group, where those differ."""
+    items = [item for part in parts.values() for item in part]
+    splits = [split for split, part in parts.items() for _ in part]
+    columns: dict[str, Sequence[str]] = {"split": splits} if len(parts) > 1 else {}
+    flags = {split: f"{split}-data" for split in parts if getattr(config, f"{split}_data", None)}
+    if flags:
+        columns[SOURCE] = [flags.get(split, "") for split in splits]
+    if any(item.group not in ("", item.digest) for item in items):
+        columns["group"] = [item.group for item in items]
+    return columns
 
 
 def _leave_out(
@@ -97,7 +152,7 @@ def _leave_out(
     More examples than one solve holds are dealt out to several.
     """
     encoder, strata = FrozenEncoder(config, modality, items), np.array(scheme.strata(items))
-    folds = leave_out_folds(with_window_groups(items), scheme, config.group_related)
+    folds = leave_out_folds(with_window_groups(items), scheme, config)
     if any(len(set(folds[rows])) > 1 for rows in _groups_of(items)):
         notice("A class lies in one group alone, so examples are judged by their own group too.")
     parts = dealt(folds, strata.tolist(), math.ceil(len(items) / most_solved(modality, "standard")))
@@ -128,7 +183,7 @@ def _groups_of(items: Labelled) -> list[list[int]]:
 
 
 def _labels_as_text(scheme: LabelScheme, items: Labelled) -> list[str]:
-    """Write labels that read the same again. A distribution becomes its likeliest class."""
+    """Write each label as plain text. A distribution becomes its likeliest class."""
     if scheme.mode == "regression":
         return [";".join(f"{value:.15g}" for value in row) for row in scheme.truth(items)]
     return [scheme.named(row) or "[]" for row in scheme.truth(items)]
@@ -143,21 +198,19 @@ class Review:
     texts: Sequence[str]
 
     def labels(
-        self, log_odds: np.ndarray, suggested: Sequence[str], splits: Sequence[str]
+        self, log_odds: np.ndarray, suggested: Sequence[str], further: Mapping[str, Sequence[str]]
     ) -> dict[str, Sample]:
         order = np.argsort(-log_odds, kind="stable").tolist()
-        further: dict[str, Sequence[str]] = {"split": splits} if splits else {}
-        if any(item.group not in ("", item.digest) for item in self.items):
-            further["group"] = [item.group for item in self.items]
         cells = [(suggested[at], float(expit(log_odds[at])), int(log_odds[at] > 0)) for at in order]
         notes = [f"{self.texts[at]}, or {suggested[at]}?" for at in order]
         return self._files("labels", order, AUDIT_COLUMNS[2:], cells, notes, further)
 
-    def copies(self) -> dict[str, Sample]:
+    def copies(self, config: InputSettings) -> dict[str, Sample]:
         """List each copy beside the first of its family, those with different labels first."""
         items, texts = self.items, self.texts
-        sketches = None if items[0].window else sketches_of(item.values for item in items)
-        families = find_families([item.digest for item in items], sketches, texts).tolist()
+        families = first_alike(item.digest for item in items).tolist()
+        if not items[0].window:
+            families = families_of_items(items, texts, config).tolist()
         pairs = [(at, first) for at, first in enumerate(families) if at != first]
         pairs.sort(key=lambda pair: (texts[pair[0]] == texts[pair[1]], pair[1]))
         cells = [(items[b].title, texts[b], int(texts[a] != texts[b])) for a, b in pairs]
@@ -185,7 +238,13 @@ class Review:
     ) -> dict[str, Sample]:
         items, times = self.items.take(order), ("start", "end") if self.items[0].window else ()
         rows = [
-            (item.name, self.texts[at], *own, *_times(item), *(c[at] for c in further.values()))
+            (
+                item.name,
+                "" if item.is_withheld else self.texts[at],
+                *own,
+                *_times(item),
+                *(c[at] for c in further.values()),
+            )
             for at, item, own in zip(order, items, cells, strict=True)
         ]
         table = Table(("name", "label", *header, *times, *further), rows)

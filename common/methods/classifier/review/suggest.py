@@ -12,9 +12,8 @@ from typer import Option
 from common.audio.windows import check_windows
 from common.core.batches import chunks, evenly_spaced
 from common.core.console import notice
-from common.core.csv_output import write_csv
 from common.core.errors import UserError
-from common.data.files.listing import check_result
+from common.core.outputs import Outputs
 from common.data.reading import Reading
 from common.methods.classifier.data.hints import make_hints
 from common.methods.classifier.data.items import Labelled
@@ -45,6 +44,7 @@ def suggest(
     saved: Exported[InputSettings] | None = None,
     *,
     reading: Reading,
+    outputs: Outputs,
     data: Annotated[list[str], Option(help="The pool to choose from. It may be repeated.")],
     count: Annotated[int, Option(min=1, max=MOST_PICKED, help="How many examples to name.")],
     output: Annotated[Path, Option(help="A .csv file.")],
@@ -59,7 +59,7 @@ def suggest(
     stride: Stride = None,
 ) -> None:
     """Name the examples most worth labelling: by coverage or, with RUN, by doubt and diversity."""
-    output = check_result(output, ".csv", data, reading)
+    output = outputs.file(output, ".csv", is_editable=True)
     named = dict(input_key=input_key, id_column=id_column, time_column=time_column)
     cutting = {"window": window, "stride": stride}
     if saved and backbone:
@@ -89,7 +89,7 @@ def suggest(
         features = torch.cat([thinned(encode(pool.take(run))).clone() for run in runs])
     picked = pool.take(pick(features.float(), min(count, len(pool)), doubt, seed))
     header = ("name", "start", "end") if pool[0].window else ("name",)
-    write_csv(
+    outputs.write_csv(
         output,
         header,
         ((i.name, i.window.start, i.window.end) if i.window else (i.name,) for i in picked),

@@ -32,7 +32,7 @@ def suspect(scheme: LabelScheme, targets: Targets, held_out: Tensor) -> Suspicio
         given = F.one_hot(values.argmax(1), values.shape[1]).double()
         votes = targets.votes_at(list(range(len(values)))) if scheme.are_votes else given
         log_odds, believed = _of_classes(held_out, given, votes)
-    return Suspicion(log_odds.numpy(), [scheme.named(row) for row in believed.numpy()])
+    return Suspicion(log_odds.numpy(), [scheme.named(row) or "[]" for row in believed.numpy()])
 
 
 def _of_classes(held_out: Tensor, given: Tensor, votes: Tensor) -> tuple[Tensor, Tensor]:

@@ -51,6 +51,29 @@ class BlendShape:
     features: int
     outputs: int
     is_exclusive: bool
+    has_label_noise: bool
+
+
+class NoisyLabels(nn.Module):
+    """Turns the logits of the true class into those of the label that would be written.
+
+    Nothing tells a wrong label from an outcome that is partly chance, and only this is right for
+    both. Training learns the true class, so it applies in evaluation mode alone.
+    """
+
+    chances: Tensor
+    """For each class, that a label is drawn at random and names it. All are 0 for clean labels."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("chances", torch.zeros(classes))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        if self.training:
+            return logits
+        rate = self.chances.sum()
+        written = ((1 - rate) * logits.softmax(1) + self.chances).clamp(min=1e-30).log()
+        return torch.where(rate > 0, written, logits)
 
 
 class Blend(nn.Module):
@@ -61,6 +84,7 @@ class Blend(nn.Module):
 
     def __init__(self, encoder: Any, shape: BlendShape, network: Classifier | None) -> None:
         super().__init__()
+        self.noise = NoisyLabels(shape.outputs) if shape.has_label_noise else None
         self.encoder, self.network = encoder, network
         self.head = RidgeHead(shape.features, shape.outputs)
         self.mixer = Mixer(2 if network else 1, shape.outputs, shape.is_exclusive)
@@ -87,9 +111,10 @@ class Blend(nn.Module):
         if scores is None:
             scores = self.head(self.features(values, **mask))
         if self.network is None:
-            return self.mixer([scores])
-        own = self.network(values, **mask)
-        logits = self.mixer([scores, own.detach()])
-        if for_mixer is None:
-            return logits
-        return torch.where(for_mixer[:, None], logits, own.to(logits.dtype))
+            logits = self.mixer([scores])
+        else:
+            own = self.network(values, **mask)
+            logits = self.mixer([scores, own.detach()])
+            if for_mixer is not None:
+                logits = torch.where(for_mixer[:, None], logits, own.to(logits.dtype))
+        return self.noise(logits) if self.noise else logits

@@ -26,6 +26,8 @@ class LabelNoise:
     rate: float
     trust: Tensor
     """For each class, what a vote for it adds to its logit."""
+    accidents: Tensor
+    """For each class, the chance that a label is drawn at random and names it."""
     evidence: float
     """How much likelier the labels are so, than if none were wrong."""
 
@@ -50,7 +52,9 @@ class LabelNoise:
         table = torch.stack([likelihoods(scale) for scale in SCALES])
         scale, rate = divmod(int(table[:, 1:].argmax()), len(RATES) - 1)
         evidence = float(table[scale, 1 + rate] - table[:, 0].max())
-        return cls(SCALES[scale], RATES[1 + rate], trusts[1 + rate], evidence)
+        return cls(
+            SCALES[scale], RATES[1 + rate], trusts[1 + rate], RATES[1 + rate] * shares, evidence
+        )
 
     @property
     def is_evident(self) -> bool:

@@ -17,6 +17,7 @@ from common.data.cache.features import FeatureCache, fill_caches, view_generator
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.modalities.interface import Modality, examples_at_once
 from common.methods.classifier.ridge.blend import Blend
+from common.methods.classifier.ridge.one_shot import with_prototypes
 from common.methods.classifier.settings import InputSettings
 from common.models.ridge import Ridge, solve_masked, solve_ridge
 from common.vision.build import make_augmentation
@@ -120,10 +121,12 @@ def solve_head(
     folds: np.ndarray,
     known: Tensor | None = None,
     relabel: Callable[[Tensor], Tensor | None] = lambda _: None,
+    is_one_shot: bool = False,
 ) -> Ridge:
     """Return the head on the CPU, with each example's scores without those of the same fold.
 
-    `relabel` is given those scores, and may return better targets.
+    `relabel` is given those scores, and may return better targets. With `is_one_shot`, one view of
+    all examples is left out at a time.
     """
     if known is not None:  # so that an empty cell moves no mean
         targets = torch.where(known, targets, targets.sum(0) / known.sum(0).clamp(min=1))
@@ -133,6 +136,9 @@ def solve_head(
     priors = [PRIORS.get(name.rpartition("/")[2], 1.0) for name in groups]
     device, views = solving_device(device_of(model)), len(features) // len(targets)
     numbers = torch.from_numpy(np.unique(folds, return_inverse=True)[1]).repeat(views).to(device)
+    unscaled = features.clone() if is_one_shot else None
+    if is_one_shot and views > 1:
+        numbers = torch.arange(views, device=device).repeat_interleave(len(targets))
     problem = features.to(device), sizes, priors, targets.repeat(views, 1).to(device), numbers
 
     def relabel_views(held_out: Tensor) -> Tensor | None:
@@ -144,6 +150,10 @@ def solve_head(
             ridge = solve_ridge(*problem, relabel_views)
         else:
             ridge = solve_masked(*problem, known.repeat(views, 1).to(device))
+    if unscaled is not None:
+        ridge = with_prototypes(
+            ridge.cpu(), unscaled, dict(zip(groups, sizes, strict=True)), targets
+        )
     leaders = sorted(zip(ridge.shares, groups, strict=True), reverse=True)[:3]
     notice(
         f"Solved a ridge head on {sum(sizes):,} features of {len(targets):,} examples. It leans "

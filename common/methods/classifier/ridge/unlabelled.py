@@ -10,12 +10,12 @@ from common.core.console import notice
 from common.core.errors import UserError
 from common.data.load import DataSplits
 from common.data.reading import reading_like_run
-from common.data.splits.copies import find_families, sketches_of
 from common.methods.classifier.data.hints import hints_for_new_data
 from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.splitting import families_of_items
 
 FEWEST_EXAMPLES = 20
 OF_THE_LABELLED = ("table", "label_column", "split_column", "pattern", "data_config")
@@ -44,7 +44,7 @@ def read_pool(
     hints = replace(hints_for_new_data(config, scheme, reading, {}), keeps_order=True)
     parts = modality.read(config.unlabelled_data, hints).values()
     found = Labelled(sorted((item for own in parts for item in own), key=lambda item: item.digest))
-    pool = _unrelated(found, splits, config.group_related)
+    pool = _unrelated(found, splits, config)
     if len(pool) < FEWEST_EXAMPLES:
         raise UserError(
             f"--unlabelled-data has {len(pool)} examples that are not in the other data, and needs "
@@ -59,16 +59,16 @@ def read_pool(
     return Labelled(replace(item, label={}) for item in pool.take(evenly_spaced(len(pool), most)))
 
 
-def _unrelated(pool: Labelled, splits: DataSplits[Labelled], by_relatives: bool) -> Labelled:
+def _unrelated(pool: Labelled, splits: DataSplits[Labelled], config: InputSettings) -> Labelled:
     scored = [item for own in (splits.val, splits.test) for item in own or ()]
     known = {item.digest for item in (*splits.train, *scored)}
     pool = Labelled({item.digest: item for item in pool if item.digest not in known}.values())
-    if not (by_relatives and scored and pool):
+    if not (config.group_related and scored and pool):
         return pool
     groups = {item.group for item in scored if item.group} if splits.reading.group_name else set()
     is_related = np.array([item.group in groups for item in pool])
     if not (pool[0].window or splits.train.streamed):
         both = [*scored, *pool]
-        families = find_families([i.digest for i in both], sketches_of(i.values for i in both))
+        families = families_of_items(both, (), config)
         is_related |= families[len(scored) :] < len(scored)
     return pool.take(np.flatnonzero(~is_related).tolist())

@@ -9,8 +9,9 @@ import soundfile
 from common.audio.files import AUDIO, LONGEST_HOURS, own_blocks
 from common.core.console import notice
 from common.core.errors import LockstepError, UserError, first_few
+from common.core.outputs import Outputs
 from common.core.progress import progress
-from common.core.storage import expand_home, replacing
+from common.core.storage import expand_home
 from common.data.files.listing import File, Unreadable, list_files
 from common.data.reading import Reading
 from common.data.rows import files_of_kind
@@ -31,6 +32,7 @@ def convert_files(
     targets: Sequence[Path],
     output: Path,
     reading: Reading,
+    outputs: Outputs,
     control: PitchControl,
     sample_rate: int | None,
 ) -> None:
@@ -41,13 +43,13 @@ def convert_files(
     voice = _stored_voice(converter, targets)
     references = [] if voice else _references(targets, reading)
     reading.refuse_unused_options()
-    outputs = _destinations(paths, files, output)
-    inputs = {Path(file.where).resolve() for file in (*files, *references)}
-    if clash := next((path for path in outputs if path.resolve() in inputs), None):
-        raise UserError(f"--output would overwrite the recording {clash}. Choose another.")
+    outputs.protect((file.where for file in (*files, *references)), "a recording that is read")
+    destinations = _claim_destinations(paths, files, output, outputs)
     bad = _problems(files, math.inf) | _problems(references, LONGEST_HOURS)
     jobs = [
-        (file, path) for file, path in zip(files, outputs, strict=True) if file.where not in bad
+        (file, path)
+        for file, path in zip(files, destinations, strict=True)
+        if file.where not in bad
     ]
     references = [file for file in references if file.where not in bad]
     reading.set_aside(bad, has_others=bool(jobs and (voice or references)))
@@ -55,26 +57,26 @@ def convert_files(
     voice = voice or _voice_of(converter, references)
     with progress("Converting", len(jobs)) as show:
         for done, (file, path) in enumerate(jobs, start=1):
-            _write(converter.convert(_content(file), voice, control, sample_rate), path)
+            _write(converter.convert(_content(file), voice, control, sample_rate), path, outputs)
             show(done, "files")
     notice(f"Wrote {jobs[0][1]}" if len(jobs) == 1 else f"Wrote {len(jobs):,} files to {output}")
 
 
 def prepare_file(
-    converter: Converter, targets: Sequence[Path], output: Path, reading: Reading
+    converter: Converter, targets: Sequence[Path], output: Path, reading: Reading, outputs: Outputs
 ) -> None:
     """Save the pooled voice of `targets`."""
     output = expand_home(output)
     if output.suffix != SUFFIX:
         raise UserError(f"--output {output} must end in {SUFFIX}.")
+    outputs.file(output, SUFFIX)
     references = _references(targets, reading)
     reading.refuse_unused_options()
     bad = _problems(references, LONGEST_HOURS)
     references = [file for file in references if file.where not in bad]
     reading.set_aside(bad, has_others=bool(references))
     content = encode_voice(_voice_of(converter, references), converter.model)
-    with replacing(output, UserError) as partial:
-        partial.write_bytes(content)
+    outputs.write(output, content)
     notice(f"Wrote {output}, of {len(content) / 1e6:.1f} MB. Give it to `convert` as --target.")
 
 
@@ -107,25 +109,24 @@ def _content(file: File) -> bytes | Path:
     return Path(file.where) if Path(file.where).is_file() else file.read()
 
 
-def _destinations(sources: Sequence[Path], files: list[File], output: Path) -> list[Path]:
+def _claim_destinations(
+    sources: Sequence[Path], files: list[File], output: Path, outputs: Outputs
+) -> list[Path]:
     is_one = len(files) == 1 and Path(files[0].where) in sources
     if is_one and output.suffix and not output.is_dir():
         if output.suffix.lower() != ".wav":
             raise UserError(f"--output {output} must end in .wav, or be a folder.")
-        return [output]
+        return [outputs.file(output, ".wav")]
     if output.is_file() or (output.suffix.lower() == ".wav" and not output.is_dir()):
         raise UserError(f"--output {output} must be a folder for --source {first_few(sources)}.")
-    taken: dict[Path, File] = {}
+    destinations = []
     for file in files:
         name = PurePosixPath(file.name)
         if name.is_absolute() or ".." in name.parts or ":" in name.parts[0][:2]:
             raise UserError(f"{file.where} would be written outside {output}. Rename it.")
         path = output / (name if file.suffix == ".wav" else name.with_suffix(".wav"))
-        if taken.setdefault(path, file) is not file:
-            raise UserError(
-                f"{taken[path].where} and {file.where} would both be {path}. Rename one."
-            )
-    return list(taken)
+        destinations.append(outputs.claim(path, file.where))
+    return destinations
 
 
 def _problems(files: Sequence[File], most_hours: float) -> dict[str, str]:
@@ -140,8 +141,8 @@ def _problems(files: Sequence[File], most_hours: float) -> dict[str, str]:
     return problems
 
 
-def _write(conversion: Conversion, path: Path) -> None:
-    with replacing(path, UserError) as partial:
+def _write(conversion: Conversion, path: Path, outputs: Outputs) -> None:
+    with outputs.writing(path) as partial:
         partial.touch()  # Python says why a path cannot be written; libsndfile does not
         try:
             conversion.write(partial)
