@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from running import choose, data, print_row, train, zips
 
-from common.methods.classifier.data.demo import EVENTS, generated_traces
+from common.series.demo import EVENTS, generated_traces
 from common.series.io.traces import stacked
 
 

@@ -23,11 +23,12 @@ from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 from common import load_predictor
+from common.data.cache.features import FrozenEncoder
 from common.data.reading import training_reading
-from common.methods.classifier.modalities.detection import open_modality
+from common.methods.classifier.auto import with_frozen_encoder
 from common.methods.classifier.review.audit import VIEWS
-from common.methods.classifier.review.encoding import FrozenEncoder, with_frozen_encoder
 from common.methods.classifier.splitting import read_labelled
+from common.modalities import open_modality
 from recipes.classifier import recipe
 
 FROZEN = "--effort", "quick", "--freeze-backbone", "--views", 0

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import patch_environment
+from common.vision.data.images import ImageReader
 from running import choose, command, data, print_row, train, zips
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegressionCV
@@ -22,11 +23,10 @@ from sklearn.preprocessing import StandardScaler, normalize
 
 from common import load_model
 from common.audio.encoders import PooledAudioEncoder
+from common.data.reader_options import Hints
 from common.data.reading import Reading
-from common.methods.classifier.modalities.detection import open_modality
+from common.modalities import open_modality
 from common.models.pretrained import pooled_layers
-from common.series.io.hints import Hints
-from common.vision.data.images import ImageReader
 from common.vision.hub_encoder import HubImageEncoder
 
 Labelled = tuple[np.ndarray, np.ndarray]

@@ -20,12 +20,12 @@ from running import choose, data, print_row
 from common import fit
 from common.core.console import quietly
 from common.core.evaluation import Evaluator, evaluating
+from common.data.reader_options import Hints
 from common.data.reading import Reading, with_reading
 from common.methods.classifier import load
-from common.methods.classifier.data.demo import generated_traces
-from common.methods.classifier.data.series_reader import read_series
 from common.methods.classifier.evaluation.scoring import predict_probabilities
-from common.series.io.hints import Hints
+from common.series.demo import generated_traces
+from common.series.inputs import read_series
 from common.series.io.traces import stacked
 from recipes import classifier
 

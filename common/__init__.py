@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from common.data.numbers import load_table, table_fingerprint
     from common.data.reading import Reading
     from common.data.splits import hold_out
+    from common.embedding.index import load_index
     from common.models.exported import Exported
     from common.settings.config import Choice, Config
+    from common.settings.defaults import ByEffort, FromData, Length
     from common.settings.sections import ADJUSTABLE, IN_STEPS, INHERITED, Schedule
     from common.training.dataset_task import dataset_task
     from common.training.fit import fit
@@ -37,12 +39,12 @@ if TYPE_CHECKING:
         Weights,
     )
     from common.vision.data.folder import load_image_folder
-    from common.vision.gallery.index import load_index
 
 __all__ = [
     "ADJUSTABLE",
     "INHERITED",
     "IN_STEPS",
+    "ByEffort",
     "Choice",
     "Config",
     "DatasetLoader",
@@ -51,6 +53,8 @@ __all__ = [
     "Examples",
     "Export",
     "Exported",
+    "FromData",
+    "Length",
     "Objective",
     "Outputs",
     "Reading",
@@ -96,10 +100,13 @@ _HOMES = {
     "table_fingerprint": "data.numbers",
     "Reading": "data.reading",
     "hold_out": "data.splits",
-    "load_index": "vision.gallery.index",
+    "load_index": "embedding.index",
     "Exported": "models.exported",
     "Config": "settings.config",
     "Choice": "settings.config",
+    "ByEffort": "settings.defaults",
+    "FromData": "settings.defaults",
+    "Length": "settings.defaults",
     "Schedule": "settings.sections",
     "ADJUSTABLE": "settings.sections",
     "INHERITED": "settings.sections",

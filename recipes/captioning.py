@@ -2,6 +2,7 @@
 
 An encoder turns the spectrogram into frames, a bridge pools those into a few vectors, and a
 language model writes the caption after that prefix. Each end is small and new, or pretrained.
+By default the encoder is a frozen Whisper. It hears each clip once, and the steps see its features.
 """
 
 from collections.abc import Collection
@@ -10,7 +11,7 @@ from typing import Any
 from pydantic import Field
 from torch import nn
 
-from common import Choice, Exported, Recipe, Task, TensorDict, is_matrix
+from common import ByEffort, Choice, Exported, Recipe, Task, TensorDict
 from common.methods import captioning
 
 DEMO = dict(
@@ -23,10 +24,29 @@ PAPER = dict(
     max_seconds=30, beams=8, lr=1e-4, warmup_steps=1000, batch_size=16,
     steps=25_000, eval_every=1000, save_every=1000,
 )  # fmt: skip
-PRETRAINED = dict(
-    batch_size=16, warmup_steps=20, bridge_seconds=1.0, log_every=10, eval_every=250, save_every=250
-)  # fmt: skip
-SEVERAL_LAYERS = dict(batch_size=32, bridge_seconds=0.64, eval_every=500)
+# `--help` and the manual are made from this table. A flag overrules it.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    # What `auto` takes.
+    "sounds": dict(
+        encoder=ByEffort("openai/whisper-base", best="MIT/ast-finetuned-audioset-10-10-0.4593"),
+        encoder_layers="several", length_pool=16, mixup=0.4,
+        sentence_model="sentence-transformers/all-MiniLM-L6-v2",
+    ),
+    "sounds at --effort best": dict(decoder="openai-community/gpt2", freeze_decoder=False),
+    # What suits each part.
+    "a pretrained encoder": dict(freeze_encoder=True, distortion=0),
+    "a frozen encoder": dict(spec_augment=0),
+    "a small decoder": dict(steps=captioning.CaptionLength(1500, epochs=20, small_data_epochs=250)),
+    "a pretrained decoder": dict(
+        freeze_decoder=True, steps=captioning.CaptionLength(300, epochs=20, small_data_epochs=250),
+    ),
+    "any pretrained part": dict(
+        lr=1e-3, batch_size=16, warmup_steps=20, bridge_seconds=1.0,
+        log_every=10, eval_every=250, save_every=250,
+    ),
+    "fine-tuning": dict(lr=1e-4),
+    "several frozen layers": dict(batch_size=32, bridge_seconds=0.64, eval_every=500),
+}  # fmt: skip
 
 
 class Settings(captioning.TrainingSettings):
@@ -35,6 +55,7 @@ class Settings(captioning.TrainingSettings):
     title = "Loss"
     recipe = "captioning"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    defaults = DEFAULTS
     help_example = "--data clotho/ --output runs/captions"
     help_settings = ("caption_column", "encoder", "decoder")
     card_example = 'print(predictor.caption(["sound.wav"]))'
@@ -45,26 +66,24 @@ class Settings(captioning.TrainingSettings):
     val_fraction: float | None = Field(None, ge=0, lt=1)  # type: ignore[assignment]
     """The fraction of --data to hold out. By default a tenth, if there are 300 clips or more."""
     steps: int | None = Field(None, gt=0)
-    """Optimizer updates. By default they follow the data, the decoder and --effort."""
+    """Optimizer updates. --effort best takes four times the epochs, and quick limits them."""
     lr: float = 2e-3
     weight_decay: float = 0.05
     warmup_steps: int = 50
     clip_norm: float = 1.0
 
-    def implied(self, given: Collection[str]) -> dict[str, Any]:
-        """Freeze each pretrained part unless the user says otherwise, and suit the rest to that."""
+    def cases(self, given: Collection[str]) -> list[str]:
+        """Name the rows of `DEFAULTS`. A pretrained part is frozen unless a flag says otherwise."""
         parts = [p for p in ("encoder", "decoder") if getattr(self, p) != captioning.SMALL]
         tuned = [p for p in parts if f"freeze_{p}" in given and not getattr(self, f"freeze_{p}")]
-        values: dict[str, Any] = {f"freeze_{part}": True for part in parts}
-        if "encoder" in parts:
-            values["distortion"] = 0
-            if "encoder" not in tuned:
-                values["spec_augment"] = 0
+        cases = [f"a pretrained {part}" for part in parts]
+        if "encoder" in parts and "encoder" not in tuned:
+            cases.append("a frozen encoder")
         if parts and self.preset != "paper":
-            values |= PRETRAINED | {"lr": 1e-4 if tuned else 1e-3}
+            cases += ["any pretrained part", "fine-tuning"] if tuned else ["any pretrained part"]
         if parts == ["encoder"] and not tuned and self.encoder_layers == "several":
-            values |= SEVERAL_LAYERS
-        return values
+            cases.append("several frozen layers")
+        return cases
 
     def choose(self, given: Collection[str]) -> Choice:
         return captioning.choose(self, given)
@@ -93,6 +112,7 @@ def build(config: Settings) -> Task:
 
     def forward(model: Any, batch: dict[str, Any], step: int) -> TensorDict:
         """Return sums over the real tokens. The logits are (batch, tokens, vocabulary)."""
+        # Where `encoded` is set, `sound` holds a frozen encoder's features, and no spectrograms.
         logits, summary = model(batch["sound"], batch["mask"], batch["tokens"], batch["encoded"])
         targets, smoothing = batch["targets"], config.label_smoothing
         parts = captioning.token_losses(logits, targets, smoothing)  # smoothed cross-entropy
@@ -102,33 +122,16 @@ def build(config: Settings) -> Task:
             parts["loss"] = parts["loss"] + config.keyword_weight * parts["keywords"]
         return parts
 
-    next_command = "lockstep {recipe} caption {run} --data SOUNDS/ --output captions.csv"
-    if not config.data:
-        next_command = "lockstep {recipe} --data SOUNDS/  # with a metadata.csv"
-
     return Task(
         model=model,
-        train_size=len(train),
-        load=train.load,
         data=train.data,
-        steps=train.usual_steps,
         forward=forward,
         reduction="sum",
         weight=lambda batch: (batch["targets"] != captioning.IGNORED).sum().item(),
-        skipped_keys=train.skipped_keys,
-        required_keys=train.required_keys,
-        frozen=train.frozen,
-        layers=model.layers(),
-        decays=is_matrix,
-        blocks=captioning.blocks_of(model.decoder),
-        evaluate=train.evaluate,
-        val=train.val,
-        test=train.test,
-        best_by=train.best_by,
-        higher_is_better=True,
-        exported=("encoder.", "bridge.", "decoder."),  # without `keywords`
-        assets=train.assets,
-        next_command=next_command,
+        weights=train.weights,
+        evaluation=train.evaluation,
+        export=train.export,
+        description=train.description,
     )
 
 

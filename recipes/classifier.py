@@ -1,19 +1,22 @@
 """A classifier for signals, images or sounds, with hard, soft or several labels, or numbers.
 
-An encoder sums an example up, and a linear head scores each class. On fixed features the head is
-solved by ridge regression before the first step. The loss below then trains the scale of its
-logits, and any network or encoder that learns with it.
+An encoder sums an example up, and a linear head scores each class. `config.mode` says what learns:
+
+- `probe`: the encoder is frozen, and `fit_probe` solves the head. The steps then only tune the
+  temperature of its logits, so they see no pixels. Small sets get this.
+- `finetune`: `fit_probe` is the start, and the steps train the encoder beneath that head.
+- `ensemble`: for series, the steps train a network beside the probe, and how to weigh the two.
+- `gradient`: there is no probe, and the steps train the encoder and the head.
 """
 
 from collections.abc import Collection
-from functools import partial
 from typing import Any
 
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common import Choice, Exported, Recipe, Task, TensorDict, is_matrix
+from common import ByEffort, Choice, Exported, FromData, Length, Recipe, Task, TensorDict
 from common.methods import classifier
 
 DEMO = dict(width=16, steps=800, val_fraction=0.2, eval_every=200)
@@ -23,9 +26,44 @@ PAPER = dict(
     width=64, distortion=0, label_smoothing=0, optimizer="adam", lr=1e-3, min_lr=1e-4,
     weight_decay=0, warmup_steps=0, batch_size=64, epochs=1500,
 )  # fmt: skip
-PRETRAINED = dict(lr=1e-4, log_every=10, eval_every=100, save_every=100)
-RIDGE = dict(steps=200, batch_size=64, lr=0.03, warmup_steps=0, log_every=20)  # few weights learn
-TUNED = PRETRAINED | dict(lr=1.5e-5, layer_decay=0.9, warmup_steps=20, clip_norm=1)
+# `--help` and the manual are made from this table. A flag overrules it.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    # What `auto` takes for each kind of data.
+    "photographs": dict(
+        backbone=ByEffort("facebook/dinov2-small", best="facebook/dinov2-base"), head="ridge",
+        image_size=FromData("84 to 224"), views=FromData("up to 4"),
+        min_crop=0.3, flip=0.5, jitter=0.15, warp=0,
+    ),
+    "one photograph of each class": dict(
+        views=FromData("up to 8"), min_crop=0.15, jitter=0.3, warp=1.0, blur=0.25,
+    ),
+    "sounds": dict(
+        encoder=ByEffort("openai/whisper-base", best="MIT/ast-finetuned-audioset-10-10-0.4593"),
+        head="ridge",
+    ),
+    "series": dict(network="fixed"),
+    # What suits each mode.
+    "a linear probe": dict(
+        freeze_backbone=FromData("on"), steps=200, batch_size=64, lr=0.03, warmup_steps=0,
+        log_every=20,
+    ),
+    "1,000 or more photographs or sounds": dict(
+        freeze_backbone=FromData("off"), steps=Length(100, epochs=3),
+    ),
+    "fine-tuning": dict(
+        lr=1.5e-5, layer_decay=0.9, warmup_steps=20, clip_norm=1,
+        log_every=10, eval_every=100, save_every=100,
+    ),
+    "fine-tuning by LoRA": dict(lr=5e-4),
+    "a pretrained network": dict(
+        steps=Length(300, epochs=3, small_data_epochs=30), lr=1e-4,
+        log_every=10, eval_every=100, save_every=100,
+    ),
+    "a head on a frozen network": dict(lr=1e-3),
+    "a new network on images": dict(steps=Length(3000, epochs=10, small_data_epochs=30)),
+    "a new network on sounds": dict(steps=Length(1000, epochs=10, small_data_epochs=30)),
+    "a new network on series": dict(steps=Length(1000, epochs=10, small_data_epochs=30)),
+}  # fmt: skip
 
 
 class Settings(classifier.InputSettings):
@@ -34,6 +72,7 @@ class Settings(classifier.InputSettings):
     title = "Model and loss"
     recipe = "classifier"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    defaults = DEFAULTS
     help_example = "--data traces.npz --test-data later.npz --output runs/traces"
     help_settings = ("label_column", "group_column", "labels", "backbone")
     card_example = 'print(predictor.predict(["FILE"]), predictor.classes)'
@@ -41,7 +80,7 @@ class Settings(classifier.InputSettings):
     val_fraction: float | None = Field(None, ge=0, lt=1)  # type: ignore[assignment]
     """The fraction of --data to hold out. By default a tenth, if there are 300 examples or more."""
     steps: int | None = Field(None, gt=0)
-    """Optimizer updates. By default 1,000 (images: 3,000), and more by the data and --effort."""
+    """Optimizer updates. --effort best takes four times the epochs, and quick the fewest steps."""
     min_crop: float = 0.6
     jitter: float = 0.2
     lr: float = 5e-3
@@ -49,18 +88,17 @@ class Settings(classifier.InputSettings):
     warmup_steps: int = 30
     eval_every: int = 250
 
-    def implied(self, given: Collection[str]) -> dict[str, Any]:
-        """Suit the learning rate and the length to what learns."""
-        if self.network in ("rocket", "fixed"):
-            return RIDGE
-        if self.tunes_features:
-            return TUNED | {"lr": 5e-4} if self.lora_rank else TUNED
-        if self.head == "ridge":
-            return RIDGE
+    def cases(self, given: Collection[str]) -> list[str]:
+        """Name the rows of `DEFAULTS` that suit what learns."""
+        if self.mode == "probe":
+            return ["a linear probe"]
+        if self.mode == "finetune":
+            return ["fine-tuning", "fine-tuning by LoRA"] if self.lora_rank else ["fine-tuning"]
         if not self.pretrained_part:
-            return {}
-        keeps_backbone = self.lora_rank or not self.trains_backbone
-        return PRETRAINED | {"lr": 1e-3} if keeps_backbone else PRETRAINED
+            return []
+        if self.lora_rank or not self.trains_backbone:
+            return ["a pretrained network", "a head on a frozen network"]
+        return ["a pretrained network"]
 
     def choose(self, given: Collection[str]) -> Choice:
         return classifier.choose(self, given)
@@ -74,12 +112,16 @@ def make_network(config: Settings, parts: classifier.ModelParts) -> classifier.C
 
 
 def make_model(config: Settings, parts: classifier.ModelParts) -> nn.Module:
-    """Return the network; or a ridge head on fixed features, with the network only in a blend."""
-    if not config.solves_head:
+    """Return the network; or a linear probe, with the network beside it only in an ensemble."""
+    if config.mode == "gradient":
         return classifier.add_novelty(config, make_network(config, parts))
-    network = make_network(config, parts) if config.trains_network else None
+    network = make_network(config, parts) if config.mode == "ensemble" else None
     features = parts.fixed_features()
     blend = classifier.Blend(features, parts.ridge_shape(features), network)
+    if (
+        config.mode == "finetune"
+    ):  # examples that the head has learned would mislead its temperature
+        blend.mixer.requires_grad_(False)
     return classifier.add_novelty(config, blend)
 
 
@@ -100,47 +142,46 @@ def example_losses(logits: Tensor, batch: TensorDict, labels: str) -> Tensor:
 def build(config: Settings) -> Task:
     data = classifier.load(config)
     model = make_model(config, data.parts)
-    train = classifier.training_set(data, model)
 
     def loss(logits: Tensor, batch: TensorDict) -> Tensor:
-        return (batch["weights"] * example_losses(logits, batch, train.scheme.mode)).sum()
+        # Where many labels look wrong, a target is the true class's posterior, and not the label.
+        batch = classifier.with_label_posterior(model, logits, batch, data.smoothing)
+        return (batch["weights"] * example_losses(logits, batch, data.labels)).sum()
+
+    def fit_probe(features: classifier.ProbeFeatures) -> classifier.LinearProbe:
+        """Solve the head on frozen features. Its leave-one-out scores stand in for validation."""
+        probe = classifier.LinearProbe(features, features.targets)  # by squared error
+        if config.doubt_labels:  # Dawid and Skene (1979)
+            probe.correct_label_noise(data)
+        if features.is_one_shot:  # Snell et al. (2017)
+            probe.add_prototypes()
+        if features.unlabelled is not None:  # Iscen et al. (2019)
+            probe.self_train(features.unlabelled, data.labels)
+        probe.set_head(model, data, loss)  # the loss chooses only the temperature
+        return probe
 
     def forward(model: nn.Module, batch: dict[str, Any], step: int) -> TensorDict:
-        logits = model(**batch["inputs"])
-        # Where many labels are wrong, a target is the true class's posterior, and not the label.
-        return {"loss": loss(logits, train.believed(logits, batch))}
-
-    next_command = "lockstep {recipe} predict {run} --data NEW_DATA --output predictions.csv"
-    if not config.data:
-        next_command = "lockstep {recipe} --data traces.npz  # arrays x and y"
+        if config.mode == "probe":  # `probe_rows` pick the examples' leave-one-out scores
+            logits = model(probe_rows=batch["probe_rows"])
+        elif config.mode == "ensemble":  # a few examples teach the stacking, and not the network
+            rows = {"probe_rows": batch["probe_rows"], "for_stacking": batch["for_stacking"]}
+            logits = model(**batch["inputs"], **rows)
+        else:  # `values` are pixels, log-mels or series. Unequal lengths come with a `mask`.
+            logits = model(**batch["inputs"])
+        return {"loss": loss(logits, batch)}
 
     return Task(
         model=model,
-        train_size=len(train),
-        load=train.load,
-        data=train.data,
-        steps=train.usual_steps,
+        data=classifier.make_batches(data, model),
+        start=classifier.on_frozen_features(data, model, fit_probe),
         forward=forward,
         reduction="sum",
         weight=lambda batch: batch["weights"].sum().item(),
-        start=partial(train.start, loss),
-        solved=train.solved_weights,
-        finish=train.finish,
-        skipped_keys=train.skipped_keys,
-        required_keys=train.required_keys,
-        frozen=train.frozen,
-        layers=train.layers,
-        decays=is_matrix,
-        evaluate=train.evaluate,
-        evaluate_at_end=train.evaluate_at_end,
-        overview=train.overview,
-        start_competes=config.has_rival_start,
-        val=train.val,
-        test=train.test,
-        best_by=train.best_by,
-        exported=train.exported,
-        assets=train.assets,
-        next_command=next_command,
+        weights=classifier.make_weights(data, model),
+        evaluation=classifier.make_evaluation(data, model),
+        start_competes=config.start_competes,  # unless the steps beat the probe, it is exported
+        export=classifier.make_export(data, model),
+        description=data.description,
     )
 
 
@@ -154,7 +195,7 @@ recipe = Recipe(
     restore,
     classifier.ClassifierPredictor,
     classifier.portable,
-    classifier.COMMANDS,
+    classifier.make_commands(Settings),
 )
 
 if __name__ == "__main__":

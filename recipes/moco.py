@@ -2,12 +2,16 @@
 
 Two views of one image should lie closer to each other than to a queue of other images. A query
 encoder learns that, against keys from a second encoder that follows it slowly. No label is used.
-On photographs only an adapter on a pretrained backbone learns, and an image's neighbours count as
-its views. With a teacher as the key encoder, a small student learns to give the teacher's answers.
+
+`config.mode` says what learns, and each mode has a loss of its own:
+
+- `adapter`, by `neighbour_nce`: the backbone is frozen, and an adapter on its features learns. The
+  steps see those features, and no pixels. Photographs get this; `--no-adapter` gives `contrast`.
+- `student`, by `seed_loss`: with `--teacher` as the key encoder, a student learns its answers.
+- `contrast`, by `info_nce`: the whole encoder learns from augmented views, as in the papers.
 """
 
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,28 +19,50 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common import Choice, Exported, Recipe, Task, TensorDict
+from common import ByEffort, Choice, Evaluator, Exported, FromData, Length, Recipe, Task, TensorDict
 from common.methods import moco
 
 DEMO = dict(
     image_size=16, view_scale=1, width=24, min_crop=0.7, flip=0, warp=1, queue_size=512,
     temperature=0.2, round_size=256, steps=1000, batch_size=64, eval_every=250, val_fraction=0.2,
 )  # fmt: skip
-# Where a thing is may be a simulator's state, so its frames are neither cropped nor mirrored.
-FRAMES = dict(actors=1, passes=8, time_gap=1, view_scale=1, min_crop=1, flip=0, greyscale=0)
-STREAMED = dict(round_size=512)  # the first step waits for a whole round
-PRETRAINED = dict(view_scale=1, lr=1e-4, batch_size=64, log_every=10, eval_every=100)
-ADAPTER = dict(
-    view_scale=1, embedding_size=64, temperature=0.6, key_momentum=0.98, greyscale=0,
-    lr=2e-3, weight_decay=0.05, eval_every=100,
-)  # fmt: skip
-STUDENT = PRETRAINED | dict(adapter=True, min_crop=0.6, jitter=0.1, greyscale=0, lr=5e-4)
 PAPER = dict(
     backbone="resnet18", image_size=32, view_scale=1, min_crop=0.08, jitter=0.4, greyscale=0.2,
     head_width=512, head_norm=False, queue_size=4096, key_momentum=0.99, temperature=0.1,
     group_size=64, optimizer="sgd", lr=0.06, momentum=0.9, weight_decay=5e-4, warmup_steps=0,
     batch_size=512, steps=None, epochs=200, actors=4, round_size=16_384,
 )  # fmt: skip
+# `--help` and the manual are made from this table. A flag overrules it.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    # What `auto` takes.
+    "photographs": dict(
+        backbone=ByEffort("facebook/dinov2-small", best="facebook/dinov2-base"),
+        adapter=FromData("on"), image_size=FromData("84 to 224"),
+        queue_size=FromData("up to 4,096"), val_fraction=FromData("0.05 to 0.15"),
+    ),
+    "a student of photographs": dict(backbone="mobilenet"),
+    # What suits each mode.
+    "an adapter": dict(
+        steps=Length(300, epochs=20), view_scale=1, embedding_size=64, temperature=0.6,
+        key_momentum=0.98, greyscale=0, lr=2e-3, weight_decay=0.05, eval_every=100,
+    ),
+    "a student": dict(
+        adapter=True, view_scale=1, min_crop=0.6, jitter=0.1, greyscale=0, batch_size=64,
+        log_every=10, eval_every=100,
+    ),
+    "a pretrained network as student": dict(steps=Length(100, epochs=6), lr=5e-4),
+    "a new network as student": dict(steps=Length(2000, epochs=20), lr=4e-3),
+    "a pretrained network": dict(
+        steps=Length(300, epochs=2), view_scale=1, lr=1e-4, batch_size=64,
+        log_every=10, eval_every=100,
+    ),
+    "a new network": dict(steps=Length(4000, epochs=20)),
+    # Where a thing is may be a simulator's state, so its frames are neither cropped nor mirrored.
+    "frames": dict(actors=1, passes=8, time_gap=1, view_scale=1, min_crop=1, flip=0, greyscale=0),
+    "a pretrained network on frames": dict(steps=Length(300, epochs=0)),
+    "a new network on frames": dict(steps=Length(1000, epochs=0)),
+    "a stream": dict(round_size=512),  # the first step waits for a whole round
+}  # fmt: skip
 
 
 class Settings(moco.ViewSettings):
@@ -45,6 +71,7 @@ class Settings(moco.ViewSettings):
     title = "Model and loss"
     recipe = "moco"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    defaults = DEFAULTS
     help_example = "--data images/ --output runs/features"
     help_settings = ("env", "backbone", "teacher", "image_size")
     card_example = 'embeddings = predictor.embed(["photo.jpg"])'
@@ -67,41 +94,57 @@ class Settings(moco.ViewSettings):
     jitter: float = 0.25
     greyscale: float = 0.1
     steps: int | None = Field(None, gt=0)
-    """Optimizer updates. By default 4,000, and more by the data and --effort."""
+    """Optimizer updates. --effort best takes four times the epochs, and quick the fewest steps."""
     batch_size: int = 128
     lr: float = 8e-3
     weight_decay: float = 0.1
     warmup_steps: int = 50
     eval_every: int = 1000
 
-    def implied(self, given: Collection[str]) -> dict[str, Any]:
-        streamed = STREAMED if self.stream else {}
-        if self.teacher:
-            return streamed | STUDENT | ({} if self.pretrained_part else {"lr": 4e-3})
-        if self.adapter:
-            return streamed | ADAPTER
+    def cases(self, given: Collection[str]) -> list[str]:
+        """Name the rows of `DEFAULTS` that suit the mode and the source of the images."""
+        cases = ["a stream"] if self.stream else []
+        network = "a pretrained network" if self.pretrained_part else "a new network"
+        if self.mode == "student":
+            return [*cases, "a student", f"{network} as student"]
+        if self.mode == "adapter":
+            return [*cases, "an adapter"]
         if self.preset != "small":
-            return {}
-        return (
-            streamed | (FRAMES if self.env else {}) | (PRETRAINED if self.pretrained_part else {})
-        )
+            return []
+        return [*cases, "frames", network] if self.env else [*cases, network]
 
     def choose(self, given: Collection[str]) -> Choice:
         return moco.choose(self, given)
 
 
-def make_encoder(config: Settings, assets: Mapping[str, Any] | None = None) -> Any:
-    """Return the network that is kept: uint8 (batch, side, side, 3) -> (batch, features)."""
-    return moco.make_encoder(config, assets)
+def make_encoder(config: Settings, backbone: Any) -> Any:
+    """Return the network that is kept: uint8 (batch, side, side, 3) -> (batch, features).
+
+    An `AdaptedEncoder` projects several of the backbone's layers, and adds a residual MLP to that.
+    """
+    encoder = backbone
+    if config.mode == "adapter":
+        moco.freeze(backbone)
+        encoder = moco.AdaptedEncoder(backbone, config.embedding_size)
+    elif config.mode == "student":
+        encoder = moco.AdaptedEncoder(backbone, moco.PROJECTED)
+    return encoder
 
 
-def make_model(config: Settings, encoder: Any, teacher: moco.Teacher | None) -> moco.QueueModel:
-    if teacher:
+def make_model(config: Settings, encoder: Any) -> moco.QueueModel:
+    """Add the key encoder and the queue, which only training needs."""
+    if teacher := moco.make_teacher(config, encoder):
         return moco.Distillation(encoder, teacher, config.queue_size)
-    if config.adapter:
+    if config.mode == "adapter":
         return moco.Adaptation(encoder, config.queue_size)
-    sizes = config.head_width, config.embedding_size, config.queue_size, config.group_size
-    return moco.MoCo(encoder, *sizes, config.head_norm)
+    return moco.MoCo(
+        encoder,
+        head_width=config.head_width,
+        size=config.embedding_size,
+        queue_size=config.queue_size,
+        group_size=config.group_size,
+        head_norm=config.head_norm,
+    )
 
 
 def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -> TensorDict:
@@ -109,7 +152,8 @@ def info_nce(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -
     positives = (queries * keys).sum(1, keepdim=True)
     logits = torch.cat([positives, queries @ queue.T], dim=1) / temperature  # (batch, 1 + queue)
     loss = F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
-    return {"loss": loss, "positive_first": (logits.argmax(1) == 0).to(logits.dtype).mean()}
+    top_1_accuracy = (logits.argmax(1) == 0).to(logits.dtype).mean()
+    return {"loss": loss, "positive_first": top_1_accuracy}
 
 
 def neighbour_nce(queries: Tensor, keys: Tensor, queue: Tensor, config: Settings) -> TensorDict:
@@ -120,38 +164,54 @@ def neighbour_nce(queries: Tensor, keys: Tensor, queue: Tensor, config: Settings
     size = queries.shape[1]
     candidates, frozen = torch.cat([keys, queue]).tensor_split([size], dim=1)
     positives = (keys[:, size:] @ frozen.T).topk(min(config.neighbours, len(frozen))).indices
-    chances = (queries @ candidates.T / config.temperature).log_softmax(1)
-    return {"loss": -chances.gather(1, positives).mean()}
+    log_probs = (queries @ candidates.T / config.temperature).log_softmax(1)
+    return {"loss": -log_probs.gather(1, positives).mean()}
 
 
 def seed_loss(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -> TensorDict:
     """Have the student rank the queue as the teacher does (Fang et al. 2021), and point its way."""
     candidates = torch.cat([keys, queue]).T / temperature
-    ours, theirs = ((own @ candidates).log_softmax(1) for own in (queries, keys))
-    kl = F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    student = (queries @ candidates).log_softmax(1)
+    teacher = (keys @ candidates).log_softmax(1)
+    kl = F.kl_div(student, teacher, reduction="batchmean", log_target=True)
     cosine = (queries * keys).sum(1).mean()
     return {"loss": temperature * kl + 1 - cosine, "kl": kl, "teacher_cosine": cosine}
 
 
 def build(config: Settings) -> Task:
-    encoder = make_encoder(config)
-    teacher = moco.make_teacher(config, encoder)
-    train = moco.training_set(config, encoder, teacher)
-    model = make_model(config, encoder, teacher)
+    data = moco.load(config)
+    model = make_model(config, make_encoder(config, data.modality.encoder))
+    warn_of_collapse = moco.CollapseWatch(config.log_every)
+
+    def start(evaluator: Evaluator) -> None:
+        """Solve what has a closed form: a frozen backbone's projection, by PCA whitening."""
+        if config.mode == "adapter":
+            features = moco.frozen_features(data, model, evaluator)
+            features.solve(evaluator, model.encoder.projection.whiten)
+        elif config.mode == "student":
+            features = moco.frozen_features(data, model, evaluator)
+            features.solve(evaluator, model.key.projection.whiten)
+            moco.regress_on_teacher(data, model, evaluator)
+        model.momentum_update(0)  # the key encoder starts as the query encoder
 
     def forward(model: nn.Module, batch: TensorDict, step: int) -> TensorDict:
-        queries, keys = model(batch["query"], batch["key"])
-        return {"query": queries, "key": keys, "owner": batch["owner"]}
+        if "features" not in batch:  # two views of each image
+            queries, keys = model(batch["query"], batch["key"])
+        elif config.mode == "student":  # a view, and the teacher's features of the plain image
+            queries, keys = model(batch["query"], batch["features"])
+        else:  # the frozen backbone's features, whose neighbours stand in for views
+            queries, keys = model(batch["features"], batch["features"])
+        return {"query": queries, "key": keys, "key_index": batch["key_index"]}
 
     def keys_in_order(outputs: TensorDict) -> Tensor:
         """Undo the shuffle that keeps a query and its key in different BatchNorm groups."""
-        return outputs["key"].detach()[outputs["owner"].argsort()]
+        return outputs["key"].detach()[outputs["key_index"].argsort()]
 
     def batch_loss(outputs: TensorDict, step: int) -> TensorDict:
         vectors = outputs["query"], keys_in_order(outputs), model.queue
-        if teacher:
+        if config.mode == "student":
             losses = seed_loss(*vectors, config.temperature)
-        elif config.adapter:
+        elif config.mode == "adapter":
             losses = neighbour_nce(*vectors, config)
         else:
             losses = info_nce(*vectors, config.temperature)
@@ -160,43 +220,25 @@ def build(config: Settings) -> Task:
     def after_step(outputs: TensorDict, step: int) -> None:
         model.momentum_update(config.key_momentum)
         model.enqueue(keys_in_order(outputs))
-        train.watch(outputs["query"], step)
-
-    next_command = "lockstep {recipe} embed {run} --data IMAGES/ --output features.npz"
-    if config.adapter:
-        next_command = "lockstep classifier --backbone {run} --data LABELLED/"
-    if not (config.data or config.env):
-        next_command = "lockstep {recipe} --data IMAGES/  # no labels needed"
+        warn_of_collapse(outputs["query"], step)
 
     return Task(
         model=model,
-        train_size=len(train),
-        load=train.load,
-        data=train.data,
-        steps=train.usual_steps,
+        data=moco.make_batches(data, model),
+        start=start,
         forward=forward,
         batch_loss=batch_loss,
         after_step=after_step,
-        start=partial(train.start, model),
-        finish=partial(train.refuse_collapse, model),
-        frozen=train.frozen,
-        layers=model.layers(),
-        evaluate=train.evaluate,
-        evaluate_at_end=train.evaluate_at_end,
-        evaluate_untrained=not config.stream,
-        start_competes=train.start_competes,
-        val=train.val,
-        test=train.test,
-        best_by=train.best_by,
-        higher_is_better=train.higher_is_better,
-        exported=("encoder.",),
-        assets=train.assets,
-        next_command=next_command,
+        weights=moco.make_weights(data, model),
+        evaluation=moco.make_evaluation(data),
+        start_competes=config.mode != "contrast",  # unless the steps beat it, step 0 is exported
+        export=moco.make_export(data, model),
+        description=data.description,
     )
 
 
 def restore(saved: Exported[Settings]) -> nn.Module:
-    return saved.load_into(make_encoder(saved.config, saved.assets), "encoder.")
+    return saved.load_into(make_encoder(saved.config, moco.backbone_of(saved)), "encoder.")
 
 
 recipe = Recipe(Settings, build, restore, moco.make_predictor, moco.portable, moco.COMMANDS)

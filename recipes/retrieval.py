@@ -2,16 +2,23 @@
 
 A network maps images to vectors. Each batch holds a few images of each of many classes, and the
 loss draws a class together and pushes the others away. Classes never seen then lie apart too.
+
+`config.mode` says what learns:
+
+- `probe`: the backbone is frozen. `fit_whitening` solves a map from its features, and the steps
+  train a linear layer behind that. They see features, and no pixels. Small sets get this.
+- `finetune`: the same start, and the steps train the backbone too.
+- `gradient`: there is no whitening, and the steps train whatever is not frozen.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any, Literal
 
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common import Choice, Exported, Recipe, Task, TensorDict
+from common import ByEffort, Choice, Exported, FromData, Length, Recipe, Task, TensorDict
 from common.methods import retrieval
 
 Loss = Literal["multi-similarity", "npair", "angular", "npair-angular", "triplet", "contrastive"]
@@ -20,21 +27,33 @@ DEMO = dict(
     image_size=16, width=24, pooling="flatten", warp=0.5, jitter=0,
     steps=1000, batch_size=64, val_fraction=0.2,
 )  # fmt: skip
-PRETRAINED = dict(
-    min_crop=0.5, warp=0, lr=1e-4, batch_size=64, warmup_steps=20,
-    log_every=10, eval_every=100, save_every=100,
-)  # fmt: skip
-# Sets of 1,000 photographs or more tune the whole backbone, by the blend of Luo et al. (2019).
-TUNED = dict(
-    loss="triplet", cross_entropy_weight=0.5, neck=True, erase=0.5,
-    lr=1e-4, layer_decay=0.9, clip_norm=1, warmup_steps=30,
-)  # fmt: skip
 PAPER = dict(
     backbone="microsoft/resnet-50", image_size=224, image_fit="backbone", embedding_size=128,
     loss="npair-angular", batch_size=256, per_class=4, min_crop=0.16, flip=0.5, warp=0, jitter=0,
     optimizer="adam", lr=1e-4, weight_decay=1e-4, warmup_steps=0,
     schedule="step", decay_every=4000, decay_rate=0.1, steps=10_000, workers=4,
 )  # fmt: skip
+# `--help` and the manual are made from this table. A flag overrules it.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    # What `auto` takes.
+    "photographs": dict(
+        backbone=ByEffort("facebook/dinov2-small", best="facebook/dinov2-base"), pooling="layers",
+        freeze_backbone=FromData("on"), embedding_size=512, image_size=FromData("84 to 224"),
+        views=FromData("up to 4"), min_crop=0.3, flip=0.5, jitter=0.15, warp=0,
+    ),
+    "1,000 or more photographs": dict(freeze_backbone=FromData("off"), steps=Length(100, epochs=8)),
+    # What suits each mode.
+    "a pretrained network": dict(
+        steps=Length(300, epochs=3), min_crop=0.5, warp=0, lr=1e-4, batch_size=64, warmup_steps=20,
+        log_every=10, eval_every=100, save_every=100,
+    ),
+    "fine-tuning": dict(  # the blend of Luo et al. (2019)
+        loss="triplet", cross_entropy_weight=0.5, neck=True, erase=0.5,
+        lr=1e-4, layer_decay=0.9, clip_norm=1, warmup_steps=30,
+    ),
+    "a head on a frozen network": dict(lr=1e-3),
+    "a new network": dict(steps=Length(3000, epochs=10)),
+}  # fmt: skip
 
 
 class Settings(retrieval.EmbeddingSettings):
@@ -43,12 +62,13 @@ class Settings(retrieval.EmbeddingSettings):
     title = "Loss"
     recipe = "retrieval"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    defaults = DEFAULTS
     help_example = "--data products/ --output runs/products"
     help_settings = ("backbone", "image_size", "loss")
     card_example = 'embeddings = predictor.embed(["photo.jpg"])'
 
     loss: Loss = "multi-similarity"
-    """How embeddings are compared. Where the backbone is tuned, by default `triplet`."""
+    """How embeddings are compared."""
     l2_weight: float = Field(0.02, ge=0)
     """N-pair's penalty on the embeddings' length."""
     angle: float = Field(45.0, gt=0, le=60)
@@ -64,28 +84,28 @@ class Settings(retrieval.EmbeddingSettings):
     jitter: float = 0.1
     val_fraction: float = 0.1
     steps: int | None = Field(None, gt=0)
-    """Optimizer updates. By default 3,000 (pretrained: 300), and more by the data and --effort."""
+    """Optimizer updates. --effort best takes four times the epochs, and quick the fewest steps."""
     batch_size: int = 128
     lr: float = 3e-3
     weight_decay: float = 0.05
     warmup_steps: int = 50
     eval_every: int = 250
 
-    def implied(self, given: Collection[str]) -> dict[str, Any]:
-        """Suit a pretrained backbone's learning rate to how much of it learns."""
+    def cases(self, given: Collection[str]) -> list[str]:
+        """Name the rows of `DEFAULTS` that suit how much of a pretrained backbone learns."""
         if not self.pretrained_part or self.preset == "paper":
-            return {}
-        if self.pooling == "layers":  # which starts from a closed form
-            keeps_backbone = self.lora_rank or not self.trains_backbone
-            return PRETRAINED if keeps_backbone else PRETRAINED | TUNED
-        return PRETRAINED | {"lr": 1e-3} if self.freeze_backbone or self.lora_rank else PRETRAINED
+            return []
+        if self.mode == "finetune" and not self.lora_rank:
+            return ["a pretrained network", "fine-tuning"]
+        if self.mode == "gradient" and (self.freeze_backbone or self.lora_rank):
+            return ["a pretrained network", "a head on a frozen network"]
+        return ["a pretrained network"]
 
     def choose(self, given: Collection[str]) -> Choice:
         return retrieval.choose(self, given)
 
 
-def make_model(config: Settings, assets: Mapping[str, Any] | None = None) -> retrieval.Embedder:
-    encoder = retrieval.make_image_encoder(config, assets)
+def make_model(config: Settings, encoder: Any) -> retrieval.Embedder:
     model = retrieval.Embedder(encoder, config.embedding_size, config.attention, config.pooling)
     retrieval.freeze_backbone(config, encoder)
     return model
@@ -113,19 +133,33 @@ def metric_loss(config: Settings, z: Tensor, labels: Tensor) -> TensorDict:
 
 
 def build(config: Settings) -> Task:
-    model = make_model(config)
-    train = retrieval.TrainingSet(config, model)
-    has_neck = config.neck and config.cross_entropy_weight > 0
+    data = retrieval.load(config)
+    model = make_model(config, data.modality.encoder)
     if config.cross_entropy_weight:
-        head = nn.Linear(config.embedding_size, len(train.classes), bias=not config.neck)
+        head = nn.Linear(config.embedding_size, len(data.classes), bias=not config.neck)
         model.add_module("classes", head)
 
+    def fit_whitening(features: Tensor, labels: Tensor) -> None:
+        """Shrink what varies within a class, such as pose, and keep the main axes of the rest."""
+        assert model.whitening
+        mean, scale = retrieval.mean_and_scale(features)
+        standardised = (features - mean) * scale  # (rows, features)
+        whiten = retrieval.within_class_whitening(standardised, labels, shrinkage=0.3)
+        weight = whiten(retrieval.principal_axes(whiten(standardised), config.embedding_size))
+        length = (standardised @ weight.T).norm(dim=1).mean().clamp(min=1e-6)
+        model.whitening.assign(mean, weight * scale / length)
+        if config.cross_entropy_weight and config.neck:
+            embeddings = model.whitening(features.to(model.whitening.mean.device))
+            retrieval.start_at_class_means(head, embeddings, labels)
+
     def forward(model: nn.Module, batch: dict[str, Any], step: int) -> TensorDict:
+        # The inputs are pixels as `values`, or a frozen backbone's `features` of them.
         return {"z": model(**batch["inputs"]), "labels": batch["labels"]}
 
     def batch_loss(outputs: TensorDict, step: int) -> TensorDict:
         """Take the loss over all micro-batches and processes, since it compares every pair."""
-        z, labels = outputs["z"], outputs["labels"]
+        z = outputs["z"]
+        labels = outputs["labels"]
         parts = metric_loss(config, z, labels)
         if weight := config.cross_entropy_weight:
             features = F.batch_norm(z, None, None, training=True) if config.neck else z
@@ -133,39 +167,23 @@ def build(config: Settings) -> Task:
             parts["loss"] = (1 - weight) * parts["loss"] + weight * parts["cross_entropy"]
         return parts
 
-    next_command = (
-        "lockstep {recipe} search {run} --gallery GALLERY/ --query a.jpg --output hits.csv"
-    )
-    if not config.data:
-        next_command = "lockstep {recipe} --data IMAGES/  # a folder for each class"
-
     return Task(
         model=model,
-        train_size=len(train),
-        load=train.load,
-        data=train.data,
-        steps=train.usual_steps,
+        data=retrieval.make_batches(data, model),
+        batches=retrieval.class_sampler(data, config.per_class),  # P classes of K examples
+        start=retrieval.on_frozen_features(data, model, fit_whitening),
         forward=forward,
         batch_loss=batch_loss,
-        start=lambda evaluator: train.start(evaluator, head if has_neck else None),
-        required_keys=train.required_keys,
-        frozen=train.frozen,
-        layers=[*model.encoder.layers(), nn.ModuleList([model.attention, model.projection])],
-        evaluate=train.evaluate,
-        evaluate_untrained=not config.stream,
-        start_competes=config.is_closed_form and config.trains_backbone,
-        val=train.val,
-        test=train.test,
-        best_by="map_at_r",
-        higher_is_better=True,
-        exported=("encoder.", "attention.", "whitening.", "projection."),  # without `classes`
-        assets=train.assets,
-        next_command=next_command,
+        weights=retrieval.make_weights(data, model),
+        evaluation=retrieval.make_evaluation(data),
+        start_competes=config.mode == "finetune",  # unless the steps beat it, step 0 is exported
+        export=retrieval.make_export(data, model),
+        description=data.description,
     )
 
 
 def restore(saved: Exported[Settings]) -> retrieval.Embedder:
-    return saved.load_into(make_model(saved.config, saved.assets))
+    return saved.load_into(make_model(saved.config, retrieval.modality_of(saved).encoder))
 
 
 recipe = Recipe(

@@ -3,8 +3,11 @@
 A content encoder, whose instance norm strips the voice, says what is spoken. A speaker encoder says
 who speaks. A decoder learns to rebuild speech from the two, and converts when they are mixed.
 
-With `--encoder`, the content encoder reads a frozen pretrained speech encoder's features, and the
-decoder writes the envelopes of a source-filter vocoder. Without it, both work on log-mels.
+`config.mode` says which of two models that is, and each has its loss:
+
+- `envelopes`, by `envelope_losses`: the content encoder reads a frozen pretrained speech encoder's
+  features, and the decoder writes a source-filter vocoder's envelopes. Sentences get this.
+- `mels`, by `mel_losses`: without `--encoder`, both work on log-mels, as in the paper.
 """
 
 from collections.abc import Collection, Mapping
@@ -13,19 +16,14 @@ from math import prod
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
-from torch import nn
+from torch import Tensor, nn
 
-from common import IN_STEPS, Choice, Exported, Recipe, Task, TensorDict
+from common import IN_STEPS, ByEffort, Choice, Exported, Length, Recipe, Task, TensorDict
 from common.methods import vae
 
 DEMO = dict(
     channels=32, subsampling=(1, 2, 1), segment_frames=40, lambda_adversary=0, annealing_steps=50,
     steps=400, batch_size=16, lr=8e-3, log_every=20, eval_every=200, val_fraction=0.25, pairs=24,
-)  # fmt: skip
-WITH_ENCODER = dict(
-    channels=160, code_size=64, segment_frames=120, disguise=1.0, lambda_kl=0.15,
-    annealing_steps=300, batch_size=16, lr=2e-3, warmup_steps=100, clip_norm=10,
-    pairs=24,
 )  # fmt: skip
 PAPER = dict(
     sample_rate=24_000, mels=512, fft_size=2048, hop_size=300, window_size=1200,
@@ -37,6 +35,22 @@ PAPER = dict(
     schedule="constant", warmup_steps=0, batch_size=128, steps=200_000,
     log_every=100, eval_every=5000, save_every=5000,
 )  # fmt: skip
+# `--help` and the manual are made from this table. A flag overrules it.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    # What `auto` takes.
+    "sentences": dict(
+        encoder=ByEffort("openai/whisper-base", best="openai/whisper-small"),
+        steps=vae.SpeechLength(400, per_minute=32, most_quick_steps=4800),
+    ),
+    # What suits each mode.
+    "a pretrained encoder": dict(
+        steps=Length(1600, epochs=10), channels=160, code_size=64, segment_frames=120, disguise=1.0,
+        lambda_kl=0.15, annealing_steps=300, batch_size=16, lr=2e-3, warmup_steps=100, clip_norm=10,
+        pairs=24,
+    ),
+    "log-mels": dict(steps=Length(4500, epochs=10)),
+}  # fmt: skip
+PAUSE_WEIGHT = 0.25
 
 
 class Settings(vae.ConversionSettings):
@@ -45,6 +59,7 @@ class Settings(vae.ConversionSettings):
     title = "Model and loss"
     recipe = "vae"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
+    defaults = DEFAULTS
     help_example = "--data speech/ --output runs/voices"
     help_settings = ("speaker_column", "encoder")
     card_example = 'wave, rate = predictor.convert("words.wav", "voice.wav")'
@@ -70,22 +85,23 @@ class Settings(vae.ConversionSettings):
     lambda_kl: float = Field(0.3, ge=0)
     """The final weight of the KL term."""
     lambda_spread: float = Field(8.0, ge=0)
-    """The weight of the loss against over-smoothed output."""
+    """The weight of the global variance loss, against over-smoothed output."""
     lambda_adversary: float = Field(1.0, ge=0)
     """How hard the content code works against a classifier that listens for the speaker in it."""
     annealing_steps: Annotated[int, IN_STEPS] = Field(600, ge=0)
     """Steps over which the KL and adversary weights rise from 0."""
 
     steps: int | None = Field(None, gt=0)
-    """Optimizer updates. By default they follow the data and --effort."""
+    """Optimizer updates. --effort best takes four times as many, and quick limits them."""
     lr: float = 3e-3
     weight_decay: float = 0.1
     warmup_steps: int = 50
     clip_norm: float = 5.0
     eval_every: int = 900
 
-    def implied(self, given: Collection[str]) -> dict[str, Any]:
-        return super().implied(given) | (WITH_ENCODER if self.encoder else {})
+    def cases(self, given: Collection[str]) -> list[str]:
+        """Name the row of `DEFAULTS` that suits the model."""
+        return ["a pretrained encoder" if self.mode == "envelopes" else "log-mels"]
 
     def choose(self, given: Collection[str]) -> Choice:
         return vae.choose(self, given)
@@ -126,57 +142,90 @@ def annealed(config: Settings, step: int) -> float:
     return min(1.0, step / max(config.annealing_steps, 1))
 
 
+def mel_losses(config: Settings, model: Any, batch: TensorDict, ramp: float) -> TensorDict:
+    """Return each example's terms for the model on log-mels."""
+    batch = vae.widened(batch)
+    mels = batch["mels"]  # (batch, frames, mels)
+    mask = batch["mask"]  # (batch, frames)
+    # Speaker perturbation, so that the content code gains nothing from the voice.
+    perturbed = vae.disguise(mels, batch["disguise"], config.disguise if model.training else 0)
+    harmonics = None
+    if config.guided:
+        pitch, voiced = model.pitch(mels)
+        harmonics = model.pitch.harmonics(pitch, voiced)
+    output, code, mean, log_variance, voice = model(perturbed, batch["reference"], harmonics)
+    target = model.space(mels)
+
+    smooth = slice(model.space.content_size)  # the cepstra of the envelope
+    terms = {"spread": vae.global_variance_l1(output[..., smooth], target[..., smooth], mask)}
+    if config.guided:
+        octaves = model.usual_pitch(voice) / vae.STEPS_PER_OCTAVE
+        terms["pitch"] = vae.pitch_l1(octaves, pitch / vae.STEPS_PER_OCTAVE, voiced)
+    if model.adversary and model.training:  # whose gradient reaches the code reversed
+        reversal = config.lambda_adversary * ramp
+        terms["adversary"] = model.adversary(code, batch["speaker"], mask, reversal)
+    terms["reconstruction"] = vae.masked_l1(output, target, mask)
+    terms["kl"] = vae.gaussian_kl(mean, log_variance)
+
+    loss = config.lambda_rec * terms["reconstruction"] + config.lambda_kl * ramp * terms["kl"]
+    if config.lambda_spread:
+        loss = loss + config.lambda_spread * terms["spread"]
+    if config.guided:
+        loss = loss + terms["pitch"]
+    if "adversary" in terms:  # only its gradient joins: its value rises as the code improves
+        loss = loss + (terms["adversary"] - terms["adversary"].detach())
+    return terms | {"loss": loss}
+
+
+def envelope_losses(config: Settings, model: Any, batch: TensorDict, ramp: float) -> TensorDict:
+    """Return each example's terms for the model on a speech encoder's features."""
+    features, segment = vae.unpack_rows(batch["segment"])
+    reference_features, reference = vae.unpack_rows(batch["reference"])
+    if model.training:  # both get another voice, which the features know nothing of
+        segment = vae.as_another_voice(segment, batch["disguise"], config.disguise, model.basis)
+        reference = vae.as_another_voice(reference, batch["disguise"], config.disguise, model.basis)
+    mask = batch["mask"].to(model.basis)
+    reference_mask = batch["reference_mask"].to(model.basis)
+    outputs = model([features, reference_features], [segment, reference], reference_mask)
+
+    def envelope_l1(output: Tensor, speech: Any, mask: Tensor) -> Tensor:
+        """Compare (batch, frames, bands) as whitened cepstra. Pauses count less."""
+        weights = mask * (PAUSE_WEIGHT + (1 - PAUSE_WEIGHT) * speech.is_speech)
+        return vae.masked_l1(output @ model.whitening, speech.envelope @ model.whitening, weights)
+
+    # `adapted` is the segment after the regression on the reference, as in a conversion.
+    terms = {"reconstruction": envelope_l1(outputs["adapted"], segment, mask)}
+    of_segment = envelope_l1(outputs["segment"], segment, mask)
+    of_reference = envelope_l1(outputs["reference"], reference, reference_mask)
+    terms["unadapted"] = (of_segment + of_reference) / 2
+    terms["kl"] = vae.gaussian_kl(outputs["mean"], outputs["log_variance"])
+
+    loss = config.lambda_rec * terms["reconstruction"] + config.lambda_kl * ramp * terms["kl"]
+    return terms | {"loss": loss + config.lambda_rec / 2 * terms["unadapted"]}
+
+
 def losses(config: Settings, model: nn.Module, batch: TensorDict, step: int) -> TensorDict:
-    """Return each part of the loss, summed over the real frames of a micro-batch."""
-    ramp = annealed(config, step)
-    rebuilt = vae.architecture(config).reconstruct(model, batch, config.lambda_adversary * ramp)
-    parts = {
-        "reconstruction": vae.masked_l1(rebuilt.output, rebuilt.target, rebuilt.weights),
-        "kl": vae.gaussian_kl(rebuilt.mean, rebuilt.log_variance),
-        **rebuilt.own_losses,
-    }
-    loss = config.lambda_rec * parts["reconstruction"] + config.lambda_kl * ramp * parts["kl"]
-    # The first two are the model's on log-mels, and the last is the other's.
-    weights = {"spread": config.lambda_spread, "pitch": 1.0, "unadapted": config.lambda_rec / 2}
-    for name, weight in weights.items():
-        if weight and name in parts:
-            loss = loss + weight * parts[name]
-    if "adversary" in parts:  # only its gradient joins: its value rises as the code improves
-        loss = loss + (parts["adversary"] - parts["adversary"].detach())
+    """Return each term of the loss, summed over the real frames of a micro-batch."""
+    of_examples = envelope_losses if config.mode == "envelopes" else mel_losses
+    terms = of_examples(config, model, batch, annealed(config, step))
     frames = batch["mask"].sum(1)
-    return {name: (part * frames).sum() for name, part in (parts | {"loss": loss}).items()}
+    return {name: (term * frames).sum() for name, term in terms.items()}
 
 
 def build(config: Settings) -> Task:
     model = make_model(config)
     train = vae.TrainingSet(config, model)
-    # The judges are downloads, which a run without pretrained parts needs only for a test.
-    is_judged = config.encoder or train.test is not None
-
-    next_command = (
-        "lockstep {recipe} convert {run} --source words.wav --target voice.wav --output new.wav"
-    )
-    if not config.data:
-        next_command = "lockstep {recipe} --data YOUR_SPEECH/  # a folder for each speaker"
-
     return Task(
         model=model,
-        train_size=len(train),
-        load=train.load,
         data=train.data,
-        steps=config.steps_for(len(train), 1600 if config.encoder else 4500, epochs=10),
         forward=partial(losses, config),
         reduction="sum",
         weight=lambda batch: batch["mask"].sum().item(),
         coefficients=lambda step: {"kl_weight": config.lambda_kl * annealed(config, step)},
-        layers=train.layers,
-        frozen=train.frozen,
-        evaluate=partial(vae.assess, config, losses),
-        evaluate_at_end=partial(vae.judge, config) if is_judged else None,
-        val=train.val,
-        test=train.test,
-        assets=train.assets,
-        next_command=next_command,
+        weights=train.weights,
+        evaluation=train.evaluation(losses),
+        export=train.export,
+        description=train.description,
     )
 
 

@@ -81,6 +81,7 @@ def read_sound(argument: str) -> Examples:
     """Yield the mono wave at the model's rate: whole, or each window of a model that has them."""
     from common.audio.files import decode_audio
     from common.audio.windows import sound_windows
+    from common.models.answers import time_as_number
 
     rate, hop = ABOUT["sample_rate"], ABOUT["hop"]
     for name, wave in each_decoded(argument, lambda content: decode_audio(content, rate)):
@@ -89,7 +90,11 @@ def read_sound(argument: str) -> Examples:
             continue
         frames = len(wave) // hop + ABOUT["extra_frames"]
         for window in sound_windows(frames, rate / hop, ABOUT["window"], ABOUT["stride"]):
-            about = {"name": name, "start": number(window.start), "end": number(window.end)}
+            about = {
+                "name": name,
+                "start": time_as_number(window.start),
+                "end": time_as_number(window.end),
+            }
             yield about, [samples_of(wave, window.frames)]
 
 
@@ -111,9 +116,10 @@ def samples_of(wave: np.ndarray, frames: range) -> np.ndarray:
 
 def read_series(argument: str) -> Examples:
     """Yield each float32 (time, channels) series, or each window of a recording."""
+    from common.data.reader_options import Hints
     from common.data.reading import Reading, ReadOptions
+    from common.models.answers import time_as_number
     from common.series.io.examples import read_examples
-    from common.series.io.hints import Hints
     from common.series.profile import SeriesProfile
 
     source, options = open_files(argument), ABOUT["options"]
@@ -125,37 +131,14 @@ def read_series(argument: str) -> Examples:
     for series in found:
         about = {"name": f"{name_of(series.file, source)}:{series.part}".removesuffix(":")}
         if window := series.window:
-            about |= {"start": number(window.start), "end": number(window.end)}
+            about |= {"start": time_as_number(window.start), "end": time_as_number(window.end)}
         yield about, [series.values]
 
 
-def number(text: str) -> Any:
-    """Return a time as a number, unless it is a date."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
+def describe_classes(outputs: np.ndarray, novelty: float = np.nan) -> dict[str, Any]:
+    from common.models.answers import answer_of
 
-
-def describe_classes(probabilities: np.ndarray, novelty: float | None = None) -> dict[str, Any]:
-    each = dict(zip(ABOUT["classes"], probabilities.tolist(), strict=True))
-    favour = dict(zip(each, ABOUT["favour"], strict=True))  # which is above 1 for a rare class
-    label = max(each, key=lambda name: each[name] * favour[name])
-    confidence = each[label]
-    if ABOUT["labels"] == "multi":
-        chosen = [name for name, p in each.items() if p * favour[name] >= 1 - p]
-        label = ";".join(chosen)
-        confidence = min(p if name in chosen else 1 - p for name, p in each.items())
-    return {"label": label, "probabilities": each, "confidence": confidence} | unknown(novelty)
-
-
-def describe_numbers(values: np.ndarray, novelty: float | None = None) -> dict[str, Any]:
-    each = dict(zip(ABOUT["classes"], values.tolist(), strict=True))
-    return {"value": values.item() if len(each) == 1 else each} | unknown(novelty)
-
-
-def unknown(novelty: float | None) -> dict[str, Any]:
-    return {"unknown": None if novelty is None else int(novelty > 0)}
+    return answer_of(outputs, novelty, ABOUT["classes"], ABOUT["labels"], ABOUT["favour"])
 
 
 def describe_embedding(embedding: np.ndarray) -> dict[str, Any]:

@@ -20,9 +20,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from common import fit
 from common.core.devices import default_device
 from common.core.storage import read_json
+from common.data.reader_options import Hints
 from common.data.reading import Reading
-from common.methods.classifier.data.series_reader import read_series
-from common.series.io.hints import Hints
+from common.series.inputs import read_series
 from contests.timing import Row, alone, now, recipe_task, require_same, row
 from recipes.classifier import example_losses
 

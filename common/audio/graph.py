@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from common.audio.encoders import HubAudioEncoder, WhisperAudioEncoder
 from common.audio.files import AUDIO
 from common.audio.spectrogram import EVERYDAY_SOUND, SILENCE
+from common.audio.windows import looping
 from common.core.errors import UserError
 
 
@@ -60,3 +61,16 @@ class SpectrogramLayer(nn.Module):
             "fewest_samples": self.margin * 2,
             "suffixes": list(AUDIO.suffixes),
         }
+
+
+class Looping(nn.Module):
+    """What `--match-length` does to a short (batch, frames, mels) spectrogram."""
+
+    def __init__(self, window: int, shortest: int) -> None:
+        super().__init__()
+        self.window, self.shortest = window, shortest
+
+    def forward(self, mels: Tensor) -> Tensor:
+        frames = mels.shape[1]
+        edge, length = looping(frames, self.window, self.shortest, torch.sym_max)
+        return mels.index_select(1, edge + torch.arange(length) % torch.full((), frames - 2 * edge))

@@ -1,9 +1,12 @@
-"""An uploaded sound in a form that every browser plays."""
+"""Sounds to listen to: an upload as every browser plays it, and examples in a row."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from common.audio.files import stream_audio
+from common.audio.files import decode_audio, stream_audio
 from common.core.samples import Sound
+from common.data.examples import Item
 from common.data.files.listing import File
 from common.data.service import Medium, decoded
 
@@ -25,3 +28,16 @@ def playable(file: File, title: str = "") -> Medium:
     if len(wave) > MOST_SECONDS * RATE:
         title = f"{title} (its first {MOST_SECONDS} seconds)".strip()
     return Medium("audio/wav", Sound(wave[: MOST_SECONDS * RATE], RATE).render(), title)
+
+
+def in_a_row(items: Sequence[Item]) -> Sound:
+    """Join the starts of the first few examples, which have kept their files, with pauses."""
+    rate = 16_000
+    parts = []
+    for item in items[:16]:
+        assert item.file
+        wave = decode_audio(item.file.content(), rate)
+        if window := item.window:
+            wave = wave[round(float(window.start) * rate) : round(float(window.end) * rate)]
+        parts += [wave[: 10 * rate], np.zeros(rate, np.float32)]
+    return Sound(np.concatenate(parts), rate)

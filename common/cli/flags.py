@@ -16,6 +16,7 @@ from common.core.storage import expand_home
 from common.run.earlier_settings import inherited_settings, output_of_config_file
 from common.run.migrations import given_config
 from common.settings.config import Config
+from common.settings.defaults import EffortSettings
 from common.settings.files import make_config, takes_list
 from common.settings.resolve import ALTERNATIVES, Values, merge
 from common.settings.sections import FALSE, MAIN_SETTINGS, PATH, TRUE
@@ -125,7 +126,7 @@ def signature_of(settings: type[Config], writes_files: bool = False) -> inspect.
         about, metavar = [field.description or ""], " " if switch else metavar_of(settings, name)
         if "|" in metavar:  # which would widen the column of every flag
             about, metavar = [*about, f"One of {metavar.replace('|', ', ')}."], "NAME"
-        if name != "preset" and (default := default_text(field.default)):
+        if name != "preset" and (default := defaults_in_words(settings, name)):
             about.append(f"Default: {default}.")
         option = typer.Option(
             f"{flag(name)}/--no-{flag(name)[2:]}" if switch else flag(name),
@@ -163,6 +164,19 @@ def parse_settings(kind: type[C], flags: Values, file: Path | None) -> C:
     given = {name: value for name, value in merge(from_file, flags).items() if name in names}
     origins = {name: file for name in from_file if file and name not in flags}
     return make_config(kind, given, earlier=inherited_settings(kind, given), origins=origins)
+
+
+def defaults_in_words(settings: type[Config], name: str) -> str:
+    """Say what a setting is by default: in each case of the recipe's table, and otherwise."""
+    table = settings.defaults if issubclass(settings, EffortSettings) else {}
+    cases_of: dict[str, list[str]] = {}
+    for case, values in table.items():
+        if name in values:
+            cases_of.setdefault(default_text(values[name]) or "off", []).append(case)
+    parts = [f"{value} for {', and for '.join(cases)}" for value, cases in cases_of.items()]
+    if otherwise := default_text(settings.model_fields[name].default):
+        parts.append(f"else {otherwise}" if parts else otherwise)
+    return "; ".join(parts)
 
 
 def default_text(default: Any) -> str:

@@ -139,3 +139,8 @@ class DeviceTransfer:
         computing.wait_stream(self._stream)
         recursively_apply(lambda tensor: tensor.record_stream(computing), moved)
         return moved
+
+
+def on_device(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Move named tensors to a device."""
+    return {name: tensor.to(device) for name, tensor in batch.items()}

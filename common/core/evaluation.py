@@ -21,7 +21,7 @@ from common.core.randomness import seed_everything
 from common.core.samples import Sample
 from common.core.storage import json_numbers
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 Result = TypeVar("Result")
 
 ITEMS_BETWEEN_EXCHANGES = 16
@@ -95,7 +95,7 @@ class Evaluator:
         if self._processes:
             self._processes.beat()
 
-    def map(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
+    def map(self, function: Callable[[T], Result], dataset: Sequence[T]) -> list[Result]:
         """Compute `[function(item) for item in dataset]`, and give every process all results.
 
         Results travel by pickle, so return numbers, arrays or CPU tensors.
@@ -109,7 +109,7 @@ class Evaluator:
                 show(done + 1, "")
         return results
 
-    def each(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
+    def each(self, function: Callable[[T], Result], dataset: Sequence[T]) -> list[Result]:
         """Like `map`, for a caller that shows the progress itself."""
         processes, compute = self._processes, partial(self._compute, function, dataset)
         if processes is None:
@@ -125,7 +125,7 @@ class Evaluator:
         return results
 
     def _compute(
-        self, function: Callable[[Item], Result], dataset: Sequence[Item], indices: Sequence[int]
+        self, function: Callable[[T], Result], dataset: Sequence[T], indices: Sequence[int]
     ) -> list[Result]:
         results = []
         for index in indices:

@@ -10,16 +10,16 @@ from common.data.files.listing import File
 from common.data.reading import Reading
 from common.data.stream.examples import streamed_files
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 
 
 def decode_usable(
-    items: Sequence[Item],
-    file_of: Callable[[Item], File],
+    items: Sequence[T],
+    file_of: Callable[[T], File],
     decode: Decode,
     settings: str,
     reading: Reading,
-) -> tuple[list[Item], Decoded]:
+) -> tuple[list[T], Decoded]:
     """Decode the items' files, or find them in the cache. Return the usable items and the arrays.
 
     `settings` must name all that the result of `decode` depends on, its version included. Files

@@ -1,7 +1,7 @@
-"""What all sets of decoded examples share, whether they lie in the cache or are streamed."""
+"""Examples of any kind and sets of them, whether they lie in the cache or are streamed."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, ClassVar, Self, TypeVar
@@ -10,12 +10,19 @@ import numpy as np
 
 from common.core.cache_folder import digest_of
 from common.data.cache.decoded import Decoded, extent_of
+from common.data.files.listing import File
+from common.data.reader_options import Window
+from common.data.reading import Listing
+from common.data.splits.related import families_of
 from common.data.stream import examples as stream
+from common.data.tables.corrections import Correction
+from common.data.tables.labels import Label
 
 
-class Example:
+class DecodedExample:
     """One of some decoded arrays. A subclass is a dataclass with these two fields."""
 
+    __slots__ = ()
     _arrays: Decoded | Sequence[np.ndarray]
     _index: int
 
@@ -38,35 +45,51 @@ class Example:
             return self._arrays.digests[self._index]
         return sha256(self.values.tobytes()).hexdigest()[:16]
 
-
-E = TypeVar("E", bound=Example)
-
-
-class ExampleSet(Sized):
-    noun: ClassVar[str]
-    """What its examples are called."""
-
-    @abstractmethod
-    def _storage(self) -> tuple[object, Iterable[int]]:
-        """Return the decoded arrays, and each example's place among them."""
-
-    @abstractmethod
-    def _content(self) -> tuple[Any, ...]:
-        """Return all that training depends on: the examples' digests, and their labels."""
-
-    @cached_property
-    def streamed(self) -> stream.StreamedExamples | None:
-        return stream.streamed(*self._storage()) if len(self) else None
-
-    def fingerprint(self) -> str:
-        return f"{len(self)} {self.noun}, {digest_of(*self._content())}"
+    @property
+    def cache_key(self) -> str:
+        """Names the values, for the cache of their features."""
+        return self.digest
 
 
-class ExampleList(list[E], ExampleSet):
-    def _storage(self) -> tuple[object, Iterable[int]]:
-        return self[0]._arrays, (example._index for example in self)
+@dataclass(frozen=True, slots=True)
+class Item(DecodedExample):
+    """One example, with its label and its group."""
+
+    name: str
+    label: Label
+    group: str
+    _arrays: Decoded | Sequence[np.ndarray]
+    _index: int
+    file: File | None = None
+    """Held only for `inspect`."""
+    window: Window | None = None
+    first_label: Label | None = None
+    """The label as first written, where `label` follows a suggestion of `audit`."""
+    is_withheld: bool = False
+    """Whether `audit` flagged it and the user then left it out. It is still scored."""
+
+    def corrected(self, correction: Correction | None) -> "Item":
+        """Return the example as a row of `audit`'s table has it."""
+        return replace(self, **vars(correction)) if correction else self
+
+    @property
+    def title(self) -> str:
+        """Its name and, for a part of a recording, its start and end."""
+        return (
+            f"{self.name} ({self.window.start} to {self.window.end})" if self.window else self.name
+        )
+
+
+E = TypeVar("E", bound=DecodedExample)
+
+
+class ExampleList(list[E]):
+    """What a set of examples answers for, whatever its examples are labelled with."""
+
+    noun: ClassVar[str] = "examples"
 
     def take(self, indices: Iterable[int]) -> Self:
+        """Return the examples at these indices."""
         kind: Any = type(self)
         return kind(self[index] for index in indices)
 
@@ -74,7 +97,91 @@ class ExampleList(list[E], ExampleSet):
         """Return evenly spaced examples, for statistics that need not read them all."""
         return self.take(stream.sample_indices(self.streamed, len(self), most))
 
+    def stacked(self, indices: Iterable[int] | None = None) -> np.ndarray:
+        """Stack the values of these examples, or of all. They must have one shape."""
+        examples = self if indices is None else [self[index] for index in indices]
+        is_streamed = isinstance(self[0]._arrays, stream.StreamedFiles)
+        return stream.stack_decoded(lambda example: example.values, examples, is_streamed)
 
-def fingerprints(train: ExampleSet, val: ExampleSet | None) -> dict[str, str]:
+    def digests(self) -> list[str]:
+        """Return the digest of each example's content."""
+        return [example.digest for example in self]
+
+    @cached_property
+    def streamed(self) -> stream.StreamedExamples | None:
+        """Where the examples lie in shards, if they are streamed."""
+        if not self:
+            return None
+        return stream.streamed(self[0]._arrays, (example._index for example in self))
+
+    def fingerprint(self) -> str:
+        """Digest all that training depends on: the examples' content, and their labels."""
+        pairs = [(example.digest, self._supervision(example)) for example in self]
+        return f"{len(self)} {self.noun}, {digest_of(pairs)}"
+
+    def _supervision(self, example: E) -> Any:
+        raise NotImplementedError
+
+
+class Labelled(ExampleList[Item]):
+    """Pictures, sounds or series, with any labels."""
+
+    @classmethod
+    def of_arrays(cls, arrays: Any) -> "Labelled":
+        """Return an example without a label for each of some decoded arrays."""
+        return cls(Item(str(index), {}, "", arrays, index) for index in range(len(arrays)))
+
+    def _supervision(self, example: Item) -> Any:
+        return sorted(pair for pair in example.label.items() if pair[0])
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [example.name for example in self]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Each example's class, where there is at most one. Empty where it is not known."""
+        return [next(iter(example.label), "") for example in self]
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return sorted(set(self.labels) - {""})
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """Each example's index in `classes`, or -1."""
+        number = {name: index for index, name in enumerate(self.classes)}
+        return np.array([number.get(label, -1) for label in self.labels], np.int64)
+
+    @property
+    def groups(self) -> list[str]:
+        """Each example's camera, patient or the like. Empty where the data has none."""
+        groups = [example.group for example in self]
+        return groups if any(groups) else []
+
+    @cached_property
+    def families(self) -> np.ndarray:
+        """A number for each example, which its copies and near-copies share."""
+        return families_of(self.listing())
+
+    def labelled(self) -> "Labelled":
+        """Return the examples that have a class."""
+        return Labelled(example for example in self if example.label)
+
+    def listing(self) -> Listing:
+        """List examples of one class each, to look for copies and groups among them."""
+        classes = [(label,) for label in self.labels]
+        values = None if self.streamed else lambda index: self[index].values
+        return Listing("", self.names, self.digests(), classes, groups=self.groups, values=values)
+
+    def describe(self, noun: str) -> str:
+        """Count the examples, which are called `noun`, and their classes."""
+        unknown = self.labels.count("")
+        classes = f", {len(self.classes):,} classes" if self.classes else ", no classes"
+        rest = f" ({unknown:,} without a class)" if unknown and self.classes else ""
+        return f"{len(self):,} {noun}{rest}{classes}"
+
+
+def fingerprints(train: ExampleList[Any], val: ExampleList[Any] | None) -> dict[str, str]:
     """Return a task's fingerprint. Test data shapes no run, so it is left out and may change."""
     return {"training": train.fingerprint(), "validation": val.fingerprint() if val else "none"}

@@ -13,7 +13,7 @@ from common.core.evaluation import Evaluator
 from common.core.progress import progress
 from common.core.storage import expand_home
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 Result = TypeVar("Result")
 
 INPUTS_AT_ONCE = 512
@@ -27,7 +27,7 @@ class Inference(Evaluator):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, seed=0)
 
-    def map(self, function: Callable[[Item], Result], dataset: Sequence[Item]) -> list[Result]:
+    def map(self, function: Callable[[T], Result], dataset: Sequence[T]) -> list[Result]:
         results = []
         with torch.no_grad(), progress("Working", len(dataset), transient=True) as show:
             for item in dataset:

@@ -4,7 +4,7 @@ Each group's weight maximises the marginal likelihood (MacKay 1992), and the pen
 leave-one-out error, which has a closed form (Allen 1974).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,47 +47,78 @@ class Ridge:
         return replace(self, **tensors)
 
 
+class RidgeSolver:
+    """Fits (rows, features) to (rows, outputs). `features` is overwritten, to save its memory.
+
+    The features come in groups of `sizes`, which are trusted by `priors` until the data says
+    otherwise. Rows with the same number in `folds` are left out together.
+    """
+
+    def __init__(
+        self,
+        features: Tensor,
+        sizes: Sequence[int],
+        priors: Sequence[float],
+        targets: Tensor,
+        folds: Tensor | None = None,
+    ) -> None:
+        self._features = features
+        self._folds = folds
+        self._mean = features.mean(0)
+        self._scale = standardise_groups(features.sub_(self._mean), sizes)
+        self._bias = targets.double().mean(0)
+        self._centred = targets.double() - self._bias
+        rows = evenly_spaced(len(features), MOST_WEIGHED)
+        sample = features if len(rows) == len(features) else features[rows]
+        kernels = torch.stack([gram(part).double() for part in sample.split(list(sizes), 1)])
+        self._shares = _weigh_groups(kernels, self._centred[rows], torch.tensor(priors).to(kernels))
+        repeats = torch.tensor(sizes).to(features.device)
+        self._factors = self._shares.sqrt().to(self._scale).repeat_interleave(repeats)
+        features.mul_(self._factors)
+        if len(rows) == len(features):
+            self._product = torch.tensordot(self._shares, kernels, 1)
+        else:  # the smaller of the two
+            self._product = gram(features if len(features) <= len(self._mean) else features.T)
+        self._spectrum = _spectrum(features, self._product)
+        self._penalty, residuals = _best_penalty(*self._spectrum, self._centred, folds)
+        self.held_out = targets.double() - residuals
+        """Each row's leave-one-out scores."""
+
+    def retarget(self, targets: Tensor) -> None:
+        """Fit better targets, which the leave-one-out scores have helped to find."""
+        first_scores = self.held_out - self._bias
+        self._bias = targets.mean(0)
+        self._centred = targets - self._bias
+        self._penalty, residuals = _best_penalty(*self._spectrum, self._centred, self._folds)
+        # A row's label has shaped the others' new targets, so only the first scores are held out.
+        agreement = ((self._centred - residuals) * first_scores).sum()
+        gain = agreement / first_scores.square().sum().clamp(min=1e-12)
+        self.held_out = self._bias + gain * first_scores
+
+    def solve(self) -> Ridge:
+        """Return the solution. The solver is then used up."""
+        del self._spectrum
+        weight = _weights(self._features, self._product, self._centred, self._penalty)
+        return Ridge(
+            mean=self._mean,
+            weight=weight * self._factors * self._scale,
+            bias=self._bias,
+            held_out=self.held_out,
+            shares=self._shares.tolist(),
+            factors=self._factors * self._scale,
+            penalty=float(self._penalty),
+        )
+
+
 def solve_ridge(
     features: Tensor,
     sizes: Sequence[int],
     priors: Sequence[float],
     targets: Tensor,
     folds: Tensor | None = None,
-    relabel: Callable[[Tensor], Tensor | None] | None = None,
 ) -> Ridge:
-    """Fit (rows, features) to (rows, outputs). `features` is overwritten, to save its memory.
-
-    The features come in groups of `sizes`, which are trusted by `priors` until the data says
-    otherwise. Rows with the same number in `folds` are left out together. `relabel` is given the
-    held-out scores, and may return better targets to fit.
-    """
-    mean = features.mean(0)
-    scale = standardise_groups(features.sub_(mean), sizes)
-    bias = targets.double().mean(0)
-    centred = targets.double() - bias
-    rows = evenly_spaced(len(features), MOST_WEIGHED)
-    sample = features if len(rows) == len(features) else features[rows]
-    kernels = torch.stack([gram(part).double() for part in sample.split(list(sizes), 1)])
-    shares = _weigh_groups(kernels, centred[rows], torch.tensor(priors).to(kernels))
-    factors = shares.sqrt().to(scale).repeat_interleave(torch.tensor(sizes).to(scale.device))
-    features.mul_(factors)
-    if len(rows) == len(features):
-        product = torch.tensordot(shares, kernels, 1)
-    else:  # the smaller of the two
-        product = gram(features if len(features) <= len(mean) else features.T)
-    spectrum = _spectrum(features, product)
-    penalty, residuals = _best_penalty(*spectrum, centred, folds)
-    held_out = targets.double() - residuals
-    if relabel and (better := relabel(held_out)) is not None:
-        first, bias = held_out - bias, better.mean(0)
-        centred = better - bias
-        penalty, residuals = _best_penalty(*spectrum, centred, folds)
-        # A row's label has shaped the others' new targets, so only the first scores are held out.
-        gain = ((centred - residuals) * first).sum() / first.square().sum().clamp(min=1e-12)
-        held_out = bias + gain * first
-    del spectrum
-    weight = _weights(features, product, centred, penalty) * factors * scale
-    return Ridge(mean, weight, bias, held_out, shares.tolist(), factors * scale, float(penalty))
+    """Return `RidgeSolver`'s solution for targets that are taken as they are."""
+    return RidgeSolver(features, sizes, priors, targets, folds).solve()
 
 
 def solve_masked(

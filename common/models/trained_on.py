@@ -48,9 +48,10 @@ class Ancestry:
         cls, settings: Iterable[tuple[str, Any]], seen: frozenset[Path] = frozenset()
     ) -> "Ancestry":
         """Read the runs that some settings name. A wrong name is reported where it is loaded."""
-        settings, ancestry = dict(settings), cls()
+        values = dict(settings)
+        ancestry = cls()
         for name in ("init_from", "backbone", "teacher"):
-            folder = model_of_run(settings.get(name))
+            folder = model_of_run(values.get(name))
             if folder and folder not in seen:
                 ancestry |= cls._through(folder, name, seen | {folder})
         return ancestry

@@ -14,11 +14,11 @@ from common.core.shipped import PACKAGE, recipe_files
 from common.settings.config import Config
 
 RELEASED = {
-    "captioning": ("3185321e76fa47bb", "121761a66c76c341"),
-    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720"),
-    "moco": ("140f9c27ab703d72", "3efc442c987b3ae6"),
-    "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec"),
-    "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595"),
+    "captioning": ("3185321e76fa47bb", "121761a66c76c341", "45befa7652163639"),
+    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "59edbf0f7efcb38f"),
+    "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "4397a4265b352141"),
+    "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "3912e4266c4349f3"),
+    "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "ed6745fd744db3dc"),
 }
 """The digests of each shipped script in every release, and today's last.
 

@@ -120,3 +120,12 @@ def _may_be_odd(x: Tensor) -> bool:
 
 def _with_slopes(values: Tensor) -> Tensor:
     return torch.cat([values, values - torch.cat([values[:, :1], values[:, :-1]], dim=1)], dim=2)
+
+
+class OwnScale(nn.Module):
+    """What `--standardise series` does to (batch, time, channels)."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        centred = values - values.mean(1, keepdim=True)
+        std = centred.square().mean(1, keepdim=True).sqrt()
+        return centred / torch.where(std > 0, std, 1.0)

@@ -159,6 +159,23 @@ class ReadingSettings(Section):
     """The bits that images of more than 8 really use, such as 12. By default they are measured."""
 
 
+class EncoderSettings(Section):
+    title = "Encoder"
+
+    width: Annotated[PositiveInt, INHERITED] = 32
+    """The channels of the small network's first stage."""
+
+    @property
+    def pretrained_part(self) -> str | None:
+        """The name of the pretrained encoder, if there is one."""
+        return None
+
+
+class SignalSettings(EncoderSettings):
+    distortion: float = Field(1.0, ge=0, le=10)
+    """How strongly series and sounds are augmented. 0 turns it off."""
+
+
 class StreamSettings(Section):
     title = "Large data"
 

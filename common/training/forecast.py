@@ -4,7 +4,7 @@ from statistics import median
 
 from common.core.console import notice
 from common.settings.config import Config
-from common.settings.effort import EffortSettings
+from common.settings.defaults import EffortSettings
 
 FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 20, 10.0
 LONG_MINUTES = 30

@@ -71,6 +71,8 @@ class Recorder:
         learned = f"{weights:,} weight{'s' * (weights != 1)}"
         if solved := self.learner.task.weights.solved:
             learned = f"{solved:,} weights in closed form and {weights:,} by gradient"
+        if description := self.learner.task.objective.description:
+            learned = f"{description}. {learned} to train"
         notice(
             f"{config.recipe} ({config.preset}): {learned}, {config.steps:,} steps of "
             f"{config.batch_size} in micro-batches of {size}, on {where}, into {self.run}"

@@ -1,8 +1,9 @@
 """From settings to a learner that stands at its first step, or where its run left off."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from common.core.batches import TensorDict
 from common.core.console import notice
 from common.core.environment import machine_count
 from common.core.errors import UserError
@@ -76,6 +78,8 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
             "This task was built before `auto` had chosen its settings. Give `fit` the function "
             'that builds it, or make the settings with preset="small".'
         )
+    if task.data.absent and not task.objective.turns:
+        task = replace(task, forward=partial(_explaining_absent, task.forward, task.data.absent))
     materialise_lazy_layers(task, config)
     _check_precision(task)
     if not task.data.fingerprint:
@@ -101,6 +105,17 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
     if processes.shard:
         _check_sharding(config, task)
     return task
+
+
+def _explaining_absent(
+    forward: Callable[..., TensorDict], absent: Mapping[str, str], *arguments: Any
+) -> TensorDict:
+    try:
+        return forward(*arguments)
+    except KeyError as error:
+        if error.args and (reason := absent.get(error.args[0])):
+            raise UserError(f"The batch has no {error.args[0]!r}. {reason}") from None
+        raise
 
 
 def _constant_weights(task: Task) -> tuple[str, ...]:

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 class TrainingData:
     """Where the examples come from, and how they are batched and shown."""
 
+    train_size: int | None = None
+    load: Callable[[Examples], Any] | None = None
+    steps: int | None = None
+    """As the fields of `Task`, which may be left out where these are given."""
     batches: Callable[[int], Sequence[int]] | None = None
     """step -> the examples of its whole batch. By default, shuffled epochs."""
     rounds: "Rounds | None" = None
@@ -38,6 +42,8 @@ class TrainingData:
     """What the readers found and left out, for run.json and `inspect`."""
     prepare: "Callable[[Evaluator], None] | None" = None
     """Called before the steps, once the model has its weights and its device, to fill a cache."""
+    absent: Mapping[str, str] = field(default_factory=dict)
+    """A key that this run's batches lack -> the message for a `forward` that asks for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +86,8 @@ class Objective:
     """
     turns: Sequence[Turn] = ()
     """Several updates in each step, each with its own optimizer, in place of `Task.forward`."""
+    description: str = ""
+    """The method in plain words, for the line that announces the run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +169,12 @@ GROUPS: dict[str, type] = {
     "evaluation": Evaluation,
     "export": Export,
 }
-GROUP_OF = {member.name: name for name, group in GROUPS.items() for member in fields(group)}
+GROUP_OF = {
+    member.name: name
+    for name, group in GROUPS.items()
+    for member in fields(group)
+    if member.name not in ("train_size", "load", "steps")
+}
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
@@ -194,8 +207,8 @@ class Task:
         self,
         *,
         model: nn.Module,
-        train_size: int,
-        load: Callable[[Examples], Any],
+        train_size: int | None = None,
+        load: Callable[[Examples], Any] | None = None,
         forward: Callable[[Any, Any, int], TensorDict] | None = None,
         steps: int | None = None,
         data: TrainingData | None = None,
@@ -219,6 +232,11 @@ class Task:
             if name not in GROUP_OF:
                 raise TypeError(f"Task has no field {name}.{suggest(name, GROUP_OF)}")
             groups[GROUP_OF[name]] = replace(groups[GROUP_OF[name]], **{name: value})
+        train_size = groups["data"].train_size if train_size is None else train_size
+        load = groups["data"].load if load is None else load
+        steps = steps or groups["data"].steps
+        if train_size is None or load is None:
+            raise TypeError("A Task needs `train_size` and `load`, or a `data` that has them.")
         if turns := groups["objective"].turns:
             _check_turns(model, groups["objective"], forward)
             forward = turns[0].forward

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.core.devices import full_precision
-from common.models.main_axes import main_axes
+from common.models.affine import AffineMap
+from common.models.pca import main_axes
 from common.models.ridge import solve_ridge, standardise_groups
 from common.vision.data.files import Framing
 from common.vision.encoders import ImageEncoder
@@ -17,21 +17,13 @@ PROJECTED, HIDDEN, ROWS_FOR_AN_AXIS = 256, 512, 4
 ADAPTED = "adapted"
 
 
-class Projection(nn.Module):
+class Projection(AffineMap):
     """Maps a backbone's joined groups to `PROJECTED` numbers. Its weights have a closed form."""
 
-    mean: Tensor
-    weight: Tensor
-
     def __init__(self, backbone: ImageEncoder) -> None:
-        super().__init__()
-        self.sizes = backbone.group_sizes()
-        self.register_buffer("mean", torch.zeros(sum(self.sizes.values())))
-        self.register_buffer("weight", torch.zeros(PROJECTED, len(self.mean)))
-
-    def forward(self, features: Tensor) -> Tensor:
-        with full_precision(features.device):
-            return (features.to(self.mean.dtype) - self.mean) @ self.weight.T
+        sizes = backbone.group_sizes()
+        super().__init__(sum(sizes.values()), PROJECTED)
+        self.sizes = sizes
 
     def of(self, backbone: ImageEncoder, inputs: Tensor) -> Tensor:
         """Project pixels of any size, or the backbone's joined groups from a cache."""
@@ -39,21 +31,20 @@ class Projection(nn.Module):
 
     def whiten(self, features: Tensor) -> None:
         """Take the main axes, and whiten them by half: further, and the noise takes over."""
-        self.mean.copy_(mean := features.mean(0))
+        mean = features.mean(0)
         scale = standardise_groups(features.sub_(mean), list(self.sizes.values()))
         # What an earlier adapter has learned counts as much as all the other groups.
         gains = [len(self.sizes) ** 0.5 if ADAPTED in name else 1.0 for name in self.sizes]
         gain = torch.tensor(gains).repeat_interleave(torch.tensor([*self.sizes.values()])).to(scale)
         count = min(PROJECTED, max(1, len(features) // ROWS_FOR_AN_AXIS))
         axes, stds = main_axes(features.mul_(gain), count)
-        self.weight.zero_()
-        self.weight[: len(stds)] = (axes / (stds * stds.mean()).sqrt()).T * scale * gain
+        self.assign(mean, (axes / (stds * stds.mean()).sqrt()).T * scale * gain)
 
     def regress(self, features: Tensor, targets: Tensor) -> None:
         """Predict targets whose mean is 0, by ridge regression."""
         sizes = list(self.sizes.values())
         ridge = solve_ridge(features, sizes, [1.0] * len(sizes), targets)
-        self.load_state_dict({"mean": ridge.mean, "weight": ridge.weight})
+        self.assign(ridge.mean, ridge.weight)
 
 
 class Adapter(nn.Module):

@@ -15,14 +15,17 @@ from common.data.stream.examples import sample_files
 from common.data.tables.labels import Label
 from common.models.pretrained import require
 from common.settings.config import Choice
-from common.vision.backbones import size_of_run
+from common.settings.defaults import EffortSettings
+from common.vision.backbones import load_pretrained, size_of_run
 from common.vision.build import make_image_encoder
 from common.vision.data.files import open_image
 from common.vision.harmless_views import MOST_IMAGES, OFF, harmful_views
-from common.vision.hub_encoder import HubImageEncoder
-from common.vision.settings import FreezingSettings, is_pretrained
+from common.vision.settings import FrameSettings, is_pretrained
 
-BACKBONE, BEST_BACKBONE = "facebook/dinov2-small", "facebook/dinov2-base"
+DINOV2 = ("facebook/dinov2-small", "facebook/dinov2-base")
+"""Backbones that take any of `SIZES`."""
+PHOTOGRAPHS = "photographs"
+"""The row of a recipe's defaults that has its backbone, and how its pictures are augmented."""
 SIZES = (84, 112, 168, 224)
 """Whole numbers of the backbone's patches. Images of 32 pixels gain nothing beyond the first."""
 ENLARGEMENT = 2.5
@@ -38,9 +41,7 @@ SMALLEST_SIDE = 24
 IMAGES_LOOKED_AT = 48
 FEWEST_TO_RIVAL = 1_000_000
 OF_THE_SMALL_NETWORK = ("width", "init_from")
-VIEWS = {"min_crop": 0.3, "flip": 0.5, "jitter": 0.15, "warp": 0}
-ONE_SHOT_VIEWS = {"min_crop": 0.15, "jitter": 0.3, "warp": 1.0, "blur": 0.25}
-"""With one picture of each class, stronger views, and twice as many, stand in for other pictures."""
+OF_A_LINEAR_PROBE = ("head", "pooling", "embedding_size")
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,9 @@ def image_statistics(files: Sequence[File]) -> ImageStatistics:
     return ImageStatistics(len(files), int(shorter), int(longer), are_drawings, aspect)
 
 
-def backbone_for(effort: str) -> str:
-    return BEST_BACKBONE if effort == "best" else BACKBONE
+def default_backbone(config: EffortSettings) -> str:
+    """Return the backbone that the recipe's table gives photographs."""
+    return config.defaults_for(PHOTOGRAPHS)["backbone"]
 
 
 def small_if_better(config: Any, given: Collection[str], images: ImageStatistics) -> Choice | None:
@@ -105,47 +107,52 @@ def small_if_better(config: Any, given: Collection[str], images: ImageStatistics
         return Choice.small(f"--backbone is {config.backbone}") if is_own else None
     if own := [name for name in OF_THE_SMALL_NETWORK if name in given]:
         return Choice.small(f"{flag(own[0])} is given")
+    backbone = default_backbone(config)
     if not getattr(config, "lora_rank", 0):
         if config.image_size and config.image_size < SIZES[0]:
-            return Choice.small(f"--image-size {config.image_size} is too small for {BACKBONE}")
+            return Choice.small(f"--image-size {config.image_size} is too small for {backbone}")
         if images.side < SMALLEST_SIDE:
-            return Choice.small(f"images of {images.side} pixels are too small for {BACKBONE}")
+            return Choice.small(f"images of {images.side} pixels are too small for {backbone}")
         if images.are_drawings:
             return Choice.small("these are drawings, which a backbone for photographs sees poorly")
-    require(lambda: HubImageEncoder.load(backbone_for(config.effort), SIZES[0]))
+    require(lambda: load_pretrained(backbone, SIZES[0] if backbone in DINOV2 else None))
     return None
 
 
 def frozen_backbone(
-    config: FreezingSettings, given: Collection[str], images: ImageStatistics
+    config: FrameSettings, given: Collection[str], images: ImageStatistics
 ) -> dict[str, Any]:
     """Return the settings of a frozen backbone, with as many views as the effort allows."""
-    settings: dict[str, Any] = {"freeze_backbone": True, **VIEWS}
+    settings = config.defaults_for(PHOTOGRAPHS) | {"freeze_backbone": True}
     size = config.image_size or size_of_run(config.backbone) or SIZES[-1]
     if "backbone" not in given:
         size = config.image_size or images.size(config.effort)
-        settings |= {"backbone": backbone_for(config.effort), "image_size": size}
+        settings["image_size"] = size
+    else:
+        del settings["backbone"]
     if images.side < SIZES[0]:  # a small crop of so few pixels shows nothing
         settings["min_crop"] = 0.7
     return settings | {"views": images.views(size, config.effort)}
 
 
-def one_shot_views(settings: Mapping[str, Any], images: ImageStatistics) -> dict[str, Any]:
+def one_shot_views(
+    config: EffortSettings, settings: Mapping[str, Any], images: ImageStatistics
+) -> dict[str, Any]:
     """Return what changes in a frozen backbone's settings for one picture of each class."""
-    changes = ONE_SHOT_VIEWS | {"views": 2 * settings["views"]}
+    changes = config.defaults_for("one photograph of each class") | {"views": 2 * settings["views"]}
     return changes if images.side >= SIZES[0] else changes | {"min_crop": settings["min_crop"]}
 
 
 def views_in_words(
-    config: FreezingSettings, given: Collection[str], settings: Mapping[str, Any]
+    config: FrameSettings, given: Collection[str], settings: Mapping[str, Any]
 ) -> str:
     """End the sentence on a frozen backbone."""
     views = config.views if "views" in given else settings["views"]
     return f", from {views} more view{'s' * (views > 1)} of each." if views else "."
 
 
-def tuned_backbone(
-    config: FreezingSettings, given: Collection[str], images: ImageStatistics
+def fine_tuned_backbone(
+    config: FrameSettings, given: Collection[str], images: ImageStatistics
 ) -> dict[str, Any]:
     """Return the settings of a backbone that learns. Long images get a frame of their own shape."""
     settings = frozen_backbone(config, given, images) | {"freeze_backbone": False}
@@ -164,17 +171,18 @@ def tuned_backbone(
 
 
 def without_features_kept(
-    config: FreezingSettings, given: Collection[str], images: ImageStatistics
+    config: FrameSettings, given: Collection[str], images: ImageStatistics
 ) -> Choice:
     """Return a frozen backbone that sees each batch as it comes, beneath a head that learns."""
     settings = frozen_backbone(config, given, replace(images, count=1)) | {"views": 0}
+    settings = {name: value for name, value in settings.items() if name not in OF_A_LINEAR_PROBE}
     backbone = settings.get("backbone", config.backbone)
     return Choice(settings, f"{images.count:,} photographs train a head on the frozen {backbone}.")
 
 
 def with_harmless_views(
     choice: Choice,
-    config: FreezingSettings,
+    config: FrameSettings,
     given: Collection[str],
     files: Sequence[File],
     labels: Sequence[Label],
@@ -185,11 +193,11 @@ def with_harmless_views(
     views = {n: getattr(draft, n) for n in OFF if n not in given and getattr(draft, n) != OFF[n]}
     if not is_pretrained(draft.backbone):  # whose features are not there to ask yet
         views = {name: views[name] for name in views.keys() & {"jitter"}}
-    if not views or (draft.is_closed_form and not (draft.views or draft.trains_backbone)):
+    if not views or (draft.mode == "probe" and not draft.views):
         return choice
     encoder = None
     if is_pretrained(draft.backbone):
-        size = SIZES[0] if draft.backbone in (BACKBONE, BEST_BACKBONE) else draft.image_size
+        size = SIZES[0] if draft.backbone in DINOV2 else draft.image_size
         square = {"image_size": size, "image_width": None}
         encoder = make_image_encoder(draft.model_copy(update=square))
     if getattr(config, "stream", False):  # of which only a few blocks are fetched
@@ -209,5 +217,5 @@ def advise_pretrained(sample: np.ndarray, count: int) -> None:
     if count < FEWEST_TO_RIVAL and has_colour and 2 * drawings < min(len(sample), IMAGES_LOOKED_AT):
         notice(
             f"If these are photographs, a pretrained backbone will serve better than one that "
-            f"learns from {count:,} of them alone. Start from one with --backbone {BACKBONE}."
+            f"learns from {count:,} of them alone. Start from one with --backbone {DINOV2[0]}."
         )

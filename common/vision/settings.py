@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
-from common.settings.effort import EffortSettings
-from common.settings.sections import INHERITED, ReadingSettings
+from common.encoding.freezing import FreezingSettings
+from common.settings.sections import INHERITED, EncoderSettings, ReadingSettings
 
 BUILT_IN = ("small", "resnet18", "resnet50")
 
@@ -16,7 +16,7 @@ def is_pretrained(backbone: object) -> bool:
     return backbone is not None and backbone not in BUILT_IN
 
 
-class ImageSettings(ReadingSettings):
+class ImageSettings(EncoderSettings, ReadingSettings):
     title = "Images"
 
     backbone: Annotated[str, INHERITED] = "small"
@@ -25,8 +25,6 @@ class ImageSettings(ReadingSettings):
     """A pretrained backbone's BatchNorm keeps its own. Those of other images spoil its features."""
     follow_processor: Annotated[bool, INHERITED] = True
     """Give a pretrained backbone its own processor's pixels, and pool its tokens as it does."""
-    width: Annotated[PositiveInt, INHERITED] = 32
-    """The channels of the small network's first stage."""
     image_size: Annotated[int | None, INHERITED] = Field(None, ge=16, le=4096)
     """Images become squares of this side. By default 32 for `small`, else the backbone's own."""
     min_crop: float = Field(1.0, gt=0, le=1)
@@ -47,27 +45,10 @@ class ImageSettings(ReadingSettings):
         return self.backbone if is_pretrained(self.backbone) else None
 
 
-class FreezingSettings(ImageSettings, EffortSettings):
+class FrameSettings(ImageSettings, FreezingSettings):
     title = "Images"
 
     image_width: Annotated[int | None, INHERITED] = Field(None, ge=16, le=4096)
     """For images that are not square. --image-size is then their height."""
     erase: Probability = 0.0
     """The fraction of views in which a random rectangle is grey (Zhong et al. 2020)."""
-    freeze_backbone: bool = False
-    """Train only what follows the backbone. Its BatchNorm statistics stand still too."""
-    lora_rank: Annotated[int, INHERITED] = Field(0, ge=0)
-    """Freeze a pretrained backbone, and train adapters of this rank. Needs the extra `lora`."""
-    tune_blocks: int = Field(0, ge=0)
-    """Freeze the backbone but for this many of its last blocks."""
-    views: int = Field(0, ge=0, le=64)
-    """Augmented views of each example that a closed-form start learns from, if there is one."""
-
-    @property
-    def is_closed_form(self) -> bool:
-        """Whether what follows the backbone is solved on its features of `views`."""
-        return False
-
-    @property
-    def trains_backbone(self) -> bool:
-        return not self.freeze_backbone or bool(self.lora_rank or self.tune_blocks)

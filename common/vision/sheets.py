@@ -10,21 +10,15 @@ from textwrap import wrap
 from typing import ClassVar
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-from torch import Tensor
 
-from common.core.batches import evenly_spaced
 from common.core.console import printable
-from common.models.neighbours import nearest
-from common.vision.data.images import Images
 
 TILE, GAP, FRAME = 72, 6, 4
 LABELLED_WIDTH, LINE = 112, 13
 NOTED_TILE, NOTED_COLUMNS, NOTE_LINES, NOTE_LINE, LETTER_WIDTH = 196, 4, 6, 15, 7
 BACKGROUND = "#dddddd"
 RIGHT, WRONG = "#1a9850", "#d73027"
-ROWS, NEIGHBOURS = 10, 8
 
 
 @dataclass(frozen=True)
@@ -91,24 +85,6 @@ class Sheet:
                     place = left(column), GAP + row * high + TILE + number * LINE
                     pen.text(place, _shortened(line), "black", _font(10))
         return sheet
-
-
-def neighbour_sheet(queries: Images, gallery: Images, found: Sequence[Sequence[int]]) -> Sheet:
-    """Draw a row for each query: itself, then its neighbours, marked right or wrong."""
-    rows = []
-    for query, indices in enumerate(found):
-        label, others = queries.labels[query], [gallery.labels[index] for index in indices]
-        marks = [other == label if label and other else None for other in others]
-        tiles = map(Tile, gallery.plain(indices), marks) if indices else ()
-        rows.append([Tile(queries.plain([query])[0]), *tiles])
-    return Sheet(rows)
-
-
-def sample_neighbours(images: Images, embeddings: Tensor) -> Sheet:
-    """Draw a few of the images, each with its nearest among the others."""
-    shown = evenly_spaced(len(images), ROWS)
-    _, found = nearest(embeddings[shown], embeddings, NEIGHBOURS, torch.tensor(shown))
-    return neighbour_sheet(images.take(shown), images, found.tolist())
 
 
 def _drawn(tile: Tile, side: int = TILE) -> Image.Image:

@@ -12,11 +12,11 @@ from PIL import Image
 from common.audio.spectrogram import LogMel
 from common.core.errors import UserError
 from common.data.numbers import read_numbers
+from common.data.reader_options import Hints
 from common.data.reading import Reading, ReadOptions
 from common.data.tables.dialect import decode
-from common.methods.classifier.data.series_reader import read_series
 from common.methods.vae.data.speech import SpeechReader
-from common.series.io.hints import Hints
+from common.series.inputs import read_series
 
 VALUES = np.random.default_rng(0).normal(size=(24, 7)).round(3)
 LABELS = ["a", "b"] * 12

@@ -4,12 +4,12 @@ import shutil
 from functools import partial
 
 import pytest
+from common.vision.data.images import ImageReader, load_images
 
 from common import Config, UserError
 from common.data.reading import training_reading
 from common.data.splits.holding_out import hold_out
 from common.vision.data.files import Framing
-from common.vision.data.images import ImageReader, load_images
 
 
 def test_a_reader_obeys_its_own_options_and_returns_what_it_left_out(pictures, tmp_path):

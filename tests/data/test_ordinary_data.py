@@ -23,10 +23,10 @@ from harness import (
 )
 from PIL import Image
 
+from common.data.reader_options import Hints
 from common.data.reading import Reading
-from common.methods.classifier.data.series_reader import read_series
 from common.run.trackers.wandb import _media
-from common.series.io.hints import Hints
+from common.series.inputs import read_series
 
 CLASSES = ("Zoé (old)", "[b] two")
 WRITERS = {

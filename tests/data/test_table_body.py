@@ -5,10 +5,10 @@ import pytest
 from harness import CLASSIFIER, build, exported, train, write_table
 
 from common import load_predictor
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.tables import dialect
-from common.methods.classifier.data.series_reader import read_series
-from common.series.io.hints import Hints
+from common.series.inputs import read_series
 
 VALUES = np.random.default_rng(0).normal(size=(12, 8)).round(3)
 HEADER = ["label", *(f"t{n}" for n in range(8))]

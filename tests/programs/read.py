@@ -13,11 +13,11 @@ from common import Config, UserError
 from common.audio.files import decode_audio
 from common.data.decoding import decode_usable
 from common.data.files.listing import Unreadable, list_files
+from common.data.reader_options import Hints
 from common.data.reading import Reading
-from common.methods.classifier.data.series_reader import read_series
 from common.methods.vae.data.adain_features import contents
 from common.run.migrations import stored_config
-from common.series.io.hints import Hints
+from common.series.inputs import read_series
 from common.vision.data.files import open_image
 
 READERS = {

@@ -7,6 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from common.vision.data.images import ImageReader
 from PIL import Image
 
 from common.core.randomness import generator
@@ -15,7 +16,6 @@ from common.data.files.listing import Unreadable
 from common.data.reading import Reading
 from common.vision.augmentation import Augmentation
 from common.vision.data.files import Framing, decode_image, open_image
-from common.vision.data.images import ImageReader
 from common.vision.encoders import ResNet
 from common.vision.hub_encoder import HubImageEncoder
 

@@ -5,8 +5,10 @@ cache that was lost, or filled bit by bit, has the same bits as one that was fil
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,8 +16,14 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from common.core.batches import Examples, batches_by_size, chunks
-from common.core.devices import batch_factor, mixed_precision, rounding
-from common.core.evaluation import Evaluator
+from common.core.devices import (
+    batch_factor,
+    full_precision,
+    mixed_precision,
+    rounding,
+    solving_device,
+)
+from common.core.evaluation import Evaluator, evaluating
 from common.core.memory import Halving
 from common.core.progress import progress
 from common.core.randomness import generator
@@ -23,9 +31,13 @@ from common.data.cache.arrays import computed_arrays, stored_tables
 from common.data.cache.arrow_files import Arrays
 
 EXAMPLES_AT_ONCE, VALUES_AT_ONCE = 64, 1 << 21
-IMAGES_AT_ONCE = 4
+UNCACHED_AT_ONCE, UNCACHED_VALUES_AT_ONCE = 256, 1 << 17
 FEWEST_IN_A_FILE, MOST_FILES = 64, 64
 """An interrupted fill keeps its finished files, and each open file takes a descriptor."""
+
+Generators = Sequence[np.random.Generator] | None
+"""One for each example that is to be augmented, and None for plain examples."""
+Result = TypeVar("Result")
 
 
 def digest_of_weights(tensors: Iterable[Tensor]) -> str:
@@ -35,28 +47,99 @@ def digest_of_weights(tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-class FeatureCache:
-    """An array of features for each example, once `fill` has been called."""
+@dataclass(frozen=True)
+class FrozenEncoder:
+    """A network whose weights stand still, and how examples go through it."""
 
-    def __init__(
-        self,
-        encoder: nn.Module,
-        settings: str,
-        digests: Sequence[str],
-        sizes: Sequence[int],
-        encode: Callable[[list[int], torch.device], Iterable[Tensor]],
-        dtype: torch.dtype | None = None,
-        at_once: int | None = 1,
-    ) -> None:
-        """`encode` gives the features of some examples, whose inputs have `sizes` values each.
+    module: nn.Module
+    key: str
+    """Names all that the features depend on, besides the weights and the examples."""
+    encode: Callable[[Any, Generators, torch.device], Iterable[Tensor]]
+    """(examples, the generators of an augmented view, device) -> each example's features."""
+    augmentation_key: str = ""
+    """Names all that an augmented view depends on."""
+    batch_size: int | None = 1
+    """A batch's shape changes its rounding, so a CPU's always has this size. None takes any."""
+    dtype: torch.dtype | None = None
+    """What the features are stored as. By default, as the weights are."""
+    is_cached: bool = True
+    """Whether features go to the disk. Some are quicker to compute again."""
 
-        `settings` must name all that it depends on, besides the encoder's weights and the digests.
-        The features are stored as `dtype`, by default that of the weights. A batch's shape changes
-        its rounding, so a CPU's always has `at_once` examples. None says that any batch will do.
-        """
-        self.dtype = dtype or torch.get_default_dtype()
-        self.encoder, self.settings, self.encode = encoder, settings, encode
-        self.digests, self.sizes, self.at_once = digests, sizes, at_once
+
+class FrozenFeatures:
+    """A frozen encoder's features of some examples, and of so many augmented views of each.
+
+    It keeps them in the cache, shares the encoding out over the processes, and shows the progress.
+    """
+
+    def __init__(self, encoder: FrozenEncoder, examples: Any, views: int = 0) -> None:
+        self._views = [_ViewCache(encoder, examples, view) for view in range(1 + views)]
+
+    @property
+    def is_filled(self) -> bool:
+        return self._views[-1].is_filled
+
+    def fill(self, evaluator: Evaluator) -> None:
+        """Encode what the cache lacks, with the weights as they are. Every process calls this."""
+        _fill(self._views, evaluator)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._views[0][index]
+
+    def stacked(self, indices: Iterable[int] | None = None, view: int = 0) -> Tensor:
+        """Return the features of these examples, or of all. View 0 is the plain example."""
+        return self._views[view].stacked(indices)
+
+    def draw(self, index: int, rng: np.random.Generator) -> np.ndarray:
+        """Return the features of one of an example's views."""
+        return self._views[rng.integers(len(self._views))][index]
+
+    def batch(self, examples: Examples) -> Tensor:
+        """Return a micro-batch's features, each of a random view."""
+        if len(self._views) == 1:
+            return self.stacked(examples.indices)
+        views = map(self.draw, examples.indices, examples.generators())
+        return torch.from_numpy(np.stack(list(views)))
+
+    def gather(self, evaluator: Evaluator) -> Tensor:
+        """Return each view's features in turn. All processes encode, and the main one gets them."""
+        plain = self._views[0]
+        with evaluating(plain.encoder.module.to(evaluator.device)):
+            if not plain.encoder.is_cached:
+                return plain.computed(evaluator)
+            self.fill(evaluator)
+        if not evaluator.is_main:
+            return torch.empty(0)
+        return torch.cat([view.stacked() for view in self._views])
+
+    def solve(self, evaluator: Evaluator, fit: Callable[[Tensor], Result]) -> Result:
+        """Call `fit` with what `gather` gives, in the main process. All get its result."""
+        features = self.gather(evaluator)
+        device = solving_device(evaluator.device)
+
+        def fit_in_full_precision() -> Result:
+            with full_precision(device):
+                return fit(features.to(device))
+
+        return evaluator.once(fit_in_full_precision)
+
+    def encoded(
+        self, rows: list[int], device: torch.device, tell: Callable[[int], None]
+    ) -> list[np.ndarray]:
+        """Return plain examples' features, and store nothing. `tell` hears how many are done."""
+        return self._views[0].encoded(rows, device, tell)
+
+
+class _ViewCache:
+    """The features of one view of each example. View 0 is the plain example."""
+
+    def __init__(self, encoder: FrozenEncoder, examples: Any, view: int) -> None:
+        self.encoder = encoder
+        self.examples = examples
+        self.view = view
+        self.key = repr([encoder.key, (view, encoder.augmentation_key) if view else None])
+        self.digests = [example.cache_key for example in examples]
+        self.sizes = [example.size for example in examples]
         self._tables: list[Arrays] = []
         self._places = np.zeros((0, 2), np.int64)
         """Each example's table, and its row there."""
@@ -64,7 +147,7 @@ class FeatureCache:
 
     def __getstate__(self) -> dict[str, object]:
         """Leave the encoder behind: a spawned loader worker only reads."""
-        return vars(self) | {"encoder": None, "encode": None}
+        return vars(self) | {"encoder": None, "examples": None}
 
     @property
     def is_filled(self) -> bool:
@@ -74,11 +157,37 @@ class FeatureCache:
         table, row = self._places[index].tolist()
         return self._tables[table][row]
 
-    def stacked(self, indices: Iterable[int]) -> Tensor:
+    def stacked(self, indices: Iterable[int] | None = None) -> Tensor:
+        indices = range(len(self.digests)) if indices is None else indices
         return torch.from_numpy(np.stack([self[index] for index in indices]))
 
-    def fill(self, evaluator: Evaluator) -> None:
-        fill_caches([self], evaluator)
+    def _encode(self, rows: list[int], device: torch.device) -> Any:
+        """Draw a view by the example's content and not by the seed, so that all runs share it."""
+        generators = None
+        if self.view:
+            generators = [generator(0, f"view of {self.digests[row]}", self.view) for row in rows]
+        return self.encoder.encode(self.examples.take(rows), generators, device)
+
+    def computed(self, evaluator: Evaluator) -> Tensor:
+        """Encode all examples past the cache. The main process gets their features."""
+
+        def encode(rows: list[int]) -> np.ndarray:
+            return self._encode(rows, evaluator.device).cpu().numpy()
+
+        batches = batches_by_size(self.sizes, UNCACHED_AT_ONCE, UNCACHED_VALUES_AT_ONCE)
+        features = torch.empty(0)
+        done = 0
+        with progress("Encoding", len(self.sizes), transient=True) as show:
+            for turn in chunks(len(batches), evaluator.process_count):
+                some = batches[turn.start : turn.stop]
+                found = evaluator.each(partial(evaluator.halving.apply, encode), some)
+                for rows, parts in zip(some, found, strict=True) if evaluator.is_main else ():
+                    if not done:
+                        features = torch.empty(len(self.sizes), parts[0].shape[1])
+                    features[rows] = torch.from_numpy(np.concatenate(parts))
+                    done += len(rows)
+                show(done, "")
+        return features
 
     def _lacking(self, held: Iterable[Iterable[str]]) -> list[list[int]]:
         """Return the examples that no table has, in runs that each make a new table."""
@@ -116,11 +225,12 @@ class FeatureCache:
     ) -> list[np.ndarray]:
         """Return features without storing them. `tell` hears how many more are done."""
         precision = mixed_precision(device)
+        dtype = self.encoder.dtype or torch.get_default_dtype()
 
         def encode(some: list[int]) -> dict[int, np.ndarray]:
             with torch.no_grad(), torch.autocast(device.type, precision, enabled=bool(precision)):
-                features = self.encode(some, device)
-            arrays = (own.cpu().to(self.dtype).numpy() for own in features)
+                features = self._encode(some, device)
+            arrays = (own.cpu().to(dtype).numpy() for own in features)
             return dict(zip(some, arrays, strict=True))
 
         found: dict[int, np.ndarray] = {}
@@ -131,18 +241,22 @@ class FeatureCache:
         return [found[row] for row in rows]
 
     def _batches(self, rows: list[int], device: torch.device) -> list[list[int]]:
-        if self.at_once and (device.type == "cpu" or torch.are_deterministic_algorithms_enabled()):
-            runs = (rows[run.start : run.stop] for run in chunks(len(rows), self.at_once))
-            return [np.resize(run, self.at_once).tolist() for run in runs]  # filled with repeats
+        size = self.encoder.batch_size
+        if size and (device.type == "cpu" or torch.are_deterministic_algorithms_enabled()):
+            runs = (rows[run.start : run.stop] for run in chunks(len(rows), size))
+            return [np.resize(run, size).tolist() for run in runs]  # filled with repeats
         sizes, factor = [self.sizes[row] for row in rows], batch_factor(device)
         batches = batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE)
         return [[rows[at] for at in batch] for batch in batches]
 
 
-def fill_caches(caches: Sequence[FeatureCache], evaluator: Evaluator) -> None:
+def _fill(caches: Sequence[_ViewCache], evaluator: Evaluator) -> None:
     """Encode what one encoder's caches lack, with its weights as they are. Processes share that."""
-    device, weights = evaluator.device, digest_of_weights(caches[0].encoder.state_dict().values())
-    identities = [repr([2, cache.settings, weights, rounding(device)]) for cache in caches]
+    device, weights = (
+        evaluator.device,
+        digest_of_weights(caches[0].encoder.module.state_dict().values()),
+    )
+    identities = [repr([2, cache.key, weights, rounding(device)]) for cache in caches]
 
     def list_jobs() -> list[tuple[int, list[int]]]:
         held = map(stored_tables, identities, (cache.digests for cache in caches))
@@ -167,50 +281,3 @@ def fill_caches(caches: Sequence[FeatureCache], evaluator: Evaluator) -> None:
                 evaluator.each(work, jobs[turn.start : turn.stop])
         for cache, identity in zip(caches, identities, strict=True):
             cache._open(identity, device)
-
-
-class CachedViews:
-    """The switch between encoding each batch, and reading a frozen encoder's cached features.
-
-    Features are cached where they cannot change: the encoder is frozen, and an example has only
-    fixed views. A stream is not cached, since that would read it all before the first step.
-    """
-
-    def __init__(
-        self,
-        cache_of_view: Callable[[int], FeatureCache],
-        *,
-        is_frozen: bool,
-        is_augmented: bool,
-        is_streamed: bool,
-        views: int = 1,
-    ) -> None:
-        is_fixed = is_frozen and not (is_augmented or is_streamed)
-        self.caches = [cache_of_view(view) for view in range(views)] if is_fixed else []
-
-    @property
-    def is_filled(self) -> bool:
-        return bool(self.caches) and self.caches[-1].is_filled
-
-    @property
-    def prepare(self) -> Callable[[Evaluator], None] | None:
-        """A task's `prepare`, if there is anything to cache."""
-        return partial(fill_caches, self.caches) if self.caches else None
-
-    def draw(self, index: int, rng: np.random.Generator) -> np.ndarray:
-        """Return the features of one of an example's views."""
-        return self.caches[rng.integers(len(self.caches))][index]
-
-    def batch(self, examples: Examples) -> Tensor:
-        if len(self.caches) == 1:
-            return self.caches[0].stacked(examples.indices)
-        views = map(self.draw, examples.indices, examples.generators())
-        return torch.from_numpy(np.stack(list(views)))
-
-
-def view_generators(digests: Sequence[str], view: int) -> list[np.random.Generator] | None:
-    """Return a generator for each example's view, or None for view 0, which is the plain one.
-
-    They follow the example's content and not the seed, so that all runs share the features.
-    """
-    return [generator(0, f"view of {digest}", view) for digest in digests] if view else None

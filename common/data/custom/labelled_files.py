@@ -1,21 +1,23 @@
 """Decoded files with their classes as a torch `Dataset`, for a recipe of one's own."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from common.core.cache_folder import digest_of
 from common.core.errors import UserError, first_few
 from common.data.cache.decoded import Decode, Decoded
 from common.data.decoding import decode_usable
-from common.data.examples import ExampleSet
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading, training_reading
 from common.data.rows import Kind, Row
 from common.data.sources.rows_by_split import read_source, read_splits, row_names
 from common.data.splits.holding_out import hold_out
+from common.data.stream.examples import StreamedExamples, streamed
 from common.data.tables.labels import LABEL_COLUMNS
 from common.data.tables.spellings import tidy_names
 from common.settings.config import Config
@@ -24,10 +26,8 @@ Transform = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class LabelledFiles(Dataset[tuple[Any, int]], ExampleSet):
+class LabelledFiles(Dataset[tuple[Any, int]]):
     """Gives `(transform(example), number of its class)`. A file without a class has -1."""
-
-    noun = "files"
 
     names: Sequence[str]
     labels: Sequence[str]
@@ -58,8 +58,9 @@ class LabelledFiles(Dataset[tuple[Any, int]], ExampleSet):
             _places=[self._places[index] for index in indices],
         )
 
-    def _storage(self) -> tuple[object, Iterable[int]]:
-        return self._arrays, self._places
+    @cached_property
+    def streamed(self) -> StreamedExamples | None:
+        return streamed(self._arrays, self._places) if len(self) else None
 
     def digests(self) -> list[str]:
         return [self._arrays.digests[place] for place in self._places]
@@ -74,8 +75,9 @@ class LabelledFiles(Dataset[tuple[Any, int]], ExampleSet):
             values=lambda at: self._arrays[self._places[at]],
         )
 
-    def _content(self) -> tuple[Any, ...]:
-        return self.digests(), list(self.labels)
+    def fingerprint(self) -> str:
+        """Digest the files' content and their classes."""
+        return f"{len(self)} files, {digest_of(self.digests(), list(self.labels))}"
 
 
 def load_labelled_files(

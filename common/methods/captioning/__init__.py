@@ -10,20 +10,19 @@ from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.portable import portable
 from common.methods.captioning.predictor import CaptionPredictor
-from common.methods.captioning.settings import SMALL, TrainingSettings
+from common.methods.captioning.settings import SMALL, CaptionLength, TrainingSettings
 from common.methods.captioning.training_set import TrainingSet, load
 from common.methods.captioning.vocabulary import IGNORED
-from common.models.pretrained import blocks_of
 
 __all__ = [
     "COMMANDS",
     "IGNORED",
     "SMALL",
+    "CaptionLength",
     "CaptionPredictor",
     "Captioner",
     "TrainingSet",
     "TrainingSettings",
-    "blocks_of",
     "choose",
     "freeze_parts",
     "keyword_loss",

@@ -1,6 +1,6 @@
 """The parts that the captioner's settings describe."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from common.audio.encoders import (
     SmallAudioEncoder,
 )
 from common.core.errors import UserError
-from common.data.cache.features import FeatureCache
+from common.data.cache.features import FrozenEncoder
 from common.data.reading import Reading
 from common.methods.captioning.beam_search import Search
-from common.methods.captioning.data.clips import Clip, ClipReader, frames_in, sound_batch
+from common.methods.captioning.data.clips import ClipReader, Clips, frames_in, sound_batch
 from common.methods.captioning.decoders import HubTextDecoder, SmallTextDecoder, TextDecoder
 from common.methods.captioning.evaluation.meaning import SentenceSimilarity
 from common.methods.captioning.evaluation.writer import CaptionWriter
@@ -109,19 +109,14 @@ def adapted_parts(config: CaptionerSettings) -> list[str]:
     return parts
 
 
-def encoder_cache(
-    model: Captioner, config: CaptionerSettings, clips: Sequence[Clip]
-) -> FeatureCache:
-    """Return the cache of what `Captioner.encode` makes of each clip."""
+def frozen_encoder(model: Captioner, config: CaptionerSettings) -> FrozenEncoder:
+    """Describe `Captioner.encode` to `FrozenFeatures`."""
 
-    def encode(rows: list[int], device: torch.device) -> list[Tensor]:
-        batch = sound_batch([clips[row].values for row in rows])
+    def encode(clips: Clips, _: object, device: torch.device) -> list[Tensor]:
+        batch = sound_batch([clip.values for clip in clips])
         sound, mask = model.encode(batch["sound"].to(device), batch["mask"].to(device))
-        return [own[real] for own, real in zip(sound, mask, strict=True)]
+        return [frames[is_real] for frames, is_real in zip(sound, mask, strict=True)]
 
     encoder = model.encoder
-    settings = repr(
-        ["captioning", encoder.identity, encoder.assets, model.stride, config.max_seconds]
-    )
-    digests, sizes = [f"{c.digest} {c.frames}" for c in clips], [clip.size for clip in clips]
-    return FeatureCache(encoder, settings, digests, sizes, encode)
+    key = repr(["captioning", encoder.identity, encoder.assets, model.stride, config.max_seconds])
+    return FrozenEncoder(encoder, key, encode)

@@ -1,5 +1,6 @@
 """The settings that say what a captioner is made of, how it searches, and what it trains on."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -7,10 +8,20 @@ from pydantic import Field, PositiveInt, model_validator
 from common.methods.captioning.decoders import (
     HEAD_SIZE,
 )
-from common.settings.effort import EffortSettings
+from common.settings.defaults import EffortSettings, Length
 from common.settings.sections import ADJUSTABLE, INHERITED, Fraction
 
 SMALL = "small"
+
+
+@dataclass(frozen=True)
+class CaptionLength(Length):
+    """`epochs`, which `quick` limits to four times `min_steps`. Little data gets fewer steps."""
+
+    def quick_steps(self, examples: float, batch_size: int) -> int:
+        epoch = examples / batch_size
+        steps = max(300, self.epochs * epoch, min(self.min_steps, self.small_data_epochs * epoch))
+        return round(min(4 * self.min_steps, steps))
 
 
 class CaptionerSettings(EffortSettings):
@@ -25,9 +36,9 @@ class CaptionerSettings(EffortSettings):
     decoder: Annotated[str, INHERITED] = SMALL
     """small, from nothing; or a causal language model's Hub id or folder."""
     freeze_encoder: bool = False
-    """Leave the encoder as it is. That is the default for a pretrained one."""
+    """Leave the encoder as it is."""
     freeze_decoder: bool = False
-    """Leave the decoder as it is. That is the default for a pretrained one."""
+    """Leave the decoder as it is."""
     width: Annotated[int, INHERITED] = Field(32, ge=2)
     """The small encoder's frames have four times this many features."""
     decoder_width: Annotated[int, INHERITED] = Field(128, gt=0, multiple_of=HEAD_SIZE)
@@ -69,7 +80,7 @@ class TrainingSettings(CaptionerSettings):
     label_smoothing: Fraction = 0.1
     """The fraction of each target that is spread over the whole vocabulary."""
     spec_augment: float = Field(1.0, ge=0, le=5)
-    """At 1, four stripes of up to 10 % are masked. By default 0 for a frozen encoder."""
+    """At 1, four stripes of up to 10 % are masked."""
     distortion: float = Field(1.0, ge=0, le=10)
     """How much loudness, tone and pitch vary, for the small encoder."""
     mixup: float = Field(0.0, ge=0, le=4)

@@ -12,15 +12,16 @@ from common.audio.encoders import AudioEncoder, LayeredAudioEncoder
 from common.core.batches import Examples, similar_length_batch
 from common.core.environment import is_compiled
 from common.core.samples import Sample, Spectrograms
-from common.data.cache.features import CachedViews
+from common.data.cache.features import FrozenFeatures
 from common.data.examples import fingerprints
 from common.data.load import DataSplits
 from common.data.reading import training_reading
 from common.data.stream.order import stream_order
+from common.encoding.freezing import name_in_words
 from common.methods.captioning.beam_search import shortest_unrepeated
 from common.methods.captioning.build import (
     adapted_parts,
-    encoder_cache,
+    frozen_encoder,
     frozen_parts,
     make_clip_reader,
     make_writer,
@@ -36,8 +37,9 @@ from common.methods.captioning.model import Captioner
 from common.methods.captioning.settings import SMALL, CaptionerSettings, TrainingSettings
 from common.methods.captioning.vocabulary import Vocabulary, teacher_forced
 from common.models.masked import unpad_batch
-from common.models.pretrained import frozen_names
-from common.training.task import TrainingData
+from common.models.pretrained import blocks_of, frozen_names
+from common.training.optim.optimizers import is_matrix
+from common.training.task import Evaluation, Export, TrainingData, Weights
 
 CLIPS_FOR_STATISTICS = 24
 SOUND_SHAPES = 4
@@ -60,6 +62,8 @@ def load(config: CaptionerSettings, encoder: AudioEncoder) -> CaptionedData:
 
 
 class TrainingSet:
+    """Holds the groups of a `Task`: `data`, `weights`, `evaluation` and `export`."""
+
     def __init__(
         self,
         config: TrainingSettings,
@@ -82,45 +86,67 @@ class TrainingSet:
         search["frames"] = self.longest_input
         writer = make_writer(config, vocabulary, model.encoder, search)
         writer.check_room(model, [*self.clips, *(self.val or ()), *(self.test or ())])
-        self.evaluate = writer.evaluate
-        self.best_by = "cider_d" if self.val and len(self.val) > 1 else None
-        self.assets = {
-            "encoder": model.encoder.assets,
-            "decoder": model.decoder.assets,
-            "vocabulary": vocabulary.assets,
-            "search": search,
-        }
+        self.evaluation = Evaluation(
+            evaluate=writer.evaluate,
+            val=self.val,
+            test=self.test,
+            best_by="cider_d" if self.val and len(self.val) > 1 else None,
+            higher_is_better=True,
+        )
+        next_command = "lockstep {recipe} caption {run} --data SOUNDS/ --output captions.csv"
+        if not config.data:
+            next_command = "lockstep {recipe} --data SOUNDS/  # with a metadata.csv"
+        self.export = Export(
+            exported=("encoder.", "bridge.", "decoder."),  # without `keywords`
+            assets={
+                "encoder": model.encoder.assets,
+                "decoder": model.decoder.assets,
+                "vocabulary": vocabulary.assets,
+                "search": search,
+            },
+            next_command=next_command,
+        )
 
         fixed = [part for part in frozen_parts(config) if part not in adapted_parts(config)]
-        self.required_keys = tuple(f"{part}." for part in fixed)
-        self.cached = CachedViews(
-            lambda _: encoder_cache(model, config, self.clips),
-            is_frozen="encoder" in fixed,
-            is_augmented=bool(config.spec_augment or self.distortion),
-            is_streamed=bool(self.order),
+        self.weights = Weights(
+            layers=model.layers(),
+            decays=is_matrix,
+            skipped_keys=self._skipped_keys,
+            required_keys=tuple(f"{part}." for part in fixed),
+            frozen=self._frozen(),
+            blocks=blocks_of(model.decoder),
         )
+        self.features: FrozenFeatures | None = None
+        if "encoder" in fixed and not (config.spec_augment or self.distortion or self.order):
+            self.features = FrozenFeatures(frozen_encoder(model, config), self.clips)
+        length = "a small decoder" if config.decoder == SMALL else "a pretrained decoder"
         self.data = TrainingData(
+            train_size=len(self.captions),
+            load=self.load,
+            steps=config.default_steps(length, len(self.captions)),
             name_of=lambda index: self.clips[self.owners[index]].name,
             preview=self._preview,
             fingerprint=fingerprints(self.clips, self.val),
             reading=data.splits.reading,
             batches=self._batches(),
-            prepare=self.cached.prepare,
+            prepare=self.features.fill if self.features else None,
         )
 
-    def __len__(self) -> int:
-        return len(self.captions)
+    @property
+    def description(self) -> str:
+        """The encoder and the decoder, in plain words."""
+        names = []
+        for part in ("encoder", "decoder"):
+            name = getattr(self.config, part)
+            name = f"a new {part}" if name == SMALL else name_in_words(name)
+            names.append(f"frozen {name}" if part in frozen_parts(self.config) else name)
+        return f"Captioning by {names[0]} and {names[1]}"
 
     @property
-    def usual_steps(self) -> int:
-        """The steps of 20 epochs, which `quick` limits. Little data gets up to 250 epochs."""
-        usual = 1500 if self.config.decoder == SMALL else 300
-        epoch = len(self) / self.config.batch_size
-        fewest = round(min(4 * usual, max(300, 20 * epoch, min(usual, 250 * epoch))))
-        return self.config.steps_for(len(self), fewest, epochs=20)
+    def _is_encoded(self) -> bool:
+        return self.features is not None and self.features.is_filled
 
-    @property
-    def frozen(self) -> tuple[str, ...]:
+    def _frozen(self) -> tuple[str, ...]:
         """The pretrained weights that never change."""
         config = self.config
         prefixes = [f"{part}." for part in frozen_parts(config) if getattr(config, part) != SMALL]
@@ -129,7 +155,7 @@ class TrainingSet:
             prefixes = [prefix.replace("encoder.", "encoder.encoder.") for prefix in prefixes]
         return frozen_names(self.model, tuple(prefixes))
 
-    def skipped_keys(self, source_assets: Mapping[str, Any]) -> tuple[str, ...]:
+    def _skipped_keys(self, source_assets: Mapping[str, Any]) -> tuple[str, ...]:
         """Leave out an `--init-from` run's embedding unless it is for the same words."""
         words = self.vocabulary.assets
         return () if source_assets.get("vocabulary", words) == words else ("decoder.embedding",)
@@ -143,11 +169,11 @@ class TrainingSet:
         batch = sound_batch(sounds, coarsely=is_compiled() and self.config.encoder == SMALL) | text
         if examples.may_defer:
             encoder, longest = self.model.encoder, self.longest_input
-            if self.cached.is_filled:
+            if self._is_encoded:
                 inputs_per_frame = encoder.inputs_per_second / encoder.frames_per_second
                 longest //= round(self.model.stride * inputs_per_frame)
             batch = in_few_shapes(batch, longest // SOUND_SHAPES + 2)
-        return {"encoded": self.cached.is_filled, **batch}
+        return {"encoded": self._is_encoded, **batch}
 
     def _mixed(
         self, clip: int, rng: np.random.Generator, at_hand: Sequence[int] | None
@@ -162,8 +188,8 @@ class TrainingSet:
         return mixup(sound, self._sound(other, rng), max(weight, 1 - weight))
 
     def _sound(self, clip: int, rng: np.random.Generator) -> np.ndarray:
-        if self.cached.is_filled:
-            return self.cached.draw(clip, rng)
+        if self.features and self._is_encoded:
+            return self.features.draw(clip, rng)
         mels, masking = self.clips[clip].values, self.config.spec_augment
         if self.distortion:
             start = rng.integers(1 + min(16, len(mels) // 20))

@@ -3,30 +3,43 @@
 These are the names that its script uses. docs/api.md describes them.
 """
 
+from common.encoding.freezing import freeze_backbone
 from common.methods.classifier.auto import choose
-from common.methods.classifier.commands import COMMANDS
-from common.methods.classifier.loading import load, training_set
-from common.methods.classifier.model import Classifier
+from common.methods.classifier.commands import make_commands
+from common.methods.classifier.loading import load
+from common.methods.classifier.model import Blend, Classifier
 from common.methods.classifier.novelty import add_novelty
 from common.methods.classifier.parts import ModelParts, parts_of
 from common.methods.classifier.portable import portable
 from common.methods.classifier.predictor import ClassifierPredictor
-from common.methods.classifier.ridge.blend import Blend
+from common.methods.classifier.ridge.label_noise import with_label_posterior
+from common.methods.classifier.ridge.linear_probe import (
+    LinearProbe,
+    ProbeFeatures,
+    on_frozen_features,
+)
 from common.methods.classifier.settings import InputSettings
-from common.vision.build import freeze_backbone
+from common.methods.classifier.task import make_batches, make_evaluation, make_export, make_weights
 
 __all__ = [
-    "COMMANDS",
     "Blend",
     "Classifier",
     "ClassifierPredictor",
     "InputSettings",
+    "LinearProbe",
     "ModelParts",
+    "ProbeFeatures",
     "add_novelty",
     "choose",
     "freeze_backbone",
     "load",
+    "make_batches",
+    "make_commands",
+    "make_evaluation",
+    "make_export",
+    "make_weights",
+    "on_frozen_features",
     "parts_of",
     "portable",
-    "training_set",
+    "with_label_posterior",
 ]

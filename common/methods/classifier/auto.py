@@ -4,29 +4,29 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from common.audio import auto as audio
 from common.audio.files import AUDIO
+from common.audio.settings import small_if_asked
 from common.core.console import flag, quietly
 from common.core.evaluation import FEWEST_TO_CHOOSE_BY
 from common.data.cells import is_number
+from common.data.examples import Labelled
+from common.data.reader_options import row_labels
 from common.data.reading import Reading, training_reading
 from common.data.rows import Row
-from common.data.sources.rows_by_split import training_rows
+from common.data.sources.rows_by_split import all_rows, read_source, training_rows
 from common.data.tables.labels import NoWeight
 from common.methods.classifier.data.hints import make_hints
-from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.labels import LabelScheme
-from common.methods.classifier.modalities.detection import modality_name, open_modality
-from common.methods.classifier.ridge.solving import MOST_SOLVED_CLASSES
+from common.methods.classifier.parts import MOST_SOLVED_CLASSES
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     can_leave_one_out,
     read_labelled,
     with_window_groups,
 )
-from common.series.io.hints import row_labels
+from common.modalities import modality_name, open_modality
 from common.settings.config import Choice
-from common.settings.effort import FEWEST_TUNING_STEPS, SAY_WHAT_LEARNS
+from common.settings.defaults import SAY_WHAT_LEARNS
 from common.vision import auto as vision
 from common.vision.data.files import IMAGES
 from common.vision.harmless_views import is_one_of_each
@@ -35,7 +35,9 @@ FEWEST_AT_QUICK = vision.MANY_IMAGES
 """At `quick`, fewer examples get neither a network beside fixed features nor a tuned backbone."""
 PASSES_IN_A_STEP = 3
 """What a forward and a backward pass cost, in forward passes."""
-TUNING_EPOCHS = 3
+MANY_EXAMPLES = "1,000 or more photographs or sounds"
+PLAIN_CROPS = {"min_crop": 0.7, "flip": 0, "jitter": 0, "warp": 0}
+"""Views that leave nearly any label as it is."""
 FEWEST_FOR_A_NETWORK = 150
 SHORT_TRY = {"give_up_at": 100, "eval_every": 100, "patience": 4}
 """A network that suits a small set better than fixed features do shows that within seconds."""
@@ -45,19 +47,21 @@ OF_THE_SOUND_NETWORK = ("width", "init_from")
 
 
 def choose(config: InputSettings, given: Collection[str]) -> Choice:
-    reading = training_reading(config)
-    kind = modality_name(config)
-    if kind == "series":
-        return _for_series(config, given, reading)
-    if kind != "images":
-        return _as_given(config, given) or _for_sounds(config, given, reading)
+    """Look at the data, and pick the rows of the recipe's defaults that suit it."""
+    for_kind = {"series": _for_series, "audio": _for_sounds, "images": _for_images}
+    return for_kind[modality_name(config)](config, given, training_reading(config))
+
+
+def _for_images(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
     hints = make_hints(config, reading)
     rows = training_rows(config, IMAGES, reading, hints.target)
     try:
         labels = [label for label, _ in map(row_labels(rows, hints), rows)]
     except NoWeight:
         labels = [own for own, _ in map(row_labels(rows, replace(hints, are_numbers=True)), rows)]
-    choice = _as_given(config, given) or _for_images(config, given, rows, is_one_of_each(labels))
+    choice = _as_given(config, given) or _for_photographs(
+        config, given, rows, is_one_of_each(labels)
+    )
     return vision.with_harmless_views(choice, config, given, [row.file for row in rows], labels)
 
 
@@ -84,10 +88,10 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
     if len(scheme.classes) > MOST_SOLVED_CLASSES:
         return Choice.small(f"{len(scheme.classes):,} classes are too many to solve a head for")
     train = Labelled(item for item in parts["train"] if item.label)
-    beside = f"--network blend. {len(train):,} series train a network beside the fixed features"
+    beside = f"--network blend. {len(train):,} series train an ensemble: a network beside a probe"
     if config.effort == "quick" and len(train) >= FEWEST_AT_QUICK:
         return Choice({"network": "blend"}, f"{beside}.")
-    if config.tunes(given, len(train)) or config.effort == "best":
+    if config.fine_tunes(given, len(train)) or config.effort == "best":
         patience = {} if config.fold is not None else {"patience": NETWORK_PATIENCE}
         return Choice({"network": "blend", **patience}, f"{beside}, while that gains.")
     if config.effort == "standard" and _can_judge_a_network(
@@ -95,10 +99,11 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
     ):
         reason = f"{beside}, if that clearly gains in {SHORT_TRY['give_up_at']} steps."
         return Choice({"network": "blend", **SHORT_TRY}, reason)
+    settings = config.defaults_for("series")
     return Choice(
-        {"network": "fixed"},
-        f"--network fixed. With {len(train):,} series, a ridge head on fixed features usually "
-        "beats a trained network.",
+        settings,
+        f"--network {settings['network']}. With {len(train):,} series, a linear probe on fixed "
+        "features usually beats a trained network.",
     )
 
 
@@ -113,7 +118,7 @@ def _can_judge_a_network(
         return can_leave_one_out(with_window_groups(scheme.usable(train, "them")), scheme)
 
 
-def _for_images(
+def _for_photographs(
     config: InputSettings, given: Collection[str], rows: Sequence[Row], is_one_shot: bool
 ) -> Choice:
     images = vision.image_statistics([row.file for row in rows])
@@ -123,29 +128,28 @@ def _for_images(
     are_too_many = len(classes) > MOST_SOLVED_CLASSES and not _are_measured(classes)
     if are_too_many or config.reads_only_batches:
         return vision.without_features_kept(config, given, images)
-    settings: dict[str, Any] = vision.frozen_backbone(config, given, images) | {"head": "ridge"}
+    settings: dict[str, Any] = vision.frozen_backbone(config, given, images)
     backbone = settings.get("backbone", config.backbone)
-    reason = (
-        f"{images.count:,} photographs of about {images.side} pixels get a ridge head on {backbone}"
-    )
+    photographs = f"{images.count:,} photographs of about {images.side} pixels"
+    reason = f"{photographs} get a linear probe, a ridge head on {backbone}"
     if is_one_shot:
-        settings |= vision.one_shot_views(settings, images)
+        settings |= vision.one_shot_views(config, settings, images)
         return Choice(settings, reason + vision.views_in_words(config, given, settings))
-    tuned = f"{reason}, which is then tuned while that gains on the validation data."
-    if config.tunes(given, images.count):
-        settings |= vision.tuned_backbone(config, given, images)
+    tuned = f"{reason}, which is then fine-tuned while that gains on the validation data."
+    if config.fine_tunes(given, images.count):
+        settings |= vision.fine_tuned_backbone(config, given, images)
         return Choice(settings | _tuning_schedule(config, images.count), tuned)
     is_many = config.effort == "quick" and images.count >= FEWEST_AT_QUICK
     if not is_many or SAY_WHAT_LEARNS.intersection(given):
         return Choice(settings, reason + vision.views_in_words(config, given, settings))
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
     examples = images.count * images.passes(size) / PASSES_IN_A_STEP
-    steps = max(FEWEST_TUNING_STEPS, round(examples / config.batch_size))
+    steps = max(config.default_steps(MANY_EXAMPLES, 0), round(examples / config.batch_size))
     return Choice(settings | {"views": 0, "freeze_backbone": False, "steps": steps}, tuned)
 
 
 def _tuning_schedule(config: InputSettings, count: int) -> dict[str, Any]:
-    return config.tuning_schedule(config.steps_for(count, FEWEST_TUNING_STEPS, TUNING_EPOCHS))
+    return config.fine_tuning_schedule(config.default_steps(MANY_EXAMPLES, count))
 
 
 def _are_measured(labels: Collection[str]) -> bool:
@@ -153,17 +157,41 @@ def _are_measured(labels: Collection[str]) -> bool:
 
 
 def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
+    if choice := _as_given(config, given):
+        return choice
     named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
-    if small := audio.small_if_asked(named, given, OF_THE_SOUND_NETWORK, config.effort):
+    settings = config.defaults_for("sounds")
+    settings["freeze_backbone"] = True
+    if small := small_if_asked(named, given, OF_THE_SOUND_NETWORK, settings["encoder"]):
         return small
-    encoder = named or audio.encoder_for(config.effort)
-    settings: dict[str, Any] = {"freeze_backbone": True} | ({} if named else {"encoder": encoder})
+    encoder = named or settings["encoder"]
+    if named:
+        del settings["encoder"]
     if config.reads_only_batches:
-        return Choice(settings, f"sounds train a head on the frozen {encoder}.")
-    settings["head"], reason = "ridge", f"sounds get a ridge head on several layers of {encoder}"
+        return Choice(
+            settings | {"head": "linear"}, f"sounds train a head on the frozen {encoder}."
+        )
+    reason = f"sounds get a linear probe, a ridge head on several layers of {encoder}"
     target = replace(make_hints(config, reading).target, takes_stretches=True)
     count = len(training_rows(config, AUDIO, reading, target))
-    if not config.tunes(given, count):
+    if not config.fine_tunes(given, count):
         return Choice(settings, f"{reason}.")
     settings |= {"freeze_backbone": False, **_tuning_schedule(config, count)}
-    return Choice(settings, f"{reason}, which is then tuned while that gains.")
+    return Choice(settings, f"{reason}, which is then fine-tuned while that gains.")
+
+
+def with_frozen_encoder(config: InputSettings) -> InputSettings:
+    """Return the settings of the probe that `auto` starts from, for a command without a run."""
+    kind = modality_name(config)
+    chosen: dict[str, Any] = {"head": "ridge", "freeze_backbone": True}
+    if kind == "series":
+        chosen = {"network": "rocket" if config.network == "rocket" else "fixed"}
+    elif kind == "audio" and not config.pretrained_part:
+        chosen["encoder"] = config.defaults_for("sounds")["encoder"]
+    elif not config.pretrained_part:
+        reading = training_reading(config)
+        target = make_hints(config, reading).target
+        rows = all_rows(read_source(config.data_sources[0], IMAGES, reading, target))
+        images = vision.image_statistics([row.file for row in rows])
+        chosen |= vision.frozen_backbone(config, config.given_values.keys() - {"backbone"}, images)
+    return config.model_copy(update=chosen | {"views": 0, **PLAIN_CROPS})

@@ -1,11 +1,10 @@
 """The classifier's commands, and of those `predict` and `evaluate`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 from typer import Option
 
 from common.core.console import notice
@@ -13,14 +12,14 @@ from common.core.evaluation import Report, print_metrics
 from common.core.outputs import Outputs
 from common.core.samples import write_samples
 from common.data.cells import column_key
+from common.data.examples import Labelled
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
-from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.evaluation.many_classes import runs_of
 from common.methods.classifier.evaluation.scoring import evaluate_classifier
 from common.methods.classifier.events.command import detect
 from common.methods.classifier.events.scoring import event_metrics
-from common.methods.classifier.explaining.command import explain
+from common.methods.classifier.explain import explain
 from common.methods.classifier.novelty import fitted_novelty
 from common.methods.classifier.options import (
     DataPath,
@@ -36,7 +35,7 @@ from common.methods.classifier.options import (
 )
 from common.methods.classifier.predictor import CANNOT_TELL_UNKNOWN, ClassifierPredictor
 from common.methods.classifier.review.audit import audit
-from common.methods.classifier.review.suggest import suggest
+from common.methods.classifier.review.suggest import suggest_command
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 from common.models.trained_on import not_trained_on
@@ -92,11 +91,12 @@ def _predictions(
             cells: list[object] = [item.name]
             if has_windows:
                 cells += [item.window.start, item.window.end] if item.window else ["", ""]
+            answer = scheme.answer(row, novelty)
             if scheme.mode == "regression":
                 cells += [*row]
             else:
-                cells += [scheme.named(scheme.favoured(row)), *row, scheme.confidence(row[None])[0]]
-            yield [*cells, "" if np.isnan(novelty) else int(novelty > 0)]
+                cells += [answer["label"], *row, answer["confidence"]]
+            yield [*cells, "" if answer["unknown"] is None else answer["unknown"]]
 
 
 def evaluate(
@@ -141,4 +141,6 @@ def evaluate(
     print_metrics(report)
 
 
-COMMANDS = predict, evaluate, audit, suggest, detect, explain
+def make_commands(settings: type[InputSettings]) -> tuple[Callable[..., None], ...]:
+    """Return the commands of a script with these settings."""
+    return predict, evaluate, audit, suggest_command(settings), detect, explain

@@ -1,13 +1,13 @@
-"""The classifier's network: an encoder for the kind of data, and a linear head."""
+"""The classifier's models: a network, and a linear probe with any network beside it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.data.cache.features import FeatureCache
-from common.methods.classifier.data.items import Labelled
-from common.methods.classifier.modalities.interface import Modality, examples_at_once
+from common.encoding.modality import joined_groups
+from common.models.affine import AffineMap
 
 
 class Classifier(nn.Module):
@@ -17,20 +17,114 @@ class Classifier(nn.Module):
         super().__init__()
         self.standardise, self.encoder, self.head = standardise, encoder, head
 
-    def forward(self, values: Tensor, *, encoded: bool = False, **mask: Tensor) -> Tensor:
-        """Return (batch, classes) logits. With `encoded`, `values` are the encoder's features."""
-        features = values if encoded else self.encoder(self.standardise(values), **mask)
-        return self.head(features)
+    def forward(
+        self, values: Tensor | None = None, *, features: Tensor | None = None, **mask: Tensor
+    ) -> Tensor:
+        """Return (batch, classes) logits: of `values`, or of a frozen encoder's `features`."""
+        return self.head(self.encode(values, **mask) if features is None else features)
+
+    def encode(self, values: Tensor | None, **mask: Tensor) -> Tensor:
+        """Return the (batch, features) that the head reads."""
+        return self.encoder(self.standardise(values), **mask)
 
 
-def encoder_cache(model: Classifier, modality: Modality, items: Labelled) -> FeatureCache:
-    """Return the cache of a frozen encoder's features, for examples that are not augmented."""
-    frozen = nn.ModuleList([model.standardise, model.encoder])
+class Mixer(nn.Module):
+    """Temperature scaling of one member's scores, or stacking of two.
 
-    def encode(rows: list[int], device: torch.device) -> Tensor:
-        batch = {n: t.to(device) for n, t in modality.batch(items.take(rows), None).items()}
-        return model.encoder(model.standardise(batch.pop("values")), **batch)
+    Exclusive classes share one scale and have a fixed bias, so that few examples are enough.
+    """
 
-    digests, sizes = [item.digest for item in items], [item.size for item in items]
-    settings, at_once = repr([modality.identity, modality.assets]), examples_at_once(modality)
-    return FeatureCache(frozen, settings, digests, sizes, encode, at_once=at_once)
+    bias: Tensor
+
+    def __init__(self, members: int, outputs: int, is_exclusive: bool) -> None:
+        super().__init__()
+        self.log_scales = nn.Parameter(torch.zeros(members * (1 if is_exclusive else outputs)))
+        self.bias = (nn.Buffer if is_exclusive else nn.Parameter)(torch.zeros(outputs))
+
+    def forward(self, scores: list[Tensor]) -> Tensor:
+        scales = self.log_scales.exp().view(len(scores), 1, -1)
+        return (scales * torch.stack([own.to(scales.dtype) for own in scores])).sum(0) + self.bias
+
+
+@dataclass(frozen=True)
+class BlendShape:
+    features: int
+    outputs: int
+    is_exclusive: bool
+    has_label_noise: bool
+    examples: int = 0
+    """How many training examples the probe is solved on. A trained run's model keeps none."""
+    doubts_labels: bool = False
+
+
+class NoisyLabels(nn.Module):
+    """Turns the logits of the true class into those of the label that would be written.
+
+    Nothing tells a wrong label from an outcome that is partly chance, and only this is right for
+    both. Training learns the true class, so it applies in evaluation mode alone.
+    """
+
+    chances: Tensor
+    """For each class, that a label is drawn at random and names it. All are 0 for clean labels."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("chances", torch.zeros(classes))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        if self.training:
+            return logits
+        rate = self.chances.sum()
+        written = ((1 - rate) * logits.softmax(1) + self.chances).clamp(min=1e-30).log()
+        return torch.where(rate > 0, written, logits)
+
+
+class Blend(nn.Module):
+    """A linear probe, with any network beside it. It gives logits, as `Classifier` does."""
+
+    held_out: Tensor
+    """The head's scores for each training example, had it been solved without that example."""
+    trust: Tensor
+    """What a vote for each class adds to its logit. It is 0 unless many labels look wrong."""
+
+    def __init__(self, encoder: Any, shape: BlendShape, network: Classifier | None) -> None:
+        super().__init__()
+        self.noise = NoisyLabels(shape.outputs) if shape.has_label_noise else None
+        self.encoder, self.network = encoder, network
+        self.head = AffineMap(shape.features, shape.outputs, has_bias=True)
+        self.mixer = Mixer(2 if network else 1, shape.outputs, shape.is_exclusive)
+        if shape.examples:
+            self.register_buffer("held_out", torch.zeros(shape.examples, shape.outputs))
+        if shape.doubts_labels:
+            self.register_buffer("trust", torch.zeros(shape.outputs))
+
+    def features(self, values: Tensor | None, **mask: Tensor) -> Tensor:
+        """Return the (batch, features) that the probe reads."""
+        return joined_groups(self.encoder, values, **mask)
+
+    def forward(
+        self,
+        values: Tensor | None = None,
+        *,
+        scores: Tensor | None = None,
+        probe_rows: Tensor | None = None,
+        for_stacking: Tensor | None = None,
+        **mask: Tensor,
+    ) -> Tensor:
+        """Return (batch, outputs) logits.
+
+        Given the head's `scores`, or the `probe_rows` of leave-one-out scores, no features are
+        computed. Rows that are not `for_stacking` get the network's logits, which alone teach it.
+        """
+        if probe_rows is not None:
+            scores = self.held_out[probe_rows]
+        if scores is None:
+            scores = self.head(self.features(values, **mask))
+        if self.network is None:
+            logits = self.mixer([scores])
+        else:
+            of_network = self.network(values, **mask)
+            logits = self.mixer([scores, of_network.detach()])
+            if for_stacking is not None:
+                logits = torch.where(for_stacking[:, None], logits, of_network.to(logits.dtype))
+        return self.noise(logits) if self.noise else logits

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
+from common.data.examples import Labelled
+from common.data.reader_options import Hints
 from common.data.sources.rows_by_split import each_source
-from common.methods.classifier.data.items import Labelled
-from common.methods.classifier.modalities.interface import Modality
-from common.series.io.hints import Hints
+from common.encoding.modality import Modality
 
 DataPaths = Annotated[
     list[str], Option(help="Data of the kind that the run was trained on. It may be repeated.")

@@ -7,16 +7,18 @@ from torch import nn
 
 from common.core.errors import UserError
 from common.core.evaluation import evaluating
-from common.methods.classifier.data.items import Labelled
+from common.data.examples import Labelled
+from common.encoding.freezing import freeze_backbone
+from common.encoding.modality import Modality
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.data.regression import scheme_of
-from common.methods.classifier.modalities.detection import open_modality
-from common.methods.classifier.modalities.interface import Modality
-from common.methods.classifier.ridge.blend import BlendShape
-from common.methods.classifier.ridge.solving import MOST_SOLVED_CLASSES
+from common.methods.classifier.model import BlendShape
 from common.methods.classifier.settings import InputSettings
+from common.modalities import modality_of
 from common.models.exported import Exported
-from common.vision.build import freeze_backbone
+
+MOST_SOLVED_CLASSES = 2000
+"""A linear probe holds a score for every example and class."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ModelParts:
     scheme: LabelScheme
     train: Labelled | None = None
     """Where new parts take their statistics from. A trained run has its own."""
+    probe_examples: int = 0
 
     @property
     def outputs(self) -> int:
@@ -44,18 +47,20 @@ class ModelParts:
         return encoder
 
     def ridge_shape(self, encoder: Any) -> BlendShape:
+        """Return the sizes of a linear probe on this encoder."""
         kind = self.scheme.is_exclusive, self._has_label_noise
         if self.train is None:
             return BlendShape(self.modality.assets["features"], self.outputs, *kind)
         if self.outputs > MOST_SOLVED_CLASSES:
             raise UserError(
-                f"A head is solved for at most {MOST_SOLVED_CLASSES:,} classes, and there are "
-                f"{self.outputs:,}. Give --head linear, or for series --network residual."
+                f"A linear probe is solved for at most {MOST_SOLVED_CLASSES:,} classes, and there "
+                f"are {self.outputs:,}. Give --head linear, or for series --network residual."
             )
         with evaluating(encoder):
             groups = encoder.groups(self.modality.batch(self.train.take([0]), None)["values"])
         features = sum(group.shape[1] for group in groups.values())
-        return BlendShape(features, self.outputs, *kind)
+        doubts_labels = self.config.doubt_labels and self.scheme.has_one_true_class
+        return BlendShape(features, self.outputs, *kind, self.probe_examples, doubts_labels)
 
     @property
     def _has_label_noise(self) -> bool:
@@ -67,10 +72,4 @@ class ModelParts:
 
 def parts_of(saved: Exported[InputSettings]) -> ModelParts:
     """Return a trained run's parts, whose weights are still to load. Nothing is downloaded."""
-    return saved.once(_open_parts)
-
-
-def _open_parts(saved: Exported[InputSettings]) -> ModelParts:
-    modality = open_modality(saved.config, saved.assets)
-    modality.assets |= saved.assets
-    return ModelParts(saved.config, modality, scheme_of(saved.assets))
+    return ModelParts(saved.config, modality_of(saved), scheme_of(saved.assets))

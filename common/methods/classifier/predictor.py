@@ -1,32 +1,23 @@
 """A trained classifier, ready for use."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from common.audio.inputs import decode_sound, each_sound
-from common.core.batches import chunks
 from common.core.devices import device_of
 from common.core.errors import WrongInput
+from common.data.examples import Labelled
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.methods.classifier.data.hints import hints_for_new_data
-from common.methods.classifier.data.items import Item, Labelled
 from common.methods.classifier.evaluation.scoring import predict_with_novelty
-from common.methods.classifier.modalities.audio import AudioModality
-from common.methods.classifier.modalities.images import ImageModality
-from common.methods.classifier.modalities.series import SeriesModality
-from common.methods.classifier.modalities.series_inputs import series_items
 from common.methods.classifier.novelty import fitted_novelty
 from common.methods.classifier.parts import parts_of
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 from common.models.lora import merge_adapters
-from common.models.prediction import INPUTS_AT_ONCE, Inference, name_of, silently
-from common.series.io.hints import Hints
-from common.vision.data.inputs import ImageInputs
+from common.models.prediction import Inference, silently
 
 CANNOT_TELL_UNKNOWN = (
     "cannot tell unknown inputs: its run is unfinished, had too few examples, had "
@@ -84,26 +75,11 @@ class ClassifierPredictor:
 
     def _answers_for(self, inputs: Any, force: bool) -> tuple[np.ndarray, np.ndarray]:
         parts = [(np.zeros((0, len(self.classes))), np.zeros(0))]
+        hints = replace(self.hints(Reading()), keeps_order=True)
         with silently():
-            for items in filter(None, self._decoded(inputs)):
+            for items in filter(None, self.modality.read_inputs(inputs, hints)):
                 if not force:
                     self.modality.check(items)
                 parts.append(self.answers_of(items))
         outputs, novelty = zip(*parts, strict=True)
         return np.concatenate(outputs), np.concatenate(novelty)
-
-    def _decoded(self, inputs: Any) -> Iterator[Labelled]:
-        modality = self.modality
-        if isinstance(modality, SeriesModality):
-            yield series_items(inputs, modality, replace(self.hints(Reading()), keeps_order=True))
-            return
-        if isinstance(modality, ImageModality):
-            images = ImageInputs.of(modality.framing, self.assets)
-            sources, decode = images.each(inputs), images.decode
-        else:
-            assert isinstance(modality, AudioModality)
-            sources, decode = each_sound(inputs), partial(decode_sound, decode=modality.decode)
-        for run in chunks(len(sources), INPUTS_AT_ONCE):
-            yield Labelled(
-                Item(name_of(sources[at], at), {}, "", [decode(sources[at], at)], 0) for at in run
-            )

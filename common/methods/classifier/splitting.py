@@ -12,8 +12,10 @@ from common.core.batches import shard
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.core.evaluation import FEWEST_TO_CHOOSE_BY
+from common.data.examples import Item, Labelled
 from common.data.layout.stretches import BACKGROUND
 from common.data.load import DataSplits, load_splits
+from common.data.reader_options import Hints
 from common.data.reading import Listing, Reading
 from common.data.sources.rows_by_split import read_splits
 from common.data.splits.copies import first_alike, united
@@ -21,17 +23,14 @@ from common.data.splits.groups import are_groups
 from common.data.splits.holding_out import hold_out, hold_out_groups, usual_fraction
 from common.data.splits.related import near_copy_families
 from common.data.tables.labels import Label, NoWeight, are_measurements
+from common.encoding.modality import Modality
 from common.methods.classifier.data.corrections import corrected, take_corrections
-from common.methods.classifier.data.demo import generated_traces
 from common.methods.classifier.data.hints import make_hints
-from common.methods.classifier.data.items import Item, Labelled
 from common.methods.classifier.data.labels import LabelScheme, lie_in_folders, tidied
 from common.methods.classifier.data.numbered_classes import are_mostly_different
 from common.methods.classifier.data.regression import Regression
-from common.methods.classifier.modalities.interface import Modality
-from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.settings import InputSettings
-from common.series.io.hints import Hints
+from common.series.demo import generated_traces
 from common.settings.config import Config
 
 FEWEST_TO_LEAVE_OUT = 4
@@ -90,8 +89,7 @@ def read_parts(config: Config, modality: Modality, hints: Hints) -> dict[str, La
         grouped = hints if source in config.data_sources else replace(hints, group_column=None)
         return modality.read(source, grouped)
 
-    is_series = isinstance(modality, SeriesModality)
-    corrections = take_corrections(hints.reading) if is_series else None
+    corrections = None if modality.names_are_files else take_corrections(hints.reading)
     parts = read_splits(config, read, generated_traces)
     if corrections:
         flagged = [split for split in ("val", "test") if getattr(config, f"{split}_data")]

@@ -5,28 +5,47 @@ These are the names that its script uses. docs/api.md describes them.
 
 from common.methods.moco.adaptation import Adaptation
 from common.methods.moco.auto import choose
-from common.methods.moco.build import make_encoder
 from common.methods.moco.commands import COMMANDS
-from common.methods.moco.distillation import Distillation, Teacher, make_teacher
-from common.methods.moco.frozen_sets import training_set
+from common.methods.moco.distillation import Distillation, make_teacher
 from common.methods.moco.metrics import dispersion
 from common.methods.moco.model import MoCo, QueueModel
-from common.methods.moco.predictor import make_predictor, portable
+from common.methods.moco.predictor import backbone_of, make_predictor, portable
 from common.methods.moco.settings import ViewSettings
+from common.methods.moco.task import (
+    CollapseWatch,
+    frozen_features,
+    load,
+    make_batches,
+    make_evaluation,
+    make_export,
+    make_weights,
+    regress_on_teacher,
+)
+from common.models.pretrained import freeze
+from common.vision.adapted import PROJECTED, AdaptedEncoder
 
 __all__ = [
     "COMMANDS",
+    "PROJECTED",
     "Adaptation",
+    "AdaptedEncoder",
+    "CollapseWatch",
     "Distillation",
     "MoCo",
     "QueueModel",
-    "Teacher",
     "ViewSettings",
+    "backbone_of",
     "choose",
     "dispersion",
-    "make_encoder",
+    "freeze",
+    "frozen_features",
+    "load",
+    "make_batches",
+    "make_evaluation",
+    "make_export",
     "make_predictor",
     "make_teacher",
+    "make_weights",
     "portable",
-    "training_set",
+    "regress_on_teacher",
 ]

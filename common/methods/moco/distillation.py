@@ -1,5 +1,7 @@
 """A frozen teacher in the key encoder's place (Fang et al. 2021)."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -24,12 +26,12 @@ class Teacher(nn.Module):
         return self.projection.of(self.backbone, inputs)
 
 
-def make_teacher(config: ViewSettings, student: ImageEncoder) -> Teacher | None:
+def make_teacher(config: ViewSettings, student: Any) -> Teacher | None:
     """Load `--teacher` at its own size or, as DINOv2 takes any, at about the student's."""
     if not config.teacher:
         return None
     size = None
-    if config.teacher in (vision.BACKBONE, vision.BEST_BACKBONE):
+    if config.teacher in vision.DINOV2:
         size = next((own for own in vision.SIZES if own >= student.framing.size), None)
     return Teacher(load_pretrained(config.teacher, size, flag="--teacher"))
 

@@ -10,12 +10,15 @@ from torch.nn import functional as F
 from common.core.batches import chunks, evenly_spaced
 from common.core.evaluation import Evaluator, Report
 from common.core.randomness import generator
+from common.data.examples import Labelled
+from common.embedding.examples import neighbour_sheet
+from common.encoding.modality import Modality
 from common.methods.moco.metrics import dispersion, knn_accuracy, linear_accuracy
 from common.methods.moco.model import MoCo
 from common.methods.moco.views import two_views
 from common.vision.augmentation import Augmentation
-from common.vision.data.images import Images
-from common.vision.sheets import Sheet, Tile, sample_neighbours
+from common.vision.modality import ImageModality
+from common.vision.sheets import Sheet, Tile
 
 MOST_KNOWN = 10_000
 MOST_PAIRS = 2048
@@ -27,14 +30,18 @@ KNN: dict[str, Probe] = {"knn_accuracy": knn_accuracy}
 LINEAR: dict[str, Probe] = {"linear_accuracy": linear_accuracy}
 
 
-def known_images(images: Images) -> Images:
+def known_images(images: Labelled) -> Labelled:
     """Return those that the probes learn from."""
     known = images.labelled()
     return known.take(evenly_spaced(len(known), MOST_KNOWN))
 
 
 def probe(
-    probes: dict[str, Probe], known: Images, embed: Callable[[Images], Tensor], images: Images
+    probes: dict[str, Probe],
+    modality: Modality,
+    known: Labelled,
+    embed: Callable[[Labelled], Tensor],
+    images: Labelled,
 ) -> Report:
     """Classify `images` from `known` ones, where the two share classes."""
     features, metrics = embed(images), {}
@@ -46,15 +53,16 @@ def probe(
         if len(known.classes) > MOST_CLASSES_FITTED:
             probes = {name: own for name, own in probes.items() if name not in LINEAR}
         metrics |= {n: f(vectors, known.labels, features[asked], labels) for n, f in probes.items()}
-    return Report(metrics, {"neighbours": sample_neighbours(images, features)})
+    return Report(metrics, {"neighbours": neighbour_sheet(modality, images, features)})
 
 
 def match_views(
+    modality: ImageModality,
     augment: Augmentation,
     temperature: float,
     model: MoCo,
     evaluator: Evaluator,
-    images: Images,
+    images: Labelled,
     later: np.ndarray | None = None,
 ) -> Report:
     """InfoNCE between two fixed views of each image, with the other images as negatives.
@@ -67,7 +75,7 @@ def match_views(
     def views(indices: Sequence[int]) -> np.ndarray:
         generators = [generator(evaluator.seed, "match", index) for index in indices]
         seconds = None if later is None else later[list(indices)]
-        return two_views(augment, images.stored(indices), generators, seconds)
+        return two_views(augment, images.stacked(indices), generators, seconds)
 
     def embed(run: range) -> np.ndarray:
         pixels = torch.from_numpy(views(chosen[run.start : run.stop])).to(evaluator.device)
@@ -86,7 +94,9 @@ def match_views(
     shown = evenly_spaced(len(images), 24)
     tiles = [
         Tile(pixels)
-        for plain, pair in zip(images.plain(shown), views(shown), strict=True)
+        for plain, pair in zip(
+            modality.plain(images.take(shown)).numpy(), views(shown), strict=True
+        )
         for pixels in (plain, *pair)
     ]
     return Report(

@@ -2,12 +2,12 @@
 
 import json
 from contextlib import suppress
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from common.distributed.rounds import ActorConfig
-from common.settings.effort import EffortSettings
+from common.settings.defaults import EffortSettings
 from common.settings.sections import INHERITED
 from common.vision.settings import ImageSettings
 
@@ -39,6 +39,13 @@ class ViewSettings(ImageSettings, ActorConfig, EffortSettings):
     """The length of a query or key."""
     temperature: float = Field(0.1, gt=0)
     """Similarities are divided by this."""
+
+    @property
+    def mode(self) -> Literal["contrast", "adapter", "student"]:
+        """What learns: the whole encoder, an adapter on a frozen one, or a teacher's student."""
+        if self.teacher:
+            return "student"
+        return "adapter" if self.adapter else "contrast"
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -12,12 +12,13 @@ from common.core.batches import Examples, shuffled_batch
 from common.core.console import notice
 from common.core.devices import Deferred
 from common.core.randomness import generator
-from common.data.examples import fingerprints
+from common.data.examples import Labelled
 from common.data.stream.order import stream_order
 from common.distributed.rounds import ActorConfig, Rounds, collect
+from common.embedding.examples import class_fingerprints
 from common.methods.moco.simulator import Simulator
 from common.vision.augmentation import DRAWS, Augmentation
-from common.vision.data.images import Images
+from common.vision.modality import ImageModality
 from common.vision.sheets import Sheet, Tile
 
 PIXELS_IN_A_PIECE = 1 << 17
@@ -39,10 +40,10 @@ class ViewSource:
     size: int
     name_of: Callable[[int], str]
     fingerprint: Mapping[str, str]
-    sample: Images
+    sample: Labelled
     """Training images, or else some frames like them."""
-    val: Images | None
-    test: Images | None
+    val: Labelled | None
+    test: Labelled | None
     stored: Callable[[int, Sequence[int]], np.ndarray] | None = None
     """(round, any slots) -> their stored images, where those need no simulator."""
     chosen: Callable[[int, Sequence[int]], list[int]] | None = None
@@ -57,7 +58,11 @@ class ViewSource:
 
 
 def from_images(
-    config: ActorConfig, train: Images, val: Images | None, test: Images | None
+    config: ActorConfig,
+    modality: ImageModality,
+    train: Labelled,
+    val: Labelled | None,
+    test: Labelled | None,
 ) -> ViewSource:
     """Make a source whose rounds run through shuffled epochs of the images."""
 
@@ -72,16 +77,16 @@ def from_images(
         return [images[slot] for slot in slots]
 
     def stored(round_: int, slots: Sequence[int]) -> np.ndarray:
-        return train.stored(chosen(round_, slots))
+        return train.stacked(chosen(round_, slots))
 
     def frames(round_: int, slots: range) -> Iterator[np.ndarray]:
         yield stored(round_, slots)[:, None]
 
     def name_of(example: int) -> str:
-        return train.names[chosen(example // config.slots, [example % config.slots])[0]]
+        return train[chosen(example // config.slots, [example % config.slots])[0]].name
 
-    piece_size = max(8, PIXELS_IN_A_PIECE // train.framing.side**2)
-    marks = fingerprints(train, val)
+    piece_size = max(8, PIXELS_IN_A_PIECE // modality.framing.side**2)
+    marks = class_fingerprints(modality, train, val)
     sample = train.take(train.streamed.sample(MOST_SAMPLED)) if train.streamed else train
     sets = sample, val, test
     return ViewSource(
@@ -95,7 +100,11 @@ def _images_of_round(count: int, slots: int, seed: int, number: int) -> list[int
 
 
 def from_simulator(
-    config: ActorConfig, simulator: Simulator, walk_length: int, others: Mapping[str, Images]
+    config: ActorConfig,
+    modality: ImageModality,
+    simulator: Simulator,
+    walk_length: int,
+    others: Mapping[str, Labelled],
 ) -> ViewSource:
     """Make a source in which each `walk_length` slots are one walk of the simulator."""
 
@@ -115,15 +124,17 @@ def from_simulator(
 
     records = {}
 
-    def frames(stream: str, count: int) -> Images:
+    def frames(stream: str, count: int) -> Labelled:
         length = ceil(count / VALIDATION_WALKS)
         found = walks(VALIDATION_WALKS, length, lambda walk: (stream, walk)).reshape(-1)
-        images = Images.unlabelled(found["frames"][:, 0], simulator.framing)
+        images = Labelled.of_arrays(found["frames"][:, 0])
         records[id(images)] = found
         return images
 
     val = others.get("val")
-    marks = {"training": simulator.name, "validation": val.fingerprint() if val else "frames"}
+    marks = {"training": simulator.name, "validation": "frames"}
+    if val:
+        marks["validation"] = class_fingerprints(modality, val, None)["training"]
     if val is None and config.val_fraction:
         val = frames("validation", max(8, round(config.val_fraction * config.slots)))
     notice(f"train: frames of {simulator.name}, in rounds of {config.slots:,}")

@@ -3,6 +3,7 @@
 These are the names that its script uses. docs/api.md describes them.
 """
 
+from common.encoding.freezing import freeze_backbone
 from common.methods.retrieval.auto import choose
 from common.methods.retrieval.commands import COMMANDS
 from common.methods.retrieval.losses import (
@@ -16,23 +17,47 @@ from common.methods.retrieval.losses import (
 from common.methods.retrieval.model import Embedder
 from common.methods.retrieval.predictor import make_predictor, portable
 from common.methods.retrieval.settings import EmbeddingSettings
-from common.methods.retrieval.training_set import TrainingSet
-from common.vision.build import freeze_backbone, make_image_encoder
+from common.methods.retrieval.task import (
+    class_sampler,
+    load,
+    make_batches,
+    make_evaluation,
+    make_export,
+    make_weights,
+    on_frozen_features,
+)
+from common.methods.retrieval.whitening import (
+    mean_and_scale,
+    principal_axes,
+    start_at_class_means,
+    within_class_whitening,
+)
+from common.modalities import modality_of
 
 __all__ = [
     "COMMANDS",
     "Embedder",
     "EmbeddingSettings",
-    "TrainingSet",
     "angular",
     "choose",
+    "class_sampler",
     "contrastive",
     "freeze_backbone",
     "l2_penalty",
-    "make_image_encoder",
+    "load",
+    "make_batches",
+    "make_evaluation",
+    "make_export",
     "make_predictor",
+    "make_weights",
+    "mean_and_scale",
+    "modality_of",
     "multi_similarity",
     "npair",
+    "on_frozen_features",
     "portable",
+    "principal_axes",
+    "start_at_class_means",
     "triplet",
+    "within_class_whitening",
 ]

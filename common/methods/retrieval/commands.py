@@ -8,12 +8,18 @@ from typer import Option
 from common.core.evaluation import print_metrics
 from common.core.outputs import Outputs
 from common.data.reading import Reading
+from common.embedding.commands import (
+    ClassColumn,
+    GroupColumn,
+    ImageSource,
+    embed_command,
+    index_command,
+    read_groups,
+)
 from common.methods.retrieval.predictor import make_predictor
 from common.methods.retrieval.search import Refinement, Searcher, evaluate_retrieval, searchable
 from common.models.exported import Exported
 from common.models.trained_on import not_trained_on
-from common.vision.commands import ClassColumn, ImageSource, embed_command
-from common.vision.gallery.command import GroupColumn, index_command, read_groups
 
 Centre = Annotated[bool, Option("--centre", "--center", help="Subtract the gallery's mean.")]
 Dba = Annotated[int, Option(min=0, help="Mix each gallery vector with this many neighbours.")]
@@ -75,9 +81,11 @@ def evaluate(
     how = Refinement(centre, dba, qe, rerank)
     if gallery:
         return print_metrics(opened.evaluate(images, data, gallery, how))
-    images = searchable(images, data)
+    images = searchable(images, data, opened.reader.modality.noun)
     reading.refuse_unused_options()
-    print_metrics(evaluate_retrieval(opened.model, opened.evaluator, images, how))
+    print_metrics(
+        evaluate_retrieval(opened.reader.modality, opened.model, opened.evaluator, images, how)
+    )
 
 
 COMMANDS = embed_command(make_predictor), index_command(make_predictor), search, evaluate

@@ -1,11 +1,11 @@
 """An image encoder with what retrieval puts behind it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.methods.retrieval.whitening import Whitening
+from common.models.affine import AffineMap
 from common.vision.encoders import ImageEncoder
 
 Pooling = Literal["backbone", "flatten", "layers"]
@@ -22,21 +22,20 @@ class Embedder(nn.Module):
         places = encoder.place_count if self.flattens else 1
         self.whitening = None
         if pooling == "layers":
-            self.whitening = Whitening(sum(encoder.group_sizes().values()), size)
+            self.whitening = AffineMap(sum(encoder.group_sizes().values()), size)
         self.projection = nn.Linear(size if self.whitening else places * encoder.features, size)
         if self.whitening:  # so that training starts from the closed form
             nn.init.eye_(self.projection.weight)
             nn.init.zeros_(self.projection.bias)
-        self.encoded_size = encoder.features * (encoder.place_count if attention else places)
 
-    def forward(self, pixels: Tensor, encoded: bool = False) -> Tensor:
-        """Embed a batch. With `encoded`, `pixels` holds the output of `encode` instead."""
-        x = pixels if encoded else self.encode(pixels)
+    def forward(self, values: Tensor | None = None, *, features: Tensor | None = None) -> Tensor:
+        """Embed a batch of pixels, or the `features` that `encode` has made of them."""
+        x = self.encode(values) if features is None else features
         if self.whitening:
             return self.projection(self.whitening(x))
         return self.projection(self._pool(self.attention(x)) if self.attends else x)
 
-    def encode(self, pixels: Tensor) -> Tensor:
+    def encode(self, pixels: Any) -> Tensor:
         """Compute all that depends on the backbone's weights alone."""
         if self.whitening:
             return self.encoder.joined_groups(pixels)

@@ -3,13 +3,14 @@
 from typing import Any
 
 from common.data.reading import Reading
+from common.embedding.predictor import EmbeddingPredictor
+from common.modalities import modality_of
 from common.models.exported import Exported
 from common.models.portable import Portable
-from common.vision.predictor import EmbeddingPredictor
 
 
 def make_predictor(saved: Exported[Any]) -> EmbeddingPredictor:
-    return EmbeddingPredictor(saved, saved.model.encoder.framing, has_unit_length=True)
+    return EmbeddingPredictor(saved, modality_of(saved), has_unit_length=True)
 
 
 def portable(saved: Exported[Any], reading: Reading) -> Portable:

@@ -16,19 +16,21 @@ from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.outputs import Outputs
 from common.core.storage import expand_home
+from common.data.examples import Labelled
 from common.data.reading import Listing
 from common.data.sources.rows_by_split import each_source
 from common.data.splits.copies import first_alike
 from common.data.splits.related import families_of
 from common.data.tables.spellings import tidy_names
+from common.embedding.commands import read_embeddings
+from common.embedding.examples import NEIGHBOURS, ClassReader, embed_examples, neighbour_sheet
+from common.embedding.index import Index, index_of_model, is_index
+from common.encoding.modality import Modality
 from common.methods.retrieval.metrics import Keys, gallery_metrics, retrieval_metrics, right_answers
 from common.methods.retrieval.model import Embedder
 from common.methods.retrieval.reranking import reranker
 from common.models.neighbours import Rescore, nearest, refine
-from common.vision.data.images import ImageReader, Images
-from common.vision.embedding import embed_images, read_embeddings
-from common.vision.gallery.index import Index, index_of_model, is_index
-from common.vision.sheets import NEIGHBOURS, Sheet, Tile, sample_neighbours
+from common.vision.sheets import Sheet, Tile
 
 QUERIES_ON_A_SHEET = 40
 
@@ -48,12 +50,12 @@ class Refinement:
 MOST_VALIDATED = 20_000
 
 
-def searchable(images: Images, what: str) -> Images:
+def searchable(images: Labelled, what: str, noun: str) -> Labelled:
     """Return the images that have a class, or refuse if there is nothing to find among them."""
     known = images.labelled()
     if len(known.classes) < 2 or len(known) == len(known.classes):
         raise UserError(
-            f"{what} has {images.describe()}. Retrieval needs two or more classes, some with "
+            f"{what} has {images.describe(noun)}. Retrieval needs two or more classes, some with "
             "several images: a sub-folder for each, a table and --label-column, or --pattern."
         )
     if len(known) < len(images):
@@ -61,12 +63,14 @@ def searchable(images: Images, what: str) -> Images:
     return known
 
 
-def searchable_split(images: Images | None, what: str, is_named: bool) -> Images | None:
+def searchable_split(
+    images: Labelled | None, what: str, noun: str, is_named: bool
+) -> Labelled | None:
     """Like `searchable`, but leave out a useless split unless the user has named it."""
     if images is None:
         return None
     try:
-        images = searchable(images, what)
+        images = searchable(images, what, noun)
         keys = keys_of(images.labels, images.families, images.groups)
         if right_answers(keys, keys).any():
             return images
@@ -78,13 +82,13 @@ def searchable_split(images: Images | None, what: str, is_named: bool) -> Images
         return None
 
 
-def few_enough(images: Images) -> Images:
+def few_enough(images: Labelled, noun: str) -> Labelled:
     """Keep evenly spaced classes of a large validation set: its cost is the square of its size."""
     stride = -(-len(images) // MOST_VALIDATED)
     if stride == 1 or len(images.classes) < 2 * stride:
         return images
     kept = images.take(np.flatnonzero(images.numbers % stride == 0).tolist())
-    notice(f"Validation searches among {kept.describe()}, of the {len(images):,} that it has.")
+    notice(f"Validation searches among {kept.describe(noun)}, of the {len(images):,} that it has.")
     return kept
 
 
@@ -98,15 +102,23 @@ def keys_of(labels: Sequence[str], families: np.ndarray, groups: Sequence[str]) 
 
 
 def evaluate_retrieval(
-    model: Embedder, evaluator: Evaluator, images: Images, how: Refinement | None = None
+    modality: Modality,
+    model: Embedder,
+    evaluator: Evaluator,
+    images: Labelled,
+    how: Refinement | None = None,
 ) -> Report:
-    return score_embeddings(images, embed_images(model, images, evaluator), how)
+    return score_embeddings(
+        modality, images, embed_examples(model, modality, images, evaluator), how
+    )
 
 
-def score_embeddings(images: Images, embeddings: Tensor, how: Refinement | None = None) -> Report:
+def score_embeddings(
+    modality: Modality, images: Labelled, embeddings: Tensor, how: Refinement | None = None
+) -> Report:
     keys = keys_of(images.labels, images.families, images.groups)
     metrics = retrieval_metrics(embeddings, keys, **vars(how or Refinement()))
-    return Report(metrics, {"neighbours": sample_neighbours(images, embeddings)})
+    return Report(metrics, {"neighbours": neighbour_sheet(modality, images, embeddings)})
 
 
 @dataclass(frozen=True)
@@ -138,7 +150,7 @@ class Collection:
 class Searcher:
     model: Embedder
     digest: str
-    reader: ImageReader
+    reader: ClassReader
     evaluator: Evaluator
 
     def search(
@@ -185,13 +197,14 @@ class Searcher:
             outputs.write(sheet, Sheet(tiles).render())
 
     def evaluate(
-        self, asked: Images, data: str, gallery: str | Sequence[str], how: Refinement
+        self, asked: Labelled, data: str, gallery: str | Sequence[str], how: Refinement
     ) -> Report:
         """Score the queries, which come from `data`, against a separate gallery."""
         known = self._open(gallery)
         self.reader.reading.refuse_unused_options()
         classes = set(known.labels) - {""}
-        asked = replace(asked, labels=tidy_names(asked.labels, self.reader.reading, classes))
+        spelled = zip(asked, tidy_names(asked.labels, self.reader.reading, classes), strict=True)
+        asked = Labelled(replace(item, label={name: 1.0} if name else {}) for item, name in spelled)
         usable = [at for at, label in enumerate(asked.labels) if label in classes]
         if not usable:
             raise UserError(
@@ -201,7 +214,7 @@ class Searcher:
         if len(usable) < len(asked):
             notice(f"Warning: left out {len(asked) - len(usable):,} queries of other classes.")
         asked = asked.take(usable)
-        embeddings = embed_images(self.model, asked, self.evaluator)
+        embeddings = embed_examples(self.model, self.reader.modality, asked, self.evaluator)
         queries, vectors, rescore = how.apply(embeddings, known.vectors())
         keys = keys_of(
             [*asked.labels, *known.labels],
@@ -251,12 +264,12 @@ class Searcher:
             unknown = [""] * len(names)
             return Collection(names, unknown, lambda: vectors, None, None, names, unknown)
         images = self.reader.read_all(source)
-        embed = partial(embed_images, self.model, images, self.evaluator)
+        embed = partial(embed_examples, self.model, self.reader.modality, images, self.evaluator)
         return Collection(
             images.names,
             images.labels,
             embed,
-            lambda at: images.plain([at])[0],
+            lambda at: self.reader.modality.thumbnail(images[at]),
             digests=images.digests(),
             groups=images.groups or [""] * len(images),
         )

@@ -4,13 +4,14 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from common.encoding.freezing import Mode
 from common.methods.retrieval.model import Pooling
 from common.settings.config import Config
 from common.settings.sections import INHERITED
-from common.vision.settings import FreezingSettings
+from common.vision.settings import FrameSettings
 
 
-class EmbeddingSettings(FreezingSettings):
+class EmbeddingSettings(FrameSettings):
     title = "Embedding"
     usual_groups = ("camera", "cam", *Config.usual_groups)
 
@@ -28,8 +29,10 @@ class EmbeddingSettings(FreezingSettings):
         return f"{self.recipe}-pretrained" if self.pretrained_part else self.recipe
 
     @property
-    def is_closed_form(self) -> bool:
-        return self.pooling == "layers"
+    def mode(self) -> Mode:
+        if self.pooling != "layers":
+            return "gradient"
+        return "finetune" if self.trains_backbone else "probe"
 
     @model_validator(mode="after")
     def _options_fit(self) -> Self:

@@ -4,59 +4,52 @@ What varies among pictures of one thing, such as pose and light, is shrunk. Clas
 in the same ways, so they gain too (Mikolajczyk and Matas 2007; Radenovic, Tolias and Chum 2019).
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.core.devices import full_precision
+from common.models.pca import exact_main_axes
 
-SHRINKAGE = 0.3
-"""A direction is shrunk if its variance within classes is large beside this share of the mean."""
-MOST_ROWS = 4000
+FIRST_SCALE = 12
 
 
-class Whitening(nn.Module):
-    """(batch, features) -> (batch, size), of about unit length."""
-
-    mean: Tensor
-    weight: Tensor
-
-    def __init__(self, features: int, size: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(features))
-        self.register_buffer("weight", torch.zeros(size, features))
-
-    def forward(self, features: Tensor) -> Tensor:
-        with full_precision(features.device):
-            return (features.to(self.mean.dtype) - self.mean) @ self.weight.T
-
-    def fit(self, features: Tensor, labels: Tensor) -> None:
-        mean, std = features.mean(0), features.std(0)
-        scale = 1 / (std + 0.02 * std.mean() + 1e-5)
-        x = (features - mean) * scale
-        members = F.one_hot(labels.unique(return_inverse=True)[1]).to(x)
-        residuals = x - members @ (members.T @ x / members.sum(0)[:, None])
-        variances, axes = _main_axes(residuals)
-        floor = SHRINKAGE * residuals.square().mean().clamp(min=1e-6)
-        shrunk = (1 + variances / floor).rsqrt() - 1
-
-        def whiten(rows: Tensor) -> Tensor:
-            return rows + (rows @ axes.T * shrunk) @ axes
-
-        directions = _main_axes(whiten(x))[1][: len(self.weight)]
-        if spare := len(self.weight) - len(directions):  # few images: sketch all that they miss
-            generator = torch.Generator().manual_seed(0)
-            sketch = torch.randn(spare, len(mean), generator=generator, dtype=torch.float32).to(x)
-            sketch -= sketch @ directions.T @ directions
-            directions = torch.cat([directions, sketch / max(spare, len(directions)) ** 0.5])
-        weight = whiten(directions)
-        self.mean.copy_(mean)
-        self.weight.copy_(weight * scale / (x @ weight.T).norm(dim=1).mean().clamp(min=1e-6))
+def mean_and_scale(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what standardises (rows, features). One that hardly varies does not then dominate."""
+    std = features.std(0)
+    return features.mean(0), 1 / (std + 0.02 * std.mean() + 1e-5)
 
 
-def _main_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the variances of (rows, features) along its principal axes, and those axes."""
-    values, vectors = torch.linalg.eigh((rows @ rows.T).double())
-    kept = (values > 1e-6 * values[-1].clamp(min=1e-6)).nonzero()[:, 0].flip(0)
-    axes = (vectors[:, kept] / values[kept].sqrt()).T.to(rows) @ rows
-    return (values[kept] / len(rows)).to(rows), axes
+def within_class_whitening(
+    x: Tensor, labels: Tensor, shrinkage: float
+) -> Callable[[Tensor], Tensor]:
+    """Return the symmetric map that shrinks the directions in which `x` varies within a class.
+
+    A direction is shrunk if that variance is large beside `shrinkage` times the mean one.
+    """
+    members = F.one_hot(labels.unique(return_inverse=True)[1]).to(x)
+    residuals = x - members @ (members.T @ x / members.sum(0)[:, None])
+    variances, axes = exact_main_axes(residuals)
+    floor = shrinkage * residuals.square().mean().clamp(min=1e-6)
+    shrunk = (1 + variances / floor).rsqrt() - 1
+    return lambda rows: rows + (rows @ axes.T * shrunk) @ axes
+
+
+def principal_axes(x: Tensor, count: int) -> Tensor:
+    """Return (count, features). Where the rows give too few, random ones sketch what they miss."""
+    directions = exact_main_axes(x)[1][:count]
+    if spare := count - len(directions):
+        generator = torch.Generator().manual_seed(0)
+        sketch = torch.randn(spare, x.shape[1], generator=generator, dtype=torch.float32).to(x)
+        sketch -= sketch @ directions.T @ directions
+        directions = torch.cat([directions, sketch / max(spare, len(directions)) ** 0.5])
+    return directions
+
+
+@torch.no_grad()
+def start_at_class_means(head: nn.Linear, embeddings: Tensor, labels: Tensor) -> None:
+    """Start a classification head as the cosine to each class's mean, times `FIRST_SCALE`."""
+    standardised = F.batch_norm(embeddings.cpu(), None, None, training=True)
+    sums = torch.zeros(head.weight.shape).index_add_(0, labels.cpu(), standardised)
+    head.weight.copy_(F.normalize(sums) * FIRST_SCALE / head.in_features**0.5)

@@ -4,37 +4,44 @@ These are the names that its script uses. docs/api.md describes them.
 """
 
 from common.audio.speech.mel_pitch import PitchTracker
+from common.audio.speech.pitch_steps import STEPS_PER_OCTAVE
 from common.methods.vae.adain.feature_space import FeatureSpace
 from common.methods.vae.adain.model import AdainVC, Shape
-from common.methods.vae.architectures import architecture, make_speech_encoder
-from common.methods.vae.assessment import assess, judge
+from common.methods.vae.adain.segments import disguise, widened
+from common.methods.vae.architectures import make_speech_encoder
 from common.methods.vae.auto import choose
 from common.methods.vae.commands import make_commands
 from common.methods.vae.envelope.model import EnvelopeVAE
-from common.methods.vae.losses import gaussian_kl, masked_l1
+from common.methods.vae.envelope.segments import as_another_voice, unpack_rows
+from common.methods.vae.losses import gaussian_kl, global_variance_l1, masked_l1, pitch_l1
 from common.methods.vae.portable import portable
 from common.methods.vae.predictor import VoicePredictor
 from common.methods.vae.reader import make_features
-from common.methods.vae.settings import ConversionSettings
+from common.methods.vae.settings import ConversionSettings, SpeechLength
 from common.methods.vae.training_set import TrainingSet
 
 __all__ = [
+    "STEPS_PER_OCTAVE",
     "AdainVC",
     "ConversionSettings",
     "EnvelopeVAE",
     "FeatureSpace",
     "PitchTracker",
     "Shape",
+    "SpeechLength",
     "TrainingSet",
     "VoicePredictor",
-    "architecture",
-    "assess",
+    "as_another_voice",
     "choose",
+    "disguise",
     "gaussian_kl",
-    "judge",
+    "global_variance_l1",
     "make_commands",
     "make_features",
     "make_speech_encoder",
     "masked_l1",
+    "pitch_l1",
     "portable",
+    "unpack_rows",
+    "widened",
 ]

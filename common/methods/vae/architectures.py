@@ -4,29 +4,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import soxr
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from common.audio.spectrogram import SILENCE, LogMel
 from common.audio.speech.encoders import SpeechEncoder
 from common.audio.speech.f0 import RATE
-from common.audio.speech.pitch_steps import STEPS_PER_OCTAVE
 from common.audio.speech.vocoders import load_vocoder
-from common.core.batches import TensorDict
 from common.methods.vae.adain import graphs as on_mels
 from common.methods.vae.adain.model import AdainVC
-from common.methods.vae.adain.segments import Segments, disguise, widened
+from common.methods.vae.adain.segments import Segments
 from common.methods.vae.conversion.converter import Converter
 from common.methods.vae.data.speech import Speech
 from common.methods.vae.envelope import graphs as on_encoder
 from common.methods.vae.envelope.model import EnvelopeVAE
-from common.methods.vae.envelope.segments import EnvelopeSegments, as_another_voice, unpack_rows
-from common.methods.vae.envelope.utterance import Utterance
-from common.methods.vae.losses import global_variance_l1, masked_l1, pitch_l1
+from common.methods.vae.envelope.segments import EnvelopeSegments
 from common.methods.vae.reader import make_features
 from common.methods.vae.settings import ConversionSettings
 from common.models.exported import Exported
@@ -36,22 +32,6 @@ from common.training.task import Weights
 
 BEST = "auto"
 """The vocoder that suits a model best."""
-PAUSE_WEIGHT = 0.25
-
-
-class Reconstruction(NamedTuple):
-    """What either model makes of a batch."""
-
-    output: Tensor
-    target: Tensor
-    """Like `output`, (batch, frames, channels), in the space where the model's errors count."""
-    weights: Tensor
-    """(batch, frames): how much each frame counts. Padding has 0."""
-    mean: Tensor
-    log_variance: Tensor
-    """The content code's posterior."""
-    own_losses: TensorDict
-    """The further losses of this model, with a value for each example."""
 
 
 class Architecture(ABC):
@@ -65,10 +45,6 @@ class Architecture(ABC):
     @abstractmethod
     def segments(self, model: Any, speech: Speech, starts: np.ndarray | None = None) -> Any:
         """Return the examples in some speech: `load`, `prepare`, `name_of` and `preview`."""
-
-    @abstractmethod
-    def reconstruct(self, model: Any, batch: TensorDict, reversal: float) -> Reconstruction:
-        """Run the model. The gradient of any adversary reaches the code times `-reversal`."""
 
     @abstractmethod
     def parts(self, model: Any) -> dict[str, nn.Module]:
@@ -98,24 +74,6 @@ class OnMels(Architecture):
     def segments(self, model: AdainVC, speech: Speech, starts: np.ndarray | None = None) -> Any:
         return Segments(speech, self.config.segment_frames, self.config.reference, starts)
 
-    def reconstruct(self, model: AdainVC, batch: TensorDict, reversal: float) -> Reconstruction:
-        batch = widened(batch)
-        mels, mask = batch["mels"], batch["mask"]  # (batch, frames, mels), (batch, frames)
-        disguised = disguise(mels, batch["disguise"], self.config.disguise if model.training else 0)
-        harmonics = None
-        if model.guided:
-            pitch, voiced = model.pitch(mels)
-            harmonics = model.pitch.harmonics(pitch, voiced)
-        output, code, mean, log_variance, voice = model(disguised, batch["reference"], harmonics)
-        target, envelope = model.space(mels), slice(model.space.content_size)
-        losses = {"spread": global_variance_l1(output[..., envelope], target[..., envelope], mask)}
-        if model.guided:
-            usual = model.usual_pitch(voice)
-            losses["pitch"] = pitch_l1(usual / STEPS_PER_OCTAVE, pitch / STEPS_PER_OCTAVE, voiced)
-        if model.adversary and model.training:
-            losses["adversary"] = model.adversary(code, batch["speaker"], mask, reversal)
-        return Reconstruction(output, target, mask, mean, log_variance, losses)
-
     def parts(self, model: AdainVC) -> dict[str, nn.Module]:
         return on_mels.parts(model)
 
@@ -140,26 +98,6 @@ class OnEncoder(Architecture):
     def segments(self, model: EnvelopeVAE, speech: Speech, starts: np.ndarray | None = None) -> Any:
         frames, rate = self.config.segment_frames, self.features.frames_per_second
         return EnvelopeSegments(speech, model, frames, rate)
-
-    def reconstruct(self, model: EnvelopeVAE, batch: TensorDict, reversal: float) -> Reconstruction:
-        features, speeches, strength = [], [], self.config.disguise
-        for own, speech in map(unpack_rows, (batch["segment"], batch["reference"])):
-            if model.training:
-                speech = as_another_voice(speech, batch["disguise"], strength, model.basis)
-            features.append(own)
-            speeches.append(speech)
-        mask, reference_mask = (batch[name].to(model.basis) for name in ("mask", "reference_mask"))
-        outputs = model(features, speeches, reference_mask)
-
-        def compared(name: str, speech: Utterance, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            weights = real * (PAUSE_WEIGHT + (1 - PAUSE_WEIGHT) * speech.is_speech)
-            return outputs[name] @ model.whitening, speech.envelope @ model.whitening, weights
-
-        adapted = compared("adapted", speeches[0], mask)
-        segment = masked_l1(*compared("segment", speeches[0], mask))
-        reference = masked_l1(*compared("reference", speeches[1], reference_mask))
-        losses = {"unadapted": (segment + reference) / 2}
-        return Reconstruction(*adapted, outputs["mean"], outputs["log_variance"], losses)
 
     def parts(self, model: EnvelopeVAE) -> dict[str, nn.Module]:
         return on_encoder.parts(model)

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 import numpy as np
 
-from common.audio.auto import ENCODER
 from common.audio.speech.encoders import SpeechEncoder
 from common.core.console import flag, quietly
 from common.data.reading import training_reading
@@ -14,7 +13,6 @@ from common.methods.vae.reader import make_features, make_speech_reader
 from common.methods.vae.settings import ConversionSettings
 from common.models.pretrained import require
 from common.settings.config import Choice
-from common.settings.effort import TIMES_LONGER_AT_BEST
 
 OF_THE_SMALL_NETWORK = (
     *("channels", "bank_size", "kernel_size", "subsampling", "activation", "cepstra", "guided"),
@@ -22,11 +20,10 @@ OF_THE_SMALL_NETWORK = (
     *("mels", "fft_size", "hop_size", "window_size", "min_hertz", "max_hertz"),
 )
 SHORTEST_SECONDS = 1.5
-STEPS_A_MINUTE, FEWEST_STEPS, MOST_QUICK_STEPS = 32, 400, 4800
-BEST_ENCODER = "openai/whisper-small"
 
 
 def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
+    """Listen to the recordings, and pick the rows of the recipe's defaults that suit them."""
     encoder = config.encoder
     if is_features(config.data):
         return Choice.small("the data has features and no sound")
@@ -44,14 +41,10 @@ def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
     is_of_words = seconds[seconds < SHORTEST_SECONDS].sum() > seconds.sum() / 2
     if encoder is None and is_of_words:
         return Choice.small("the recordings are single words, and a speech encoder needs sentences")
-    usual = BEST_ENCODER if config.effort == "best" else ENCODER
+    usual = config.defaults_for("sentences")["encoder"]
     if encoder is None:
         require(lambda: SpeechEncoder.load(usual))
-    steps = max(FEWEST_STEPS, int(round(STEPS_A_MINUTE * seconds.sum() / 60, -2)))
-    if config.effort == "quick":
-        steps = min(steps, MOST_QUICK_STEPS)
-    elif config.effort == "best":
-        steps *= TIMES_LONGER_AT_BEST
+    steps = config.default_steps("sentences", seconds.sum() / 60)
     settings = {"encoder": encoder or usual, "steps": steps, "eval_every": min(steps // 2, 3000)}
     reason = f"a VAE on the frozen features of {settings['encoder']}, with a source-filter vocoder."
     return Choice(settings, reason)

@@ -1,7 +1,8 @@
 """The settings that say how speech is read. The defaults are SpeechT5's features."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
@@ -9,7 +10,7 @@ from common.audio.spectrogram import LogMel
 from common.methods.vae.adain.segments import Reference
 from common.methods.vae.data.adain_features import THEIR_FEATURES, contents, is_features
 from common.methods.vae.data.demo import RATE
-from common.settings.effort import EffortSettings
+from common.settings.defaults import TIMES_LONGER_AT_BEST, EffortSettings, Length
 from common.settings.sections import (
     ADJUSTABLE,
     INHERITED,
@@ -18,6 +19,24 @@ from common.settings.sections import (
 )
 
 WORD_JUDGE = "facebook/wav2vec2-base-960h"
+
+
+@dataclass(frozen=True)
+class SpeechLength(Length):
+    """A default for `--steps` by the minutes of speech, which stand in for the examples."""
+
+    epochs: float = 0
+    per_minute: int = 0
+    most_quick_steps: int = 0
+
+    def steps(self, examples: float, config: EffortSettings) -> int:
+        steps = max(self.min_steps, int(round(self.per_minute * examples, -2)))
+        if config.effort == "quick":
+            return min(steps, self.most_quick_steps)
+        return steps * TIMES_LONGER_AT_BEST if config.effort == "best" else steps
+
+    def __str__(self) -> str:
+        return f"{self.per_minute} a minute of speech but at least {self.min_steps:,}"
 
 
 class SpeechSettings(EffortSettings):
@@ -45,9 +64,11 @@ class SpeechSettings(EffortSettings):
     """The upper edge of the mel bands."""
 
     def implied(self, given: Collection[str]) -> dict[str, Any]:
+        values = super().implied(given)
         if not (self.data and is_features(self.data)):
-            return {}
-        return THEIR_FEATURES | ({} if "mels" in given else {"mels": contents(self.data)[1]})
+            return values
+        mels = {} if "mels" in given else {"mels": contents(self.data)[1]}
+        return THEIR_FEATURES | mels | values
 
     @model_validator(mode="after")
     def _features_exist(self) -> Self:
@@ -80,6 +101,11 @@ class ConversionSettings(SpeechSettings):
     """The recogniser that counts word errors at the end: a CTC model, a Whisper, or `off`."""
     speaker_judge: Annotated[str | None, ADJUSTABLE] = None
     """An x-vector model, or `resemblyzer`, which is the default where it is installed, or `off`."""
+
+    @property
+    def mode(self) -> Literal["mels", "envelopes"]:
+        """What the decoder writes: log-mels, or with `--encoder` a vocoder's envelopes."""
+        return "envelopes" if self.encoder else "mels"
 
     @property
     def sweep_name(self) -> str:

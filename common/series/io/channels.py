@@ -7,7 +7,7 @@ import numpy as np
 
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key
-from common.series.io.hints import Hints
+from common.data.reader_options import Hints
 from common.series.io.recordings import LoggedSeries
 
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from common.core.errors import UserError
 from common.data.cells import column_key
+from common.data.reader_options import Hints
 from common.series.io.clock import OF_TIME, unwrapped
-from common.series.io.hints import Hints
 from common.series.io.recordings import LoggedSeries
 
 OF_A_SIGNAL = re.compile(

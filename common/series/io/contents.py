@@ -15,6 +15,7 @@ import numpy as np
 from common.core.errors import UserError, first_few
 from common.data.files.listing import File
 from common.data.layout.stretches import Stretch
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.rows import Row
 from common.data.tables.labels import Label, NoWeight
@@ -28,7 +29,6 @@ from common.series.io.grid import (
     has_moments_in_rows,
     open_grid,
 )
-from common.series.io.hints import Hints
 from common.series.io.npz import read_npy, read_npz
 from common.series.io.recordings import LoggedSeries, read_recordings
 from common.series.io.resampling import on_a_grid, usual_period

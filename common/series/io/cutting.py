@@ -12,12 +12,12 @@ from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import to_number
 from common.data.layout.stretches import BACKGROUND, Stretch, are_to_cut, between
+from common.data.reader_options import Hints, Window
 from common.data.tables.columns import Column
 from common.data.tables.labels import Label, are_measurements
 from common.series.io.clock import find_gaps, read_seconds, usual_step
-from common.series.io.hints import Hints
 from common.series.io.recordings import LoggedSeries
-from common.series.io.traces import Trace, Window
+from common.series.io.traces import Trace
 
 SHORTEST_PIECE = 0.25
 """As a fraction of the longest piece of its recording."""

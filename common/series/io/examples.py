@@ -10,14 +10,14 @@ import numpy as np
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.files.listing import File
+from common.data.reader_options import Hints, Window, row_labels, row_stretches
 from common.data.reading import Reading
 from common.data.rows import PATTERN_GROUP, Row, Source
 from common.data.tables.labels import Label
 from common.data.tables.outliers import find_outliers
 from common.series.io.contents import read_files
 from common.series.io.files import find_rows
-from common.series.io.hints import Hints, row_labels, row_stretches
-from common.series.io.traces import Trace, Window
+from common.series.io.traces import Trace
 
 MOST_LEVEL = 1e5
 """In stds. Beyond it, the steps of float32 are over a hundredth of the signal."""

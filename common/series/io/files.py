@@ -15,11 +15,11 @@ from common.data.layout.file_index import FileIndex
 from common.data.layout.file_tables import TABLE_WORDS, find_tables
 from common.data.layout.stretches import TRACK_ENDING
 from common.data.layout.targets import Target
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.rows import Kind, Source, Splits, files_of_kind, split_in_path
 from common.data.splits.names import words_of
 from common.data.tables.formats import TABLE_SUFFIXES, TEXT_SUFFIXES
-from common.series.io.hints import Hints
 from common.series.io.traces import LABEL_KEYS
 
 SERIES = Kind(

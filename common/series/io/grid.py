@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from common.core.errors import UserError
 from common.data.cells import Header, as_text, column_key, find_column, is_number
 from common.data.files.listing import File
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.tables.columns import TIME, Column
 from common.data.tables.decimals import decimal_mark, shown_mark
@@ -21,7 +22,6 @@ from common.data.tables.dialect import under_header
 from common.data.tables.labels import LABEL_COLUMNS
 from common.data.tables.wide_rows import Line, Lines
 from common.series.io.clock import OF_TIME
-from common.series.io.hints import Hints
 from common.series.io.moments import CHANNEL_STEMS, MOMENT_STEMS, find_runs
 from common.series.io.npz import load_npy
 from common.series.io.table import ParquetColumns

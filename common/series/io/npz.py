@@ -11,9 +11,9 @@ import numpy as np
 from common.core.errors import UserError, first_few, first_line
 from common.data.cells import column_key, find_column
 from common.data.files.archives import ZIP_ERRORS, check_unpacked_size
+from common.data.reader_options import Hints
 from common.data.rows import SPLITS
 from common.data.tables.labels import Label, from_cell, from_weights
-from common.series.io.hints import Hints
 from common.series.io.traces import (
     GROUP_KEYS,
     INPUT_KEYS,

@@ -10,6 +10,7 @@ import pyarrow as pa
 from common.core.errors import UserError, first_few
 from common.data.cells import Header, column_key, find_column
 from common.data.layout.targets import SPLIT_COLUMNS
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.splits.groups import group_columns
 from common.data.tables.columns import Column
@@ -25,7 +26,6 @@ from common.series.io.grid import (
     starts_with_times,
     time_columns,
 )
-from common.series.io.hints import Hints
 from common.series.io.table import splits_of_rows
 from common.series.io.traces import GROUP_KEYS, NAME_KEYS
 

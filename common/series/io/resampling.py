@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from common.core.errors import UserError, first_few
+from common.data.reader_options import Hints
 from common.series.io.clock import GAP_FACTOR, RATE_TOLERANCE, find_gaps, usual_step
-from common.series.io.hints import Hints
 from common.series.io.recordings import LoggedSeries
 
 LARGEST_FACTOR = 20

@@ -10,10 +10,10 @@ import numpy as np
 
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key
+from common.data.reader_options import Hints
 from common.data.rows import Row
 from common.data.tables.labels import Label
 from common.series.io.clock import RATE_TOLERANCE, usual_step
-from common.series.io.hints import Hints
 from common.series.io.recordings import LoggedSeries
 
 SENSOR = re.compile(

@@ -14,12 +14,12 @@ from common.data.cells import Header, as_text, column_key, find_column, is_numbe
 from common.data.files.parquet_size import check_parquet_size
 from common.data.layout.table_labels import read_splits_of
 from common.data.layout.targets import SPLIT_COLUMNS, Target
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.tables.arrow_cells import class_names
 from common.data.tables.decimals import read_cells, reader_for
 from common.data.tables.labels import LABEL_COLUMNS, from_weights
 from common.data.tables.wide_rows import cells_of, may_hold_comma
-from common.series.io.hints import Hints
 from common.series.io.moments import MOMENT_STEMS, find_runs
 from common.series.io.traces import (
     GROUP_KEYS,

@@ -1,31 +1,17 @@
 """What every reader of series returns, and the usual names of its arrays and columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from common.data.reader_options import Window
 from common.data.tables.labels import LABEL_COLUMNS, Label
 
 INPUT_KEYS = ("x", "signals", "signal", "traces", "trace", "series", "data", "inputs", "values")
 LABEL_KEYS = (*LABEL_COLUMNS, "targets", "y")
 NAME_KEYS = ("name", "names", "id", "ids", "file_name", "sample_id", "trace_id", "series_id")
 GROUP_KEYS = ("patient", "patient_id", "subject", "subject_id", "cell", "cell_id", "group")
-
-
-@dataclass(frozen=True)
-class Window:
-    """Where in a longer recording an example lies."""
-
-    recording: str
-    places: range
-    """Its rows or samples."""
-    start: str
-    end: str
-    """As the user counts time."""
-    source: Any = field(default=None, compare=False, repr=False)
-    """The whole `LoggedSeries`, where the hints ask to keep it."""
 
 
 @dataclass(frozen=True)

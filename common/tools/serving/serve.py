@@ -14,15 +14,15 @@ from common.cli.commands import Run
 from common.core.console import notice
 from common.core.errors import UserError, missing_extra
 from common.data.service import Service
+from common.embedding.index import index_of_model
+from common.embedding.predictor import EmbeddingPredictor
+from common.embedding.service import EmbeddingService
 from common.methods.captioning.predictor import CaptionPredictor
 from common.methods.captioning.service import CaptionService
 from common.methods.classifier.predictor import ClassifierPredictor
 from common.methods.classifier.service import ClassifierService
 from common.methods.vae.predictor import VoicePredictor
 from common.methods.vae.service import VoiceService
-from common.vision.gallery.index import index_of_model
-from common.vision.predictor import EmbeddingPredictor
-from common.vision.service import EmbeddingService
 
 
 def serve(

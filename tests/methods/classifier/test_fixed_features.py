@@ -24,10 +24,10 @@ from common import fit, load_model
 from common.cli.catalogue import load_recipe
 from common.core.errors import UserError
 from common.methods.classifier import auto
-from common.methods.classifier.data.demo import generated_traces
 from common.models.masked import pad_batch
 from common.run.export.model_folder import read_export
 from common.run.script import Script
+from common.series.demo import generated_traces
 from common.series.features.banks import RocketBank, ShapeletBank
 from common.series.features.fixed import FixedFeatures
 from common.series.features.windows import BankShape

@@ -9,10 +9,10 @@ from harness import CLASSIFIER, call, distance, exported, read_csv, train, words
 from pyarrow import parquet
 
 from common import UserError
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.methods.classifier import load
-from common.methods.classifier.data.series_reader import read_series
-from common.series.io.hints import Hints
+from common.series.inputs import read_series
 from recipes import classifier
 
 QUICK = "--network rocket --steps 4"

@@ -6,9 +6,9 @@ from harness import CLASSIFIER, build, call, read_csv, train, write_table
 from PIL import Image
 
 from common import UserError, load_predictor
+from common.data.reader_options import Hints
 from common.data.reading import Reading
-from common.methods.classifier.data.series_reader import read_source_of_series
-from common.series.io.hints import Hints
+from common.series.inputs import read_source_of_series
 
 STEPS = np.arange(40)
 

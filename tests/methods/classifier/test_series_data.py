@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from common import UserError
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.splits.holding_out import hold_out_groups
-from common.methods.classifier.data.series_reader import read_series
-from common.series.io.hints import Hints
+from common.series.inputs import read_series
 
 X = np.array([[1, 2.5, 3, 4], [5, 6, 7, 8], [0, -1, -2, -3]])
 NAMES = ["-1", "007", "NA"]

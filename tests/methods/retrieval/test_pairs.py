@@ -4,11 +4,11 @@ import shutil
 from itertools import pairwise
 
 import pytest
+from common.vision.data.images import ImageReader
 from harness import write_table
 
 from common import Reading, UserError
 from common.vision.data.files import Framing
-from common.vision.data.images import ImageReader
 
 CLASSES = [[f"{colour}{take}.png" for take in range(3)] for colour in ("red", "blue", "gold")]
 MATCHES = [pair for names in CLASSES for pair in pairwise(names)]

@@ -16,7 +16,7 @@ from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cache.decoded import Decoded, extent_of
 from common.data.decoding import decode_usable
-from common.data.examples import Example, ExampleList
+from common.data.examples import DecodedExample, ExampleList
 from common.data.files.listing import File
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
@@ -38,7 +38,7 @@ MOST_HELD_OUT = 500
 
 
 @dataclass(frozen=True)
-class Clip(Example):
+class Clip(DecodedExample):
     name: str
     captions: Sequence[str]
     file: File
@@ -64,6 +64,10 @@ class Clip(Example):
         length, size = extent_of(self._arrays, self._index)
         return self.length * (size // length)
 
+    @property
+    def cache_key(self) -> str:
+        return f"{self.digest} {self.frames}"
+
     def parts(self, most_frames: int) -> list["Clip"]:
         """Cut a long clip into even parts."""
         if self.length <= most_frames:
@@ -75,8 +79,8 @@ class Clip(Example):
 class Clips(ExampleList[Clip]):
     noun = "clips"
 
-    def _content(self) -> tuple[Any, ...]:
-        return ([(clip.digest, list(clip.captions)) for clip in self],)
+    def _supervision(self, example: Clip) -> Any:
+        return list(example.captions)
 
 
 @dataclass(frozen=True)

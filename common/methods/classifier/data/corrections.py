@@ -6,12 +6,12 @@ from dataclasses import replace
 from common.core.errors import UserError, first_few
 from common.core.storage import expand_home
 from common.data.cells import is_number, to_number
+from common.data.examples import Item, Labelled
 from common.data.files.listing import local_file
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.tables.corrections import SOURCE, VOTES, is_audit_table, read_correction
 from common.data.tables.formats import Table, read_any_table
-from common.methods.classifier.data.items import Item, Labelled
-from common.series.io.hints import Hints
 
 
 def take_corrections(reading: Reading) -> Table | None:

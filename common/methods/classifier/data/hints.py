@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from common.audio.windows import check_windows
+from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.settings import InputSettings
-from common.series.io.hints import Hints
 
 
 def make_hints(config: InputSettings, reading: Reading, classes: Sequence[str] = ()) -> Hints:

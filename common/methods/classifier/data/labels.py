@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -14,13 +14,14 @@ from torch import Tensor
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import is_number
+from common.data.examples import Labelled
 from common.data.reading import Reading
 from common.data.tables.labels import NO_CLASS, Label, Unlabelled, commas_part_names, natural_key
 from common.data.tables.spellings import note_spellings, spellings
-from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.numbered_classes import check_are_classes
+from common.models.answers import answer_of, chosen_classes, favoured
 
-Mode = Literal["hard", "soft", "multi", "regression"]
+LabelKind = Literal["hard", "soft", "multi", "regression"]
 
 ONE, DISTRIBUTION, SEVERAL = "one class", "a distribution", "several classes"
 VOTES = "people's votes"
@@ -40,7 +41,7 @@ class LabelScheme:
     """The classes, and whether labels are learned as hard, soft or several."""
 
     classes: Sequence[str]
-    mode: Mode
+    mode: LabelKind
     is_literal: bool = field(default=False, kw_only=True)
     """Whether labels count as they are typed, and one that is left out as a no."""
     favour: Sequence[float] = field(default=(), kw_only=True)
@@ -53,11 +54,16 @@ class LabelScheme:
         """Whether an example's classes share a probability of 1."""
         return self.mode in ("hard", "soft")
 
+    @property
+    def has_one_true_class(self) -> bool:
+        """Whether each label or vote names one class, and so is either right or wrong."""
+        return self.mode == "hard" or self.are_votes
+
     @classmethod
     def choose(
         cls,
         train: Labelled,
-        asked: Mode | Literal["auto"],
+        asked: LabelKind | Literal["auto"],
         reading: Reading,
         separates_commas: bool = True,
     ) -> "LabelScheme":
@@ -98,7 +104,7 @@ class LabelScheme:
         found = _kind(labels)
         if reading.has_labellers and found != ONE:
             found = VOTES
-        usual: dict[str, Mode] = {
+        usual: dict[str, LabelKind] = {
             ONE: "hard",
             DISTRIBUTION: "soft",
             SEVERAL: "multi",
@@ -232,29 +238,20 @@ class LabelScheme:
 
     def favoured(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the values that labels are chosen by. Further columns stay as they are."""
-        if not self.favour:
-            return probabilities
-        spare = probabilities.shape[-1] - len(self.favour)
-        raised = probabilities * np.pad(self.favour, (0, spare), constant_values=1)
-        return raised / (raised + 1 - probabilities) if self.mode == "multi" else raised
+        return favoured(probabilities, self.favour, self.mode == "multi")
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.mode == "multi" else logits.softmax(1)
 
-    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return the chosen label's probability or, of several labels, the least sure answer's."""
-        favoured = self.favoured(probabilities)
-        if self.mode == "multi":
-            return np.where(favoured >= 0.5, probabilities, 1 - probabilities).min(1)
-        return probabilities[np.arange(len(favoured)), favoured.argmax(1)]
+    def answer(self, row: np.ndarray, novelty: float) -> dict[str, Any]:
+        """Describe one example's outputs, as the server and an export do."""
+        return answer_of(row, novelty, self.classes, self.mode, self.favour)
 
     def named(self, row: np.ndarray, extra: Sequence[str] = ()) -> str:
         """Return the class or classes that a row of probabilities predicts."""
         known = len(self.classes)
-        chosen = np.flatnonzero(row >= 0.5) if self.mode == "multi" else [row.argmax()]
-        return ";".join(
-            self.classes[n] if n < known else extra[n - known] for n in map(int, chosen)
-        )
+        chosen = chosen_classes(row, self.mode == "multi")
+        return ";".join(self.classes[n] if n < known else extra[n - known] for n in chosen)
 
 
 def lie_in_folders(items: Labelled) -> bool:

@@ -11,9 +11,9 @@ from torch import Tensor
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import to_number
+from common.data.examples import Item, Labelled
 from common.data.tables.labels import Unlabelled
 from common.data.tables.spellings import NO_LABEL, NO_NUMBER
-from common.methods.classifier.data.items import Item, Labelled
 from common.methods.classifier.data.labels import LabelScheme
 
 VALUE = "value"

@@ -8,13 +8,13 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from common.methods.classifier.data.items import Labelled
-from common.methods.classifier.data.labels import LabelScheme, Mode
+from common.data.examples import Labelled
+from common.methods.classifier.data.labels import LabelKind, LabelScheme
 
 
 @dataclass(frozen=True)
 class Targets:
-    mode: Mode
+    mode: LabelKind
     values: csr_array
     """(examples, classes)."""
     weights: Tensor

@@ -4,7 +4,7 @@ import numpy as np
 
 from common.core.evaluation import Report
 from common.core.samples import Table
-from common.methods.classifier.data.items import Labelled
+from common.data.examples import Labelled
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.evaluation.metrics import decisions
 

@@ -10,7 +10,7 @@ from scipy.special import rel_entr
 from common.core.batches import chunks
 from common.core.evaluation import Report
 from common.core.samples import Sample, Table
-from common.methods.classifier.data.items import Labelled
+from common.data.examples import Labelled
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.evaluation import metrics as scoring
 

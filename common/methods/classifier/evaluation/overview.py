@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from common.core.samples import Sample, new_figure, to_png
-from common.methods.classifier.data.items import Labelled
+from common.data.examples import Labelled
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.evaluation.metrics import decisions
 from common.methods.classifier.evaluation.regression import PredictedAgainstTrue
@@ -23,7 +23,8 @@ def overview_of(scheme: LabelScheme, items: Labelled, predicted: np.ndarray) -> 
     known = scheme.known(items)
     is_right = ((has == says) | (False if known is None else ~known)).all(1)
     found = (has & says).sum(0)
-    return Overview(scheme.classes, found, has.sum(0), scheme.confidence(predicted), is_right)
+    confidence = np.array([scheme.answer(row, np.nan)["confidence"] for row in predicted])
+    return Overview(scheme.classes, found, has.sum(0), confidence, is_right)
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,20 @@ from torch import Tensor, nn
 
 from common.core.batches import TensorDict, batches_by_size
 from common.core.console import quietly
-from common.core.devices import batch_factor
+from common.core.devices import batch_factor, on_device
 from common.core.errors import first_few
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
-from common.methods.classifier.data.items import Labelled
+from common.data.cache.features import FrozenFeatures
+from common.data.examples import Labelled
+from common.encoding.modality import Modality
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.evaluation import metrics as scoring
 from common.methods.classifier.evaluation.groups import score_groups
 from common.methods.classifier.evaluation.many_classes import is_too_large, score_in_parts
 from common.methods.classifier.evaluation.regression import PredictedAgainstTrue, regression_metrics
-from common.methods.classifier.modalities.interface import Modality
+from common.methods.classifier.model import Blend
 from common.methods.classifier.novelty import fitted_novelty, head_inputs
-from common.methods.classifier.ridge.blend import Blend
-from common.methods.classifier.ridge.solving import on_device, view_cache
 
 VALUES_AT_ONCE = 1 << 19
 EXAMPLES_AT_ONCE = 64
@@ -107,8 +107,8 @@ def _finite(
 class BlendEvaluation:
     """Evaluates a blend. Its head never changes, so each split's scores are computed once."""
 
-    def __init__(self, modality: Modality, scheme: LabelScheme, is_cached: bool) -> None:
-        self.modality, self.scheme, self.is_cached = modality, scheme, is_cached
+    def __init__(self, modality: Modality, scheme: LabelScheme) -> None:
+        self.modality, self.scheme = modality, scheme
         self._scores: dict[int, Tensor] = {}
         self._places: dict[int, list[int]] = {}
 
@@ -119,10 +119,10 @@ class BlendEvaluation:
     def _head_scores(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Tensor:
         if not items:
             return model.held_out[:0]
-        if self.is_cached:
-            cache = view_cache(model, self.modality, items)
-            cache.fill(evaluator)
-            return model.head(cache.stacked(range(len(items))).to(evaluator.device))
+        if self.modality.caches_features:
+            features = FrozenFeatures(self.modality.frozen_encoder(model.encoder), items)
+            features.fill(evaluator)
+            return model.head(features.stacked().to(evaluator.device))
         scores = _outputs(
             self.modality, evaluator, items, lambda batch, _: model.head(model.features(**batch))
         )

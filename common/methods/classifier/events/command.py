@@ -8,15 +8,15 @@ from typing import Annotated
 
 from typer import Option
 
+from common.audio.scanning import BadRecording
 from common.core.console import notice
 from common.core.csv_output import escape_cell
 from common.core.errors import UserError
 from common.core.outputs import Outputs
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
-from common.methods.classifier.events.recordings import LongRecording, detected
-from common.methods.classifier.events.scoring import long_recordings
-from common.methods.classifier.events.sounds import BadRecording
+from common.encoding.modality import LongRecording
+from common.methods.classifier.events.recordings import detected
 from common.methods.classifier.events.timeline import Detected, Timeline, coverage
 from common.methods.classifier.options import (
     DataPaths,
@@ -64,8 +64,9 @@ def detect(
     force: Force = False,
 ) -> None:
     """Write the events of long sounds or logger files with their times, and draw a timeline."""
-    is_sound = saved.assets["modality"] == "audio"
-    if saved.assets["modality"] == "images" or saved.assets["labels"] == "regression":
+    predictor = ClassifierPredictor(saved)
+    is_sound = predictor.modality.is_sound
+    if not predictor.modality.has_events or predictor.scheme.mode == "regression":
         raise UserError("detect needs a model that knows classes of sounds or series. Use predict.")
     if not is_sound and (audacity or raven or silence_db is not None):
         raise UserError("--audacity, --raven and --silence-db are for sounds. Leave them out.")
@@ -73,13 +74,12 @@ def detect(
     picture = outputs.claim(output.with_suffix(".png"))
     audacity = audacity and outputs.folder(audacity, "--audacity", data=data)
     raven = raven and outputs.folder(raven, "--raven", data=data)
-    predictor = ClassifierPredictor(saved)
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     hints = predictor.hints(reading, input_key=input_key, **cutting)
     recordings = [
         replace(recording, name=prefix + recording.name)
         for source, prefix in each_source(data)
-        for recording in long_recordings(predictor, source, hints, silence_db, force)
+        for recording in predictor.modality.long_recordings(source, hints, silence_db, force)
     ]
     reading.refuse_unused_options()
     for folder, ending in ((audacity, AUDACITY_ENDING), (raven, RAVEN_ENDING)):

@@ -1,53 +1,20 @@
-"""Long recordings of either kind, as they are scanned for events."""
+"""Finding the events of a long recording, and those that its labels give."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby, islice, pairwise
+from collections.abc import Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 
 from common.core.console import quietly
-from common.core.errors import UserError
 from common.core.progress import progress
-from common.data.files.listing import File
+from common.data.examples import Item, Labelled
 from common.data.layout.stretches import BACKGROUND
-from common.data.tables.labels import Label
-from common.methods.classifier.data.items import Item, Labelled
+from common.encoding.modality import LongRecording, Scan
 from common.methods.classifier.events.smoothing import Event, events_in, merged
 from common.methods.classifier.events.timeline import Detected
-from common.methods.classifier.modalities.series import SeriesModality
 from common.methods.classifier.predictor import ClassifierPredictor
-from common.series.io.hints import Hints
 
-SERIES_MARGIN = 3.0
-WINDOWS_AT_ONCE, OUTLINE_POINTS = 32, 1500
-
-
-@dataclass(frozen=True)
-class Scan:
-    """What is needed to find a recording's events, and to draw them."""
-
-    runs: Sequence[Sequence[range]]
-    """The windows' places, in unbroken runs."""
-    examples: Iterable[Sequence[tuple[Item, float]]]
-    """For each window, the ways to present it, each with the novelty up to which it is known.
-
-    A window is cut anywhere, so it is less like training's examples than those are like each other.
-    """
-    length: int
-    outline: np.ndarray
-    """(points, channels) over the whole length."""
-    longest_pause: int = 0
-    """Within an event."""
-
-
-@dataclass(frozen=True)
-class LongRecording:
-    name: str
-    stamp: Callable[[int], str]
-    """place -> its time, as the user counts it."""
-    labelled: Sequence[Event]
-    scan: Callable[[], Scan]
+WINDOWS_AT_ONCE = 32
 
 
 def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
@@ -88,56 +55,14 @@ def detected(predictor: ClassifierPredictor, recording: LongRecording) -> Detect
     return Detected(recording.name, recording.stamp, events, scan.length, scan.outline, scanned)
 
 
-def logged_recordings(
-    predictor: ClassifierPredictor, source: str | File, hints: Hints, force: bool
-) -> Iterator[LongRecording]:
-    """Yield a source's series, cut as in training but with windows that overlap by half or more."""
-    window = hints.window or predictor.assets["usual_length"]
-    stride = min(hints.stride or window, max(1, window // 2))
-    hints = replace(hints, window=window, stride=stride, keeps_order=True, keeps_recordings=True)
-    assert isinstance(predictor.modality, SeriesModality)
-    for items in predictor.modality.read(source, hints).values():
-        if not all(item.window for item in items):
-            where = source if isinstance(source, str) else source.name
-            raise UserError(
-                f"{where} has a row for each series, and detect needs a row for each time step of "
-                "a long recording. Use predict."
-            )
-        if not force:
-            predictor.modality.check(items)
-        for _, own in groupby(items, lambda item: item.window and id(item.window.source)):
-            yield _logged(predictor, Labelled(own))
-
-
-def _logged(predictor: ClassifierPredictor, items: Labelled) -> LongRecording:
-    windows = [item.window for item in items if item.window]
-    recording, runs = windows[0].source, [[windows[0].places]]
-    for before, window in pairwise(windows):
-        if window.places.start >= before.places.stop:  # across a gap in time
-            runs.append([])
-        runs[-1].append(window.places)
-    values = recording.values
-    scan = Scan(
-        runs,
-        [[(item, SERIES_MARGIN)] for item in items],
-        len(values),
-        values[:: 1 + len(values) // OUTLINE_POINTS],
-    )
-    labelled, first = [], 0
-    for label, rows in groupby(recording.labels):
-        places = range(first, first := first + len(list(rows)))
-        labelled += labelled_events(predictor, places, label)
-    return LongRecording(items[0].name, recording.stamp, merged_by_label(labelled), lambda: scan)
-
-
-def labelled_events(predictor: ClassifierPredictor, places: range, label: Label) -> list[Event]:
-    """Return an event for each class of a label, spelled as the model's are."""
-    (item,) = predictor.scheme.spelled(Labelled([Item("", label, "", [], 0)]))
-    return [
-        Event(places, name)
-        for name, weight in item.label.items()
-        if weight >= 0.5 and name != BACKGROUND
-    ]
+def labelled_events(predictor: ClassifierPredictor, recording: LongRecording) -> list[Event]:
+    """Return an event for each class of each label, spelled as the model's are."""
+    events = []
+    for places, label in recording.labelled:
+        (item,) = predictor.scheme.spelled(Labelled([Item("", label, "", [], 0)]))
+        names = (name for name, weight in item.label.items() if weight >= 0.5)
+        events += [Event(places, name) for name in names if name != BACKGROUND]
+    return merged_by_label(events) if recording.has_label_on_each_row else events
 
 
 def merged_by_label(events: Sequence[Event]) -> list[Event]:

@@ -1,51 +1,34 @@
 """Event-based precision, recall and F1, for data with labelled stretches."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
+from common.data.reader_options import Hints
 from common.methods.classifier.events.recordings import (
-    LongRecording,
     find_events,
-    logged_recordings,
+    labelled_events,
 )
 from common.methods.classifier.events.smoothing import Event
-from common.methods.classifier.events.sounds import sound_recordings
 from common.methods.classifier.predictor import ClassifierPredictor
-from common.series.io.hints import Hints
 
 LEAST_OVERLAP = 0.5
 """Of two events' intersection over their union."""
-
-
-def long_recordings(
-    predictor: ClassifierPredictor,
-    source: str,
-    hints: Hints,
-    silence_db: float | None = None,
-    force: bool = True,
-) -> Iterator[LongRecording]:
-    if predictor.assets["modality"] == "audio":
-        return sound_recordings(predictor, source, hints, silence_db)
-    return logged_recordings(predictor, source, hints, force)
 
 
 def event_metrics(
     predictor: ClassifierPredictor, source: str, hints: Hints, names: Collection[str]
 ) -> dict[str, float]:
     """Score the events of the recordings with these names, if any has several stretches."""
-    recordings = [own for own in long_recordings(predictor, source, hints) if own.name in names]
-    recordings = [own for own in recordings if own.labelled]
-    if all(len({event.places for event in own.labelled}) < 2 for own in recordings):
+    opened = (one for one in predictor.modality.long_recordings(source, hints) if one.name in names)
+    pairs = [(one, events) for one in opened if (events := labelled_events(predictor, one))]
+    if all(len({event.places for event in events}) < 2 for _, events in pairs):
         return {}
-    found = [
-        [
-            event
-            for event in find_events(predictor, recording.scan())
-            if event.label in predictor.classes
-        ]
-        for recording in recordings
-    ]
-    hits = sum(count_hits(ours, own.labelled) for ours, own in zip(found, recordings, strict=True))
-    said, true = sum(map(len, found)), sum(len(own.labelled) for own in recordings)
+    hits = said = true = 0
+    for recording, labelled in pairs:
+        found = find_events(predictor, recording.scan())
+        found = [event for event in found if event.label in predictor.classes]
+        hits += count_hits(found, labelled)
+        said += len(found)
+        true += len(labelled)
     return {
         "event_precision": hits / max(1, said),
         "event_recall": hits / true,

@@ -15,6 +15,7 @@ from common.core.console import notice, quietly
 from common.core.errors import UserError
 from common.core.outputs import Outputs
 from common.core.samples import Sample, Table
+from common.data.examples import Item, Labelled
 from common.data.reading import training_reading
 from common.data.splits.copies import first_alike
 from common.data.tables.corrections import (
@@ -27,17 +28,16 @@ from common.data.tables.corrections import (
     WEIGHTS,
 )
 from common.data.tables.labels import Label, from_cell
-from common.methods.classifier.data.items import Item, Labelled
+from common.encoding.modality import Modality
+from common.methods.classifier.auto import with_frozen_encoder
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.data.regression import VALUE
 from common.methods.classifier.data.targets import Targets
-from common.methods.classifier.modalities.detection import open_modality
-from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.novelty import Novelty, dealt, thinned
-from common.methods.classifier.review.encoding import FrozenEncoder, with_frozen_encoder
+from common.methods.classifier.review.encoding import ProbeEncoder
 from common.methods.classifier.review.sheets import sheets_of
 from common.methods.classifier.review.suspicion import suspect
-from common.methods.classifier.ridge.solving import most_solved, solve_head
+from common.methods.classifier.ridge.linear_probe import LinearProbe, ProbeFeatures
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     families_of_items,
@@ -45,6 +45,7 @@ from common.methods.classifier.splitting import (
     read_labelled,
     with_window_groups,
 )
+from common.modalities import open_modality
 from common.models.ridge import prior_shifts
 from common.models.trained_on import Ancestry
 
@@ -54,7 +55,7 @@ FILES = [
     for suffix in (".csv", ".png", ".wav")
 ]
 FEWEST_EXAMPLES, FEWEST_OUTLIERS = 10, 10
-SMALL, VIEWS = 112, 2
+VIEWS = 2
 """The features of enlarged images are noisy, and cheap, so they are averaged over more views."""
 
 
@@ -151,24 +152,28 @@ def _leave_out(
 
     More examples than one solve holds are dealt out to several.
     """
-    encoder, strata = FrozenEncoder(config, modality, items), np.array(scheme.strata(items))
+    encoder, strata = ProbeEncoder(config, modality, items), np.array(scheme.strata(items))
     folds = leave_out_folds(with_window_groups(items), scheme, config)
     if any(len(set(folds[rows])) > 1 for rows in _groups_of(items)):
         notice("A class lies in one group alone, so examples are judged by their own group too.")
-    parts = dealt(folds, strata.tolist(), math.ceil(len(items) / most_solved(modality, "standard")))
+    parts = dealt(
+        folds, strata.tolist(), math.ceil(len(items) / modality.most_probe_rows("standard"))
+    )
     held_out = torch.zeros(len(items), len(scheme.classes), dtype=torch.float64)
-    novelty, example = np.zeros(len(items)), modality.batch(items.take([0]), None)
-    are_small = modality.assets["modality"] == "images" and (config.image_size or 999) <= SMALL
-    views = VIEWS if are_small or (config.effort == "best" and config.head == "ridge") else 0
+    novelty = np.zeros(len(items))
+    has_views = modality.has_noisy_features or (
+        config.effort == "best" and modality.caches_features
+    )
+    views = VIEWS if has_views else 0
     for part in np.unique(parts):
         rows = np.flatnonzero(parts == part).tolist()
         features, values = encoder(items.take(rows), views), targets.batch(rows)["targets"]
         teller = Novelty(features.shape[1], len(scheme.classes))
         novelty[rows] = teller.fit(thinned(features), strata[rows].tolist(), folds[rows])
+        labels = values, folds[rows], targets.known_at(rows)
+        problem = ProbeFeatures.of(encoder.model, modality, items, features, *labels)
         with quietly():
-            ridge = solve_head(
-                encoder.model, features, example, values, folds[rows], targets.known_at(rows)
-            )
+            ridge = LinearProbe(problem, values).ridge
         held_out[rows] = ridge.held_out
         if scheme.is_exclusive:
             held_out[rows] += prior_shifts(values, torch.from_numpy(folds[rows]))

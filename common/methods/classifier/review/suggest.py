@@ -1,5 +1,6 @@
 """The command `suggest`: what to label next."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,11 +15,12 @@ from common.core.batches import chunks, evenly_spaced
 from common.core.console import notice
 from common.core.errors import UserError
 from common.core.outputs import Outputs
+from common.data.cache.features import FrozenFeatures
+from common.data.examples import Labelled
 from common.data.reading import Reading
+from common.methods.classifier.auto import with_frozen_encoder
 from common.methods.classifier.data.hints import make_hints
-from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.evaluation.scoring import logits_and_features
-from common.methods.classifier.modalities.detection import open_modality
 from common.methods.classifier.novelty import fitted_novelty, thinned
 from common.methods.classifier.options import (
     IdColumn,
@@ -29,10 +31,10 @@ from common.methods.classifier.options import (
     read_in_order,
 )
 from common.methods.classifier.predictor import ClassifierPredictor
-from common.methods.classifier.review.encoding import FrozenEncoder, with_frozen_encoder
+from common.methods.classifier.review.encoding import ProbeEncoder
 from common.methods.classifier.review.picking import doubt_of, pick
-from common.methods.classifier.ridge.solving import view_cache
 from common.methods.classifier.settings import InputSettings
+from common.modalities import open_modality
 from common.models.exported import Exported
 from common.models.trained_on import are_seen
 from common.settings.files import make_config
@@ -40,66 +42,73 @@ from common.settings.files import make_config
 MOST_CONSIDERED, MOST_PICKED, SERIES_AT_ONCE = 30_000, 2000, 2000
 
 
-def suggest(
-    saved: Exported[InputSettings] | None = None,
-    *,
-    reading: Reading,
-    outputs: Outputs,
-    data: Annotated[list[str], Option(help="The pool to choose from. It may be repeated.")],
-    count: Annotated[int, Option(min=1, max=MOST_PICKED, help="How many examples to name.")],
-    output: Annotated[Path, Option(help="A .csv file.")],
-    backbone: Annotated[
-        str | None, Option(help="Without RUN, an encoder other than auto's.")
-    ] = None,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Fixes the clustering.")] = 0,
-    input_key: InputKey = None,
-    id_column: IdColumn = None,
-    time_column: TimeColumn = None,
-    window: WindowSize = None,
-    stride: Stride = None,
-) -> None:
-    """Name the examples most worth labelling: by coverage or, with RUN, by doubt and diversity."""
-    output = outputs.file(output, ".csv", is_editable=True)
-    named = dict(input_key=input_key, id_column=id_column, time_column=time_column)
-    cutting = {"window": window, "stride": stride}
-    if saved and backbone:
-        raise UserError(
-            "--backbone has no effect with RUN, whose own features count. Leave it out."
+def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
+    """Return the command, which without RUN takes the encoder that these settings default to."""
+
+    def suggest(
+        saved: Exported[InputSettings] | None = None,
+        *,
+        reading: Reading,
+        outputs: Outputs,
+        data: Annotated[list[str], Option(help="The pool to choose from. It may be repeated.")],
+        count: Annotated[int, Option(min=1, max=MOST_PICKED, help="How many examples to name.")],
+        output: Annotated[Path, Option(help="A .csv file.")],
+        backbone: Annotated[
+            str | None, Option(help="Without RUN, an encoder other than auto's.")
+        ] = None,
+        seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Fixes the clustering.")] = 0,
+        input_key: InputKey = None,
+        id_column: IdColumn = None,
+        time_column: TimeColumn = None,
+        window: WindowSize = None,
+        stride: Stride = None,
+    ) -> None:
+        """Name the examples most worth labelling (active learning), with or without a RUN."""
+        output = outputs.file(output, ".csv", is_editable=True)
+        named = dict(input_key=input_key, id_column=id_column, time_column=time_column)
+        cutting = {"window": window, "stride": stride}
+        if saved and backbone:
+            raise UserError(
+                "--backbone has no effect with RUN, whose own features count. Leave it out."
+            )
+        if saved:
+            predictor = ClassifierPredictor(saved)
+            items = read_in_order(
+                predictor.modality, data, predictor.hints(reading, **named, **cutting)
+            )
+            seen = are_seen(saved.folder, [item.digest for item in items])
+            pool = _open_examples(items, seen, count)
+            predictor.modality.check(pool)
+            features, doubt = _by_model(predictor, pool)
+        else:
+            config = _settings(settings, data, reading, {**named, "backbone": backbone})
+            modality, hints = (
+                open_modality(config),
+                replace(make_hints(config, reading), window=window, stride=stride),
+            )
+            check_windows(window, stride)
+            items = read_in_order(modality, data, hints)
+            pool = _open_examples(items, np.zeros(len(items), bool), count)
+            encode, doubt = ProbeEncoder(config, modality, pool), None
+            runs = chunks(len(pool), len(pool) if modality.caches_features else SERIES_AT_ONCE)
+            features = torch.cat([thinned(encode(pool.take(run))).clone() for run in runs])
+        picked = pool.take(pick(features.float(), min(count, len(pool)), doubt, seed))
+        header = ("name", "start", "end") if pool[0].window else ("name",)
+        outputs.write_csv(
+            output,
+            header,
+            ((i.name, i.window.start, i.window.end) if i.window else (i.name,) for i in picked),
         )
-    if saved:
-        predictor = ClassifierPredictor(saved)
-        items = read_in_order(
-            predictor.modality, data, predictor.hints(reading, **named, **cutting)
-        )
-        seen = are_seen(saved.folder, [item.digest for item in items])
-        pool = _open_examples(items, seen, count)
-        predictor.modality.check(pool)
-        features, doubt = _by_model(predictor, pool)
-    else:
-        config = _settings(data, reading, {**named, "backbone": backbone})
-        modality, hints = (
-            open_modality(config),
-            replace(make_hints(config, reading), window=window, stride=stride),
-        )
-        check_windows(window, stride)
-        items = read_in_order(modality, data, hints)
-        pool = _open_examples(items, np.zeros(len(items), bool), count)
-        encode, doubt = FrozenEncoder(config, modality, pool), None
-        runs = chunks(len(pool), len(pool) if config.head == "ridge" else SERIES_AT_ONCE)
-        features = torch.cat([thinned(encode(pool.take(run))).clone() for run in runs])
-    picked = pool.take(pick(features.float(), min(count, len(pool)), doubt, seed))
-    header = ("name", "start", "end") if pool[0].window else ("name",)
-    outputs.write_csv(
-        output,
-        header,
-        ((i.name, i.window.start, i.window.end) if i.window else (i.name,) for i in picked),
-    )
-    notice(f"Wrote the names of {len(picked):,} examples to {output}, the most useful first.")
+        notice(f"Wrote the names of {len(picked):,} examples to {output}, the most useful first.")
+
+    return suggest
 
 
-def _settings(data: list[str], reading: Reading, named: dict[str, Any]) -> InputSettings:
+def _settings(
+    settings: type[InputSettings], data: list[str], reading: Reading, named: dict[str, Any]
+) -> InputSettings:
     given = {name: value for name, value in named.items() if value is not None}
-    config = make_config(InputSettings, {"data": data[0], **given})
+    config = make_config(settings, {"data": data[0], **given})
     config._reading, reading.may_measure_pixels = reading, True
     return with_frozen_encoder(config)
 
@@ -128,9 +137,9 @@ def _by_model(predictor: ClassifierPredictor, pool: Labelled) -> tuple[Tensor, n
     """Return the pool's features, and how far the model is in doubt of each example."""
     model, scheme, evaluator = predictor.model, predictor.scheme, predictor.evaluator
     if predictor.config.head == "ridge":  # by the cache, so that a later round encodes nothing
-        cache = view_cache(model, predictor.modality, pool)
+        cache = FrozenFeatures(predictor.modality.frozen_encoder(model.encoder), pool)
         cache.fill(evaluator)
-        whole = cache.stacked(range(len(pool)))
+        whole = cache.stacked()
         scores = torch.cat([model.head(rows.to(evaluator.device)) for rows in whole.split(1024)])
         logits, features = model(scores=scores).cpu(), thinned(whole)
     else:

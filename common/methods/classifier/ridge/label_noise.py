@@ -6,13 +6,15 @@ are independent such labels (Dawid and Skene 1979; Raykar et al. 2010).
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.core.batches import evenly_spaced
-from common.methods.classifier.ridge.mixing import SCALES
+from common.core.batches import TensorDict, evenly_spaced
 
+SCALES = [2 ** (power / 4) for power in range(-4, 25)]
+"""The inverse temperatures that are tried."""
 RATES = (1e-4, 0.02, 0.04, 0.06, 0.09, 0.12, 0.16, 0.2, 0.25, 0.3, 0.4, 0.5)
 MOST_ROWS, MOST_VOTED = 5000, 8
 LEAST_RATE, LEAST_EVIDENCE = 0.06, 4.0
@@ -63,3 +65,14 @@ class LabelNoise:
     def logits(self, scores: Tensor, votes: Tensor) -> Tensor:
         """Return the logits of the true class, given both the scores and the votes."""
         return self.scale * scores.double() + self.trust * votes
+
+
+def with_label_posterior(
+    model: Any, logits: Tensor, batch: TensorDict, smoothing: float
+) -> TensorDict:
+    """Return the batch. If many labels look wrong, its targets are the true class's posterior."""
+    if "votes" not in batch:
+        return batch
+    posterior = (logits.detach() + model.trust * batch["votes"]).softmax(1)
+    smoothed = (1 - smoothing) * posterior + smoothing / len(model.trust)
+    return batch | {"targets": torch.where(model.trust.any(), smoothed, batch["targets"])}

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from common.core.batches import evenly_spaced
 from common.methods.classifier.novelty import dealt
-from common.models.main_axes import main_axes
 from common.models.neighbours import nearest
+from common.models.pca import main_axes
 from common.models.ridge import Ridge
 
 AXES, MOST_FOR_AXES, NEIGHBOURS = 256, 4000, 10

@@ -8,12 +8,12 @@ import numpy as np
 from common.core.batches import evenly_spaced
 from common.core.console import notice
 from common.core.errors import UserError
+from common.data.examples import Labelled
 from common.data.load import DataSplits
 from common.data.reading import reading_like_run
+from common.encoding.modality import Modality
 from common.methods.classifier.data.hints import hints_for_new_data
-from common.methods.classifier.data.items import Labelled
 from common.methods.classifier.data.labels import LabelScheme
-from common.methods.classifier.modalities.interface import Modality
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import families_of_items
 
@@ -30,10 +30,10 @@ def read_pool(
 ) -> Labelled:
     """Read the pool as `predict` would, without labels or relatives of labelled examples."""
     assert config.unlabelled_data
-    if not config.solves_head:
+    if config.mode == "gradient":
         raise UserError(
-            "--unlabelled-data teaches a solved head, and this model has none. Give --head ridge "
-            "with a pretrained encoder, or for series --network fixed."
+            "--unlabelled-data teaches a linear probe, and this model has none. Give --head "
+            "ridge with a pretrained encoder, or for series --network fixed."
         )
     unset: dict[str, Any] = dict.fromkeys(OF_THE_LABELLED)
     options = replace(splits.reading.options, **unset, stream=False)

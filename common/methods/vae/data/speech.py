@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from common.audio.files import AUDIO, decode_audio
 from common.audio.spectrogram import LogMel, log_mels
 from common.audio.speech.f0 import RATE
+from common.core.cache_folder import digest_of
 from common.data.cache.decoded import Decoded
 from common.data.cells import column_key
 from common.data.decoding import decode_usable
-from common.data.examples import Example, ExampleList
+from common.data.examples import DecodedExample, ExampleList
 from common.data.files.listing import File
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
@@ -44,7 +45,7 @@ WORDS_COLUMNS = ("word", "words", "keyword", "command", "digit")
 
 
 @dataclass(frozen=True)
-class Recording(Example):
+class Recording(DecodedExample):
     """Its `values` are log-mels, (frames, mels) in half precision."""
 
     name: str
@@ -84,8 +85,8 @@ class Speech(ExampleList[Recording]):
             return super().sample(min(most, MOST_FETCHED))
         return self.take(range(0, len(self), -(-len(self) // most)))
 
-    def _content(self) -> tuple[Any, ...]:
-        return [recording.digest for recording in self], self.voices
+    def fingerprint(self) -> str:
+        return f"{len(self)} {self.noun}, {digest_of(self.digests(), self.voices)}"
 
     def listing(self, features: LogMel, source: str) -> Listing:
         def sizes() -> list[str]:

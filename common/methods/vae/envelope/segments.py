@@ -11,7 +11,7 @@ from torch import Tensor
 from common.audio.speech.source_filter import BANDS, band_hertz
 from common.core.batches import Examples, TensorDict
 from common.core.samples import Sample, Spectrograms
-from common.data.cache.features import FeatureCache
+from common.data.cache.features import FrozenEncoder, FrozenFeatures
 from common.methods.vae.data.speech import Speech
 from common.methods.vae.envelope.model import EnvelopeVAE
 from common.methods.vae.envelope.utterance import (
@@ -46,11 +46,11 @@ class EnvelopeSegments:
         counts = np.maximum(1, np.round(seconds * STEPS_PER_SECOND / steps)).astype(int)
         self._recording_of = np.repeat(np.arange(len(speech)), counts)
         self._voice_of = {index: voice for voice in speech.voices for index in voice}
-        digests, sizes = [r.digest for r in speech], [r.length for r in speech]
-        encode = partial(_encode, model, speech)
-        self.cache = FeatureCache(
-            model.encoder, "speech 3", digests, sizes, encode, torch.float16, at_once=None
+        encode = partial(_encode, model)
+        encoder = FrozenEncoder(
+            model.encoder, "speech 3", encode, batch_size=None, dtype=torch.float16
         )
+        self.cache = FrozenFeatures(encoder, speech)
         self.prepare = self.cache.fill
 
     def __len__(self) -> int:
@@ -100,9 +100,7 @@ def _repeated(rows: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
     return rows[np.arange(steps) % len(rows)], np.arange(2 * steps) < 2 * len(rows)
 
 
-def _encode(
-    model: EnvelopeVAE, speech: Speech, indices: list[int], device: torch.device
-) -> list[Tensor]:
+def _encode(model: EnvelopeVAE, speech: Speech, _: object, device: torch.device) -> list[Tensor]:
     def rows_of(piece: np.ndarray, described: Utterance) -> Tensor:
         frames = torch.from_numpy(described.pack()).view(-1, 2 * COLUMNS)
         features = model.features(*map(torch.tensor, for_encoder(piece, described)))[0]
@@ -110,7 +108,7 @@ def _encode(
 
     encoded = []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        recordings = [pieces_of(speech[index].wave()) for index in indices]
+        recordings = [pieces_of(recording.wave()) for recording in speech]
         analyses = [pool.map(describe, pieces) for pieces in recordings]
         for pieces, described in zip(recordings, list(map(list, analyses)), strict=True):
             encoded.append(torch.cat(list(map(rows_of, pieces, described))))

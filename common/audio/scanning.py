@@ -1,0 +1,135 @@
+"""Scanning a long sound block by block: first for where anything sounds, then for what."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from common.audio.files import stream_audio
+from common.audio.inputs import decode_sound
+from common.audio.silence import FRAME, band_powers, is_sounding
+from common.core.errors import UserError
+from common.data.cache.decoded import Decode
+from common.data.examples import Item
+from common.data.files.listing import File, Unreadable
+from common.data.layout.stretches import Stretch, seconds_of
+from common.encoding.modality import OUTLINE_POINTS, LongRecording, Scan
+
+STRIDE, BRIDGED, LONGEST_PAUSE, SHORTEST_HEARD, BRIEF = 0.25, 0.25, 0.6, 0.3, 0.8
+"""As fractions of a window. Sounds are heard together across a pause of `BRIDGED`, and those of one
+class are one event across `LONGEST_PAUSE`."""
+SOUND_MARGIN, SILENCE_PENALTY, UNMATCHED_MARGIN = 0.75, 1.35, 3.0
+"""Of novelty. The last is for a model without `--match-length`, to which other lengths are new."""
+CORE_POWER = 0.01
+
+
+@dataclass(frozen=True)
+class SoundScanner:
+    """Cuts what sounds in a recording into windows like a model's training examples."""
+
+    decode: Decode
+    rate: int
+    window_seconds: float
+    stride_seconds: float | None
+    silence_db: float | None
+    quietest_db: float | None
+    """The level of the quietest class that training heard."""
+    is_looped: bool
+    """Whether the model has `--match-length`."""
+
+    def recording(self, file: File, stretches: Sequence[Stretch] = ()) -> LongRecording:
+        """Return a recording with its labelled segments. It is read only when it is scanned."""
+        labelled = []
+        for stretch in stretches:
+            seconds = np.nan_to_num([seconds_of(stretch.start), seconds_of(stretch.end)])
+            labelled.append((range(*(round(time * self.rate) for time in seconds)), stretch.label))
+        scan = partial(self._scan, file)
+        return LongRecording(file.name, lambda sample: f"{sample / self.rate:.2f}", labelled, scan)
+
+    def _scan(self, file: File) -> Scan:
+        rate = self.rate
+        window = max(FRAME, round(self.window_seconds * rate))
+        stride = max(FRAME, round((self.stride_seconds or STRIDE * self.window_seconds) * rate))
+        powers = band_powers(_blocks(file, rate))
+        length, stretches = (
+            len(powers) * FRAME,
+            _stretches(is_sounding(powers, self.silence_db, self.quietest_db), BRIDGED * window),
+        )
+        runs = [_windows(stretch, window, stride) for stretch in stretches]
+        shortest = round(SHORTEST_HEARD * window)
+        heard = [_widened(own, shortest, length) for run in runs for own in run]
+        margin = SOUND_MARGIN if self.is_looped else UNMATCHED_MARGIN
+
+        def ways(wave: np.ndarray) -> list[tuple[Item, float]]:
+            """A brief sound's clips may be cut close, or filled up with silence. Try those too."""
+            waves = [(wave, margin)]
+            if len(core := _core(wave)) < len(wave) != window and self.is_looped:
+                waves.append((core, margin))
+            if len(wave) < BRIEF * window:  # silence alone makes it look more familiar
+                waves.append((np.pad(wave, (0, window - len(wave))), margin - SILENCE_PENALTY))
+            decoded = ((decode_sound((w.clip(-1, 1), rate), 0, self.decode), m) for w, m in waves)
+            return [(Item(file.name, {}, "", [mels], 0), margin) for mels, margin in decoded]
+
+        examples = map(ways, _cut(_blocks(file, rate), heard))
+        whole = powers.sum(1)
+        peaks = np.maximum.reduceat(
+            whole, np.arange(0, len(whole), 1 + len(whole) // OUTLINE_POINTS)
+        )
+        outline = 10 * np.log10(peaks.clip(min=1e-9))[:, None]
+        return Scan(runs, examples, length, outline, round(LONGEST_PAUSE * window))
+
+
+def _blocks(file: File, rate: int) -> Iterator[np.ndarray]:
+    try:
+        yield from stream_audio(Path(file.where) if file.is_on_disk else file.read(), rate)
+    except Unreadable as error:
+        raise BadRecording(file.where, f"{file.where} {error}.") from None
+
+
+class BadRecording(UserError):
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(problem)
+        self.where = where
+
+
+def _core(wave: np.ndarray) -> np.ndarray:
+    """Return a wave without its faint ends, or all of it if those are short."""
+    power = uniform_filter1d(np.square(wave), 64)
+    loud = np.flatnonzero(power >= CORE_POWER * power.max())
+    core = wave[loud[0] : loud[-1] + 1]
+    return core if FRAME <= len(core) < 0.95 * len(wave) else wave
+
+
+def _stretches(sounding: np.ndarray, bridged: float) -> list[range]:
+    """Return the samples of each run of sounding frames, across short pauses."""
+    places = np.flatnonzero(sounding) * FRAME
+    runs = np.split(places, np.flatnonzero(np.diff(places) > FRAME + bridged) + 1)
+    return [range(run[0], run[-1] + FRAME) for run in runs if len(run)]
+
+
+def _windows(stretch: range, size: int, stride: int) -> list[range]:
+    """Cover a stretch exactly. One that is hardly longer than a window is heard at once."""
+    if len(stretch) <= size + max(stride // 2, 4 * FRAME):
+        return [stretch]
+    count = 1 + math.ceil((len(stretch) - size) / stride)
+    starts = np.linspace(stretch.start, stretch.stop - size, count).astype(int).tolist()
+    return [range(start, start + size) for start in starts]
+
+
+def _widened(places: range, least: int, length: int) -> range:
+    spare = max(0, least - len(places)) // 2
+    return range(max(0, places.start - spare), min(length, places.stop + spare))
+
+
+def _cut(blocks: Iterator[np.ndarray], wanted: Sequence[range]) -> Iterator[np.ndarray]:
+    """Yield these samples, which start in order, and hold little more than one of them."""
+    held, first = np.zeros(0, np.float32), 0
+    for places in wanted:
+        while first + len(held) < places.stop:
+            spent = int(np.clip(places.start - first, 0, len(held)))
+            held, first = np.concatenate([held[spent:], next(blocks)]), first + spent
+        yield held[max(0, places.start - first) : places.stop - first]

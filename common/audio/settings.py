@@ -1,0 +1,44 @@
+"""The settings that say how sounds are encoded, and when `auto` takes no pretrained encoder."""
+
+from collections.abc import Collection
+from typing import Annotated
+
+from pydantic import Field
+
+from common.audio.encoders import HubAudioEncoder
+from common.core.console import flag
+from common.models.pretrained import require
+from common.settings.config import Choice
+from common.settings.sections import INHERITED, SignalSettings
+
+
+class AudioSettings(SignalSettings):
+    title = "Sounds"
+
+    crop_seconds: float = Field(5.0, gt=0)
+    """Training hears a random part of a longer clip. Prediction hears all of it."""
+    match_length: bool = True
+    """Split a sound that is longer than training's, and loop a shorter one, for Whisper."""
+    slow_down: int | None = Field(None, ge=1, le=64)
+    """Hear sounds this many times as slow, and so above 8 kHz. By default, where they need it."""
+    encoder: Annotated[str, INHERITED] = "small"
+    """For sounds: small, from nothing; or a Whisper's or AST's Hub id or folder."""
+
+    @property
+    def pretrained_part(self) -> str | None:
+        return self.encoder if self.encoder != "small" else super().pretrained_part
+
+
+def small_if_asked(
+    encoder: str | None, given: Collection[str], small_settings: Collection[str], default: str
+) -> Choice | None:
+    """Return the choice of `small` where it is asked for. Else the `default` encoder must load.
+
+    `encoder` is the one that the user named. `small_settings` are of the small network alone.
+    """
+    if encoder:
+        return Choice.small("the encoder is small") if encoder == "small" else None
+    if names := [name for name in small_settings if name in given]:
+        return Choice.small(f"{flag(names[0])} is given")
+    require(lambda: HubAudioEncoder.load(default))
+    return None

@@ -1,0 +1,285 @@
+"""A gallery's embeddings on disk, which can be added to, removed from and searched.
+
+An index is a folder with one file, which is always replaced whole.
+"""
+
+import io
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from filelock import FileLock
+from PIL import Image
+from torch import Tensor
+
+from common.core.cache_folder import digest_of
+from common.core.errors import UserError, WrongInput, first_line
+from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
+from common.data.examples import Item, Labelled
+from common.embedding.approximate import ApproximateSearch
+from common.models.neighbours import nearest
+from common.models.prediction import as_array
+from common.vision.sheets import TILE
+
+FILE = "index.npz"
+INDEX_FORMAT = 2
+
+
+class Hit(NamedTuple):
+    name: str
+    score: float
+    """The cosine similarity."""
+    label: str
+
+
+class IndexEntry(NamedTuple):
+    label: str
+    digest: str
+    location: str
+    """A digest of the file's path, by which a changed picture replaces its earlier entry."""
+    thumbnail: bytes
+    """A small JPEG, so that hits can be drawn without the gallery's files."""
+    vector: np.ndarray
+    group: str = ""
+
+
+@dataclass
+class Index:
+    """Named vectors of unit length, all from the model whose weights have the digest `model`."""
+
+    model: str
+    entries: dict[str, IndexEntry] = field(default_factory=dict)
+    approximate: ApproximateSearch | None = None
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.entries)
+
+    @cached_property
+    def vectors(self) -> Tensor:
+        return torch.from_numpy(np.stack([entry.vector for entry in self.entries.values()]))
+
+    def search(self, embeddings: Any, top: int = 10, exact: bool = False) -> list[list[Hit]]:
+        """Return the best hits for each row of what the model's `predictor.embed` gave."""
+        queries = torch.tensor(np.atleast_2d(as_array(embeddings)), dtype=torch.float32)
+        if not self.entries:
+            return [[] for _ in queries]
+        if queries.shape[1:] != self.vectors.shape[1:] or not queries.isfinite().all():
+            raise WrongInput(
+                f"The queries have the shape {tuple(queries.shape)}. Expected (queries, "
+                f"{self.vectors.shape[1]}) finite numbers, from predictor.embed."
+            )
+        scores, found = self.nearest(queries, top, exact)
+        return [
+            [
+                Hit(self.names[at], score, self.entries[self.names[at]].label)
+                for at, score in zip(*hits, strict=True)
+            ]
+            for hits in zip(found.tolist(), scores.tolist(), strict=True)
+        ]
+
+    def nearest(self, queries: Tensor, top: int, exact: bool = False) -> tuple[Tensor, Tensor]:
+        if self.approximate and not exact:
+            return self.approximate.nearest(queries, self.vectors, top)
+        return nearest(queries, self.vectors, top)
+
+    def thumbnail(self, at: int) -> np.ndarray:
+        return np.asarray(Image.open(io.BytesIO(self.entries[self.names[at]].thumbnail)))
+
+    def add(
+        self,
+        images: Labelled,
+        source: str,
+        embed: Callable[[Labelled], Tensor],
+        draw: Callable[[Item], np.ndarray],
+    ) -> tuple[int, int]:
+        """Add or update images. Return how many were, and how many of those had to be embedded."""
+        known = {entry.digest: entry for entry in self.entries.values()}
+        digests = images.digests()
+        fresh = list({d: at for at, d in enumerate(digests) if d not in known}.values())
+        for at, vector in zip(fresh, embed(images.take(fresh)) if fresh else (), strict=True):
+            known[digests[at]] = IndexEntry(
+                "", digests[at], "", _thumbnail(draw(images[at])), vector.numpy()
+            )
+        changed = 0
+        name_at = {entry.location: name for name, entry in self.entries.items()}
+        locate = _locator()
+        about = images.names, images.labels, digests, images.groups or [""] * len(images)
+        for name, label, digest, group in zip(*about, strict=True):
+            location = locate(name, source)
+            if same_file := name_at.get(location):
+                name = same_file
+            elif name in self.entries and self.entries[name].digest != digest:
+                name = self._free_name(name, source)
+            earlier = self.entries.get(name)
+            is_same = earlier and label in ("", earlier.label) and group in ("", earlier.group)
+            if not (earlier and is_same and earlier.digest == digest):
+                self.entries[name] = known[digest]._replace(
+                    label=label, location=location, group=group
+                )
+                changed += 1
+        self._forget_arrays()
+        return changed, len(fresh)
+
+    def _free_name(self, name: str, source: str) -> str:
+        """Name a picture whose own name another has, by the last part of its source."""
+        prefix = Path(source).name or "more"
+        names = (f"{prefix}{f' {turn}' * (turn > 1)}: {name}" for turn in count(1))
+        return next(name for name in names if name not in self.entries)
+
+    def remove(self, pattern: str) -> int:
+        """Remove an image by its name, a folder or class, or all that fit a pattern with `*`."""
+        if pattern in self.entries:
+            names = [pattern]
+        else:
+            folder = pattern.rstrip("/") + "/"
+            names = [
+                name
+                for name, entry in self.entries.items()
+                if name.startswith(folder) or entry.label == pattern or fnmatchcase(name, pattern)
+            ]
+        if not (names and pattern):
+            raise UserError(
+                f"--remove {pattern} fits nothing in the index. Give a name that `search` wrote."
+            )
+        for name in names:
+            del self.entries[name]
+        self._forget_arrays()
+        return len(names)
+
+    def _forget_arrays(self) -> None:
+        for name in ("names", "vectors"):
+            vars(self).pop(name, None)
+
+    def save(self, folder: Path) -> None:
+        entries = self.entries.values()
+        arrays: dict[str, Any] = {
+            "format": INDEX_FORMAT,
+            "model": self.model,
+            "embeddings": self.vectors.numpy() if entries else np.zeros((0, 0), np.float32),
+            "about": _as_bytes(
+                json.dumps(
+                    [[n, *e[:3], len(e.thumbnail)] for n, e in self.entries.items()]
+                ).encode()
+            ),
+            "thumbnails": _as_bytes(b"".join(entry.thumbnail for entry in entries)),
+        }
+        if any(groups := [entry.group for entry in entries]):
+            arrays["groups"] = np.array(groups)
+        if self.approximate:
+            search = self.approximate
+            arrays |= {"centres": search.centres, "lists": search.lists, "probes": search.probes}
+        with replacing(folder / FILE, UserError) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        sync_folder(folder)
+
+
+def _locator() -> Callable[[str, str], str]:
+    """Return (name, source) -> a digest of where that file lies, however its source was spelled."""
+
+    @cache
+    def resolved(source: str) -> Path:
+        return expand_home(source).resolve()
+
+    def location(name: str, source: str) -> str:
+        name = name.rpartition(": ")[2]  # without the source that a clash has put before it
+        path = resolved(source) if resolved(source).name == name else resolved(source) / name
+        return digest_of(str(path))
+
+    return location
+
+
+def is_index(source: str | Path) -> bool:
+    return (expand_home(source) / FILE).is_file()
+
+
+def load_index(folder: str | Path) -> Index:
+    """Open an index that the command `index` has made."""
+    if not is_index(folder):
+        raise UserError(f"{folder} is not an index. Make one with the recipe's command `index`.")
+    try:
+        with np.load(expand_home(folder) / FILE) as arrays:
+            if arrays["format"] > INDEX_FORMAT:
+                raise UserError(f"{folder} is newer than this Lockstep reads. Upgrade it.")
+            index, thumbnails = Index(str(arrays["model"])), io.BytesIO(arrays["thumbnails"])
+            vectors, rows = arrays["embeddings"], json.loads(arrays["about"].tobytes())
+            groups = arrays["groups"].tolist() if "groups" in arrays else [""] * len(rows)
+            holds_paths = arrays["format"] == 1  # which stored each picture's source
+            locate = _locator()
+            for row, vector, group in zip(rows, vectors, groups, strict=True):
+                name, label, digest, location, size = row
+                if holds_paths:
+                    location = locate(name, location)
+                thumbnail = thumbnails.read(size)
+                index.entries[name] = IndexEntry(label, digest, location, thumbnail, vector, group)
+            index.vectors = torch.from_numpy(vectors)
+            if "centres" in arrays:
+                centres, lists = (torch.from_numpy(arrays[name]) for name in ("centres", "lists"))
+                index.approximate = ApproximateSearch(centres, lists, int(arrays["probes"]))
+            elif "approximate" in arrays:  # Faiss's lists, which 0.2 stored
+                index.approximate, _ = ApproximateSearch.build(index.vectors)
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"The index {folder} is damaged ({first_line(error)}). Make it again."
+        ) from None
+    return index
+
+
+def index_of_model(folder: str | Path, model: str) -> Index:
+    index = load_index(folder)
+    if index.model != model:
+        raise UserError(f"{folder} is the index of another model. Make a new one with this run.")
+    return index
+
+
+@contextmanager
+def editing(folder: Path, model: str, overwrite: bool = False) -> Iterator[Index]:
+    """Yield the index in a folder, or a new one, and save it afterwards. Other writers wait.
+
+    With `overwrite`, the folder may hold other files, and another model's index is started anew.
+    """
+    others = [p for p in folder.glob("[!.]*") if p.name != FILE] if folder.is_dir() else []
+    if folder.is_file() or (others and not (is_index(folder) or overwrite)):
+        raise UserError(
+            f"--output {folder} holds something other than an index. Give a new folder."
+        )
+    with writing(folder, UserError):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".lock").open("ab").close()
+    with FileLock(folder / ".lock"):
+        remove_partials(folder)
+        index = Index(model)
+        if is_index(folder):
+            try:
+                index = index_of_model(folder, model)
+            except UserError:
+                if not overwrite:
+                    raise
+        yield index
+        index.save(folder)
+
+
+def _as_bytes(content: bytes) -> np.ndarray:
+    return np.frombuffer(content, np.uint8)
+
+
+def _thumbnail(pixels: np.ndarray) -> bytes:
+    file, picture = io.BytesIO(), Image.fromarray(pixels)
+    picture.thumbnail((TILE, TILE))
+    picture.save(file, "JPEG", quality=80)
+    return file.getvalue()

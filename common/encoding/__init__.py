@@ -1,0 +1,1 @@
+"""What all kinds of data share on their way into an encoder."""

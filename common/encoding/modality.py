@@ -1,0 +1,292 @@
+"""`Modality`: all that a recipe needs of a kind of data, from its files to an export's input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from common.core.batches import TensorDict, chunks
+from common.core.devices import on_device
+from common.core.samples import Sample
+from common.data.cache.decoded import Decode
+from common.data.cache.features import FrozenEncoder, Generators
+from common.data.decoding import decode_usable
+from common.data.examples import Item, Labelled
+from common.data.files.listing import File
+from common.data.reader_options import Hints, row_labels
+from common.data.reading import Reading
+from common.data.rows import Kind, Row
+from common.data.service import Medium
+from common.data.sources.rows_by_split import all_rows, read_source, row_names
+from common.data.tables.corrections import is_audit_table, read_correction
+from common.data.tables.labels import Label
+from common.encoding.occlusion import Explanation, Occlusion
+from common.models.prediction import INPUTS_AT_ONCE, name_of
+
+OUTLINE_POINTS = 1500
+LONG_RECORDING = 3
+"""A recording of so many times an example's length is searched for events."""
+
+
+@dataclass(frozen=True)
+class GraphInput:
+    """How an exported graph takes a kind of data, and how its script reads it."""
+
+    name: str
+    free_axes: Mapping[int, str]
+    reader: str
+    """A function of `templates/predict.py`."""
+    about: Mapping[str, Any]
+    """The JSON values that it needs."""
+    samples: Sequence[Sequence[Tensor]]
+    of_example: Callable[[Item], np.ndarray]
+    """Makes a batch of one from an example that has kept its file."""
+    front: nn.Module = field(default_factory=nn.Identity)
+    """The layers between this input and the model's."""
+    as_inputs: Callable[[Tensor], Any] | None = None
+    """Turns a sample into a predictor's inputs, which the graph is checked against."""
+    precise: Sequence[Tensor] = ()
+    """Weights that are too sensitive to be quantised."""
+    has_many_operations: bool = False
+    """Whether a probe's features are too many operations for torch.export."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What is needed to find a recording's events, and to draw them."""
+
+    runs: Sequence[Sequence[range]]
+    """The windows' places, in unbroken runs."""
+    examples: Iterable[Sequence[tuple[Item, float]]]
+    """For each window, the ways to present it, each with the novelty up to which it is known.
+
+    A window is cut anywhere, so it is less like training's examples than those are like each other.
+    """
+    length: int
+    outline: np.ndarray
+    """(points, channels) over the whole length."""
+    longest_pause: int = 0
+    """Within an event."""
+
+
+@dataclass(frozen=True)
+class LongRecording:
+    """A recording in which events are looked for."""
+
+    name: str
+    stamp: Callable[[int], str]
+    """place -> its time, as the user counts it."""
+    labelled: Sequence[tuple[range, Label]]
+    scan: Callable[[], Scan]
+    has_label_on_each_row: bool = False
+    """Whether labelled places that touch are one event."""
+
+
+class Modality(ABC):
+    """One kind of data, made from the settings and from any export's assets."""
+
+    name: ClassVar[str]
+    """As `--modality` and an export have it."""
+    noun: ClassVar[str]
+    """What its examples are called."""
+    kind: ClassVar[Kind]
+    upload_title: ClassVar[str]
+    place_columns: ClassVar[tuple[str, ...]]
+    """What locates a cell of an `Explanation`."""
+    examples_on_a_sheet: ClassVar[int]
+    saliency_legend: ClassVar[str] = "What decided is left clear"
+    is_sound: ClassVar[bool] = False
+    has_events: ClassVar[bool] = True
+    names_are_files: ClassVar[bool] = True
+    caches_features: ClassVar[bool] = True
+    feature_batch_size: ClassVar[int] = 1
+    """As `FrozenEncoder.batch_size`. Only examples of one size need no padding."""
+    unfreezing_flag: ClassVar[str] = "--no-freeze-backbone"
+    """What makes a network learn from the examples themselves, and not from fixed features."""
+
+    assets: dict[str, Any]
+    """What an export keeps, to make this again."""
+    identity: str
+    """Names all that a plain batch depends on, besides the examples' content."""
+    augmentation_identity = ""
+    """Names all that an augmented batch depends on, besides that."""
+
+    # Reading
+
+    def find(self, source: str, hints: Hints) -> Mapping[str, Any]:
+        """List a source's splits, for `examples_of` to decode."""
+        return read_source(source, self.kind, hints.reading, hints.target)
+
+    def examples_of(self, rows: Any, hints: Hints) -> Labelled:
+        """Decode one of the splits that `find` gives."""
+        return self._decoded(rows, hints)[1]
+
+    def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
+        """Read all of a source's splits."""
+        splits = dict(self.find(source, hints))
+        self.decoder(splits.get("train") or all_rows(splits), hints.reading)
+        return {name: self.examples_of(rows, hints) for name, rows in splits.items()}
+
+    def read_all(self, source: str, hints: Hints) -> Labelled:
+        """Read a source as one set, whatever its splits."""
+        return self.examples_of(all_rows(dict(self.find(source, hints))), hints)
+
+    def decoder(self, rows: Sequence[Row], reading: Reading) -> tuple[Decode, str]:
+        """Return what decodes a file, and its identity. The first rows settle what is open."""
+        raise NotImplementedError
+
+    def _decoded(self, rows: Sequence[Row], hints: Hints) -> tuple[list[Row], Labelled]:
+        """Return the rows whose files can be used, and an example for each."""
+        reading = hints.reading
+        decode, identity = self.decoder(rows, reading)
+        if target := hints.class_target:
+            rows, arrays = decode_usable(rows, lambda row: row.file, decode, identity, reading)
+            classes = row_names(rows, target.named, reading, target.usual)
+            labels: dict[str, Label] = {name: {name: 1.0} if name else {} for name in set(classes)}
+            about = [
+                (row.file.name, labels[c], row.group) for row, c in zip(rows, classes, strict=True)
+            ]
+        else:
+            label_and_group = row_labels(rows, hints)
+            rows = sorted(rows, key=lambda row: row.place)
+            rows, arrays = decode_usable(rows, lambda row: row.file, decode, identity, reading)
+            about = [(row.listed_name, *label_and_group(row)) for row in rows]
+        items = Labelled()
+        for index, row in enumerate(rows):
+            item = Item(*about[index], arrays, index, row.file if reading.is_inspected else None)
+            if not target and is_audit_table(row.columns):
+                of_folder = {row.folder: 1.0} if row.folder else None
+                item = item.corrected(read_correction(row.columns, of_folder))
+            items.append(item)
+        return rows, items
+
+    @abstractmethod
+    def read_inputs(self, inputs: Any, hints: Hints) -> Iterator[Labelled]:
+        """Decode what a program gives a predictor, a part at a time."""
+
+    @abstractmethod
+    def read_upload(self, file: File, hints: Hints) -> Labelled:
+        """Decode a file that the server was sent. Nothing reaches the disk."""
+
+    def check(self, items: Labelled) -> None:
+        """Refuse new examples that are unlike those of training, where decoding has not."""
+        return
+
+    # Encoding
+
+    @abstractmethod
+    def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
+        """Make the module that standardises the values, and the encoder behind it."""
+
+    def fixed_features(self, train: Labelled | None, seed: int) -> Any:
+        """Make the encoder whose `groups` gives a linear probe its named groups of features."""
+        return self.networks(train)[1]
+
+    @abstractmethod
+    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
+        """Return an encoder's `values` and any `mask`. With `generators` they are augmented."""
+
+    @abstractmethod
+    def augments(self, train: Labelled) -> bool:
+        """Whether an example may look different each time."""
+
+    def frozen_encoder(
+        self, module: nn.Module, features_of: Callable[..., Tensor] | None = None, name: str = ""
+    ) -> FrozenEncoder:
+        """Describe a frozen encoder to `FrozenFeatures`.
+
+        Its features are its `groups` side by side, or else `features_of` a batch, under `name`.
+        """
+
+        def encode(items: Labelled, generators: Generators, device: torch.device) -> Tensor:
+            batch = on_device(self.batch(items, generators), device)
+            return (features_of or partial(joined_groups, module))(batch.pop("values"), **batch)
+
+        return FrozenEncoder(
+            module,
+            repr([name or "groups", self.identity]),
+            encode,
+            self.augmentation_identity,
+            self.feature_batch_size,
+            is_cached=self.caches_features,
+        )
+
+    def most_probe_rows(self, effort: str) -> int:
+        """Return how many rows of features one solve of a linear probe holds."""
+        return 30_000
+
+    @property
+    def has_noisy_features(self) -> bool:
+        """Whether features are cheap, and gain from being averaged over views."""
+        return False
+
+    @abstractmethod
+    def graph_input(self, model: nn.Module, hints: Hints) -> GraphInput:
+        """Describe the input of the model's ONNX graph."""
+
+    # Showing
+
+    @abstractmethod
+    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample:
+        """Draw examples under their titles."""
+
+    def thumbnail(self, item: Item) -> np.ndarray:
+        """Draw (time, channels) values as uint8 (height, width, 3), for a contact sheet."""
+        values = item.values.T[::-1].astype(np.float32)
+        grey = 255 * (values - values.min()) / max(float(np.ptp(values)), 1e-12)
+        return np.asarray(Image.fromarray(grey.astype(np.uint8)).resize((96, 96)).convert("RGB"))
+
+    def play(self, items: Sequence[Item]) -> Sample | None:
+        """Return the first examples in a row to listen to, if they are sounds."""
+        return None
+
+    def media(self, file: File) -> list[Medium]:
+        """Return an upload as the server's page plays it, if it is a sound."""
+        return []
+
+    @abstractmethod
+    def sizes(self, items: Labelled) -> list[str]:
+        """Describe the examples' sizes, for `inspect`."""
+
+    def can_explain(self, item: Item) -> bool:
+        """Whether an example is short enough for `explain`."""
+        return True
+
+    @abstractmethod
+    def explain(self, item: Item, occlude: Callable[[], Occlusion]) -> Explanation:
+        """Hide an example part by part, and name and draw the parts that matter."""
+
+    # Events
+
+    def is_long(self, items: Labelled) -> bool:
+        """Whether an upload's examples are of a recording that is worth searching for events."""
+        windows = [item.window.places for item in items if item.window]
+        return bool(windows) and max(w.stop for w in windows) >= LONG_RECORDING * len(windows[0])
+
+    def long_recordings(
+        self, source: str | File, hints: Hints, silence_db: float | None = None, force: bool = True
+    ) -> Iterator[LongRecording]:
+        """Open a source's recordings to be scanned, if this kind `has_events`."""
+        raise NotImplementedError
+
+
+def joined_groups(encoder: Any, values: Tensor | None, **mask: Tensor) -> Tensor:
+    """Return an encoder's groups of features side by side, (batch, features)."""
+    return torch.cat(list(encoder.groups(values, **mask).values()), dim=1)
+
+
+def decoded_in_parts(
+    sources: Sequence[Any], decode: Callable[[Any, int], np.ndarray]
+) -> Iterator[Labelled]:
+    """Decode a program's inputs, so that few are held in memory at a time."""
+    for run in chunks(len(sources), INPUTS_AT_ONCE):
+        yield Labelled(
+            Item(name_of(sources[index], index), {}, "", [decode(sources[index], index)], 0)
+            for index in run
+        )

@@ -1,0 +1,111 @@
+"""The command `explain`: occlusion saliency for each prediction."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import torch
+from typer import Option
+
+from common.core.console import notice, quietly
+from common.core.outputs import Outputs
+from common.core.progress import progress
+from common.data.examples import Item, Labelled
+from common.data.reading import Reading
+from common.encoding.occlusion import Explanation, Occlusion
+from common.methods.classifier.evaluation.scoring import predict_logits
+from common.methods.classifier.options import (
+    DataPaths,
+    Force,
+    IdColumn,
+    InputKey,
+    Stride,
+    TimeColumn,
+    WindowSize,
+    read_in_order,
+)
+from common.methods.classifier.predictor import ClassifierPredictor
+from common.methods.classifier.settings import InputSettings
+from common.models.exported import Exported
+
+
+def explain(
+    saved: Exported[InputSettings],
+    reading: Reading,
+    outputs: Outputs,
+    data: DataPaths,
+    output: Annotated[Path, Option(help="A folder for the pictures and importance.csv.")],
+    input_key: InputKey = None,
+    id_column: IdColumn = None,
+    time_column: TimeColumn = None,
+    window: WindowSize = None,
+    stride: Stride = None,
+    force: Force = False,
+) -> None:
+    """Show what decided each prediction: a region, a time and band, or a channel and moment."""
+    output = outputs.folder(output, names=["importance.csv"], data=data)
+    predictor = ClassifierPredictor(saved)
+    reading.is_inspected = True  # so that an image keeps its file, which has its size
+    cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
+    hints = predictor.hints(reading, input_key=input_key, **cutting)
+    items = read_in_order(predictor.modality, data, replace(hints, keeps_recordings=True))
+    if not force:
+        predictor.modality.check(items)
+    pictures = []
+    for number, item in enumerate(items, start=1):
+        stem = re.sub(r"\W+", "-", item.title)[-60:].strip("-")
+        pictures.append(f"{number:0{len(str(len(items)))}}-{stem}.png")
+        outputs.claim(output / pictures[-1], item.title)
+    rows: list[tuple[object, ...]] = []
+    with progress("Explaining", len(items), transient=True) as show:
+        for number, (item, picture) in enumerate(zip(items, pictures, strict=True), start=1):
+            explanation = explanation_of(predictor, item)
+            outputs.write(output / picture, explanation.render())
+            label = explanation.answer.label
+            rows += [(item.name, label, *cell, picture) for cell in explanation.cells()]
+            show(number, "")
+    places = predictor.modality.place_columns
+    outputs.write_csv(
+        output / "importance.csv", ("name", "label", *places, "importance", "picture"), rows
+    )
+    notice(f"Wrote {len(items):,} pictures and importance.csv to {output}.")
+
+
+class ClassOcclusion(Occlusion):
+    """Measures occlusion by the predicted class, or by the predicted numbers."""
+
+    def __init__(self, predictor: ClassifierPredictor, item: Item) -> None:
+        self.predictor, self.values, scheme = predictor, item.values, predictor.scheme
+        self.model = predictor.model
+        self.logits = self._logits([self.values])
+        outputs = scheme.probabilities(self.logits).numpy()[0]
+        self.column = int(scheme.favoured(outputs).argmax())
+        self.label = scheme.classes[self.column]
+        self.title = f"{self.label} ({outputs[self.column]:.2f})"
+        if scheme.mode == "regression":
+            self.label = self.title = scheme.named(outputs)
+
+    def _logits(self, examples: Sequence[np.ndarray]) -> torch.Tensor:
+        own, items = self.predictor, Labelled(Item("", {}, "", [values], 0) for values in examples)
+        with quietly():
+            return predict_logits(own.modality, own.model, own.evaluator, items)
+
+    def falls(self, examples: Sequence[np.ndarray]) -> np.ndarray:
+        """Return how far the class's log-odds fall for each, or how far the numbers move."""
+        changes, scheme = self.logits - (logits := self._logits(examples)), self.predictor.scheme
+        if scheme.mode == "regression":
+            return changes.abs().mean(1).numpy()
+        if not scheme.is_exclusive:
+            return changes[:, self.column].numpy()
+        others = [c for c in range(logits.shape[1]) if c != self.column]
+        rise = logits[:, others].logsumexp(1) - self.logits[:, others].logsumexp(1)
+        return (changes[:, self.column] + rise).numpy()
+
+
+def explanation_of(predictor: ClassifierPredictor, item: Item) -> Explanation:
+    """Return which parts of an example its prediction depends on."""
+    return predictor.modality.explain(item, partial(ClassOcclusion, predictor, item))

@@ -1,1 +1,0 @@
-"""What in an input has decided a prediction."""

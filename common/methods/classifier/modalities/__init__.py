@@ -1,1 +1,0 @@
-"""Series, images and audio: how each is read, batched, encoded and shown."""

@@ -1,0 +1,228 @@
+"""The groups of the classifier's `Task`: its batches, weights, evaluation and export."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from common.core.batches import Examples
+from common.core.evaluation import FEWEST_TO_CHOOSE_BY, Evaluator, Report, evaluating
+from common.core.samples import Sample
+from common.data.cache.features import FrozenFeatures
+from common.data.examples import Labelled, fingerprints
+from common.data.stream.order import stream_order
+from common.encoding.freezing import frozen_prefixes, omitted_weights
+from common.methods.classifier.data.regression import assets_of
+from common.methods.classifier.evaluation.overview import overview_of
+from common.methods.classifier.evaluation.scoring import (
+    BlendEvaluation,
+    as_first_written,
+    evaluate_classifier,
+    logits_and_features,
+)
+from common.methods.classifier.loading import ClassifierData
+from common.methods.classifier.model import Blend
+from common.methods.classifier.novelty import FEWEST_EXAMPLES, MOST_EXAMPLES
+from common.methods.classifier.ridge.plan import EnsembleBatches, ProbePlan
+from common.methods.classifier.splitting import leave_out_folds
+from common.models.masked import unpad_batch
+from common.training.optim.optimizers import is_matrix
+from common.training.task import Evaluation, Export, TrainingData, Weights
+
+
+def make_batches(data: ClassifierData, model: Any) -> TrainingData:
+    """Return the micro-batches. Each has smoothed `targets`, `weights` and `class_weights`.
+
+    `inputs` are the model's arguments. Under a linear probe, `probe_rows` come in their place.
+    """
+    batches = _Batches(data, model)
+    config, plan = data.config, data.plan
+    order: Callable[[int], Sequence[int]] | None = None
+    if plan and config.mode == "ensemble":
+        order = EnsembleBatches(len(data.train), plan.stacking_rows, config.batch_size, config.seed)
+    elif config.mode != "probe":
+        order = stream_order(data.train.streamed, config)
+    fingerprint = fingerprints(batches.items, data.splits.val)
+    if data.unlabelled:
+        fingerprint["unlabelled"] = data.unlabelled.fingerprint()
+    length = f"a new network on {data.modality.noun}"
+    absent = {}
+    if config.mode == "probe" or batches.features:
+        reason = (
+            f"The encoder is frozen, so the steps see its features and no {data.modality.noun}. "
+            f"To train on those, give {data.modality.unfreezing_flag}."
+        )
+        absent = dict.fromkeys(("inputs", "values", "pixels"), reason)
+    return TrainingData(
+        train_size=len(batches.items),
+        load=batches.load,
+        steps=config.default_steps(
+            "a pretrained network" if config.pretrained_part else length, len(data.train)
+        ),
+        batches=order,
+        name_of=lambda index: batches.items[index].title,
+        preview=batches.preview,
+        fingerprint=fingerprint,
+        reading=data.splits.reading,
+        prepare=batches.features.fill if batches.features else None,
+        absent=absent,
+    )
+
+
+class _Batches:
+    def __init__(self, data: ClassifierData, model: Any) -> None:
+        config, plan = data.config, data.plan
+        self.data = data
+        self.mode = config.mode
+        self.items = data.train.take(plan.rows) if plan and self.mode == "probe" else data.train
+        self.has_votes = hasattr(model, "trust")
+        self.is_for_stacking = torch.zeros(len(data.train), dtype=torch.bool)
+        self.is_for_stacking[plan.stacking_rows if plan else []] = True
+        self.features: FrozenFeatures | None = None
+        is_frozen = not (plan or config.trains_backbone)
+        if is_frozen and not (config.stream or data.modality.augments(data.train)):
+            frozen = nn.ModuleList([model.standardise, model.encoder])
+            encoder = data.modality.frozen_encoder(frozen, model.encode, repr(data.modality.assets))
+            self.features = FrozenFeatures(encoder, data.train)
+
+    def load(self, examples: Examples) -> dict[str, Any]:
+        data, plan = self.data, self.data.plan
+        rows = list(examples.indices)
+        if plan and self.mode == "probe":
+            rows = [plan.rows[index] for index in rows]
+        batch: dict[str, Any] = data.targets.batch(rows, data.smoothing)
+        if self.has_votes:
+            batch["votes"] = data.targets.votes_at(rows)
+        if self.features and self.features.is_filled:
+            batch["inputs"] = {"features": self.features.batch(examples)}
+        elif self.mode != "probe":
+            items = self.items.take(rows)
+            batch["inputs"] = data.modality.batch(items, examples.generators(), examples.may_defer)
+        if plan and self.mode != "finetune":
+            batch["probe_rows"] = plan.index_among_rows[rows]
+        if self.mode == "ensemble":
+            for_stacking = batch["for_stacking"] = self.is_for_stacking[rows]
+            for_network = data.targets.batch(rows, data.network_smoothing)["targets"]
+            batch["targets"] = torch.where(for_stacking[:, None], batch["targets"], for_network)
+        return batch
+
+    def preview(self, examples: Examples) -> Sample:
+        items = self.items.take(examples.indices)
+        labels = map(self.data.scheme.named, self.data.scheme.truth(items))
+        titles = [
+            f"{number}. {item.title}: {label}"
+            for number, (item, label) in enumerate(zip(items, labels, strict=True), start=1)
+        ]
+        is_augmented = self.mode != "probe" or bool(self.data.config.views)
+        batch = self.data.modality.batch(items, examples.generators() if is_augmented else None)
+        pairs = zip(items, unpad_batch(**batch), strict=True)
+        return self.data.modality.show(
+            [replace(i, _arrays=[own], _index=0) for i, own in pairs], titles
+        )
+
+
+def make_weights(data: ClassifierData, model: Any) -> Weights:
+    """Return the model's layers, which weights are frozen, and which `--init-from` leaves out."""
+    config = data.config
+    layers: Sequence[nn.Module] = ()
+    if config.mode == "gradient":
+        layers = [*model.encoder.layers(), model.head]
+    elif config.mode != "probe":
+        layers = (model.network or model).encoder.layers()
+    learns_features = config.mode in ("gradient", "finetune")
+    return Weights(
+        layers=layers,
+        decays=is_matrix,
+        frozen=omitted_weights(config, model),
+        required_keys=() if data.plan else frozen_prefixes(config),
+        skipped_keys=partial(_skipped_keys, data),
+        finish=partial(_fit_novelty, data, model) if learns_features else None,
+    )
+
+
+def _skipped_keys(data: ClassifierData, source_assets: Mapping[str, Any]) -> tuple[str, ...]:
+    """Name the weights of an `--init-from` run that do not carry over to this data."""
+    classes = data.scheme.classes
+    if not data.plan:
+        has_same_classes = source_assets.get("classes", classes) == classes
+        return ("standardise.", "novelty.") + (() if has_same_classes else ("head.",))
+    names = ["head.", "held_out", "trust", "noise.", "novelty."]  # which are solved again
+    names += ["encoder.standardise.", "network.standardise."]
+    if source_assets.get("classes") != classes:
+        names.append("network.head.")
+    assets = data.modality.assets
+    if any(source_assets.get(name) != assets.get(name) for name in ("channels", "usual_length")):
+        names.append("encoder.")  # whose dilations follow the length
+    return tuple(names)
+
+
+def _fit_novelty(data: ClassifierData, model: Any, evaluator: Evaluator) -> None:
+    """Learn what ordinary inputs are like to the exported weights."""
+    if not (novelty := getattr(model, "novelty", None)):
+        return
+    train = data.train.sample(MOST_EXAMPLES)
+    val = data.splits.val and data.splits.val.sample(MOST_EXAMPLES // 2)
+    encode = partial(logits_and_features, data.modality, model, evaluator)
+    features = encode(train)[1]
+    new = encode(val)[1] if val and len(val) >= 2 * FEWEST_EXAMPLES else None
+    if features.isfinite().all() and (new is None or new.isfinite().all()):
+        folds = leave_out_folds(train, data.scheme, None)
+        evaluator.once(lambda: novelty.fit(features, data.scheme.strata(train), folds, new))
+
+
+def make_evaluation(data: ClassifierData, model: Any) -> Evaluation:
+    """Return how the model is scored. Leave-one-out scores may stand in for validation data."""
+    config, plan = data.config, data.plan
+    metric = "rmse" if data.labels == "regression" else "brier"
+    evaluation = Evaluation(
+        evaluate=partial(evaluate_classifier, data.modality, data.scheme),
+        val=data.splits.val,
+        test=data.splits.test,
+        best_by=metric if len(data.splits.val or ()) >= FEWEST_TO_CHOOSE_BY else None,
+    )
+    if not plan or config.mode == "finetune":
+        return evaluation
+    scores = BlendEvaluation(data.modality, data.scheme)
+    evaluation = replace(evaluation, evaluate=scores, val=plan.val or data.splits.val)
+    if plan.val:
+        scores.leave_out(plan.val, plan.validating_rows)
+    if config.mode == "probe":
+        overview = partial(_overview, data, plan, model) if plan.honest else None
+        return replace(evaluation, best_by=None, overview=overview)
+    if not plan.val:
+        return evaluation
+    everything = Labelled([*data.train.take(plan.honest), *data.withheld])
+    scores.leave_out(everything, plan.honest)
+
+    def score_probe_alone(model: Any, evaluator: Evaluator, items: Labelled) -> Report:
+        """Where the network was given up, no example has been learned, so all validate."""
+        if items is not plan.val or any(p.any() for p in model.network.head.parameters()):
+            return Report({})
+        return scores(model, evaluator, everything)
+
+    at_end = score_probe_alone if config.give_up_at else None
+    return replace(evaluation, best_by=metric, evaluate_at_end=at_end)
+
+
+def _overview(data: ClassifierData, plan: ProbePlan, model: Blend) -> Sample:
+    with evaluating(model):
+        logits = model(scores=model.held_out[plan.honest]).cpu().double()
+    items = as_first_written(data.scheme, data.train.take(plan.rows).take(plan.honest))
+    return overview_of(data.scheme, items, data.scheme.probabilities(logits).numpy())
+
+
+def make_export(data: ClassifierData, model: Any) -> Export:
+    """Return what goes into `model/`. Nothing of a training example does."""
+    assets = data.modality.assets | {"pixel_range": data.splits.reading.pixel_range}
+    assets |= assets_of(data.scheme)
+    exported: tuple[str, ...] = ("",)
+    if data.plan:
+        assets["features"] = len(model.head.mean)
+        exported = tuple(f"{name}." for name, _ in model.named_children())
+    next_command = "lockstep {recipe} predict {run} --data NEW_DATA --output predictions.csv"
+    if not data.config.data:
+        next_command = "lockstep {recipe} --data traces.npz  # arrays x and y"
+    return Export(exported=exported, assets=assets, next_command=next_command)

@@ -1,1 +1,0 @@
-"""An index of pictures, and the search in it."""
