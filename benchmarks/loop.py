@@ -23,10 +23,10 @@ from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 from common import load_predictor
-from common.data.cache.features import FrozenEncoder
 from common.data.reading import training_reading
 from common.methods.classifier.auto import with_frozen_encoder
 from common.methods.classifier.review.audit import VIEWS
+from common.methods.classifier.review.encoding import ProbeEncoder
 from common.methods.classifier.splitting import read_labelled
 from common.modalities import open_modality
 from recipes.classifier import recipe
@@ -95,7 +95,7 @@ def audit() -> None:
     config = with_frozen_encoder(recipe.parse(list(map(str, flags))))
     modality = open_modality(config)
     items = read_labelled(config, modality, training_reading(config))[0]["train"]
-    features = StandardScaler().fit_transform(FrozenEncoder(config, modality, items)(items, VIEWS))
+    features = StandardScaler().fit_transform(ProbeEncoder(config, modality, items)(items, VIEWS))
     given = [next(iter(item.label)) for item in items]
     is_wrong = np.array([not i.name.startswith(f"{g}/") for i, g in zip(items, given, strict=True)])
     labels = np.unique(given, return_inverse=True)[1]

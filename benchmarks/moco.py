@@ -19,7 +19,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from common import load_model, load_predictor
 from common.methods.moco.simulator import Simulator
 from common.methods.moco.state_probe import explained
-from common.vision.auto import BACKBONE
+from common.vision.auto import DINOV2
 
 POOL = data("eurosat", "unlabelled.zip")
 POSITIONS = {"CartPole-v1": [0, 2], "Pendulum-v1": [0, 1]}
@@ -98,7 +98,7 @@ def milliseconds(run: Path) -> float:
 
 
 def distil(pool: Path, *labelled: object) -> None:
-    run, results = train("moco", "student", "--data", pool, "--teacher", BACKBONE)
+    run, results = train("moco", "student", "--data", pool, "--teacher", DINOV2[0])
     size = load_model(run).framing.size
     ways: dict[str, list[object]] = {
         "The teacher": [],

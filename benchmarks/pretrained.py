@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import patch_environment
-from common.vision.data.images import ImageReader
 from running import choose, command, data, print_row, train, zips
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegressionCV
@@ -25,20 +24,26 @@ from common import load_model
 from common.audio.encoders import PooledAudioEncoder
 from common.data.reader_options import Hints
 from common.data.reading import Reading
+from common.embedding.examples import ClassReader
 from common.modalities import open_modality
 from common.models.pretrained import pooled_layers
-from common.vision.hub_encoder import HubImageEncoder
+from common.vision.modality import ImageModality
+from common.vision.settings import ImageSettings
 
 Labelled = tuple[np.ndarray, np.ndarray]
 
 
 @torch.no_grad()
-def image_features(config: Any, *sources: Path) -> list[Labelled]:
+def image_features(config: Any, *sources: Path, image_fit: Any = "backbone") -> list[Labelled]:
     """The untouched backbone's own output, at the size that the run chose."""
-    encoder, found = HubImageEncoder.load(config.backbone, config.image_size).eval(), []
+    settings = ImageSettings(
+        backbone=config.backbone, image_size=config.image_size, image_fit=image_fit
+    )
+    modality = ImageModality(settings)
+    encoder, found = modality.encoder.eval(), []
     for source in sources:
-        images = ImageReader(encoder.framing, Reading()).read_all(str(source))
-        pixels = torch.from_numpy(images.plain(range(len(images))))
+        images = ClassReader(modality, Reading()).read_all(str(source))
+        pixels = modality.plain(images)
         found.append(
             (torch.cat([encoder(b) for b in pixels.split(16)]).numpy(), np.array(images.labels))
         )
@@ -154,14 +159,16 @@ def catalogue() -> None:
     """One studio picture of each grocery, tested on photographs from shops."""
     sources = data("groceries", "catalogue.zip"), data("groceries", "test.zip")
     run, results = train("classifier", "catalogue", "--data", sources[0], "--test-data", sources[1])
-    model = load_model(run)
-    (known, names), (new, truth) = image_features(model.exported.config, *sources)
-    nearest = names[(normalize(new) @ normalize(known).T).argmax(1)]
     print_row("Method", "Accuracy", "Calibration error")
     print_row("The defaults", results["test/accuracy"], results["test/calibration_error"])
-    print_row(
-        "The nearest neighbour, by the backbone's output", float(np.mean(nearest == truth)), ""
-    )
+    config = load_model(run).exported.config
+    for image_fit, pixels in (
+        ("whole", "the same pixels"),
+        ("backbone", "the backbone's centre crop"),
+    ):
+        (known, names), (new, truth) = image_features(config, *sources, image_fit=image_fit)
+        nearest = names[(normalize(new) @ normalize(known).T).argmax(1)]
+        print_row(f"The nearest neighbour, on {pixels}", float(np.mean(nearest == truth)), "")
 
 
 if __name__ == "__main__":

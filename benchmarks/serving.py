@@ -24,7 +24,6 @@ from common import load_predictor
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import all_rows, read_source
 from common.vision.data.files import IMAGES
-from common.vision.data.inputs import ImageInputs
 
 MANY, TURNS = 16, 7
 
@@ -48,7 +47,7 @@ def main(run: str, source: str) -> None:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     predictor = load_predictor(run)
-    inputs = ImageInputs.of(predictor.modality.framing, predictor.assets)
+    inputs = predictor.modality.inputs
     contents = [
         row.file.content() for row in all_rows(read_source(source, IMAGES, Reading()))[:MANY]
     ]

@@ -167,6 +167,27 @@ def tiny_model(tmp_path_factory):
     return lambda kind: folder / kind if (folder / kind).is_dir() else save(kind, folder / kind)
 
 
+@pytest.fixture
+def toys(tiny_model, monkeypatch):
+    """Tiny random models in the place of those that the recipes' tables of defaults name."""
+    from common.cli.catalogue import load_recipe
+    from common.settings.defaults import ByEffort
+
+    dinov2, whisper, ast = (str(tiny_model(kind)) for kind in ("dinov2", "whisper", "ast"))
+    changes = {
+        ("photographs", "backbone"): dinov2,
+        ("sounds", "encoder"): ByEffort(whisper, ast),
+        ("sounds at --effort best", "decoder"): str(tiny_model("gpt2")),
+        ("sentences", "encoder"): whisper,
+    }
+    monkeypatch.setattr("common.vision.auto.DINOV2", (dinov2,))
+    for recipe in ("classifier", "retrieval", "moco", "captioning", "vae"):
+        table = load_recipe(recipe)[0].settings.defaults
+        for (case, name), value in changes.items():
+            if case in table:
+                monkeypatch.setitem(table[case], name, value)
+
+
 @pytest.fixture(scope="session")
 def two_process_config(tmp_path_factory):
     """An HF_HOME in which `accelerate config` has chosen two processes."""

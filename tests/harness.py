@@ -235,3 +235,13 @@ def plain_keys(labels):
 def scored_on_itself(data):
     """The flags that test on the training data, which is otherwise left out of the figures."""
     return "--data", data, "--test-data", data, "--no-group-related"
+
+
+def image_reader(reading=None, **options):
+    """A reader of pictures at 16 pixels, with their classes."""
+    from common.embedding.examples import ClassReader
+    from common.vision.modality import ImageModality
+    from common.vision.settings import ImageSettings
+
+    modality = ImageModality(ImageSettings(image_size=16, width=1))
+    return ClassReader(modality, reading or Reading(), **options)

@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 from harness import LIGHTER, TINY_VAE, call, read, train
 
-from common.audio import auto as audio_auto
-from common.vision import auto as vision_auto
-
 SMALL = "--preset small"
 JUDGES = "--word-judge off --speaker-judge off --pairs 0"
 CASES = [
@@ -59,11 +56,7 @@ def assert_loads_as_reported(recipe, run, data, capsys):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("recipe", "kind", "flags"), CASES)
-def test_every_recipe_and_preset(
-    recipe, kind, flags, run, request, tiny_model, monkeypatch, capsys
-):
-    monkeypatch.setattr(vision_auto, "BACKBONE", str(tiny_model("dinov2")))
-    monkeypatch.setattr(audio_auto, "ENCODER", str(tiny_model("whisper")))
+def test_every_recipe_and_preset(recipe, kind, flags, run, request, toys, tiny_model, capsys):
     is_series = kind == "series"
     data = waves(run.with_name("a.npz"), 2, 0) if is_series else request.getfixturevalue(kind)
     flags = flags.format(whisper=tiny_model("whisper"), gpt2=tiny_model("gpt2"))

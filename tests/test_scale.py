@@ -18,7 +18,6 @@ from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.tables import dialect
 from common.data.tables.wide_rows import WideLine
-from common.methods.classifier.data import series_reader as reader
 from common.methods.classifier.data.labels import LabelScheme
 from common.methods.classifier.data.targets import Targets
 from common.methods.classifier.evaluation import many_classes
@@ -26,6 +25,7 @@ from common.methods.classifier.evaluation.scoring import score_predictions
 from common.methods.classifier.settings import InputSettings
 from common.run.history import History
 from common.run.kept_samples import MOST_KEPT, thin_samples
+from common.series import inputs as reader
 from common.series.io import grid
 from common.series.modality import SeriesModality
 

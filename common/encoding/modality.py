@@ -24,7 +24,7 @@ from common.data.reading import Reading
 from common.data.rows import Kind, Row
 from common.data.service import Medium
 from common.data.sources.rows_by_split import all_rows, read_source, row_names
-from common.data.tables.corrections import is_audit_table, read_correction
+from common.data.tables.corrections import first_position, is_audit_table, read_correction
 from common.data.tables.labels import Label
 from common.encoding.occlusion import Explanation, Occlusion
 from common.models.prediction import INPUTS_AT_ONCE, name_of
@@ -154,7 +154,7 @@ class Modality(ABC):
             ]
         else:
             label_and_group = row_labels(rows, hints)
-            rows = sorted(rows, key=lambda row: row.place)
+            rows = sorted(rows, key=lambda row: first_position(row.columns, row.place))
             rows, arrays = decode_usable(rows, lambda row: row.file, decode, identity, reading)
             about = [(row.listed_name, *label_and_group(row)) for row in rows]
         items = Labelled()

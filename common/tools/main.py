@@ -21,24 +21,34 @@ TOOLS = {
     "Before and around training": {
         "new": "Write a recipe of your own, or a copy of a shipped one to change.",
         "verify": "Check that processes and resuming change nothing.",
-        "tuning.tune": "Search for good settings.",
-        "tuning.crossval": "Train on folds and seeds, for a mean and its spread.",
+        "tune": "Search for good settings.",
+        "crossval": "Train on folds and seeds, for a mean and its spread.",
         "doctor": "Show what the accelerate config will really do.",
         "configs": "Copy the accelerate configs and sweep files here.",
         "pack": "Write shards for --stream.",
         "cache": "Show the cache, or prune it.",
     },
     "After training": {
-        "results.runs": "List and rank runs.",
-        "results.compare": "Set runs' settings, results and curves side by side.",
-        "results.report": "Write one page with results, curves, pictures and sounds.",
-        "results.dashboard": "Create the team's W&B workspace.",
-        "serving.serve": "Open a page and an HTTP API on which to try a model.",
+        "runs": "List and rank runs.",
+        "compare": "Set runs' settings, results and curves side by side.",
+        "report": "Write one page with results, curves, pictures and sounds.",
+        "dashboard": "Create the team's W&B workspace.",
+        "serve": "Open a page and an HTTP API on which to try a model.",
         "export": "Write a model that needs neither torch nor Lockstep.",
         "push": "Upload a model to the Hugging Face Hub.",
     },
 }
-"""A section of the help -> a tool's module -> what it does."""
+"""A section of the help -> a tool -> what it does."""
+MODULES = {
+    "tune": "tuning.tune",
+    "crossval": "tuning.crossval",
+    "serve": "serving.serve",
+    "configs": "new",
+    "runs": "results",
+    "compare": "results",
+    "report": "results",
+}
+"""Where a tool's function lies, if not in a module of its name."""
 TAKE_TRAINING_FLAGS = ("verify", "tune", "crossval")
 
 
@@ -55,8 +65,8 @@ def main() -> None:
     for name in recipe_files():
         add(name, f"Train recipes/{name}.py.", "Recipes", partial(_run_recipe, name))
     for section, tools in TOOLS.items():
-        for module, about in tools.items():
-            add(module.rpartition(".")[2], about, section, partial(_run_tool, module))
+        for name, about in tools.items():
+            add(name, about, section, partial(_run_tool, name))
     with exit_status():
         if first not in names and not first.startswith("-"):
             if "." not in first and (hint := suggest(first, names)):
@@ -86,11 +96,15 @@ def _lockstep(
     """
 
 
-def _run_tool(module: str, arguments: Sequence[str]) -> None:
+def load_tool(name: str) -> Callable[..., None]:
+    """Import a tool's function."""
+    return getattr(import_module(f"common.tools.{MODULES.get(name, name)}"), name)
+
+
+def _run_tool(name: str, arguments: Sequence[str]) -> None:
     from common.cli.flags import invoke, with_dashes, with_overwrite_flag
 
-    name = module.rpartition(".")[2]
-    tool = getattr(import_module(f"common.tools.{module}"), name)
+    tool = load_tool(name)
     if name == "pack":
         from common.cli.commands import as_command
 

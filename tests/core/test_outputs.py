@@ -124,8 +124,7 @@ def test_a_command_replaces_only_what_a_flag_names_or_it_wrote_itself(stored, na
 
 def test_every_command_with_an_output_takes_the_rule_and_is_tested_above():
     functions = [f for name in recipe_files() for f in load_recipe(name)[0].commands.values()]
-    for module in (module for section in TOOLS.values() for module in section):
-        functions.append(getattr(import_module(f"common.tools.{module}"), module.split(".")[-1]))
+    functions += [load_tool(name) for section in TOOLS.values() for name in section]
     for function in functions:
         parameters = inspect.signature(function).parameters
         if {"output", "samples"} & set(parameters):

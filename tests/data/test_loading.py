@@ -4,12 +4,11 @@ import shutil
 from functools import partial
 
 import pytest
-from common.vision.data.images import ImageReader, load_images
+from harness import image_reader
 
 from common import Config, UserError
 from common.data.reading import training_reading
 from common.data.splits.holding_out import hold_out
-from common.vision.data.files import Framing
 
 
 def test_a_reader_obeys_its_own_options_and_returns_what_it_left_out(pictures, tmp_path):
@@ -19,8 +18,8 @@ def test_a_reader_obeys_its_own_options_and_returns_what_it_left_out(pictures, t
 
     def load(**settings):
         config = Config(data=str(folder), **settings)
-        reader = ImageReader(Framing(16, 16), reading=training_reading(config))
-        return load_images(config, reader, list, partial(hold_out, fraction=0.25, seed=0))
+        reader = image_reader(training_reading(config))
+        return reader.load(config, list, partial(hold_out, fraction=0.25, seed=0))
 
     with pytest.raises(UserError, match="--skip-bad-files"):
         load()

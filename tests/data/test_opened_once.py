@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 from harness import train
 
-from common.audio import auto as audio_auto
 from common.data.files import listing
 from common.data.sources import rows_by_split
 from common.methods.vae.data.speech import SpeechReader
 from common.series.io import examples
-from common.vision import auto as vision_auto
 
 WORK = [
     (listing, "_list_files"),
@@ -32,9 +30,7 @@ WORK = [
         ("captioning", "sounds", "--sentence-model none"),
     ],
 )
-def test_each_kind_of_work_is_done_once(recipe, data, flags, run, request, monkeypatch, tiny_model):
-    monkeypatch.setattr(vision_auto, "BACKBONE", str(tiny_model("dinov2")))
-    monkeypatch.setattr(audio_auto, "ENCODER", str(tiny_model("whisper")))
+def test_each_kind_of_work_is_done_once(recipe, data, flags, run, request, monkeypatch, toys):
     calls = Counter()
     for owner, name in WORK:
 

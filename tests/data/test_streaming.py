@@ -43,7 +43,7 @@ from common.data.reading import Reading, ReadOptions
 from common.data.sources.rows_by_split import read_source
 from common.data.stream.shards import Shards
 from common.data.stream.store import Store
-from common.methods.classifier import ridge_set
+from common.methods.classifier.ridge import plan
 from common.vision.data.files import IMAGES
 
 CLASSES, EACH = 10, 120
@@ -227,7 +227,7 @@ def test_quick_keeps_no_features_of_a_stream(script, forms, tiny_model, run, cac
 
 @pytest.mark.parametrize(("script", "metric"), [(CLASSIFIER, "accuracy"), (RETRIEVAL, "map_at_r")])
 def test_a_stream_is_tuned_from_a_closed_form(script, metric, forms, tiny_model, run, monkeypatch):
-    monkeypatch.setattr(ridge_set, "MOST_SOLVED_OF_A_STREAM", 100)
+    monkeypatch.setattr(plan, "MOST_SOLVED_OF_A_STREAM", 100)
     flags = "--stream --steps 4 --batch-size 8 --val-fraction 0.2 --backbone", tiny_model("dinov2")
     flags = *flags, "--flip 0 --jitter 0 --min-crop 1 --data", forms / "packed"
     whole = train(script, run, *flags)

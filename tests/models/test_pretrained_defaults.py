@@ -35,35 +35,28 @@ from PIL import Image, ImageDraw
 from transformers import AutoModel, AutoTokenizer
 
 from common import Evaluator, Examples, load_model, load_predictor
-from common.audio import auto as audio_auto
 from common.audio.windows import sound_windows
 from common.core.batches import similar_length_batch
 from common.core.errors import UserError
 from common.core.samples import Sound
-from common.data.cache.features import FeatureCache
+from common.data.cache.features import FrozenEncoder, FrozenFeatures, _ViewCache
+from common.data.examples import Labelled
 from common.methods.retrieval.metrics import retrieval_metrics
-from common.methods.retrieval.whitening import Whitening
+from common.methods.retrieval.whitening import within_class_whitening
 from common.models.lora import merge_adapters
 from common.models.pretrained import loading
-from common.vision import auto as vision_auto
 from common.vision.hub_encoder import HubImageEncoder
 
 SMALL_DECODER = "--decoder-width 32 --decoder-layers 1 --sentence-model none"
 
 
 @pytest.fixture
-def toys(tiny_model, monkeypatch):
-    monkeypatch.setattr(vision_auto, "BACKBONE", str(tiny_model("dinov2")))
-    monkeypatch.setattr(audio_auto, "ENCODER", str(tiny_model("whisper")))
-
-
-@pytest.fixture
 def encoded(monkeypatch, tmp_path):
     """The examples that are encoded during the test, which has a cache of its own."""
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
-    seen, encode = [], FeatureCache.encoded
+    seen, encode = [], _ViewCache.encoded
     monkeypatch.setattr(
-        FeatureCache,
+        _ViewCache,
         "encoded",
         lambda self, run, *rest: seen.extend(run) or encode(self, run, *rest),
     )
@@ -174,8 +167,8 @@ def test_two_processes_share_the_encoding_and_match_one(tiny_model, photos, pict
         assert distance(exported(run), exported(alone)) == 0
 
 
-def test_cached_features_give_the_loss_of_computed_ones(toys, sounds):
-    task = build(CAPTIONING, "--data", sounds, "--encoder", audio_auto.ENCODER, SMALL_DECODER)
+def test_cached_features_give_the_loss_of_computed_ones(toys, sounds, tiny_model):
+    task = build(CAPTIONING, "--data", sounds, "--encoder", tiny_model("whisper"), SMALL_DECODER)
     model, examples = task.model.eval(), Examples([0, 3, 5], range(3), 1, 0)
     computed = task.forward(model, task.load(examples), 1)["loss"]
     task.prepare(Evaluator(torch.device("cpu"), 0))
@@ -245,8 +238,7 @@ def test_whitening_ignores_what_varies_within_classes_also_for_new_ones():
     )
     noise = 0.3 * torch.randn(400, 30, generator=generator)
     x = torch.randn(40, 30, generator=generator)[labels] + nuisance + noise
-    whitening = Whitening(30, 30)
-    whitening.fit(x[:200], labels[:200])
+    whitening = within_class_whitening(x[:200], labels[:200], shrinkage=0.3)
     plain, whitened = (
         retrieval_metrics(z[200:], plain_keys(labels[200:])) for z in (x, whitening(x))
     )
@@ -347,8 +339,9 @@ def test_the_watchdog_hears_of_each_layer_that_encodes(encoded):
     encoder, evaluator = torch.nn.Identity(), Evaluator(torch.device("cpu"), 0)
     evaluator.beat = Mock(return_value=None)
 
-    def encode(rows, device):
+    def encode(examples, generators, device):
         return [encoder(torch.ones(1)) for _ in range(50)][:1]
 
-    FeatureCache(encoder, "", ["one long recording"], [1], encode).fill(evaluator)
+    examples = Labelled.of_arrays([np.ones(1)])
+    FrozenFeatures(FrozenEncoder(encoder, "", encode), examples).fill(evaluator)
     assert evaluator.beat.call_count >= 50

@@ -45,7 +45,7 @@ def test_the_layout(run, draw_curves, monkeypatch):
     expected = ["config.yaml", "run.json", "metrics.jsonl", "results.json", "samples/curves.png"]
     assert all((unbroken / name).is_file() for name in [*expected, "model/model.safetensors"])
     record = read(unbroken, "run.json")
-    assert (record["format"], record["recipe"]) == (2, "toy")
+    assert (record["format"], record["recipe"]) == (3, "toy")
     assert record["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert record["data_fingerprint"] == {"training": "version 0"}
     assert yaml.safe_load((unbroken / "config.yaml").read_text())["micro_batch_size"] == 11
@@ -191,7 +191,7 @@ def test_another_recipes_run_and_a_newer_format_are_refused(unbroken, run, capsy
         "made by the script toy.py, and this is the shipped vae recipe" in capsys.readouterr().err
     )
     shutil.copytree(unbroken, run)
-    (run / "run.json").write_text(json.dumps(read(run, "run.json") | {"format": 3}))
+    (run / "run.json").write_text(json.dumps(read(run, "run.json") | {"format": 4}))
     with pytest.raises(UserError, match="format 3"):
         train(TOY, run)
 

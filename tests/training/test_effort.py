@@ -20,32 +20,19 @@ from harness import (
 from PIL import Image
 
 from common import load_predictor
-from common.audio import auto as audio_auto
 from common.cli.catalogue import load_recipe
 from common.data.reading import with_reading
-from common.methods.captioning import auto as captioning_auto
-from common.methods.vae import auto as vae_auto
-from common.settings import effort
+from common.settings.defaults import Length
 from common.training.complete_settings import completed
 from common.training.forecast import Forecast
-from common.vision import auto as vision_auto
 
 NO_VIEWS = "--flip 0 --jitter 0 --min-crop 1"
 
 
 @pytest.fixture
-def toys(tiny_model, monkeypatch):
-    """Tiny pretrained parts, and tuning wherever six examples are held out."""
-    for name in ("BACKBONE", "BEST_BACKBONE"):
-        monkeypatch.setattr(vision_auto, name, str(tiny_model("dinov2")))
-    for module, name, kind in (
-        (audio_auto, "ENCODER", "whisper"),
-        (audio_auto, "BEST_ENCODER", "ast"),
-        (captioning_auto, "BEST_DECODER", "gpt2"),
-        (vae_auto, "BEST_ENCODER", "whisper"),
-    ):
-        monkeypatch.setattr(module, name, str(tiny_model(kind)))
-    monkeypatch.setattr(effort, "FEWEST_TO_VALIDATE", 6)
+def toys(toys, monkeypatch):
+    """Tiny pretrained parts, and fine-tuning wherever six examples are held out."""
+    monkeypatch.setattr("common.settings.defaults.FEWEST_TO_VALIDATE", 6)
 
 
 @pytest.fixture(scope="module")
@@ -67,30 +54,42 @@ def chosen(name, *flags):
 
 
 @pytest.mark.parametrize("name", ["vae", "moco", "retrieval", "classifier", "captioning"])
-def test_quick_is_a_fixed_amount_and_the_others_grow_with_the_data(name):
-    def steps(level, examples):
-        return load_recipe(name)[0].parse(["--effort", level]).steps_for(examples, 300, epochs=5)
+def test_quick_has_a_limit_and_the_others_grow_with_the_data_in_every_case(name):
+    recipe = load_recipe(name)[0]
+    lengths = {
+        case: row["steps"] for case, row in recipe.settings.defaults.items() if "steps" in row
+    }
+    cases = [case for case in lengths if "frames" not in case and case != "a linear probe"]
+    assert cases
+    for case in cases:
 
-    assert steps("quick", 100) == steps("quick", 10**6) == steps("standard", 100) == 300
-    assert steps("standard", 2 * 10**6) == pytest.approx(2 * steps("standard", 10**6), abs=2)
-    assert steps("best", 10**6) > steps("standard", 10**6) > 300
+        def steps(level, examples, case=case):
+            return recipe.parse(["--effort", level]).default_steps(case, examples)
+
+        assert steps("quick", 10**6) == steps("quick", 10**7) < steps("standard", 10**6)
+        assert steps("standard", 2 * 10**6) == pytest.approx(2 * steps("standard", 10**6), abs=2)
+        assert steps("best", 10**6) == 4 * steps("standard", 10**6)
 
 
 @pytest.mark.parametrize("name", ["moco", "retrieval", "classifier", "captioning", "vae"])
-def test_each_recipes_length_follows_the_effort(name, request):
-    fixture = {"vae": "recordings", "captioning": "sounds"}.get(name, "photos")
+def test_each_recipes_run_is_longer_on_more_data(name, request, monkeypatch):
+    fixture = {"vae": "recordings", "captioning": "sounds"}.get(name, "pictures")
     recipe, data = load_recipe(name)[0], request.getfixturevalue(fixture)
-    quick, standard, best = (
-        recipe.build(recipe.parse(words("--preset small --data", data, "--effort", level))).steps
-        for level in ("quick", "standard", "best")
+    for row in recipe.settings.defaults.values():  # whose floors these few examples stay below
+        if "steps" in row:
+            monkeypatch.setitem(row, "steps", Length(1, epochs=8))
+    flags = words("--preset small --batch-size 4 --data", data)
+    fewer, more = (
+        recipe.build(recipe.parse([*flags, "--val-fraction", held_out]))
+        for held_out in ("0.4", "0")
     )
-    assert quick == standard == best / 4
+    assert fewer.steps == 2 * fewer.train_size < more.steps == 2 * more.train_size
 
 
 @pytest.mark.parametrize("recipe", [CLASSIFIER, RETRIEVAL])
 def test_the_backbone_is_tuned_where_that_can_be_validated(toys, people, photos, recipe):
     tuned = chosen(recipe, "--data", people, NO_VIEWS)
-    assert tuned.trains_backbone and tuned.is_closed_form and tuned.patience
+    assert tuned.mode == "finetune" and tuned.patience
     assert (tuned.image_size, tuned.image_width) == (112, 56)
     for flags in (["--effort quick"], ["--val-fraction 0"], ["--freeze-backbone"]):
         assert not chosen(recipe, "--data", people, NO_VIEWS, *flags).trains_backbone

@@ -7,13 +7,12 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from common.vision.data.images import ImageReader
+from harness import image_reader
 from PIL import Image
 
 from common.core.randomness import generator
 from common.data.cache.texts import Texts
 from common.data.files.listing import Unreadable
-from common.data.reading import Reading
 from common.vision.augmentation import Augmentation
 from common.vision.data.files import Framing, decode_image, open_image
 from common.vision.encoders import ResNet
@@ -107,7 +106,7 @@ def test_names_come_back_as_they_are_even_where_they_are_not_unicode():
 
 
 def test_real_parquet_has_its_class_names(real_data):
-    images = ImageReader(Framing(16, 16), Reading()).read(str(real_data / "fashion_mnist"))
+    images = image_reader().read(str(real_data / "fashion_mnist"))
     assert (len(images), len(images.classes)) == (200, 10)
     assert not any(name.isdecimal() for name in images.classes)
 

@@ -16,6 +16,8 @@ from common.data.tables.labels import Label, from_cell
 
 AUDIT_COLUMNS = ("name", "label", "suggested", "score", "is_flagged")
 ORIGINAL, FIRST_LABEL, SOURCE = "original", "first_label", "source"
+POSITION = "position"
+"""Where a file stood in the data. The table itself is sorted by suspicion."""
 WEIGHTS, VOTES, VALUES = "original_weights", "original_votes", "original_values"
 """The exact label as JSON stands in one of these. The column's name says what its numbers mean."""
 
@@ -35,6 +37,12 @@ def is_audit_table(columns: Collection[str]) -> bool:
     """Whether these are the columns of `audit`'s labels.csv."""
     has_labels = "label" in columns or "is_flagged" in columns
     return "name" in columns and "suggested" in columns and has_labels
+
+
+def first_position(row: Mapping[str, str], place: int) -> int:
+    """Return where a row of `audit`'s table stood in the data, and for any other row `place`."""
+    position = row.get(POSITION, "").removesuffix(".0")
+    return int(position) if position.isdecimal() and is_audit_table(row) else place
 
 
 def read_correction(row: Mapping[str, str], before: Label | None = None) -> Correction:

@@ -7,7 +7,7 @@ from secrets import compare_digest
 
 from starlette.datastructures import URL, Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.responses import JSONResponse
+from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 

@@ -79,7 +79,7 @@ def test_the_best_by_cider_is_exported_and_every_part_logged(trained):
 def test_caption_never_replaces_references(trained, sounds, tmp_path, capsys):
     file = shutil.copy(sounds / "metadata.csv", tmp_path / "clotho_captions.csv")
     assert call(CAPTIONING, "caption", trained, "--data", sounds, "--output", file) == 2
-    assert "holds reference captions" in capsys.readouterr().err
+    assert "may hold your own labels or captions" in capsys.readouterr().err
 
 
 def test_the_loss_is_the_mean_over_tokens_however_the_batch_is_cut(sounds, tiny_model, tmp_path):

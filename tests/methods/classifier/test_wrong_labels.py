@@ -36,7 +36,7 @@ def table(path, x, **labels):
 @pytest.fixture
 def clean(tmp_path):
     x, kinds = waves(400, 9)
-    flags = "--network rocket --steps 20 --test-data"
+    flags = "--network rocket --steps 20 --true-class-probabilities --test-data"
     return flags, table(tmp_path / "test.csv", x, label=NAMES[kinds])
 
 
@@ -44,7 +44,7 @@ def test_wrong_labels_are_doubted_and_right_ones_are_not(tmp_path, clean, capsys
     x, kinds = waves(400, 0)
     data = "--data", table(tmp_path / "a.csv", x, label=NAMES[careless(kinds, 0.3, 0)]), *clean
     doubting = train(CLASSIFIER, tmp_path / "doubting", *data)
-    assert "look like accidents" in capsys.readouterr().err
+    assert "look like noise" in capsys.readouterr().err
     trusting = train(CLASSIFIER, tmp_path / "trusting", *data, "--no-doubt-labels")
     ours, theirs = (read(run, "results.json") for run in (doubting, trusting))
     assert ours["test/accuracy"] >= theirs["test/accuracy"]

@@ -86,7 +86,7 @@ def test_a_run_is_a_backbone_with_all_of_auto(adapted, photos, tmp_path, recipe)
     flags = "--data", photos, "--backbone", source, "--steps 2 --batch-size 8 --val-fraction 0"
     run = train(recipe, tmp_path / "run", *flags)
     config = load_model(run).exported.config
-    assert config.is_closed_form and config.views == 4
+    assert config.mode == "probe" and config.views == 4
     assert all(exported(run)[name].equal(own) for name, own in exported(adapted).items())
     shutil.rmtree(source)
     if recipe == CLASSIFIER:
@@ -121,7 +121,8 @@ def test_a_student_comes_nearer_its_teacher_and_resumes(adapted, photos, tmp_pat
     flags = "--data", photos, "--teacher", adapted, "--backbone small --width 4 --image-size 16"
     flags = *flags, "--steps 20 --log-every 10 --val-fraction 0.3", SHORT
     run = train(MOCO, tmp_path / "whole", *flags)
-    assert read(run, "results.json")["val/teacher_cosine"] > 0.7
+    results = read(run, "results.json")
+    assert results["val/teacher_cosine"] > 0.7
     assert not any(name.startswith("key.backbone") for name in weights(run))
     train(MOCO, tmp_path / "parts", *flags, "--stop-at 7")
     assert_identical(train(MOCO, tmp_path / "parts", *flags), run)

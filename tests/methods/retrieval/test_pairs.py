@@ -4,11 +4,9 @@ import shutil
 from itertools import pairwise
 
 import pytest
-from common.vision.data.images import ImageReader
-from harness import write_table
+from harness import image_reader, write_table
 
-from common import Reading, UserError
-from common.vision.data.files import Framing
+from common import UserError
 
 CLASSES = [[f"{colour}{take}.png" for take in range(3)] for colour in ("red", "blue", "gold")]
 MATCHES = [pair for names in CLASSES for pair in pairwise(names)]
@@ -36,7 +34,7 @@ def folder(photos, tmp_path):
 
 
 def classes_in(source):
-    images = ImageReader(Framing(16, 16), Reading(), needs_classes=True).read_all(str(source))
+    images = image_reader(needs_classes=True).read_all(str(source))
     pairs = list(zip(images.names, images.labels, strict=True))
     return sorted(sorted(n for n, label in pairs if label == own) for own in images.classes)
 

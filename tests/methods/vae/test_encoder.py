@@ -16,7 +16,6 @@ from common import load_predictor
 from common.audio.speech.encoders import SpeechEncoder
 from common.audio.speech.f0 import RATE, track_f0
 from common.core.errors import UserError
-from common.methods.vae import auto
 from common.methods.vae.data.demo import VOICES
 from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
 from common.methods.vae.evaluation import judges
@@ -134,8 +133,8 @@ def test_auto_takes_the_encoder_for_sentences_and_small_for_words(
 
     with pytest.raises(UserError, match="hf download"):
         chosen(sentences)
-    monkeypatch.setattr(auto, "ENCODER", str(tiny_model("whisper")))
-    assert chosen(sentences) == ("auto", auto.ENCODER)
+    monkeypatch.setitem(vae.DEFAULTS["sentences"], "encoder", str(tiny_model("whisper")))
+    assert chosen(sentences) == ("auto", str(tiny_model("whisper")))
     assert chosen(recordings) == chosen(sentences, "--cepstra", "20") == ("small", None)
 
 

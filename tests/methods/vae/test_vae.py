@@ -120,8 +120,8 @@ def test_wrong_input_to_convert_writes_nothing(convert, recordings, tmp_path, ca
     for attempt, message in [
         (lambda: convert(tmp_path / "gone.wav", out), "gone.wav does not exist"),
         (lambda: convert(source, out, run=tmp_path), "is not a run folder"),
-        (lambda: convert(source, source), "would overwrite"),
-        (lambda: convert(folder, folder), "would overwrite"),
+        (lambda: convert(source, source), "would replace"),
+        (lambda: convert(folder, folder), "would replace"),
         (lambda: convert(folder, tmp_path / "one.wav"), "must be a folder"),
         (lambda: convert(source, tmp_path / "out.mp3"), "must end in .wav"),
         (lambda: convert(source, out, target=tmp_path / "silent.wav"), "is silent"),

@@ -15,6 +15,7 @@ from common.methods.classifier.events.timeline import Detected
 from common.methods.classifier.predictor import ClassifierPredictor
 
 WINDOWS_AT_ONCE = 32
+FAR = 1e6
 
 
 def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
@@ -42,10 +43,12 @@ def _most_familiar(
     """Answer for each window by the way of presenting it that is most like the training data."""
     with quietly():
         chances, novelty = predictor.answers_of(Labelled(i for ways in windows for i, _ in ways))
-    novelty = novelty - [margin for ways in windows for _, margin in ways]
-    edges = np.cumsum([0, *map(len, windows)])
-    rows = [first + np.nan_to_num(novelty[first:stop]).argmin() for first, stop in pairwise(edges)]
-    return chances[rows], novelty[rows]
+    excess = np.nan_to_num(novelty) - [margin for ways in windows for _, margin in ways]
+    ranks = np.where(excess <= 0, novelty, excess + FAR)  # any way that is known goes first
+    spans = list(pairwise(np.cumsum([0, *map(len, windows)])))
+    rows = [first + np.nan_to_num(ranks[first:stop]).argmin() for first, stop in spans]
+    least = np.array([excess[first:stop].min() for first, stop in spans])
+    return chances[rows], np.where(np.isnan(novelty[rows]), np.nan, least)
 
 
 def detected(predictor: ClassifierPredictor, recording: LongRecording) -> Detected:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, zip_longest
 
 import numpy as np
 from scipy.special import expit
@@ -15,6 +15,7 @@ CHANGE_COST = 1.5
 LEAST_PROBABILITY = 1e-3
 UNKNOWN = "unknown"
 """The label of a stretch that is unlike all that the model has learned."""
+Run = tuple[int, slice, range]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def events_in(
     chances = scheme.favoured(probabilities) * (1 - unknown)
     change_cost = CHANGE_COST * overlap
 
-    def runs(states: np.ndarray) -> Iterator[tuple[int, slice, range]]:
+    def runs(states: np.ndarray) -> Iterator[Run]:
         """Yield each run of the likeliest path: its state, its windows and its places."""
         first = 0
         path = likeliest_path(np.log(states.clip(min=LEAST_PROBABILITY)), change_cost)
@@ -51,13 +52,33 @@ def events_in(
     # Exclusive classes and `unknown` are the states of one track. Otherwise each has its own.
     labels, states = [*scheme.classes, UNKNOWN], np.hstack([chances, unknown])
     confidences = np.hstack([probabilities, unknown])
-    found = list(runs(states)) if scheme.is_exclusive else []
+    found = []
+    if scheme.is_exclusive:
+        found = _without_changes(list(runs(states)), len(scheme.classes), len(windows[0]))
     for column in () if scheme.is_exclusive else range(len(labels)):
         track = np.stack([states[:, column], 1 - states[:, column]], axis=1)
         found += [(column, rows, places) for state, rows, places in runs(track) if state == 0]
     for column, rows, places in found:
         if labels[column] != BACKGROUND:
             yield Event(places, labels[column], float(confidences[rows, column].mean()))
+
+
+def _without_changes(runs: Sequence[Run], unknown: int, window: int) -> list[Run]:
+    """Divide a brief unknown run between two classes among them.
+
+    A window across a change from one class to another is like neither, and is no event.
+    """
+    result = list(runs[:1])
+    start = None
+    for (state, rows, places), following in zip_longest(runs[1:], runs[2:]):
+        before, before_rows, before_places = result[-1]
+        if state == unknown and following and following[0] != before and len(places) <= window:
+            start = (places.start + places.stop) // 2
+            result[-1] = before, before_rows, range(before_places.start, start)
+        else:
+            result.append((state, rows, range(start or places.start, places.stop)))
+            start = None
+    return result
 
 
 def likeliest_path(scores: np.ndarray, change_cost: float) -> list[int]:

@@ -22,6 +22,7 @@ from common.data.tables.corrections import (
     AUDIT_COLUMNS,
     FIRST_LABEL,
     ORIGINAL,
+    POSITION,
     SOURCE,
     VALUES,
     VOTES,
@@ -89,6 +90,8 @@ def audit(config: InputSettings, outputs: Outputs) -> None:
     files = review.copies(config) | review.outliers(novelty)
     suspicion = suspect(scheme, targets, held_out)
     further = _original_labels(scheme, items, review.texts) | _origins(config, parts)
+    if modality.names_are_files:
+        further[POSITION] = list(map(str, range(len(items))))
     labels = review.labels(suspicion.log_odds, suspicion.suggested, further)
     for name, sample in (labels | files).items():
         outputs.write(output / name, sample.render())

@@ -28,7 +28,7 @@ class UsualPitch(Part):
         return (self.model.usual_pitch(summary),)
 
 
-class Decoder(Part):
+class DecoderGraph(Part):
     def forward(
         self,
         code: Tensor,
@@ -44,7 +44,7 @@ class Decoder(Part):
 
 
 def parts(model: AdainVC) -> dict[str, nn.Module]:
-    found = {"content": Content(model), "speaker": Speaker(model), "model": Decoder(model)}
+    found = {"content": Content(model), "speaker": Speaker(model), "model": DecoderGraph(model)}
     return (
         found
         | {"pitch": model.pitch}

@@ -12,7 +12,7 @@ from common.data.rows import Row
 
 VERSION = 1
 RATE = 16_000
-HOP = 160
+WORD_HOP = 160
 
 # The first three formants in hertz, near men's averages in Peterson and Barney (1952).
 VOWELS = {
@@ -69,7 +69,7 @@ def speak(voice: Voice, word: str, rng: np.random.Generator) -> np.ndarray:
     from scipy.signal import lfilter  # slow to import, and only the demo needs it
 
     hops = rng.integers(14, 22, len(word))
-    samples = int(hops.sum()) * HOP
+    samples = int(hops.sum()) * WORD_HOP
 
     def glide(values: list[float]) -> np.ndarray:
         steps = np.pad(np.repeat(values, hops), 3, mode="edge")
@@ -77,7 +77,7 @@ def speak(voice: Voice, word: str, rng: np.random.Generator) -> np.ndarray:
 
     targets = [(VOWELS | HISSES)[sound] for sound in word]
     formants = [glide([target[n] * voice.formant_scale for target in targets]) for n in range(3)]
-    voiced = np.repeat(glide([float(sound in VOWELS) for sound in word]), HOP)
+    voiced = np.repeat(glide([float(sound in VOWELS) for sound in word]), WORD_HOP)
 
     pitch = voice.pitch_hertz * np.linspace(rng.uniform(1, 1.08), rng.uniform(0.92, 1), samples)
     cycle = (np.cumsum(pitch) / RATE + 0.5) % 1 - 0.5
@@ -89,10 +89,10 @@ def speak(voice: Voice, word: str, rng: np.random.Generator) -> np.ndarray:
     for track, bandwidth, gain in zip(formants, (90, 120, 170), (1.0, -0.9, 0.6), strict=True):
         radius, state = np.exp(-np.pi * bandwidth / RATE), np.zeros(2)
         for hop, hertz in enumerate(track):
-            span = slice(hop * HOP, (hop + 1) * HOP)
+            span = slice(hop * WORD_HOP, (hop + 1) * WORD_HOP)
             poles = [1, -2 * radius * np.cos(2 * np.pi * hertz / RATE), radius**2]
             part, state = lfilter([gain, 0, -gain], poles, source[span], zi=state)
             wave[span] += part
-    fade = np.minimum(1, np.minimum(np.arange(samples), np.arange(samples)[::-1]) / (4 * HOP))
-    wave = np.pad(wave * fade * rng.uniform(0.04, 0.06) / wave.std(), 3 * HOP)
+    fade = np.minimum(1, np.minimum(np.arange(samples), np.arange(samples)[::-1]) / (4 * WORD_HOP))
+    wave = np.pad(wave * fade * rng.uniform(0.04, 0.06) / wave.std(), 3 * WORD_HOP)
     return (wave + 3e-4 * rng.standard_normal(len(wave))).astype(np.float32)

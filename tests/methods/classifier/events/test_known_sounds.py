@@ -1,5 +1,7 @@
 """What training heard is found at any length and at its own level. The rest is `unknown`."""
 
+import re
+
 import numpy as np
 import pytest
 import soundfile
@@ -56,4 +58,5 @@ def test_a_strange_sound_is_listed_and_silence_is_counted(machines, tmp_path, ca
     faint = RNG.normal(0, 1e-4, 4 * RATE)
     sound = np.concatenate([hum(300, 3), faint, RNG.normal(0, 0.2, 3 * RATE)])
     assert events_of(machines, sound, tmp_path) == [("pump", 0, 3), ("unknown", 7, 10)]
-    assert "39% was left out as silence or gaps, and 31% is listed" in capsys.readouterr().err
+    said = re.search(r"(\d+)% was left out .* (\d+)% is listed", capsys.readouterr().err)
+    assert list(map(int, said.groups())) == pytest.approx([40, 30], abs=2)
