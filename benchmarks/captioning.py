@@ -24,8 +24,8 @@ from common.core.outputs import Outputs
 from common.core.samples import Sound
 from common.core.storage import write_file
 from common.data.reading import Reading
-from common.methods.captioning.evaluation.meaning import SENTENCE_MODEL, SentenceSimilarity
-from common.methods.captioning.evaluation.scoring import score_files
+from common.methods.captioning.commands import score_files
+from common.methods.captioning.metrics import SENTENCE_MODEL, SentenceSimilarity
 
 RATE, PART, OVERLAP = 16_000, 32_000, 4000
 DCASE_2024 = {"bleu_1": 0.5948, "bleu_4": 0.1695, "rouge_l": 0.3927, "cider_d": 0.4619}

@@ -24,9 +24,9 @@ from sklearn.preprocessing import StandardScaler
 
 from common import load_predictor
 from common.data.reading import training_reading
+from common.methods.classifier.audit import VIEWS
 from common.methods.classifier.auto import with_frozen_encoder
-from common.methods.classifier.review.audit import VIEWS
-from common.methods.classifier.review.encoding import ProbeEncoder
+from common.methods.classifier.model import ProbeEncoder
 from common.methods.classifier.splitting import read_labelled
 from common.modalities import open_modality
 from recipes.classifier import recipe

@@ -17,8 +17,8 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import KNeighborsClassifier
 
 from common import load_model, load_predictor
+from common.methods.moco.evaluation import explained
 from common.methods.moco.simulator import Simulator
-from common.methods.moco.state_probe import explained
 from common.vision.auto import DINOV2
 
 POOL = data("eurosat", "unlabelled.zip")

@@ -25,8 +25,8 @@ from common.cli.catalogue import load_recipe
 from common.core.errors import LockstepError
 from common.core.storage import read_json
 from common.run.history import read_history
-from common.training.loading.loader import batch_of
-from common.training.probes.lr_finder import range_test
+from common.training.loader import batch_of
+from common.training.rehearsal import range_test
 
 TEXT = str(ROOT / "templates/text.py"), "--no-dropout", "--log-every", 1, "--val-fraction", 0
 WARM_UP, TIMED, TURNS = 4, 35, 8

@@ -23,7 +23,7 @@ from common.core.evaluation import Evaluator, evaluating
 from common.data.reader_options import Hints
 from common.data.reading import Reading, with_reading
 from common.methods.classifier import load
-from common.methods.classifier.evaluation.scoring import predict_probabilities
+from common.methods.classifier.evaluation import predict_probabilities
 from common.series.demo import generated_traces
 from common.series.inputs import read_series
 from common.series.io.traces import stacked

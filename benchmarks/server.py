@@ -21,7 +21,7 @@ from running import print_row
 from common import load_predictor
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import all_rows, read_source
-from common.vision.data.files import IMAGES
+from common.vision.files import IMAGES
 
 CLIENTS, TURNS, IMAGES_IN_A_TURN = 8, 3, 160
 

@@ -9,26 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from common.api import load_model, load_predictor
-    from common.audio.folder import load_sound_folder
     from common.cli.recipe import Recipe
     from common.core.batches import Examples, TensorDict
     from common.core.console import notice
     from common.core.errors import UserError
     from common.core.evaluation import Evaluator, Report
     from common.core.outputs import Outputs
-    from common.data.custom.text_examples import load_texts
-    from common.data.custom.torch_datasets import DatasetLoader
-    from common.data.numbers import load_table, table_fingerprint
+    from common.data.plain_data import load_table, load_texts, table_fingerprint
     from common.data.reading import Reading
     from common.data.splits import hold_out
+    from common.data.torch_datasets import DatasetLoader
     from common.embedding.index import load_index
+    from common.folders import load_image_folder, load_sound_folder
     from common.models.exported import Exported
     from common.settings.config import Choice, Config
     from common.settings.defaults import ByEffort, FromData, Length
     from common.settings.sections import ADJUSTABLE, IN_STEPS, INHERITED, Schedule
     from common.training.dataset_task import dataset_task
     from common.training.fit import fit
-    from common.training.optim.optimizers import is_matrix
+    from common.training.optimizers import is_matrix
     from common.training.task import (
         Evaluation,
         Export,
@@ -38,7 +37,6 @@ if TYPE_CHECKING:
         Turn,
         Weights,
     )
-    from common.vision.data.folder import load_image_folder
 
 __all__ = [
     "ADJUSTABLE",
@@ -85,7 +83,7 @@ __all__ = [
 _HOMES = {
     "load_model": "api",
     "load_predictor": "api",
-    "load_sound_folder": "audio.folder",
+    "load_sound_folder": "folders",
     "Recipe": "cli.recipe",
     "Examples": "core.batches",
     "TensorDict": "core.batches",
@@ -94,10 +92,10 @@ _HOMES = {
     "Evaluator": "core.evaluation",
     "Report": "core.evaluation",
     "Outputs": "core.outputs",
-    "load_texts": "data.custom.text_examples",
-    "DatasetLoader": "data.custom.torch_datasets",
-    "load_table": "data.numbers",
-    "table_fingerprint": "data.numbers",
+    "load_texts": "data.plain_data",
+    "DatasetLoader": "data.torch_datasets",
+    "load_table": "data.plain_data",
+    "table_fingerprint": "data.plain_data",
     "Reading": "data.reading",
     "hold_out": "data.splits",
     "load_index": "embedding.index",
@@ -113,7 +111,7 @@ _HOMES = {
     "IN_STEPS": "settings.sections",
     "dataset_task": "training.dataset_task",
     "fit": "training.fit",
-    "is_matrix": "training.optim.optimizers",
+    "is_matrix": "training.optimizers",
     "Task": "training.task",
     "TrainingData": "training.task",
     "Evaluation": "training.task",
@@ -121,7 +119,7 @@ _HOMES = {
     "Objective": "training.task",
     "Weights": "training.task",
     "Turn": "training.task",
-    "load_image_folder": "vision.data.folder",
+    "load_image_folder": "folders",
 }
 
 # `datasets` reads this when it is imported. Without it, loading a local file calls the Hub.

@@ -25,7 +25,7 @@ from common.models.exported import Exported
 from common.series.io.files import SERIES
 from common.series.modality import SeriesModality
 from common.series.settings import FIXED_NETWORKS
-from common.vision.data.files import IMAGES, open_image
+from common.vision.files import IMAGES, open_image
 from common.vision.modality import ImageModality
 from common.vision.settings import is_pretrained
 

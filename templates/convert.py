@@ -39,9 +39,9 @@ def main() -> None:
     from common.core.errors import LockstepError
     from common.core.outputs import OVERWRITE_HELP, Outputs
     from common.data.reading import Reading
+    from common.methods.vae.conversion.converter import SUFFIX
     from common.methods.vae.conversion.files import convert_files, prepare_file
     from common.methods.vae.conversion.pitch import PitchControl
-    from common.methods.vae.conversion.voice_file import SUFFIX
 
     parser = ArgumentParser(description=__doc__)
     add = parser.add_argument

@@ -69,7 +69,7 @@ def each_decoded(argument: str, decode: Callable[[bytes], Any]) -> Iterator[tupl
 
 def read_image(argument: str) -> Examples:
     """Yield uint8 (size, size, 3)."""
-    from common.vision.data.files import Framing, decode_image
+    from common.vision.files import Framing, decode_image
 
     framing = Framing(*(ABOUT[name] for name in ("size", "side", "fit", "resample", "width")))
     black_and_white = ABOUT["pixel_range"] and tuple(ABOUT["pixel_range"])

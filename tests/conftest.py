@@ -118,7 +118,7 @@ def recordings(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
     """scikit-learn's digits: ten classes' folders of about twelve. Copy it before changing it."""
-    from common.vision.data.demo import digit_rows
+    from common.vision.demo import digit_rows
 
     folder = tmp_path_factory.mktemp("pictures")
     for row in digit_rows()[:120]:
@@ -148,7 +148,7 @@ def sounds(tmp_path_factory):
     """Twelve generated recordings with a metadata.csv of captions. Copy it before changing it."""
     from harness import write_table
 
-    from common.methods.captioning.data.demo import generated_sounds
+    from common.methods.captioning.data import generated_sounds
 
     folder, clips = tmp_path_factory.mktemp("sounds"), generated_sounds(12)
     for clip in clips:

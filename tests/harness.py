@@ -17,7 +17,7 @@ import safetensors.torch
 
 from common import fit
 from common.cli.catalogue import load_recipe
-from common.data.decoding import decode_usable
+from common.data.examples import decode_usable
 from common.data.reading import Reading
 from common.tools.main import main
 

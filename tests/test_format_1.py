@@ -12,8 +12,8 @@ import torch
 from harness import ROOT, call, distance, exported, history, read, tool
 
 from common import UserError, load_model
-from common.core.formats import FORMAT
 from common.core.shipped import recipe_files
+from common.models.exported import FORMAT
 
 STORED = ROOT / "tests/format_1"
 DATA = {"vae": "sounds", "captioning": "sounds", "classifier": "series.csv"}

@@ -13,21 +13,21 @@ from pyarrow import parquet
 
 from common.core.errors import UserError
 from common.data.examples import Item, Labelled
-from common.data.files.parquet_size import check_parquet_size
 from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.data.tables import dialect
-from common.data.tables.wide_rows import WideLine
-from common.methods.classifier.data.labels import LabelScheme
-from common.methods.classifier.data.targets import Targets
-from common.methods.classifier.evaluation import many_classes
-from common.methods.classifier.evaluation.scoring import score_predictions
+from common.data.tables.arrow import check_parquet_size
+from common.data.tables.large import WideLine
+from common.methods.classifier import metrics as many_classes
+from common.methods.classifier.evaluation import score_predictions
+from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.targets import Targets
 from common.run.history import History
-from common.run.kept_samples import MOST_KEPT, thin_samples
 from common.series import inputs as reader
 from common.series.io import grid
 from common.series.modality import SeriesModality
+from common.training.recorder import MOST_KEPT, thin_samples
 
 
 def items_of(labels):

@@ -15,8 +15,8 @@ from common import Evaluator, Examples, Task
 from common.core.devices import DeviceTransfer, default_device
 from common.core.evaluation import evaluating
 from common.run.history import read_history
-from common.training.loading.loader import batch_of
-from common.training.optim.optimizers import make_optimizer
+from common.training.loader import batch_of
+from common.training.optimizers import make_optimizer
 from contests.timing import Clock, recipe_task, timed_fit
 
 WARM_UP_STEPS = 20
@@ -35,7 +35,7 @@ def untrained_captioner(folder: Path, is_toy: bool) -> list[object]:
     import transformers as hf
     from tokenizers import ByteLevelBPETokenizer
 
-    from common.methods.captioning.data.demo import SOUNDS
+    from common.methods.captioning.data import SOUNDS
 
     width, layers = (24, 1) if is_toy else (768, 12)
     encoder, decoder = folder / "whisper", folder / "gpt2"

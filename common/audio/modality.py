@@ -12,15 +12,19 @@ import numpy as np
 from torch import nn
 
 from common.audio.augmentation import spec_augment, vary_sound
-from common.audio.band import BAND_HERTZ, needed_slow_down
-from common.audio.encoders import HubAudioEncoder, PooledAudioEncoder, WhisperAudioEncoder
+from common.audio.encoders import (
+    HubAudioEncoder,
+    PooledAudioEncoder,
+    SoundEncoder,
+    WhisperAudioEncoder,
+)
+from common.audio.energy import BAND_HERTZ, needed_slow_down
 from common.audio.files import AUDIO, decode_audio
 from common.audio.graph import Looping, SpectrogramLayer
 from common.audio.inputs import decode_sound, each_sound, sample_waves
 from common.audio.playing import in_a_row, playable
 from common.audio.scanning import SoundScanner
 from common.audio.settings import AudioSettings
-from common.audio.small_encoder import SoundEncoder
 from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, hertz_between, log_mels
 from common.audio.windows import looping, sound_windows
 from common.core.batches import TensorDict

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
+from common.audio.energy import FRAME, band_powers, is_sounding
 from common.audio.files import stream_audio
 from common.audio.inputs import decode_sound
-from common.audio.silence import FRAME, band_powers, is_sounding
 from common.core.errors import UserError
 from common.data.cache.decoded import Decode
 from common.data.examples import Item

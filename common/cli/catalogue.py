@@ -11,7 +11,7 @@ from typer import Option
 from common.cli.recipe import Recipe
 from common.core.errors import UserError, suggest
 from common.core.shipped import recipe_files
-from common.models.sharing.artifacts import local_path
+from common.models.sharing import local_path
 from common.run.migrations import read_record
 
 RecipeFile = Annotated[

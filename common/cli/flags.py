@@ -13,12 +13,11 @@ from common.core.console import flag
 from common.core.errors import UserError, first_few, suggest
 from common.core.outputs import OVERWRITE_HELP, Outputs
 from common.core.storage import expand_home
-from common.run.earlier_settings import inherited_settings, output_of_config_file
+from common.run.earlier_run import inherited_settings, output_of_config_file
 from common.run.migrations import given_config
-from common.settings.config import Config
+from common.settings.config import ALTERNATIVES, Config, Values, merge
 from common.settings.defaults import EffortSettings
 from common.settings.files import make_config, takes_list
-from common.settings.resolve import ALTERNATIVES, Values, merge
 from common.settings.sections import FALSE, MAIN_SETTINGS, PATH, TRUE
 
 C = TypeVar("C", bound=Config)

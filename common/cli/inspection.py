@@ -1,5 +1,6 @@
-"""`inspect`: what a recipe would train on, without training."""
+"""The commands that every recipe has, `inspect` and `find-lr`. Neither leaves a run."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -7,18 +8,21 @@ from typing import TypeVar
 import torch
 
 from common.core.batches import Examples
-from common.core.console import notice, printable
+from common.core.console import is_first_process, notice, printable
 from common.core.errors import Unavailable
 from common.core.outputs import Outputs
 from common.core.randomness import seed_everything
 from common.data.reading import training_reading, with_reading
-from common.data.splits.folds import folding
+from common.data.splits.holding_out import folding
 from common.data.summary import report
 from common.run.script import Script
 from common.settings.config import Config
 from common.training.complete_settings import completed
-from common.training.loading.loader import batch_of
+from common.training.loader import batch_of
+from common.training.rehearsal import range_test
 from common.training.task import Task
+
+# `inspect`: what a recipe would train on, without training.
 
 C = TypeVar("C", bound=Config)
 
@@ -60,3 +64,18 @@ def _completed_if_possible(config: C) -> C:
     except Unavailable as error:
         notice(f"Training would stop: {error} This report is of that preset.")
         return completed(config.model_copy(update={"preset": "small"}))
+
+
+# `find-lr`: suggest a learning rate, and draw the test that it comes from.
+
+
+def find_lr(config: C, build: Callable[[C], Task], outputs: Outputs) -> None:
+    """Print the rate as JSON. A run folder as `--output` is left alone."""
+    picture = picture_path(config, "lr", outputs)
+    test = range_test(config, build)
+    if is_first_process():
+        outputs.write(picture, test.draw())
+        notice(f"The curve is in {picture}.")
+        if not test.has_valley:
+            notice("Warning: the loss has no clear valley, so this rate is only a guess.")
+        print(json.dumps({"lr": test.suggestion}))

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from common.cli.commands import as_command, takes_settings
-from common.cli.exit_status import exit_status
+from common.cli.exit_status import bypass_launchers_pipe, exit_status
 from common.cli.flags import invoke, normalise_flags, parse_settings, signature_of, with_dashes
-from common.cli.launcher_output import bypass_launchers_pipe
 from common.core.console import is_first_process
 from common.core.errors import UserError, suggest
 from common.core.outputs import Outputs
@@ -87,7 +86,7 @@ class Recipe(Generic[C]):
         outputs = Outputs()
         if name == "find-lr":  # which all processes run, as they would train
             config = self.parse(arguments, program, FIND_LR, outputs)
-            from common.cli.find_lr import find_lr
+            from common.cli.inspection import find_lr
 
             find_lr(config, self.build, outputs)
         elif is_first_process() and name in self.commands:

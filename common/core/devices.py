@@ -1,10 +1,11 @@
-"""Getting a micro-batch to its device, and working there, without making the host wait."""
+"""Working on a device: getting a micro-batch there without waiting, within its memory."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import recursively_apply, send_to_device
@@ -13,6 +14,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from common.core.environment import is_set
+
+# Getting a micro-batch to its device, and working there, without making the host wait.
 
 
 def default_device() -> torch.device:
@@ -144,3 +147,38 @@ class DeviceTransfer:
 def on_device(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """Move named tensors to a device."""
     return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+# Noticing that memory ran out, and doing the work in smaller batches.
+
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED")
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(phrase in str(error) for phrase in phrases)
+
+
+class Halving:
+    """Applies a function to batches, in smaller parts once one has not fitted in memory."""
+
+    def __init__(self) -> None:
+        self.largest: int | None = None
+        """The size that batches are cut to, or None while all have fitted."""
+
+    def apply(self, function: Callable[[Any], Result], batch: Any) -> list[Result]:
+        """Return the result of each part, in order. `batch` is anything that can be sliced."""
+        results: list[Result] = []
+        start = 0
+        while start < len(batch):
+            part = batch[start : start + (self.largest or len(batch))]
+            try:
+                results.append(function(part))
+                start += len(part)
+            except (RuntimeError, MemoryError) as error:
+                if len(part) == 1 or not is_out_of_memory(error):
+                    raise
+                self.largest = math.ceil(len(part) / 2)
+        return results

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from common.core.batches import chunks, shard
 from common.core.console import notice
+from common.core.devices import Halving
 from common.core.errors import LockstepError, first_few
-from common.core.memory import Halving
 from common.core.progress import progress
 from common.core.randomness import seed_everything
 from common.core.samples import Sample

@@ -1,6 +1,6 @@
 """Examples of any kind and sets of them, whether they lie in the cache or are streamed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
@@ -9,14 +9,50 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from common.core.cache_folder import digest_of
-from common.data.cache.decoded import Decoded, extent_of
+from common.core.errors import UserError
+from common.data.cache.decoded import Decode, Decoded, extent_of
+from common.data.cache.files import cached_files
 from common.data.files.listing import File
 from common.data.reader_options import Window
-from common.data.reading import Listing
+from common.data.reading import Listing, Reading
 from common.data.splits.related import families_of
 from common.data.stream import examples as stream
+from common.data.stream.examples import streamed_files
 from common.data.tables.corrections import Correction
 from common.data.tables.labels import Label
+
+# Decoding files: once and into the cache, or as a stream asks for them.
+
+T = TypeVar("T")
+
+
+def decode_usable(
+    items: Sequence[T],
+    file_of: Callable[[T], File],
+    decode: Decode,
+    settings: str,
+    reading: Reading,
+) -> tuple[list[T], Decoded]:
+    """Decode the items' files, or find them in the cache. Return the usable items and the arrays.
+
+    `settings` must name all that the result of `decode` depends on, its version included. Files
+    that are streamed are decoded only when they are asked for.
+    """
+    files, reading = [file_of(item) for item in items], reading
+    if streamed := streamed_files(files, decode, reading.options.skip_bad_files):
+        if streamed.skips and not reading.is_training:  # training finds the bad ones as it goes
+            items = [item for at, item in enumerate(items) if streamed.is_usable(at)]
+            streamed = streamed_files([file_of(item) for item in items], decode, skips=False)
+        if streamed is None:
+            raise UserError("No file of the data can be used.")
+        return list(items), streamed
+    arrays, problems = cached_files(files, decode, settings, reading.options.cache_bytes)
+    reading.set_aside(problems, has_others=arrays is not None)
+    assert arrays is not None
+    return [items[place] for place in arrays.places.tolist()], arrays
+
+
+# Examples of any kind and sets of them, whether they lie in the cache or are streamed.
 
 
 class DecodedExample:

@@ -12,11 +12,11 @@ from common.core.errors import UserError, first_few
 from common.data.cells import Header
 from common.data.reading import Listing, Reading
 from common.data.rows import PATTERN_GROUP
-from common.data.splits.groups import are_groups
 from common.data.splits.holding_out import hold_out_groups
+from common.data.splits.names import are_groups
 from common.data.splits.related import families_of, learned_by_ancestors, unrelated
 from common.data.stream.examples import StreamedExamples
-from common.data.stream.holding_out import in_few_blocks
+from common.data.stream.order import in_few_blocks
 from common.data.summary import announce
 from common.data.tables.labels import Unlabelled
 from common.settings.config import Config

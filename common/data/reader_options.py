@@ -11,7 +11,7 @@ from common.data.layout.stretches import Stretch, seconds_of, span_of
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Row, columns_of
-from common.data.splits.groups import usual_group
+from common.data.splits.names import usual_group
 from common.data.tables.corrections import VOTES, is_audit_table, read_correction
 from common.data.tables.labels import Label, LabelColumns
 

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from common.core.devices import is_out_of_memory
 from common.core.environment import threads_were_chosen
 from common.core.errors import LocalError, LockstepError
-from common.core.memory import is_out_of_memory
 from common.core.profiling import phase
 from common.distributed.accelerator import (
     GROUP_TIMEOUT,

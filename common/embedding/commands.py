@@ -18,9 +18,8 @@ from common.core.outputs import Outputs
 from common.core.storage import expand_home
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
-from common.embedding.approximate import ApproximateSearch
-from common.embedding.index import editing, is_index
-from common.embedding.predictor import EmbeddingPredictor
+from common.embedding.index import ApproximateSearch, editing, is_index
+from common.embedding.inference import EmbeddingPredictor
 from common.models.exported import Exported
 
 ImageSource = Annotated[str, Option(help="An image, or a folder or zip of them, as for training.")]

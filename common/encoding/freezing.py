@@ -8,7 +8,7 @@ from torch import nn
 
 from common.core.errors import UserError
 from common.models import pretrained
-from common.models.lora import add_adapters
+from common.models.pretrained import add_adapters
 from common.settings.defaults import EffortSettings
 from common.settings.sections import INHERITED, EncoderSettings
 

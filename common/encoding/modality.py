@@ -16,8 +16,7 @@ from common.core.devices import on_device
 from common.core.samples import Sample
 from common.data.cache.decoded import Decode
 from common.data.cache.features import FrozenEncoder, Generators
-from common.data.decoding import decode_usable
-from common.data.examples import Item, Labelled
+from common.data.examples import Item, Labelled, decode_usable
 from common.data.files.listing import File
 from common.data.reader_options import Hints, row_labels
 from common.data.reading import Reading

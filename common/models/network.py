@@ -16,7 +16,7 @@ def as_network(module: "nn.Module") -> Network:
     """Run a module that returns a tuple, on its own device and in its own precision."""
     import torch
 
-    from common.core.memory import Halving
+    from common.core.devices import Halving
 
     halving = Halving()
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from json import JSONDecodeError
@@ -15,11 +16,45 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.core.errors import Unavailable, UserError, first_few, first_line, suggest
-from common.core.memory import is_out_of_memory
+from common.core.devices import (
+    convolves_faster_than_it_multiplies,
+    is_free_to_read,
+    is_out_of_memory,
+)
+from common.core.errors import Unavailable, UserError, first_few, first_line, missing_extra, suggest
 from common.core.progress import has_terminal
 from common.core.storage import expand_home
-from common.models.cpu_linear import suit_to_cpu
+
+# Linear layers as convolutions, which torch computes twice as fast on AMD's CPUs with AVX-512.
+
+FEWEST_TOKENS = 32
+"""Of one example, so that the kernel does not depend on the batch."""
+
+
+class ConvolvingLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        is_plain = is_free_to_read(x) and not torch.is_autocast_enabled("cpu")
+        if not is_plain or x.dtype != torch.float32 or x.ndim != 3 or x.shape[1] < FEWEST_TOKENS:
+            return super().forward(x)
+        row = x.reshape(1, 1, -1, self.in_features).permute(0, 3, 1, 2)
+        # A dilation changes nothing of one tap, but has torch choose oneDNN on one thread too.
+        y = F.conv2d(row, self.weight[:, :, None, None], self.bias, dilation=2)
+        return y.permute(0, 2, 3, 1).reshape(*x.shape[:2], self.out_features)
+
+
+def suit_to_cpu(model: nn.Module) -> nn.Module:
+    """Have the model's linear layers convolve, where this machine's CPU gains by that."""
+    if (
+        convolves_faster_than_it_multiplies()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    ):
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = ConvolvingLinear
+    return model
+
+
+# Loading transformers' models from the Hub or a folder, and making them again offline.
 
 POOLED_LAYERS = 5
 """A head that is solved in closed form sees so many of an encoder's layers."""
@@ -243,3 +278,36 @@ def some_layers(states: Sequence[Tensor], first: float = 0.25) -> dict[int, Tens
     depths = some_depths(len(states) - 1, first)
     dtype = torch.get_default_dtype()
     return {at: F.layer_norm(states[at].to(dtype), [int(states[at].shape[2])]) for at in depths}
+
+
+# Low-rank adapters (Hu et al. 2022) in a frozen pretrained network, through peft.
+
+
+def add_adapters(module: nn.Module, rank: int) -> None:
+    """Give the blocks' linear layers and plain convolutions adapters, which alone learn."""
+    try:
+        import peft
+    except ImportError:
+        raise missing_extra("--lora-rank", "peft", "lora") from None
+    from transformers.pytorch_utils import Conv1D
+
+    inside = set((blocks_of(module) or module).modules())
+    names = [
+        name
+        for name, part in module.named_modules()
+        if part in inside
+        and isinstance(part, nn.Linear | nn.Conv2d | Conv1D)
+        and getattr(part, "groups", 1) == 1
+    ]
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=names)
+    with warnings.catch_warnings(action="ignore"):  # of GPT-2's transposed weights
+        peft.inject_adapter_in_model(config, module)
+
+
+def merge_adapters(module: nn.Module) -> None:
+    """Add each adapter to the weight beneath it and remove it, so that it costs nothing to run."""
+    for name, part in list(module.named_modules()):
+        if hasattr(part, "lora_A"):
+            adapted: Any = part
+            adapted.merge()
+            module.set_submodule(name, adapted.get_base_layer())

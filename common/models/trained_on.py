@@ -20,7 +20,7 @@ from common.core.cache_folder import digest_of_set
 from common.core.console import notice
 from common.core.storage import read_json, write_file
 from common.models.exported import Exported
-from common.models.sharing.artifacts import local_path
+from common.models.sharing import local_path
 
 FILE, HELD_OUT, INHERITED_FILE = "trained_on.npy", "held_out.npy", "inherited.npy"
 PRETRAINED_PARTS = ("backbone", "encoder", "decoder", "model", "base_model")

@@ -22,9 +22,9 @@ from filelock import FileLock, Timeout
 from common.core.console import flag, notice, shell_word
 from common.core.environment import TYPED_COMMAND
 from common.core.errors import UserError
-from common.core.formats import FORMAT
 from common.core.shipped import PACKAGE
 from common.core.storage import PARTIAL, read_json, remove_partials, write_file, write_json, writing
+from common.models.exported import FORMAT
 from common.models.trained_on import Ancestry
 from common.run.migrations import read_record, stored_config
 from common.run.script import Script

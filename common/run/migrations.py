@@ -18,9 +18,9 @@ import yaml
 
 from common.core.console import shell_word
 from common.core.errors import UserError
-from common.core.formats import read_known_format
 from common.core.storage import read_json
 from common.core.urls import is_url
+from common.models.exported import read_known_format
 from common.models.trained_on import Ancestry, stored_pretrained
 from common.run.script import is_released
 from common.settings.config import Config

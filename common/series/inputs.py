@@ -12,14 +12,14 @@ from torch import Tensor
 from common.core.cache_folder import digest_of
 from common.core.console import notice
 from common.core.errors import WrongInput
-from common.data.cache.arrays import computed_arrays
 from common.data.cache.arrow_files import Arrays
+from common.data.cache.features import computed_arrays
 from common.data.examples import Item, Labelled
 from common.data.files.listing import File
 from common.data.layout.assembly import MAIN_SPLITS
 from common.data.reader_options import Hints
 from common.data.sources.opening import open_source
-from common.data.tables.outliers import ABSURD
+from common.data.tables.numbers import ABSURD
 from common.models.prediction import as_array, content_of
 from common.series.io.examples import Series, SeriesSource, fill_gaps, read_examples
 from common.series.io.files import SERIES

@@ -10,8 +10,7 @@ from pydantic import ValidationError
 from common.core.console import flag
 from common.core.errors import UserError, suggest
 from common.core.storage import expand_home
-from common.settings.config import Config
-from common.settings.resolve import Values
+from common.settings.config import Config, Values
 from common.settings.sections import PATH
 
 C = TypeVar("C", bound=Config)

@@ -6,11 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-from common.core.cache_folder import cache_folder, entries_in_use
+from common.core.cache_folder import CacheEntry, cache_folder, entries, entries_in_use
 from common.core.console import notice
 from common.core.errors import UserError
 from common.core.progress import print_table
-from common.data.cache.contents import CacheEntry, entries
 
 
 def cache(

@@ -81,7 +81,7 @@ def _probe(file: Path | None, processes_here: int | None) -> dict[str, Any]:
 
 
 def _wandb_mode() -> str:
-    from common.models.sharing.wandb_account import is_online
+    from common.models.sharing import is_online
 
     os.environ.setdefault("WANDB_SILENT", "true")
     project = [os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_PROJECT", "lockstep")]

@@ -18,8 +18,14 @@ from common.data.reading import ReadOptions, reading_like_run
 from common.models.portable import Portable
 from common.run.export.card import CARD
 from common.run.export.model_folder import card_of
-from common.run.export.onnx import largest_difference, quantise, require_onnx, write_graph
-from common.run.export.script import load_script, script_files
+from common.run.export.onnx import (
+    largest_difference,
+    load_script,
+    quantise,
+    require_onnx,
+    script_files,
+    write_graph,
+)
 
 TOLERANCE, INT8_BOUND = 1e-3, 0.05
 USE = "## Use\n\nThis folder needs neither torch nor Lockstep. "

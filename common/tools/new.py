@@ -1,4 +1,4 @@
-"""`lockstep new`: a recipe of one's own to start from."""
+"""`lockstep new` and `configs`: files of one's own to start from."""
 
 import keyword
 import re
@@ -10,10 +10,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from common.core.console import notice
+from common.core.console import notice, printable
 from common.core.errors import UserError, missing_extra
 from common.core.outputs import Outputs
 from common.core.shipped import recipe_files, shipped
+from common.core.storage import expand_home
+
+# `lockstep new`: a recipe of one's own to start from.
 
 TEMPLATES = {"table": "my_recipe", "dataset": "dataset", "text": "text", "gan": "gan"}
 TEMPLATE_HELP = (
@@ -85,3 +88,22 @@ def hides_a_module(name: str) -> bool:
     elsewhere = [folder for folder in sys.path if Path(folder).absolute() != Path.cwd()]
     spec = PathFinder.find_spec(name, elsewhere)
     return name in (*sys.stdlib_module_names, "common", "recipes") or bool(spec and spec.origin)
+
+
+# `lockstep configs`: the files to launch with, for those who have no checkout.
+
+FOLDERS = ("accelerate_configs", "sweeps", "configs")
+
+
+def configs(
+    outputs: Outputs, folder: Annotated[Path, Argument(help="Where to put them.")] = Path()
+) -> None:
+    """Copy the accelerate configs, the SLURM script and the sweep files. Existing files stay."""
+    for name in FOLDERS:
+        for source in sorted(shipped(name).iterdir()):
+            if source.name == "dashboard.yaml":  # which `lockstep dashboard` reads where it is
+                continue
+            copy = expand_home(folder) / name / source.name
+            if is_new := outputs.overwrite or not copy.exists():
+                outputs.write(copy, source.read_bytes())
+            print(printable(f"{copy}{'' if is_new else ' is there already, and stays'}"))

@@ -24,9 +24,9 @@ from common.data.sources.opening import open_source
 from common.data.sources.rows_by_split import all_rows, choose_split, read_source
 from common.data.stream.store import Store
 from common.data.stream.writing import PackedExample, check_empty, write_shards
-from common.methods.captioning.data.layouts import captions_in
+from common.methods.captioning.data import captions_in
 from common.methods.vae.data.speech import SPEAKER_COLUMNS, WORDS_COLUMNS
-from common.vision.data.files import IMAGES, open_image
+from common.vision.files import IMAGES, open_image
 
 KINDS = {"images": IMAGES, "audio": AUDIO}
 CHECKED_RATE, CHECKED_SIDE, FILES_AT_ONCE = 8000, 32, 256

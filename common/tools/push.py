@@ -11,7 +11,7 @@ from common.cli.commands import Run
 from common.core.console import notice
 from common.core.errors import UserError
 from common.models.exported import WEIGHTS
-from common.models.sharing.hub import HUB_REFERENCE, upload_model
+from common.models.sharing import HUB_REFERENCE, upload_model
 from common.run.export.card import CARD
 from common.run.export.model_folder import card_of, public_config
 from common.settings.files import to_yaml

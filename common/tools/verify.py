@@ -30,8 +30,8 @@ from common.settings.config import Config
 from common.settings.files import to_yaml
 from common.training.complete_settings import completed
 from common.training.dry_run import check_loss, depends_on_micro_batches, materialise_lazy_layers
-from common.training.loading.micro_batch import asked_micro_batch_size, with_micro_batch_size
-from common.training.optim.state import ONLY_SETTINGS
+from common.training.micro_batch import asked_micro_batch_size, with_micro_batch_size
+from common.training.optimizers import ONLY_SETTINGS
 
 STEPS = 6
 TIMINGS = ("train/examples_per_second", "train/data_wait")

@@ -5,13 +5,12 @@ from typing import TypeVar
 
 from common.core.console import notice
 from common.data.reading import training_reading
-from common.data.splits.folds import folding
+from common.data.splits.holding_out import folding
 from common.models.trained_on import Ancestry
-from common.run.earlier_settings import inherited_settings, resumed_settings
+from common.run.earlier_run import inherited_settings, resumed_settings
 from common.run.folder import RunFolder
-from common.settings.config import Config
+from common.settings.config import Config, Values
 from common.settings.files import make_config
-from common.settings.resolve import Values
 
 C = TypeVar("C", bound=Config)
 

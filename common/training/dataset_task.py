@@ -4,6 +4,9 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from hashlib import sha256
+from math import ceil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +17,94 @@ from common.core.cache_folder import digest_of
 from common.core.devices import DeviceTransfer
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
-from common.data.custom.labelled_files import LabelledFiles
-from common.data.custom.torch_datasets import Collate, DatasetLoader
-from common.data.files.fingerprint import digest_of_source
+from common.core.storage import expand_home
+from common.data.files.listing import list_files
+from common.data.reading import Reading
 from common.data.stream.order import StreamOrder
-from common.models.own_loss import label_counter, own_loss
+from common.data.torch_datasets import Collate, DatasetLoader, LabelledFiles
 from common.run.folder import FILES
 from common.settings.config import Config
 from common.training.task import Task
+
+# A digest of the files that `--data` names, for a recipe that reads them by itself.
+
+BYTES_READ, BYTES_IN_A_BLOCK = 1 << 28, 1 << 16
+"""Of more data, evenly spaced blocks are read, and each file's name and size count."""
+NO_DATA = (".py", ".pyc", ".ipynb", ".sh", ".log", ".out", ".err", ".md", ".yaml", ".yml", ".lock")
+"""Scripts and logs may lie among the data, and change while it stays the same."""
+
+
+def digest_of_source(source: str) -> str:
+    """Digest a file's or a folder's content, wherever it lies. Any other name is taken as it is."""
+    path = expand_home(source)
+    if not path.exists():
+        return digest_of(source)
+    files = {"": path}
+    if path.is_dir():
+        listed = list_files(path, Reading())
+        files = {f.name: Path(f.where) for f in listed if f.is_on_disk and f.suffix not in NO_DATA}
+    sizes = {name: file.stat().st_size for name, file in files.items() if file.is_file()}
+    digest = sha256(repr(sizes).encode(errors="replace"))
+    blocks = sum(ceil(size / BYTES_IN_A_BLOCK) for size in sizes.values())
+    stride = BYTES_IN_A_BLOCK * (1 + blocks * BYTES_IN_A_BLOCK // BYTES_READ)
+    start = 0
+    for name, size in sizes.items():
+        if start < size:
+            with files[name].open("rb") as file:
+                for offset in range(start, size, stride):
+                    file.seek(offset)
+                    digest.update(file.read(BYTES_IN_A_BLOCK))
+        start = (start - ceil(size / BYTES_IN_A_BLOCK) * BYTES_IN_A_BLOCK) % stride
+    return digest.hexdigest()[:16]
+
+
+# The loss that a model of transformers computes by itself, and what that is a mean over.
+
+IGNORED = -100
+
+
+def own_loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    loss = getattr(model(**batch), "loss", None) if isinstance(batch, Mapping) else None
+    if loss is None:
+        raise UserError(
+            "The model gave no loss. Give each batch the `labels` that it expects, or give "
+            "dataset_task a `loss` function."
+        )
+    if _ctc_reduction(model) == "sum":
+        return loss / len(batch["labels"])
+    return loss
+
+
+def _ctc_reduction(model: nn.Module) -> str | None:
+    """A CTC model's loss is a sum or a mean over its examples, and never over tokens."""
+    if any(type(part).__name__.endswith("ForCTC") for part in model.modules()):
+        return getattr(getattr(model, "config", None), "ctc_loss_reduction", None)
+    return None
+
+
+def label_counter(model: nn.Module) -> Callable[[Any], float]:
+    """Return the function that counts what the model's loss averages in a batch."""
+    if _ctc_reduction(model):
+        return lambda batch: len(batch["labels"])
+    names = (kind.__name__ for part in model.modules() for kind in type(part).__mro__)
+    predicts_next = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    config = getattr(model, "config", None)
+    if any(hasattr(part, "generate") for part in model.modules()):  # such as one that sees images
+        predicts_next = True
+    return partial(_count, predicts_next and not getattr(config, "is_encoder_decoder", False))
+
+
+def _count(skips_first: bool, batch: Any) -> float:
+    """Count the labelled tokens, or the examples where there is no label for each token."""
+    if not isinstance(batch, Mapping):
+        return 0.0  # `own_loss` says what is wrong
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        return next(len(value) for value in batch.values() if isinstance(value, Tensor))
+    return float(((labels[..., 1:] if skips_first else labels) != IGNORED).sum())
+
+
+# `dataset_task`: a `Task` from the parts that a plain training loop already has.
 
 Loss = Callable[[Any, Any], Tensor | Mapping[str, Tensor]]
 

@@ -19,7 +19,7 @@ from common.core.errors import UserError
 from common.core.evaluation import evaluating
 from common.core.randomness import preserved_random_state, seed_everything
 from common.settings.config import Config
-from common.training.loading.loader import batch_of
+from common.training.loader import batch_of
 from common.training.task import Task
 
 EXAMPLES_COMPARED, TRIALS, BATCHES_SEARCHED = 4, 2, 50

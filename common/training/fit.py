@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from common.core.console import notice, quietly
-from common.core.lost_output import surviving_lost_output
+from common.core.console import notice, quietly, surviving_lost_output
 from common.data.reading import training_reading
-from common.data.splits.folds import folding
-from common.data.stream.prefetch import stop_prefetching
+from common.data.splits.holding_out import folding
+from common.data.stream.disk import stop_prefetching
 from common.distributed.accelerator import keep_freed_memory
 from common.distributed.busy_machine import yielding_to_other_programs
 from common.distributed.processes import Processes
@@ -23,10 +22,10 @@ from common.settings.config import Config
 from common.training.complete_settings import with_changes
 from common.training.dry_run import check_loss
 from common.training.learner import Learner, load_weights
-from common.training.loading.micro_batch import with_micro_batch_size
 from common.training.loop import Loop
-from common.training.optim.optimizers import optimizer_class
-from common.training.probes.time_budget import fitted_settings
+from common.training.micro_batch import with_micro_batch_size
+from common.training.optimizers import optimizer_class
+from common.training.rehearsal import fitted_settings
 from common.training.start import (
     build_task,
     claim,

@@ -7,7 +7,7 @@ from common.core.batches import TensorDict
 from common.core.profiling import phase
 from common.core.randomness import seed_everything
 from common.training.learner import Learner
-from common.training.loading.loader import LocalBatch, MicroBatch
+from common.training.loader import LocalBatch, MicroBatch
 
 Layout = dict[str, tuple[int, torch.Size, torch.dtype]]
 """name -> how many rows of it a process has, and a row's shape and type."""

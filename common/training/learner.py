@@ -17,13 +17,14 @@ from common.core.randomness import seed_everything
 from common.distributed.processes import OutOfMemory, Processes
 from common.models.exported import first_misfit, with_todays_names
 from common.settings.config import Config
-from common.training.gradients.batchnorm import RunningStatistics
-from common.training.gradients.ddp import OverlappedGradientSum
-from common.training.gradients.exact import ExactGradientSum
-from common.training.gradients.summation import GradientSum
-from common.training.loading.loader import MicroBatch
-from common.training.optim.optimizers import MovingAverage
-from common.training.optim.state import Optimization
+from common.training.gradients import (
+    ExactGradientSum,
+    GradientSum,
+    OverlappedGradientSum,
+    RunningStatistics,
+)
+from common.training.loader import MicroBatch
+from common.training.optimizers import MovingAverage, Optimization
 from common.training.task import Task, Turn
 
 if TYPE_CHECKING:

@@ -1,6 +1,8 @@
 """All that a run writes down and tells its user. Only the main process has a recorder."""
 
 import math
+import re
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from common.core.cache_folder import digest_of
-from common.core.console import notice, shell_word
+from common.core.console import notice, shell_command, shell_word
+from common.core.environment import TYPED_COMMAND
 from common.core.errors import LockstepError, first_line
 from common.core.samples import Sample, write_samples
 from common.core.storage import json_numbers, read_json, write_file, write_json, writing
@@ -20,8 +23,6 @@ from common.run.export.card import CARD, NEW_CARD, model_card, without_private
 from common.run.export.model_folder import UNFINISHED, export, exported_weights, write_model
 from common.run.folder import RunFolder
 from common.run.history import History
-from common.run.kept_samples import thin_samples
-from common.run.resume_command import resume_command
 from common.run.trackers.local import LocalTrackers
 from common.run.trackers.wandb import Tracker
 from common.run.trackers.wandb_copy import (
@@ -34,9 +35,48 @@ from common.run.trackers.wandb_copy import (
 )
 from common.settings.config import Config
 from common.training.learner import Learner, on_cpu
-from common.training.loading.micro_batch import with_micro_batch_size
+from common.training.micro_batch import with_micro_batch_size
 from common.training.start import fingerprint_of_test
 from common.training.validation import prefixed
+
+# Keeping the samples of a long run to a number that does not grow.
+
+MOST_KEPT, NEWEST_KEPT = 50, 10
+
+
+def thin_samples(run: Path, step: int, best_step: int | None) -> None:
+    """Remove the samples that leave the smallest gap. The first, the best and the newest stay."""
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in (run / "samples").iterdir())
+    steps = sorted(own for name in names if name and (own := int(name[1])) <= step)
+    if len(steps) <= MOST_KEPT:
+        return
+    places = [at for at in range(1, len(steps) - NEWEST_KEPT) if steps[at] != best_step]
+    spare = min(places, key=lambda at: steps[at + 1] - steps[at - 1])
+    shutil.rmtree(run / "samples" / f"step-{steps[spare]:08d}", ignore_errors=True)
+
+
+# The command that takes up a paused run.
+
+
+def resume_command(output: Path) -> str:
+    """Return the command that the user typed, without its pause and with its run folder."""
+    words = list(TYPED_COMMAND)
+    if len(words) > 1 and Path(words[1]).name in ("accelerate", "lockstep", "torchrun"):
+        words = words[1:]
+    is_python = Path(words[0]).name.startswith("python")  # which must be this very environment's
+    kept, dropping = [words[0] if is_python else Path(words[0]).name], False
+    for word in words[1:]:
+        if word.startswith("--"):
+            dropping = word.partition("=")[0].replace("_", "-") in ("--stop-at", "--output")
+        if not dropping:
+            kept.append(word)
+    command = shell_command([*kept, "--output", output])
+    if shutil.which(kept[0]) is None:
+        return f"{command}\n  (with {shell_word(Path(words[0]).absolute().parent)} on your PATH)"
+    return command
+
+
+# All that a run writes down and tells its user. Only the main process has a recorder.
 
 SECONDS_BEFORE_FIRST_DRAWING, SECONDS_BETWEEN_DRAWINGS = 10.0, 60.0
 

@@ -10,8 +10,8 @@ from common.core.errors import LockstepError, first_few
 from common.distributed.processes import OutOfMemory
 from common.run.checkpoint import Progress
 from common.training.learner import Learner
-from common.training.loading.loader import batch_of
-from common.training.loading.micro_batch import halve_micro_batch_size
+from common.training.loader import batch_of
+from common.training.micro_batch import halve_micro_batch_size
 from common.training.step import StepResult
 
 

@@ -22,19 +22,19 @@ from common.data.cache.features import digest_of_weights
 from common.data.reading import training_reading, with_reading
 from common.distributed.processes import Processes
 from common.run.checkpoint import Checkpoints, Progress
-from common.run.export.initialise import initialise_from
+from common.run.earlier_run import initialise_from
 from common.run.folder import RunFolder
 from common.settings.config import Config
 from common.training.complete_settings import open_layers, with_changes, with_layers
 from common.training.dataset_task import fingerprint_of_files
 from common.training.dry_run import materialise_lazy_layers
 from common.training.learner import load_weights, on_cpu
-from common.training.loading.micro_batch import (
+from common.training.micro_batch import (
     asked_micro_batch_size,
     first_micro_batch_size,
     resume_micro_batch_size,
 )
-from common.training.optim.optimizers import STRETCHED
+from common.training.optimizers import STRETCHED
 from common.training.task import Task
 
 C = TypeVar("C", bound=Config)

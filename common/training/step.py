@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import torch
 
 from common.core.batches import TensorDict
+from common.core.devices import is_out_of_memory
 from common.core.errors import LocalError, LockstepError
-from common.core.memory import is_out_of_memory
 from common.core.profiling import phase
 from common.core.randomness import seed_everything
 from common.training.gradient_cache import GradientCache
 from common.training.learner import Learner
-from common.training.loading.loader import LocalBatch, MicroBatch
+from common.training.loader import LocalBatch, MicroBatch
 
 Sums = list[tuple[float, dict[str, float]]]
 """Each micro-batch's weight and named loss sums, in batch order."""
@@ -199,3 +199,39 @@ def _to_floats(parts: list[TensorDict]) -> list[dict[str, float]]:
         return []
     numbers = iter(torch.stack([value.to(values[0].device) for value in values]).tolist())
     return [{name: next(numbers) for name in part} for part in parts]
+
+
+# A whole step: one update, or one for each of a task's turns.
+
+
+class Turns:
+    """Takes the turns of a step. After one has run out of memory, it goes on with that one."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        self._results: dict[str, StepResult] = {}
+
+    @property
+    def is_in_mid_step(self) -> bool:
+        """Whether the weights lie between two steps, so that they must not be saved."""
+        return bool(self._results)
+
+    def take(self, local_batch: LocalBatch) -> StepResult:
+        """Make the step's updates. With several, `loss` is the sum of theirs."""
+        learner = self.learner
+        for optimization in learner.due(local_batch.step)[len(self._results) :]:
+            with learner.turn_of(optimization):
+                self._results[optimization.turn.name] = train_step(learner, local_batch)
+        results, self._results = self._results, {}
+        if not learner.task.objective.turns:
+            return results[""]
+        losses = {
+            f"{turn}_{name}": value
+            for turn, result in results.items()
+            for name, value in result.losses.items()
+        }
+        return StepResult(
+            {"loss": sum(result.losses["loss"] for result in results.values()), **losses},
+            sum(result.gradient_norm**2 for result in results.values()) ** 0.5,
+            skipped=any(result.skipped for result in results.values()),
+        )

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from common.core.evaluation import Evaluator, Report
     from common.core.samples import Sample
     from common.data.reading import Reading
-    from common.distributed.rounds import Rounds
+    from common.distributed.actors import Rounds
 
 
 @dataclass(frozen=True, kw_only=True)

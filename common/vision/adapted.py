@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.models.affine import AffineMap
-from common.models.pca import main_axes
+from common.models.linear_maps import AffineMap, main_axes
 from common.models.ridge import solve_ridge, standardise_groups
-from common.vision.data.files import Framing
 from common.vision.encoders import ImageEncoder
+from common.vision.files import Framing
 
 PROJECTED, HIDDEN, ROWS_FOR_AN_AXIS = 256, 512, 4
 ADAPTED = "adapted"

@@ -16,9 +16,8 @@ from common.data.tables.labels import Label
 from common.models.pretrained import require
 from common.settings.config import Choice
 from common.settings.defaults import EffortSettings
-from common.vision.backbones import load_pretrained, size_of_run
-from common.vision.build import make_image_encoder
-from common.vision.data.files import open_image
+from common.vision.backbones import load_pretrained, make_image_encoder, size_of_run
+from common.vision.files import open_image
 from common.vision.harmless_views import MOST_IMAGES, OFF, harmful_views
 from common.vision.settings import FrameSettings, is_pretrained
 

@@ -1,4 +1,4 @@
-"""Making a backbone: from its name, from a trained run, or again from its description."""
+"""Making the backbone and the augmentation that the settings, a run or an export describe."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,22 +7,26 @@ from typing import Any
 
 import yaml
 
-from common.core.errors import UserError
-from common.core.formats import read_known_format
+from common.core.errors import UserError, first_line
+from common.models import pretrained
 from common.models.exported import (
     WEIGHTS,
     first_misfit,
+    read_known_format,
     read_weights,
     refuse_nan,
     with_todays_names,
 )
-from common.models.lora import add_adapters, merge_adapters
-from common.models.sharing.artifacts import local_path
+from common.models.pretrained import add_adapters, merge_adapters
+from common.models.sharing import local_path
 from common.vision import mobilenet
 from common.vision.adapted import ADAPTED, AdaptedEncoder
+from common.vision.augmentation import Augmentation
 from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
 from common.vision.hub_encoder import HubImageEncoder, locate_backbone
-from common.vision.settings import BUILT_IN
+from common.vision.settings import BUILT_IN, FrameSettings, ImageSettings
+
+# Making a backbone: from its name, from a trained run, or again from its description.
 
 PREFIX = "encoder."
 
@@ -111,3 +115,50 @@ def size_of_run(name: str, flag: str = "--backbone") -> int | None:
     """Return the image size that a run's encoder knows, or None if `name` is no run."""
     folder = run_model(name, flag)
     return _of_run(folder, None, f"{flag} {name}").framing.size if folder else None
+
+
+# The parts that the image settings describe: the backbone, the augmentation and the reader.
+
+
+def make_image_encoder(
+    config: ImageSettings, assets: Mapping[str, Any] | None = None
+) -> ImageEncoder:
+    """Make the backbone. With an export's `assets` nothing is downloaded, and it has no weights."""
+    encoder = _backbone(config, assets)
+    width = config.image_width if isinstance(config, FrameSettings) else None
+    encoder.frame(encoder.framing.fitted(config.image_fit, width))
+    if width:
+        try:
+            encoder.measure()
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise UserError(
+                f"--backbone {config.backbone} cannot take --image-width {width}: "
+                f"{first_line(error)}. Leave that out."
+            ) from None
+    return encoder
+
+
+def _backbone(config: ImageSettings, assets: Mapping[str, Any] | None) -> ImageEncoder:
+    if described := assets and assets.get("backbone"):
+        return remade(described, config.image_size)
+    if config.backbone in BUILT_IN:
+        return remade(built_in(config.backbone, config.image_size, config.width), None)
+    encoder = load_pretrained(config.backbone, config.image_size, config.follow_processor)
+    if config.keep_statistics:
+        pretrained.freeze_statistics(encoder)
+    return encoder
+
+
+def make_augmentation(config: ImageSettings, size: int) -> Augmentation:
+    augment = Augmentation(
+        size,
+        min_crop=config.min_crop,
+        flip=config.flip,
+        warp=config.warp,
+        jitter=config.jitter,
+        greyscale=config.greyscale,
+        blur=config.blur,
+    )
+    if isinstance(config, FrameSettings):
+        return replace(augment, width=config.image_width, erase=config.erase)
+    return augment

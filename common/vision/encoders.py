@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from common.core.evaluation import evaluating
 from common.models.pretrained import pooled_layers
-from common.vision.data.files import Framing
+from common.vision.files import Framing
 
 
 class ImageEncoder(nn.Module):

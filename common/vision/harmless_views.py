@@ -23,8 +23,8 @@ from common.data.files.listing import File, Unreadable
 from common.data.tables.labels import Label, are_measurements
 from common.models.ridge import solve_ridge
 from common.vision.augmentation import Augmentation
-from common.vision.data.files import Framing, open_image
 from common.vision.encoders import ImageEncoder
+from common.vision.files import Framing, open_image
 
 OFF = {"flip": 0.0, "jitter": 0.0, "min_crop": 1.0, "warp": 0.0}
 FEWEST_IMAGES, MOST_IMAGES, OF_A_CLASS = 160, 400, 5

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from common.models import pretrained
 from common.models.exported import WEIGHTS, read_weights
-from common.vision.data.files import Framing
 from common.vision.encoders import ImageEncoder, pooled_with_middle
+from common.vision.files import Framing
 
 NAME, SOURCE = "mobilenet", "timm/mobilenetv3_large_100.ra_in1k"
 # Each block's kernel, expanded channels, output channels, stride, and squeezed channels if any.

@@ -25,10 +25,9 @@ from common.data.stream.examples import sample_files
 from common.data.summary import describe_range
 from common.encoding.modality import GraphInput, Modality, decoded_in_parts
 from common.encoding.occlusion import Explanation, Grid, Occlusion, veil_unimportant
-from common.vision.build import make_augmentation, make_image_encoder
-from common.vision.data.files import IMAGES, decode_image, open_image
-from common.vision.data.inputs import ImageInputs
-from common.vision.data.pixel_range import image_decoder
+from common.vision.backbones import make_augmentation, make_image_encoder
+from common.vision.files import IMAGES, decode_image, open_image
+from common.vision.inputs import ImageInputs, image_decoder
 from common.vision.settings import ImageSettings
 from common.vision.sheets import Sheet, Tile
 

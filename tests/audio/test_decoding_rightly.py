@@ -9,8 +9,9 @@ import torch
 from harness import CLASSIFIER, read, train
 
 from common import load_predictor
-from common.audio import encoders, files, small_encoder
-from common.audio.band import needed_slow_down
+from common.audio import encoders, files
+from common.audio import encoders as small_encoder
+from common.audio.energy import needed_slow_down
 from common.audio.files import decode_audio
 from common.audio.spectrogram import EVERYDAY_SOUND, log_mels
 from common.data.files.listing import File, Unreadable

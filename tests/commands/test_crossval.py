@@ -8,7 +8,7 @@ from harness import CLASSIFIER, LIGHTER, ROOT, TINY_VAE, build, read, tool
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data.splits.folds import Fold
+from common.data.splits.holding_out import Fold
 
 QUICK = "--network rocket --steps 2"
 

@@ -17,8 +17,7 @@ from harness import CAPTIONING, CLASSIFIER, ROOT, call, read_csv, tool, train, w
 from sklearn.preprocessing import normalize
 
 from common import load_predictor
-from common.methods.vae.data.demo import VOICES
-from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
+from common.methods.vae.data.demo import REFERENCE, SOURCE, VOICES, say
 from common.tools import export
 
 pytestmark = pytest.mark.slow

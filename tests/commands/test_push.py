@@ -14,7 +14,7 @@ from harness import BIN, CLASSIFIER, call, distance, exported, finish, read, rea
 
 from common import load_model
 from common.cli.catalogue import load_recipe
-from common.models.sharing import artifacts
+from common.models import sharing as artifacts
 
 COMMIT = "b" * 40
 

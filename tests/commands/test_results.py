@@ -21,7 +21,7 @@ from harness import (
 from PIL import Image
 
 from common.core.samples import Sound
-from common.run import curves
+from common.run import history as curves
 from common.vision.sheets import Sheet, Tile
 
 HOSTILE = "=<img src=x onerror=alert(1)>"

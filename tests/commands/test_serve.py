@@ -35,8 +35,7 @@ from harness import (
 from playwright.sync_api import expect, sync_playwright
 
 from common import load_predictor
-from common.tools.serving.app import make_server
-from common.tools.serving.guard import Limits
+from common.tools.serving.app import Limits, make_server
 from common.tools.serving.serve import service_of
 
 MARKUP = "<img src=x onerror=alert(1)>"

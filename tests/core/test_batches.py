@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from common.core.batches import Examples, chunks, shard, shuffled_batch
 from common.core.keys import key
 from common.data.splits.holding_out import hold_out
-from common.training.gradients.exact import merged, root
+from common.training.gradients import merged, root
 
 counts = st.integers(1, 60)
 seeds = st.integers(0, 2**32 - 1)

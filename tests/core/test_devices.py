@@ -36,11 +36,11 @@ from common.core.randomness import generator
 from common.core.shipped import recipe_files
 from common.distributed.processes import Processes
 from common.methods.retrieval import losses as metric_losses
-from common.methods.retrieval import pairs
+from common.methods.retrieval import losses as pairs
 from common.methods.vae.layers import instance_norm
 from common.models import masked
 from common.training.learner import Learner
-from common.training.loading.loader import LocalBatches
+from common.training.loader import LocalBatches
 from common.training.step import train_step
 from common.vision.augmentation import Augmentation
 

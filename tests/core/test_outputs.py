@@ -3,7 +3,6 @@
 import inspect
 import os
 import shutil
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from common.cli.catalogue import load_recipe
 from common.core.errors import UserError
 from common.core.outputs import Outputs
 from common.core.shipped import recipe_files
-from common.tools.main import TOOLS
+from common.tools.main import TOOLS, load_tool
 
 SHORT = "--steps 2 --batch-size 4 --warmup-steps 0"
 PHOTOS = "--data data/photos --backbone models/dinov2"

@@ -11,7 +11,7 @@ from common.cli.catalogue import load_recipe
 from common.core.batches import chunks
 from common.settings.files import read_config_file, to_yaml
 from common.training.fit import fit
-from common.training.optim.optimizers import MovingAverage, learning_rate, make_optimizer
+from common.training.optimizers import MovingAverage, learning_rate, make_optimizer
 from recipes.vae import Settings, recipe
 
 

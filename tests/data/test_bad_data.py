@@ -20,15 +20,15 @@ from pyarrow import parquet
 
 from common import Config, UserError
 from common.audio.files import decode_audio
-from common.data.decoding import decode_usable
+from common.data.examples import decode_usable
 from common.data.files.listing import Unreadable, list_files
 from common.data.reader_options import Hints
 from common.data.reading import Reading, ReadOptions
-from common.methods.captioning.data.layouts import read_captioned
-from common.methods.vae.data.plain_pickle import load_arrays
+from common.methods.captioning.data import read_captioned
+from common.methods.vae.data.adain_features import load_arrays
 from common.series.inputs import read_series
 from common.settings.files import make_config, read_config_file
-from common.vision.data.files import open_image
+from common.vision.files import open_image
 
 READ = ROOT / "tests/programs/read.py"
 

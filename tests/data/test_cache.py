@@ -11,9 +11,9 @@ import pytest
 from harness import CLASSIFIER, ROOT, Job, assert_identical, tool, train
 
 from common.core.errors import LocalError
-from common.data.cache import catalogue as cache_catalogue
+from common.data.cache import files as cache_catalogue
 from common.data.cache import files as cached_files
-from common.data.decoding import decode_usable
+from common.data.examples import decode_usable
 from common.data.files.listing import File, list_files
 from common.data.reading import Reading, ReadOptions
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from common.audio.spectrogram import LogMel
 from common.core.errors import UserError
-from common.data.numbers import read_numbers
+from common.data.plain_data import read_numbers
 from common.data.reader_options import Hints
 from common.data.reading import Reading, ReadOptions
 from common.data.tables.dialect import decode

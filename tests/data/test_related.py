@@ -12,7 +12,7 @@ from PIL import Image, ImageEnhance
 from common.cli.catalogue import load_recipe
 from common.data.splits import copies
 from common.data.splits.copies import find_families, sketches_of
-from common.data.splits.folds import folding
+from common.data.splits.holding_out import folding
 
 FAST = "--network rocket --steps 2"
 COLUMNS = [f"t{at}" for at in range(32)]

@@ -28,7 +28,7 @@ from benchmarks.s3_server import KEY, SECRET, serving
 from common.data.reading import Reading, ReadOptions
 from common.data.sources.rows_by_split import read_source
 from common.data.stream.store import StoreError
-from common.vision.data.files import IMAGES
+from common.vision.files import IMAGES
 
 pytestmark = pytest.mark.skipif(not shutil.which("rclone"), reason="rclone is not installed")
 

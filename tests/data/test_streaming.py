@@ -43,8 +43,8 @@ from common.data.reading import Reading, ReadOptions
 from common.data.sources.rows_by_split import read_source
 from common.data.stream.shards import Shards
 from common.data.stream.store import Store
-from common.methods.classifier.ridge import plan
-from common.vision.data.files import IMAGES
+from common.methods.classifier import probe_plan as plan
+from common.vision.files import IMAGES
 
 CLASSES, EACH = 10, 120
 SMALL = "--preset small --width 4 --image-size 16 --batch-size 20 --steps 6"

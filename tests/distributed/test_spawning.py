@@ -20,8 +20,8 @@ from harness import (
 
 from common import Config, Task, UserError, fit
 from common.core.shipped import recipe_files
-from common.distributed import spawning
-from common.training.loading.loader import useful_workers
+from common.distributed import child_processes as spawning
+from common.training.loader import useful_workers
 
 SHORT = "--steps 3 --batch-size 8 --val-fraction 0"
 
@@ -99,7 +99,7 @@ def test_workers_go_on_when_shared_memory_is_full(run, monkeypatch):
 def test_workers_follow_the_loading_time_and_the_cores(
     monkeypatch, loading, working, steps, workers
 ):
-    monkeypatch.setattr("common.training.loading.loader.usable_cores", lambda: 16)
+    monkeypatch.setattr("common.training.loader.usable_cores", lambda: 16)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert useful_workers([(loading, working)] * 3, steps) == workers
 

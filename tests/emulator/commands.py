@@ -16,11 +16,12 @@ cuda.install()
 import torch
 
 from common.cli.catalogue import load_recipe
-from common.methods.captioning.evaluation import writer as evaluation
+from common.methods.captioning import decoding as evaluation
 from common.methods.captioning.model import Captioner
 from common.tools.export import export
-from common.training import recorder, turns
-from common.training.loading import workers
+from common.training import loader as workers
+from common.training import recorder
+from common.training import step as turns
 
 recorder.History.draw = lambda history: None
 workers.PINS_IN_A_THREAD = False  # torch's thread for that would ask the driver

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from common.models.cpu_linear import ConvolvingLinear
+from common.models.pretrained import ConvolvingLinear
 
 
 @pytest.mark.parametrize("shape", [(3, 40, 24), (1, 32, 24), (2, 5, 24), (7, 24)])

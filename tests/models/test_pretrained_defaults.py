@@ -42,9 +42,8 @@ from common.core.samples import Sound
 from common.data.cache.features import FrozenEncoder, FrozenFeatures, _ViewCache
 from common.data.examples import Labelled
 from common.methods.retrieval.metrics import retrieval_metrics
-from common.methods.retrieval.whitening import within_class_whitening
-from common.models.lora import merge_adapters
-from common.models.pretrained import loading
+from common.methods.retrieval.model import within_class_whitening
+from common.models.pretrained import loading, merge_adapters
 from common.vision.hub_encoder import HubImageEncoder
 
 SMALL_DECODER = "--decoder-width 32 --decoder-layers 1 --sentence-model none"

@@ -7,8 +7,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 from common.models import ridge
-from common.models.ridge import solve_ridge
-from common.models.ridge_sums import RidgeSums
+from common.models.ridge import RidgeSums, solve_ridge
 
 
 @pytest.mark.parametrize("fold_size", [1, 5])

@@ -8,8 +8,8 @@ import safetensors.torch
 from harness import CLASSIFIER, build, distance, exported, read, train
 
 from common import UserError, load_model, load_predictor
-from common.core.formats import FORMAT
-from common.run.export.initialise import initialise_from
+from common.models.exported import FORMAT
+from common.run.earlier_run import initialise_from
 from common.vision.backbones import load_pretrained
 
 AS_IN_5_17 = {

@@ -11,14 +11,14 @@ import psutil
 
 from common import Config, UserError
 from common.audio.files import decode_audio
-from common.data.decoding import decode_usable
+from common.data.examples import decode_usable
 from common.data.files.listing import Unreadable, list_files
 from common.data.reader_options import Hints
 from common.data.reading import Reading
 from common.methods.vae.data.adain_features import contents
 from common.run.migrations import stored_config
 from common.series.inputs import read_series
-from common.vision.data.files import open_image
+from common.vision.files import open_image
 
 READERS = {
     ".png": lambda path: open_image(path.read_bytes()),

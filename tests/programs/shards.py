@@ -9,7 +9,7 @@ from common import UserError
 from common.cli.catalogue import load_recipe
 from common.distributed.processes import Processes
 from common.training.learner import Learner
-from common.training.loading.loader import LocalBatches
+from common.training.loader import LocalBatches
 from common.training.start import build_task
 from common.training.step import train_step
 

@@ -34,7 +34,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(
     import threading
 
     from common.run import checkpoint
-    from common.training.turns import Turns
+    from common.training.step import Turns
 
     expected = train(TOY, tmp_path / "plain", "--keep 9")
     went_on, write, take = threading.Event(), checkpoint._write, Turns.take

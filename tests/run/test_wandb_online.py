@@ -28,8 +28,8 @@ from wandb_stand_in import StandIn
 from common import load_model
 from common.cli.catalogue import load_recipe
 from common.core.shipped import recipe_files
-from common.models.sharing.artifacts import local_path
-from common.tools.results.dashboard import layouts
+from common.models.sharing import local_path
+from common.tools.dashboard import layouts
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 

@@ -24,7 +24,7 @@ from common.cli.catalogue import load_recipe
 from common.data.reading import with_reading
 from common.settings.defaults import Length
 from common.training.complete_settings import completed
-from common.training.forecast import Forecast
+from common.training.loop import Forecast
 
 NO_VIEWS = "--flip 0 --jitter 0 --min-crop 1"
 

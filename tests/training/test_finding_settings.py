@@ -11,7 +11,7 @@ from harness import TOY, call, finish, history, launcher, read, words
 
 from common import Config, Task, UserError, fit
 from common.cli.flags import parse_settings
-from common.training.probes.lr_finder import RangeTest, range_test
+from common.training.rehearsal import RangeTest, range_test
 
 
 def bowl(curvature):

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 import common
 from common import Config, DatasetLoader, Examples, Task, Turn, UserError, dataset_task, fit
 from common.core.batches import shuffled_batch
-from common.training.optim.optimizers import learning_rate, make_optimizer
+from common.training.optimizers import learning_rate, make_optimizer
 
 X = torch.linspace(-1, 1, 48).view(24, 2)
 ROWS = [(x, x.sum().sin()[None]) for x in X]

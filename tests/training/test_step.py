@@ -11,7 +11,7 @@ from programs import toy
 from common.core.batches import Examples, chunks, shuffled_batch
 from common.distributed.processes import Processes
 from common.training.learner import Learner
-from common.training.loading.loader import LocalBatches
+from common.training.loader import LocalBatches
 from common.training.step import train_step
 
 

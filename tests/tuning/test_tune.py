@@ -11,10 +11,8 @@ from harness import ROOT, TOY, Job, checkpoints, read, tool, train, words
 from common import Config, UserError
 from common.cli.catalogue import load_recipe
 from common.core.errors import LockstepError
-from common.tools.tuning.choice import choose_space
-from common.tools.tuning.space import read_space
-from common.tools.tuning.study import Study
-from common.tools.tuning.trial import run_trial
+from common.tools.tuning.space import choose_space, read_space
+from common.tools.tuning.study import Study, run_trial
 
 
 def write_space(path, parameters, **rest):

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from common.data.files.listing import File, Unreadable
-from common.vision.data.files import Framing, decode_image, deep_values, open_raw_image
-from common.vision.data.pixel_range import measure_range
+from common.vision.files import Framing, decode_image, deep_values, open_raw_image
+from common.vision.inputs import measure_range
 
 VALUES = np.random.default_rng(0).integers(4096, size=(8, 8, 3)).astype(np.uint16)
 

@@ -11,11 +11,11 @@ from harness import image_reader
 from PIL import Image
 
 from common.core.randomness import generator
-from common.data.cache.texts import Texts
+from common.data.cache.decoded import Texts
 from common.data.files.listing import Unreadable
 from common.vision.augmentation import Augmentation
-from common.vision.data.files import Framing, decode_image, open_image
 from common.vision.encoders import ResNet
+from common.vision.files import Framing, decode_image, open_image
 from common.vision.hub_encoder import HubImageEncoder
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (9, 20, 20, 3), dtype=np.uint8)

@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw
 
 from common import load_predictor
 from common.data.files.listing import File
-from common.vision.data.files import Framing, decode_image
 from common.vision.encoders import ImageEncoder
+from common.vision.files import Framing, decode_image
 from common.vision.harmless_views import harmful_views
 
 WHOLE = Framing(32, 36, "crop").fitted("whole")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.audio.encoders import HubAudioEncoder
-from common.audio.stft import hann
+from common.audio.spectrogram import hann
 from common.core.errors import UserError
 from common.models import pretrained
 

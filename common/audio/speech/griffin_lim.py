@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from common.audio.spectrogram import LogMel
+from common.audio.spectrogram import LogMel, istft
 from common.audio.speech.pitch_steps import to_hertz
-from common.audio.stft import istft
 from common.models.network import Network
 
 Vocoder = Callable[[np.ndarray], np.ndarray]

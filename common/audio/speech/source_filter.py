@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.fft import dct, idct, irfft, rfft, rfftfreq
 
+from common.audio.spectrogram import hann, overlap_add
 from common.audio.speech.f0 import HOP, RATE, frames_of, track_f0
-from common.audio.stft import hann, overlap_add
 
 BANDS = 80
 FFT_SIZE = 1024

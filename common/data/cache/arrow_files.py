@@ -14,8 +14,7 @@ from common.core.batches import chunks
 from common.core.cache_folder import CACHE_REMEDY
 from common.core.errors import LocalError
 from common.core.storage import replacing
-from common.data.cache.decoded import Decoded
-from common.data.cache.texts import Texts
+from common.data.cache.decoded import Decoded, Texts
 
 CHECKSUM_BYTES = 8
 

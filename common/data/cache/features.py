@@ -4,19 +4,24 @@ On a CPU, and with `--exact`, an example's features do not depend on the example
 cache that was lost, or filled bit by bit, has the same bits as one that was filled at once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from common.core.batches import Examples, batches_by_size, chunks
+from common.core.cache_folder import cache_folder, digest_of, locked, use
 from common.core.devices import (
+    Halving,
     batch_factor,
     full_precision,
     mixed_precision,
@@ -24,11 +29,48 @@ from common.core.devices import (
     solving_device,
 )
 from common.core.evaluation import Evaluator, evaluating
-from common.core.memory import Halving
 from common.core.progress import progress
 from common.core.randomness import generator
-from common.data.cache.arrays import computed_arrays, stored_tables
-from common.data.cache.arrow_files import Arrays
+from common.core.storage import remove_partials
+from common.data.cache.arrow_files import Arrays, digests_in, is_intact, writing_table
+from common.data.cache.files import FILES_AT_ONCE
+
+# Keeping arrays that were computed from decoded files.
+
+
+def computed_arrays(
+    identity: str, digests: Sequence[str], compute: Callable[[], Sequence[np.ndarray]]
+) -> Arrays:
+    """Return an array for each digest from the cache, where `compute` puts them the first time.
+
+    `identity` must name all else that they depend on.
+    """
+    name = f"{digest_of(identity)}-{digest_of(*digests)}"
+    path = use(cache_folder() / "features" / f"{name}.arrow")
+    if not is_intact(path):
+        with locked(path):
+            if not is_intact(path):  # unless another command made it while we waited
+                remove_partials(path.parent, path.name)
+                arrays = compute()
+                with writing_table(path, arrays[0]) as append:
+                    for run in chunks(len(arrays), 16 * FILES_AT_ONCE):
+                        append(arrays[run.start : run.stop], digests[run.start : run.stop])
+    return Arrays(path, lambda: computed_arrays(identity, digests, compute))
+
+
+def stored_tables(identity: str, digests: Collection[str]) -> dict[Path, list[str]]:
+    """Find whole tables of `computed_arrays` with some of `digests`. Return all that each has."""
+    wanted, found = set(digests), {}
+    for path in sorted((cache_folder() / "features").glob(f"{digest_of(identity)}-*.arrow")):
+        with suppress(OSError, ValueError, KeyError, pa.ArrowException):  # damaged, or just pruned
+            own = digests_in(path)
+            if not wanted.isdisjoint(own) and is_intact(use(path)):
+                found[path] = own
+                wanted.difference_update(own)
+    return found
+
+
+# What a frozen encoder makes of each example, kept on disk for every run and process.
 
 EXAMPLES_AT_ONCE, VALUES_AT_ONCE = 64, 1 << 21
 UNCACHED_AT_ONCE, UNCACHED_VALUES_AT_ONCE = 256, 1 << 17

@@ -11,7 +11,7 @@ from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import Header, column_key, label_key
 from common.data.layout.file_tables import FileTable
-from common.data.layout.patterns import Pattern
+from common.data.layout.folders import Pattern
 from common.data.layout.stretches import span_columns, span_of
 from common.data.layout.targets import (
     SPLIT_COLUMNS,
@@ -22,8 +22,7 @@ from common.data.layout.targets import (
     one_hot_columns,
 )
 from common.data.reading import Reading
-from common.data.splits.groups import group_columns
-from common.data.splits.names import are_split_names, split_of_name, splits_of_column
+from common.data.splits.names import are_split_names, group_columns, split_of_name, splits_of_column
 from common.data.tables.corrections import is_audit_table
 from common.data.tables.formats import Cells
 

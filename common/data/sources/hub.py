@@ -20,11 +20,10 @@ from common.core.progress import has_terminal
 from common.data.cells import Header, column_key, find_column
 from common.data.files.archives import is_archive_name
 from common.data.files.listing import File, Unreadable, list_files, local_file
-from common.data.files.parquet_size import check_parquet_size
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS, SPLITS, Kind, Row, Splits, file_columns, split_in_path
 from common.data.splits.names import split_of_word
-from common.data.tables.arrow_cells import class_names, is_text, text_columns
+from common.data.tables.arrow import check_parquet_size, class_names, is_text, text_columns
 
 ACCESS = "Accept its terms on its page, and log in with `hf auth login`."
 

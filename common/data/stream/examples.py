@@ -12,8 +12,7 @@ import torch
 from common.core.batches import evenly_spaced
 from common.core.console import say
 from common.core.errors import UserError
-from common.data.cache.decoded import Decode, Decoded
-from common.data.cache.texts import Texts
+from common.data.cache.decoded import Decode, Decoded, Texts
 from common.data.files.listing import File, Unreadable
 from common.data.stream.shards import Shards
 

@@ -16,7 +16,7 @@ from common.data.cache.decoded import content_digest
 from common.data.cells import Header, find_column
 from common.data.files.archives import TAR_ERRORS, TAR_SUFFIXES
 from common.data.stream.store import BYTES_IN_A_REQUEST, RangeReader, Store, Stored
-from common.data.tables.arrow_cells import class_names, text_columns
+from common.data.tables.arrow import class_names, text_columns
 from common.data.tables.formats import TABLE_SUFFIXES
 
 INDEX = pa.schema(

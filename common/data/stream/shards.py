@@ -10,12 +10,10 @@ import pyarrow as pa
 from common.core.batches import shard as even_part
 from common.core.cache_folder import digest_of
 from common.core.errors import UserError
-from common.data.cache.decoded import content_digest
-from common.data.cache.texts import Texts
+from common.data.cache.decoded import Texts, content_digest
 from common.data.files.archives import TAR_ERRORS
-from common.data.stream.disk import BlockCache
+from common.data.stream.disk import BlockCache, prefetch
 from common.data.stream.formats import is_parquet, is_plain_tar, read_members, read_row_group
-from common.data.stream.prefetch import prefetch
 from common.data.stream.store import Store, Stored, changed
 
 BLOCKS_WANTED, SMALLEST_BLOCK_BYTES, LARGEST_BLOCK_BYTES = 1024, 1 << 15, 1 << 22

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from common.data.cells import column_key, is_number
 from common.data.reading import Reading
-from common.data.tables.columns import Column
 from common.data.tables.dialect import LINES_SAMPLED, find_header
-from common.data.tables.wide_rows import Line, Lines
+from common.data.tables.large import Column, Line, Lines
 
 CELLS_LOOKED_AT, MOST_LINES_OF_UNITS = 50, 3
 TOTAL = r"^((sub|grand)[ -]?)?totals?\b|\btotal:?$"

@@ -26,7 +26,7 @@ from common.data.cells import (
     to_number,
 )
 from common.data.reading import DELIMITER_NAMES, Reading
-from common.data.tables.wide_rows import Line, Lines, WideLine, WideRow
+from common.data.tables.large import Line, Lines, WideLine, WideRow
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = "\t;|, "

@@ -3,15 +3,13 @@
 These are the names that its script uses. docs/api.md describes them.
 """
 
-from common.methods.captioning.auto import choose
 from common.methods.captioning.build import freeze_parts, make_audio_encoder, make_decoder
 from common.methods.captioning.commands import COMMANDS
+from common.methods.captioning.inference import CaptionPredictor, portable
 from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.model import Captioner
-from common.methods.captioning.portable import portable
-from common.methods.captioning.predictor import CaptionPredictor
-from common.methods.captioning.settings import SMALL, CaptionLength, TrainingSettings
-from common.methods.captioning.training_set import TrainingSet, load
+from common.methods.captioning.settings import SMALL, CaptionLength, TrainingSettings, choose
+from common.methods.captioning.task import TrainingSet, load
 from common.methods.captioning.vocabulary import IGNORED
 
 __all__ = [

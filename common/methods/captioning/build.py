@@ -15,16 +15,15 @@ from common.audio.encoders import (
 from common.core.errors import UserError
 from common.data.cache.features import FrozenEncoder
 from common.data.reading import Reading
-from common.methods.captioning.beam_search import Search
-from common.methods.captioning.data.clips import ClipReader, Clips, frames_in, sound_batch
+from common.methods.captioning.data import ClipReader, Clips, frames_in, sound_batch
 from common.methods.captioning.decoders import HubTextDecoder, SmallTextDecoder, TextDecoder
-from common.methods.captioning.evaluation.meaning import SentenceSimilarity
-from common.methods.captioning.evaluation.writer import CaptionWriter
+from common.methods.captioning.decoding import CaptionWriter, Search
+from common.methods.captioning.metrics import SentenceSimilarity
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.settings import SMALL, CaptionerSettings, TrainingSettings
 from common.methods.captioning.vocabulary import Subwords, Vocabulary, Words
 from common.models import pretrained
-from common.models.lora import add_adapters
+from common.models.pretrained import add_adapters
 
 USUAL_SECONDS = 60
 """A longer recording is captioned in parts, unless training has had longer ones."""

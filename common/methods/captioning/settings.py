@@ -1,15 +1,18 @@
-"""The settings that say what a captioner is made of, how it searches, and what it trains on."""
+"""The captioner's settings, and what `auto` chooses for them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from common.methods.captioning.decoders import (
-    HEAD_SIZE,
-)
+from common.audio.settings import small_if_asked
+from common.methods.captioning.decoders import HEAD_SIZE
+from common.settings.config import Choice
 from common.settings.defaults import EffortSettings, Length
 from common.settings.sections import ADJUSTABLE, INHERITED, Fraction
+
+# The settings that say what a captioner is made of, how it searches, and what it trains on.
 
 SMALL = "small"
 
@@ -93,3 +96,25 @@ class TrainingSettings(CaptionerSettings):
         if self.stream and self.length_pool > 1:
             raise ValueError("--length-pool needs the clips' lengths, which --stream does not know")
         return self
+
+
+# What the captioning recipe's `auto` preset chooses.
+
+OF_THE_SMALL_ENCODER = ("width", "distortion", "init_from")
+
+
+def choose(config: CaptionerSettings, given: Collection[str]) -> Choice:
+    """Pick the rows of the recipe's defaults that suit the flags."""
+    named = config.encoder if "encoder" in given else None
+    if "init_from" in given:
+        return Choice.small("--init-from gives the network")
+    settings = config.defaults_for("sounds")
+    if small := small_if_asked(named, given, OF_THE_SMALL_ENCODER, settings["encoder"]):
+        return small
+    settings["encoder"] = named or settings["encoder"]
+    if config.stream:
+        settings["length_pool"] = 1
+    if config.effort == "best" and not {"decoder", "decoder_width", "decoder_layers"} & set(given):
+        settings |= config.defaults_for("sounds at --effort best")
+    decoder = settings.get("decoder", config.decoder)
+    return Choice(settings, f"the {decoder} decoder reads several layers of {settings['encoder']}.")

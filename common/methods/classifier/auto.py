@@ -15,9 +15,9 @@ from common.data.reading import Reading, training_reading
 from common.data.rows import Row
 from common.data.sources.rows_by_split import all_rows, read_source, training_rows
 from common.data.tables.labels import NoWeight
-from common.methods.classifier.data.hints import make_hints
-from common.methods.classifier.data.labels import LabelScheme
-from common.methods.classifier.parts import MOST_SOLVED_CLASSES
+from common.methods.classifier.labels import LabelScheme
+from common.methods.classifier.model import MOST_SOLVED_CLASSES
+from common.methods.classifier.options import make_hints
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     can_leave_one_out,
@@ -28,7 +28,7 @@ from common.modalities import modality_name, open_modality
 from common.settings.config import Choice
 from common.settings.defaults import SAY_WHAT_LEARNS
 from common.vision import auto as vision
-from common.vision.data.files import IMAGES
+from common.vision.files import IMAGES
 from common.vision.harmless_views import is_one_of_each
 
 FEWEST_AT_QUICK = vision.MANY_IMAGES

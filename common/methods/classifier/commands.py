@@ -15,11 +15,13 @@ from common.data.cells import column_key
 from common.data.examples import Labelled
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
-from common.methods.classifier.evaluation.many_classes import runs_of
-from common.methods.classifier.evaluation.scoring import evaluate_classifier
-from common.methods.classifier.events.command import detect
-from common.methods.classifier.events.scoring import event_metrics
+from common.methods.classifier.audit import audit
+from common.methods.classifier.detect import detect
+from common.methods.classifier.evaluation import evaluate_classifier
+from common.methods.classifier.events import event_metrics
 from common.methods.classifier.explain import explain
+from common.methods.classifier.inference import CANNOT_TELL_UNKNOWN, ClassifierPredictor
+from common.methods.classifier.metrics import runs_of
 from common.methods.classifier.novelty import fitted_novelty
 from common.methods.classifier.options import (
     DataPath,
@@ -33,10 +35,8 @@ from common.methods.classifier.options import (
     WindowSize,
     read_in_order,
 )
-from common.methods.classifier.predictor import CANNOT_TELL_UNKNOWN, ClassifierPredictor
-from common.methods.classifier.review.audit import audit
-from common.methods.classifier.review.suggest import suggest_command
 from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.suggest import suggest_command
 from common.models.exported import Exported
 from common.models.trained_on import not_trained_on
 

@@ -17,7 +17,8 @@ from common.core.progress import progress
 from common.data.examples import Item, Labelled
 from common.data.reading import Reading
 from common.encoding.occlusion import Explanation, Occlusion
-from common.methods.classifier.evaluation.scoring import predict_logits
+from common.methods.classifier.evaluation import predict_logits
+from common.methods.classifier.inference import ClassifierPredictor
 from common.methods.classifier.options import (
     DataPaths,
     Force,
@@ -28,7 +29,6 @@ from common.methods.classifier.options import (
     WindowSize,
     read_in_order,
 )
-from common.methods.classifier.predictor import ClassifierPredictor
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 

@@ -12,10 +12,9 @@ from common.data.files.listing import File
 from common.data.reader_options import Hints
 from common.data.reading import ReadOptions, reading_like_run
 from common.data.service import MOST_SHOWN, Answer, Card, Field, Medium, Uploads
-from common.methods.classifier.events.recordings import detected
-from common.methods.classifier.events.timeline import Timeline
+from common.methods.classifier.events import Timeline, detected
 from common.methods.classifier.explain import explanation_of
-from common.methods.classifier.predictor import ClassifierPredictor
+from common.methods.classifier.inference import ClassifierPredictor
 from common.models.answers import time_as_number
 
 MOST_EXPLAINED, MOST_BARS, MOST_ROWS = 3, 5, 200

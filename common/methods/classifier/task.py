@@ -15,21 +15,21 @@ from common.data.cache.features import FrozenFeatures
 from common.data.examples import Labelled, fingerprints
 from common.data.stream.order import stream_order
 from common.encoding.freezing import frozen_prefixes, omitted_weights
-from common.methods.classifier.data.regression import assets_of
-from common.methods.classifier.evaluation.overview import overview_of
-from common.methods.classifier.evaluation.scoring import (
+from common.methods.classifier.charts import overview_of
+from common.methods.classifier.data import ClassifierData
+from common.methods.classifier.evaluation import (
     BlendEvaluation,
     as_first_written,
     evaluate_classifier,
     logits_and_features,
 )
-from common.methods.classifier.loading import ClassifierData
 from common.methods.classifier.model import Blend
 from common.methods.classifier.novelty import FEWEST_EXAMPLES, MOST_EXAMPLES
-from common.methods.classifier.ridge.plan import EnsembleBatches, ProbePlan
+from common.methods.classifier.probe_plan import EnsembleBatches, ProbePlan
 from common.methods.classifier.splitting import leave_out_folds
+from common.methods.classifier.targets import assets_of
 from common.models.masked import unpad_batch
-from common.training.optim.optimizers import is_matrix
+from common.training.optimizers import is_matrix
 from common.training.task import Evaluation, Export, TrainingData, Weights
 
 

@@ -3,14 +3,10 @@
 These are the names that its script uses. docs/api.md describes them.
 """
 
-from common.methods.moco.adaptation import Adaptation
-from common.methods.moco.auto import choose
-from common.methods.moco.commands import COMMANDS
-from common.methods.moco.distillation import Distillation, make_teacher
-from common.methods.moco.metrics import dispersion
-from common.methods.moco.model import MoCo, QueueModel
-from common.methods.moco.predictor import backbone_of, make_predictor, portable
-from common.methods.moco.settings import ViewSettings
+from common.methods.moco.evaluation import dispersion
+from common.methods.moco.inference import COMMANDS, backbone_of, make_predictor, portable
+from common.methods.moco.model import Adaptation, Distillation, MoCo, QueueModel, make_teacher
+from common.methods.moco.settings import ViewSettings, choose
 from common.methods.moco.task import (
     CollapseWatch,
     frozen_features,

@@ -1,5 +1,7 @@
 """Judging features that were learned without labels."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,12 +15,93 @@ from common.core.randomness import generator
 from common.data.examples import Labelled
 from common.embedding.examples import neighbour_sheet
 from common.encoding.modality import Modality
-from common.methods.moco.metrics import dispersion, knn_accuracy, linear_accuracy
 from common.methods.moco.model import MoCo
 from common.methods.moco.views import two_views
+from common.models.neighbours import nearest
 from common.vision.augmentation import Augmentation
 from common.vision.modality import ImageModality
 from common.vision.sheets import Sheet, Tile
+
+# How well classes can be read from features that were learned without them.
+
+VOTERS = 20
+NEIGHBOURHOOD = 0.05
+"""As a fraction of the images: about the size of a class."""
+
+
+def knn_accuracy(
+    known: Tensor, known_labels: Sequence[str], features: Tensor, labels: Sequence[str]
+) -> float:
+    """Score a vote of the 20 nearest by cosine. A tie goes to the class of the nearest."""
+    right = 0
+    for label, voters in zip(labels, nearest(features, known, VOTERS)[1].tolist(), strict=True):
+        votes: dict[str, int] = defaultdict(int)
+        for voter in voters:
+            votes[known_labels[voter]] += 1
+        right += max(votes, key=votes.__getitem__) == label
+    return right / len(labels)
+
+
+def linear_accuracy(
+    known: Tensor, known_labels: Sequence[str], features: Tensor, labels: Sequence[str]
+) -> float:
+    """Score a logistic regression on standardised features."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=300))
+    with warnings.catch_warnings(action="ignore"):  # of slow convergence, or of many classes
+        probe.fit(known.numpy(), known_labels)
+    return float(probe.score(features.numpy(), labels))
+
+
+def dispersion(z: Tensor) -> Tensor:
+    """Measure how far unit vectors lie from their mean: 1 all over the sphere, 0 on one point."""
+    return (z - z.mean(0)).square().sum(1).mean().sqrt()
+
+
+def view_agreement(first: Tensor, second: Tensor, others: Tensor) -> float:
+    """Return how much of their neighbourhood among `others` two views of an image share.
+
+    It needs no labels. A crop or a change of light should not move an image to other company.
+    """
+    count = max(1, round(NEIGHBOURHOOD * len(others)))
+    ours, theirs = (nearest(own, others, count)[1].tolist() for own in (first, second))
+    shared = sum(len(set(one) & set(other)) for one, other in zip(ours, theirs, strict=True))
+    return shared / (count * len(first))
+
+
+# How well a simulator's true state can be read from features, by a linear map.
+
+PENALTIES = np.logspace(-3, 4, 15)
+
+
+def explained(
+    known: np.ndarray, states: np.ndarray, new: np.ndarray, truth: np.ndarray
+) -> np.ndarray:
+    """Return the R² of each number of the state on new frames, by a ridge on known ones."""
+    from sklearn.linear_model import RidgeCV
+    from sklearn.metrics import r2_score
+
+    mean, scale = known.mean(0), known.std(0).mean() + 1e-9
+    ridge = RidgeCV(PENALTIES, alpha_per_target=True).fit((known - mean) / scale, states)
+    return r2_score(truth, ridge.predict((new - mean) / scale), multioutput="raw_values")
+
+
+def state_metrics(
+    known: np.ndarray, states: np.ndarray, new: np.ndarray, truth: np.ndarray
+) -> dict[str, float]:
+    """Name the R² of the numbers that are given and vary, counted from 0."""
+    varies = np.isfinite(truth).all(0) & np.isfinite(states).all(0) & (np.ptp(truth, axis=0) > 0)
+    if not varies.any() or not (np.isfinite(known).all() and np.isfinite(new).all()):
+        return {}
+    scores = explained(known.astype(float), states[:, varies], new, truth[:, varies])
+    pairs = zip(np.flatnonzero(varies), scores.tolist(), strict=True)
+    return {f"state_r2_{number}": score for number, score in pairs}
+
+
+# Judging features that were learned without labels.
 
 MOST_KNOWN = 10_000
 MOST_PAIRS = 2048

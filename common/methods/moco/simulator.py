@@ -17,7 +17,7 @@ from PIL import Image
 from common.core.errors import UserError, first_line, missing_extra
 from common.core.keys import key
 from common.core.randomness import seed_everything
-from common.vision.data.files import Framing
+from common.vision.files import Framing
 
 SMALLEST_PICTURE = 16
 """An observation with a shorter side is a grid of symbols or a table, not a picture."""

@@ -22,11 +22,18 @@ from common.data.reading import Reading, training_reading
 from common.data.splits.holding_out import hold_out
 from common.embedding.examples import ClassReader, embed_examples
 from common.encoding.freezing import name_in_words
-from common.methods.moco.evaluation import KNN, LINEAR, known_images, match_views, probe
-from common.methods.moco.metrics import dispersion, view_agreement
+from common.methods.moco.evaluation import (
+    KNN,
+    LINEAR,
+    dispersion,
+    known_images,
+    match_views,
+    probe,
+    state_metrics,
+    view_agreement,
+)
 from common.methods.moco.settings import ViewSettings
 from common.methods.moco.simulator import Simulator
-from common.methods.moco.state_probe import state_metrics
 from common.methods.moco.views import (
     ViewSource,
     deferred_views,
@@ -38,8 +45,8 @@ from common.methods.moco.views import (
 from common.settings.defaults import Length
 from common.training.task import Evaluation, Export, TrainingData, Weights
 from common.vision.auto import advise_pretrained
-from common.vision.build import make_augmentation
-from common.vision.data.demo import digit_rows
+from common.vision.backbones import make_augmentation
+from common.vision.demo import digit_rows
 from common.vision.modality import ImageModality
 
 COLLAPSED = 0.05

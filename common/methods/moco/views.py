@@ -14,7 +14,7 @@ from common.core.devices import Deferred
 from common.core.randomness import generator
 from common.data.examples import Labelled
 from common.data.stream.order import stream_order
-from common.distributed.rounds import ActorConfig, Rounds, collect
+from common.distributed.actors import ActorConfig, Rounds, collect
 from common.embedding.examples import class_fingerprints
 from common.methods.moco.simulator import Simulator
 from common.vision.augmentation import DRAWS, Augmentation

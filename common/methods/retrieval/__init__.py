@@ -4,8 +4,7 @@ These are the names that its script uses. docs/api.md describes them.
 """
 
 from common.encoding.freezing import freeze_backbone
-from common.methods.retrieval.auto import choose
-from common.methods.retrieval.commands import COMMANDS
+from common.methods.retrieval.inference import COMMANDS, make_predictor, portable
 from common.methods.retrieval.losses import (
     angular,
     contrastive,
@@ -14,9 +13,14 @@ from common.methods.retrieval.losses import (
     npair,
     triplet,
 )
-from common.methods.retrieval.model import Embedder
-from common.methods.retrieval.predictor import make_predictor, portable
-from common.methods.retrieval.settings import EmbeddingSettings
+from common.methods.retrieval.model import (
+    Embedder,
+    mean_and_scale,
+    principal_axes,
+    start_at_class_means,
+    within_class_whitening,
+)
+from common.methods.retrieval.settings import EmbeddingSettings, choose
 from common.methods.retrieval.task import (
     class_sampler,
     load,
@@ -25,12 +29,6 @@ from common.methods.retrieval.task import (
     make_export,
     make_weights,
     on_frozen_features,
-)
-from common.methods.retrieval.whitening import (
-    mean_and_scale,
-    principal_axes,
-    start_at_class_means,
-    within_class_whitening,
 )
 from common.modalities import modality_of
 

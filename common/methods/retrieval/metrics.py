@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from common.core.errors import UserError
-from common.methods.retrieval.reranking import reranker
-from common.models.neighbours import Rescore, nearest_in_chunks, refine
+from common.models.neighbours import Rescore, nearest_in_chunks, refine, reranker
 
 RANKS = (1, 2, 4, 8)
 

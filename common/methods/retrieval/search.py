@@ -28,8 +28,7 @@ from common.embedding.index import Index, index_of_model, is_index
 from common.encoding.modality import Modality
 from common.methods.retrieval.metrics import Keys, gallery_metrics, retrieval_metrics, right_answers
 from common.methods.retrieval.model import Embedder
-from common.methods.retrieval.reranking import reranker
-from common.models.neighbours import Rescore, nearest, refine
+from common.models.neighbours import Rescore, nearest, refine, reranker
 from common.vision.sheets import Sheet, Tile
 
 QUERIES_ON_A_SHEET = 40

@@ -31,7 +31,7 @@ from common.methods.retrieval.search import (
 from common.methods.retrieval.settings import EmbeddingSettings
 from common.models.masked import unpad_batch
 from common.training.task import Evaluation, Export, TrainingData, Weights
-from common.vision.data.demo import number_rows
+from common.vision.demo import number_rows
 from common.vision.modality import ImageModality
 
 EMBEDDED_AT_ONCE = 256

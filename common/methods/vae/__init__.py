@@ -5,20 +5,16 @@ These are the names that its script uses. docs/api.md describes them.
 
 from common.audio.speech.mel_pitch import PitchTracker
 from common.audio.speech.pitch_steps import STEPS_PER_OCTAVE
-from common.methods.vae.adain.feature_space import FeatureSpace
-from common.methods.vae.adain.model import AdainVC, Shape
-from common.methods.vae.adain.segments import disguise, widened
 from common.methods.vae.architectures import make_speech_encoder
-from common.methods.vae.auto import choose
 from common.methods.vae.commands import make_commands
-from common.methods.vae.envelope.model import EnvelopeVAE
-from common.methods.vae.envelope.segments import as_another_voice, unpack_rows
+from common.methods.vae.envelope_model import EnvelopeVAE
+from common.methods.vae.envelope_segments import as_another_voice, unpack_rows
+from common.methods.vae.inference import VoicePredictor, portable
 from common.methods.vae.losses import gaussian_kl, global_variance_l1, masked_l1, pitch_l1
-from common.methods.vae.portable import portable
-from common.methods.vae.predictor import VoicePredictor
-from common.methods.vae.reader import make_features
-from common.methods.vae.settings import ConversionSettings, SpeechLength
-from common.methods.vae.training_set import TrainingSet
+from common.methods.vae.mel_model import AdainVC, FeatureSpace, Shape
+from common.methods.vae.mel_segments import disguise, widened
+from common.methods.vae.settings import ConversionSettings, SpeechLength, choose, make_features
+from common.methods.vae.task import TrainingSet
 
 __all__ = [
     "STEPS_PER_OCTAVE",

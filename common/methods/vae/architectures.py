@@ -15,16 +15,15 @@ from common.audio.spectrogram import SILENCE, LogMel
 from common.audio.speech.encoders import SpeechEncoder
 from common.audio.speech.f0 import RATE
 from common.audio.speech.vocoders import load_vocoder
-from common.methods.vae.adain import graphs as on_mels
-from common.methods.vae.adain.model import AdainVC
-from common.methods.vae.adain.segments import Segments
+from common.methods.vae import envelope_model as on_encoder
+from common.methods.vae import mel_model as on_mels
 from common.methods.vae.conversion.converter import Converter
 from common.methods.vae.data.speech import Speech
-from common.methods.vae.envelope import graphs as on_encoder
-from common.methods.vae.envelope.model import EnvelopeVAE
-from common.methods.vae.envelope.segments import EnvelopeSegments
-from common.methods.vae.reader import make_features
-from common.methods.vae.settings import ConversionSettings
+from common.methods.vae.envelope_model import EnvelopeVAE
+from common.methods.vae.envelope_segments import EnvelopeSegments
+from common.methods.vae.mel_model import AdainVC
+from common.methods.vae.mel_segments import Segments
+from common.methods.vae.settings import ConversionSettings, make_features
 from common.models.exported import Exported
 from common.models.network import as_network
 from common.models.portable import Graph

@@ -11,10 +11,10 @@ from common.core.evaluation import print_metrics
 from common.core.outputs import Outputs
 from common.data.reading import Reading
 from common.methods.vae.architectures import BEST, open_converter
-from common.methods.vae.assessment import Losses, assess, judge
 from common.methods.vae.conversion.files import convert_files, prepare_file
 from common.methods.vae.conversion.pitch import PitchControl
-from common.methods.vae.reader import make_speech_reader
+from common.methods.vae.evaluation.assessment import Losses, assess, judge
+from common.methods.vae.settings import make_speech_reader
 from common.models.exported import Exported
 
 

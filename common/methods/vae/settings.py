@@ -1,22 +1,26 @@
-"""The settings that say how speech is read. The defaults are SpeechT5's features."""
+"""The VAE's settings, the reader that they describe, and what `auto` chooses for them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from common.audio.spectrogram import LogMel
-from common.methods.vae.adain.segments import Reference
-from common.methods.vae.data.adain_features import THEIR_FEATURES, contents, is_features
+from common.audio.speech.encoders import SpeechEncoder
+from common.core.console import flag, quietly
+from common.data.reading import Reading, training_reading
+from common.methods.vae.data.adain_features import THEIR_FEATURES, contents, is_features, read_index
 from common.methods.vae.data.demo import RATE
+from common.methods.vae.data.speech import Speech, SpeechReader, find_speech, load_speech
+from common.methods.vae.mel_segments import Reference
+from common.models.pretrained import require
+from common.settings.config import Choice
 from common.settings.defaults import TIMES_LONGER_AT_BEST, EffortSettings, Length
-from common.settings.sections import (
-    ADJUSTABLE,
-    INHERITED,
-    NEEDS_ALL_FEATURES,
-    PATH,
-)
+from common.settings.sections import ADJUSTABLE, INHERITED, NEEDS_ALL_FEATURES, PATH
+
+# The settings that say how speech is read. The defaults are SpeechT5's features.
 
 WORD_JUDGE = "facebook/wav2vec2-base-960h"
 
@@ -118,3 +122,73 @@ class ConversionSettings(SpeechSettings):
         if self.stream and self.encoder:
             raise ValueError(f"--encoder {NEEDS_ALL_FEATURES}")
         return self
+
+
+# The parts that the speech settings describe: the features, the reader and the segments.
+
+
+def make_features(config: SpeechSettings) -> LogMel:
+    return LogMel(
+        sample_rate=config.sample_rate,
+        mels=config.mels,
+        fft_size=config.fft_size,
+        hop_size=config.hop_size,
+        window_size=config.window_size,
+        min_hertz=config.min_hertz,
+        max_hertz=config.max_hertz,
+    )
+
+
+def make_speech_reader(config: SpeechSettings, reading: Reading) -> SpeechReader:
+    features = make_features(config)
+    return SpeechReader(
+        features, reading, config.speaker_column or config.label_column, config.words_column
+    )
+
+
+def indexed_segments(
+    config: SpeechSettings, train: Speech, val: Speech | None
+) -> np.ndarray | None:
+    """Return the segments of `--index` that lie in the training recordings, or None without it."""
+    if not config.index:
+        return None
+    lengths = {recording.name: recording.length for recording in (*(val or ()), *train)}
+    return read_index(config.index, lengths, [recording.name for recording in train])
+
+
+# What the voice-conversion recipe's `auto` preset chooses.
+
+OF_THE_SMALL_NETWORK = (
+    *("channels", "bank_size", "kernel_size", "subsampling", "activation", "cepstra", "guided"),
+    *("reference", "lambda_spread", "lambda_adversary", "index", "init_from", "sample_rate"),
+    *("mels", "fft_size", "hop_size", "window_size", "min_hertz", "max_hertz"),
+)
+SHORTEST_SECONDS = 1.5
+
+
+def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
+    """Listen to the recordings, and pick the rows of the recipe's defaults that suit them."""
+    encoder = config.encoder
+    if is_features(config.data):
+        return Choice.small("the data has features and no sound")
+    if config.stream:
+        return Choice.small("a speech encoder's features cannot be kept for a stream")
+    names = [name for name in ("encoder", *OF_THE_SMALL_NETWORK) if name in given]
+    if encoder is None and names:
+        return Choice.small(f"{flag(names[0])} is given")
+    reader = make_speech_reader(config, training_reading(config))
+    for rows in find_speech(config, reader).values():
+        reader.decode(rows)
+    with quietly():  # `build` will say what the splits hold
+        speech = load_speech(config, reader).train
+    seconds = np.array([r.length for r in speech]) / make_features(config).frames_per_second
+    is_of_words = seconds[seconds < SHORTEST_SECONDS].sum() > seconds.sum() / 2
+    if encoder is None and is_of_words:
+        return Choice.small("the recordings are single words, and a speech encoder needs sentences")
+    usual = config.defaults_for("sentences")["encoder"]
+    if encoder is None:
+        require(lambda: SpeechEncoder.load(usual))
+    steps = config.default_steps("sentences", seconds.sum() / 60)
+    settings = {"encoder": encoder or usual, "steps": steps, "eval_every": min(steps // 2, 3000)}
+    reason = f"a VAE on the frozen features of {settings['encoder']}, with a source-filter vocoder."
+    return Choice(settings, reason)

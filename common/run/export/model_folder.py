@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from common.core.console import notice
 from common.core.errors import UserError
-from common.core.formats import FORMAT
 from common.core.storage import read_json, write_file, write_json
-from common.models.exported import WEIGHTS, Exported, read_weights
-from common.models.sharing.artifacts import local_path
+from common.models.exported import FORMAT, WEIGHTS, Exported, read_weights
+from common.models.sharing import local_path
 from common.models.trained_on import LOCAL, was_hub_id
 from common.run.checkpoint import Checkpoints, Damaged
 from common.run.export.card import CARD, model_card, without_private

@@ -11,7 +11,7 @@ import jinja2
 
 from common.core.console import printable
 from common.core.csv_output import unescape_cell
-from common.run import curves
+from common.run import history as curves
 from common.run.reports.ranking import rankings
 from common.run.reports.summary import Summary, differing_settings, panels_of, side_by_side
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from common.core.console import notice
 from common.core.errors import UserError, first_line
 from common.core.storage import expand_home, read_json
-from common.run import curves
+from common.run import history as curves
 from common.run.checkpoint import Checkpoints
 from common.run.folder import HOLDER, LOCK
 from common.run.history import read_history

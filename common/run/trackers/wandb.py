@@ -21,8 +21,7 @@ from accelerate.tracking import WandBTracker
 from common.core.console import notice, shell_word
 from common.core.csv_output import unescape_cell
 from common.core.errors import first_line
-from common.models.sharing.artifacts import log_model
-from common.models.sharing.wandb_account import is_online, release_service
+from common.models.sharing import is_online, log_model, release_service
 from common.settings.config import Config
 
 PATIENCE_SECONDS = 30.0

@@ -12,7 +12,7 @@ from common.core.console import notice
 from common.core.environment import sweep_agent_is_gone
 from common.core.errors import LockstepError
 from common.core.storage import read_json
-from common.models.sharing.wandb_account import is_online
+from common.models.sharing import is_online
 from common.run.checkpoint import Checkpoints, Damaged, Progress
 from common.run.folder import RunFolder
 from common.run.history import each_row

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from common.data.tables.columns import Column
+from common.data.tables.large import Column
 
 GAP_FACTOR = 2.5
 """A step this many times the usual one is a gap, and not a logger's jitter."""

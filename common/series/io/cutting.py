@@ -13,8 +13,8 @@ from common.core.errors import UserError, first_few
 from common.data.cells import to_number
 from common.data.layout.stretches import BACKGROUND, Stretch, are_to_cut, between
 from common.data.reader_options import Hints, Window
-from common.data.tables.columns import Column
 from common.data.tables.labels import Label, are_measurements
+from common.data.tables.large import Column
 from common.series.io.clock import find_gaps, read_seconds, usual_step
 from common.series.io.recordings import LoggedSeries
 from common.series.io.traces import Trace

@@ -14,7 +14,7 @@ from common.data.reader_options import Hints, Window, row_labels, row_stretches
 from common.data.reading import Reading
 from common.data.rows import PATTERN_GROUP, Row, Source
 from common.data.tables.labels import Label
-from common.data.tables.outliers import find_outliers
+from common.data.tables.numbers import find_outliers
 from common.series.io.contents import read_files
 from common.series.io.files import find_rows
 from common.series.io.traces import Trace

@@ -16,15 +16,13 @@ from common.data.cells import Header, as_text, column_key, find_column, is_numbe
 from common.data.files.listing import File
 from common.data.reader_options import Hints
 from common.data.reading import Reading
-from common.data.tables.columns import TIME, Column
-from common.data.tables.decimals import decimal_mark, shown_mark
 from common.data.tables.dialect import under_header
 from common.data.tables.labels import LABEL_COLUMNS
-from common.data.tables.wide_rows import Line, Lines
+from common.data.tables.large import TIME, Column, Line, Lines
+from common.data.tables.numbers import decimal_mark, shown_mark
 from common.series.io.clock import OF_TIME
-from common.series.io.moments import CHANNEL_STEMS, MOMENT_STEMS, find_runs
 from common.series.io.npz import load_npy
-from common.series.io.table import ParquetColumns
+from common.series.io.table import CHANNEL_STEMS, MOMENT_STEMS, ParquetColumns, find_runs
 from common.series.io.text import header_and_lines, is_ts
 
 TIME_COLUMN = re.compile(

@@ -12,9 +12,9 @@ from common.data.cells import Header, column_key, find_column
 from common.data.layout.targets import SPLIT_COLUMNS
 from common.data.reader_options import Hints
 from common.data.reading import Reading
-from common.data.splits.groups import group_columns
-from common.data.tables.columns import Column
+from common.data.splits.names import group_columns
 from common.data.tables.labels import Label, LabelColumns, natural_key
+from common.data.tables.large import Column
 from common.data.tables.spellings import spellings
 from common.series.io.clock import is_time_of_day, read_seconds, unwrapped
 from common.series.io.grid import (

@@ -1,5 +1,7 @@
 """Series in a table with a row for each: in a column for each moment, or as lists in cells."""
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,24 +13,70 @@ import pyarrow as pa
 
 from common.core.errors import UserError, first_few, first_line
 from common.data.cells import Header, as_text, column_key, find_column, is_number, to_number
-from common.data.files.parquet_size import check_parquet_size
 from common.data.layout.table_labels import read_splits_of
 from common.data.layout.targets import SPLIT_COLUMNS, Target
 from common.data.reader_options import Hints
 from common.data.reading import Reading
-from common.data.tables.arrow_cells import class_names
-from common.data.tables.decimals import read_cells, reader_for
+from common.data.tables.arrow import check_parquet_size, class_names
 from common.data.tables.labels import LABEL_COLUMNS, from_weights
-from common.data.tables.wide_rows import cells_of, may_hold_comma
-from common.series.io.moments import MOMENT_STEMS, find_runs
-from common.series.io.traces import (
-    GROUP_KEYS,
-    INPUT_KEYS,
-    LABEL_KEYS,
-    NAME_KEYS,
-    Trace,
-    stacked,
+from common.data.tables.large import cells_of, may_hold_comma
+from common.data.tables.numbers import read_cells, reader_for
+from common.series.io.traces import GROUP_KEYS, INPUT_KEYS, LABEL_KEYS, NAME_KEYS, Trace, stacked
+
+# Telling from a header which columns are the moments of a series, and in what order.
+
+MOMENT_STEMS, CHANNEL_STEMS = ("", "t", "time"), ("ch", "chan", "channel", "sensor", "eeg", "emg")
+NUMBERED = re.compile(r"(.*?)([+-]?\d+(?:[.,]\d+)?(?:e[+-]?\d+)?)[\s_]*[(\[]?([a-zµ]{0,2})[)\]]?")
+"""A column's stem, moment and unit, as in `t12`, `t-2`, `5e-05` or `0.5 s`."""
+MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    "|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
 )
+DATES = (
+    r"\d{1,4}([-/:.]\d{1,4}){2}.*",  # 2024-01-31, 00:30:15
+    r"\d{4}[-/ ]?[qwm]\d\d?",  # 2024Q1
+    r"\d{4}[-/]\d\d|\d\d/\d{4}",  # 2024-01
+    r"\d+:\d\d.*",  # 00:30
+    rf"(\d+[ -])?{MONTH}([ -]\d+)*",  # Jan 2024
+)
+DATED = re.compile(rf"(|[a-z_ ]*?[_ ]|[a-z](?=\d))({'|'.join(DATES)})")
+"""A column's stem, and its date or time of day."""
+
+
+def find_runs(columns: Sequence[str]) -> dict[str, list[str]]:
+    """Return each channel's columns in the order of time: `a0, a1, b0, b1` are two channels."""
+    runs: dict[tuple[str, str], list[tuple[float | None, str]]] = defaultdict(list)
+    for column in columns:
+        name = Header.typed(column).lower().replace("\N{MINUS SIGN}", "-")
+        if dated := DATED.fullmatch(name):
+            runs[dated[1].strip("_ "), ""].append((None, column))
+        elif numbered := NUMBERED.fullmatch(name):
+            moment = float(numbered[2].replace(",", "."))
+            runs[column_key(numbered[1]).strip("_"), numbered[3]].append((moment, column))
+        else:
+            runs[column, ""].append((0.0, column))  # `t` beside `t-1` is the present
+
+    kept = {key: run for key, run in runs.items() if len(run) > 1}
+    stems = Counter(stem for stem, _ in kept)
+    return {
+        stem if stems[stem] == 1 else f"{stem}_{unit}": _in_order(run)
+        for (stem, unit), run in kept.items()
+    }
+
+
+def _in_order(run: Sequence[tuple[float | None, str]]) -> list[str]:
+    """Keep the file's order, but sort plain numbers, which a tool may have sorted as text."""
+    moments = [moment for moment, _ in run if moment is not None]
+    steps = np.diff(moments)
+    is_steady = (steps > 0).all() or (steps < 0).all()
+    if len(moments) < len(run) or (is_steady and min(moments) < 0):
+        return [column for _, column in run]
+    has_hyphens = max(moments) <= 0 and Header.typed(run[0][1])[0].isalpha()
+    order = np.argsort(np.abs(moments) if has_hyphens else moments, kind="stable")
+    return [run[at][1] for at in order]
+
+
+# Series in a table with a row for each: in a column for each moment, or as lists in cells.
 
 NOT_VALUES = (*NAME_KEYS, *GROUP_KEYS, *LABEL_COLUMNS, "", "unnamed:_0")
 

@@ -8,11 +8,11 @@ from common.core.errors import UserError
 from common.data.cells import MISSING, column_key, is_number, to_number
 from common.data.reader_options import Hints
 from common.data.tables.body import header_and_body
-from common.data.tables.decimals import read_cells, reader_for
 from common.data.tables.dialect import decode_text, rows_under
 from common.data.tables.formats import lines_of
 from common.data.tables.labels import Label, from_cell
-from common.data.tables.wide_rows import Line, may_hold_comma
+from common.data.tables.large import Line, may_hold_comma
+from common.data.tables.numbers import read_cells, reader_for
 from common.series.io.table import series_of_rows
 from common.series.io.traces import LABEL_KEYS, NAME_KEYS, Trace, stacked
 

@@ -1,10 +1,17 @@
-"""The server's routes."""
+"""The server: what a request must pass, its routes, and the one thread that runs the model."""
 
+import threading
+import time
 from asyncio import wrap_future
-from base64 import b64encode
-from collections.abc import Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from secrets import compare_digest
 from typing import Annotated, Any
 
 import fastapi
@@ -13,13 +20,155 @@ import uvicorn
 from fastapi import FastAPI, Query, Request, Response, UploadFile
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi_offline import FastAPIOffline
+from starlette.datastructures import URL, Headers
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common.core.errors import LockstepError, UserError, WrongInput
 from common.data.files.listing import File, Unreadable
 from common.data.service import MOST_SHOWN, Service, Uploads
 from common.models.exported import Exported
-from common.tools.serving.batching import Batcher
-from common.tools.serving.guard import Guard, Limits
+from common.models.prediction import silently
+
+# What a request must pass before its body is read: the token, its size, and room to wait.
+
+
+@dataclass(frozen=True)
+class Limits:
+    host: str
+    token: str | None
+    most_bytes: int
+    most_waiting: int
+
+
+@dataclass
+class Guard:
+    app: ASGIApp
+    limits: Limits
+    waiting: int = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if refusal := self._refusal(scope):
+            return await refusal(scope, receive, send)
+        is_work = scope["method"] == "POST"
+        self.waiting += is_work
+        try:  # that also holds for a body which does not announce its size
+            await RequestBodyLimitMiddleware(self.app, self.limits.most_bytes)(scope, receive, send)
+        finally:
+            self.waiting -= is_work
+
+    def _refusal(self, scope: Scope) -> JSONResponse | None:
+        headers, limits = Headers(scope=scope), self.limits
+        if limits.token and not compare_digest(_token_in(headers), limits.token.encode()):
+            advice = "Give the token: as a bearer token, or in a browser as the password."
+            return _refused(401, advice, {"WWW-Authenticate": 'Basic realm="Lockstep"'})
+        # Another site's page can have its own name point here, and would then read the answers.
+        names = (limits.host, "localhost", "127.0.0.1")
+        if not limits.token and URL(scope=scope).hostname not in names:
+            return _refused(403, "Without a token, this server answers only as localhost.")
+        if int(headers.get("content-length", 0)) > limits.most_bytes:
+            size = f"{limits.most_bytes / 1e6:g} MB"
+            return _refused(413, f"The upload is over {size}. --max-upload-mb raises that limit.")
+        if scope["method"] == "POST" and self.waiting >= limits.most_waiting:
+            return _refused(503, "Too many requests are waiting. Try again.", {"Retry-After": "1"})
+        return None
+
+
+def _refused(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    return JSONResponse({"detail": message}, status, headers)
+
+
+def _token_in(headers: Headers) -> bytes:
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return b64decode(value).partition(b":")[2]
+    return value.encode("latin-1") if scheme.lower() == "bearer" else b""
+
+
+# One thread does the model's work, and takes requests that arrive together as one batch.
+
+MOST_EXAMPLES = 256
+PATIENCE, LONGEST_WAIT_SECONDS = 0.25, 0.05
+"""The last batch's clients are waited for, for this fraction of its time."""
+
+
+@dataclass(frozen=True)
+class Job:
+    uploads: Uploads
+    is_for_page: bool
+    result: Future[Any] = field(default_factory=Future)
+
+
+class Batcher:
+    def __init__(self, service: Service) -> None:
+        self.service, self.jobs = service, SimpleQueue[Job]()
+        threading.Thread(target=self._work, name="model", daemon=True).start()
+
+    def submit(self, uploads: Uploads, is_for_page: bool = False) -> Future[Any]:
+        self.jobs.put(job := Job(uploads, is_for_page))
+        return job.result
+
+    def _work(self) -> None:
+        clients, seconds = 1, 0.0
+        with silently():
+            while True:
+                clients, seconds = self._turn(clients, seconds)
+
+    def _turn(self, clients: int, seconds: float) -> tuple[int, float]:
+        """Answer one batch. Return how many clients there seem to be, and the time that it took."""
+        batch, count = list[tuple[Job, list[Any]]](), 0
+        job, patience = self.jobs.get(), min(LONGEST_WAIT_SECONDS, PATIENCE * seconds)
+        with suppress(Empty):
+            while True:
+                if examples := self._read(job):
+                    batch.append((job, examples))
+                if not batch or (count := count + len(examples)) >= MOST_EXAMPLES:
+                    break
+                job = self.jobs.get(block=len(batch) < clients, timeout=patience)
+        started = time.monotonic()
+        answers = self._answers(batch)
+        clients, seconds = len(batch) + self.jobs.qsize(), time.monotonic() - started
+        for (job, _), own in zip(batch, answers, strict=True):
+            _settle(job, own)
+        return clients, seconds
+
+    def _read(self, job: Job) -> list[Any]:
+        """Return a job's examples, or settle it and return none."""
+        if not job.result.set_running_or_notify_cancel():
+            return []
+        work = self.service.show if job.is_for_page else self.service.read
+        outcome = _attempt(work, job.uploads)
+        if job.is_for_page or isinstance(outcome, Exception) or not outcome:
+            _settle(job, outcome)
+            return []
+        return outcome
+
+    def _answers(self, batch: list[tuple[Job, list[Any]]]) -> list[Any]:
+        """Return each job's answers or its error. One job's fault does not reach the others."""
+        if len(batch) > 1:
+            together = _attempt(self.service.answer, [e for _, own in batch for e in own])
+            if not isinstance(together, Exception):
+                answers = iter(together)
+                return [[next(answers) for _ in own] for _, own in batch]
+        return [_attempt(self.service.answer, own) for _, own in batch]
+
+
+def _attempt(function: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return function(argument)
+    except Exception as error:
+        return error
+
+
+def _settle(job: Job, outcome: Any) -> None:
+    if isinstance(outcome, Exception):
+        job.result.set_exception(outcome)
+    else:
+        job.result.set_result(outcome)
+
+
+# The server's routes.
 
 HERE = Path(__file__).parent
 POLICY = (

@@ -15,14 +15,11 @@ from common.core.console import notice
 from common.core.errors import UserError, missing_extra
 from common.data.service import Service
 from common.embedding.index import index_of_model
-from common.embedding.predictor import EmbeddingPredictor
-from common.embedding.service import EmbeddingService
-from common.methods.captioning.predictor import CaptionPredictor
-from common.methods.captioning.service import CaptionService
-from common.methods.classifier.predictor import ClassifierPredictor
+from common.embedding.inference import EmbeddingPredictor, EmbeddingService
+from common.methods.captioning.inference import CaptionPredictor, CaptionService
+from common.methods.classifier.inference import ClassifierPredictor
 from common.methods.classifier.service import ClassifierService
-from common.methods.vae.predictor import VoicePredictor
-from common.methods.vae.service import VoiceService
+from common.methods.vae.inference import VoicePredictor, VoiceService
 
 
 def serve(
@@ -39,8 +36,7 @@ def serve(
 ) -> None:
     """Open a page and an HTTP API on which anyone can try a model."""
     try:
-        from common.tools.serving.app import make_server
-        from common.tools.serving.guard import Limits
+        from common.tools.serving.app import Limits, make_server
     except ImportError as error:
         raise missing_extra("serve", error.name or "FastAPI", "serve") from None
     with _bound(host, port, bool(token)) as listener:

@@ -20,7 +20,7 @@ from common.core.outputs import Outputs
 from common.core.progress import print_table
 from common.core.storage import expand_home, writing
 from common.data.reading import with_reading
-from common.data.splits.folds import folding
+from common.data.splits.holding_out import folding
 from common.run.migrations import read_search
 from common.run.reports.ranking import rescales
 from common.run.reports.summary import as_cell
@@ -56,7 +56,7 @@ def tune(
     """
     if find_spec("optuna") is None:
         raise missing_extra("lockstep tune", "optuna", "tune")
-    from common.tools.tuning.choice import choose_space
+    from common.tools.tuning.space import choose_space
     from common.tools.tuning.study import Study
 
     flags, output = flags or [], expand_home(output)
@@ -149,7 +149,7 @@ def _identity(config: Config, space: "Space") -> dict[str, Any]:
 
 
 def _search(study: "Study", wanted: int, arguments: Sequence[str], outputs: Outputs) -> None:
-    from common.tools.tuning.trial import last_error, run_trial
+    from common.tools.tuning.study import last_error, run_trial
 
     folder, space = study.path.parent, study.space
     best = folder / "best.yaml"

@@ -6,7 +6,7 @@ from generated import blotches, write_blotches
 from harness import build
 from PIL import Image, ImageOps
 
-from common.data.splits.augmented_copies import augmented_families
+from common.data.splits.related import augmented_families
 
 COUNT = 24
 OF_PICTURES = {

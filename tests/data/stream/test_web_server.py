@@ -11,7 +11,7 @@ from generated import write_blotches, write_waves
 from harness import build
 
 from common.data.reading import Reading
-from common.data.stream.download import download
+from common.data.sources.opening import download
 from common.data.stream.store import StoreError
 
 

@@ -13,7 +13,7 @@ from pyarrow import parquet
 from common import UserError
 from common.api import load_predictor
 from common.data.reading import Reading
-from common.methods.captioning.data.layouts import read_captioned
+from common.methods.captioning.data import read_captioned
 
 
 def found(source, column=None):

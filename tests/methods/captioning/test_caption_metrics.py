@@ -6,7 +6,7 @@ import math
 import pytest
 from harness import CAPTIONING, call, read_csv, write_table
 
-from common.methods.captioning.evaluation.metrics import caption_metrics
+from common.methods.captioning.metrics import caption_metrics
 from common.methods.captioning.vocabulary import split_words
 
 

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from common.audio.files import decode_audio
 from common.cli.catalogue import load_recipe
 from common.core.samples import Sound
-from common.methods.captioning.beam_search import Search, beam_search, shortest_unrepeated
 from common.methods.captioning.build import make_audio_encoder, make_decoder
-from common.methods.captioning.data.clips import sound_batch
+from common.methods.captioning.data import sound_batch
+from common.methods.captioning.decoding import Search, beam_search, shortest_unrepeated
 from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.vocabulary import IGNORED, Subwords, Words, teacher_forced
 from recipes.captioning import make_model

@@ -24,7 +24,7 @@ from harness import (
 from common import UserError
 from common.cli.catalogue import load_recipe
 from common.training.learner import Learner
-from common.training.optim.optimizers import learning_rate
+from common.training.optimizers import learning_rate
 from common.training.start import first_weights
 
 TINY = "--width 8 --decoder-width 32 --decoder-layers 1 --batch-size 6 --warmup-steps 2"

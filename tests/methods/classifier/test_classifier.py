@@ -21,9 +21,9 @@ from harness import (
 from sklearn import metrics
 from torch.nn import functional as F
 
-from common.audio.small_encoder import SoundEncoder
+from common.audio.encoders import SoundEncoder
 from common.core.batches import Examples
-from common.methods.classifier.evaluation.metrics import calibration_error
+from common.methods.classifier.metrics import calibration_error
 from common.models.masked import pad_batch
 from common.series.encoders import SeriesEncoder
 from recipes.classifier import example_losses

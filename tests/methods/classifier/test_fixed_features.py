@@ -28,9 +28,8 @@ from common.models.masked import pad_batch
 from common.run.export.model_folder import read_export
 from common.run.script import Script
 from common.series.demo import generated_traces
-from common.series.features.banks import RocketBank, ShapeletBank
-from common.series.features.fixed import FixedFeatures
-from common.series.features.windows import BankShape
+from common.series.features import FixedFeatures
+from common.series.filter_banks import BankShape, RocketBank, ShapeletBank
 from common.series.io.traces import stacked
 
 QUICK = "--network rocket --steps 20"

@@ -8,7 +8,7 @@ from generated import RATE, beep
 from harness import CLASSIFIER, assert_identical, call, read, train
 from torch.nn import functional as F
 
-from common.methods.classifier.ridge.self_training import self_trained
+from common.methods.classifier.self_training import self_trained
 from common.models.ridge import solve_ridge
 
 CENTRES = 0.42 * torch.randn(8, 100, generator=torch.Generator().manual_seed(0))

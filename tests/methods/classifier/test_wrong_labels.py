@@ -8,8 +8,8 @@ import torch
 from harness import CLASSIFIER, assert_identical, build, read, train, weights, write_table
 from torch.nn import functional as F
 
-from common.data.tables.labellers import reliabilities
-from common.methods.classifier.ridge.label_noise import LabelNoise
+from common.data.tables.labels import reliabilities
+from common.methods.classifier.label_noise import LabelNoise
 
 NAMES = np.array(["ant", "bee", "cat", "dog"])
 

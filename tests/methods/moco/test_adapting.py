@@ -22,10 +22,10 @@ from PIL import Image
 from torch.nn import functional as F
 
 from common import load_model, load_predictor
+from common.methods.moco.evaluation import state_metrics
 from common.methods.moco.simulator import Simulator
-from common.methods.moco.state_probe import state_metrics
 from common.vision.backbones import load_pretrained
-from common.vision.data.files import Framing
+from common.vision.files import Framing
 from common.vision.mobilenet import MobileNet
 from recipes.moco import Settings, neighbour_nce, seed_loss
 

@@ -29,7 +29,7 @@ from torch.nn import functional as F
 from common.cli.catalogue import load_recipe
 from common.core.batches import Examples
 from common.core.shipped import recipe_files
-from common.methods.moco.metrics import knn_accuracy
+from common.methods.moco.evaluation import knn_accuracy
 
 TINY = "--image-size 16 --width 8 --batch-size 12 --queue-size 20 --round-size 48 --warmup-steps 0"
 
@@ -133,7 +133,7 @@ def test_every_paper_preset_is_valid(name):
 
 @pytest.mark.parametrize("affine", [True, False])
 def test_one_pass_in_groups_is_batchnorm_on_each_group_in_turn(affine):
-    from common.methods.moco.grouped_norm import allow_groups, in_groups
+    from common.methods.moco.model import allow_groups, in_groups
 
     ours, theirs = (torch.nn.BatchNorm2d(3, affine=affine).double() for _ in range(2))
     x, slope = torch.randn(2, 12, 3, 4, 5, dtype=torch.float64)

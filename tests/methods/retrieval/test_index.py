@@ -11,7 +11,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 from common import load_index, load_predictor
-from common.embedding.approximate import ApproximateSearch
+from common.embedding.index import ApproximateSearch
 
 RUN = ROOT / "tests/format_1/retrieval"
 

@@ -8,7 +8,7 @@ from sklearn.metrics import average_precision_score
 from torch.nn import functional as F
 
 from common.methods.retrieval.metrics import retrieval_metrics
-from common.methods.retrieval.reranking import reranker
+from common.models.neighbours import reranker
 
 LABELS = torch.arange(300) // 20
 GENERATOR = torch.Generator().manual_seed(0)

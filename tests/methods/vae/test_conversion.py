@@ -12,9 +12,8 @@ from scipy.signal import butter, sosfiltfilt, welch
 
 from common import load_predictor
 from common.audio.speech.f0 import RATE, track_f0
-from common.methods.vae.conversion.matching import MOST_STEPS, TargetFrames
-from common.methods.vae.data.demo import VOICES
-from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
+from common.methods.vae.conversion.speaker_statistics import MOST_STEPS, TargetFrames
+from common.methods.vae.data.demo import REFERENCE, SOURCE, VOICES, say
 
 ON_ENCODER = ROOT / "tests/format_1_reading_2/finished/encoder_vae"
 ON_MELS = ROOT / "tests/format_1/vae"

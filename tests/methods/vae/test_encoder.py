@@ -16,8 +16,7 @@ from common import load_predictor
 from common.audio.speech.encoders import SpeechEncoder
 from common.audio.speech.f0 import RATE, track_f0
 from common.core.errors import UserError
-from common.methods.vae.data.demo import VOICES
-from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
+from common.methods.vae.data.demo import REFERENCE, SOURCE, VOICES, say
 from common.methods.vae.evaluation import judges
 from common.training.complete_settings import completed
 from recipes import vae

@@ -16,7 +16,7 @@ from common.audio.spectrogram import LogMel
 from common.core.batches import Examples
 from common.data.reading import Reading
 from common.methods.vae.data import adain_features as features
-from common.methods.vae.data.plain_pickle import load_arrays
+from common.methods.vae.data.adain_features import load_arrays
 from common.methods.vae.data.speech import SpeechReader
 
 THEIRS = LogMel(24_000, 40, 2048, 300, 1200, 0, 12_000)

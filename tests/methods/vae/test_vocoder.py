@@ -7,12 +7,12 @@ from scipy.signal import lfilter, welch
 
 from common.audio.speech.f0 import RATE, track_f0
 from common.audio.speech.source_filter import analyse, band_hertz, synthesise
-from common.methods.vae.conversion.loudness import as_loud_as, without_clipping
+from common.methods.vae.conversion.envelopes import MOST_CENTRES, Kernel, Regression
+from common.methods.vae.conversion.levels import as_loud_as, without_clipping
 from common.methods.vae.conversion.pitch import BINS, transposed
-from common.methods.vae.envelope.adaptation import LearnedKernel
-from common.methods.vae.envelope.regression import MOST_CENTRES, Kernel, Regression
-from common.methods.vae.envelope.segments import warp
-from common.methods.vae.envelope.utterance import without_long_pauses
+from common.methods.vae.conversion.utterance import without_long_pauses
+from common.methods.vae.envelope_model import LearnedKernel
+from common.methods.vae.envelope_segments import warp
 
 NOISE = np.random.default_rng(0).standard_normal(10 * RATE).astype(np.float32)
 

@@ -17,16 +17,15 @@ from common.audio.speech.pitch_steps import median_pitch, pitch_histogram, to_he
 from common.audio.speech.vocoders import load_vocoder
 from common.core.evaluation import Evaluator
 from common.data.reading import Reading
-from common.methods.vae.adain.feature_space import FeatureSpace
-from common.methods.vae.adain.model import Adversary, ConvBank, Shape
-from common.methods.vae.adain.segments import Segments, disguise, widened
 from common.methods.vae.conversion.converter import Converter, in_chunks
-from common.methods.vae.conversion.timbre import Timbre, match_timbre
+from common.methods.vae.conversion.levels import Timbre, match_timbre
 from common.methods.vae.data.demo import VOICES, speak
 from common.methods.vae.data.speech import Recording, Speech, SpeechReader, load_speech
 from common.methods.vae.evaluation.classifiers import conversion_metrics
 from common.methods.vae.layers import TimeConv, instance_norm
 from common.methods.vae.losses import gaussian_kl, global_variance_l1, masked_l1, pitch_l1
+from common.methods.vae.mel_model import Adversary, ConvBank, FeatureSpace, Shape
+from common.methods.vae.mel_segments import Segments, disguise, widened
 from common.models.network import as_network
 
 PAPER_FEATURES = LogMel(24000, 512, 2048, 300, 1200, 0, 12000)

@@ -1,10 +1,12 @@
 """A whole conversion, at any sample rate and of any length. It needs no torch."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, get_type_hints
+from zipfile import BadZipFile
 
 import numpy as np
 import soundfile
@@ -15,14 +17,13 @@ from common.audio.spectrogram import LogMel
 from common.audio.speech.f0 import RATE
 from common.audio.speech.griffin_lim import Vocoder, griffin_lim
 from common.core.errors import LockstepError, WrongInput
-from common.methods.vae.conversion.envelopes import MelEnvelopes, PretrainedEnvelopes
+from common.methods.vae.conversion.envelopes import Kernel, MelEnvelopes, PretrainedEnvelopes
 from common.methods.vae.conversion.high_band import HighBand, Levels
-from common.methods.vae.conversion.loudness import without_clipping
+from common.methods.vae.conversion.levels import without_clipping
 from common.methods.vae.conversion.mels import MelConverter, MelVoice
 from common.methods.vae.conversion.pitch import PitchControl
 from common.methods.vae.conversion.source_filter import AdaptedVoice, EnvelopeConverter
-from common.methods.vae.envelope.regression import Kernel
-from common.methods.vae.envelope.utterance import PIECE_SECONDS
+from common.methods.vae.conversion.utterance import PIECE_SECONDS
 from common.models.network import Network
 
 OVERLAP_SECONDS = 2
@@ -207,3 +208,52 @@ def in_chunks(
             tail, waiting = chunk[-overlap:], waiting[size - overlap :]
             yield chunk[:-overlap]
     yield joined(function(waiting))
+
+
+# A prepared target as a file: numpy's .npz of a `Voice`'s arrays, which runs no code.
+
+SUFFIX = ".voice"
+FORMAT = 1
+KINDS = {kind.__name__: kind for kind in (AdaptedVoice, MelVoice)}
+
+
+def encode_voice(voice: Voice, model: str) -> bytes:
+    """`model` is the digest of the weights, with which alone a voice has a meaning."""
+    file, kind = io.BytesIO(), type(voice.in_band).__name__
+    np.savez(file, format=FORMAT, model=model, kind=kind, **dict(_flat(voice, "")))
+    return file.getvalue()
+
+
+def is_voice(content: bytes) -> bool:
+    """Tell one by the name of its archive's first member."""
+    return content.startswith(b"PK") and content[30:40] == b"format.npy"
+
+
+def decode_voice(content: bytes, name: str, model: str) -> Voice:
+    try:
+        arrays = dict(np.load(io.BytesIO(content)))
+        is_newer, is_of_model = arrays["format"] > FORMAT, str(arrays["model"]) == model
+        if is_of_model and not is_newer:
+            in_band = _nested(KINDS[str(arrays["kind"])], arrays, "in_band.")
+            return Voice(in_band, _nested(Levels, arrays, "high_band."))
+    except (BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError):
+        raise WrongInput(f"{name} is no prepared voice, or is damaged. Prepare it again.") from None
+    cause = "by a newer Lockstep" if is_newer else "for another model"
+    raise WrongInput(f"{name} was prepared {cause}. Prepare it again from the recordings.")
+
+
+def _flat(record: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in record._asdict().items():
+        if isinstance(value, tuple):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _nested(kind: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> Any:
+    def field(name: str, own: type) -> Any:
+        if issubclass(own, tuple):
+            return _nested(own, arrays, f"{prefix}{name}.")
+        return float(arrays[prefix + name]) if own is float else arrays[prefix + name]
+
+    return kind(*(field(name, own) for name, own in get_type_hints(kind).items()))

@@ -16,14 +16,16 @@ from common.data.files.listing import File, Unreadable, list_files
 from common.data.reading import Reading
 from common.data.rows import files_of_kind
 from common.methods.vae.conversion.converter import (
+    SUFFIX,
     Conversion,
     Converter,
     Voice,
     check_rate,
+    decode_voice,
+    encode_voice,
     target_pieces,
 )
 from common.methods.vae.conversion.pitch import PitchControl
-from common.methods.vae.conversion.voice_file import SUFFIX, decode_voice, encode_voice
 
 
 def convert_files(

@@ -14,9 +14,8 @@ import numpy as np
 from scipy.fft import next_fast_len, rfftfreq
 from scipy.ndimage import gaussian_filter1d, uniform_filter1d
 
-from common.audio.spectrogram import hertz_between
+from common.audio.spectrogram import hann, hertz_between, istft, stft
 from common.audio.speech.source_filter import interpolation
-from common.audio.stft import hann, istft, stft
 
 LOW_BANDS, HIGH_BANDS, HIGHEST_HERTZ = 16, 12, 24_000
 PASSBAND = 0.91

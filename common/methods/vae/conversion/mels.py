@@ -10,11 +10,29 @@ from common.audio.spectrogram import SILENCE, LogMel, is_silent
 from common.audio.speech.griffin_lim import Vocoder
 from common.audio.speech.pitch_steps import PITCHES, STEPS_PER_OCTAVE, median_pitch, pitch_histogram
 from common.core.errors import WrongInput
-from common.methods.vae.adain.windows import pad_segment, repeat_to_length
-from common.methods.vae.conversion.loudness import as_loud_as
+from common.methods.vae.conversion.levels import Timbre, as_loud_as, match_timbre, trust
 from common.methods.vae.conversion.pitch import PitchControl
-from common.methods.vae.conversion.timbre import Timbre, match_timbre, trust
 from common.models.network import Network
+
+# Bringing a short clip of log-mels to the length that the networks were trained on.
+
+
+def pad_segment(mels: np.ndarray, frames: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
+    """Put a short clip at `offset` in silence, and return it with the mask of its own frames.
+
+    Against silence, instance norm keeps the clip's average spectrum, which is much of a word.
+    """
+    segment, mask = np.full((frames, mels.shape[1]), SILENCE, np.float32), np.zeros(frames, bool)
+    segment[offset : offset + len(mels)], mask[offset : offset + len(mels)] = mels, True
+    return segment, mask
+
+
+def repeat_to_length(mels: np.ndarray, frames: int) -> np.ndarray:
+    """Repeat a short clip, which leaves its time average as it is."""
+    return mels[np.arange(frames) % len(mels)].astype(np.float32)
+
+
+# Converting a recording of any length, in windows like those that the model was trained on.
 
 WINDOWS_AT_ONCE = 64
 WORD_SECONDS = 2.0

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from common.core.errors import WrongInput
-from common.methods.vae.conversion.timbre import trust
-from common.methods.vae.envelope.utterance import FRAMES_PER_SECOND, Utterance
+from common.methods.vae.conversion.levels import trust
+from common.methods.vae.conversion.utterance import FRAMES_PER_SECOND, Utterance
 
 QUANTILES, MEDIAN = (0.03, 0.16, 0.5, 0.84, 0.97), 2
 STRETCH_LIMITS = 0.4, 2.5

@@ -21,14 +21,17 @@ from common.audio.speech.source_filter import (
     log_level,
     synthesise,
 )
-from common.methods.vae.conversion.envelopes import Encoded, Envelopes, joined
-from common.methods.vae.conversion.habits import Habits, sharpened, with_dynamics
-from common.methods.vae.conversion.loudness import as_loud_as
-from common.methods.vae.conversion.matching import TargetFrames
+from common.methods.vae.conversion.envelopes import Encoded, Envelopes, Regression, joined
+from common.methods.vae.conversion.levels import as_loud_as
 from common.methods.vae.conversion.mels import WORD_SECONDS, MelConverter, MelVoice
 from common.methods.vae.conversion.pitch import BINS, PitchControl, count_pitches, transposed
-from common.methods.vae.envelope.regression import Regression
-from common.methods.vae.envelope.utterance import (
+from common.methods.vae.conversion.speaker_statistics import (
+    Habits,
+    TargetFrames,
+    sharpened,
+    with_dynamics,
+)
+from common.methods.vae.conversion.utterance import (
     FRAMES_PER_SECOND,
     Utterance,
     describe,

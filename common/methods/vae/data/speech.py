@@ -14,8 +14,7 @@ from common.audio.speech.f0 import RATE
 from common.core.cache_folder import digest_of
 from common.data.cache.decoded import Decoded
 from common.data.cells import column_key
-from common.data.decoding import decode_usable
-from common.data.examples import DecodedExample, ExampleList
+from common.data.examples import DecodedExample, ExampleList, decode_usable
 from common.data.files.listing import File
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits

@@ -16,8 +16,7 @@ from common.core.samples import Sample, Sound, Spectrograms
 from common.methods.vae.conversion.converter import PLAIN, SYNTHETIC, Converter, Voice
 from common.methods.vae.conversion.high_band import Levels
 from common.methods.vae.conversion.source_filter import EnvelopeConverter
-from common.methods.vae.data.demo import RATE, VOICES
-from common.methods.vae.data.demo_sentences import REFERENCE, SOURCE, say
+from common.methods.vae.data.demo import RATE, REFERENCE, SOURCE, VOICES, say
 from common.methods.vae.data.speech import Recording, Speech
 
 CLIP_SECONDS = 3.0

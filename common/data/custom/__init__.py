@@ -1,1 +1,0 @@
-"""Data sets for a recipe of one's own."""

@@ -1,0 +1,148 @@
+"""A trained encoder in use: its predictor, its export, and what `lockstep serve` offers."""
+
+import io
+import json
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from common.core.devices import device_of
+from common.core.errors import UserError
+from common.data.examples import Item, Labelled
+from common.data.reader_options import Hints
+from common.data.reading import Reading
+from common.data.service import Answer, Card, Field, Medium, Uploads
+from common.embedding.examples import ClassReader, embed_examples
+from common.embedding.index import Index
+from common.encoding.modality import Modality
+from common.models.exported import Exported
+from common.models.neighbours import nearest
+from common.models.portable import Graph, Portable, printing_script
+from common.models.prediction import Inference, silently
+from common.models.pretrained import merge_adapters
+
+# A trained encoder, ready for use or for export: MoCo's and retrieval's predictor.
+
+
+class UnitLength(nn.Module):
+    def forward(self, vectors: Tensor) -> Tensor:
+        return F.normalize(vectors)
+
+
+class EmbeddingPredictor:
+    """Turns examples into vectors."""
+
+    def __init__(self, saved: Exported[Any], modality: Modality, has_unit_length: bool) -> None:
+        model = saved.model
+        merge_adapters(model)
+        self.model = model
+        self.modality = modality
+        self._label_column = saved.config.label_column
+        self.network = nn.Sequential(model, UnitLength()) if has_unit_length else model
+        self.evaluator = Inference(device_of(model))
+
+    def embed(self, inputs: Any) -> np.ndarray:
+        """Return (inputs, features) for one image or many: paths, bytes, PIL images or arrays."""
+        with silently():
+            found = self.modality.read_inputs(inputs, Hints(Reading()))
+            parts = [self.embed_examples(items) for items in found]
+            if not parts:
+                sample = self.modality.graph_input(self.model, Hints(Reading())).samples[0][0]
+                return self.network(sample.to(self.evaluator.device)).cpu().numpy()[:0]
+        return torch.cat(parts).numpy()
+
+    def reader(self, reading: Reading, label_column: str | None = None) -> ClassReader:
+        """Return a reader of new data, which prefers the training data's column of classes."""
+        reader = ClassReader(self.modality, reading, self._label_column)
+        return reader.for_other_data(label_column)
+
+    def embed_examples(self, items: Labelled) -> Tensor:
+        """Return the embeddings of examples that are read."""
+        return embed_examples(self.network, self.modality, items, self.evaluator)
+
+    def portable(self, reading: Reading) -> Portable:
+        """Describe the model for `lockstep export`."""
+        inputs = self.modality.graph_input(self.model, Hints(reading))
+
+        def score(script: ModuleType, data: str) -> dict[str, float]:
+            images = self.reader(reading).read(data).labelled()
+            if len(images) < 2:
+                raise UserError(
+                    f"--data {data} has no classes to measure by. Give a folder for each."
+                )
+            plain = map(inputs.of_example, images)
+            vectors = torch.from_numpy(
+                np.concatenate([script.all_outputs(own)[0] for own in plain])
+            )
+            found = nearest(vectors, vectors, 1, torch.arange(len(images)))[1][:, 0].numpy()
+            return {"recall_at_1": float(np.mean(images.numbers[found] == images.numbers))}
+
+        graph = Graph(
+            "model", self.network, {inputs.name: inputs.free_axes}, "embeddings", inputs.samples
+        )
+        whitening = getattr(self.model, "whitening", None)
+        precise = [whitening.weight] if whitening else []
+        script = printing_script(inputs.reader, "describe_embedding")
+        return Portable([graph], script, inputs.about, score, precise)
+
+
+# An encoder as `lockstep serve` offers it: embeddings, and a gallery's nearest pictures.
+
+HITS, SHOWN_SIDE, NUMBERS_SHOWN = 10, 160, 8
+
+
+class EmbeddingService:
+    def __init__(self, predictor: EmbeddingPredictor, gallery: Index | None = None) -> None:
+        self.predictor, self.gallery, self.modality = predictor, gallery, predictor.modality
+        self.fields = (Field("file", self.modality.upload_title, self.modality.is_sound),)
+        self.about = "Turns a picture into a vector. Similar pictures get similar vectors."
+        if gallery is not None:
+            self.about = f"Finds the nearest of {len(gallery):,} pictures."
+
+    def read(self, uploads: Uploads) -> list[Item]:
+        hints = Hints(Reading())
+        return [item for file in uploads.files for item in self.modality.read_upload(file, hints)]
+
+    def answer(self, examples: Sequence[Item]) -> list[Answer]:
+        items = Labelled(examples)
+        vectors = self.predictor.embed_examples(items)
+        rows = zip(items.names, vectors.tolist(), strict=True)
+        answers: list[Answer] = [{"name": name, "embedding": vector} for name, vector in rows]
+        if self.gallery is not None:
+            for answer, hits in zip(answers, self.gallery.search(vectors, HITS), strict=True):
+                answer["hits"] = [hit._asdict() for hit in hits]
+        return answers
+
+    def show(self, uploads: Uploads) -> list[Card]:
+        examples = self.read(uploads)
+        return list(map(self._card, map(self.modality.thumbnail, examples), self.answer(examples)))
+
+    def _card(self, pixels: np.ndarray, answer: Answer) -> Card:
+        picture, file = Image.fromarray(pixels), io.BytesIO()
+        picture.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
+        picture.save(file, "PNG")
+        query = Medium("image/png", file.getvalue(), "Your picture")
+        if not self.gallery:
+            vector = answer["embedding"]
+            download = Medium("application/json", json.dumps(vector).encode(), "", "embedding.json")
+            start = ", ".join(f"{number:.3f}" for number in vector[:NUMBERS_SHOWN])
+            headline = f"An embedding of {len(vector):,} numbers"
+            return Card(answer["name"], headline, media=[query, download], text=f"{start}, ...")
+        hits = [
+            Medium(
+                "image/jpeg",
+                self.gallery.entries[hit["name"]].thumbnail,
+                f"{hit['score']:.2f} {hit['name']}",
+            )
+            for hit in answer["hits"]
+        ]
+        best = answer["hits"][0]
+        return Card(
+            answer["name"], f"Nearest: {best['label'] or best['name']}", media=[query, *hits]
+        )

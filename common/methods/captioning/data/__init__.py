@@ -1,1 +1,0 @@
-"""Recordings with their captions."""

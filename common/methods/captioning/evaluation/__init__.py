@@ -1,1 +1,0 @@
-"""Writing captions for many clips, and scoring them."""

@@ -1,0 +1,174 @@
+"""A trained captioner in use: its predictor, its export, and what `lockstep serve` offers."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common.audio.encoders import HubAudioEncoder
+from common.audio.energy import silent_level
+from common.audio.files import decode_audio
+from common.audio.graph import SpectrogramLayer
+from common.audio.inputs import decode_sound, each_sound, sample_waves
+from common.audio.playing import playable
+from common.core.batches import chunks
+from common.core.devices import device_of
+from common.data.files.listing import File
+from common.data.reading import Reading
+from common.data.service import Answer, Card, Field, Uploads, decoded
+from common.data.sources.rows_by_split import choose_split
+from common.methods.captioning.build import make_clip_reader, make_writer, vocabulary_of
+from common.methods.captioning.data import Clip, sound_batch
+from common.methods.captioning.metrics import caption_metrics
+from common.methods.captioning.model import Captioner
+from common.methods.captioning.settings import TrainingSettings
+from common.models.exported import Exported
+from common.models.portable import Graph, Portable, printing_script
+from common.models.prediction import INPUTS_AT_ONCE, Inference, name_of, silently
+from common.models.pretrained import merge_adapters
+
+# A trained captioner, ready for use.
+
+
+class CaptionPredictor:
+    """Describes sounds in words."""
+
+    def __init__(
+        self, saved: Exported[TrainingSettings], reading: Reading | None = None, **changes: Any
+    ) -> None:
+        """`changes` are settings of the search or the reader. None keeps the run's own."""
+        config = saved.config.model_copy(update={n: v for n, v in changes.items() if v is not None})
+        self.model: Captioner = saved.model
+        merge_adapters(self.model)
+        vocabulary = vocabulary_of(saved.assets)
+        self.writer = make_writer(config, vocabulary, self.model.encoder, saved.assets["search"])
+        self.reader = make_clip_reader(config, self.model.encoder, reading or Reading())
+        self.evaluator = Inference(device_of(self.model))
+
+    def caption(self, inputs: Any) -> list[str]:
+        """Return a sentence for each of one sound or many: paths, bytes or `(wave, rate)`."""
+        sources, captions = each_sound(inputs), []
+        with silently():
+            for run in chunks(len(sources), INPUTS_AT_ONCE):
+                captions += self.captions_of([self.clip(sources[at], at) for at in run])
+        return captions
+
+    def captions_of(self, clips: Sequence[Clip]) -> list[str]:
+        return self.writer.captions(self.model, self.evaluator, clips)
+
+    def clip(self, source: Any, number: int) -> Clip:
+        name, mels = (
+            name_of(source, number),
+            decode_sound(source, number, self.model.encoder.spectrogram),
+        )
+        return Clip(name, (), File(name, name, "", bytes), [mels], 0)
+
+
+# A captioner as two graphs, for greedy search.
+
+
+class Listener(nn.Module):
+    """(batch, samples) -> the prefix that the decoder reads, (batch, places, width)."""
+
+    def __init__(self, front: SpectrogramLayer, model: Captioner) -> None:
+        super().__init__()
+        self.front, self.model = front, model
+
+    def forward(self, waves: Tensor) -> tuple[Tensor, Tensor]:
+        mels = self.front(waves)
+        mask = torch.ones_like(mels[..., 0], dtype=torch.bool)
+        return self.model.bridge(self.model.encode(mels, mask)[0]), mels.amax((1, 2))
+
+
+class NextToken(nn.Module):
+    """(prefix, tokens so far) -> the probabilities of the next token, (batch, vocabulary)."""
+
+    def __init__(self, model: Captioner) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, prefix: Tensor, tokens: Tensor) -> Tensor:
+        mask = torch.ones_like(prefix[..., 0], dtype=torch.bool)
+        return self.model.decode(prefix, mask, tokens, last=1)[:, 0].softmax(1)
+
+
+def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
+    predictor = CaptionPredictor(saved, reading)
+    model, reader, writer = predictor.model, predictor.reader, predictor.writer
+    pretrained = (part for part in model.encoder.modules() if isinstance(part, HubAudioEncoder))
+    front, vocabulary = SpectrogramLayer(next(pretrained, None)), writer.vocabulary
+    waves = sample_waves(front.rate)
+
+    def prefix_of(batch: Tensor) -> np.ndarray:
+        sounds = [decode_sound((wave, front.rate), 0, model.encoder.spectrogram) for wave in batch]
+        return model.bridge(model.encode(*sound_batch(sounds).values())[0]).numpy()
+
+    model.cpu()
+    generator, texts = torch.Generator().manual_seed(0), []
+    for (batch,), length in zip(waves, (3, 1, 4), strict=False):
+        tokens = torch.randint(len(vocabulary), (len(batch), length), generator=generator)
+        texts.append([torch.from_numpy(prefix_of(batch)), tokens])
+    free = {"prefix": {0: "batch", 1: "places"}, "tokens": {0: "batch", 1: "length"}}
+    graphs = [
+        Graph(
+            "model",
+            Listener(front, model),
+            {"waves": {0: "batch", 1: "samples"}},
+            "prefix",
+            waves,
+            prefix_of,
+            further_outputs=["loudest"],
+        ),
+        Graph("decoder", NextToken(model), free, "probabilities", texts),
+    ]
+    about = front.about | {
+        "most_frames": writer.most_frames,
+        "silence": silent_level(model.encoder.spectrogram),
+        **vocabulary.assets,
+        "start": vocabulary.start,
+        "end": vocabulary.end,
+        "suppressed": list(vocabulary.suppressed_tokens),
+        "max_tokens": writer.search.max_tokens,
+        "no_repeat": writer.search.no_repeat,
+    }
+
+    def score(script: ModuleType, data: str) -> dict[str, float]:
+        clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
+        waves = (decode_audio(clip.file.content(), front.rate) for clip in clips)
+        outputs = (script.outputs_for(script.parts_of(wave)) for wave in waves)
+        found = [script.describe_caption(*own)["caption"] for own in outputs]
+        metrics = caption_metrics(found, [clip.captions for clip in clips])
+        return {name: metrics[name] for name in ("cider_d", "rouge_l")}
+
+    packages = ["tokenizers"] if "tokenizer" in about else []
+    script = printing_script("read_sound", "describe_caption", *packages)
+    return Portable(graphs, script, about, score, [front.basis, front.filters])
+
+
+# A captioner as `lockstep serve` offers it.
+
+
+class CaptionService:
+    about = "Describes a sound in words."
+    fields = (Field("file", "Sounds", is_sound=True),)
+
+    def __init__(self, predictor: CaptionPredictor) -> None:
+        self.predictor = predictor
+
+    def read(self, uploads: Uploads) -> list[Clip]:
+        spectrogram = self.predictor.model.encoder.spectrogram
+        return [Clip(own.name, (), own, [decoded(own, spectrogram)], 0) for own in uploads.files]
+
+    def answer(self, examples: Sequence[Clip]) -> list[Answer]:
+        pairs = zip(examples, self.predictor.captions_of(examples), strict=True)
+        return [{"name": clip.name, "caption": caption} for clip, caption in pairs]
+
+    def show(self, uploads: Uploads) -> list[Card]:
+        pairs = zip(uploads.files, self.answer(self.read(uploads)), strict=True)
+        return [
+            Card(file.name, answer["caption"] or "Nothing is heard.", media=[playable(file)])
+            for file, answer in pairs
+        ]

@@ -1,0 +1,193 @@
+"""From the settings to the classifier's data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from common.core.batches import evenly_spaced
+from common.core.console import notice
+from common.core.errors import UserError
+from common.data.examples import Item, Labelled
+from common.data.load import DataSplits
+from common.data.reading import reading_like_run, training_reading
+from common.encoding.modality import Modality
+from common.methods.classifier.labels import LabelKind, LabelScheme
+from common.methods.classifier.model import ModelParts
+from common.methods.classifier.options import hints_for_new_data
+from common.methods.classifier.probe_plan import ProbePlan, in_fixed_order
+from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.splitting import families_of_items, load_labelled, read_labelled
+from common.methods.classifier.targets import Targets
+from common.modalities import open_modality
+from common.series.settings import FIXED_NETWORKS
+
+# The examples of `--unlabelled-data`.
+
+FEWEST_EXAMPLES = 20
+OF_THE_LABELLED = ("table", "label_column", "split_column", "pattern", "data_config")
+
+
+def read_pool(
+    config: InputSettings,
+    modality: Modality,
+    scheme: LabelScheme,
+    splits: DataSplits[Labelled],
+    most: int,
+) -> Labelled:
+    """Read the pool as `predict` would, without labels or relatives of labelled examples."""
+    assert config.unlabelled_data
+    if config.mode == "gradient":
+        raise UserError(
+            "--unlabelled-data teaches a linear probe, and this model has none. Give --head "
+            "ridge with a pretrained encoder, or for series --network fixed."
+        )
+    unset: dict[str, Any] = dict.fromkeys(OF_THE_LABELLED)
+    options = replace(splits.reading.options, **unset, stream=False)
+    assets = {"classes": scheme.classes, "pixel_range": splits.reading.pixel_range}
+    reading = reading_like_run(options, config, assets)
+    reading.usual_groups = splits.reading.usual_groups
+    reading.inherited.add("group_column")
+    hints = replace(hints_for_new_data(config, scheme, reading, {}), keeps_order=True)
+    parts = modality.read(config.unlabelled_data, hints).values()
+    found = Labelled(sorted((item for own in parts for item in own), key=lambda item: item.digest))
+    pool = _unrelated(found, splits, config)
+    if len(pool) < FEWEST_EXAMPLES:
+        raise UserError(
+            f"--unlabelled-data has {len(pool)} examples that are not in the other data, and needs "
+            f"{FEWEST_EXAMPLES}. Give more, or leave it out."
+        )
+    remarks = [f"unlabelled: {min(most, len(pool)):,} examples"]
+    if len(pool) < len(found):
+        remarks.append(f"without {len(found) - len(pool):,} copies, or relatives of scored ones")
+    if len(pool) > most:
+        remarks.append(f"out of {len(pool):,}")
+    notice(", ".join(remarks))
+    return Labelled(replace(item, label={}) for item in pool.take(evenly_spaced(len(pool), most)))
+
+
+def _unrelated(pool: Labelled, splits: DataSplits[Labelled], config: InputSettings) -> Labelled:
+    scored = [item for own in (splits.val, splits.test) for item in own or ()]
+    known = {item.digest for item in (*splits.train, *scored)}
+    pool = Labelled({item.digest: item for item in pool if item.digest not in known}.values())
+    if not (config.group_related and scored and pool):
+        return pool
+    groups = {item.group for item in scored if item.group} if splits.reading.group_name else set()
+    is_related = np.array([item.group in groups for item in pool])
+    if not (pool[0].window or splits.train.streamed):
+        both = [*scored, *pool]
+        families = families_of_items(both, (), config)
+        is_related |= families[len(scored) :] < len(scored)
+    return pool.take(np.flatnonzero(~is_related).tolist())
+
+
+# From the settings to the classifier's data.
+
+USUAL_SMOOTHING = 0.05
+
+
+@dataclass(frozen=True)
+class ClassifierData:
+    """The examples, what they should give, and the parts that they play."""
+
+    config: InputSettings
+    modality: Modality
+    scheme: LabelScheme
+    splits: DataSplits[Labelled]
+    targets: Targets
+    plan: ProbePlan | None
+    """None where the model has no linear probe."""
+    unlabelled: Labelled | None
+    withheld: Sequence[Item]
+    """Examples that `audit` flagged and the user left out. Leave-one-out figures count them."""
+
+    @property
+    def train(self) -> Labelled:
+        return self.splits.train
+
+    @property
+    def labels(self) -> LabelKind:
+        """The kind of label, as `--labels` names it."""
+        return self.scheme.mode
+
+    @property
+    def parts(self) -> ModelParts:
+        """What a new model is made from."""
+        examples = len(self.plan.rows) if self.plan else 0
+        return ModelParts(self.config, self.modality, self.scheme, self.train, examples)
+
+    @property
+    def network_smoothing(self) -> float:
+        """The label smoothing of a network that learns by gradient alone."""
+        if self.config.label_smoothing is not None:
+            return self.config.label_smoothing
+        return USUAL_SMOOTHING if self.labels == "hard" else 0.0
+
+    @property
+    def smoothing(self) -> float:
+        """The label smoothing of the model's output. A probe's falls with its examples.
+
+        With few examples, none wrong does not mean that none ever is (Platt 1999).
+        """
+        if self.plan and self.config.label_smoothing is None:
+            return min(self.network_smoothing, 2 / len(self.plan.rows))
+        return self.network_smoothing
+
+    @property
+    def description(self) -> str:
+        """The mode, the encoder and the outputs, in plain words."""
+        config, count = self.config, len(self.scheme.classes)
+        encoder = "fixed features" if config.network in FIXED_NETWORKS else config.encoder_in_words
+        method = {
+            "gradient": f"Gradient descent on {encoder}",
+            "probe": f"Linear probe on {encoder}",
+            "finetune": f"Linear probe, then fine-tuning of {encoder}",
+            "ensemble": f"Ensemble of a linear probe on {encoder} and a new network",
+        }[config.mode]
+        if self.labels == "regression":
+            return f"{method}, {count:,} number{'s' * (count > 1)}"
+        return f"{method}, {count:,} classes"
+
+
+def load(config: InputSettings) -> ClassifierData:
+    """Read the examples, and find out what kind they and their labels are."""
+    reading, modality = training_reading(config), open_modality(config)
+    found, scheme = read_labelled(config, modality, reading)
+    splits = load_labelled(
+        config, modality, found, scheme, reading, _may_leave_out(config, modality, found["train"])
+    )
+    withheld = [item for item in splits.train if item.is_withheld]
+    if withheld:
+        notice(
+            f"Left out {len(withheld):,} flagged examples without a label. They are still scored."
+        )
+        splits = replace(splits, train=Labelled(i for i in splits.train if not i.is_withheld))
+    if config.favour_rare and not config.class_weights:
+        scheme = scheme.favouring_rare(splits.train)
+    has_probe = config.mode != "gradient"
+    if has_probe and not config.stream:
+        splits = replace(splits, train=in_fixed_order(splits.train))
+    pool = None
+    if config.unlabelled_data:
+        pool = read_pool(config, modality, scheme, splits, modality.most_probe_rows(config.effort))
+    targets = Targets.of(splits.train, scheme, config.class_weights)
+    plan = ProbePlan(config, modality, scheme, splits, withheld) if has_probe else None
+    if pool and plan and plan.is_one_shot:
+        raise UserError(
+            "--unlabelled-data needs two examples of most classes, to tell whether it helps. "
+            "Label more, or leave it out."
+        )
+    if pool and targets.known is not None:
+        raise UserError("--unlabelled-data needs labels without empty cells. Fill them in.")
+    return ClassifierData(config, modality, scheme, splits, targets, plan, pool, withheld)
+
+
+def _may_leave_out(config: InputSettings, modality: Modality, train: Labelled) -> bool:
+    """Whether the model can be validated without taking examples from its linear probe."""
+    if config.stream or config.mode in ("gradient", "finetune"):
+        return False
+    if config.mode == "ensemble" and not config.start_competes:
+        return False
+    count = len(train) if config.effort == "quick" else sum(bool(item.label) for item in train)
+    return count * (1 + config.views) <= modality.most_probe_rows(config.effort)

@@ -1,1 +1,0 @@
-"""The classifier's examples: read, split and batched."""

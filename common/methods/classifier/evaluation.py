@@ -1,0 +1,306 @@
+"""A classifier's predictions, its metrics, and the pictures and tables that explain them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common.core.batches import TensorDict, batches_by_size
+from common.core.console import quietly
+from common.core.devices import batch_factor, on_device
+from common.core.errors import first_few
+from common.core.evaluation import Evaluator, Report
+from common.core.samples import Sample, Table, new_figure, to_png
+from common.data.cache.features import FrozenFeatures
+from common.data.examples import Labelled
+from common.encoding.modality import Modality
+from common.methods.classifier import metrics as scoring
+from common.methods.classifier.charts import PredictedAgainstTrue, regression_metrics
+from common.methods.classifier.labels import LabelScheme
+from common.methods.classifier.metrics import is_too_large, score_groups, score_in_parts
+from common.methods.classifier.model import Blend
+from common.methods.classifier.novelty import fitted_novelty, head_inputs
+
+VALUES_AT_ONCE = 1 << 19
+EXAMPLES_AT_ONCE = 64
+MISTAKES_LISTED, MISTAKES_SHOWN = 50, 8
+MOST_CLASSES_NAMED, MOST_CLASSES_DRAWN = 40, 1000
+CORRECTED = ("accuracy", "macro_f1", "brier", "mae", "rmse", "r2")
+FEWEST_TO_MISS, LOW_RECALL = 5, 0.2
+
+
+def predict_probabilities(
+    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> np.ndarray:
+    """Return (examples, classes) probabilities, or for regression the numbers."""
+    return _finite(scheme, predict_logits(modality, model, evaluator, items), evaluator, items)
+
+
+def predict_with_novelty(
+    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return those, and each example's novelty, which is NaN where the model cannot tell it."""
+    if not (novelty := fitted_novelty(model)):
+        predicted = predict_probabilities(modality, scheme, model, evaluator, items)
+        return predicted, np.full(len(items), np.nan)
+
+    def both(batch: TensorDict, _: list[int]) -> Tensor:
+        with head_inputs(model) as features:
+            logits = model(**batch)
+        return torch.cat([logits, novelty(features[0])[:, None]], dim=1)
+
+    outputs = _outputs(modality, evaluator, items, both)
+    return _finite(scheme, outputs[:, :-1], evaluator, items), outputs[:, -1].numpy()
+
+
+def predict_logits(
+    modality: Modality, model: nn.Module, evaluator: Evaluator, items: Labelled
+) -> Tensor:
+    return _outputs(modality, evaluator, items, lambda batch, _: model(**batch))
+
+
+def logits_and_features(
+    modality: Modality, model: Any, evaluator: Evaluator, items: Labelled
+) -> tuple[Tensor, Tensor]:
+    """Return the logits, and the thinned features that the model gives its head."""
+
+    def both(batch: TensorDict, _: list[int]) -> Tensor:
+        with head_inputs(model) as features:
+            logits = model(**batch)
+        return torch.cat([logits, features[0]], dim=1)
+
+    outputs, classes = _outputs(modality, evaluator, items, both), len(model.head.weight)
+    return outputs[:, :classes], outputs[:, classes:]
+
+
+def _outputs(
+    modality: Modality,
+    evaluator: Evaluator,
+    items: Labelled,
+    compute: Callable[[TensorDict, list[int]], Tensor],
+) -> Tensor:
+    """Call `compute` with batches of like length and their rows, and join its results in order."""
+    sizes, factor = [item.size for item in items], batch_factor(evaluator.device)
+    batches = batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE)
+
+    def predict(rows: list[int]) -> np.ndarray:
+        batch = on_device(modality.batch(items.take(rows), None), evaluator.device)
+        return compute(batch, rows).cpu().double().numpy()
+
+    by_size = np.concatenate(evaluator.map_batches(predict, batches))
+    return torch.from_numpy(by_size[np.argsort(np.concatenate(batches))])
+
+
+def _finite(
+    scheme: LabelScheme, logits: Tensor, evaluator: Evaluator, items: Labelled
+) -> np.ndarray:
+    probabilities = scheme.probabilities(logits).numpy()
+    evaluator.check_finite(probabilities, [item.title for item in items])
+    return probabilities
+
+
+class BlendEvaluation:
+    """Evaluates a blend. Its head never changes, so each split's scores are computed once."""
+
+    def __init__(self, modality: Modality, scheme: LabelScheme) -> None:
+        self.modality, self.scheme = modality, scheme
+        self._scores: dict[int, Tensor] = {}
+        self._places: dict[int, list[int]] = {}
+
+    def leave_out(self, items: Labelled, places: list[int]) -> None:
+        """Score the first of these examples by the head's held-out scores, at these `places`."""
+        self._places[id(items)] = places
+
+    def _head_scores(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Tensor:
+        if not items:
+            return model.held_out[:0]
+        if self.modality.caches_features:
+            features = FrozenFeatures(self.modality.frozen_encoder(model.encoder), items)
+            features.fill(evaluator)
+            return model.head(features.stacked().to(evaluator.device))
+        scores = _outputs(
+            self.modality, evaluator, items, lambda batch, _: model.head(model.features(**batch))
+        )
+        return scores.to(model.held_out)
+
+    def __call__(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
+        outputs = partial(_outputs, self.modality, evaluator, items)
+        if id(items) not in self._scores:
+            places = self._places.get(id(items), [])
+            others = self._head_scores(model, evaluator, Labelled(items[len(places) :]))
+            self._scores[id(items)] = torch.cat([model.held_out[places], others])
+        scores = self._scores[id(items)]
+        if model.network:
+            logits = outputs(lambda batch, rows: model(**batch, scores=scores[rows]))
+        else:
+            logits = model(scores=scores).cpu().double()
+        predicted = _finite(self.scheme, logits, evaluator, items)
+        return score_predictions(self.modality, self.scheme, items, predicted)
+
+
+def evaluate_classifier(
+    modality: Modality,
+    scheme: LabelScheme,
+    model: nn.Module,
+    evaluator: Evaluator,
+    items: Labelled,
+    by_group: bool = False,
+) -> Report:
+    """Return metrics and samples. A label that training never saw counts as a mistake."""
+    predict = partial(predict_probabilities, modality, scheme, model, evaluator)
+    if is_too_large(scheme, items):
+        with quietly():
+            return score_in_parts(
+                scheme, as_first_written(scheme, items), lambda run: predict(items.take(run))
+            )
+    predicted = predict(items)
+    report = score_predictions(modality, scheme, items, predicted)
+    return (
+        report | score_groups(scheme, as_first_written(scheme, items), predicted)
+        if by_group
+        else report
+    )
+
+
+def score_predictions(
+    modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+) -> Report:
+    """Score against the labels as first written, and beside that against any corrected ones.
+
+    A model agrees with the corrections that `audit` has suggested, so those would flatter it.
+    """
+    score = _score_numbers if scheme.mode == "regression" else _score_classes
+    predicted = np.nan_to_num(predicted)
+    report = score(modality, scheme, as_first_written(scheme, items), predicted)
+    kept = [row for row, item in enumerate(items) if not item.is_withheld]
+    if not kept or not any(item.first_label or item.is_withheld for item in items):
+        return report
+    corrected = score(modality, scheme, items.take(kept), predicted[kept]).metrics
+    metrics = {f"corrected_{name}": corrected[name] for name in CORRECTED if name in corrected}
+    remark = (
+        "Some labels follow `audit`'s own suggestions, which would flatter the model. So the "
+        "figures are against the labels as first written, and those named corrected_ are not."
+    )
+    return report | Report(metrics, remarks=[remark])
+
+
+def as_first_written(scheme: LabelScheme, items: Labelled) -> Labelled:
+    """Undo the corrections that follow a suggestion of `audit`."""
+    if not any(item.first_label for item in items):
+        return items
+    return scheme.spelled(Labelled(replace(i, label=i.first_label or i.label) for i in items))
+
+
+def _score_numbers(
+    modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+) -> Report:
+    truth = scheme.truth(items)
+    errors = np.square((truth - predicted) / truth.std(axis=0).clip(min=1e-12)).sum(1)
+    worst = np.argsort(-errors, kind="stable")[:MISTAKES_LISTED]
+    rows = [(items[at].title, scheme.named(truth[at]), scheme.named(predicted[at])) for at in worst]
+    titles = [
+        f"{rank}. {value}, taken for {guess} ({name})"
+        for rank, (name, value, guess) in enumerate(rows[:MISTAKES_SHOWN], start=1)
+    ]
+    samples: dict[str, Sample] = {
+        "predicted_against_true": PredictedAgainstTrue(scheme.classes, truth, predicted),
+        "mistakes": Table(("name", "value", "predicted"), rows),
+        "worst": modality.show(items.take(worst[:MISTAKES_SHOWN].tolist()), titles),
+    }
+    return Report(regression_metrics(scheme.classes, truth, predicted), samples)
+
+
+def _score_classes(
+    modality: Modality, scheme: LabelScheme, items: Labelled, probabilities: np.ndarray
+) -> Report:
+    unseen, independent = scheme.unseen(items), scheme.mode == "multi"
+    names, truth = [*scheme.classes, *unseen], scheme.truth(items, unseen)
+    probabilities = np.pad(np.nan_to_num(probabilities), ((0, 0), (0, len(unseen))))
+    written, predicted = truth, probabilities
+    if (known := scheme.known(items)) is not None:  # NaN keeps a cell out of every metric
+        known = np.pad(known, ((0, 0), (0, len(unseen))), constant_values=True)
+        truth, probabilities = (np.where(known, own, np.nan) for own in (truth, probabilities))
+    score = scoring.independent_metrics if independent else scoring.exclusive_metrics
+    favoured = scheme.favoured(probabilities)
+    metrics = score(truth, probabilities, len(scheme.classes), favoured)
+    is_true, is_predicted = (scoring.decisions(values, independent) for values in (truth, favoured))
+    lists_classes = all(weight in (0, 1) for item in items for weight in item.label.values())
+    if independent or (lists_classes and (truth > 0).sum(1).max() > 1):
+        present = is_true if independent else truth > 0
+        metrics["mean_average_precision"] = scoring.mean_average_precision(present, probabilities)
+    if unseen:
+        metrics["unseen_labels"] = int(truth[:, len(scheme.classes) :].any(1).sum())
+
+    samples: dict[str, Sample] = {
+        "classes": Table(
+            scoring.PER_CLASS, list(scoring.per_class(names, is_true, is_predicted, probabilities))
+        ),
+    }
+    if len(names) <= MOST_CLASSES_DRAWN:
+        samples["confusion"] = Confusion(names, _confusion(is_true, is_predicted))
+    errors = np.nansum(np.square(truth - probabilities), axis=1)
+    wrong = [
+        at for at in np.argsort(-errors, kind="stable") if (is_true[at] != is_predicted[at]).any()
+    ]
+    rows = [
+        (
+            items[at].title,
+            scheme.named(written[at], unseen),
+            scheme.named(scheme.favoured(predicted[at])),
+            errors[at],
+        )
+        for at in wrong[:MISTAKES_LISTED]
+    ]
+    samples["mistakes"] = Table(("name", "label", "predicted", "squared_error"), rows)
+    if titles := [f"{label}, taken for {guess or 'none'} ({n})" for n, label, guess, _ in rows]:
+        titles = [f"{rank}. {title}" for rank, title in enumerate(titles[:MISTAKES_SHOWN], start=1)]
+        samples["worst"] = modality.show(items.take(wrong[:MISTAKES_SHOWN]), titles)
+    return Report(metrics, samples, _classes_missed(scheme.classes, is_true, is_predicted))
+
+
+def _classes_missed(names: Sequence[str], has: np.ndarray, says: np.ndarray) -> list[str]:
+    """Name the classes that are nearly never found, which a high accuracy would hide."""
+    counts, found = has.sum(0), (has & says).sum(0)
+    missed = [
+        f"{name} ({hits} of {count})"
+        for name, hits, count in zip(names, found, counts, strict=False)
+        if count >= FEWEST_TO_MISS and hits <= LOW_RECALL * count
+    ]
+    return [f"The model nearly never finds {first_few(missed, 8)}."] if missed else []
+
+
+def _confusion(is_true: np.ndarray, is_predicted: np.ndarray) -> np.ndarray:
+    """Count hits on the diagonal, and off it a class missed while another was predicted."""
+    missed, invented = (
+        (is_true & ~is_predicted).astype(float),
+        (is_predicted & ~is_true).astype(float),
+    )
+    return (missed.T @ invented).astype(int) + np.diag((is_true & is_predicted).sum(0))
+
+
+@dataclass(frozen=True)
+class Confusion:
+    names: Sequence[str]
+    counts: np.ndarray
+    suffix: ClassVar[str] = ".png"
+
+    def render(self) -> bytes:
+        count = len(self.names)
+        side = min(12, 3 + 0.35 * count)
+        figure = new_figure(side, side)
+        axes = figure.add_subplot(xlabel="predicted", ylabel="true")
+        shares = self.counts / self.counts.sum(1, keepdims=True).clip(min=1)
+        axes.imshow(shares, "Blues", clim=(0, 1))
+        if count <= MOST_CLASSES_NAMED:
+            names = [name[:30] for name in self.names]
+            axes.set_xticks(range(count), names, rotation=45, ha="right", parse_math=False)
+            axes.set_yticks(range(count), names, parse_math=False)
+            for row, column in zip(*self.counts.nonzero(), strict=True):
+                colour = "white" if shares[row, column] > 0.5 else "black"
+                number = str(self.counts[row, column])
+                axes.text(column, row, number, color=colour, ha="center", va="center", size=8)
+        return to_png(figure)

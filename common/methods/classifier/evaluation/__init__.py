@@ -1,1 +1,0 @@
-"""A classifier's metrics, and the pictures and tables that explain them."""

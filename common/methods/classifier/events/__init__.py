@@ -1,1 +1,0 @@
-"""Events with their times, found in long recordings."""

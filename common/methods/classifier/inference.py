@@ -1,0 +1,159 @@
+"""A trained classifier in use: its predictor, and its export as one graph."""
+
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from common.core.devices import device_of
+from common.core.errors import WrongInput
+from common.data.examples import Labelled
+from common.data.reader_options import Hints
+from common.data.reading import Reading
+from common.data.sources.rows_by_split import choose_split
+from common.methods.classifier.evaluation import predict_with_novelty, score_predictions
+from common.methods.classifier.labels import LabelScheme
+from common.methods.classifier.model import Blend, parts_of
+from common.methods.classifier.novelty import fitted_novelty, head_inputs
+from common.methods.classifier.options import hints_for_new_data
+from common.methods.classifier.settings import InputSettings
+from common.models.exported import Exported
+from common.models.portable import Graph, Portable, printing_script
+from common.models.prediction import Inference, silently
+from common.models.pretrained import merge_adapters
+
+# A trained classifier, ready for use.
+
+CANNOT_TELL_UNKNOWN = (
+    "cannot tell unknown inputs: its run is unfinished, had too few examples, had "
+    "--no-flag-unknown, or is of an earlier release."
+)
+
+
+class ClassifierPredictor:
+    """Labels series, images or sounds. Each method takes one input or many, and returns many.
+
+    Input that is unlike the training data is refused, unless `force` is given.
+    """
+
+    def __init__(self, saved: Exported[InputSettings]) -> None:
+        self.model, self.config, self.assets = saved.model, saved.config, saved.assets
+        merge_adapters(self.model)
+        self.modality, self.scheme = parts_of(saved).modality, parts_of(saved).scheme
+        self.evaluator = Inference(device_of(self.model))
+        self.classes = list(self.scheme.classes)
+        """The classes or, for regression, the names of the numbers."""
+
+    def predict(self, inputs: Any, force: bool = False) -> Any:
+        """Return a list of labels, where several are joined by `;`, or an array of numbers."""
+        outputs = self.outputs_for(inputs, force)
+        if self.scheme.mode == "regression":
+            return outputs[:, 0] if len(self.classes) == 1 else outputs
+        return [self.scheme.named(row) for row in self.scheme.favoured(outputs)]
+
+    def predict_proba(self, inputs: Any, force: bool = False) -> np.ndarray:
+        """Return (inputs, classes) probabilities, in the order of `classes`."""
+        if self.scheme.mode == "regression":
+            raise WrongInput("This model predicts numbers, and no probabilities. Call predict.")
+        return self.outputs_for(inputs, force)
+
+    def novelty(self, inputs: Any, force: bool = False) -> np.ndarray:
+        """Return how unlike the training data each input is. Above 0 it is unknown."""
+        if not fitted_novelty(self.model):
+            raise WrongInput(f"This model {CANNOT_TELL_UNKNOWN}")
+        return self._answers_for(inputs, force)[1]
+
+    def unknown(self, inputs: Any, force: bool = False) -> np.ndarray:
+        """Return for each input whether it is unlike all that was learned."""
+        return self.novelty(inputs, force) > 0
+
+    def answers_of(self, items: Labelled) -> tuple[np.ndarray, np.ndarray]:
+        """Return the probabilities or numbers of examples that are read, and their novelty."""
+        return predict_with_novelty(self.modality, self.scheme, self.model, self.evaluator, items)
+
+    def hints(self, reading: Reading, **named: Any) -> Hints:
+        return hints_for_new_data(self.config, self.scheme, reading, named)
+
+    def outputs_for(self, inputs: Any, force: bool = True) -> np.ndarray:
+        """Return the probabilities or numbers of a program's inputs."""
+        return self._answers_for(inputs, force)[0]
+
+    def _answers_for(self, inputs: Any, force: bool) -> tuple[np.ndarray, np.ndarray]:
+        parts = [(np.zeros((0, len(self.classes))), np.zeros(0))]
+        hints = replace(self.hints(Reading()), keeps_order=True)
+        with silently():
+            for items in filter(None, self.modality.read_inputs(inputs, hints)):
+                if not force:
+                    self.modality.check(items)
+                parts.append(self.answers_of(items))
+        outputs, novelty = zip(*parts, strict=True)
+        return np.concatenate(outputs), np.concatenate(novelty)
+
+
+# A classifier as one graph, from pixels, a wave or a series to probabilities or numbers.
+
+METRICS = ("accuracy", "brier", "mean_average_precision", "mae", "rmse", "r2")
+
+
+class WholeClassifier(nn.Module):
+    def __init__(self, front: nn.Module, model: nn.Module, scheme: LabelScheme) -> None:
+        super().__init__()
+        self.front, self.model, self.scheme = front, model, scheme
+        self.novelty = fitted_novelty(model)
+
+    def forward(self, values: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        if not self.novelty:
+            return self.scheme.probabilities(self.model(self.front(values)))
+        with head_inputs(self.model) as features:
+            logits = self.model(self.front(values))
+        return self.scheme.probabilities(logits), self.novelty(features[0])
+
+
+def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
+    """Describe a trained classifier for `lockstep export`."""
+    predictor = ClassifierPredictor(saved)
+    modality, scheme, model = predictor.modality, predictor.scheme, predictor.model
+    inputs = modality.graph_input(model, predictor.hints(reading))
+    about = {
+        "classes": predictor.classes,
+        "labels": scheme.mode,
+        "favour": scheme.favour or [1] * len(scheme.classes),
+        "window": predictor.config.window,
+        "stride": predictor.config.stride,
+        **inputs.about,
+    }
+
+    def expected(sample: Tensor) -> np.ndarray:
+        assert inputs.as_inputs
+        return predictor.outputs_for(inputs.as_inputs(sample))
+
+    def score(script: ModuleType, data: str) -> dict[str, float]:
+        reading.is_inspected = True  # so that the examples keep their files
+        parts = modality.read(data, predictor.hints(reading))
+        items = scheme.usable(choose_split(parts, "test", data), f"the examples of {data}")
+        outputs = np.concatenate([script.all_outputs(inputs.of_example(item))[0] for item in items])
+        metrics = score_predictions(modality, scheme, items, outputs.astype(float)).metrics
+        return {name: metrics[name] for name in METRICS if name in metrics}
+
+    module = WholeClassifier(inputs.front, model, scheme)
+    has_probe = isinstance(model, Blend)
+    is_traced = has_probe and inputs.has_many_operations
+    precise = list(inputs.precise)
+    if has_probe and not is_traced:
+        precise.append(model.head.weight)
+    if module.novelty:
+        precise += [module.novelty.axes, module.novelty.centres]
+    graph = Graph(
+        name="model",
+        module=module,
+        free_axes={inputs.name: inputs.free_axes},
+        output="values" if scheme.mode == "regression" else "probabilities",
+        samples=inputs.samples,
+        expected=expected if inputs.as_inputs else None,
+        is_traced=is_traced,
+        further_outputs=["novelty"] if module.novelty else [],
+    )
+    script = printing_script(inputs.reader, "describe_classes")
+    return Portable([graph], script, about, score, precise)

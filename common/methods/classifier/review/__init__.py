@@ -1,1 +1,0 @@
-"""Reviewing data: which labels are wrong, and what is worth labelling next."""

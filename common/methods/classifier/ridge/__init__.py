@@ -1,1 +1,0 @@
-"""A ridge head on fixed features, solved in closed form."""

@@ -1,1 +1,0 @@
-"""The model on log-mels, AdaIN-VC, and its training examples."""

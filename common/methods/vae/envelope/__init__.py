@@ -1,1 +1,0 @@
-"""The model on a pretrained encoder's features, and its training examples."""

@@ -1,1 +1,0 @@
-"""Models that are kept elsewhere: on the Hub, or in W&B."""

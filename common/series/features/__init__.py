@@ -1,1 +1,0 @@
-"""Features of series that are computed once and never trained."""

@@ -1,1 +1,0 @@
-"""The commands that show runs: as a table, a picture, a page or a dashboard."""

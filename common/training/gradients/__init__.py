@@ -1,1 +1,0 @@
-"""Summing gradients over micro-batches and processes."""

@@ -1,1 +1,0 @@
-"""Loading each process's part of a batch."""

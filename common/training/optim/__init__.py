@@ -1,1 +1,0 @@
-"""Optimizers, their schedules, and their state."""

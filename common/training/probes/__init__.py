@@ -1,1 +1,0 @@
-"""Passes and steps that are taken only to measure something."""
