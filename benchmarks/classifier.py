@@ -25,7 +25,7 @@ def audio() -> None:
 
 def several() -> None:
     """Generated traces, written as a lab would store them: signals and a multi-hot array."""
-    traces, folder = generated_traces(1000, most_events=3), Path("runs/generated-traces")
+    traces, folder = generated_traces(1000, max_events=3), Path("runs/generated-traces")
     folder.mkdir(parents=True, exist_ok=True)
     signals = stacked([item.values[:, 0] for item in traces])
     hot = np.array([[name in item.label for name in EVENTS] for item in traces])

@@ -22,7 +22,7 @@ from sklearn.preprocessing import StandardScaler, normalize
 
 from common import load_model
 from common.audio.encoders import PooledAudioEncoder
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.embedding.examples import ClassReader
 from common.modalities import open_modality
@@ -30,11 +30,11 @@ from common.models.pretrained import pooled_layers
 from common.vision.modality import ImageModality
 from common.vision.settings import ImageSettings
 
-Labelled = tuple[np.ndarray, np.ndarray]
+ExampleSet = tuple[np.ndarray, np.ndarray]
 
 
 @torch.no_grad()
-def image_features(config: Any, *sources: Path, image_fit: Any = "backbone") -> list[Labelled]:
+def image_features(config: Any, *sources: Path, image_fit: Any = "backbone") -> list[ExampleSet]:
     """The untouched backbone's own output, at the size that the run chose."""
     settings = ImageSettings(
         backbone=config.backbone, image_size=config.image_size, image_fit=image_fit
@@ -51,13 +51,13 @@ def image_features(config: Any, *sources: Path, image_fit: Any = "backbone") -> 
 
 
 @torch.no_grad()
-def sound_features(config: Any, *sources: Path) -> list[Labelled]:
+def sound_features(config: Any, *sources: Path) -> list[ExampleSet]:
     """The mean and spread of every layer."""
     modality, found = open_modality(config), []
     pooled = modality.networks(None)[1].eval()
     assert isinstance(pooled, PooledAudioEncoder)
     for source in sources:
-        (items,), rows = modality.read(str(source), Hints(Reading())).values(), []
+        (items,), rows = modality.read(str(source), ReaderOptions(Reading())).values(), []
         for at in range(len(items)):
             values = modality.batch(items.take([at]), None)["values"]
             states, _ = pooled.encoder.hidden_states(values, torch.ones(values.shape[:2]).bool())
@@ -66,7 +66,7 @@ def sound_features(config: Any, *sources: Path) -> list[Labelled]:
     return found
 
 
-def classify(name: str, features: Callable[..., list[Labelled]]) -> None:
+def classify(name: str, features: Callable[..., list[ExampleSet]]) -> None:
     run, results = train("classifier", name, *zips(name))
     print_row(name, "Test accuracy", "Seconds")
     print_row("Lockstep", results["test/accuracy"], results["seconds"])

@@ -20,7 +20,7 @@ from running import choose, data, print_row
 from common import fit
 from common.core.console import quietly
 from common.core.evaluation import Evaluator, evaluating
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading, with_reading
 from common.methods.classifier import load
 from common.methods.classifier.evaluation import predict_probabilities
@@ -67,7 +67,7 @@ def accuracy() -> None:
 
 def run_peer(make: Callable[[], Any], source: Path) -> dict[str, Any]:
     """Fit and test one of aeon's classifiers. Reading the files is not counted."""
-    parts = read_series(str(source), Hints(Reading()))
+    parts = read_series(str(source), ReaderOptions(Reading()))
     x, y = {}, {}
     for name, items in parts.items():
         x[name] = np.stack([item.values.T for item in items])
@@ -123,7 +123,7 @@ def speed() -> None:
 
 def growth() -> None:
     """Generated traces, each with up to three of twelve events."""
-    traces = generated_traces(22_000, most_events=3)
+    traces = generated_traces(22_000, max_events=3)
     x = stacked([item.values[:, 0] for item in traces]).astype(np.float32)
     x += np.random.default_rng(0).normal(0, 0.25, x.shape)
     y = np.array([";".join(item.label) for item in traces])

@@ -15,7 +15,7 @@ from common.core.storage import expand_home
 from common.core.urls import is_url
 from common.data.files.listing import Unreadable
 from common.data.layout.file_tables import NoFiles
-from common.data.reading import Reading, ReadOptions, training_reading
+from common.data.reading import Reading, ReadingFlags, training_reading
 from common.data.rows import Kind
 from common.data.sources.opening import existing_path, open_source
 from common.data.sources.rows_by_split import all_rows
@@ -96,12 +96,12 @@ def _detect(source: str, reading: Reading) -> str:
         return "series"  # such as Parquet without a column of files
     if not opened.dataset:
         stems = {f.name.rpartition(".")[0] for f in opened.files if f.suffix in media.suffixes}
-        own = (
+        files = (
             f
             for f in opened.files
             if f.suffix in media.suffixes or f.name.rpartition(".")[0] not in stems
         )
-        suffixes = Counter(file.suffix for file in own)  # without a text beside each picture
+        suffixes = Counter(file.suffix for file in files)  # without a text beside each picture
         kinds = {"images": IMAGES, "audio": AUDIO, "series": SERIES}
         counts = {name: sum(suffixes[s] for s in kind.suffixes) for name, kind in kinds.items()}
         return max(counts, key=counts.__getitem__) if any(counts.values()) else "series"
@@ -116,7 +116,7 @@ def _detect(source: str, reading: Reading) -> str:
     return "images" if file.suffix in IMAGES.suffixes else "audio"
 
 
-def _is_table_of_numbers(path: Path, options: ReadOptions) -> bool:
+def _is_table_of_numbers(path: Path, options: ReadingFlags) -> bool:
     """Whether a file plainly holds series, so that no files need be looked for near it."""
     if not path.is_file() or path.suffix.lower() not in TEXT_SUFFIXES:
         return False
@@ -126,6 +126,6 @@ def _is_table_of_numbers(path: Path, options: ReadOptions) -> bool:
     has_names = re.search(
         "|".join(map(re.escape, (*IMAGES.suffixes, *AUDIO.suffixes))), start, re.IGNORECASE
     )
-    most = max((len(re.findall(r"[\s,;|\[][+-]?\d*[.,]?\d+", line)) for line in lines), default=0)
-    is_long = path.stat().st_size > LONGEST_TABLE_OF_NUMBERED_FILES and most > 1
-    return not has_names and not options.file_column and (most > 30 or is_long)
+    limit = max((len(re.findall(r"[\s,;|\[][+-]?\d*[.,]?\d+", line)) for line in lines), default=0)
+    is_long = path.stat().st_size > LONGEST_TABLE_OF_NUMBERED_FILES and limit > 1
+    return not has_names and not options.file_column and (limit > 30 or is_long)

@@ -114,7 +114,8 @@ def build(config: Settings) -> Task:
         """Return sums over the real tokens. The logits are (batch, tokens, vocabulary)."""
         # Where `encoded` is set, `sound` holds a frozen encoder's features, and no spectrograms.
         logits, summary = model(batch["sound"], batch["mask"], batch["tokens"], batch["encoded"])
-        targets, smoothing = batch["targets"], config.label_smoothing
+        targets = batch["targets"]
+        smoothing = config.label_smoothing
         parts = captioning.token_losses(logits, targets, smoothing)  # smoothed cross-entropy
         if config.uses_keywords:
             guess = model.keywords(summary.to(model.bridge.norm.weight.dtype))

@@ -40,7 +40,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     # What `auto` takes.
     "sentences": dict(
         encoder=ByEffort("openai/whisper-base", best="openai/whisper-small"),
-        steps=vae.SpeechLength(400, per_minute=32, most_quick_steps=4800),
+        steps=vae.SpeechLength(400, per_minute=32, max_quick_steps=4800),
     ),
     # What suits each mode.
     "a pretrained encoder": dict(
@@ -159,7 +159,7 @@ def mel_losses(config: Settings, model: Any, batch: TensorDict, ramp: float) -> 
     smooth = slice(model.space.content_size)  # the cepstra of the envelope
     terms = {"spread": vae.global_variance_l1(output[..., smooth], target[..., smooth], mask)}
     if config.guided:
-        octaves = model.usual_pitch(voice) / vae.STEPS_PER_OCTAVE
+        octaves = model.median_pitch(voice) / vae.STEPS_PER_OCTAVE
         terms["pitch"] = vae.pitch_l1(octaves, pitch / vae.STEPS_PER_OCTAVE, voiced)
     if model.adversary and model.training:  # whose gradient reaches the code reversed
         reversal = config.lambda_adversary * ramp

@@ -22,7 +22,7 @@ class Network:
         self.session = onnxruntime.InferenceSession(file, options)
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        names = [own.name for own in self.session.get_inputs()]
+        names = [node.name for node in self.session.get_inputs()]
         return self.session.run(None, dict(zip(names, inputs, strict=True)))
 
 

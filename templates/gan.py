@@ -19,7 +19,7 @@ from common import (
 )
 
 NOISE = 8
-MOST_COMPARED = 1000
+MAX_COMPARED = 1000
 
 
 class Settings(Config):
@@ -41,7 +41,8 @@ class Settings(Config):
 class Gan(nn.Module):
     def __init__(self, width: int, mean: list[float], std: list[float]) -> None:
         super().__init__()
-        self.mean, self.std = nn.Buffer(torch.tensor(mean)), nn.Buffer(torch.tensor(std))
+        self.mean = nn.Buffer(torch.tensor(mean))
+        self.std = nn.Buffer(torch.tensor(std))
         self.generator = network(NOISE, width, len(mean))
         self.discriminator = network(len(mean), width, 1)
 
@@ -75,9 +76,10 @@ def generator_loss(gan: Gan, real: Tensor, step: int) -> dict[str, Tensor]:
 
 def evaluate(gan: Gan, evaluator: Evaluator, rows: Tensor) -> Report:
     """A GAN's losses say little, so take the energy distance (Szekely and Rizzo 2013)."""
-    real = rows[:MOST_COMPARED].to(evaluator.device)
-    fake = gan(torch.randn(MOST_COMPARED, NOISE).to(real))
-    real, fake = real / gan.std, fake / gan.std
+    real = rows[:MAX_COMPARED].to(evaluator.device)
+    fake = gan(torch.randn(MAX_COMPARED, NOISE).to(real))
+    real = real / gan.std
+    fake = fake / gan.std
     within = torch.cdist(real, real).mean() + torch.cdist(fake, fake).mean()
     return Report({"energy_distance": (2 * torch.cdist(real, fake).mean() - within).item()})
 

@@ -22,7 +22,8 @@ class Settings(Config):
 class Model(nn.Module):
     def __init__(self, width: int, mean: list[float], std: list[float]) -> None:
         super().__init__()
-        self.mean, self.std = nn.Buffer(torch.tensor(mean)), nn.Buffer(torch.tensor(std))
+        self.mean = nn.Buffer(torch.tensor(mean))
+        self.std = nn.Buffer(torch.tensor(std))
         hidden = nn.Linear(len(mean) - 1, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
         self.layers = nn.Sequential(*hidden, nn.Linear(width, 1))
 

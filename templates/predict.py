@@ -30,7 +30,7 @@ def run(*inputs: np.ndarray, graph: str = "model") -> np.ndarray:
 
 
 def all_outputs(*inputs: np.ndarray, graph: str = "model") -> list[np.ndarray]:
-    names = [own.name for own in GRAPHS[graph].get_inputs()]
+    names = [node.name for node in GRAPHS[graph].get_inputs()]
     return GRAPHS[graph].run(None, dict(zip(names, inputs, strict=True)))
 
 
@@ -83,7 +83,8 @@ def read_sound(argument: str) -> Examples:
     from common.audio.windows import sound_windows
     from common.models.answers import time_as_number
 
-    rate, hop = ABOUT["sample_rate"], ABOUT["hop"]
+    rate = ABOUT["sample_rate"]
+    hop = ABOUT["hop"]
     for name, wave in each_decoded(argument, lambda content: decode_audio(content, rate)):
         if not ABOUT.get("window"):
             yield {"name": name}, parts_of(wave)
@@ -116,16 +117,17 @@ def samples_of(wave: np.ndarray, frames: range) -> np.ndarray:
 
 def read_series(argument: str) -> Examples:
     """Yield each float32 (time, channels) series, or each window of a recording."""
-    from common.data.reader_options import Hints
-    from common.data.reading import Reading, ReadOptions
+    from common.data.reader_options import ReaderOptions
+    from common.data.reading import Reading, ReadingFlags
     from common.models.answers import time_as_number
     from common.series.io.examples import read_examples
     from common.series.profile import SeriesProfile
 
-    source, options = open_files(argument), ABOUT["options"]
-    reading = Reading(ReadOptions(**options), inherited=set(options))
+    source = open_files(argument)
+    options = ABOUT["options"]
+    reading = Reading(ReadingFlags(**options), inherited=set(options))
     reading.known_classes = set(ABOUT["classes"])
-    found = read_examples(source, Hints(reading, **ABOUT["hints"])).series
+    found = read_examples(source, ReaderOptions(reading, **ABOUT["reader_options"])).series
     if ABOUT["profile"] and "--force" not in sys.argv:
         SeriesProfile(**ABOUT["profile"]).check([s.values for s in found], [s.name for s in found])
     for series in found:
@@ -159,9 +161,9 @@ def sentence(prefix: np.ndarray) -> str:
     while len(tokens) < ABOUT["max_tokens"]:
         scores = run(prefix[None], np.array([[ABOUT["start"], *tokens]]), graph="decoder")[0]
         scores[ABOUT["suppressed"] + ([] if tokens else [ABOUT["end"]])] = -1
-        for at in range(len(tokens) - size + 1 if size else 0):
-            if tokens[at : at + size - 1] == tokens[len(tokens) - size + 1 :]:
-                scores[tokens[at + size - 1]] = -1
+        for index in range(len(tokens) - size + 1 if size else 0):
+            if tokens[index : index + size - 1] == tokens[len(tokens) - size + 1 :]:
+                scores[tokens[index + size - 1]] = -1
         if (best := int(scores.argmax())) == ABOUT["end"]:
             break
         tokens.append(best)

@@ -61,7 +61,8 @@ def build(config: Settings) -> Task:
 
     data = load_texts(config, generated)
     try:
-        tokenizer, model = AutoTokenizer.from_pretrained(config.model), make_model(config)
+        tokenizer = AutoTokenizer.from_pretrained(config.model)
+        model = make_model(config)
     except OSError as error:
         raise UserError(f"--model {config.model} cannot be loaded: {error}") from None
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from common.core.errors import UserError
-from common.data.examples import Item, Labelled
-from common.data.reader_options import Hints
+from common.data.examples import Example, ExampleSet
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.tables import dialect
 from common.data.tables.arrow import check_parquet_size
@@ -27,16 +27,18 @@ from common.run.history import History
 from common.series import inputs as reader
 from common.series.io import grid
 from common.series.modality import SeriesModality
-from common.training.recorder import MOST_KEPT, thin_samples
+from common.training.recorder import MAX_KEPT, thin_samples
 
 
 def items_of(labels):
-    return Labelled(Item(str(n), own, "", [np.zeros((4, 1))], 0) for n, own in enumerate(labels))
+    return ExampleSet(
+        Example(str(n), own, "", [np.zeros((4, 1))], 0) for n, own in enumerate(labels)
+    )
 
 
 @pytest.mark.parametrize("mode", ["hard", "soft", "multi"])
 def test_scoring_in_parts_gives_the_metrics_of_the_whole_table(mode, monkeypatch):
-    monkeypatch.setattr(many_classes, "CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(many_classes, "CELL_BATCH_SIZE", 1)
     rng, scheme = np.random.default_rng(0), LabelScheme(list("abcdef"), mode)
     names = (rng.choice(list("abcdez"), 1 if mode == "hard" else 2, False) for _ in range(90))
     items = items_of({n: rng.random() if mode == "soft" else 1.0 for n in own} for own in names)
@@ -103,23 +105,23 @@ def test_a_large_table_is_read_as_a_small_one_is(form, tmp_path, monkeypatch):
     (path := tmp_path / "series.csv").write_text("\r\n".join(WIDE[form](rows)), newline="")
 
     def series():
-        items = reader.read_series(str(path), Hints(Reading()))["train"]
+        items = reader.read_series(str(path), ReaderOptions(Reading()))["train"]
         return [(item.name, item.label, item.digest, item.values.tolist()) for item in items]
 
     small = series()
     monkeypatch.setattr(dialect, "LARGE_TABLE", 0)
-    monkeypatch.setattr(reader, "MOST_VALUES_HELD", 0)
+    monkeypatch.setattr(reader, "MAX_VALUES_HELD", 0)
     assert {type(cells) for _, cells in dialect.split_lines(path.read_text(), "")} == {WideLine}
     assert series() == small and len(small) == 30
 
 
 def test_a_logger_s_table_has_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(grid, "MOST_CELLS", 100)
+    monkeypatch.setattr(grid, "MAX_CELLS", 100)
     path = write_table(
         tmp_path / "log.csv", ("time", "x", "label"), *((n, 1, "a") for n in range(50))
     )
     with pytest.raises(UserError, match="150 cells"):
-        reader.read_series(str(path), Hints(Reading(), window=10))
+        reader.read_series(str(path), ReaderOptions(Reading(), window=10))
 
 
 def test_a_caption_has_a_limit(sounds, tmp_path, run, capsys):
@@ -164,5 +166,5 @@ def test_a_long_run_keeps_samples_from_all_over(tmp_path):
         (tmp_path / "samples" / f"step-{step:08d}").mkdir(parents=True)
         thin_samples(tmp_path, step, best_step=333)
     steps = sorted(int(path.name[5:]) for path in (tmp_path / "samples").iterdir())
-    assert len(steps) == MOST_KEPT and {1, 333, *range(991, 1001)} <= set(steps)
+    assert len(steps) == MAX_KEPT and {1, 333, *range(991, 1001)} <= set(steps)
     assert max(np.diff(steps)) < 60

@@ -20,14 +20,14 @@ from torch.utils.data import DataLoader, TensorDataset
 from common import fit
 from common.core.devices import default_device
 from common.core.storage import read_json
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.series.inputs import read_series
 from contests.timing import Row, alone, now, recipe_task, require_same, row
 from recipes.classifier import example_losses
 
 PEER = "the published ResNet as a plain loop"
-MOST_TIMES_OURS = 4
+MAX_TIMES_OURS = 4
 
 
 class Block(nn.Module):
@@ -50,7 +50,7 @@ def file_of(split: str) -> str:
 
 
 def tensors(split: str) -> tuple[Tensor, Tensor]:
-    (items,) = read_series(file_of(split), Hints(Reading())).values()
+    (items,) = read_series(file_of(split), ReaderOptions(Reading())).values()
     x = torch.from_numpy(np.stack([item.values.T for item in items])).float()
     y = torch.tensor([int(next(iter(item.label))) - 1 for item in items])
     return x.to(default_device()), y.to(default_device())
@@ -109,7 +109,7 @@ def run(repeats: int) -> list[Row]:
     notes = []
     for seed in range(min(repeats, 3)):
         seconds, accuracy = alone(partial(lockstep, seed))
-        theirs, best = alone(partial(plain, seed, accuracy, MOST_TIMES_OURS * seconds))
+        theirs, best = alone(partial(plain, seed, accuracy, MAX_TIMES_OURS * seconds))
         turns["Lockstep"].append(seconds)
         turns[PEER].append(theirs)
         notes.append(

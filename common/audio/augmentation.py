@@ -25,7 +25,7 @@ def vary_sound(mels: np.ndarray, strength: float, rng: np.random.Generator) -> n
     return np.where(mels > SILENCE, np.maximum(mels + gain.astype(np.float32), SILENCE), mels)
 
 
-def mixup(own: np.ndarray, other: np.ndarray, share: float) -> np.ndarray:
+def mixup(sound: np.ndarray, other: np.ndarray, share: float) -> np.ndarray:
     """Mix in `1 - share` of another clip, looped or cut to fit (Zhang et al. 2018)."""
-    looped = other[np.arange(len(own)) % len(other)]
-    return share * own.astype(np.float32) + (1 - share) * looped.astype(np.float32)
+    looped = other[np.arange(len(sound)) % len(other)]
+    return share * sound.astype(np.float32) + (1 - share) * looped.astype(np.float32)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common.audio.files import FRAMES_AT_ONCE, LONGEST_HOURS, in_pieces, stream_audio
+from common.audio.files import FRAME_BATCH_SIZE, LONGEST_HOURS, in_pieces, stream_audio
 from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, log_mels
 from common.core.errors import UserError
 from common.core.evaluation import evaluating
@@ -54,7 +54,7 @@ class SoundEncoder(nn.Module):
         """(batch, time, mels) -> (batch, features)."""
         if self.training or not is_long(values, mask, PART):
             return pool_over_time(*self.frames(values, mask))
-        return pool_parts((self._part(values, at), None) for at in range(0, values.shape[1], PART))
+        return pool_parts((self._part(values, i), None) for i in range(0, values.shape[1], PART))
 
     def _part(self, values: Tensor, start: int) -> Tensor:
         """Return the frames of one part, which hear as far into its neighbours as they would."""
@@ -80,7 +80,7 @@ class SoundEncoder(nn.Module):
 
 WINDOW, HOP = 400, 160
 """In samples, of both pretrained spectrograms."""
-WINDOWS_AT_ONCE = 4
+WINDOW_BATCH_SIZE = 4
 
 
 class AudioEncoder(nn.Module):
@@ -111,7 +111,8 @@ class SmallAudioEncoder(AudioEncoder):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.network = SoundEncoder(EVERYDAY_SOUND.mels, width)
-        self.features, self.assets = self.network.frame_features, {}
+        self.features = self.network.frame_features
+        self.assets = {}
         self.inputs_per_second = EVERYDAY_SOUND.frames_per_second
         self.frames_per_second = self.inputs_per_second / 16
         self.identity = EVERYDAY_IDENTITY
@@ -135,7 +136,8 @@ class HubAudioEncoder(AudioEncoder):
 
     def __init__(self, whole: Any, extractor: Any) -> None:
         super().__init__()
-        self.extractor, described = extractor, json.loads(extractor.to_json_string())
+        self.extractor = extractor
+        described = json.loads(extractor.to_json_string())
         self.assets = {"model": pretrained.describe_model(whole), "extractor": described}
         self.identity = f"hub audio 2 {sorted(described.items())}"
         self.network = whole
@@ -193,7 +195,8 @@ class WhisperAudioEncoder(HubAudioEncoder):
 
     def __init__(self, whole: Any, extractor: Any) -> None:
         super().__init__(whole, extractor)
-        self.network, self.features = whole.encoder, whole.config.d_model
+        self.network = whole.encoder
+        self.features = whole.config.d_model
         self.network.embed_positions.requires_grad_(False)
         self.window_frames = 2 * len(self.network.embed_positions.weight)
 
@@ -203,7 +206,7 @@ class WhisperAudioEncoder(HubAudioEncoder):
 
     def spectrogram(self, content: bytes, slow_down: int = 1) -> np.ndarray:
         mels = super().spectrogram(content, slow_down)
-        if len(mels) > FRAMES_AT_ONCE:  # each piece has had a floor by its own peak
+        if len(mels) > FRAME_BATCH_SIZE:  # each piece has had a floor by its own peak
             np.maximum(mels, mels.max() - 2, out=mels)
         return mels
 
@@ -213,11 +216,13 @@ class WhisperAudioEncoder(HubAudioEncoder):
         return made["input_features"][0].T
 
     def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
-        network, clips = self.network, values.shape[0]
+        network = self.network
+        clips = values.shape[0]
         positions = network.embed_positions.weight
         values, real = _windows(values, mask, min(values.shape[1], self.window_frames), 0.0)
         x = F.gelu(network.conv1(values.to(positions.dtype).transpose(1, 2))) * real[:, None]
-        x, real = F.gelu(network.conv2(x)).transpose(1, 2), real[:, ::2]
+        x = F.gelu(network.conv2(x)).transpose(1, 2)
+        real = real[:, ::2]
         x = x + positions[: x.shape[1]]
         barred = None if is_all_real(real) else -1e4 * (~real[:, None, None]).to(x.dtype)
         states = [x]
@@ -233,7 +238,8 @@ class SpectrogramTransformer(HubAudioEncoder):
 
     def __init__(self, whole: Any, extractor: Any) -> None:
         super().__init__(whole, extractor)
-        self.features, self.window_frames = whole.config.hidden_size, whole.config.max_length
+        self.features = whole.config.hidden_size
+        self.window_frames = whole.config.max_length
         self.frames_per_second = self.inputs_per_second / whole.config.time_stride
 
     def _mels(self, wave: np.ndarray) -> np.ndarray:
@@ -243,7 +249,9 @@ class SpectrogramTransformer(HubAudioEncoder):
         return made["input_values"][0]
 
     def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
-        config, extractor, clips = self.network.config, self.extractor, len(values)
+        config = self.network.config
+        extractor = self.extractor
+        clips = len(values)
         blank = -extractor.mean / (2 * extractor.std) if extractor.do_normalize else 0.0
         values, real = _windows(values, mask, config.max_length, blank)
         bands, times = self.network.embeddings.get_shape(config)
@@ -279,7 +287,8 @@ class PooledAudioEncoder(nn.Module):
 
     def __init__(self, encoder: HubAudioEncoder) -> None:
         super().__init__()
-        self.encoder, self.features = encoder, 2 * encoder.features
+        self.encoder = encoder
+        self.features = 2 * encoder.features
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         if parts := self._parts(values, mask):
@@ -291,14 +300,13 @@ class PooledAudioEncoder(nn.Module):
             return pretrained.pooled_layers(
                 *self.encoder.some_layers(values, _or_all(mask, values))
             )
-        pooled, shares = (
-            [self.groups(part) for part in parts],
-            [p.shape[1] / values.shape[1] for p in parts],
-        )
+        pooled = [self.groups(part) for part in parts]
+        shares = [p.shape[1] / values.shape[1] for p in parts]
         joined = {}
         for name in (name.removesuffix("mean") for name in pooled[0] if name.endswith("mean")):
             means, stds = (
-                torch.stack([own[name + kind] for own in pooled], -1) for kind in ("mean", "std")
+                torch.stack([layer[name + kind] for layer in pooled], -1)
+                for kind in ("mean", "std")
             )
             mean = joined[f"{name}mean"] = means @ means.new_tensor(shares)
             variances = stds.square() + (means - mean[..., None]).square()
@@ -307,7 +315,7 @@ class PooledAudioEncoder(nn.Module):
 
     def _parts(self, values: Tensor, mask: Tensor | None) -> Sequence[Tensor]:
         """Cut a long recording between its windows, which the encoder hears apart anyway."""
-        size = WINDOWS_AT_ONCE * self.encoder.window_frames
+        size = WINDOW_BATCH_SIZE * self.encoder.window_frames
         return values.split(size, dim=1) if is_long(values, mask, size) else ()
 
     def layers(self) -> list[nn.Module]:
@@ -326,7 +334,9 @@ class LayeredAudioEncoder(AudioEncoder):
 
     def __init__(self, encoder: HubAudioEncoder) -> None:
         super().__init__()
-        self.encoder, self.assets, self.identity = encoder, encoder.assets, encoder.identity
+        self.encoder = encoder
+        self.assets = encoder.assets
+        self.identity = encoder.identity
         self.inputs_per_second = encoder.inputs_per_second
         self.frames_per_second = encoder.frames_per_second
         depths = pretrained.some_depths(len(pretrained.blocks_of(encoder) or ()), first=0.0)
@@ -350,9 +360,12 @@ class LayeredAudioEncoder(AudioEncoder):
     def adapt(self, spectrograms: Sequence[np.ndarray]) -> None:
         """Take each feature's mean and spread from the frames of a few training clips."""
         with evaluating(self):
-            batches = (torch.from_numpy(own.astype(np.float32))[None] for own in spectrograms)
+            batches = (
+                torch.from_numpy(spectrogram.astype(np.float32))[None]
+                for spectrogram in spectrograms
+            )
             outputs = (self(values, _or_all(None, values)) for values in batches)
-            frames = torch.cat([own[real] for own, real in outputs])
+            frames = torch.cat([frames[real] for frames, real in outputs])
         std = frames.std(0, correction=0)
         self.mean.copy_(frames.mean(0))
         self.std.copy_(std + 0.02 * std.mean() + 1e-5)

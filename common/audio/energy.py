@@ -16,7 +16,7 @@ from common.data.files.listing import File, Unreadable
 
 FAINT_DB, LOUD_DB, INAUDIBLE_DB = -50, -35, -85
 """Below full scale. A steady sound always counts from `LOUD_DB`."""
-LEAST_RISE_DB, MOST_RISE_DB = 8, 16
+LEAST_RISE_DB, MAX_RISE_DB = 8, 16
 """How far a sound stands out from the noise. It takes more where the noise itself wavers."""
 BELOW_QUIETEST_DB = 12
 FRAME = 1024
@@ -33,7 +33,9 @@ def silent_level(spectrogram: Callable[[bytes], np.ndarray]) -> float:
 
 def band_powers(blocks: Iterable[np.ndarray]) -> np.ndarray:
     """Return (frames, bands) mean squares of a wave, which take 1/170 of its memory."""
-    powers, rest, window = [], np.zeros(0, np.float32), np.hanning(FRAME)
+    powers = []
+    rest = np.zeros(0, np.float32)
+    window = np.hanning(FRAME)
     for block in blocks:
         wave = np.concatenate([rest, block])
         frames, rest = np.split(wave, [len(wave) // FRAME * FRAME])
@@ -45,7 +47,7 @@ def band_powers(blocks: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate(powers)
 
 
-def is_sounding(
+def is_above_silence(
     powers: np.ndarray, silence_db: float | None = None, quietest_db: float | None = None
 ) -> np.ndarray:
     """Return which frames are above `silence_db`, or else are no part of the recording's own noise.
@@ -53,11 +55,11 @@ def is_sounding(
     A steady sound is none if it is loud, or about as loud as the quietest class in training.
     """
     smoothed = uniform_filter1d(powers, SMOOTHED_FRAMES, axis=0)
-    bands, whole = (10 * np.log10(own.clip(min=1e-14)) for own in (smoothed, smoothed.sum(1)))
+    bands, whole = (10 * np.log10(power.clip(min=1e-14)) for power in (smoothed, smoothed.sum(1)))
     if silence_db is not None or not len(powers):
         return whole > (silence_db or 0)
-    lowest, noise, usual = np.percentile(bands, (5, 10, 30), axis=0).clip(min=INAUDIBLE_DB)
-    rise = (5 * (usual - lowest)).clip(LEAST_RISE_DB, MOST_RISE_DB)
+    lowest, noise, typical = np.percentile(bands, (5, 10, 30), axis=0).clip(min=INAUDIBLE_DB)
+    rise = (5 * (typical - lowest)).clip(LEAST_RISE_DB, MAX_RISE_DB)
     steady_db = LOUD_DB if quietest_db is None else quietest_db - BELOW_QUIETEST_DB
     return (bands > noise + rise).any(1) | (whole > np.clip(steady_db, INAUDIBLE_DB, LOUD_DB))
 
@@ -67,9 +69,10 @@ def is_sounding(
 BAND_HERTZ = 8000
 LOWEST_HERTZ = 100
 """Below this lies wind and handling."""
-FFT_SIZE, BLOCKS_HEARD = 1024, 64
+FFT_SIZE = 1024
+BLOCKS_HEARD = 64
 ABOVE_THE_FLOOR = 10
-FEWEST_ABOVE = 0.4
+MIN_ABOVE = 0.4
 """The fraction of the files whose sound must lie mostly above the band."""
 
 
@@ -80,7 +83,7 @@ def needed_slow_down(files: Sequence[File]) -> int:
         with suppress(Unreadable):  # training reports it
             tops.append(_top_above_band(file.read()))
     above = list(filter(None, tops))
-    return math.ceil(max(above) / BAND_HERTZ) if len(above) > FEWEST_ABOVE * len(tops) else 1
+    return math.ceil(max(above) / BAND_HERTZ) if len(above) > MIN_ABOVE * len(tops) else 1
 
 
 def _top_above_band(content: bytes) -> float:

@@ -31,7 +31,8 @@ CONTAINERS = {
 """How a file starts -> its format. Left to guess, FFmpeg would also follow playlists."""
 
 BLOCK_FRAMES = 1 << 16
-FRAMES_AT_ONCE, MARGIN_FRAMES = 30_000, 16
+FRAME_BATCH_SIZE = 30_000
+MARGIN_FRAMES = 16
 LONGEST_HOURS = 6
 OPPOSITE = -0.5
 """Channels that correlate below this are wired against each other, and would cancel."""
@@ -47,11 +48,13 @@ def decode_audio(source: bytes | Path, sample_rate: int) -> np.ndarray:
 
 
 def stream_audio(
-    source: bytes | Path, sample_rate: int, most_hours: float = math.inf
+    source: bytes | Path, sample_rate: int, max_hours: float = math.inf
 ) -> Iterator[np.ndarray]:
     """Yield a recording in blocks that together last as long as it does."""
-    read, made, resampler = 0, 0, None
-    for block, rate in own_blocks(source, most_hours):
+    read = 0
+    made = 0
+    resampler = None
+    for block, rate in own_blocks(source, max_hours):
         resampler = resampler or soxr.ResampleStream(rate, sample_rate, 1)
         read += len(block)
         made += len(wave := resampler.resample_chunk(block))
@@ -62,16 +65,17 @@ def stream_audio(
     yield wave if made else np.zeros(1, np.float32)
 
 
-def own_blocks(source: bytes | Path, most_hours: float) -> Iterator[tuple[np.ndarray, int]]:
+def own_blocks(source: bytes | Path, max_hours: float) -> Iterator[tuple[np.ndarray, int]]:
     """Yield mono blocks at the file's own rate, each with that rate."""
-    read, products = 0, np.zeros((1, 1))
+    read = 0
+    products = np.zeros((1, 1))
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as raw:
             for block, rate, frames in _blocks(raw):
                 if rate < LOWEST_RATE:
                     raise Unreadable(f"has only {rate} samples a second")
-                if max(frames, read := read + len(block)) > most_hours * 3600 * rate:
-                    raise Unreadable(f"is longer than {most_hours:g} hours (cut it into parts)")
+                if max(frames, read := read + len(block)) > max_hours * 3600 * rate:
+                    raise Unreadable(f"is longer than {max_hours:g} hours (cut it into parts)")
                 if not np.isfinite(block).all():
                     raise Unreadable("holds samples that are not numbers")
                 if (peak := np.abs(block).max()) > LOUDEST:
@@ -96,13 +100,18 @@ def in_pieces(
     blocks: Iterable[np.ndarray], transform: Callable[[np.ndarray], np.ndarray], hop: int
 ) -> np.ndarray:
     """Return the frames that `transform` would make of the whole wave, one for each `hop`."""
-    frames, held, count, skipped = [], [], 0, 0
+    frames = []
+    held = []
+    count = 0
+    skipped = 0
     for block in blocks:
         held.append(block)
-        if (count := count + len(block)) > (FRAMES_AT_ONCE + 2 * MARGIN_FRAMES) * hop:
-            wave, end = np.concatenate(held), count // hop - 2 * MARGIN_FRAMES
+        if (count := count + len(block)) > (FRAME_BATCH_SIZE + 2 * MARGIN_FRAMES) * hop:
+            wave = np.concatenate(held)
+            end = count // hop - 2 * MARGIN_FRAMES
             frames.append(transform(wave)[skipped:end])
-            held, skipped = [wave[(end - MARGIN_FRAMES) * hop :]], MARGIN_FRAMES
+            held = [wave[(end - MARGIN_FRAMES) * hop :]]
+            skipped = MARGIN_FRAMES
             count = len(held[0])
     return np.concatenate([*frames, transform(np.concatenate(held))[skipped:]])
 
@@ -141,8 +150,8 @@ def _blocks_by_ffmpeg(
         with av.open(raw, "r", container) as file:
             to_floats = av.AudioResampler("fltp", frame_size=BLOCK_FRAMES)
             for frame in chain(file.decode(audio=0), [None]):
-                for own in to_floats.resample(frame):
-                    yield own.to_ndarray().T, own.sample_rate, 0
+                for resampled in to_floats.resample(frame):
+                    yield resampled.to_ndarray().T, resampled.sample_rate, 0
     except (av.FFmpegError, IndexError, ValueError):
         raise Unreadable("is damaged, cut short, or without sound") from None
 
@@ -158,4 +167,6 @@ class _Nameless:
     """Hides a file's name, so that its content decides the format and not its suffix."""
 
     def __init__(self, raw: io.BufferedIOBase) -> None:
-        self.readinto, self.seek, self.tell = raw.readinto, raw.seek, raw.tell
+        self.readinto = raw.readinto
+        self.seek = raw.seek
+        self.tell = raw.tell

@@ -25,13 +25,19 @@ class SpectrogramLayer(nn.Module):
         super().__init__()
         self.is_whisper = encoder is not None
         if encoder is None:
-            ours = EVERYDAY_SOUND
-            self.rate, self.hop = ours.sample_rate, ours.hop_size
-            filters, fft_size, size = torch.tensor(ours.filters.T), ours.fft_size, ours.window_size
+            settings = EVERYDAY_SOUND
+            self.rate = settings.sample_rate
+            self.hop = settings.hop_size
+            filters = torch.tensor(settings.filters.T)
+            fft_size = settings.fft_size
+            size = settings.window_size
         elif isinstance(encoder, WhisperAudioEncoder):
-            theirs = encoder.extractor
-            self.rate, self.hop = theirs.sampling_rate, theirs.hop_length
-            filters, fft_size, size = torch.tensor(theirs.mel_filters), theirs.n_fft, theirs.n_fft
+            extractor = encoder.extractor
+            self.rate = extractor.sampling_rate
+            self.hop = extractor.hop_length
+            filters = torch.tensor(extractor.mel_filters)
+            fft_size = extractor.n_fft
+            size = extractor.n_fft
         else:
             raise UserError("An AST encoder cannot be exported: no graph makes its spectrogram.")
         self.margin = size // 2
@@ -68,7 +74,8 @@ class Looping(nn.Module):
 
     def __init__(self, window: int, shortest: int) -> None:
         super().__init__()
-        self.window, self.shortest = window, shortest
+        self.window = window
+        self.shortest = shortest
 
     def forward(self, mels: Tensor) -> Tensor:
         frames = mels.shape[1]

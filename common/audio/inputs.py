@@ -17,7 +17,7 @@ from common.models.prediction import as_array, as_list, content_of, name_of
 Decoded = TypeVar("Decoded")
 
 EXPECTED = "a path, bytes, or (wave, rate) with a wave of (samples,) or (samples, channels)"
-MOST_CHANNELS = 8
+MAX_CHANNELS = 8
 LOUDEST = 16
 """Floats stay near the range from -1 to 1. Far beyond, they are on an integer's scale."""
 
@@ -35,7 +35,8 @@ def each_sound(inputs: Any) -> list[Any]:
 
 def decode_sound(source: Any, number: int, decode: Callable[[bytes], Decoded]) -> Decoded:
     """Apply the decoder of files to a path, bytes or `(wave, rate)`."""
-    name, content = name_of(source, number), content_of(source)
+    name = name_of(source, number)
+    content = content_of(source)
     if content is None and not _is_pair(source):
         is_wave = isinstance(source, np.ndarray | Tensor)
         problem = "a wave without its sample rate" if is_wave else f"a {type(source).__name__}"
@@ -48,9 +49,9 @@ def decode_sound(source: Any, number: int, decode: Callable[[bytes], Decoded]) -
 
 def _as_wav(wave: Any, rate: float, name: str) -> bytes:
     wave = np.asarray(as_array(wave))
-    if wave.ndim == 2 and len(wave) <= MOST_CHANNELS < wave.shape[1]:
+    if wave.ndim == 2 and len(wave) <= MAX_CHANNELS < wave.shape[1]:
         wave = wave.T
-    if not wave.size or wave.ndim not in (1, 2) or wave[0].size > MOST_CHANNELS:
+    if not wave.size or wave.ndim not in (1, 2) or wave[0].size > MAX_CHANNELS:
         raise WrongInput(f"{name} has the shape {wave.shape}. Expected {EXPECTED}.")
     if rate < 1000 or rate % 1:
         raise WrongInput(f"{name} has the rate {rate}. Expected samples a second, such as 16000.")
@@ -68,7 +69,8 @@ def _as_wav(wave: Any, rate: float, name: str) -> bytes:
 
 def sample_waves(rate: int) -> list[list[Tensor]]:
     """Generate batches of sweeps in noise, to trace and check an export with."""
-    rng, batches = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    batches = []
     for count, seconds in ((2, 1.3), (1, 0.31), (3, 2.77), (1, 31.0)):
         time = np.arange(int(seconds * rate)) / rate
         sweeps = np.sin(rng.uniform(500, 5000, (count, 1)) * time * (1 + time))

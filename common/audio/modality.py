@@ -33,10 +33,10 @@ from common.core.errors import UserError
 from common.core.samples import Sample, Spectrograms
 from common.data.cache.decoded import Decode
 from common.data.cache.features import Generators
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
-from common.data.layout.stretches import BACKGROUND, Stretch, are_to_cut, between, seconds_of
-from common.data.reader_options import Hints, Window, row_stretches
+from common.data.layout.stretches import BACKGROUND, Segment, are_to_cut, between, seconds_of
+from common.data.reader_options import ReaderOptions, Window, row_segments
 from common.data.reading import Reading
 from common.data.rows import Row
 from common.data.service import Medium, decoded
@@ -55,7 +55,8 @@ from common.encoding.occlusion import Explanation, Grid, Occlusion, veil_unimpor
 from common.models.masked import pad_batch
 from common.models.pretrained import locate
 
-FILES_HEARD, SOUNDS_MEASURED = 16, 400
+FILES_HEARD = 16
+SOUNDS_MEASURED = 400
 POINT_SECONDS = 1.0
 SOUND_CELLS = (10, 8)
 LONGEST_SECONDS = 60
@@ -77,14 +78,16 @@ class AudioModality(Modality):
         self.augmentation_identity = repr([config.distortion, config.crop_seconds])
         self.encoder: HubAudioEncoder | None = None
         self._spectrogram: Callable[..., np.ndarray] = partial(log_mels, EVERYDAY_SOUND)
-        self._identity, self._frame_rate = EVERYDAY_IDENTITY, EVERYDAY_SOUND.frames_per_second
+        self._identity = EVERYDAY_IDENTITY
+        self._frame_rate = EVERYDAY_SOUND.frames_per_second
         if name := config.pretrained_part:
             if assets:
                 self.encoder = HubAudioEncoder.remake(assets["encoder"])
             else:
                 self.encoder = HubAudioEncoder.load(locate(name, "--encoder", ("small",)))
             self.assets["encoder"] = self.encoder.assets
-            self._spectrogram, self._identity = self.encoder.spectrogram, self.encoder.identity
+            self._spectrogram = self.encoder.spectrogram
+            self._identity = self.encoder.identity
             self._frame_rate = self.encoder.inputs_per_second
         self.frames = max(1, round(config.crop_seconds * self._frame_rate))
         self._is_open = not (assets or config.slow_down)
@@ -108,27 +111,28 @@ class AudioModality(Modality):
         return mels[edge + np.arange(length) % (len(mels) - 2 * edge)]
 
     def _slow(self, factor: int) -> None:
-        self.slow_down, self.frames_per_second = factor, self._frame_rate * factor
+        self.slow_down = factor
+        self.frames_per_second = self._frame_rate * factor
         self.decode: Decode = partial(self._spectrogram, slow_down=factor)
         self.identity = self._decoder_identity = f"{self._identity} {factor}"
         if factor > 1:
             self.assets["slow_down"] = factor
 
-    def find(self, source: str, hints: Hints) -> Mapping[str, Any]:
-        target = replace(hints.target, takes_stretches=True)
-        return read_source(source, self.kind, hints.reading, target)
+    def find(self, source: str, options: ReaderOptions) -> Mapping[str, Any]:
+        target = replace(options.target, takes_segments=True)
+        return read_source(source, self.kind, options.reading, target)
 
     def decoder(self, rows: Sequence[Row], reading: Reading) -> tuple[Decode, str]:
         if self._is_open:
             self._measure_band(rows, reading)
         return self.decode, self._decoder_identity
 
-    def read_inputs(self, inputs: Any, hints: Hints) -> Iterator[Labelled]:
+    def read_inputs(self, inputs: Any, options: ReaderOptions) -> Iterator[ExampleSet]:
         return decoded_in_parts(each_sound(inputs), partial(decode_sound, decode=self.decode))
 
-    def read_upload(self, file: File, hints: Hints) -> Labelled:
-        whole = Item(file.name, {}, "", [decoded(file, self.decode)], 0, file)
-        return self.windows(Labelled([whole]), hints)
+    def read_upload(self, file: File, options: ReaderOptions) -> ExampleSet:
+        whole = Example(file.name, {}, "", [decoded(file, self.decode)], 0, file)
+        return self.windows(ExampleSet([whole]), options)
 
     def _measure_band(self, rows: Sequence[Row], reading: Reading) -> None:
         self._is_open = False
@@ -139,69 +143,82 @@ class AudioModality(Modality):
                 f"{self.slow_down} times as slow. --slow-down sets another factor."
             )
 
-    def examples_of(self, rows: Sequence[Row], hints: Hints) -> Labelled:
+    def examples_of(self, rows: Sequence[Row], options: ReaderOptions) -> ExampleSet:
         """Decode the recordings, and cut them into any labelled stretches and any windows."""
-        rows, items = self._decoded(rows, hints)
-        stretches, rate = row_stretches(rows, hints), self.frames_per_second
-        spans = [[(seconds_of(s.start), seconds_of(s.end)) for s in own] for own in stretches]
-        is_scanned = hints.window and hints.keeps_order  # from end to end, as by `predict`
-        if not is_scanned and are_to_cut(spans, [item.length / rate for item in items]):
-            cut = partial(self._stretches, with_background=hints.background)
-            items = Labelled(chain.from_iterable(map(cut, items, stretches)))
-        return self.windows(items, hints)
-
-    def windows(self, items: Labelled, hints: Hints) -> Labelled:
-        if not hints.window:
-            return items
+        rows, examples = self._decoded(rows, options)
+        segments = row_segments(rows, options)
         rate = self.frames_per_second
-        return Labelled(
-            self._part(item, window.frames, item.label)
-            for item in items
-            for window in sound_windows(item.length, rate, hints.window, hints.stride)
+        spans = [
+            [(seconds_of(s.start), seconds_of(s.end)) for s in segment] for segment in segments
+        ]
+        is_scanned = options.window and options.keeps_order  # from end to end, as by `predict`
+        if not is_scanned and are_to_cut(spans, [example.length / rate for example in examples]):
+            cut = partial(self._segments, with_background=options.background)
+            examples = ExampleSet(chain.from_iterable(map(cut, examples, segments)))
+        return self.windows(examples, options)
+
+    def windows(self, examples: ExampleSet, options: ReaderOptions) -> ExampleSet:
+        if not options.window:
+            return examples
+        rate = self.frames_per_second
+        return ExampleSet(
+            self._part(example, window.frames, example.label)
+            for example in examples
+            for window in sound_windows(example.length, rate, options.window, options.stride)
         )
 
-    def _stretches(
-        self, item: Item, stretches: Sequence[Stretch], with_background: bool
-    ) -> Iterator[Item]:
-        rate, taken = self.frames_per_second, []
-        if not stretches:
-            yield self._part(item, range(item.length), item.label)
-        for stretch in stretches:
-            start, end = seconds_of(stretch.start), seconds_of(stretch.end)
+    def _segments(
+        self, example: Example, segments: Sequence[Segment], with_background: bool
+    ) -> Iterator[Example]:
+        rate = self.frames_per_second
+        taken = []
+        if not segments:
+            yield self._part(example, range(example.length), example.label)
+        for segment in segments:
+            start = seconds_of(segment.start)
+            end = seconds_of(segment.end)
             if start == end:  # a point, as Audacity has them
-                start, end = max(0, start - POINT_SECONDS / 2), end + POINT_SECONDS / 2
-            if not 0 <= start < min(end, item.length / rate):
+                start = max(0, start - POINT_SECONDS / 2)
+                end = end + POINT_SECONDS / 2
+            if not 0 <= start < min(end, example.length / rate):
                 raise UserError(
-                    f"{item.name} lasts {item.length / rate:.2f} s, and has no stretch from "
-                    f"{stretch.start} to {stretch.end}. Give its times in seconds from its start."
+                    f"{example.name} lasts {example.length / rate:.2f} s, and has no stretch from "
+                    f"{segment.start} to {segment.end}. Give its times in seconds from its start."
                 )
-            frames = range(int(start * rate + 1e-6), math.ceil(min(end * rate - 1e-6, item.length)))
+            frames = range(
+                int(start * rate + 1e-6), math.ceil(min(end * rate - 1e-6, example.length))
+            )
             taken.append(frames)
-            yield self._part(item, frames, stretch.label).corrected(stretch.correction)
-        for frames in between(taken, item.length) if with_background else ():
-            yield self._part(item, frames, {BACKGROUND: 1.0})
+            yield self._part(example, frames, segment.label).corrected(segment.correction)
+        for frames in between(taken, example.length) if with_background else ():
+            yield self._part(example, frames, {BACKGROUND: 1.0})
 
-    def _part(self, item: Item, frames: range, label: Label) -> Item:
-        first = item.window.places.start if item.window else 0
+    def _part(self, example: Example, frames: range, label: Label) -> Example:
+        first = example.window.places.start if example.window else 0
         places = range(first + frames.start, first + frames.stop)
-        times = (f"{at / self.frames_per_second:.2f}" for at in (places.start, places.stop))
-        values, window = item.values[frames.start : frames.stop], Window(item.name, places, *times)
-        return Item(item.name, label, item.group, [values], 0, item.file, window)
+        times = (f"{i / self.frames_per_second:.2f}" for i in (places.start, places.stop))
+        values = example.values[frames.start : frames.stop]
+        window = Window(example.name, places, *times)
+        return Example(example.name, label, example.group, [values], 0, example.file, window)
 
-    def _measure(self, train: Labelled) -> None:
+    def _measure(self, train: ExampleSet) -> None:
         """Note how long and how loud the training sounds are."""
-        shortest, usual, longest = np.percentile([item.length for item in train], (5, 50, 95))
-        self.assets["usual_seconds"] = round(float(usual) / self.frames_per_second, 2)
+        shortest, typical, longest = np.percentile(
+            [example.length for example in train], (5, 50, 95)
+        )
+        self.assets["usual_seconds"] = round(float(typical) / self.frames_per_second, 2)
         if isinstance(self.encoder, WhisperAudioEncoder) and self.config.match_length:
             self._limit_window(max(16, math.ceil(longest)), int(shortest))
         peaks = defaultdict(list)
-        for item in train.sample(SOUNDS_MEASURED):
-            if BACKGROUND not in item.label:
-                peaks[max(item.label, key=item.label.__getitem__, default="")].append(
-                    self.peak_db(item.values)
+        for example in train.sample(SOUNDS_MEASURED):
+            if BACKGROUND not in example.label:
+                peaks[max(example.label, key=example.label.__getitem__, default="")].append(
+                    self.peak_db(example.values)
                 )
         if peaks:
-            self.assets["quietest_db"] = round(min(float(np.median(own)) for own in peaks.values()))
+            self.assets["quietest_db"] = round(
+                min(float(np.median(peak)) for peak in peaks.values())
+            )
 
     def peak_db(self, mels: np.ndarray) -> float:
         """Return the level of a spectrogram's loudest frames, in decibels below full scale."""
@@ -219,25 +236,27 @@ class AudioModality(Modality):
         sounds = (decode_sound((level * noise, rate), 0, self.decode) for level in (0.1, 0.01))
         return [mels[2:-2].mean(0, dtype=np.float64) for mels in sounds]
 
-    def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
+    def networks(self, train: ExampleSet | None) -> tuple[nn.Module, Any]:
         if train:
             self._measure(train)
         if self.encoder:
             return nn.Identity(), PooledAudioEncoder(self.encoder)
         return nn.Identity(), SoundEncoder(EVERYDAY_SOUND.mels, self.config.width)
 
-    def fixed_features(self, train: Labelled | None, seed: int) -> nn.Module:
+    def fixed_features(self, train: ExampleSet | None, seed: int) -> nn.Module:
         if not self.encoder:
             raise UserError("For sounds, --head ridge needs a pretrained --encoder.")
         return super().fixed_features(train, seed)
 
-    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
+    def batch(
+        self, examples: ExampleSet, generators: Generators, defer: bool = False
+    ) -> TensorDict:
         if not generators:
-            return pad_batch([self._looped(item.values) for item in items])
-        varied = [self._varied(i.values, r) for i, r in zip(items, generators, strict=True)]
+            return pad_batch([self._looped(example.values) for example in examples])
+        varied = [self._varied(i.values, r) for i, r in zip(examples, generators, strict=True)]
         return pad_batch(list(map(self._looped, varied)), coarsely=is_compiled())
 
-    def augments(self, train: Labelled) -> bool:
+    def augments(self, train: ExampleSet) -> bool:
         return bool(self.config.distortion) or any(i.length > self.frames for i in train)
 
     def _varied(self, mels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -252,8 +271,10 @@ class AudioModality(Modality):
             mels = spec_augment(mels, strength, rng)
         return mels
 
-    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample:
-        panels = {title: item.values for title, item in zip(titles[:6], items, strict=False)}
+    def show(self, examples: Sequence[Example], titles: Sequence[str]) -> Sample:
+        panels = {
+            title: example.values for title, example in zip(titles[:6], examples, strict=False)
+        }
         return Spectrograms(panels, self.frames_per_second)
 
     def hertz(self, fractions: np.ndarray) -> np.ndarray:
@@ -263,17 +284,17 @@ class AudioModality(Modality):
         lowest = 0 if self.encoder else EVERYDAY_SOUND.min_hertz
         return self.slow_down * hertz_between(lowest, BAND_HERTZ, fractions)
 
-    def sizes(self, items: Labelled) -> list[str]:
+    def sizes(self, examples: ExampleSet) -> list[str]:
         rate = self.frames_per_second
-        return [describe_range("duration", [item.length / rate for item in items], " s")]
+        return [describe_range("duration", [example.length / rate for example in examples], " s")]
 
-    def play(self, items: Sequence[Item]) -> Sample:
-        return in_a_row(items)
+    def play(self, examples: Sequence[Example]) -> Sample:
+        return in_a_row(examples)
 
     def media(self, file: File) -> list[Medium]:
         return [playable(file)]
 
-    def graph_input(self, model: nn.Module, hints: Hints) -> GraphInput:
+    def graph_input(self, model: nn.Module, options: ReaderOptions) -> GraphInput:
         layer = SpectrogramLayer(self.encoder)
         rate = layer.rate * self.slow_down
         about = layer.about | {"sample_rate": rate}
@@ -282,11 +303,11 @@ class AudioModality(Modality):
             sizes = self.assets["window_frames"], self.assets["shortest_frames"]
             front = nn.Sequential(layer, Looping(*sizes))
 
-        def wave_of(item: Item) -> np.ndarray:
-            assert item.file
-            wave = decode_audio(item.file.content(), rate)
-            if item.window:
-                frames = item.window.places
+        def wave_of(example: Example) -> np.ndarray:
+            assert example.file
+            wave = decode_audio(example.file.content(), rate)
+            if example.window:
+                frames = example.window.places
                 stop = (frames.stop + 1 - about["extra_frames"]) * about["hop"] - 1
                 wave = wave[frames.start * about["hop"] : stop]
             return np.pad(wave, (0, max(0, about["fewest_samples"] - len(wave))))[None]
@@ -303,25 +324,25 @@ class AudioModality(Modality):
             precise=[layer.basis, layer.filters],
         )
 
-    def can_explain(self, item: Item) -> bool:
-        return item.length * self.slow_down <= LONGEST_SECONDS * self.frames_per_second
+    def can_explain(self, example: Example) -> bool:
+        return example.length * self.slow_down <= LONGEST_SECONDS * self.frames_per_second
 
-    def explain(self, item: Item, occlude: Callable[[], Occlusion]) -> Explanation:
-        mels, rate = item.values, self.frames_per_second
-        if not self.can_explain(item):
+    def explain(self, example: Example, occlude: Callable[[], Occlusion]) -> Explanation:
+        mels = example.values
+        rate = self.frames_per_second
+        if not self.can_explain(example):
             raise UserError(
-                f"{item.title} is too long to explain at once. Give --window, such as 5."
+                f"{example.title} is too long to explain at once. Give --window, such as 5."
             )
-        answer, grid = occlude(), Grid.over(map(range, mels.shape), SOUND_CELLS)
+        answer = occlude()
+        grid = Grid.over(map(range, mels.shape), SOUND_CELLS)
         quiet = np.percentile(mels.astype(np.float32), 25)
 
         def hide(values: np.ndarray, frames: slice, bands: slice) -> None:
             values[frames, bands] = np.minimum(values[frames, bands], quiet)
 
-        importance, first = (
-            answer.importance(grid, (2, 2), hide),
-            item.window.places.start if item.window else 0,
-        )
+        importance = answer.importance(grid, (2, 2), hide)
+        first = example.window.places.start if example.window else 0
         seconds = ((first + np.array(grid.down)) / rate).round(2).tolist()
         hertz = self.hertz(np.array(grid.across) / mels.shape[1]).round().astype(int).tolist()
 
@@ -337,28 +358,38 @@ class AudioModality(Modality):
             panels[1].set_xlabel("seconds")
 
         return Explanation(
-            item.title, answer, importance, [*pairwise(seconds)], [*pairwise(hertz)], draw, (8, 5)
+            example.title,
+            answer,
+            importance,
+            [*pairwise(seconds)],
+            [*pairwise(hertz)],
+            draw,
+            (8, 5),
         )
 
     @property
-    def usual_seconds(self) -> float:
+    def typical_seconds(self) -> float:
         """The length of a typical training example, as training heard it."""
         longest = self.config.crop_seconds
         return min(longest, self.assets.get("usual_seconds", longest))
 
-    def is_long(self, items: Labelled) -> bool:
-        if items[0].window:
-            return super().is_long(items)
-        return items[0].length >= LONG_RECORDING * self.usual_seconds * self.frames_per_second
+    def is_long(self, examples: ExampleSet) -> bool:
+        if examples[0].window:
+            return super().is_long(examples)
+        return examples[0].length >= LONG_RECORDING * self.typical_seconds * self.frames_per_second
 
     def long_recordings(
-        self, source: str | File, hints: Hints, silence_db: float | None = None, force: bool = True
+        self,
+        source: str | File,
+        options: ReaderOptions,
+        silence_db: float | None = None,
+        force: bool = True,
     ) -> Iterator[LongRecording]:
         scanner = SoundScanner(
             decode=self.decode,
             rate=2 * BAND_HERTZ * self.slow_down,
-            window_seconds=hints.window or self.usual_seconds,
-            stride_seconds=hints.stride,
+            window_seconds=options.window or self.typical_seconds,
+            stride_seconds=options.stride,
             silence_db=silence_db,
             quietest_db=self.assets.get("quietest_db"),
             is_looped="shortest_frames" in self.assets,
@@ -366,6 +397,6 @@ class AudioModality(Modality):
         if isinstance(source, File):
             yield scanner.recording(source)
             return
-        rows = sorted(all_rows(dict(self.find(source, hints))), key=lambda row: row.place)
-        for row, stretches in zip(rows, row_stretches(rows, hints), strict=True):
-            yield replace(scanner.recording(row.file, stretches), name=row.listed_name)
+        rows = sorted(all_rows(dict(self.find(source, options))), key=lambda row: row.place)
+        for row, segments in zip(rows, row_segments(rows, options), strict=True):
+            yield replace(scanner.recording(row.file, segments), name=row.listed_name)

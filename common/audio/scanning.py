@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from common.audio.energy import FRAME, band_powers, is_sounding
+from common.audio.energy import FRAME, band_powers, is_above_silence
 from common.audio.files import stream_audio
 from common.audio.inputs import decode_sound
 from common.core.errors import UserError
 from common.data.cache.decoded import Decode
-from common.data.examples import Item
+from common.data.examples import Example
 from common.data.files.listing import File, Unreadable
-from common.data.layout.stretches import Stretch, seconds_of
+from common.data.layout.stretches import Segment, seconds_of
 from common.encoding.modality import OUTLINE_POINTS, LongRecording, Scan
 
 STRIDE, BRIDGED, LONGEST_PAUSE, SHORTEST_HEARD, BRIEF = 0.25, 0.25, 0.6, 0.3, 0.8
@@ -41,12 +41,12 @@ class SoundScanner:
     is_looped: bool
     """Whether the model has `--match-length`."""
 
-    def recording(self, file: File, stretches: Sequence[Stretch] = ()) -> LongRecording:
+    def recording(self, file: File, segments: Sequence[Segment] = ()) -> LongRecording:
         """Return a recording with its labelled segments. It is read only when it is scanned."""
         labelled = []
-        for stretch in stretches:
-            seconds = np.nan_to_num([seconds_of(stretch.start), seconds_of(stretch.end)])
-            labelled.append((range(*(round(time * self.rate) for time in seconds)), stretch.label))
+        for segment in segments:
+            seconds = np.nan_to_num([seconds_of(segment.start), seconds_of(segment.end)])
+            labelled.append((range(*(round(time * self.rate) for time in seconds)), segment.label))
         scan = partial(self._scan, file)
         return LongRecording(file.name, lambda sample: f"{sample / self.rate:.2f}", labelled, scan)
 
@@ -55,16 +55,16 @@ class SoundScanner:
         window = max(FRAME, round(self.window_seconds * rate))
         stride = max(FRAME, round((self.stride_seconds or STRIDE * self.window_seconds) * rate))
         powers = band_powers(_blocks(file, rate))
-        length, stretches = (
-            len(powers) * FRAME,
-            _stretches(is_sounding(powers, self.silence_db, self.quietest_db), BRIDGED * window),
+        length = len(powers) * FRAME
+        segments = _segments(
+            is_above_silence(powers, self.silence_db, self.quietest_db), BRIDGED * window
         )
-        runs = [_windows(stretch, window, stride) for stretch in stretches]
+        runs = [_windows(segment, window, stride) for segment in segments]
         shortest = round(SHORTEST_HEARD * window)
-        heard = [_widened(own, shortest, length) for run in runs for own in run]
+        heard = [_widened(places, shortest, length) for run in runs for places in run]
         margin = SOUND_MARGIN if self.is_looped else UNMATCHED_MARGIN
 
-        def ways(wave: np.ndarray) -> list[tuple[Item, float]]:
+        def ways(wave: np.ndarray) -> list[tuple[Example, float]]:
             """A brief sound's clips may be cut close, or filled up with silence. Try those too."""
             waves = [(wave, margin)]
             if len(core := _core(wave)) < len(wave) != window and self.is_looped:
@@ -72,7 +72,7 @@ class SoundScanner:
             if len(wave) < BRIEF * window:  # silence alone makes it look more familiar
                 waves.append((np.pad(wave, (0, window - len(wave))), margin - SILENCE_PENALTY))
             decoded = ((decode_sound((w.clip(-1, 1), rate), 0, self.decode), m) for w, m in waves)
-            return [(Item(file.name, {}, "", [mels], 0), margin) for mels, margin in decoded]
+            return [(Example(file.name, {}, "", [mels], 0), margin) for mels, margin in decoded]
 
         examples = map(ways, _cut(_blocks(file, rate), heard))
         whole = powers.sum(1)
@@ -104,19 +104,19 @@ def _core(wave: np.ndarray) -> np.ndarray:
     return core if FRAME <= len(core) < 0.95 * len(wave) else wave
 
 
-def _stretches(sounding: np.ndarray, bridged: float) -> list[range]:
+def _segments(non_silent: np.ndarray, bridged: float) -> list[range]:
     """Return the samples of each run of sounding frames, across short pauses."""
-    places = np.flatnonzero(sounding) * FRAME
+    places = np.flatnonzero(non_silent) * FRAME
     runs = np.split(places, np.flatnonzero(np.diff(places) > FRAME + bridged) + 1)
     return [range(run[0], run[-1] + FRAME) for run in runs if len(run)]
 
 
-def _windows(stretch: range, size: int, stride: int) -> list[range]:
+def _windows(segment: range, size: int, stride: int) -> list[range]:
     """Cover a stretch exactly. One that is hardly longer than a window is heard at once."""
-    if len(stretch) <= size + max(stride // 2, 4 * FRAME):
-        return [stretch]
-    count = 1 + math.ceil((len(stretch) - size) / stride)
-    starts = np.linspace(stretch.start, stretch.stop - size, count).astype(int).tolist()
+    if len(segment) <= size + max(stride // 2, 4 * FRAME):
+        return [segment]
+    count = 1 + math.ceil((len(segment) - size) / stride)
+    starts = np.linspace(segment.start, segment.stop - size, count).astype(int).tolist()
     return [range(start, start + size) for start in starts]
 
 
@@ -127,9 +127,11 @@ def _widened(places: range, least: int, length: int) -> range:
 
 def _cut(blocks: Iterator[np.ndarray], wanted: Sequence[range]) -> Iterator[np.ndarray]:
     """Yield these samples, which start in order, and hold little more than one of them."""
-    held, first = np.zeros(0, np.float32), 0
+    held = np.zeros(0, np.float32)
+    first = 0
     for places in wanted:
         while first + len(held) < places.stop:
             spent = int(np.clip(places.start - first, 0, len(held)))
-            held, first = np.concatenate([held[spent:], next(blocks)]), first + spent
+            held = np.concatenate([held[spent:], next(blocks)])
+            first = first + spent
         yield held[max(0, places.start - first) : places.stop - first]

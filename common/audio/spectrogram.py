@@ -88,7 +88,9 @@ class LogMel:
         """Triangles of equal area, (mels, fft_size / 2 + 1)."""
         limits = _hertz_to_mel(self.min_hertz), _hertz_to_mel(self.max_hertz)
         edges = _mel_to_hertz(np.linspace(*limits, self.mels + 2))[:, None]
-        low, centre, high = edges[:-2], edges[1:-1], edges[2:]
+        low = edges[:-2]
+        centre = edges[1:-1]
+        high = edges[2:]
         hertz = np.fft.rfftfreq(self.fft_size, 1 / self.sample_rate)
         triangles = np.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre))
         return (triangles.clip(min=0) * 2 / (high - low)).astype(np.float32)

@@ -36,15 +36,15 @@ def sound_windows(
         starts.append(starts[-1] + stride)
     runs = [range(start, min(frames, start + size)) for start in starts]
     return [
-        SoundWindow(run, *(f"{at / frames_per_second:.2f}" for at in (run.start, run.stop)))
+        SoundWindow(run, *(f"{i / frames_per_second:.2f}" for i in (run.start, run.stop)))
         for run in runs
     ]
 
 
-def even_parts(frames: int, most: int) -> list[range]:
+def even_parts(frames: int, limit: int) -> list[range]:
     """Cut into as few parts of about the same length as have at most `most` frames each."""
-    count = max(1, -(-frames // max(1, most)))
-    return [range(frames * at // count, frames * (at + 1) // count) for at in range(count)]
+    count = max(1, -(-frames // max(1, limit)))
+    return [range(frames * i // count, frames * (i + 1) // count) for i in range(count)]
 
 
 def looping(frames: Any, window: int, shortest: int, maximum: Any = max) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ from common.cli.flags import OVERWRITE_FLAG
 from common.core.console import flag
 from common.core.outputs import Outputs
 from common.core.storage import expand_home
-from common.data.reading import Reading, ReadOptions, reading_like_run
+from common.data.reading import Reading, ReadingFlags, reading_like_run
 from common.models.exported import Exported
 from common.settings.config import Config
 
@@ -31,7 +31,7 @@ def as_command(
 ) -> Callable[..., None]:
     """Return the function with a signature that typer can read."""
     signature = inspect.signature(function, eval_str=True)
-    kinds = {name: _kind(own.annotation) for name, own in signature.parameters.items()}
+    kinds = {name: _kind(parameter.annotation) for name, parameter in signature.parameters.items()}
     run = next((name for name, kind in kinds.items() if kind is Exported), None)
     reading = next((name for name, kind in kinds.items() if kind is Reading), None)
     writer = next((name for name, kind in kinds.items() if kind is Outputs), None)
@@ -44,7 +44,7 @@ def as_command(
     parameters += [OVERWRITE_FLAG] if writer else []
 
     def command(**arguments: Any) -> None:
-        options = ReadOptions(**{flag.name: arguments.pop(flag.name) for flag in flags})
+        options = ReadingFlags(**{flag.name: arguments.pop(flag.name) for flag in flags})
         data = Reading(options)
         outputs = Outputs(arguments.pop("overwrite") if writer else False)
         outputs.protect([options.table, *_input_paths(arguments)])
@@ -62,7 +62,8 @@ def as_command(
         function(**arguments)
 
     command.__signature__ = inspect.Signature([*parameters, *flags])  # type: ignore[attr-defined]
-    command.__annotations__, command.__doc__ = {}, function.__doc__
+    command.__annotations__ = {}
+    command.__doc__ = function.__doc__
     return command
 
 
@@ -88,7 +89,7 @@ def _input_paths(arguments: Mapping[str, Any]) -> Iterator[str | Path]:
 
 
 def _reading_flags() -> Iterator[inspect.Parameter]:
-    for option in fields(ReadOptions):
+    for option in fields(ReadingFlags):
         if option.name == "group_column":  # only training holds anything out
             continue
         about = typer.Option(

@@ -30,9 +30,9 @@ def bypass_launchers_pipe() -> None:
     """
     if not is_launched() or "TORCHELASTIC_RUN_ID" in os.environ:
         return
-    theirs = Path(f"/proc/{PARENT_PID}/fd/2")
+    launchers_stderr = Path(f"/proc/{PARENT_PID}/fd/2")
     with suppress(OSError):
-        target = theirs.stat()
+        target = launchers_stderr.stat()
         if not (stat.S_ISFIFO(os.fstat(2).st_mode) and _runs_under_accelerate()):
             return
         if os.path.samestat(target, os.fstat(1)):
@@ -40,7 +40,7 @@ def bypass_launchers_pipe() -> None:
         elif stat.S_ISREG(target.st_mode):
             return  # a file cannot be lost, and two writers would write over each other
         else:
-            descriptor = os.open(theirs, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
+            descriptor = os.open(launchers_stderr, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)
             os.set_blocking(descriptor, True)
         os.dup2(descriptor, 2)
         os.close(descriptor)

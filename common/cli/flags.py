@@ -106,7 +106,8 @@ def _refuse_repeats(command: Any, arguments: Sequence[str]) -> None:
         values.setdefault(name, set()).add(value if equals else following)
     for option in command.params:
         name = option.opts[0]
-        given, is_source = sorted(values.get(name, ())), name in ONE_SOURCE
+        given = sorted(values.get(name, ()))
+        is_source = name in ONE_SOURCE
         if is_source and not option.multiple and len(given) > 1:
             raise UserError(f"{name} takes one value here, not {first_few(given)}. Give one.")
 
@@ -122,9 +123,11 @@ def signature_of(settings: type[Config], writes_files: bool = False) -> inspect.
     for name, field in settings.model_fields.items():
         switch = field.annotation is bool
         is_main = name in (*MAIN_SETTINGS, *settings.help_settings)
-        about, metavar = [field.description or ""], " " if switch else metavar_of(settings, name)
+        about = [field.description or ""]
+        metavar = " " if switch else metavar_of(settings, name)
         if "|" in metavar:  # which would widen the column of every flag
-            about, metavar = [*about, f"One of {metavar.replace('|', ', ')}."], "NAME"
+            about = [*about, f"One of {metavar.replace('|', ', ')}."]
+            metavar = "NAME"
         if name != "preset" and (default := defaults_in_words(settings, name)):
             about.append(f"Default: {default}.")
         option = typer.Option(
@@ -212,7 +215,8 @@ def with_dashes(arguments: Sequence[str]) -> list[str]:
 
 def normalise_flags(settings: type[Config], arguments: Sequence[str]) -> list[str]:
     """Rewrite `--switch=True`, `--switch false` and `--list 1 2` in the forms that typer reads."""
-    words, result = with_dashes(arguments), []
+    words = with_dashes(arguments)
+    result = []
     lists: dict[str, list[str]] = {}
     while words:
         word = words.pop(0)
@@ -235,7 +239,8 @@ def normalise_flags(settings: type[Config], arguments: Sequence[str]) -> list[st
             raise UserError(f"{option} takes one value, not {len(values)}. Quote any with spaces.")
         else:
             if name == "data" and lists.setdefault(name, values) != values:
-                name, option = "more_data", flag("more_data")
+                name = "more_data"
+                option = flag("more_data")
             if takes_list(settings, name):  # a list's flag may be repeated
                 values = lists[name] = lists.get(name, []) + values
             separator = "\n" if PATH in settings.model_fields[name].metadata else ","

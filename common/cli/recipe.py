@@ -52,8 +52,11 @@ class Recipe(Generic[C]):
         portable: "Callable[[Exported[C], Reading], Portable] | None" = None,
         commands: Sequence[Callable[..., None]] = (),
     ) -> None:
-        self.predictor, self.portable = predictor, portable
-        self.settings, self.build, self.restore = settings, build, restore
+        self.predictor = predictor
+        self.portable = portable
+        self.settings = settings
+        self.build = build
+        self.restore = restore
         self.commands = {function.__name__: function for function in commands}
         self.script = Script.of(settings, build)
 

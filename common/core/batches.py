@@ -30,7 +30,7 @@ class Examples:
 
     def generators(self, stream: str = "augmentation") -> list[np.random.Generator]:
         """Return a generator for each example, whose draws no micro-batch size changes."""
-        return [generator(self.seed, stream, self.step, at) for at in self.positions]
+        return [generator(self.seed, stream, self.step, i) for i in self.positions]
 
 
 def shuffled_batch(size: int, batch_size: int, seed: int, step: int) -> list[int]:
@@ -38,7 +38,8 @@ def shuffled_batch(size: int, batch_size: int, seed: int, step: int) -> list[int
 
     A batch may straddle two epochs, so every batch is full and no example is ever dropped.
     """
-    start, stop = (step - 1) * batch_size, step * batch_size
+    start = (step - 1) * batch_size
+    stop = step * batch_size
     batch: list[int] = []
     while start < stop:
         epoch, offset = divmod(start, size)
@@ -58,20 +59,20 @@ def chunks(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def batches_by_size(sizes: Sequence[int], most: int, most_values: int) -> list[list[int]]:
-    """Group indices into batches that need little padding and hold at most `most_values`."""
+def batches_by_size(sizes: Sequence[int], limit: int, max_values: int) -> list[list[int]]:
+    """Group indices into batches that need little padding and hold at most `max_values`."""
     batches: list[list[int]] = []
     for index in sorted(range(len(sizes)), key=sizes.__getitem__):
-        count = len(batches[-1]) if batches else most
-        if count == most or (count + 1) * sizes[index] > most_values:
+        count = len(batches[-1]) if batches else limit
+        if count == limit or (count + 1) * sizes[index] > max_values:
             batches.append([])
         batches[-1].append(index)
     return batches
 
 
-def evenly_spaced(count: int, most: int = 10) -> list[int]:
+def evenly_spaced(count: int, limit: int = 10) -> list[int]:
     """Return at most `most` indices, evenly spaced over `range(count)`."""
-    taken = min(count, most)
+    taken = min(count, limit)
     return [turn * count // taken for turn in range(taken)]
 
 
@@ -95,8 +96,11 @@ def class_batch(
     count = min(len(members), max(2, batch_size // per_class))
     batch: list[int] = []
     for turn, chosen in enumerate(rng.choice(len(members), count, replace=False)):
-        own, wanted = members[chosen], len(shard(batch_size, count, turn))
-        batch += np.resize(rng.choice(own, min(wanted, len(own)), replace=False), wanted).tolist()
+        candidates = members[chosen]
+        wanted = len(shard(batch_size, count, turn))
+        batch += np.resize(
+            rng.choice(candidates, min(wanted, len(candidates)), replace=False), wanted
+        ).tolist()
     return batch
 
 

@@ -63,7 +63,8 @@ def entry_name(path: Path) -> str:
 
 def use(path: Path) -> Path:
     """Keep an entry from being pruned while this process lives. Call it before reading there."""
-    folder, name = cache_folder() / LEASES, entry_name(path)
+    folder = cache_folder() / LEASES
+    name = entry_name(path)
     with suppress(OSError), _leasing:  # nobody prunes a cache that cannot be written
         if (key := (os.getpid(), folder)) not in _leases or not folder.is_dir():
             folder.mkdir(parents=True, exist_ok=True)
@@ -90,7 +91,8 @@ def last_used(path: Path) -> float:
 @contextmanager
 def entries_in_use() -> Iterator[set[str]]:
     """Yield the entries that live processes use. No process takes up another meanwhile."""
-    folder, names = cache_folder() / LEASES, set[str]()
+    folder = cache_folder() / LEASES
+    names = set[str]()
     with writing(folder, UserError, CACHE_REMEDY):
         folder.mkdir(parents=True, exist_ok=True)
         with _pruning_lock():
@@ -151,5 +153,7 @@ def entries() -> Iterator[CacheEntry]:
         name = UNFINISHED.sub(r"\1\2", path.relative_to(folder).as_posix())
         if kind := next((kind for form, kind in KINDS.items() if re.fullmatch(form, name)), None):
             with suppress(FileNotFoundError):
-                size = sum(own.lstat().st_size for own in (path, *path.rglob("*")) if own.is_file())
+                size = sum(
+                    entry.lstat().st_size for entry in (path, *path.rglob("*")) if entry.is_file()
+                )
                 yield CacheEntry(path, kind, size, last_used(path))

@@ -86,7 +86,8 @@ class ForgivingStream:
     """Passes everything on to a stream, and discards output once nobody is there to read it."""
 
     def __init__(self, stream: TextIO, holds_results: bool) -> None:
-        self._stream, self._holds_results = stream, holds_results
+        self._stream = stream
+        self._holds_results = holds_results
 
     def write(self, text: str) -> int:
         encoding = self._stream.encoding or "utf-8"
@@ -125,6 +126,7 @@ def surviving_lost_output() -> Iterator[None]:
         yield
     finally:
         forgiving = sys.stderr, sys.stdout
-        sys.stdout, sys.stderr = stdout, stderr
+        sys.stdout = stdout
+        sys.stderr = stderr
         for stream in forgiving:
             stream.flush()

@@ -46,10 +46,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def first_few(items: Sequence[object], most: int = 5) -> str:
+def first_few(items: Sequence[object], limit: int = 5) -> str:
     """List the first few items and count the rest, for a message."""
-    shown = ", ".join(str(item) for item in items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
 def first_line(error: BaseException) -> str:

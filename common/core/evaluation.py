@@ -25,7 +25,7 @@ T = TypeVar("T")
 Result = TypeVar("Result")
 
 ITEMS_BETWEEN_EXCHANGES = 16
-FEWEST_TO_CHOOSE_BY = 50
+MIN_TO_CHOOSE_BY = 50
 """Labelled validation examples. On fewer, which step is best is mostly chance."""
 
 
@@ -39,7 +39,8 @@ class Report:
     """Sentences for the run's closing summary, on what the metrics would hide."""
 
     def __or__(self, other: "Report") -> "Report":
-        metrics, samples = {**self.metrics, **other.metrics}, {**self.samples, **other.samples}
+        metrics = {**self.metrics, **other.metrics}
+        samples = {**self.samples, **other.samples}
         return Report(metrics, samples, [*self.remarks, *other.remarks])
 
 
@@ -69,7 +70,8 @@ class Evaluator:
     def __init__(
         self, device: torch.device, seed: int, processes: ProcessGroup | None = None
     ) -> None:
-        self.device, self.seed = device, seed
+        self.device = device
+        self.seed = seed
         self._processes = processes
         self.halving = Halving()
 
@@ -111,12 +113,13 @@ class Evaluator:
 
     def each(self, function: Callable[[T], Result], dataset: Sequence[T]) -> list[Result]:
         """Like `map`, for a caller that shows the progress itself."""
-        processes, compute = self._processes, partial(self._compute, function, dataset)
+        processes = self._processes
+        compute = partial(self._compute, function, dataset)
         if processes is None:
             return compute(range(len(dataset)))
         results: list[Result] = []
         for run in chunks(len(dataset), ITEMS_BETWEEN_EXCHANGES * processes.count):
-            mine = [run[at] for at in shard(len(run), processes.count, processes.rank)]
+            mine = [run[i] for i in shard(len(run), processes.count, processes.rank)]
             results += [
                 result for part in processes.each(partial(compute, mine)) for result in part
             ]

@@ -19,7 +19,8 @@ PHASES = {
     "sync": "exchanges between processes, and waiting for the slowest",
     "optimizer": "the finite check, clipping and the update",
 }
-WARM_UP_STEPS, STEPS = 3, 5
+WARM_UP_STEPS = 3
+STEPS = 5
 
 
 class Profile:
@@ -29,7 +30,8 @@ class Profile:
 
     def __init__(self, device: torch.device, first_step: int, last_step: int) -> None:
         first = max(first_step, min(first_step + WARM_UP_STEPS, last_step - STEPS + 1))
-        self.device, self.wanted = device, range(first, min(first + STEPS, last_step + 1))
+        self.device = device
+        self.wanted = range(first, min(first + STEPS, last_step + 1))
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.steps: list[int] = []
         self._open: list[tuple[str, Any]] = []
@@ -72,7 +74,8 @@ class Profile:
         self._profiler.stop()
         with replacing(trace) as partial:
             self._profiler.export_chrome_trace(str(partial))
-        total, count = sum(self.seconds.values()), len(self.steps)
+        total = sum(self.seconds.values())
+        count = len(self.steps)
         lines = [
             f"  {name:<10}{1000 * seconds / count:9.1f} ms {seconds / total:5.0%}  {PHASES[name]}"
             for name, seconds in self.seconds.items()

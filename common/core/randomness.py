@@ -36,7 +36,9 @@ def seed_everything(device: torch.device, seed: int, stream: str, *counters: int
 @contextmanager
 def preserved_random_state() -> Iterator[None]:
     """Restore the CPU's global generators afterwards, whatever is drawn or seeded inside."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    cpu = torch.get_rng_state()
     try:
         yield
     finally:

@@ -19,7 +19,7 @@ from common.core.storage import write_file
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_CHANNELS_NAMED = 10
+MAX_CHANNELS_NAMED = 10
 """There are no more colours."""
 
 
@@ -64,9 +64,10 @@ class Spectrograms:
 
     def render(self) -> bytes:
         figure = new_figure(7, 1.7 * len(self.panels))
-        drawn = {title: own[:: 1 + len(own) // 10_000] for title, own in self.panels.items()}
+        drawn = {title: panel[:: 1 + len(panel) // 10_000] for title, panel in self.panels.items()}
         everything = np.concatenate(list(drawn.values()), dtype=np.float32)
-        low, high = np.nan_to_num(everything).min(), np.nan_to_num(everything).max()
+        low = np.nan_to_num(everything).min()
+        high = np.nan_to_num(everything).max()
         for row, (title, mels) in enumerate(self.panels.items(), start=1):
             axes = figure.add_subplot(len(self.panels), 1, row)
             extent = (0, len(mels) / self.frames_per_second, 0, mels.shape[1])
@@ -96,7 +97,7 @@ class Traces:
 
     def render(self) -> bytes:
         rows = -(-len(self.panels) // 2)
-        names = [name[:20] for name in self.channels[:MOST_CHANNELS_NAMED]]
+        names = [name[:20] for name in self.channels[:MAX_CHANNELS_NAMED]]
         height = 2.0 * rows + (legend := 0.25 * math.ceil(len(names) / 5))
         figure = new_figure(10, height, fit_layout=False)
         figure.subplots_adjust(0.06, 0.42 / height, 0.98, 1 - (0.42 + legend) / height, 0.15, 0.8)
@@ -115,7 +116,8 @@ def _plot_in_time(axes: Any, values: np.ndarray, span: tuple[str, str] | None) -
     try:
         first, last = map(float, span or (0, len(values) - 1))
     except ValueError:  # dates
-        first, last = 0, len(values) - 1
+        first = 0
+        last = len(values) - 1
         axes.set_xticks([first, last], span, parse_math=False)
         for text, side in zip(axes.get_xticklabels(), ("left", "right"), strict=False):
             text.set_horizontalalignment(side)

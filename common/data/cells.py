@@ -59,9 +59,9 @@ def label_key(name: str) -> str:
     return str(Decimal(key).normalize()) if re.fullmatch(r"[+-]?\d{1,25}(\.\d*)?", key) else key
 
 
-def find_column(columns: Iterable[str], usual_names: Sequence[str]) -> str | None:
+def find_column(columns: Iterable[str], default_names: Sequence[str]) -> str | None:
     present = set(columns)
-    return next((name for name in usual_names if name in present), None)
+    return next((name for name in default_names if name in present), None)
 
 
 def is_number(cell: str) -> bool:

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def decode_usable(
-    items: Sequence[T],
+    examples: Sequence[T],
     file_of: Callable[[T], File],
     decode: Decode,
     settings: str,
@@ -38,18 +38,21 @@ def decode_usable(
     `settings` must name all that the result of `decode` depends on, its version included. Files
     that are streamed are decoded only when they are asked for.
     """
-    files, reading = [file_of(item) for item in items], reading
+    files = [file_of(example) for example in examples]
+    reading = reading
     if streamed := streamed_files(files, decode, reading.options.skip_bad_files):
         if streamed.skips and not reading.is_training:  # training finds the bad ones as it goes
-            items = [item for at, item in enumerate(items) if streamed.is_usable(at)]
-            streamed = streamed_files([file_of(item) for item in items], decode, skips=False)
+            examples = [example for i, example in enumerate(examples) if streamed.is_usable(i)]
+            streamed = streamed_files(
+                [file_of(example) for example in examples], decode, skips=False
+            )
         if streamed is None:
             raise UserError("No file of the data can be used.")
-        return list(items), streamed
+        return list(examples), streamed
     arrays, problems = cached_files(files, decode, settings, reading.options.cache_bytes)
     reading.set_aside(problems, has_others=arrays is not None)
     assert arrays is not None
-    return [items[place] for place in arrays.places.tolist()], arrays
+    return [examples[place] for place in arrays.places.tolist()], arrays
 
 
 # Examples of any kind and sets of them, whether they lie in the cache or are streamed.
@@ -88,7 +91,7 @@ class DecodedExample:
 
 
 @dataclass(frozen=True, slots=True)
-class Item(DecodedExample):
+class Example(DecodedExample):
     """One example, with its label and its group."""
 
     name: str
@@ -104,7 +107,7 @@ class Item(DecodedExample):
     is_withheld: bool = False
     """Whether `audit` flagged it and the user then left it out. It is still scored."""
 
-    def corrected(self, correction: Correction | None) -> "Item":
+    def corrected(self, correction: Correction | None) -> "Example":
         """Return the example as a row of `audit`'s table has it."""
         return replace(self, **vars(correction)) if correction else self
 
@@ -129,9 +132,9 @@ class ExampleList(list[E]):
         kind: Any = type(self)
         return kind(self[index] for index in indices)
 
-    def sample(self, most: int) -> Self:
+    def sample(self, limit: int) -> Self:
         """Return evenly spaced examples, for statistics that need not read them all."""
-        return self.take(stream.sample_indices(self.streamed, len(self), most))
+        return self.take(stream.sample_indices(self.streamed, len(self), limit))
 
     def stacked(self, indices: Iterable[int] | None = None) -> np.ndarray:
         """Stack the values of these examples, or of all. They must have one shape."""
@@ -159,15 +162,15 @@ class ExampleList(list[E]):
         raise NotImplementedError
 
 
-class Labelled(ExampleList[Item]):
+class ExampleSet(ExampleList[Example]):
     """Pictures, sounds or series, with any labels."""
 
     @classmethod
-    def of_arrays(cls, arrays: Any) -> "Labelled":
+    def of_arrays(cls, arrays: Any) -> "ExampleSet":
         """Return an example without a label for each of some decoded arrays."""
-        return cls(Item(str(index), {}, "", arrays, index) for index in range(len(arrays)))
+        return cls(Example(str(index), {}, "", arrays, index) for index in range(len(arrays)))
 
-    def _supervision(self, example: Item) -> Any:
+    def _supervision(self, example: Example) -> Any:
         return sorted(pair for pair in example.label.items() if pair[0])
 
     @cached_property
@@ -200,9 +203,9 @@ class Labelled(ExampleList[Item]):
         """A number for each example, which its copies and near-copies share."""
         return families_of(self.listing())
 
-    def labelled(self) -> "Labelled":
+    def labelled(self) -> "ExampleSet":
         """Return the examples that have a class."""
-        return Labelled(example for example in self if example.label)
+        return ExampleSet(example for example in self if example.label)
 
     def listing(self) -> Listing:
         """List examples of one class each, to look for copies and groups among them."""

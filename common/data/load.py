@@ -60,7 +60,8 @@ def load_splits(
 
     reading.refuse_unused_options()
     parts = _decoded(config, found, decode)
-    whole, listing = parts["train"], listing_of(parts["train"])
+    whole = parts["train"]
+    listing = listing_of(parts["train"])
     has_groups = are_groups(reading, listing.groups, listing.classes)
     if has_groups:
         _note_groups(reading, listing.groups, holds_out == "classes")
@@ -87,7 +88,8 @@ def load_splits(
             sides = in_few_blocks(
                 examples, sides, listing.classes, has_groups, config.seed_of_split
             )
-        parts["train"], parts["val"] = take(whole, sides[0]), take(whole, sides[1])
+        parts["train"] = take(whole, sides[0])
+        parts["val"] = take(whole, sides[1])
 
     train = listing_of(parts["train"], not config.data)
     listings = {"train": train}
@@ -107,7 +109,7 @@ def load_splits(
     reading.trained_on = train.digests
     reading.data_digest = digest_of_set(listing.digests)
     scored_on = (listings[name].digests for name in ("val", "test") if name in listings)
-    reading.held_out = [digest for own in scored_on for digest in own]
+    reading.held_out = [digest for digests in scored_on for digest in digests]
     announce(listings, bool(config.data), reading)
     val, scored = (parts[name] if len(parts.get(name, ())) else None for name in ("val", "test"))
     return DataSplits(parts["train"], val, scored, reading)
@@ -174,7 +176,9 @@ def _hold_out_groups(config: Config, listing: Listing, fraction: float) -> Sides
     bare = [name for name, group in zip(listing.names, listing.groups, strict=True) if not group]
     if bare and config.group_column:
         raise UserError(f"The group is empty for {first_few(bare)}. Give every example a group.")
-    groups = [own or digest for own, digest in zip(listing.groups, listing.digests, strict=True)]
+    groups = [
+        group or digest for group, digest in zip(listing.groups, listing.digests, strict=True)
+    ]
     sides = hold_out_groups([0] * len(groups), groups, fraction, config.seed_of_split)
     if not sides[1]:
         raise UserError("There is only one group, so none can be held out. Use --val-fraction 0.")

@@ -12,7 +12,7 @@ from common.core.errors import UserError, first_few
 from common.data.cells import column_key
 from common.data.files.listing import File, local_file, opened_if_gzipped
 from common.data.load import DataSplits, load_splits
-from common.data.reading import Listing, Reading, ReadOptions, training_reading
+from common.data.reading import Listing, Reading, ReadingFlags, training_reading
 from common.data.sources.opening import existing_path
 from common.data.sources.rows_by_split import choose_column, read_splits
 from common.data.splits.holding_out import hold_out
@@ -61,7 +61,7 @@ def read_texts(source: str, reading: Reading) -> list[str]:
     return texts
 
 
-def _table_options(file: File, options: ReadOptions) -> ReadOptions:
+def _table_options(file: File, options: ReadingFlags) -> ReadingFlags:
     """Keep a table of one column from being split at its sentences' own spaces or semicolons."""
     if options.delimiter or file.suffix not in (".csv", ".tsv"):
         return options
@@ -97,21 +97,21 @@ def read_numbers(source: str, reading: Reading) -> np.ndarray:
     path = existing_path(source, reading)
     file = opened_if_gzipped(local_file(path, path.name, reading.results))
     header, lines = header_and_body(lines_of(file.content(), file.where, reading), source, reading)
-    used = sorted({at for _, cells in lines for at, cell in enumerate(cells) if cell})
+    used = sorted({i for _, cells in lines for i, cell in enumerate(cells) if cell})
     if header:
-        named = [at for at, name in enumerate(header) if name]
+        named = [i for i, name in enumerate(header) if name]
         if used and named and named[-1] not in used:
             raise UserError(
                 f"{source} has nothing in its last column, {header[named[-1]]}, which is the "
                 f"target. Fill it in, or remove it."
             )
         if len(used) > 2 and column_key(header[0]) in ("", "unnamed:_0", "index"):
-            used = [at for at in used if at]
+            used = [i for i in used if i]
     places = [f"{source}, line {number}," for number, _ in lines]
     read = reader_for(zip(places, (cells for _, cells in lines), strict=True), reading)
     rows: list[list[float]] = []
     for (_, cells), where in zip(lines, places, strict=True):
-        rows.append([read(cells[at], where) for at in used if at < len(cells)])
+        rows.append([read(cells[i], where) for i in used if i < len(cells)])
         if len(rows[-1]) != len(used) or not np.isfinite(rows[-1]).all():
             raise UserError(f"{where} must have {len(used)} finite numbers. Correct it.")
     if len(rows) < 2 or len(rows[0]) < 2:

@@ -7,25 +7,25 @@ from typing import Any
 
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key, find_column
-from common.data.layout.stretches import Stretch, seconds_of, span_of
+from common.data.layout.stretches import Segment, seconds_of, span_of
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Row, columns_of
-from common.data.splits.names import usual_group
+from common.data.splits.names import default_group_column
 from common.data.tables.corrections import VOTES, is_audit_table, read_correction
 from common.data.tables.labels import Label, LabelColumns
 
-USUAL_SEPARATORS = ";|,"
+DEFAULT_SEPARATORS = ";|,"
 OPTIONS = {"--label-key": "label_column", "--group-column": "group_column"}
 
 
 @dataclass(frozen=True)
-class Hints:
+class ReaderOptions:
     reading: Reading = field(repr=False)
     input_key: str | None = None
     label_key: str | None = None
     group_column: str | None = None
-    separators: str = USUAL_SEPARATORS
+    separators: str = DEFAULT_SEPARATORS
     channel_axis: str = "auto"
     classes: Sequence[str] = ()
     """A trained model's classes. Where they are given, a file need not have the keys above."""
@@ -85,7 +85,7 @@ class Hints:
         """
         if self.are_numbers:
             return ""
-        is_usual = self.separators == USUAL_SEPARATORS
+        is_usual = self.separators == DEFAULT_SEPARATORS
         return self.separators.replace(",", "") if is_usual else self.separators
 
     @property
@@ -96,7 +96,7 @@ class Hints:
         self,
         columns: Sequence[str],
         rows: Sequence[Mapping[str, Any]],
-        usual: Sequence[str],
+        default_keys: Sequence[str],
         where: str,
         is_whole: bool = True,
     ) -> LabelColumns:
@@ -113,7 +113,7 @@ class Hints:
         )
         labels = find(self.label_key)
         if not labels.used:
-            labels = find(self.key("--label-key", self.label_key, columns, usual, where))
+            labels = find(self.key("--label-key", self.label_key, columns, default_keys, where))
         self.reading.label_name = self.reading.label_name or labels.column or ""
         self.reading.has_labellers |= labels.are_votes
         if is_whole and "," not in self.certain_separators:
@@ -131,10 +131,17 @@ class Hints:
         if named := self.key("--group-column", self.group_column, keys, (), where):
             self.reading.group_name = named
             return named
-        return usual_group(self.reading, [key for key in keys if key not in taken], values_of)
+        return default_group_column(
+            self.reading, [key for key in keys if key not in taken], values_of
+        )
 
     def key(
-        self, flag: str, named: str | None, keys: Sequence[str], usual: Sequence[str], where: str
+        self,
+        flag: str,
+        named: str | None,
+        keys: Sequence[str],
+        default_keys: Sequence[str],
+        where: str,
     ) -> str | None:
         """Return the key that `flag` names, else the first of the usual ones."""
         if named and column_key(named) in keys:
@@ -148,7 +155,7 @@ class Hints:
             )
             there = f"only {first_few(keys, 10)}" if keys else "and no names at all"
             raise UserError(f"{flag} cannot be {named}: {where} has nothing so named, {there}.")
-        return find_column(keys, usual)
+        return find_column(keys, default_keys)
 
 
 @dataclass(frozen=True)
@@ -165,14 +172,15 @@ class Window:
     """The whole `LoggedSeries`, where the hints ask to keep it."""
 
 
-def row_labels(rows: Sequence[Row], hints: Hints) -> Callable[[Row], tuple[Label, str]]:
+def row_labels(rows: Sequence[Row], options: ReaderOptions) -> Callable[[Row], tuple[Label, str]]:
     """Return a function that gives a file's label and group, from its table or its folder."""
-    columns, cells = columns_of(rows), [row.columns for row in rows]
-    hints.key("--group-column", hints.group_column, columns, (), "the data")
+    columns = columns_of(rows)
+    cells = [row.columns for row in rows]
+    options.key("--group-column", options.group_column, columns, (), "the data")
     if is_audit_table(columns):
-        hints.reading.has_labellers |= VOTES in columns
+        options.reading.has_labellers |= VOTES in columns
         return lambda row: (_audited_label(row), row.group)
-    labels = hints.label_columns(columns, cells, (), "the data")
+    labels = options.label_columns(columns, cells, (), "the data")
 
     def read(row: Row) -> tuple[Label, str]:
         label: Label = {row.folder: 1.0} if row.folder and len(labels.used) < 2 else {}
@@ -189,14 +197,14 @@ def _audited_label(row: Row) -> Label:
     return {row.folder: 1.0} if row.folder else {}
 
 
-def row_stretches(rows: Sequence[Row], hints: Hints) -> list[list[Stretch]]:
+def row_segments(rows: Sequence[Row], options: ReaderOptions) -> list[list[Segment]]:
     """Return the labelled stretches of each file, which are none unless a table gives times."""
     every = [cells for row in rows for cells in (row.columns, *row.more_columns)]
     if not any(map(span_of, every)):
         return [[] for _ in rows]
     if is_audit_table(columns_of(rows)):
-        return list(map(_audited_stretches, rows))
-    labels = hints.label_columns(columns_of(rows), every, (), "the data")
+        return list(map(_audited_segments, rows))
+    labels = options.label_columns(columns_of(rows), every, (), "the data")
     found = []
     for row in rows:
         merged: dict[tuple[str, str], dict[str, float]] = {}
@@ -206,14 +214,14 @@ def row_stretches(rows: Sequence[Row], hints: Hints) -> list[list[Stretch]]:
                 merged.setdefault(span, {}).update(
                     label or ({row.folder: 1.0} if row.folder else {})
                 )
-        found.append([Stretch(*span, label) for span, label in merged.items()])
+        found.append([Segment(*span, label) for span, label in merged.items()])
     return found
 
 
-def _audited_stretches(row: Row) -> list[Stretch]:
-    stretches = []
+def _audited_segments(row: Row) -> list[Segment]:
+    segments = []
     for cells in (row.columns, *row.more_columns):
         if span := span_of(cells):
             correction = read_correction(cells)
-            stretches.append(Stretch(*span, correction.label, correction))
-    return sorted(stretches, key=lambda stretch: seconds_of(stretch.start))
+            segments.append(Segment(*span, correction.label, correction))
+    return sorted(segments, key=lambda segment: seconds_of(segment.start))

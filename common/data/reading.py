@@ -35,8 +35,8 @@ class Listing:
 T = TypeVar("T")
 C = TypeVar("C", bound="Config")
 
-MOST_LISTED = 50
-USUAL_CACHE_GB = 20
+MAX_LISTED = 50
+DEFAULT_CACHE_GB = 20
 FULL_RANGE = (0.0, 65535.0)
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 NEEDS = {
@@ -56,7 +56,7 @@ NEEDS = {
 
 
 @dataclass(frozen=True)
-class ReadOptions:
+class ReadingFlags:
     """What the user has said about reading data. Each is a setting, and a flag of every command."""
 
     skip_bad_files: bool = False
@@ -75,13 +75,13 @@ class ReadOptions:
     cache_gb: float | None = None
 
     @classmethod
-    def of(cls, config: "Config") -> "ReadOptions":
+    def of(cls, config: "Config") -> "ReadingFlags":
         names = (option.name for option in fields(cls) if not config.redeclares(option.name))
         return cls(**{name: getattr(config, name) for name in names})
 
     @property
     def cache_bytes(self) -> int:
-        return round(1e9 * (self.cache_gb or USUAL_CACHE_GB))
+        return round(1e9 * (self.cache_gb or DEFAULT_CACHE_GB))
 
     def __post_init__(self) -> None:
         if self.cache_gb is not None and not 0 < self.cache_gb < math.inf:
@@ -109,7 +109,7 @@ class ReadOptions:
 class Reading:
     """One reading of data. Every reader takes it, obeys its options and adds to its record."""
 
-    options: ReadOptions = field(default_factory=ReadOptions)
+    options: ReadingFlags = field(default_factory=ReadingFlags)
     is_inspected: bool = False
     """Whether this is for `inspect`, which prints the long report itself."""
     results: dict[Path, str] = field(default_factory=dict)
@@ -200,9 +200,9 @@ class Reading:
         """Refuse these files all together or, where the user allows it, go on without them."""
         if not problems:
             return
-        lines = list(problems.values())[:MOST_LISTED]
-        if len(problems) > MOST_LISTED:
-            lines.append(f"and {len(problems) - MOST_LISTED:,} more")
+        lines = list(problems.values())[:MAX_LISTED]
+        if len(problems) > MAX_LISTED:
+            lines.append(f"and {len(problems) - MAX_LISTED:,} more")
         listing = "\n  ".join(lines)
         if self.options.skip_bad_files and has_others:
             self.skipped |= problems
@@ -221,8 +221,9 @@ def with_reading(config: C, program: str | None = None, **entries: Any) -> C:
 
     `program` is the recipe as the user would type it after `lockstep`.
     """
-    reading = Reading(ReadOptions.of(config), is_training=True, **entries)
-    reading.may_measure_pixels, reading.tidies_labels = True, config.tidy_labels
+    reading = Reading(ReadingFlags.of(config), is_training=True, **entries)
+    reading.may_measure_pixels = True
+    reading.tidies_labels = config.tidy_labels
     reading.finds_augmented_copies = config.augmented_copies
     reading.usual_groups = config.usual_groups if config.group_related else ()
     sources = [word for source in config.data_sources for word in ("--data", source)]
@@ -244,9 +245,9 @@ def training_reading(config: "Config") -> Reading:
     return config._reading or with_reading(config)._reading
 
 
-def reading_like_run(options: ReadOptions, config: "Config", assets: Mapping[str, Any]) -> Reading:
+def reading_like_run(options: ReadingFlags, config: "Config", assets: Mapping[str, Any]) -> Reading:
     """Read a trained run's new data as its own was read, unless `options` say otherwise."""
-    trained = ReadOptions.of(config)
+    trained = ReadingFlags.of(config)
     inherited = {
         name: getattr(trained, name)
         for name in ("file_column", "split_column", "pattern")

@@ -22,10 +22,10 @@ SPLITS = {
 }
 
 
-def file_columns(reading: Reading, usual: Sequence[str] = FILE_COLUMNS) -> Sequence[str]:
+def file_columns(reading: Reading, default_columns: Sequence[str] = FILE_COLUMNS) -> Sequence[str]:
     """Return the columns that may name a file, with that of `--file-column` first."""
     named = reading.options.file_column
-    return (column_key(named), *usual) if named else usual
+    return (column_key(named), *default_columns) if named else default_columns
 
 
 @dataclass(frozen=True)

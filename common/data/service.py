@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 Answer = dict[str, Any]
 """What an export's `predict.py` prints of one example."""
-MOST_SHOWN = 8
+MAX_SHOWN = 8
 
 
 @dataclass(frozen=True)

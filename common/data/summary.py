@@ -10,13 +10,14 @@ from common.core.errors import first_few
 from common.data.reading import Listing, Reading
 
 ORDER = ("train", "val", "test")
-MOST_GROUPS, MOST_NAMED = 40, 20
+MAX_GROUPS = 40
+MAX_NAMED = 20
 
 
 def describe_range(what: str, values: Sequence[float], unit: str = "") -> str:
-    least, middle, most = (f"{value:.4g}" for value in np.percentile(values, (0, 50, 100)))
+    least, middle, limit = (f"{value:.4g}" for value in np.percentile(values, (0, 50, 100)))
     return f"{what}: " + (
-        least + unit if least == most else f"{least} to {most}{unit}, median {middle}"
+        least + unit if least == limit else f"{least} to {limit}{unit}, median {middle}"
     )
 
 
@@ -53,9 +54,9 @@ def report(reading: Reading) -> Iterator[str]:
     repeats = list(_repeats(reading.listings))
     for title, lines in (*sections, *repeats):
         yield f"\n{title.capitalize()} ({len(lines):,}):"
-        yield from (f"  {line}" for line in lines[:MOST_NAMED])
-        if len(lines) > MOST_NAMED:
-            yield f"  and {len(lines) - MOST_NAMED:,} more"
+        yield from (f"  {line}" for line in lines[:MAX_NAMED])
+        if len(lines) > MAX_NAMED:
+            yield f"  and {len(lines) - MAX_NAMED:,} more"
     if reading.listings and not repeats:
         yield "\nNo example occurs twice, within a split or across them."
 
@@ -72,7 +73,8 @@ def _repeats(listings: Mapping[str, Listing]) -> Iterator[tuple[str, list[str]]]
     train_names: dict[str, str] = {}
     for split, listing in listings.items():
         seen: dict[str, str] = {}
-        twins, leaks = [], []
+        twins = []
+        leaks = []
         for name, digest in zip(listing.names, listing.digests, strict=True):
             if digest in seen:
                 twins.append(f"{name} = {seen[digest]}")
@@ -90,7 +92,7 @@ def _repeats(listings: Mapping[str, Listing]) -> Iterator[tuple[str, list[str]]]
 def _counts(listings: Mapping[str, Listing]) -> Iterator[str]:
     """Yield a line for each class or speaker. Of many, only the largest and the smallest."""
     counts = {
-        split: Counter(group or "(none)" for own in listing.classes for group in own)
+        split: Counter(group or "(none)" for labels in listing.classes for group in labels)
         for split, listing in listings.items()
     }
     groups = [group for group, _ in sum(counts.values(), Counter[str]()).most_common()]
@@ -98,7 +100,7 @@ def _counts(listings: Mapping[str, Listing]) -> Iterator[str]:
         return
     yield "\n" + "".join(f"{split:>9}" for split in counts)
     for place, group in enumerate(groups):
-        if min(place, len(groups) - 1 - place) < MOST_GROUPS // 2:
-            yield "".join(f"{own[group]:>9,}" for own in counts.values()) + f"  {group}"
-        elif place == MOST_GROUPS // 2:
-            yield f"{'':>{9 * len(counts)}}  and {len(groups) - MOST_GROUPS:,} more"
+        if min(place, len(groups) - 1 - place) < MAX_GROUPS // 2:
+            yield "".join(f"{count[group]:>9,}" for count in counts.values()) + f"  {group}"
+        elif place == MAX_GROUPS // 2:
+            yield f"{'':>{9 * len(counts)}}  and {len(groups) - MAX_GROUPS:,} more"

@@ -78,7 +78,7 @@ class LabelledFiles(Dataset[tuple[Any, int]]):
             self.digests(),
             [(label,) for label in self.labels],
             groups=[self._groups[place] for place in self._places],
-            values=lambda at: self._arrays[self._places[at]],
+            values=lambda i: self._arrays[self._places[i]],
         )
 
     def fingerprint(self) -> str:
@@ -112,7 +112,8 @@ def load_labelled_files(
             classes.update((name, number) for number, name in enumerate(found))
         elif classes and (new := [name for name in found if name not in classes]):
             raise UserError(f"The {split} data has classes that training lacks: {first_few(new)}.")
-        names, places = [row.file.name for row in rows], range(len(rows))
+        names = [row.file.name for row in rows]
+        places = range(len(rows))
         groups = [row.group for row in rows]
         return LabelledFiles(
             names, labels, classes, reading, arrays, places, open_stored, transform, groups
@@ -158,7 +159,8 @@ class DatasetLoader:
             raise UserError(f"Give one split of the DatasetDict: it has {', '.join(dataset)}.")
         if isinstance(dataset, datasets.Dataset) and not (collate or dataset.format["type"]):
             dataset = dataset.with_format("torch")  # or lists would be collated item by item
-        self.dataset, self.collate = dataset, collate or default_collate
+        self.dataset = dataset
+        self.collate = collate or default_collate
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -28,7 +28,8 @@ UNSUPPORTED = {
 }
 GROUP_TIMEOUT = timedelta(days=7)
 """The watchdog keeps the real timeout. This one must outlast one process preparing a corpus."""
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 
 
 def wants_sharding() -> bool:
@@ -57,7 +58,8 @@ def make_accelerator() -> Accelerator:
     # With this, transformers may load real weights in one process only.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
 
-    on_cpu, here = default_device().type == "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    on_cpu = default_device().type == "cpu"
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not on_cpu and here > (devices := torch.accelerator.device_count()):
         raise UserError(
             f"The launcher started {here} processes on a machine with {devices} "

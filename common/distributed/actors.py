@@ -71,7 +71,9 @@ class Actors:
     """A pool of actors. Results travel through `shared_bytes`, which must exist before it does."""
 
     def __init__(self, work: Work, count: int, timeout_seconds: float, max_restarts: int) -> None:
-        self.work, self.timeout_seconds, self.max_restarts = work, timeout_seconds, max_restarts
+        self.work = work
+        self.timeout_seconds = timeout_seconds
+        self.max_restarts = max_restarts
         self.restarts = 0
         self.failure: LockstepError | None = None
         self._checked_at = time.monotonic()
@@ -103,7 +105,8 @@ class Actors:
         """Take the actors' reports, and replace any that died or hangs. It never blocks."""
         now = time.monotonic()
         # A suspended job or a sleeping laptop must not count as a hang.
-        tick, self._checked_at = min(now - self._checked_at, LONGEST_TICK_SECONDS), now
+        tick = min(now - self._checked_at, LONGEST_TICK_SECONDS)
+        self._checked_at = now
         for number, actor in enumerate(self._actors):
             status = actor.process.exitcode  # first, so that an actor's last words are read
             self._take_reports(number, actor)
@@ -152,18 +155,20 @@ class Actors:
         _assign(self._actors[number], old.jobs)
 
     def _start(self) -> _Actor:
-        context, beats = helper_context(), shared_bytes(8).view(np.int64)
-        ours, theirs = context.Pipe()
+        context = helper_context()
+        beats = shared_bytes(8).view(np.int64)
+        parent_end, child_end = context.Pipe()
         job = for_helper((self.work, beats), "--actors")
-        process = context.Process(target=_act, args=(job, theirs, os.getpid()))
+        process = context.Process(target=_act, args=(job, child_end, os.getpid()))
         with stop_signals_blocked():
             process.start()
-        theirs.close()
-        return _Actor(process, ours, beats)
+        child_end.close()
+        return _Actor(process, parent_end, beats)
 
 
 def _assign(actor: _Actor, jobs: range) -> None:
-    actor.jobs, actor.silent_seconds = jobs, 0.0
+    actor.jobs = jobs
+    actor.silent_seconds = 0.0
     with suppress(OSError):  # a dead actor is found and replaced by the next `tend`
         actor.pipe.send(jobs)
 
@@ -250,12 +255,16 @@ class Rounds:
     def __init__(
         self, config: ActorConfig, fill: Fill, slot_shape: Sequence[int], piece_size: int
     ) -> None:
-        self.config, self.fill, self.slot_shape = config, fill, tuple(slot_shape)
-        self.size, self.piece_size = config.slots, min(piece_size, config.slots)
+        self.config = config
+        self.fill = fill
+        self.slot_shape = tuple(slot_shape)
+        self.size = config.slots
+        self.piece_size = min(piece_size, config.slots)
         self._steps_a_round = config.passes * self.size // config.batch_size
         self._buffers = np.empty(0, np.uint8)
         self._held: int | None = None
-        needed, there = 2 * self.size * prod(slot_shape), psutil.virtual_memory().total
+        needed = 2 * self.size * prod(slot_shape)
+        there = psutil.virtual_memory().total
         if needed > 0.8 * there:
             raise UserError(
                 f"Two rounds of {self.size:,} need {needed / 1e9:,.1f} GB of shared memory, and "
@@ -292,7 +301,8 @@ class Rounds:
         The processes take turns at the pieces of a round and then exchange them, so that nothing
         is simulated twice.
         """
-        count, last = processes.count, self.round_of(steps[-1])
+        count = processes.count
+        last = self.round_of(steps[-1])
         pieces = ceil(self.size / self.piece_size / count) * count
         self._buffers = shared_bytes(2, pieces * self.piece_size, *self.slot_shape)
 
@@ -320,7 +330,8 @@ class Rounds:
                 order(self.round_of(steps[0]))
                 yield prepare
         finally:
-            self._buffers, self._held = np.empty(0, np.uint8), None
+            self._buffers = np.empty(0, np.uint8)
+            self._held = None
 
     def _fill_piece(self, round_: int, piece: int) -> Iterator[None]:
         slots = range(self.size)[piece * self.piece_size :][: self.piece_size]
@@ -361,7 +372,8 @@ class _InlineActors:
     """Stands in for `Actors` where there are none: the learner does the jobs while it waits."""
 
     def __init__(self, work: Work) -> None:
-        self.work, self.jobs = work, range(0)
+        self.work = work
+        self.jobs = range(0)
 
     def submit(self, jobs: range) -> None:
         self.jobs = jobs

@@ -62,11 +62,13 @@ def _gnu_openmp() -> ctypes.CDLL | None:
 def _watch(library: ctypes.CDLL, threads: int, done: threading.Event) -> None:
     cores = sorted(os.sched_getaffinity(0))
     release: threading.Event | None = None
-    calm_checks, before = 0, _seconds_of_others(cores)
+    calm_checks = 0
+    before = _seconds_of_others(cores)
     while not done.wait(CHECK_SECONDS):
         now = _seconds_of_others(cores)
         is_busy = (now - before) / CHECK_SECONDS > len(cores) - threads + SPARE_CORES
-        calm_checks, before = 0 if is_busy else calm_checks + 1, now
+        calm_checks = 0 if is_busy else calm_checks + 1
+        before = now
         if is_busy and release is None:
             release = threading.Event()
             arguments = library, len(cores) + 1, release

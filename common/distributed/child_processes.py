@@ -81,13 +81,13 @@ class _Pickler(cloudpickle.Pickler):
 
     def persistent_id(self, value: object) -> tuple[Any, ...] | None:
         """Refer to an array on shared memory by its place there."""
-        owner: Any = value
-        while isinstance(owner, np.ndarray | memoryview):
-            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-        if not (isinstance(value, np.ndarray) and isinstance(owner, ctypes.Array)):
+        base: Any = value
+        while isinstance(base, np.ndarray | memoryview):
+            base = base.base if isinstance(base, np.ndarray) else base.obj
+        if not (isinstance(value, np.ndarray) and isinstance(base, ctypes.Array)):
             return None
-        self.memories.append(owner)
-        offset = value.ctypes.data - ctypes.addressof(owner)
+        self.memories.append(base)
+        offset = value.ctypes.data - ctypes.addressof(base)
         return len(self.memories) - 1, value.shape, value.dtype.str, offset, value.strides
 
     def reducer_override(self, value: object) -> Any:

@@ -23,7 +23,8 @@ class Shards:
     """The sharded blocks. Every process must make the same calls, and run as many passes."""
 
     def __init__(self, blocks: nn.ModuleList, processes: Processes) -> None:
-        self.blocks, self.processes = blocks, processes
+        self.blocks = blocks
+        self.processes = processes
         hollow = {id(p): nn.Parameter(p.to("meta"), False) for p in blocks.parameters()}
         self._hollow = deepcopy(blocks, hollow)
         # The optimizer holds these already. From here on, each is this process's slice.
@@ -46,8 +47,8 @@ class Shards:
 
     def total_norm(self, parameters: list[nn.Parameter]) -> Tensor:
         """Return the norm of the whole gradient. What every process holds is counted once."""
-        own = [p for p in parameters if self.processes.is_main or p in self.sharded]
-        norm = nn.utils.get_total_norm([p.grad for p in own if p.grad is not None])
+        counted = [p for p in parameters if self.processes.is_main or p in self.sharded]
+        norm = nn.utils.get_total_norm([p.grad for p in counted if p.grad is not None])
         return self.processes.sum(norm.to(parameters[0]).square()).sqrt()
 
     @contextmanager
@@ -56,7 +57,8 @@ class Shards:
 
         Changes to those are not kept.
         """
-        sharded, plain = list(self.blocks), deepcopy(self._hollow)
+        sharded = list(self.blocks)
+        plain = deepcopy(self._hollow)
         parameters: dict[str, Any] = dict(self.blocks.named_parameters())
         weights = {name: p.detach().full_tensor() for name, p in parameters.items()}
         plain.load_state_dict(weights, strict=False, assign=True)
@@ -73,7 +75,7 @@ class Shards:
     def whole_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Gather, in the main process, the `state_dict` that an unsharded optimizer would have."""
         state = optimizer.state_dict()
-        for values, name, like in self._moments(optimizer, state):
+        for values, name, like in self._time_steps(optimizer, state):
             layout = like.device_mesh, like.placements
             distributed = DTensor.from_local(
                 values[name], *layout, shape=like.shape, stride=like.stride()
@@ -85,13 +87,13 @@ class Shards:
     def own_state(self, optimizer: torch.optim.Optimizer, whole: dict[str, Any]) -> dict[str, Any]:
         """Cut this process's slices out of an unsharded optimizer's `state_dict`."""
         state = dict(whole)
-        for values, name, like in self._moments(optimizer, state):
+        for values, name, like in self._time_steps(optimizer, state):
             layout = like.device_mesh, like.placements
             distributed = distribute_tensor(values[name], *layout, src_data_rank=None)
             values[name] = distributed.to_local().clone()
         return state
 
-    def _moments(
+    def _time_steps(
         self, optimizer: torch.optim.Optimizer, state: dict[str, Any]
     ) -> Iterator[tuple[dict[str, Any], str, DTensor]]:
         """Yield the places in `state` that have a value for each weight of a sharded parameter."""

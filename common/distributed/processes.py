@@ -112,7 +112,8 @@ class Processes:
         self.each_numbers("together", run)
 
     def _attempt(self, function: Callable[[], T]) -> tuple[T | None, LockstepError | None]:
-        result, failure = None, None
+        result = None
+        failure = None
         try:
             result = function()
         except LocalError:
@@ -132,7 +133,8 @@ class Processes:
         messages = self._gather(message) if self.count > 1 else [message]
         self.beat()
         results, failures, signals, pauses = zip(*messages, strict=True)
-        self.signal, self.out_of_time = max(signals), any(pauses)
+        self.signal = max(signals)
+        self.out_of_time = any(pauses)
         for failure in failures:
             if failure:
                 raise failure

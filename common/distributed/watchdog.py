@@ -49,7 +49,8 @@ class Watchdog:
 
     @contextmanager
     def during(self, state: State) -> Iterator[None]:
-        before, self.state = self.state, state
+        before = self.state
+        self.state = state
         self.beats += 1
         try:
             yield

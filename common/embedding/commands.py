@@ -132,7 +132,8 @@ def read_embeddings(path: Path, model: str, size: int) -> tuple[list[str], Tenso
     remedy = "Write it with this run's `embed`."
     try:
         with np.load(path) as arrays:
-            names, vectors = arrays["names"], arrays["embeddings"].astype(np.float32)
+            names = arrays["names"]
+            vectors = arrays["embeddings"].astype(np.float32)
             maker = str(arrays.get("model", model))
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(

@@ -13,10 +13,10 @@ from common.core.cache_folder import digest_of
 from common.core.devices import batch_factor, on_device
 from common.core.evaluation import Evaluator
 from common.data.cells import column_key
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.layout.targets import Target
 from common.data.load import DataSplits, load_splits
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Listing, Reading
 from common.data.rows import Row
 from common.data.sources.rows_by_split import choose_split, read_splits
@@ -28,8 +28,9 @@ from common.vision.sheets import Sheet, Tile
 
 HoldOut = Callable[[Sequence[str]], tuple[list[int], list[int]]]
 """Each example's class -> the indices for training, and those for validation."""
-VALUES_AT_ONCE = 3 << 16
-ROWS, NEIGHBOURS = 10, 8
+VALUE_BATCH_SIZE = 3 << 16
+ROWS = 10
+NEIGHBOURS = 8
 
 
 @dataclass(frozen=True)
@@ -39,95 +40,102 @@ class ClassReader:
     modality: Modality
     reading: Reading
     label_column: str | None = None
-    usual_columns: Sequence[str] = LABEL_COLUMNS
+    default_columns: Sequence[str] = LABEL_COLUMNS
     needs_classes: bool = False
     """Whether examples without a class are of no use, as in retrieval."""
 
     def for_other_data(self, label_column: str | None = None) -> "ClassReader":
         """Return a reader that prefers this one's label column, but does not need it."""
-        usual = (column_key(self.label_column or "label"), *LABEL_COLUMNS)
+        default_columns = (column_key(self.label_column or "label"), *LABEL_COLUMNS)
         label_column = label_column or self.reading.options.label_column
-        return replace(self, label_column=label_column, usual_columns=usual)
+        return replace(self, label_column=label_column, default_columns=default_columns)
 
     @property
-    def hints(self) -> Hints:
-        target = class_target(self.label_column, self.needs_classes, self.usual_columns)
-        return Hints(self.reading, label_key=self.label_column, class_target=target)
+    def reader_options(self) -> ReaderOptions:
+        target = class_target(self.label_column, self.needs_classes, self.default_columns)
+        return ReaderOptions(self.reading, label_key=self.label_column, class_target=target)
 
-    def read(self, source: str, split: str = "test") -> Labelled:
+    def read(self, source: str, split: str = "test") -> ExampleSet:
         """Read that split, or the only one."""
-        rows = choose_split(self.modality.find(source, self.hints), split, source)
-        return self.modality.examples_of(rows, self.hints)
+        rows = choose_split(self.modality.find(source, self.reader_options), split, source)
+        return self.modality.examples_of(rows, self.reader_options)
 
-    def read_all(self, source: str) -> Labelled:
+    def read_all(self, source: str) -> ExampleSet:
         """Read a source as one set, whatever its splits."""
-        return self.modality.read_all(source, self.hints)
+        return self.modality.read_all(source, self.reader_options)
 
     def load(
         self, config: Config, demo: Callable[[], list[Row]], hold_out: HoldOut
-    ) -> DataSplits[Labelled]:
+    ) -> DataSplits[ExampleSet]:
         """Return the training, validation and test examples that the settings ask for."""
         modality = self.modality
 
-        def describe(items: Labelled, is_demo: bool) -> Listing:
-            summary = items.describe(modality.noun) + ", from scikit-learn's digits" * is_demo
-            return replace(items.listing(), summary=summary, sizes=partial(modality.sizes, items))
+        def describe(examples: ExampleSet, is_demo: bool) -> Listing:
+            summary = examples.describe(modality.noun) + ", from scikit-learn's digits" * is_demo
+            return replace(
+                examples.listing(), summary=summary, sizes=partial(modality.sizes, examples)
+            )
 
         return load_splits(
             config,
-            read_splits(config, lambda source: modality.find(source, self.hints), demo),
+            read_splits(config, lambda source: modality.find(source, self.reader_options), demo),
             self.reading,
-            decode=lambda rows, _: modality.examples_of(rows, self.hints),
-            hold_out=lambda items: hold_out(items.labels),
-            take=Labelled.take,
+            decode=lambda rows, _: modality.examples_of(rows, self.reader_options),
+            hold_out=lambda examples: hold_out(examples.labels),
+            take=ExampleSet.take,
             describe=describe,
             holds_out="classes" if self.needs_classes and config.group_related else "examples",
         )
 
 
 def class_target(
-    column: str | None, needs_classes: bool, usual: Sequence[str] = LABEL_COLUMNS
+    column: str | None, needs_classes: bool, default_columns: Sequence[str] = LABEL_COLUMNS
 ) -> Target:
     """Describe the column that names each example's class."""
     return Target(
-        usual=usual, named=column, is_needed=needs_classes, holds_out_classes=needs_classes
+        usual=default_columns,
+        named=column,
+        is_needed=needs_classes,
+        holds_out_classes=needs_classes,
     )
 
 
-def class_fingerprints(modality: Modality, train: Labelled, val: Labelled | None) -> dict[str, str]:
+def class_fingerprints(
+    modality: Modality, train: ExampleSet, val: ExampleSet | None
+) -> dict[str, str]:
     """Return a task's fingerprint, by which examples share a class and not by its name."""
 
-    def fingerprint(items: Labelled) -> str:
-        return f"{len(items)} {modality.noun}, {digest_of(items.digests(), items.numbers.tolist())}"
+    def fingerprint(examples: ExampleSet) -> str:
+        return f"{len(examples)} {modality.noun}, {digest_of(examples.digests(), examples.numbers.tolist())}"
 
     return {"training": fingerprint(train), "validation": fingerprint(val) if val else "none"}
 
 
 def embed_examples(
-    network: Callable[..., Tensor], modality: Modality, items: Labelled, evaluator: Evaluator
+    network: Callable[..., Tensor], modality: Modality, examples: ExampleSet, evaluator: Evaluator
 ) -> Tensor:
     """Return the network's output for plain examples, (examples, features), on the CPU."""
 
     def embed(indices: range) -> np.ndarray:
-        batch = on_device(modality.batch(items.take(indices), None), evaluator.device)
+        batch = on_device(modality.batch(examples.take(indices), None), evaluator.device)
         return network(batch.pop("values"), **batch).cpu().numpy()
 
-    size = max(8, VALUES_AT_ONCE // items[0].size) * batch_factor(evaluator.device)
-    features = np.concatenate(evaluator.map_batches(embed, chunks(len(items), size)))
-    evaluator.check_finite(features, items.names)
+    size = max(8, VALUE_BATCH_SIZE // examples[0].size) * batch_factor(evaluator.device)
+    features = np.concatenate(evaluator.map_batches(embed, chunks(len(examples), size)))
+    evaluator.check_finite(features, examples.names)
     return torch.from_numpy(features)
 
 
-def neighbour_sheet(modality: Modality, items: Labelled, embeddings: Tensor) -> Sheet:
+def neighbour_sheet(modality: Modality, examples: ExampleSet, embeddings: Tensor) -> Sheet:
     """Draw a few examples, each with its nearest among the others, marked right or wrong."""
-    shown = evenly_spaced(len(items), ROWS)
+    shown = evenly_spaced(len(examples), ROWS)
     _, found = nearest(embeddings[shown], embeddings, NEIGHBOURS, torch.tensor(shown))
     rows = []
     for query, hits in zip(shown, found.tolist(), strict=True):
-        label = items.labels[query]
-        row = [Tile(modality.thumbnail(items[query]))]
+        label = examples.labels[query]
+        row = [Tile(modality.thumbnail(examples[query]))]
         for hit in hits:
-            is_right = items.labels[hit] == label if label and items.labels[hit] else None
-            row.append(Tile(modality.thumbnail(items[hit]), is_right))
+            is_right = examples.labels[hit] == label if label and examples.labels[hit] else None
+            row.append(Tile(modality.thumbnail(examples[hit]), is_right))
         rows.append(row)
     return Sheet(rows)

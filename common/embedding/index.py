@@ -27,7 +27,7 @@ from common.core.batches import evenly_spaced
 from common.core.cache_folder import digest_of
 from common.core.errors import UserError, WrongInput, first_line
 from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.models.neighbours import nearest
 from common.models.prediction import as_array
 from common.vision.sheets import TILE
@@ -36,7 +36,8 @@ from common.vision.sheets import TILE
 #
 # Faiss would do this too, but on macOS it aborts a process that has also loaded torch.
 
-WANTED_RECALL, TOP = 0.98, 10
+WANTED_RECALL = 0.98
+TOP = 10
 QUERIES = 400
 """Half of them choose how many lists are searched, and the others measure the recall."""
 VECTORS_FOR_A_LIST = 40
@@ -71,12 +72,14 @@ class ApproximateSearch:
         return search, recall(1) if total > 1 else 1.0
 
     def nearest(self, queries: Tensor, vectors: Tensor, top: int) -> tuple[Tensor, Tensor]:
-        queries, top = F.normalize(queries), min(top, len(vectors))
+        queries = F.normalize(queries)
+        top = min(top, len(vectors))
         probed = nearest(queries, self.centres, self.probes)[1]
         scores = queries.new_full((len(queries), top), -torch.inf)
         found = torch.full_like(scores, -1, dtype=torch.long)
         for number in probed.unique().tolist():
-            asking, members = (probed == number).nonzero()[:, 0], self._members[number]
+            asking = (probed == number).nonzero()[:, 0]
+            members = self._members[number]
             both = torch.cat([scores[asking], queries[asking] @ vectors[members].T], dim=1)
             places = torch.cat([found[asking], members.expand(len(asking), -1)], dim=1)
             scores[asking], best = both.topk(top)
@@ -156,8 +159,8 @@ class Index:
         scores, found = self.nearest(queries, top, exact)
         return [
             [
-                Hit(self.names[at], score, self.entries[self.names[at]].label)
-                for at, score in zip(*hits, strict=True)
+                Hit(self.names[i], score, self.entries[self.names[i]].label)
+                for i, score in zip(*hits, strict=True)
             ]
             for hits in zip(found.tolist(), scores.tolist(), strict=True)
         ]
@@ -167,23 +170,23 @@ class Index:
             return self.approximate.nearest(queries, self.vectors, top)
         return nearest(queries, self.vectors, top)
 
-    def thumbnail(self, at: int) -> np.ndarray:
-        return np.asarray(Image.open(io.BytesIO(self.entries[self.names[at]].thumbnail)))
+    def thumbnail(self, index: int) -> np.ndarray:
+        return np.asarray(Image.open(io.BytesIO(self.entries[self.names[index]].thumbnail)))
 
     def add(
         self,
-        images: Labelled,
+        images: ExampleSet,
         source: str,
-        embed: Callable[[Labelled], Tensor],
-        draw: Callable[[Item], np.ndarray],
+        embed: Callable[[ExampleSet], Tensor],
+        draw: Callable[[Example], np.ndarray],
     ) -> tuple[int, int]:
         """Add or update images. Return how many were, and how many of those had to be embedded."""
         known = {entry.digest: entry for entry in self.entries.values()}
         digests = images.digests()
-        fresh = list({d: at for at, d in enumerate(digests) if d not in known}.values())
-        for at, vector in zip(fresh, embed(images.take(fresh)) if fresh else (), strict=True):
-            known[digests[at]] = IndexEntry(
-                "", digests[at], "", _thumbnail(draw(images[at])), vector.numpy()
+        fresh = list({d: i for i, d in enumerate(digests) if d not in known}.values())
+        for index, vector in zip(fresh, embed(images.take(fresh)) if fresh else (), strict=True):
+            known[digests[index]] = IndexEntry(
+                "", digests[index], "", _thumbnail(draw(images[index])), vector.numpy()
             )
         changed = 0
         name_at = {entry.location: name for name, entry in self.entries.items()}
@@ -287,8 +290,10 @@ def load_index(folder: str | Path) -> Index:
         with np.load(expand_home(folder) / FILE) as arrays:
             if arrays["format"] > INDEX_FORMAT:
                 raise UserError(f"{folder} is newer than this Lockstep reads. Upgrade it.")
-            index, thumbnails = Index(str(arrays["model"])), io.BytesIO(arrays["thumbnails"])
-            vectors, rows = arrays["embeddings"], json.loads(arrays["about"].tobytes())
+            index = Index(str(arrays["model"]))
+            thumbnails = io.BytesIO(arrays["thumbnails"])
+            vectors = arrays["embeddings"]
+            rows = json.loads(arrays["about"].tobytes())
             groups = arrays["groups"].tolist() if "groups" in arrays else [""] * len(rows)
             holds_paths = arrays["format"] == 1  # which stored each picture's source
             locate = _locator()
@@ -350,7 +355,8 @@ def _as_bytes(content: bytes) -> np.ndarray:
 
 
 def _thumbnail(pixels: np.ndarray) -> bytes:
-    file, picture = io.BytesIO(), Image.fromarray(pixels)
+    file = io.BytesIO()
+    picture = Image.fromarray(pixels)
     picture.thumbnail((TILE, TILE))
     picture.save(file, "JPEG", quality=80)
     return file.getvalue()

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from common.core.devices import device_of
 from common.core.errors import UserError
-from common.data.examples import Item, Labelled
-from common.data.reader_options import Hints
+from common.data.examples import Example, ExampleSet
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.service import Answer, Card, Field, Medium, Uploads
 from common.embedding.examples import ClassReader, embed_examples
@@ -50,10 +50,12 @@ class EmbeddingPredictor:
     def embed(self, inputs: Any) -> np.ndarray:
         """Return (inputs, features) for one image or many: paths, bytes, PIL images or arrays."""
         with silently():
-            found = self.modality.read_inputs(inputs, Hints(Reading()))
-            parts = [self.embed_examples(items) for items in found]
+            found = self.modality.read_inputs(inputs, ReaderOptions(Reading()))
+            parts = [self.embed_examples(examples) for examples in found]
             if not parts:
-                sample = self.modality.graph_input(self.model, Hints(Reading())).samples[0][0]
+                sample = self.modality.graph_input(self.model, ReaderOptions(Reading())).samples[0][
+                    0
+                ]
                 return self.network(sample.to(self.evaluator.device)).cpu().numpy()[:0]
         return torch.cat(parts).numpy()
 
@@ -62,13 +64,13 @@ class EmbeddingPredictor:
         reader = ClassReader(self.modality, reading, self._label_column)
         return reader.for_other_data(label_column)
 
-    def embed_examples(self, items: Labelled) -> Tensor:
+    def embed_examples(self, examples: ExampleSet) -> Tensor:
         """Return the embeddings of examples that are read."""
-        return embed_examples(self.network, self.modality, items, self.evaluator)
+        return embed_examples(self.network, self.modality, examples, self.evaluator)
 
     def portable(self, reading: Reading) -> Portable:
         """Describe the model for `lockstep export`."""
-        inputs = self.modality.graph_input(self.model, Hints(reading))
+        inputs = self.modality.graph_input(self.model, ReaderOptions(reading))
 
         def score(script: ModuleType, data: str) -> dict[str, float]:
             images = self.reader(reading).read(data).labelled()
@@ -78,7 +80,7 @@ class EmbeddingPredictor:
                 )
             plain = map(inputs.of_example, images)
             vectors = torch.from_numpy(
-                np.concatenate([script.all_outputs(own)[0] for own in plain])
+                np.concatenate([script.all_outputs(batch)[0] for batch in plain])
             )
             found = nearest(vectors, vectors, 1, torch.arange(len(images)))[1][:, 0].numpy()
             return {"recall_at_1": float(np.mean(images.numbers[found] == images.numbers))}
@@ -94,25 +96,33 @@ class EmbeddingPredictor:
 
 # An encoder as `lockstep serve` offers it: embeddings, and a gallery's nearest pictures.
 
-HITS, SHOWN_SIDE, NUMBERS_SHOWN = 10, 160, 8
+HITS = 10
+SHOWN_SIDE = 160
+NUMBERS_SHOWN = 8
 
 
 class EmbeddingService:
     def __init__(self, predictor: EmbeddingPredictor, gallery: Index | None = None) -> None:
-        self.predictor, self.gallery, self.modality = predictor, gallery, predictor.modality
+        self.predictor = predictor
+        self.gallery = gallery
+        self.modality = predictor.modality
         self.fields = (Field("file", self.modality.upload_title, self.modality.is_sound),)
         self.about = "Turns a picture into a vector. Similar pictures get similar vectors."
         if gallery is not None:
             self.about = f"Finds the nearest of {len(gallery):,} pictures."
 
-    def read(self, uploads: Uploads) -> list[Item]:
-        hints = Hints(Reading())
-        return [item for file in uploads.files for item in self.modality.read_upload(file, hints)]
+    def read(self, uploads: Uploads) -> list[Example]:
+        options = ReaderOptions(Reading())
+        return [
+            example
+            for file in uploads.files
+            for example in self.modality.read_upload(file, options)
+        ]
 
-    def answer(self, examples: Sequence[Item]) -> list[Answer]:
-        items = Labelled(examples)
-        vectors = self.predictor.embed_examples(items)
-        rows = zip(items.names, vectors.tolist(), strict=True)
+    def answer(self, examples: Sequence[Example]) -> list[Answer]:
+        example_set = ExampleSet(examples)
+        vectors = self.predictor.embed_examples(example_set)
+        rows = zip(example_set.names, vectors.tolist(), strict=True)
         answers: list[Answer] = [{"name": name, "embedding": vector} for name, vector in rows]
         if self.gallery is not None:
             for answer, hits in zip(answers, self.gallery.search(vectors, HITS), strict=True):
@@ -124,7 +134,8 @@ class EmbeddingService:
         return list(map(self._card, map(self.modality.thumbnail, examples), self.answer(examples)))
 
     def _card(self, pixels: np.ndarray, answer: Answer) -> Card:
-        picture, file = Image.fromarray(pixels), io.BytesIO()
+        picture = Image.fromarray(pixels)
+        file = io.BytesIO()
         picture.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
         picture.save(file, "PNG")
         query = Medium("image/png", file.getvalue(), "Your picture")

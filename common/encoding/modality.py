@@ -16,9 +16,9 @@ from common.core.devices import on_device
 from common.core.samples import Sample
 from common.data.cache.decoded import Decode
 from common.data.cache.features import FrozenEncoder, Generators
-from common.data.examples import Item, Labelled, decode_usable
+from common.data.examples import Example, ExampleSet, decode_usable
 from common.data.files.listing import File
-from common.data.reader_options import Hints, row_labels
+from common.data.reader_options import ReaderOptions, row_labels
 from common.data.reading import Reading
 from common.data.rows import Kind, Row
 from common.data.service import Medium
@@ -26,7 +26,7 @@ from common.data.sources.rows_by_split import all_rows, read_source, row_names
 from common.data.tables.corrections import first_position, is_audit_table, read_correction
 from common.data.tables.labels import Label
 from common.encoding.occlusion import Explanation, Occlusion
-from common.models.prediction import INPUTS_AT_ONCE, name_of
+from common.models.prediction import INPUT_BATCH_SIZE, name_of
 
 OUTLINE_POINTS = 1500
 LONG_RECORDING = 3
@@ -44,7 +44,7 @@ class GraphInput:
     about: Mapping[str, Any]
     """The JSON values that it needs."""
     samples: Sequence[Sequence[Tensor]]
-    of_example: Callable[[Item], np.ndarray]
+    of_example: Callable[[Example], np.ndarray]
     """Makes a batch of one from an example that has kept its file."""
     front: nn.Module = field(default_factory=nn.Identity)
     """The layers between this input and the model's."""
@@ -62,7 +62,7 @@ class Scan:
 
     runs: Sequence[Sequence[range]]
     """The windows' places, in unbroken runs."""
-    examples: Iterable[Sequence[tuple[Item, float]]]
+    examples: Iterable[Sequence[tuple[Example, float]]]
     """For each window, the ways to present it, each with the novelty up to which it is known.
 
     A window is cut anywhere, so it is less like training's examples than those are like each other.
@@ -118,33 +118,33 @@ class Modality(ABC):
 
     # Reading
 
-    def find(self, source: str, hints: Hints) -> Mapping[str, Any]:
+    def find(self, source: str, options: ReaderOptions) -> Mapping[str, Any]:
         """List a source's splits, for `examples_of` to decode."""
-        return read_source(source, self.kind, hints.reading, hints.target)
+        return read_source(source, self.kind, options.reading, options.target)
 
-    def examples_of(self, rows: Any, hints: Hints) -> Labelled:
+    def examples_of(self, rows: Any, options: ReaderOptions) -> ExampleSet:
         """Decode one of the splits that `find` gives."""
-        return self._decoded(rows, hints)[1]
+        return self._decoded(rows, options)[1]
 
-    def read(self, source: str, hints: Hints) -> dict[str, Labelled]:
+    def read(self, source: str, options: ReaderOptions) -> dict[str, ExampleSet]:
         """Read all of a source's splits."""
-        splits = dict(self.find(source, hints))
-        self.decoder(splits.get("train") or all_rows(splits), hints.reading)
-        return {name: self.examples_of(rows, hints) for name, rows in splits.items()}
+        splits = dict(self.find(source, options))
+        self.decoder(splits.get("train") or all_rows(splits), options.reading)
+        return {name: self.examples_of(rows, options) for name, rows in splits.items()}
 
-    def read_all(self, source: str, hints: Hints) -> Labelled:
+    def read_all(self, source: str, options: ReaderOptions) -> ExampleSet:
         """Read a source as one set, whatever its splits."""
-        return self.examples_of(all_rows(dict(self.find(source, hints))), hints)
+        return self.examples_of(all_rows(dict(self.find(source, options))), options)
 
     def decoder(self, rows: Sequence[Row], reading: Reading) -> tuple[Decode, str]:
         """Return what decodes a file, and its identity. The first rows settle what is open."""
         raise NotImplementedError
 
-    def _decoded(self, rows: Sequence[Row], hints: Hints) -> tuple[list[Row], Labelled]:
+    def _decoded(self, rows: Sequence[Row], options: ReaderOptions) -> tuple[list[Row], ExampleSet]:
         """Return the rows whose files can be used, and an example for each."""
-        reading = hints.reading
+        reading = options.reading
         decode, identity = self.decoder(rows, reading)
-        if target := hints.class_target:
+        if target := options.class_target:
             rows, arrays = decode_usable(rows, lambda row: row.file, decode, identity, reading)
             classes = row_names(rows, target.named, reading, target.usual)
             labels: dict[str, Label] = {name: {name: 1.0} if name else {} for name in set(classes)}
@@ -152,47 +152,51 @@ class Modality(ABC):
                 (row.file.name, labels[c], row.group) for row, c in zip(rows, classes, strict=True)
             ]
         else:
-            label_and_group = row_labels(rows, hints)
+            label_and_group = row_labels(rows, options)
             rows = sorted(rows, key=lambda row: first_position(row.columns, row.place))
             rows, arrays = decode_usable(rows, lambda row: row.file, decode, identity, reading)
             about = [(row.listed_name, *label_and_group(row)) for row in rows]
-        items = Labelled()
+        examples = ExampleSet()
         for index, row in enumerate(rows):
-            item = Item(*about[index], arrays, index, row.file if reading.is_inspected else None)
+            example = Example(
+                *about[index], arrays, index, row.file if reading.is_inspected else None
+            )
             if not target and is_audit_table(row.columns):
                 of_folder = {row.folder: 1.0} if row.folder else None
-                item = item.corrected(read_correction(row.columns, of_folder))
-            items.append(item)
-        return rows, items
+                example = example.corrected(read_correction(row.columns, of_folder))
+            examples.append(example)
+        return rows, examples
 
     @abstractmethod
-    def read_inputs(self, inputs: Any, hints: Hints) -> Iterator[Labelled]:
+    def read_inputs(self, inputs: Any, options: ReaderOptions) -> Iterator[ExampleSet]:
         """Decode what a program gives a predictor, a part at a time."""
 
     @abstractmethod
-    def read_upload(self, file: File, hints: Hints) -> Labelled:
+    def read_upload(self, file: File, options: ReaderOptions) -> ExampleSet:
         """Decode a file that the server was sent. Nothing reaches the disk."""
 
-    def check(self, items: Labelled) -> None:
+    def check(self, examples: ExampleSet) -> None:
         """Refuse new examples that are unlike those of training, where decoding has not."""
         return
 
     # Encoding
 
     @abstractmethod
-    def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
+    def networks(self, train: ExampleSet | None) -> tuple[nn.Module, Any]:
         """Make the module that standardises the values, and the encoder behind it."""
 
-    def fixed_features(self, train: Labelled | None, seed: int) -> Any:
+    def fixed_features(self, train: ExampleSet | None, seed: int) -> Any:
         """Make the encoder whose `groups` gives a linear probe its named groups of features."""
         return self.networks(train)[1]
 
     @abstractmethod
-    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
+    def batch(
+        self, examples: ExampleSet, generators: Generators, defer: bool = False
+    ) -> TensorDict:
         """Return an encoder's `values` and any `mask`. With `generators` they are augmented."""
 
     @abstractmethod
-    def augments(self, train: Labelled) -> bool:
+    def augments(self, train: ExampleSet) -> bool:
         """Whether an example may look different each time."""
 
     def frozen_encoder(
@@ -203,8 +207,8 @@ class Modality(ABC):
         Its features are its `groups` side by side, or else `features_of` a batch, under `name`.
         """
 
-        def encode(items: Labelled, generators: Generators, device: torch.device) -> Tensor:
-            batch = on_device(self.batch(items, generators), device)
+        def encode(examples: ExampleSet, generators: Generators, device: torch.device) -> Tensor:
+            batch = on_device(self.batch(examples, generators), device)
             return (features_of or partial(joined_groups, module))(batch.pop("values"), **batch)
 
         return FrozenEncoder(
@@ -216,7 +220,7 @@ class Modality(ABC):
             is_cached=self.caches_features,
         )
 
-    def most_probe_rows(self, effort: str) -> int:
+    def max_probe_rows(self, effort: str) -> int:
         """Return how many rows of features one solve of a linear probe holds."""
         return 30_000
 
@@ -226,22 +230,22 @@ class Modality(ABC):
         return False
 
     @abstractmethod
-    def graph_input(self, model: nn.Module, hints: Hints) -> GraphInput:
+    def graph_input(self, model: nn.Module, options: ReaderOptions) -> GraphInput:
         """Describe the input of the model's ONNX graph."""
 
     # Showing
 
     @abstractmethod
-    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample:
+    def show(self, examples: Sequence[Example], titles: Sequence[str]) -> Sample:
         """Draw examples under their titles."""
 
-    def thumbnail(self, item: Item) -> np.ndarray:
+    def thumbnail(self, example: Example) -> np.ndarray:
         """Draw (time, channels) values as uint8 (height, width, 3), for a contact sheet."""
-        values = item.values.T[::-1].astype(np.float32)
+        values = example.values.T[::-1].astype(np.float32)
         grey = 255 * (values - values.min()) / max(float(np.ptp(values)), 1e-12)
         return np.asarray(Image.fromarray(grey.astype(np.uint8)).resize((96, 96)).convert("RGB"))
 
-    def play(self, items: Sequence[Item]) -> Sample | None:
+    def play(self, examples: Sequence[Example]) -> Sample | None:
         """Return the first examples in a row to listen to, if they are sounds."""
         return None
 
@@ -250,26 +254,30 @@ class Modality(ABC):
         return []
 
     @abstractmethod
-    def sizes(self, items: Labelled) -> list[str]:
+    def sizes(self, examples: ExampleSet) -> list[str]:
         """Describe the examples' sizes, for `inspect`."""
 
-    def can_explain(self, item: Item) -> bool:
+    def can_explain(self, example: Example) -> bool:
         """Whether an example is short enough for `explain`."""
         return True
 
     @abstractmethod
-    def explain(self, item: Item, occlude: Callable[[], Occlusion]) -> Explanation:
+    def explain(self, example: Example, occlude: Callable[[], Occlusion]) -> Explanation:
         """Hide an example part by part, and name and draw the parts that matter."""
 
     # Events
 
-    def is_long(self, items: Labelled) -> bool:
+    def is_long(self, examples: ExampleSet) -> bool:
         """Whether an upload's examples are of a recording that is worth searching for events."""
-        windows = [item.window.places for item in items if item.window]
+        windows = [example.window.places for example in examples if example.window]
         return bool(windows) and max(w.stop for w in windows) >= LONG_RECORDING * len(windows[0])
 
     def long_recordings(
-        self, source: str | File, hints: Hints, silence_db: float | None = None, force: bool = True
+        self,
+        source: str | File,
+        options: ReaderOptions,
+        silence_db: float | None = None,
+        force: bool = True,
     ) -> Iterator[LongRecording]:
         """Open a source's recordings to be scanned, if this kind `has_events`."""
         raise NotImplementedError
@@ -282,10 +290,10 @@ def joined_groups(encoder: Any, values: Tensor | None, **mask: Tensor) -> Tensor
 
 def decoded_in_parts(
     sources: Sequence[Any], decode: Callable[[Any, int], np.ndarray]
-) -> Iterator[Labelled]:
+) -> Iterator[ExampleSet]:
     """Decode a program's inputs, so that few are held in memory at a time."""
-    for run in chunks(len(sources), INPUTS_AT_ONCE):
-        yield Labelled(
-            Item(name_of(sources[index], index), {}, "", [decode(sources[index], index)], 0)
+    for run in chunks(len(sources), INPUT_BATCH_SIZE):
+        yield ExampleSet(
+            Example(name_of(sources[index], index), {}, "", [decode(sources[index], index)], 0)
             for index in run
         )

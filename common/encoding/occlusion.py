@@ -28,8 +28,10 @@ class Grid:
     @classmethod
     def over(cls, spans: Iterable[range], cells: tuple[int, int]) -> "Grid":
         pairs = zip(spans, cells, strict=True)
-        edges = (np.linspace(own.start, own.stop, 1 + min(n, len(own))).round() for own, n in pairs)
-        return cls(*(own.astype(int).tolist() for own in edges))
+        edges = (
+            np.linspace(span.start, span.stop, 1 + min(n, len(span))).round() for span, n in pairs
+        )
+        return cls(*(edge.astype(int).tolist() for edge in edges))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,13 +52,15 @@ class Occlusion(ABC):
 
     def importance(self, grid: Grid, block: tuple[int, int], hide: Hide) -> np.ndarray:
         """Hide each block of so many cells in turn. A cell gets its share of their falls."""
-        (rows, columns), (high, wide) = grid.shape, np.minimum(block, grid.shape).tolist()
+        (rows, columns) = grid.shape
+        (high, wide) = np.minimum(block, grid.shape).tolist()
         corners = list(product(range(rows - high + 1), range(columns - wide + 1)))
         examples = [self.values.copy() for _ in corners]
         for values, (row, column) in zip(examples, corners, strict=True):
             down = slice(grid.down[row], grid.down[row + high])
             hide(values, down, slice(grid.across[column], grid.across[column + wide]))
-        sums, counts = np.zeros(grid.shape), np.zeros(grid.shape)
+        sums = np.zeros(grid.shape)
+        counts = np.zeros(grid.shape)
         for fall, (row, column) in zip(self.falls(examples), corners, strict=True):
             sums[row : row + high, column : column + wide] += fall
             counts[row : row + high, column : column + wide] += 1
@@ -80,8 +84,8 @@ class Explanation:
         """Yield each cell's place and its share of the importance, the highest first."""
         places = list(product(self.rows, self.columns))
         shares = self.importance.ravel() / max(self.importance.sum(), 1e-12)
-        for at in np.argsort(-shares, kind="stable"):
-            yield *places[at][0], *places[at][1], float(shares[at])
+        for index in np.argsort(-shares, kind="stable"):
+            yield *places[index][0], *places[index][1], float(shares[index])
 
     def render(self, is_titled: bool = True) -> bytes:
         figure = new_figure(*self.inches)

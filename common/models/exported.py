@@ -94,8 +94,8 @@ class Exported(Generic[C]):
         weights = self.weights
         refuse_nan(weights, self.folder / WEIGHTS)
         try:
-            own = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
-            model.load_state_dict(with_todays_names(own, model))
+            renamed = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+            model.load_state_dict(with_todays_names(renamed, model))
         except RuntimeError as error:
             raise UserError(
                 f"{self.folder / WEIGHTS} does not fit the config.yaml beside it, or the script's "

@@ -37,7 +37,8 @@ class AffineMap(nn.Module):
 
 # Principal component analysis: exact for few rows, and by a randomised SVD for many.
 
-SPARE_AXES, ROUNDS = 16, 2
+SPARE_AXES = 16
+ROUNDS = 2
 
 
 def main_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,7 @@ def pad_batch(sequences: Sequence[np.ndarray], coarsely: bool = False) -> dict[s
 
 
 def unpad_batch(values: Tensor, mask: Tensor | None = None) -> list[np.ndarray]:
-    return [(row if mask is None else row[mask[at]]).numpy() for at, row in enumerate(values)]
+    return [(row if mask is None else row[mask[i]]).numpy() for i, row in enumerate(values)]
 
 
 def is_all_real(mask: Tensor) -> bool:
@@ -112,14 +112,15 @@ def pool_over_time(frames: Tensor, mask: Tensor | None) -> Tensor:
     return torch.cat([(frames * real).sum(1) / real.sum(1), (frames * shares).sum(1)], dim=1)
 
 
-def is_long(values: Tensor, mask: Tensor | None, most: int) -> bool:
+def is_long(values: Tensor, mask: Tensor | None, limit: int) -> bool:
     """Whether to encode sequences a part at a time. An exported graph takes them whole."""
-    return mask is None and not torch.compiler.is_compiling() and values.shape[1] > most
+    return mask is None and not torch.compiler.is_compiling() and values.shape[1] > limit
 
 
 def pool_parts(parts: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
     """Return `pool_over_time` of a sequence that comes in parts, each of frames and their mask."""
-    pooled, log_weights = [], []
+    pooled = []
+    log_weights = []
     for frames, mask in parts:
         frames = frames if mask is None else frames[:, mask[0]]
         pooled.append(pool_over_time(frames, None))

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from common.core.batches import chunks
 
-SIMILARITIES_AT_ONCE = 1 << 22
+SIMILARITY_BATCH_SIZE = 1 << 22
 
 Rescore = Callable[[slice, Tensor], Tensor]
 """(rows of the queries, their cosines to the gallery) -> the scores to rank by."""
@@ -20,7 +20,7 @@ def nearest_in_chunks(
     queries: Tensor,
     gallery: Tensor,
     count: int,
-    own: Tensor | None = None,
+    self_indices: Tensor | None = None,
     rescore: Rescore | None = None,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield (rows of `queries`, similarities, gallery indices), the nearest first.
@@ -28,14 +28,14 @@ def nearest_in_chunks(
     `own` gives each query's own place in the gallery, which is left out.
     """
     gallery = F.normalize(gallery)
-    count = min(count, len(gallery) if own is None else len(gallery) - 1)
-    for run in chunks(len(queries), max(1, SIMILARITIES_AT_ONCE // len(gallery))):
+    count = min(count, len(gallery) if self_indices is None else len(gallery) - 1)
+    for run in chunks(len(queries), max(1, SIMILARITY_BATCH_SIZE // len(gallery))):
         rows = slice(run.start, run.stop)
         similarities = F.normalize(queries[rows]) @ gallery.T
         if rescore:
             similarities = rescore(rows, similarities)
-        if own is not None:
-            similarities.scatter_(1, own[rows, None], -torch.inf)
+        if self_indices is not None:
+            similarities.scatter_(1, self_indices[rows, None], -torch.inf)
         best = similarities.topk(count)
         yield rows, best.values, best.indices
 
@@ -44,11 +44,11 @@ def nearest(
     queries: Tensor,
     gallery: Tensor,
     count: int,
-    own: Tensor | None = None,
+    self_indices: Tensor | None = None,
     rescore: Rescore | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the similarities and gallery indices of the nearest, each (queries, count)."""
-    parts = nearest_in_chunks(queries, gallery, count, own, rescore)
+    parts = nearest_in_chunks(queries, gallery, count, self_indices, rescore)
     _, similarities, indices = zip(*parts, strict=True)
     return torch.cat(similarities), torch.cat(indices)
 
@@ -60,28 +60,38 @@ def augment_database(gallery: Tensor, count: int) -> Tensor:
 
 
 def expand_queries(
-    queries: Tensor, gallery: Tensor, count: int, own: Tensor | None = None
+    queries: Tensor, gallery: Tensor, count: int, self_indices: Tensor | None = None
 ) -> Tensor:
     """Average each query with its `count` nearest gallery vectors (Chum et al. 2007)."""
-    return _mixed(queries, gallery, torch.ones(count), own)
+    return _mixed(queries, gallery, torch.ones(count), self_indices)
 
 
 def refine(
-    queries: Tensor, gallery: Tensor, centre: bool, dba: int, qe: int, own: Tensor | None = None
+    queries: Tensor,
+    gallery: Tensor,
+    centre: bool,
+    dba: int,
+    qe: int,
+    self_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Apply centring, database-side augmentation and query expansion, as asked."""
-    queries, gallery = F.normalize(queries), F.normalize(gallery)
+    queries = F.normalize(queries)
+    gallery = F.normalize(gallery)
     if centre:
         middle = gallery.mean(0)
-        queries, gallery = F.normalize(queries - middle), F.normalize(gallery - middle)
+        queries = F.normalize(queries - middle)
+        gallery = F.normalize(gallery - middle)
     if dba:
         gallery = augment_database(gallery, dba)
-    return expand_queries(queries, gallery, qe, own) if qe else queries, gallery
+    return expand_queries(queries, gallery, qe, self_indices) if qe else queries, gallery
 
 
-def _mixed(vectors: Tensor, gallery: Tensor, weights: Tensor, own: Tensor | None) -> Tensor:
-    result, gallery = F.normalize(vectors), F.normalize(gallery)
-    for rows, _, indices in nearest_in_chunks(vectors, gallery, len(weights), own):
+def _mixed(
+    vectors: Tensor, gallery: Tensor, weights: Tensor, self_indices: Tensor | None
+) -> Tensor:
+    result = F.normalize(vectors)
+    gallery = F.normalize(gallery)
+    for rows, _, indices in nearest_in_chunks(vectors, gallery, len(weights), self_indices):
         for weight, neighbours in zip(weights, indices.T, strict=False):
             result[rows] += weight * gallery[neighbours]
     return F.normalize(result)
@@ -94,7 +104,7 @@ def _mixed(vectors: Tensor, gallery: Tensor, weights: Tensor, own: Tensor | None
 
 NEIGHBOURS, AVERAGED, COSINE_WEIGHT = 20, 6, 0.3
 """The paper's k1, k2 and lambda."""
-PAIRS_AT_ONCE = 1 << 14
+PAIR_BATCH_SIZE = 1 << 14
 
 
 def reranker(queries: Tensor, gallery: Tensor, are_same: bool) -> Rescore:
@@ -108,11 +118,11 @@ def reranker(queries: Tensor, gallery: Tensor, are_same: bool) -> Rescore:
 
     def rescore(rows: slice, cosines: Tensor) -> Tensor:
         shared = np.zeros(cosines.shape)
-        for own, row in zip(shared, range(rows.start, rows.stop), strict=True):
+        for overlaps, row in zip(shared, range(rows.start, rows.stop), strict=True):
             entries = slice(*weights.indptr[row : row + 2])
             others = of_gallery[:, weights.indices[entries]]
             mine = np.repeat(weights.data[entries], np.diff(others.indptr))
-            own += np.bincount(others.indices, np.minimum(mine, others.data), len(gallery))
+            overlaps += np.bincount(others.indices, np.minimum(mine, others.data), len(gallery))
         return torch.from_numpy(shared / (2 - shared)).to(cosines).lerp(cosines, COSINE_WEIGHT)
 
     return rescore
@@ -136,7 +146,7 @@ def _expanded_neighbours(found: np.ndarray) -> sparse.csr_array:
 def _weighted(neighbours: sparse.csr_array, vectors: Tensor) -> sparse.csr_array:
     """Weigh each image's neighbours by their nearness, to a sum of 1."""
     rows, columns = neighbours.nonzero()
-    pairs = torch.from_numpy(np.c_[rows, columns]).split(PAIRS_AT_ONCE)
-    nearness = torch.cat([vectors[own].prod(1).sum(1) - 1 for own in pairs]).exp().numpy()
+    pairs = torch.from_numpy(np.c_[rows, columns]).split(PAIR_BATCH_SIZE)
+    nearness = torch.cat([vectors[pair].prod(1).sum(1) - 1 for pair in pairs]).exp().numpy()
     nearness /= np.bincount(rows, nearness)[rows]
     return sparse.csr_array((nearness, (rows, columns)), neighbours.shape)

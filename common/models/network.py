@@ -22,13 +22,15 @@ def as_network(module: "nn.Module") -> Network:
 
     @torch.no_grad()
     def run(*inputs: np.ndarray) -> list[np.ndarray]:
-        like = next(own for own in (*module.parameters(), *module.buffers()))
+        like = next(tensor for tensor in (*module.parameters(), *module.buffers()))
         tensors = [
-            own.to(like.dtype).to(like.device) if own.is_floating_point() else own.to(like.device)
-            for own in map(torch.tensor, inputs)
+            tensor.to(like.dtype).to(like.device)
+            if tensor.is_floating_point()
+            else tensor.to(like.device)
+            for tensor in map(torch.tensor, inputs)
         ]
         parts = halving.apply(
-            lambda rows: module(*(own[rows.start : rows.stop] for own in tensors)),
+            lambda rows: module(*(tensor[rows.start : rows.stop] for tensor in tensors)),
             range(len(tensors[0])),
         )
         return [torch.cat(outputs).cpu().numpy() for outputs in zip(*parts, strict=True)]

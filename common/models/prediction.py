@@ -16,7 +16,7 @@ from common.core.storage import expand_home
 T = TypeVar("T")
 Result = TypeVar("Result")
 
-INPUTS_AT_ONCE = 512
+INPUT_BATCH_SIZE = 512
 """So many inputs are held in memory, decoded, at a time."""
 FILE_COLUMNS = ("file_name", "filename", "file", "path", "file_path", "image", "audio")
 

@@ -27,14 +27,14 @@ from common.core.storage import expand_home
 
 # Linear layers as convolutions, which torch computes twice as fast on AMD's CPUs with AVX-512.
 
-FEWEST_TOKENS = 32
+MIN_TOKENS = 32
 """Of one example, so that the kernel does not depend on the batch."""
 
 
 class ConvolvingLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         is_plain = is_free_to_read(x) and not torch.is_autocast_enabled("cpu")
-        if not is_plain or x.dtype != torch.float32 or x.ndim != 3 or x.shape[1] < FEWEST_TOKENS:
+        if not is_plain or x.dtype != torch.float32 or x.ndim != 3 or x.shape[1] < MIN_TOKENS:
             return super().forward(x)
         row = x.reshape(1, 1, -1, self.in_features).permute(0, 3, 1, 2)
         # A dilation changes nothing of one tap, but has torch choose oneDNN on one thread too.
@@ -87,7 +87,8 @@ def loading(name: str, flag: str) -> Iterator[ModuleType]:
     """Yield transformers, kept quiet, and turn its failures into one message."""
     transformers = library()
     logging = transformers.utils.logging
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     if not has_terminal():
         logging.disable_progress_bar()
@@ -204,7 +205,9 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
     if not (blocks := blocks_of(module)):
         return [module]
     inside = set(blocks.parameters())
-    before, after, passed = nn.ParameterList(), nn.ParameterList(), False
+    before = nn.ParameterList()
+    after = nn.ParameterList()
+    passed = False
     for parameter in module.parameters():
         passed |= parameter in inside
         if parameter not in inside:
@@ -237,8 +240,10 @@ def frozen_names(model: nn.Module, prefixes: tuple[str, ...]) -> tuple[str, ...]
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     names: list[str] = []
     for prefix in prefixes:
-        own = [name for name in model.state_dict() if name.startswith(prefix)]
-        names += [prefix] if trained.isdisjoint(own) else [n for n in own if n not in trained]
+        of_part = [name for name in model.state_dict() if name.startswith(prefix)]
+        names += (
+            [prefix] if trained.isdisjoint(of_part) else [n for n in of_part if n not in trained]
+        )
     return tuple(names)
 
 
@@ -277,7 +282,7 @@ def some_layers(states: Sequence[Tensor], first: float = 0.25) -> dict[int, Tens
     """Pick the hidden states of `some_depths`, and normalise each place's features."""
     depths = some_depths(len(states) - 1, first)
     dtype = torch.get_default_dtype()
-    return {at: F.layer_norm(states[at].to(dtype), [int(states[at].shape[2])]) for at in depths}
+    return {i: F.layer_norm(states[i].to(dtype), [int(states[i].shape[2])]) for i in depths}
 
 
 # Low-rank adapters (Hu et al. 2022) in a frozen pretrained network, through peft.

@@ -16,12 +16,12 @@ from common.core.batches import evenly_spaced
 
 PENALTIES = [10 ** (power / 2) for power in range(-7, 4)]
 """As multiples of the kernel's mean eigenvalue."""
-MOST_WEIGHED = 800
+MAX_WEIGHED = 800
 """The groups' weights are found from at most this many rows: each round inverts their kernel."""
 ROUNDS = 8
 PRIOR_STRENGTH = 3.0
 """How many degrees of freedom the prior weights count for."""
-MOST_IN_DOUBLE = 2000
+MAX_IN_DOUBLE = 2000
 ROWS_IN_A_BAND = 512
 
 
@@ -32,7 +32,7 @@ class Ridge:
     mean: Tensor
     weight: Tensor
     bias: Tensor
-    held_out: Tensor
+    loo_scores: Tensor
     """Each row's scores by the solution without that row's fold."""
     shares: list[float]
     """How much each group of features counts. They sum to 1."""
@@ -43,7 +43,7 @@ class Ridge:
     def cpu(self) -> "Ridge":
         """Return a copy on the CPU, which can be sent to processes on other devices."""
         tensors: dict[str, Any] = {
-            name: own.cpu() for name, own in vars(self).items() if torch.is_tensor(own)
+            name: var.cpu() for name, var in vars(self).items() if torch.is_tensor(var)
         }
         return replace(self, **tensors)
 
@@ -69,7 +69,7 @@ class RidgeSolver:
         self._scale = standardise_groups(features.sub_(self._mean), sizes)
         self._bias = targets.double().mean(0)
         self._centred = targets.double() - self._bias
-        rows = evenly_spaced(len(features), MOST_WEIGHED)
+        rows = evenly_spaced(len(features), MAX_WEIGHED)
         sample = features if len(rows) == len(features) else features[rows]
         kernels = torch.stack([gram(part).double() for part in sample.split(list(sizes), 1)])
         self._shares = _weigh_groups(kernels, self._centred[rows], torch.tensor(priors).to(kernels))
@@ -82,19 +82,19 @@ class RidgeSolver:
             self._product = gram(features if len(features) <= len(self._mean) else features.T)
         self._spectrum = _spectrum(features, self._product)
         self._penalty, residuals = _best_penalty(*self._spectrum, self._centred, folds)
-        self.held_out = targets.double() - residuals
+        self.loo_scores = targets.double() - residuals
         """Each row's leave-one-out scores."""
 
     def retarget(self, targets: Tensor) -> None:
         """Fit better targets, which the leave-one-out scores have helped to find."""
-        first_scores = self.held_out - self._bias
+        first_scores = self.loo_scores - self._bias
         self._bias = targets.mean(0)
         self._centred = targets - self._bias
         self._penalty, residuals = _best_penalty(*self._spectrum, self._centred, self._folds)
         # A row's label has shaped the others' new targets, so only the first scores are held out.
         agreement = ((self._centred - residuals) * first_scores).sum()
         gain = agreement / first_scores.square().sum().clamp(min=1e-12)
-        self.held_out = self._bias + gain * first_scores
+        self.loo_scores = self._bias + gain * first_scores
 
     def solve(self) -> Ridge:
         """Return the solution. The solver is then used up."""
@@ -104,7 +104,7 @@ class RidgeSolver:
             mean=self._mean,
             weight=weight * self._factors * self._scale,
             bias=self._bias,
-            held_out=self.held_out,
+            loo_scores=self.loo_scores,
             shares=self._shares.tolist(),
             factors=self._factors * self._scale,
             penalty=float(self._penalty),
@@ -131,17 +131,24 @@ def solve_masked(
     known: Tensor,
 ) -> Ridge:
     """Like `solve_ridge`, but fit each output only to the rows in which it is `known`."""
-    mean, shares = features.mean(0), [1 / len(sizes)] * len(sizes)
+    mean = features.mean(0)
+    shares = [1 / len(sizes)] * len(sizes)
     weight = features.new_zeros(targets.shape[1], len(mean))
-    bias, held_out = targets.double().mean(0), targets.double().clone()
+    bias = targets.double().mean(0)
+    loo_scores = targets.double().clone()
     patterns, numbers = known.unique(dim=1, return_inverse=True)
     for number, is_known in enumerate(patterns.T):
-        rows, outputs = is_known.nonzero()[:, 0], (numbers == number).nonzero()[:, 0]
+        rows = is_known.nonzero()[:, 0]
+        outputs = (numbers == number).nonzero()[:, 0]
         if len(rows) > 1:
-            own = solve_ridge(features[rows], sizes, priors, targets[rows][:, outputs], folds[rows])
-            weight[outputs], held_out[rows[:, None], outputs] = own.weight, own.held_out
-            bias[outputs], shares = own.bias + (mean - own.mean) @ own.weight.T, own.shares
-    return Ridge(mean, weight, bias, held_out, shares)
+            solution = solve_ridge(
+                features[rows], sizes, priors, targets[rows][:, outputs], folds[rows]
+            )
+            weight[outputs] = solution.weight
+            loo_scores[rows[:, None], outputs] = solution.loo_scores
+            bias[outputs] = solution.bias + (mean - solution.mean) @ solution.weight.T
+            shares = solution.shares
+    return Ridge(mean, weight, bias, loo_scores, shares)
 
 
 def gram(x: Tensor) -> Tensor:
@@ -161,8 +168,10 @@ def prior_shifts(targets: Tensor, folds: Tensor) -> Tensor:
     Leaving an example out makes its class the rarer one. Where the features say little, that alone
     decides, and always against the example: noise would score 0, not 0.5 (Parker et al. 2007).
     """
-    targets, numbers = targets.double(), folds.unique(return_inverse=True)[1]
-    centred, sizes = targets - targets.mean(0), numbers.bincount()
+    targets = targets.double()
+    numbers = folds.unique(return_inverse=True)[1]
+    centred = targets - targets.mean(0)
+    sizes = numbers.bincount()
     sums = centred.new_zeros(len(sizes), targets.shape[1]).index_add_(0, numbers, centred)
     return (sums / (len(targets) - sizes).clamp(min=1)[:, None])[numbers]
 
@@ -183,11 +192,13 @@ def standardise_groups(centred: Tensor, sizes: Sequence[int]) -> Tensor:
 def _weigh_groups(kernels: Tensor, targets: Tensor, priors: Tensor) -> Tensor:
     """Return each kernel's share, by MacKay's fixed point: its fit over its degrees of freedom."""
     priors = priors / priors.sum()
-    rows, outputs = len(targets), max(1, int(torch.linalg.matrix_rank(targets)))
+    rows = len(targets)
+    outputs = max(1, int(torch.linalg.matrix_rank(targets)))
     if len(kernels) == 1 or not targets.any():
         return priors
     identity = torch.eye(rows, dtype=kernels.dtype, device=kernels.device)
-    shares, noise = priors, 0.1
+    shares = priors
+    noise = 0.1
     for _ in range(ROUNDS):
         covariance = torch.tensordot(shares, kernels, 1) + noise * identity + 1  # 1 is the bias
         precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
@@ -206,7 +217,7 @@ def _weigh_groups(kernels: Tensor, targets: Tensor, priors: Tensor) -> Tensor:
 def _spectrum(features: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
     """Return the kernel's eigenvalues and eigenvectors, from it or from the features' product."""
     values, vectors = torch.linalg.eigh(
-        product.double() if len(product) <= MOST_IN_DOUBLE else product
+        product.double() if len(product) <= MAX_IN_DOUBLE else product
     )
     if len(product) == len(features):
         return values, vectors
@@ -228,7 +239,8 @@ def _best_penalty(
 ) -> tuple[Tensor, Tensor]:
     """Return the best of `PENALTIES`, and its held-out residuals."""
     values, targets, count = values.clamp(min=0), targets.to(vectors), len(targets)
-    projected, squares = vectors.T @ targets, vectors.square()
+    projected = vectors.T @ targets
+    squares = vectors.square()
     members = [] if folds is None else folds.argsort().split(folds.bincount().tolist())
     members = [rows for rows in members if 1 < len(rows) < count]
 
@@ -251,7 +263,7 @@ def _best_penalty(
 
 # A ridge solution on any number of examples, from sums that the processes add up.
 
-MOST_FEATURES = 16_384
+MAX_FEATURES = 16_384
 """Their products then take 2 GB."""
 UNIT = 2.0**17
 """Values count in whole parts of 1 / UNIT. Sums of whole numbers are exact in float64, so they
@@ -277,5 +289,6 @@ class RidgeSums:
         system, right = self.products.split([self.size, len(self.bias)], dim=1)
         system.diagonal()[:-1].add_(penalty * UNIT**2)
         solution = torch.cholesky_solve(right, torch.linalg.cholesky(system))
-        weight, bias = solution[:-1].T * self.factors, self.bias + solution[-1] / UNIT
+        weight = solution[:-1].T * self.factors
+        bias = self.bias + solution[-1] / UNIT
         return {"mean": self.mean, "weight": weight, "bias": bias}

@@ -142,7 +142,8 @@ def local_path(source: str | Path) -> Path:
     text = str(source).replace("\\", "/")  # as it was typed, before it became a path on Windows
     if on_hub := HUB_REFERENCE.fullmatch(text):
         return download_model(on_hub["name"], on_hub["revision"])
-    path, match = expand_home(source), REFERENCE.fullmatch(text)
+    path = expand_home(source)
+    match = REFERENCE.fullmatch(text)
     if path.exists() or not match or not (match["scheme"] or ":" in match["name"]):
         return path
     name = match["name"]

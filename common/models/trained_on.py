@@ -22,7 +22,9 @@ from common.core.storage import read_json, write_file
 from common.models.exported import Exported
 from common.models.sharing import local_path
 
-FILE, HELD_OUT, INHERITED_FILE = "trained_on.npy", "held_out.npy", "inherited.npy"
+FILE = "trained_on.npy"
+HELD_OUT = "held_out.npy"
+INHERITED_FILE = "inherited.npy"
 PRETRAINED_PARTS = ("backbone", "encoder", "decoder", "model", "base_model")
 LOCAL = "local/"
 """With a setting's name, this stands for a model that lay in a folder of the user's."""
@@ -59,7 +61,8 @@ class Ancestry:
     @classmethod
     def _through(cls, folder: Path, setting: str, seen: frozenset[Path]) -> "Ancestry":
         """Return what a model gets from the one in `folder`, which this setting names."""
-        about, run = read_json(folder / "model.json"), folder.parent
+        about = read_json(folder / "model.json")
+        run = folder.parent
         in_run = (run / "run.json").is_file()
         settings = yaml.safe_load(((run if in_run else folder) / "config.yaml").read_bytes())
         if "pretrained" in about:
@@ -84,7 +87,8 @@ class Ancestry:
     @classmethod
     def load(cls, run: Path, record: Mapping[str, Any]) -> "Ancestry":
         """Return the ancestry that a run has stored. `record` is its run.json or model.json."""
-        digests, pretrained = record.get("inherited_data", ()), record.get("pretrained", ())
+        digests = record.get("inherited_data", ())
+        pretrained = record.get("pretrained", ())
         return cls(
             _load(run / INHERITED_FILE),
             digests,
@@ -150,7 +154,8 @@ def pretrained_parts(
     """Name the pretrained models within a model: by their Hub ids, or else by placeholders."""
     parts = list(ancestry.pretrained)
     for setting in PRETRAINED_PARTS:
-        name, stored = str(settings.get(setting) or ""), assets.get(setting)
+        name = str(settings.get(setting) or "")
+        stored = assets.get(setting)
         stored = stored if isinstance(stored, dict) else {}
         while "adapted" in stored:
             stored = stored["adapted"]

@@ -102,7 +102,8 @@ class Checkpoints:
 
     def load(self, step: int, with_optimizer: bool = True) -> tuple[dict[str, Any], Progress]:
         """Read a checkpoint, or raise `Damaged` if it is not what was written."""
-        folder, state = self.path(step), dict[str, Any]()
+        folder = self.path(step)
+        state = dict[str, Any]()
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest.pop("checksum") != _checksum(manifest):

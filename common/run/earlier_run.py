@@ -107,24 +107,27 @@ def initialise_from(
     """
     offered, assets = _offered(source)
     offered = with_todays_names(offered, model)
-    own, left_out = model.state_dict(), skipped_keys(assets) if skipped_keys else ()
+    state = model.state_dict()
+    left_out = skipped_keys(assets) if skipped_keys else ()
     fitting = {
         name: tensor
         for name, tensor in offered.items()
-        if name in own and own[name].shape == tensor.shape and not name.startswith(left_out)
+        if name in state and state[name].shape == tensor.shape and not name.startswith(left_out)
     }
-    if not fitting.keys() & (dict(model.named_parameters()) if needs_parameter else own).keys():
+    if not fitting.keys() & (dict(model.named_parameters()) if needs_parameter else state).keys():
         raise UserError(f"No weight in --init-from {source} fits this model. Use that run's sizes.")
-    fresh = [name for name in own if name not in fitting]
+    fresh = [name for name in state if name not in fitting]
     if stuck := [name for name in fresh if name.startswith(required_keys)]:
         raise UserError(
-            f"--init-from {source} has nothing that fits {_outline(stuck, own)}, which would be "
+            f"--init-from {source} has nothing that fits {_outline(stuck, state)}, which would be "
             "frozen at random values. Use that run's sizes and channels, or do not freeze."
         )
     model.load_state_dict(fitting, strict=False)
-    lines = [f"Loaded {len(fitting)} of {len(own)} tensors from {source}: {_outline(fitting, own)}"]
+    lines = [
+        f"Loaded {len(fitting)} of {len(state)} tensors from {source}: {_outline(fitting, state)}"
+    ]
     if fresh:
-        lines.append(f"  Starting afresh: {_outline(fresh, own)}")
+        lines.append(f"  Starting afresh: {_outline(fresh, state)}")
     if unused := [name for name in offered if name not in fitting]:
         lines.append(f"  Not taken from it: {_outline(unused, offered)}")
     notice("\n".join(lines))
@@ -134,7 +137,7 @@ def _outline(names: Collection[str], among: Iterable[str]) -> str:
     """List names in short, where `head.*` stands for all of a module's tensors."""
 
     def modules(name: str) -> list[str]:
-        return [name[: at + 1] + "*" for at, letter in enumerate(name) if letter == "."]
+        return [name[: i + 1] + "*" for i, letter in enumerate(name) if letter == "."]
 
     chosen = set(names)
     mixed = {module for name in among if name not in chosen for module in modules(name)}

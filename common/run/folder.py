@@ -34,7 +34,8 @@ from common.settings.sections import ADJUSTABLE, PATH
 
 FILES = "source"
 """The part of a fingerprint that digests the files of a recipe which gives no digest itself."""
-LOCK, HOLDER = ".lock", ".holder"
+LOCK = ".lock"
+HOLDER = ".holder"
 EXPORTED_FILES = ("model.safetensors", "config.yaml", "model.json")
 SECONDS_FOR_SHARED_DISK = 5
 LIBRARIES = ("lockstep-recipes", "torch", "accelerate", "datasets", "numpy", "wandb")
@@ -44,7 +45,8 @@ class RunFolder:
     """A run's folder, which the main process holds from `claim` to `release`."""
 
     def __init__(self, path: Path, script: Script) -> None:
-        self.path, self.script = path, script
+        self.path = path
+        self.script = script
         self.record: dict[str, Any] = {}
         """The content of run.json; empty for a new run."""
         self.stored: Config | None = None
@@ -138,7 +140,8 @@ class RunFolder:
         free = {*config.marked(ADJUSTABLE), "steps"}
         if config.init_from is None:
             free.add("init_from")
-        was, now = self.stored.model_dump(mode="json"), config.model_dump(mode="json")
+        was = self.stored.model_dump(mode="json")
+        now = config.model_dump(mode="json")
         changed = [name for name in now if name not in free and was[name] != now[name]]
         if config.epochs is None and now["steps"] is not None and now["steps"] < was["steps"]:
             changed.append("steps")
@@ -149,7 +152,8 @@ class RunFolder:
         """Refuse other training or validation data than the run has had."""
         if self.stored is None:
             return
-        was, now = self.record["data_fingerprint"], dict(fingerprint)
+        was = self.record["data_fingerprint"]
+        now = dict(fingerprint)
         if "pretrained" not in was:  # then its checkpoints hold the frozen weights too
             now.pop("pretrained", None)
         if FILES not in was:
@@ -295,8 +299,8 @@ def new_run_path(recipe: str) -> Path:
 
 def _is_empty(path: Path) -> bool:
     """Whether a folder holds no more than a command leaves that is killed before run.json."""
-    ours = (LOCK, HOLDER, f".run.json*{PARTIAL}", ".DS_Store")
-    return path.is_dir() and all(any(map(entry.match, ours)) for entry in path.iterdir())
+    lockstep_files = (LOCK, HOLDER, f".run.json*{PARTIAL}", ".DS_Store")
+    return path.is_dir() and all(any(map(entry.match, lockstep_files)) for entry in path.iterdir())
 
 
 def _git_state(script: Script) -> dict[str, Any]:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 NOT_DRAWN = ("step", "train/epoch", "train/skipped_steps", "train/data_wait")
-MOST_POINTS, MOST_HELD = 1000, 10_000
+MAX_POINTS = 1000
+MAX_HELD = 10_000
 LINES_IN_A_PANEL = 10
 
 Points = list[tuple[int, float]]
@@ -40,8 +41,8 @@ class Curves:
             if key not in NOT_DRAWN and not key.startswith("test/") and value is not None:
                 points = self.points.setdefault(key, [])
                 points.append((row["step"], value))
-                if len(points) > MOST_HELD:
-                    points[:] = [(int(step), own) for step, own in _thinned(points).tolist()]
+                if len(points) > MAX_HELD:
+                    points[:] = [(int(step), value) for step, value in _subsampled(points).tolist()]
 
     def by_split(self) -> Panels:
         """Return a panel for each metric, with training and validation together."""
@@ -71,15 +72,17 @@ def draw(panels: Panels) -> bytes:
     values = [
         (title, label, points[0][1]) for title in once for label, points in panels[title].items()
     ]
-    lists = [values[at : at + LINES_IN_A_PANEL] for at in range(0, len(values), LINES_IN_A_PANEL)]
+    lists = [values[i : i + LINES_IN_A_PANEL] for i in range(0, len(values), LINES_IN_A_PANEL)]
     drawn = [title for title in titles if title not in once]
 
     count = len(drawn) + len(lists)
     columns = min(4, count)
-    rows, legend = math.ceil(count / columns), 0.25 * math.ceil(len(labels) / columns)
+    rows = math.ceil(count / columns)
+    legend = 0.25 * math.ceil(len(labels) / columns)
     height = 2.3 * rows + legend
     figure = new_figure(3.4 * columns, height, fit_layout=False)  # fitting takes seconds
-    bottom, top = 0.46 / height, 1 - (0.36 + legend) / height
+    bottom = 0.46 / height
+    top = 1 - (0.36 + legend) / height
     figure.subplots_adjust(0.2 / columns, bottom, 0.98, top, 0.3, 0.55)
     colours = {label: f"C{number % 10}" for number, label in enumerate(labels)}
     styles = {label: ("-", "--", ":")[number // 10 % 3] for number, label in enumerate(labels)}
@@ -88,7 +91,7 @@ def draw(panels: Panels) -> bytes:
         for label, points in panels[title].items():
             marker = "o" if len(points) < 15 else ""
             style = f"{colours[label]}{marker}{styles[label]}"
-            axes.plot(*_thinned(points).T, style, markersize=4)
+            axes.plot(*_subsampled(points).T, style, markersize=4)
         axes.set_title(printable(title), fontsize=10, parse_math=False)
         axes.set_xlabel("step", fontsize=8, labelpad=1)
         axes.tick_params(labelsize=8)
@@ -101,15 +104,15 @@ def draw(panels: Panels) -> bytes:
     return to_png(figure)
 
 
-def _thinned(points: Points) -> np.ndarray:
+def _subsampled(points: Points) -> np.ndarray:
     """Return (points, 2). A long curve keeps the lowest and the highest point of each stretch."""
     array = np.array(points, float)
-    if len(array) <= MOST_POINTS:
+    if len(array) <= MAX_POINTS:
         return array
     steps = array[:, 0] - array[:, 0].min()
-    stretches = (steps * (MOST_POINTS // 2) / (steps.max() + 1)).astype(int)
-    order = np.lexsort((array[:, 1], stretches))
-    lasts = np.flatnonzero(np.diff(stretches[order]))
+    segments = (steps * (MAX_POINTS // 2) / (steps.max() + 1)).astype(int)
+    order = np.lexsort((array[:, 1], segments))
+    lasts = np.flatnonzero(np.diff(segments[order]))
     return array[np.unique([0, len(array) - 1, *order[[0, -1, *lasts, *(lasts + 1)]]])]
 
 
@@ -137,7 +140,8 @@ class History:
     """The log of metrics. Opening it drops what a killed run logged after its checkpoint."""
 
     def __init__(self, run: Path, last_step: int) -> None:
-        self.run, self.path = run, run / "metrics.jsonl"
+        self.run = run
+        self.path = run / "metrics.jsonl"
         self._curves = Curves()
         self._untrained: Mapping[str, Any] = {}
         with replacing(self.path) as partial, partial.open("wb") as file:

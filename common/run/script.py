@@ -14,11 +14,11 @@ from common.core.shipped import PACKAGE, recipe_files
 from common.settings.config import Config
 
 RELEASED = {
-    "captioning": ("3185321e76fa47bb", "121761a66c76c341", "45befa7652163639"),
+    "captioning": ("3185321e76fa47bb", "121761a66c76c341", "9a5d6b6503672a7d"),
     "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "59edbf0f7efcb38f"),
     "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "4397a4265b352141"),
     "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "3912e4266c4349f3"),
-    "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "ed6745fd744db3dc"),
+    "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "da6f5bb6fc70894c"),
 }
 """The digests of each shipped script in every release, and today's last.
 
@@ -88,12 +88,14 @@ class Script:
                     f"`lockstep new NAME --template {recipe}` makes."
                 )
             if made_by["is_shipped"]:
-                maker, program = f"the shipped {record['recipe']} recipe", record["recipe"]
+                maker = f"the shipped {record['recipe']} recipe"
+                program = record["recipe"]
             else:
-                maker, program = f"the script {file or 'of a notebook'}", f"./{file or 'FILE.py'}"
-            ours = f"the shipped {recipe} recipe" if self.is_shipped else self.entry["file"]
+                maker = f"the script {file or 'of a notebook'}"
+                program = f"./{file or 'FILE.py'}"
+            this_script = f"the shipped {recipe} recipe" if self.is_shipped else self.entry["file"]
             raise UserError(
-                f"{run} was made by {maker}, and this is {ours}. Use `lockstep "
+                f"{run} was made by {maker}, and this is {this_script}. Use `lockstep "
                 f"{shell_word(program)}`, or start a new run from its weights with --init-from."
             )
         if record.get("recipe") != recipe:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from common.core.randomness import generator
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 
 SHAPES = {
     "spike": lambda u: np.exp(-((6 * u) ** 2)),
@@ -16,14 +16,14 @@ SHAPES = {
 EVENTS = [f"{shape}_{way}" for shape in SHAPES for way in ("up", "down")]
 
 
-def generated_traces(count: int = 1000, most_events: int = 1, seed: int = 0) -> Labelled:
-    """Generate traces of 96 to 160 values, each with up to `most_events` of twelve classes."""
-    traces = Labelled()
+def generated_traces(count: int = 1000, max_events: int = 1, seed: int = 0) -> ExampleSet:
+    """Generate traces of 96 to 160 values, each with up to `max_events` of twelve classes."""
+    traces = ExampleSet()
     for index in range(count):
         rng = generator(seed, "traces", index)
         time = np.arange(rng.integers(96, 161))
         values = 0.3 * np.sin(time / rng.uniform(25, 60) + rng.uniform(0, 7))
-        events = rng.choice(EVENTS, rng.integers(1, most_events + 1), replace=False).tolist()
+        events = rng.choice(EVENTS, rng.integers(1, max_events + 1), replace=False).tolist()
         for turn, event in enumerate(events):
             shape, way = event.split("_")
             centre = len(time) * (turn + rng.uniform(0.35, 0.65)) / len(events)
@@ -31,5 +31,5 @@ def generated_traces(count: int = 1000, most_events: int = 1, seed: int = 0) -> 
             values += height * SHAPES[shape]((time - centre) / rng.uniform(11, 15))
         values += rng.normal(0, 0.15, len(time))
         trace = values.round(3).astype(np.float32)[:, None]  # machines differ in a sine's last bit
-        traces.append(Item(f"trace-{index}", dict.fromkeys(events, 1.0), "", [trace], 0))
+        traces.append(Example(f"trace-{index}", dict.fromkeys(events, 1.0), "", [trace], 0))
     return traces

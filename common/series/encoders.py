@@ -51,7 +51,8 @@ class SeriesEncoder(nn.Module):
     def __init__(self, network: Network, inputs: int, width: int, halvings: int) -> None:
         super().__init__()
         self.stem = NormedConv(inputs, width, (1, 9))
-        wide, block = 2 * width, ResidualBlock if network == "residual" else InceptionBlock
+        wide = 2 * width
+        block = ResidualBlock if network == "residual" else InceptionBlock
         self.blocks = nn.ModuleList([block(width, width), block(width, wide), block(wide, wide)])
         self.halvings = max(0, halvings - 2), int(halvings > 0), int(halvings > 1)
         self.features = 2 * wide
@@ -73,10 +74,8 @@ class SeriesEncoder(nn.Module):
 class ResidualBlock(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
-        self.first, self.second = (
-            NormedConv(before, after, (1, 7)),
-            NormedConv(after, after, (1, 5)),
-        )
+        self.first = NormedConv(before, after, (1, 7))
+        self.second = NormedConv(after, after, (1, 5))
         self.shortcut = NormedConv(before, after, (1, 1)) if before != after else None
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -89,7 +88,8 @@ class InceptionBlock(nn.Module):
 
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
-        self.first, self.second = _Inception(before, after), _Inception(after, after)
+        self.first = _Inception(before, after)
+        self.second = _Inception(after, after)
         self.shortcut = NormedConv(before, after, (1, 1)) if before != after else None
 
     forward = ResidualBlock.forward
@@ -122,7 +122,7 @@ def _with_slopes(values: Tensor) -> Tensor:
     return torch.cat([values, values - torch.cat([values[:, :1], values[:, :-1]], dim=1)], dim=2)
 
 
-class OwnScale(nn.Module):
+class InstanceScale(nn.Module):
     """What `--standardise series` does to (batch, time, channels)."""
 
     def forward(self, values: Tensor) -> Tensor:

@@ -20,8 +20,8 @@ from common.series.filter_banks import Bank, BankShape, HydraBank, RocketBank, S
 
 LEVELS = 6
 VALUES_PER_QUANTILE = 4
-MOST_POINTS = 512
-MOST_VALUES = 2048
+MAX_POINTS = 512
+MAX_VALUES = 2048
 """Over all channels. With many channels, each is resampled to fewer points."""
 
 
@@ -32,7 +32,7 @@ class IntervalQuantiles(nn.Module):
 
     def __init__(self, channels: int, length: int) -> None:
         super().__init__()
-        self.points = max(8, min(length, MOST_POINTS, MOST_VALUES // channels))
+        self.points = max(8, min(length, MAX_POINTS, MAX_VALUES // channels))
         turns = torch.arange(self.points)[:, None] * torch.arange(self.points // 2 + 1)
         angles = 2 * math.pi * (turns % self.points).double() / self.points
         basis = torch.stack([angles.cos(), angles.sin()]).to(torch.get_default_dtype())
@@ -56,22 +56,21 @@ class IntervalQuantiles(nn.Module):
         share = ((steps - left * (self.points - 1)).to(series.dtype) / (self.points - 1))[..., None]
         right = torch.minimum(left + 1, lengths[:, None] - 1)
         before, after = (
-            series.gather(1, at[..., None].expand(-1, -1, series.shape[2])) for at in (left, right)
+            series.gather(1, i[..., None].expand(-1, -1, series.shape[2])) for i in (left, right)
         )
         return before + share * (after - before)
 
 
 def _interval_quantiles(view: Tensor) -> list[Tensor]:
     """Take the whole, halves, quarters and so on, each overlapping the next by half."""
-    points, parts = int(view.shape[2]), []
+    points = int(view.shape[2])
+    parts = []
     for level in range(min(LEVELS, points.bit_length())):
         size = points >> level
         starts = torch.arange(0, points - size + 1, max(1, size // 2), device=view.device)
         intervals = view[:, :, starts[:, None] + torch.arange(size, device=view.device)]
         count = 1 + (size - 1) // VALUES_PER_QUANTILE
-        ranks = (
-            [at * (size - 1) // (count - 1) for at in range(count)] if count > 1 else [size // 2]
-        )
+        ranks = [i * (size - 1) // (count - 1) for i in range(count)] if count > 1 else [size // 2]
         quantiles = intervals.sort(3).values[..., ranks]
         centred = quantiles[..., 1::2] - intervals.mean(3, keepdim=True)
         parts.append(torch.cat([quantiles[..., ::2], centred], dim=3).flatten(1))
@@ -81,7 +80,7 @@ def _interval_quantiles(view: Tensor) -> list[Tensor]:
 # Features of series that are computed once and never trained: all banks, side by side.
 
 VIEWS = ("signal", "slopes")
-MOST_PLACES = 3000
+MAX_PLACES = 3000
 """A longer series is looked at in strides."""
 EXAMPLES_FOR_A_BANK = 32
 CHANNEL_COUNTS = (1, 2, 1, 4)
@@ -96,7 +95,8 @@ class FixedFeatures(nn.Module):
 
     def __init__(self, channels: int, length: int, only_rocket: bool) -> None:
         super().__init__()
-        self.channels, self.length = channels, length
+        self.channels = channels
+        self.length = length
         self.standardise = Standardiser(channels)
         self.banks = nn.ModuleDict({view: self._make_banks(only_rocket) for view in VIEWS})
         self.quantiles = None if only_rocket else IntervalQuantiles(channels, length)
@@ -118,9 +118,10 @@ class FixedFeatures(nn.Module):
     ) -> list[Bank]:
         """Make banks whose dilations grow geometrically until they span the usual series."""
         if self.channels > 1:
-            banks, count = 2 * banks, -(-count // (2 * EXAMPLES_FOR_A_BANK)) * EXAMPLES_FOR_A_BANK
+            banks = 2 * banks
+            count = -(-count // (2 * EXAMPLES_FOR_A_BANK)) * EXAMPLES_FOR_A_BANK
         widest = max(1.0, (self.length - 1) / (taps - 1))
-        stride = -(-self.length // MOST_PLACES)
+        stride = -(-self.length // MAX_PLACES)
         made = []
         for number in range(banks):
             channels = min(self.channels, CHANNEL_COUNTS[number % len(CHANNEL_COUNTS)])
@@ -163,4 +164,4 @@ class FixedFeatures(nn.Module):
                         parts[f"{name}/{pooling}"].append(features)
             if self.quantiles:
                 parts["quantiles"].append(self.quantiles(views["signal"], lengths))
-        return {name: torch.cat(own, dim=1) for name, own in parts.items()}
+        return {name: torch.cat(part, dim=1) for name, part in parts.items()}

@@ -19,7 +19,7 @@ from common.core.devices import is_captured
 
 RESPONSES_IN_CACHE = 1 << 17
 """A CPU works on about this many responses at a time, so that they stay in its cache."""
-MOST_SORTED = 256
+MAX_SORTED = 256
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Bank(nn.Module):
 
     def __init__(self, shape: BankShape, extra_inputs: int) -> None:
         super().__init__()
-        self.shape, self.span = shape, shape.dilation * (self.taps - 1)
+        self.shape = shape
+        self.span = shape.dilation * (self.taps - 1)
         self.register_buffer("channels", torch.arange(shape.channels))
         inputs = shape.channels * self.taps + extra_inputs
         self.register_buffer("weight", torch.zeros(inputs, shape.count))
@@ -57,7 +58,7 @@ class Bank(nn.Module):
         """Return (batch, places, channels, taps). Each begins `before` points before its place."""
         padded = F.pad(series.index_select(2, self.channels), (0, 0, before, self.span - before))
         starts = range(0, self.span + 1, self.shape.dilation)
-        taps = [padded[:, at : (at - self.span) or None : self.shape.stride] for at in starts]
+        taps = [padded[:, i : (i - self.span) or None : self.shape.stride] for i in starts]
         return torch.stack(taps, dim=3)
 
     def in_parts(self, pool: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -77,8 +78,9 @@ def shares_of(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def masked_quantiles(values: Tensor, mask: Tensor, levels: Tensor) -> Tensor:
     """Return a quantile of each row of (rows, places), among the places that `mask` keeps."""
-    stride = -(-values.shape[1] // MOST_SORTED)
-    values, mask = values[:, ::stride], mask[:, ::stride]
+    stride = -(-values.shape[1] // MAX_SORTED)
+    values = values[:, ::stride]
+    mask = mask[:, ::stride]
     ordered = values.masked_fill(~mask, torch.inf).sort(1).values
     return ordered.gather(1, (levels * mask.sum(1)).long()[:, None])[:, 0]
 
@@ -125,7 +127,8 @@ class RocketBank(Bank):
 
     def forward(self, series: Tensor, lengths: Tensor) -> dict[str, Tensor]:
         windows = F.pad(self.windows(series, self.span // 2).flatten(2), (0, 1), value=1.0)
-        places, ends = self.starts(series), lengths[:, None]
+        places = self.starts(series)
+        ends = lengths[:, None]
         everywhere = shares_of(places < ends, series.dtype)
         is_inside = (places >= self.span // 2) & (places < ends - self.span // 2)
         position = (2 * places + 1).to(series.dtype) / ends - 1  # from -1 to 1
@@ -136,7 +139,8 @@ class RocketBank(Bank):
             everywhere * (position.square() - 1 / 3),
         ]
         pooled = self.in_parts(self._pool, windows, torch.stack(weights, dim=2))
-        share, half = pooled[:, 0], self.shape.count // 2
+        share = pooled[:, 0]
+        half = self.shape.count // 2
         one_place = everywhere[:, :1]
         features = {
             "share": torch.cat([share[:, :half], pooled[:, 1, half:]], dim=1),
@@ -185,10 +189,8 @@ class HydraBank(Bank):
         responses = products.reshape(*products.shape[:2], self.group_size, -1)
         highest = lowest = responses
         for _ in range(self.group_size.bit_length() - 1):  # faster than reducing a middle axis
-            highest, lowest = (
-                torch.maximum(*highest.chunk(2, 2)),
-                torch.minimum(*lowest.chunk(2, 2)),
-            )
+            highest = torch.maximum(*highest.chunk(2, 2))
+            lowest = torch.minimum(*lowest.chunk(2, 2))
         wins = (responses - (highest - 1)).relu_().mul_(RAMP * highest)
         losses = ((lowest + 1) - responses).relu_()
         sums = [weights[:, None] @ counts.flatten(2) for counts in (wins, losses)]
@@ -212,10 +214,12 @@ class ShapeletBank(Bank):
 
     def _windows(self, series: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return the windows, and which lie inside their series. The first always counts."""
-        windows, places = self.windows(series, 0), self.starts(series)
+        windows = self.windows(series, 0)
+        places = self.starts(series)
         if not is_captured():  # spare the windows that end beyond every series
             count = max(1, -((self.span - series.shape[1]) // self.shape.stride))
-            windows, places = windows[:, :count], places[:count]
+            windows = windows[:, :count]
+            places = places[:count]
         inside = (places < lengths[:, None] - self.span) | (places == 0)
         return self._normalised(windows).flatten(2), inside
 
@@ -245,7 +249,8 @@ class ShapeletBank(Bank):
 
     def draw(self, series: Tensor, lengths: Tensor, generator: torch.Generator) -> None:
         windows, inside = self._windows(series, lengths)
-        count, examples = self.shape.count, len(series)
+        count = self.shape.count
+        examples = len(series)
         shapelets = self._generated(windows[inside].unflatten(1, (-1, self.taps)), generator)
         levels = 0.05 + 0.05 * torch.rand(count, generator=generator, dtype=torch.float32)
         distances = torch.cdist(shapelets.unflatten(0, (examples, -1)), windows).square()

@@ -14,10 +14,10 @@ from common.core.console import notice
 from common.core.errors import WrongInput
 from common.data.cache.arrow_files import Arrays
 from common.data.cache.features import computed_arrays
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
 from common.data.layout.assembly import MAIN_SPLITS
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.sources.opening import open_source
 from common.data.tables.numbers import ABSURD
 from common.models.prediction import as_array, content_of
@@ -25,47 +25,57 @@ from common.series.io.examples import Series, SeriesSource, fill_gaps, read_exam
 from common.series.io.files import SERIES
 
 SIGNATURES = {b"\x93NUMPY": ".npy", b"PK": ".npz", b"PAR1": ".parquet"}
-MOST_VALUES_HELD = 1 << 24
+MAX_VALUES_HELD = 1 << 24
 
 
-def read_series(source: str, hints: Hints, channels: int | None = None) -> dict[str, Labelled]:
+def read_series(
+    source: str, options: ReaderOptions, channels: int | None = None
+) -> dict[str, ExampleSet]:
     """Read each split's series as float32 (time, channels), with `channels` channels if given."""
-    return read_source_of_series(source, replace(hints, channels=channels))[0]
+    return read_source_of_series(source, replace(options, channels=channels))[0]
 
 
 def read_source_of_series(
-    source: str | File, hints: Hints
-) -> tuple[dict[str, Labelled], SeriesSource]:
+    source: str | File, options: ReaderOptions
+) -> tuple[dict[str, ExampleSet], SeriesSource]:
     """Read what `--data` names, or a file at hand. Return its splits, and the facts about them."""
 
-    def read() -> tuple[dict[str, Labelled], SeriesSource]:
-        opened = source if isinstance(source, File) else open_source(source, SERIES, hints.reading)
-        found = read_examples(opened, hints)
-        parts = _into_parts(found.series, hints)
+    def read() -> tuple[dict[str, ExampleSet], SeriesSource]:
+        opened = (
+            source if isinstance(source, File) else open_source(source, SERIES, options.reading)
+        )
+        found = read_examples(opened, options)
+        parts = _into_parts(found.series, options)
         if not isinstance(source, File):  # which may be an upload, and must not reach the disk
             parts = {name: _mapped_if_large(part) for name, part in parts.items()}
         return parts, replace(found, series=[])
 
-    return hints.reading.once(("series", source, repr(hints)), read)
+    return options.reading.once(("series", source, repr(options)), read)
 
 
-def _mapped_if_large(items: Labelled) -> Labelled:
+def _mapped_if_large(examples: ExampleSet) -> ExampleSet:
     """Move many series into the cache, whose memory the processes share and the system reclaims."""
-    if sum(item.size for item in items) <= MOST_VALUES_HELD:
-        return items
-    identity = f"series {digest_of([item.length for item in items])}"
-    digests = [item.digest for item in items]
-    arrays = computed_arrays(identity, digests, lambda: [item.values for item in items])
+    if sum(example.size for example in examples) <= MAX_VALUES_HELD:
+        return examples
+    identity = f"series {digest_of([example.length for example in examples])}"
+    digests = [example.digest for example in examples]
+    arrays = computed_arrays(identity, digests, lambda: [example.values for example in examples])
     arrays = Arrays(arrays.path)  # which does not hold on to the series to make them again
-    return Labelled(replace(item, _arrays=arrays, _index=at) for at, item in enumerate(items))
+    return ExampleSet(
+        replace(example, _arrays=arrays, _index=i) for i, example in enumerate(examples)
+    )
 
 
-def _into_parts(series: Sequence[Series], hints: Hints) -> dict[str, Labelled]:
-    parts: dict[str, Labelled] = {}
-    for own in series:
-        item = Item(own.name, own.label, own.group, [own.values], 0, window=own.window)
-        parts.setdefault("train" if hints.keeps_order else own.split, Labelled()).append(item)
-    is_split = hints.reading.is_training and len(parts) > 1
+def _into_parts(series: Sequence[Series], options: ReaderOptions) -> dict[str, ExampleSet]:
+    parts: dict[str, ExampleSet] = {}
+    for trace in series:
+        example = Example(
+            trace.name, trace.label, trace.group, [trace.values], 0, window=trace.window
+        )
+        parts.setdefault("train" if options.keeps_order else trace.split, ExampleSet()).append(
+            example
+        )
+    is_split = options.reading.is_training and len(parts) > 1
     for name in [name for name in parts if is_split and name not in MAIN_SPLITS]:
         count = len(parts.pop(name))
         notice(f"Left out {count:,} series that are no part of train, val or test ({name}).")
@@ -73,14 +83,14 @@ def _into_parts(series: Sequence[Series], hints: Hints) -> dict[str, Labelled]:
 
 
 def series_items(
-    inputs: Any, read: Callable[[str | File], dict[str, Labelled]], assets: Mapping[str, Any]
-) -> Labelled:
+    inputs: Any, read: Callable[[str | File], dict[str, ExampleSet]], assets: Mapping[str, Any]
+) -> ExampleSet:
     """Return every series of one input or many. A file or a data frame may hold several."""
     is_numbers = isinstance(inputs, list | tuple) and bool(inputs) and isinstance(inputs[0], Real)
     is_whole = isinstance(inputs, str | bytes | Path | np.ndarray | Tensor) or hasattr(
         inputs, "iloc"
     )
-    items = Labelled()
+    examples = ExampleSet()
     for number, source in enumerate([inputs] if is_numbers or is_whole else inputs):
         name = f"Input {number}"
         if hasattr(source, "columns"):
@@ -93,10 +103,10 @@ def series_items(
             parts = read(_in_memory(content, name))
         else:
             arrays = _from_array(source, assets["channels"], name)
-            arrays = [fill_gaps(own, assets.get("offsets", ())) for own in arrays]
-            parts = {"": Labelled(Item(name, {}, "", [values], 0) for values in arrays)}
-        items += [item for part in parts.values() for item in part]
-    return items
+            arrays = [fill_gaps(array, assets.get("offsets", ())) for array in arrays]
+            parts = {"": ExampleSet(Example(name, {}, "", [values], 0) for values in arrays)}
+        examples += [example for part in parts.values() for example in part]
+    return examples
 
 
 def _in_memory(content: bytes, name: str) -> File:
@@ -122,4 +132,4 @@ def _from_array(source: Any, channels: int, name: str) -> list[np.ndarray]:
         raise WrongInput(
             f"{name} has infinite values, or none. Expected numbers, with NaN for gaps."
         )
-    return [own if own.shape[1] == channels else own.T for own in array]
+    return [values if values.shape[1] == channels else values.T for values in array]

@@ -15,9 +15,9 @@ from common.core.environment import is_compiled
 from common.core.errors import UserError, WrongInput
 from common.core.samples import Sample, Traces
 from common.data.cache.features import Generators
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.summary import describe_range
 from common.encoding.modality import (
     LONG_RECORDING,
@@ -29,7 +29,7 @@ from common.encoding.modality import (
 )
 from common.encoding.occlusion import Explanation, Grid, Occlusion
 from common.models.masked import pad_batch
-from common.series.encoders import Network, OwnScale, SeriesEncoder, Standardiser, halvings_for
+from common.series.encoders import InstanceScale, Network, SeriesEncoder, Standardiser, halvings_for
 from common.series.features import FixedFeatures
 from common.series.inputs import read_source_of_series, series_items
 from common.series.io.files import SERIES
@@ -49,7 +49,8 @@ def distort(values: np.ndarray, strength: float, rng: np.random.Generator) -> np
     first, last = np.minimum(0.025 * strength, 0.25) * rng.random(2) * (1, -1) + (0, 1)
     places = np.interp(clock, clock[[0, -1]], (first * (count - 1), last * (count - 1)))
     left = places.astype(int)
-    right, share = np.minimum(left + 1, count - 1), (places - left)[:, None]
+    right = np.minimum(left + 1, count - 1)
+    share = (places - left)[:, None]
     values = values[left] * (1 - share) + values[right] * share
     # Around each channel's own mean, so that an offset such as a baseline count is left alone.
     mean = values.mean(axis=0)
@@ -62,7 +63,9 @@ def distort(values: np.ndarray, strength: float, rng: np.random.Generator) -> np
 
 KNOWN_OF_SERIES = ("length", "channels", "channel_names", "period", "clock", "columns", "offsets")
 EXAMPLES_TO_DRAW_FROM = 512
-MOMENTS, MOST_SERIES_CELLS, CHANNELS_DRAWN = 24, 240, 8
+TIME_CELLS = 24
+MAX_SERIES_CELLS = 240
+CHANNELS_DRAWN = 8
 SERIES_MARGIN = 3.0
 """The out-of-distribution score up to which a window of a long recording is known."""
 
@@ -80,47 +83,50 @@ class SeriesModality(Modality):
     unfreezing_flag = "--network residual"
 
     def __init__(self, config: SeriesSettings, assets: Mapping[str, Any] | None) -> None:
-        self.config, self.assets = config, dict(assets or {"modality": "series"})
+        self.config = config
+        self.assets = dict(assets or {"modality": "series"})
         self.identity = f"series {config.standardise}"
 
-    def informed(self, hints: Hints) -> Hints:
+    def informed(self, options: ReaderOptions) -> ReaderOptions:
         """Add what is known of the training series."""
-        return replace(hints, **{n: self.assets[n] for n in KNOWN_OF_SERIES if n in self.assets})
+        return replace(options, **{n: self.assets[n] for n in KNOWN_OF_SERIES if n in self.assets})
 
-    def read(self, source: str | File, hints: Hints) -> dict[str, Labelled]:
-        parts, found = read_source_of_series(source, self.informed(hints))
+    def read(self, source: str | File, options: ReaderOptions) -> dict[str, ExampleSet]:
+        parts, found = read_source_of_series(source, self.informed(options))
         if "channels" not in self.assets:
             self.assets |= found.facts
         return parts
 
-    def find(self, source: str, hints: Hints) -> Mapping[str, Any]:
-        return self.read(source, hints)  # a file's splits are known only once it is read
+    def find(self, source: str, options: ReaderOptions) -> Mapping[str, Any]:
+        return self.read(source, options)  # a file's splits are known only once it is read
 
-    def examples_of(self, rows: Any, hints: Hints) -> Labelled:
+    def examples_of(self, rows: Any, options: ReaderOptions) -> ExampleSet:
         return rows
 
-    def read_all(self, source: str, hints: Hints) -> Labelled:
-        return self.read(source, replace(hints, keeps_order=True))["train"]
+    def read_all(self, source: str, options: ReaderOptions) -> ExampleSet:
+        return self.read(source, replace(options, keeps_order=True))["train"]
 
-    def read_inputs(self, inputs: Any, hints: Hints) -> Iterator[Labelled]:
-        yield series_items(inputs, partial(self.read, hints=hints), self.assets)
+    def read_inputs(self, inputs: Any, options: ReaderOptions) -> Iterator[ExampleSet]:
+        yield series_items(inputs, partial(self.read, options=options), self.assets)
 
-    def read_upload(self, file: File, hints: Hints) -> Labelled:
+    def read_upload(self, file: File, options: ReaderOptions) -> ExampleSet:
         name = file.name
         if file.suffix not in SERIES.suffixes:
             raise WrongInput(f"{name} is no table of series. Send {', '.join(SERIES.suffixes)}.")
-        items = [item for part in self.read(file, hints).values() for item in part]
-        is_one = len(items) == 1 and items[0].name == "0"
-        return Labelled(
-            replace(item, name=name if is_one or item.name == name else f"{name}:{item.name}")
-            for item in items
+        examples = [example for part in self.read(file, options).values() for example in part]
+        is_one = len(examples) == 1 and examples[0].name == "0"
+        return ExampleSet(
+            replace(
+                example, name=name if is_one or example.name == name else f"{name}:{example.name}"
+            )
+            for example in examples
         )
 
-    def _measure(self, train: Labelled) -> None:
-        lengths = [len(item.values) for item in train]
+    def _measure(self, train: ExampleSet) -> None:
+        lengths = [len(example.values) for example in train]
         names = self.assets.get("channel_names") or list(self.assets.get("columns") or ())
         checks_scale = self.config.standardise == "training"
-        profile = SeriesProfile.of([item.values for item in train], names, checks_scale)
+        profile = SeriesProfile.of([example.values for example in train], names, checks_scale)
         self.assets |= {
             "length": lengths[0] if len(set(lengths)) == 1 else None,
             "channels": train[0].values.shape[1],
@@ -129,40 +135,43 @@ class SeriesModality(Modality):
             "profile": asdict(profile),
         }
 
-    def check(self, items: Labelled) -> None:
+    def check(self, examples: ExampleSet) -> None:
         if profile := self.assets.get("profile"):
-            SeriesProfile(**profile).check([i.values for i in items], [i.title for i in items])
+            SeriesProfile(**profile).check(
+                [i.values for i in examples], [i.title for i in examples]
+            )
 
-    def fixed_features(self, train: Labelled | None, seed: int) -> nn.Module:
+    def fixed_features(self, train: ExampleSet | None, seed: int) -> nn.Module:
         if train:
             self._measure(train)
         sizes = self.assets["channels"], self.assets["usual_length"]
         features = FixedFeatures(*sizes, only_rocket=self.config.network == "rocket")
         if train:
             rows = evenly_spaced(len(train), EXAMPLES_TO_DRAW_FROM)
-            features.draw([self._level(train[at].values) for at in rows], seed)
+            features.draw([self._level(train[i].values) for i in rows], seed)
         return features
 
-    def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
+    def networks(self, train: ExampleSet | None) -> tuple[nn.Module, Any]:
         if train:
             self._measure(train)
-        config, channels = self.config, self.assets["channels"]
+        config = self.config
+        channels = self.assets["channels"]
         standardiser = Standardiser(channels)
         if train:
-            standardiser.fit(
-                self._level(train[at].values) for at in evenly_spaced(len(train), 2000)
-            )
+            standardiser.fit(self._level(train[i].values) for i in evenly_spaced(len(train), 2000))
         kind: Network = "inception" if config.network == "inception" else "residual"
         encoder = SeriesEncoder(kind, 2 * channels, config.width, self.assets["halvings"])
         return standardiser, encoder
 
-    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
-        series = [self._level(item.values) for item in items]
+    def batch(
+        self, examples: ExampleSet, generators: Generators, defer: bool = False
+    ) -> TensorDict:
+        series = [self._level(example.values) for example in examples]
         if generators and (strength := self.config.distortion):
             series = [distort(s, strength, rng) for s, rng in zip(series, generators, strict=True)]
         return pad_batch(series, coarsely=is_compiled())
 
-    def augments(self, train: Labelled) -> bool:
+    def augments(self, train: ExampleSet) -> bool:
         return bool(self.config.distortion)
 
     def _level(self, values: np.ndarray) -> np.ndarray:
@@ -171,46 +180,47 @@ class SeriesModality(Modality):
         std = values.std(axis=0)
         return (values - values.mean(axis=0)) / np.where(std > 0, std, 1)
 
-    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample:
-        titled, period = dict(zip(titles, items, strict=True)), self.assets.get("period")
+    def show(self, examples: Sequence[Example], titles: Sequence[str]) -> Sample:
+        titled = dict(zip(titles, examples, strict=True))
+        period = self.assets.get("period")
         spans = {}
-        for title, item in titled.items():
-            if item.window and self.assets.get("clock"):
-                spans[title] = item.window.start, item.window.end
+        for title, example in titled.items():
+            if example.window and self.assets.get("clock"):
+                spans[title] = example.window.start, example.window.end
             elif period:
-                spans[title] = "0", str(period * (item.length - 1))
+                spans[title] = "0", str(period * (example.length - 1))
         channels = self.channel_names if self.assets.get("channels", 1) > 1 else ()
-        return Traces({title: item.values for title, item in titled.items()}, channels, spans)
+        return Traces({title: example.values for title, example in titled.items()}, channels, spans)
 
     @property
     def channel_names(self) -> list[str]:
         names = self.assets.get("channel_names") or list(self.assets.get("columns") or ())
-        numbers = [f"channel {at + 1}" for at in range(self.assets["channels"])]
+        numbers = [f"channel {i + 1}" for i in range(self.assets["channels"])]
         return names if len(names) == len(numbers) else numbers
 
-    def sizes(self, items: Labelled) -> list[str]:
-        lengths, channels = zip(*(item.values.shape for item in items), strict=True)
+    def sizes(self, examples: ExampleSet) -> list[str]:
+        lengths, channels = zip(*(example.values.shape for example in examples), strict=True)
         return [describe_range("length", lengths), describe_range("channels", channels)]
 
-    def most_probe_rows(self, effort: str) -> int:
+    def max_probe_rows(self, effort: str) -> int:
         return 6000 if effort == "quick" else 10_000  # series have ten times as many features
 
-    def graph_input(self, model: nn.Module, hints: Hints) -> GraphInput:
-        reading = hints.reading
+    def graph_input(self, model: nn.Module, options: ReaderOptions) -> GraphInput:
+        reading = options.reading
         offsets = np.array(self.assets.get("offsets") or 0.0)
         return GraphInput(
             name="series",
             free_axes={0: "batch", 1: "time"},
             reader="read_series",
             about={
-                "hints": replace(self.informed(hints), keeps_order=True).about,
+                "reader_options": replace(self.informed(options), keeps_order=True).about,
                 "options": {name: getattr(reading.options, name) for name in reading.inherited},
                 "profile": self.assets.get("profile"),
                 "suffixes": list(SERIES.suffixes),
             },
             samples=self._sample_series(model),
-            of_example=lambda item: item.values[None],
-            front=OwnScale() if self.config.standardise == "series" else nn.Identity(),
+            of_example=lambda example: example.values[None],
+            front=InstanceScale() if self.config.standardise == "series" else nn.Identity(),
             as_inputs=lambda series: series.double().numpy() + offsets,
             precise=[buffer for name, buffer in model.named_buffers() if name.endswith("fourier")],
             has_many_operations=True,
@@ -219,19 +229,23 @@ class SeriesModality(Modality):
     def _sample_series(self, model: nn.Module) -> list[list[Tensor]]:
         """Generate random walks at the training data's scale, of its length and of others."""
         scale = next(part for part in model.modules() if isinstance(part, Standardiser))
-        channels, generator = self.assets["channels"], torch.Generator().manual_seed(0)
+        channels = self.assets["channels"]
+        generator = torch.Generator().manual_seed(0)
         length = max(8, self.assets.get("usual_length") or self.assets.get("length") or 100)
         samples = []
         for count, points in ((2, 2 * length + 1), (1, length), (3, length - 3)):
-            walks = OwnScale()(torch.randn(count, points, channels, generator=generator).cumsum(1))
+            walks = InstanceScale()(
+                torch.randn(count, points, channels, generator=generator).cumsum(1)
+            )
             samples.append([scale.mean[:channels] + scale.spread[:channels] * walks])
         return samples
 
-    def explain(self, item: Item, occlude: Callable[[], Occlusion]) -> Explanation:
+    def explain(self, example: Example, occlude: Callable[[], Occlusion]) -> Explanation:
         """Bridge each segment by a line. What a channel's level decides is shared out."""
-        answer, (length, channels) = occlude(), item.values.shape
-        moments = int(np.clip(MOST_SERIES_CELLS // channels, 4, MOMENTS))
-        grid = Grid.over(map(range, item.values.shape), (moments, channels))
+        answer = occlude()
+        (length, channels) = example.values.shape
+        time_steps = int(np.clip(MAX_SERIES_CELLS // channels, 4, TIME_CELLS))
+        grid = Grid.over(map(range, example.values.shape), (time_steps, channels))
 
         def hide(values: np.ndarray, rows: slice, channel: slice) -> None:
             sides = (
@@ -245,14 +259,14 @@ class SeriesModality(Modality):
         if channels > 1:
             levels = next(m for m in answer.model.modules() if isinstance(m, Standardiser)).mean
             flat = [
-                np.where(np.arange(channels) == c, float(levels[c]), item.values)
+                np.where(np.arange(channels) == c, float(levels[c]), example.values)
                 for c in range(channels)
             ]
-            rest = answer.falls([own.astype(np.float32) for own in flat]) - importance.sum(0)
+            rest = answer.falls([values.astype(np.float32) for values in flat]) - importance.sum(0)
             importance += rest.clip(min=0) / len(importance)
         names = self.assets.get("channel_names") or list(self.assets.get("columns") or ())
         names = names if len(names) == channels else [str(c + 1) for c in range(channels)]
-        window = item.window
+        window = example.window
         stamps = (
             [window.source.stamp(row) for row in window.places]
             if window and window.source
@@ -263,56 +277,66 @@ class SeriesModality(Modality):
             drawn = sorted(np.argsort(-importance.sum(0), kind="stable")[:CHANNELS_DRAWN].tolist())
             panels = figure.subplots(len(drawn), 1, sharex=True, squeeze=False)[:, 0]
             for axes, channel in zip(panels, drawn, strict=True):
-                axes.plot(item.values[:, channel], color="black", linewidth=1)
+                axes.plot(example.values[:, channel], color="black", linewidth=1)
                 axes.set_ylabel(names[channel][:20], parse_math=False, fontsize=9)
-                for span, own in zip(pairwise(grid.down), importance[:, channel], strict=True):
+                for span, share in zip(pairwise(grid.down), importance[:, channel], strict=True):
                     axes.axvspan(
                         *span,
                         color="orangered",
                         linewidth=0,
-                        alpha=0.6 * own / max(importance.max(), 1e-12),
+                        alpha=0.6 * share / max(importance.max(), 1e-12),
                     )
             ticks = np.linspace(0, length - 1, 5).astype(int).tolist()
             panels[-1].set_xticks(
-                ticks, [str(stamps[at]) for at in ticks], parse_math=False, fontsize=8
+                ticks, [str(stamps[i]) for i in ticks], parse_math=False, fontsize=8
             )
 
         rows = [(stamps[start], stamps[stop - 1]) for start, stop in pairwise(grid.down)]
         inches = 8, 1.4 + 1.1 * min(channels, CHANNELS_DRAWN)
         return Explanation(
-            item.title, answer, importance, rows, [(name,) for name in names], draw, inches
+            example.title, answer, importance, rows, [(name,) for name in names], draw, inches
         )
 
-    def is_long(self, items: Labelled) -> bool:
-        if any(item.window for item in items):
-            return super().is_long(items)
-        return len(items) == 1 and items[0].length >= LONG_RECORDING * self.assets["usual_length"]
+    def is_long(self, examples: ExampleSet) -> bool:
+        if any(example.window for example in examples):
+            return super().is_long(examples)
+        return (
+            len(examples) == 1
+            and examples[0].length >= LONG_RECORDING * self.assets["usual_length"]
+        )
 
     def long_recordings(
-        self, source: str | File, hints: Hints, silence_db: float | None = None, force: bool = True
+        self,
+        source: str | File,
+        options: ReaderOptions,
+        silence_db: float | None = None,
+        force: bool = True,
     ) -> Iterator[LongRecording]:
         """Cut series as training did, but into windows that overlap by half or more."""
-        window = hints.window or self.assets["usual_length"]
-        stride = min(hints.stride or window, max(1, window // 2))
-        hints = replace(
-            hints, window=window, stride=stride, keeps_order=True, keeps_recordings=True
+        window = options.window or self.assets["usual_length"]
+        stride = min(options.stride or window, max(1, window // 2))
+        options = replace(
+            options, window=window, stride=stride, keeps_order=True, keeps_recordings=True
         )
-        for items in self.read(source, hints).values():
-            if not all(item.window for item in items):
+        for examples in self.read(source, options).values():
+            if not all(example.window for example in examples):
                 where = source if isinstance(source, str) else source.name
                 raise UserError(
                     f"{where} has a row for each series, and detect needs a row for each time "
                     "step of a long recording. Use predict."
                 )
             if not force:
-                self.check(items)
-            for _, own in groupby(items, lambda item: item.window and id(item.window.source)):
-                yield _logged(Labelled(own))
+                self.check(examples)
+            for _, windows in groupby(
+                examples, lambda example: example.window and id(example.window.source)
+            ):
+                yield _logged(ExampleSet(windows))
 
 
-def _logged(items: Labelled) -> LongRecording:
-    windows = [item.window for item in items if item.window]
-    recording, runs = windows[0].source, [[windows[0].places]]
+def _logged(examples: ExampleSet) -> LongRecording:
+    windows = [example.window for example in examples if example.window]
+    recording = windows[0].source
+    runs = [[windows[0].places]]
     for before, window in pairwise(windows):
         if window.places.start >= before.places.stop:  # across a gap in time
             runs.append([])
@@ -320,14 +344,15 @@ def _logged(items: Labelled) -> LongRecording:
     values = recording.values
     scan = Scan(
         runs,
-        [[(item, SERIES_MARGIN)] for item in items],
+        [[(example, SERIES_MARGIN)] for example in examples],
         len(values),
         values[:: 1 + len(values) // OUTLINE_POINTS],
     )
-    labelled, first = [], 0
+    labelled = []
+    first = 0
     for label, rows in groupby(recording.labels):
         places = range(first, first := first + len(list(rows)))
         labelled.append((places, label))
     return LongRecording(
-        items[0].name, recording.stamp, labelled, lambda: scan, has_label_on_each_row=True
+        examples[0].name, recording.stamp, labelled, lambda: scan, has_label_on_each_row=True
     )

@@ -34,7 +34,9 @@ class SeriesProfile:
         cls, series: Sequence[np.ndarray], names: Sequence[str], checks_scale: bool
     ) -> "SeriesProfile":
         """Measure (time, channels) series, in which only a whole channel can be NaN."""
-        lows, highs = (np.array([pick(own, axis=0) for own in series]) for pick in (np.min, np.max))
+        lows, highs = (
+            np.array([pick(values, axis=0) for values in series]) for pick in (np.min, np.max)
+        )
         return cls(
             low=np.nan_to_num(np.fmin.reduce(lows)).tolist(),
             high=np.nan_to_num(np.fmax.reduce(highs)).tolist(),
@@ -58,25 +60,26 @@ class SeriesProfile:
         """Yield the series that are unlike those of training, and how."""
         shortest, longest = self.lengths
         if shortest == longest:
-            ratios = np.array([len(own) / longest for own in series])
+            ratios = np.array([len(values) / longest for values in series])
             if odd := np.flatnonzero(np.maximum(ratios, 1 / ratios) > LENGTH_FACTOR).tolist():
                 yield odd, f"a length of {len(series[odd[0]]):,}, and training had {longest:,}"
-        for at, (low, high) in enumerate(zip(self.low, self.high, strict=True)):
-            name = f"the channel {self.names[at] if self.names else at + 1}"
-            empty = [n for n, own in enumerate(series) if np.isnan(own[0, at])]
-            if empty and not self.may_be_empty[at]:
+        for index, (low, high) in enumerate(zip(self.low, self.high, strict=True)):
+            name = f"the channel {self.names[index] if self.names else index + 1}"
+            empty = [n for n, values in enumerate(series) if np.isnan(values[0, index])]
+            if empty and not self.may_be_empty[index]:
                 yield empty, f"no values in {name}"
-            middle, reach = (low + high) / 2, 1.5 * (high - low)
-            outside = [np.mean(np.abs(own[:, at] - middle) > reach) for own in series]
+            middle = (low + high) / 2
+            reach = 1.5 * (high - low)
+            outside = [np.mean(np.abs(values[:, index] - middle) > reach) for values in series]
             far = np.flatnonzero(np.array(outside) > OUTSIDE_FRACTION).tolist()
             if far and self.checks_scale and reach:
-                found = series[far[0]][:, at]
+                found = series[far[0]][:, index]
                 yield (
                     far,
                     f"values from {found.min():.3g} to {found.max():.3g} in {name}, where the "
                     f"training range is {low:.3g} to {high:.3g}, so check the units",
                 )
-        quiet = [n for n, own in enumerate(series) if _std(own) < QUIETEST * self.least_std]
+        quiet = [n for n, values in enumerate(series) if _std(values) < QUIETEST * self.least_std]
         if self.checks_scale and 2 * len(quiet) > len(series):
             yield quiet, "a far smaller scale than any in training, so check the units"
 

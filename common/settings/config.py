@@ -54,7 +54,7 @@ def resolve(
     """Return the values of a `Config` class. Until `auto` has chosen, it has those of `small`."""
     explicit = (chosen or {}, earlier or {}, given)
     stated = merge(*explicit)
-    preset = kind.usual_preset(stated)
+    preset = kind.default_preset(stated)
     if preset == "auto":
         preset = explicit[0].get("preset", preset)
     defaults = kind.presets.get(preset, {})
@@ -218,7 +218,7 @@ class Config(
         return self.seed if self.split_seed is None else self.split_seed
 
     @classmethod
-    def usual_preset(cls, values: Mapping[str, Any]) -> str:
+    def default_preset(cls, values: Mapping[str, Any]) -> str:
         """Return the preset that `values` name, or else the one for their kind of source."""
         has_data = any(values.get(name) is not None for name in cls.sources)
         preset = values.get("preset") or ("auto" if has_data else "demo")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from common.settings.config import Config
 
 TIMES_LONGER_AT_BEST = 4
-FEWEST_TO_VALIDATE = 100
+MIN_TO_VALIDATE = 100
 """Fewer held-out examples cannot show whether fine-tuning has gained anything."""
 VALIDATIONS = 8
 PATIENCE = 4
@@ -110,7 +110,7 @@ class EffortSettings(Config):
         if self.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
             return False
         fraction = 0.1 if self.val_data or self.val_fraction is None else self.val_fraction
-        return fraction * examples >= FEWEST_TO_VALIDATE
+        return fraction * examples >= MIN_TO_VALIDATE
 
     def fine_tuning_schedule(self, steps: int) -> dict[str, Any]:
         """Return the length of a fine-tuning that ends early once it no longer gains."""

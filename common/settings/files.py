@@ -15,7 +15,7 @@ from common.settings.sections import PATH
 
 C = TypeVar("C", bound=Config)
 
-MOST_BYTES = 2**18
+MAX_BYTES = 2**18
 
 
 def make_config(
@@ -73,8 +73,8 @@ def read_config_file(kind: type[Config], file: Path) -> dict[str, Any]:
     """Read the settings of a YAML file, whose keys may have dashes or underscores."""
     try:
         with expand_home(file).open("rb") as stream:
-            source = stream.read(MOST_BYTES + 1)
-        if len(source) > MOST_BYTES:
+            source = stream.read(MAX_BYTES + 1)
+        if len(source) > MAX_BYTES:
             raise UserError(f"{file} is larger than 256 kB. --config takes a file of settings.")
         root = yaml.compose(source, yaml.SafeLoader)
     except OSError as error:
@@ -93,7 +93,8 @@ def read_config_file(kind: type[Config], file: Path) -> dict[str, Any]:
 
     settings: dict[str, Any] = {}
     for key, node in root.value:
-        name, where = str(key.value).replace("-", "_"), f"{file}, line {key.start_mark.line + 1}"
+        name = str(key.value).replace("-", "_")
+        where = f"{file}, line {key.start_mark.line + 1}"
         if name not in kind.model_fields:
             hint = suggest(name, kind.model_fields)
             raise UserError(f"{where}: there is no setting {key.value}.{hint}")

@@ -46,7 +46,8 @@ NEEDS_ALL_FEATURES = (
     "Leave one of them out"
 )
 
-TRUE, FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+TRUE = ("true", "yes", "on", "1")
+FALSE = ("false", "no", "off", "0")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Schedule = Literal["constant", "cosine", "step", "multistep", "linear", "wsd"]

@@ -38,11 +38,11 @@ def cache(
     rows = [
         (
             kind,
-            _size(own),
-            _size([entry for entry in own if entry.name in in_use]),
-            f"{datetime.fromtimestamp(max(entry.last_used for entry in own)):%Y-%m-%d %H:%M}",
+            _size(entries),
+            _size([entry for entry in entries if entry.name in in_use]),
+            f"{datetime.fromtimestamp(max(entry.last_used for entry in entries)):%Y-%m-%d %H:%M}",
         )
-        for kind, own in sorted(kinds.items())
+        for kind, entries in sorted(kinds.items())
     ]
     if rows:
         print_table([("what", "size", "in use", "last used"), *rows])

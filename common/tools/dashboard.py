@@ -27,7 +27,9 @@ def dashboard(
     if not (wandb_entity or dry_run):
         raise UserError("Give --wandb-entity or set WANDB_ENTITY, or look first with --dry-run.")
     entity = wandb_entity or "ENTITY"
-    views = {name: workspace(entity, wandb_project, name, own) for name, own in layouts().items()}
+    views = {
+        name: workspace(entity, wandb_project, name, layout) for name, layout in layouts().items()
+    }
     if dry_run:
         print(printable("\n\n".join(map(_outline, views.values()))))
         return
@@ -44,14 +46,14 @@ def dashboard(
 
 
 def layouts() -> dict[str, Sections]:
-    own = yaml.safe_load((shipped("configs") / "dashboard.yaml").read_bytes())
-    shared = own.pop("every recipe")
+    views = yaml.safe_load((shipped("configs") / "dashboard.yaml").read_bytes())
+    shared = views.pop("every recipe")
 
     def panels(recipe: str, section: str) -> list[list[str]]:
-        listed = [*shared.get(section, []), *own[recipe].get(section, [])]
+        listed = [*shared.get(section, []), *views[recipe].get(section, [])]
         return [[panel] if isinstance(panel, str) else panel for panel in listed]
 
-    return {recipe: {section: panels(recipe, section) for section in SECTIONS} for recipe in own}
+    return {recipe: {section: panels(recipe, section) for section in SECTIONS} for recipe in views}
 
 
 def workspace(entity: str, project: str, recipe: str, layout: Sections) -> Any:
@@ -68,13 +70,15 @@ def workspace(entity: str, project: str, recipe: str, layout: Sections) -> Any:
             return reports.MediaBrowser(media_keys=metrics)
         return reports.LinePlot(x="step", y=metrics)
 
-    panels = {name: [panel(name, metrics) for metrics in own] for name, own in layout.items()}
+    panels = {name: [panel(name, metrics) for metrics in panels] for name, panels in layout.items()}
     panels["samples"] += panels.pop("tables")
     view = workspaces.Workspace(
         entity,
         project,
         name=f"Lockstep {recipe}",
-        sections=[workspaces.Section(n.title(), own, is_open=True) for n, own in panels.items()],
+        sections=[
+            workspaces.Section(n.title(), panel, is_open=True) for n, panel in panels.items()
+        ],
         settings=workspaces.WorkspaceSettings(x_axis="step"),
         runset_settings=workspaces.RunsetSettings(filters=f"Config('recipe') == '{recipe}'"),
     )

@@ -33,7 +33,8 @@ def doctor(config_file: ConfigFile = None) -> None:
         raise UserError(f"{config.num_processes} processes do not divide over {machines} machines.")
     found = _probe(config_file, config.num_processes // machines if machines > 1 else None)
     online = _wandb_mode()
-    processes, precision = str(found["processes"]), found["precision"]
+    processes = str(found["processes"])
+    precision = found["precision"]
     if machines > 1:
         processes += f" on each of {machines} machines"
     if found["device"] == "cuda":
@@ -99,7 +100,8 @@ def _about_config(config: Any, found: dict[str, Any]) -> Iterator[str]:
             "which Lockstep overrules. `accelerate config` makes one."
         )
         return
-    kind, on_cpu = config.distributed_type.value, found["device"] == "cpu"
+    kind = config.distributed_type.value
+    on_cpu = found["device"] == "cpu"
     if config.num_processes // config.num_machines > found["processes"]:
         why = "MULTI_CPU needs MPI" if kind == "MULTI_CPU" else "of its distributed_type or use_cpu"
         yield (
@@ -123,7 +125,8 @@ def _about_config(config: Any, found: dict[str, Any]) -> Iterator[str]:
 
 
 def _about_surroundings(found: dict[str, Any]) -> Iterator[str]:
-    used, cores = found["threads"] * found["processes"], found["cores"]
+    used = found["threads"] * found["processes"]
+    cores = found["cores"]
     if found["device"] == "cpu" and used > cores:
         yield f"{used} threads will fight over {cores} cores. Use fewer processes or threads."
     if found["device"] == "cpu" and 2 * used <= cores:

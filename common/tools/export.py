@@ -14,7 +14,7 @@ from common.core.console import notice, shell_word
 from common.core.errors import LockstepError, UserError
 from common.core.outputs import Outputs
 from common.core.storage import expand_home, partial_name, write_file, writing
-from common.data.reading import ReadOptions, reading_like_run
+from common.data.reading import ReadingFlags, reading_like_run
 from common.models.portable import Portable
 from common.run.export.card import CARD
 from common.run.export.model_folder import card_of
@@ -27,7 +27,8 @@ from common.run.export.onnx import (
     write_graph,
 )
 
-TOLERANCE, INT8_BOUND = 1e-3, 0.05
+TOLERANCE = 1e-3
+INT8_BOUND = 0.05
 USE = "## Use\n\nThis folder needs neither torch nor Lockstep. "
 
 
@@ -43,7 +44,8 @@ def export(
     script: RecipeFile = None,
 ) -> None:
     """Write a model as ONNX, with a card, requirements.txt and a short predict.py."""
-    output, recipe = expand_home(output), recipe_of_run(run, script)
+    output = expand_home(output)
+    recipe = recipe_of_run(run, script)
     if recipe.portable is None:
         raise UserError(
             f"A model of the {recipe.settings.recipe} recipe cannot be exported. Use Python."
@@ -54,7 +56,7 @@ def export(
         raise UserError(f"--output {output} holds something else. Give a new folder.")
     require_onnx()
     saved = recipe.open(run)
-    reading = reading_like_run(ReadOptions(), saved.config, saved.assets)
+    reading = reading_like_run(ReadingFlags(), saved.config, saved.assets)
     with patch_environment(accelerate_use_cpu="true"):  # where the graphs are traced and checked
         portable = recipe.portable(saved, reading)
     texts = script_files(portable) | {

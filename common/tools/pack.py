@@ -29,7 +29,9 @@ from common.methods.vae.data.speech import SPEAKER_COLUMNS, WORDS_COLUMNS
 from common.vision.files import IMAGES, open_image
 
 KINDS = {"images": IMAGES, "audio": AUDIO}
-CHECKED_RATE, CHECKED_SIDE, FILES_AT_ONCE = 8000, 32, 256
+CHECKED_RATE = 8000
+CHECKED_SIDE = 32
+FILE_BATCH_SIZE = 256
 
 
 def pack(
@@ -68,7 +70,7 @@ def pack(
     examples = {name: _examples(rows, kind, target, reading) for name, rows in splits.items()}
     shard_bytes = round(shard_mb * 1e6) if shard_mb else None
     count = write_shards(store, examples, kind.name, shard_bytes, outputs.overwrite)
-    sizes = ", ".join(f"{len(own):,} for {name}" for name, own in examples.items())
+    sizes = ", ".join(f"{len(example):,} for {name}" for name, example in examples.items())
     flags = shell_command(["--data", output, "--stream"])
     notice(f"Wrote {count:,} shards to {output}: {sizes}. Train on them with {flags}")
 
@@ -102,13 +104,14 @@ def _examples(
     rows: Sequence[Row], kind: Kind, target: Target, reading: Reading
 ) -> list[PackedExample]:
     """Check every file, since a stream can tell of a bad one only when it gets there."""
-    rows, sizes = sorted(rows, key=lambda row: row.place), list[int | str]()
+    rows = sorted(rows, key=lambda row: row.place)
+    sizes = list[int | str]()
     with (
         ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool,
         progress("Checking", len(rows)) as show,
     ):
-        for run in chunks(len(rows), FILES_AT_ONCE):
-            sizes += pool.map(lambda at: _checked_size(rows[at].file, kind), run)
+        for run in chunks(len(rows), FILE_BATCH_SIZE):
+            sizes += pool.map(lambda i: _checked_size(rows[i].file, kind), run)
             show(run.stop, "files")
     pairs = list(zip(rows, sizes, strict=True))
     problems = {row.file.where: size for row, size in pairs if isinstance(size, str)}
@@ -140,7 +143,7 @@ def _examples(
             cells["speaker"] = row.folder
         if captions:
             every = (row.columns, *row.more_columns)
-            cells["caption"] = [text for own in every for text in captions_in(own, captions)]
+            cells["caption"] = [text for cells in every for text in captions_in(cells, captions)]
         return PackedExample(row.file, size, cells, row.columns.get(speaker or "") or label)
 
     return [example(row, size) for row, size in pairs if not isinstance(size, str)]

@@ -86,7 +86,8 @@ def _ordered(
     """Put the better or the lower value first, and the runs without one last."""
 
     def key(label: str) -> tuple[str, float, str]:
-        run, value = found[label], rows[label][name]
+        run = found[label]
+        value = rows[label][name]
         if not isinstance(value, int | float):
             return "text", 0, as_cell(value)
         if name == "best" or name.partition("/")[2] == run.metric.partition("/")[2]:

@@ -73,7 +73,7 @@ def verify(name: RecipeName, flags: TrainingFlags = None) -> None:
 
 def promise_holds(file: Path, config: Config) -> bool:
     """Run the checks, print their findings, and return whether the promise holds."""
-    own, setup = _setups()
+    users_config, setup = _setups()
     config = completed(config)
     asked = asked_micro_batch_size(config, setup.processes)
     config = config.model_copy(
@@ -93,16 +93,16 @@ def promise_holds(file: Path, config: Config) -> bool:
 
     with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as scratch:
         unbroken, resumed, one, several = (Path(scratch, name) for name in "abcd")
-        _train("an unbroken run", file, config, unbroken, own, 1)
+        _train("an unbroken run", file, config, unbroken, users_config, 1)
         _cut_short(unbroken, resumed)
-        _train("its second half again, as a resume", file, config, resumed, own, 1)
-        if plain is config and own is setup:
+        _train("its second half again, as a resume", file, config, resumed, users_config, 1)
+        if plain is config and users_config is setup:
             one = unbroken
         else:
             _train(f"one process with {plain.optimizer}", file, plain, one, setup, 1)
         _train(f"{setup.processes} processes", file, plain, several, setup, setup.processes)
         how = f"{plain.optimizer}, micro-batches of {plain.micro_batch_size}"
-        how += "" if own is setup else ", on the CPU"
+        how += "" if users_config is setup else ", on the CPU"
         title = f"1 process against {setup.processes} ({how})"
         hardware = read_json(unbroken / "run.json")["hardware"]
         print(f"Device: {hardware['device']} ({hardware['device_name']}), {hardware['precision']}")
@@ -115,11 +115,11 @@ def promise_holds(file: Path, config: Config) -> bool:
         if obstacle := _obstacle_to_sizes(file, config):
             print(f"Micro-batch sizes are not compared, since {obstacle}.")
         else:
-            first = one if own is setup and not config.exact else None
-            held["size"] = _compare_sizes(file, config, first, Path(scratch), own)
+            first = one if users_config is setup and not config.exact else None
+            held["size"] = _compare_sizes(file, config, first, Path(scratch), users_config)
     if not (holds := all(held.values())):
         print(f"Likely cause: {_likely_cause(held)}.")
-    if own is not setup:
+    if users_config is not setup:
         print(
             f"There is one {hardware['device']} device, so several processes ran only on the CPU."
         )
@@ -155,7 +155,8 @@ def _compare_sizes(
     file: Path, config: Config, one: Path | None, scratch: Path, setup: Setup
 ) -> bool:
     """Train with another micro-batch size, and compare. `one` is a run with SGD on this set-up."""
-    plain, size = config.model_copy(update=PLAIN_SGD), config.micro_batch_size
+    plain = config.model_copy(update=PLAIN_SGD)
+    size = config.micro_batch_size
     assert size
     if one is None:
         one = scratch / "e"
@@ -197,16 +198,20 @@ def _cut_short(run: Path, copy: Path) -> None:
 
 def _setups() -> tuple[Setup, Setup]:
     """Return the set-up of the user's own device, and the one that compares process counts."""
-    own = read_config()
-    has_several = own and own.distributed_type not in ("NO", "MULTI_CPU") and own.num_processes > 1
-    precision = (own and own.mixed_precision) or "no"
-    if has_several and own.num_machines == 1:
+    users_config = read_config()
+    has_several = (
+        users_config
+        and users_config.distributed_type not in ("NO", "MULTI_CPU")
+        and users_config.num_processes > 1
+    )
+    precision = (users_config and users_config.mixed_precision) or "no"
+    if has_several and users_config.num_machines == 1:
         flags = ["--config_file", str(default_config_file)]
-        setup = Setup(flags, {}, own.num_processes, precision != "no")
+        setup = Setup(flags, {}, users_config.num_processes, precision != "no")
         return setup, setup
     flags = ["--multi_gpu", "--num_machines=1", "--dynamo_backend=no"]
     on_cpu = Setup([*flags, "--mixed_precision=no"], {"ACCELERATE_USE_CPU": "true"}, 2, False)
-    if default_device().type == "cpu" or (own and own.use_cpu):
+    if default_device().type == "cpu" or (users_config and users_config.use_cpu):
         return on_cpu, on_cpu
     environment = {"ACCELERATE_MIXED_PRECISION": precision}
     setup = Setup([*flags, f"--mixed_precision={precision}"], environment, 2, precision != "no")
@@ -249,17 +254,23 @@ def _compare(title: str, first: Path, second: Path, tolerance: float) -> bool:
     """Print how far two runs lie apart, and return whether that is within `tolerance`."""
     weights = []
     for step in range(1, STEPS + 1):
-        ours, theirs = (Checkpoints(run).load(step)[0]["model"] for run in (first, second))
-        weights += [(_distance(tensor, theirs[name]), name, step) for name, tensor in ours.items()]
+        first_weights, second_weights = (
+            Checkpoints(run).load(step)[0]["model"] for run in (first, second)
+        )
+        weights += [
+            (_distance(tensor, second_weights[name]), name, step)
+            for name, tensor in first_weights.items()
+        ]
     histories = (read_history(run / "metrics.jsonl") for run in (first, second))
     metrics = [
-        (_distance(_tensor(value), _tensor(theirs.get(name))), name, ours["step"])
-        for ours, theirs in zip(*histories, strict=True)
-        for name, value in ours.items()
+        (_distance(_tensor(value), _tensor(second_row.get(name))), name, first_row["step"])
+        for first_row, second_row in zip(*histories, strict=True)
+        for name, value in first_row.items()
         # Other metrics may count votes, and a vote can flip on the last bit of a weight.
         if name not in TIMINGS and (tolerance == 0 or name.endswith("/loss"))
     ]
-    lines, held = [], True
+    lines = []
+    held = True
     for kind, found, limit in (("tensor", weights, tolerance), ("metric", metrics, 10 * tolerance)):
         distance, name, step = max(found)
         where = f"{name}, step {step}" if distance else "bit-identical"
@@ -276,9 +287,10 @@ def _tensor(value: float | None) -> torch.Tensor:
     return torch.tensor(math.nan if value is None else value, dtype=torch.float64)
 
 
-def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
     """Return the largest difference: absolute for values up to 1, relative for larger ones."""
-    ours, theirs = ours.double(), theirs.double()
-    apart = ((ours - theirs).abs() / ours.abs().clamp(min=1)).nan_to_num(nan=math.inf)
-    apart = apart.where((ours != theirs) & ~(ours.isnan() & theirs.isnan()), 0)
+    first = first.double()
+    second = second.double()
+    apart = ((first - second).abs() / first.abs().clamp(min=1)).nan_to_num(nan=math.inf)
+    apart = apart.where((first != second) & ~(first.isnan() & second.isnan()), 0)
     return float(apart.max()) if apart.numel() else 0.0

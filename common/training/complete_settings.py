@@ -17,7 +17,8 @@ C = TypeVar("C", bound=Config)
 
 def open_layers(config: Config, folder: RunFolder | None = None) -> dict[str, Values]:
     """Return the layers `chosen` and `earlier` of `resolve`. `auto` looks at the data only once."""
-    kind, given = type(config), config.given_values
+    kind = type(config)
+    given = config.given_values
     if folder and folder.stored:
         chosen = {"preset": folder.stored.preset} if config.preset == "auto" else {}
         return {"chosen": chosen, "earlier": resumed_settings(folder.stored, given)}

@@ -63,7 +63,7 @@ def digest_of_source(source: str) -> str:
 IGNORED = -100
 
 
-def own_loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+def built_in_loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     loss = getattr(model(**batch), "loss", None) if isinstance(batch, Mapping) else None
     if loss is None:
         raise UserError(
@@ -97,7 +97,7 @@ def label_counter(model: nn.Module) -> Callable[[Any], float]:
 def _count(skips_first: bool, batch: Any) -> float:
     """Count the labelled tokens, or the examples where there is no label for each token."""
     if not isinstance(batch, Mapping):
-        return 0.0  # `own_loss` says what is wrong
+        return 0.0  # `built_in_loss` says what is wrong
     labels = batch.get("labels")
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         return next(len(value) for value in batch.values() if isinstance(value, Tensor))
@@ -134,8 +134,10 @@ def dataset_task(
     if batch_loss and loss is None:
         raise UserError("`batch_loss` needs a `loss(model, batch)` that returns its inputs.")
     if loss is None:
-        loss, weight = own_loss, weight or label_counter(model)
-    loader, forward = DatasetLoader(train, collate), partial(_named, loss)
+        loss = built_in_loss
+        weight = weight or label_counter(model)
+    loader = DatasetLoader(train, collate)
+    forward = partial(_named, loss)
     fingerprint = {"training": _fingerprint(train), "validation": _fingerprint(val)}
     if not callable(getattr(train, "fingerprint", None)):
         fingerprint |= fingerprint_of_files(config)
@@ -148,7 +150,10 @@ def dataset_task(
         fields["evaluate"] = partial(_mean_losses, forward, weight, size)
         if batch_loss:
             fields["evaluate"] = partial(_batch_losses, forward, fields["batch_loss"], config)
-        val, test = (DatasetLoader(own, collate) if _has_any(own) else None for own in (val, test))
+        val, test = (
+            DatasetLoader(dataset, collate) if _has_any(dataset) else None
+            for dataset in (val, test)
+        )
     return Task(
         model=model,
         train_size=len(loader),
@@ -174,8 +179,8 @@ def _has_any(dataset: Any) -> bool:
 
 def _fingerprint(dataset: Any) -> str:
     """Ask a data set for its fingerprint. Without one, its length stands in."""
-    if callable(own := getattr(dataset, "fingerprint", None)):
-        return str(own())
+    if callable(fingerprint := getattr(dataset, "fingerprint", None)):
+        return str(fingerprint())
     return f"{len(dataset)} examples" if hasattr(dataset, "__len__") else "none"
 
 

@@ -22,8 +22,12 @@ from common.settings.config import Config
 from common.training.loader import batch_of
 from common.training.task import Task
 
-EXAMPLES_COMPARED, TRIALS, BATCHES_SEARCHED = 4, 2, 50
-TOLERANCE, GRADIENT_TOLERANCE, TENSORS_COMPARED = 1e-3, 2e-4, 4
+EXAMPLES_COMPARED = 4
+TRIALS = 2
+BATCHES_SEARCHED = 50
+TOLERANCE = 1e-3
+GRADIENT_TOLERANCE = 2e-4
+TENSORS_COMPARED = 4
 CPU = torch.device("cpu")
 MEAN = (
     "The loss does not grow with the number of examples, so it is a mean where a sum is expected, "
@@ -97,12 +101,13 @@ def _problem_of_loss(
         )
 
     seed_everything(device, config.seed, "dry run")
-    before, whole = _random_state(device), summed(indices)
+    before = _random_state(device)
+    whole = summed(indices)
     if _random_state(device) != before:  # with noise, only a gross difference can be told
-        few = [indices[at : at + 2] for at in range(0, len(indices), 2)][:TRIALS]
-        ratios = [summed(own * 4) / summed(own) for own in few]
+        few = [indices[i : i + 2] for i in range(0, len(indices), 2)][:TRIALS]
+        ratios = [summed(micro_batch * 4) / summed(micro_batch) for micro_batch in few]
         return MEAN if all(0.5 < ratio < 2 for ratio in ratios) else None
-    singles = [summed([index], at) for at, index in enumerate(indices)]
+    singles = [summed([index], i) for i, index in enumerate(indices)]
     if not abs(whole - sum(singles)) > TOLERANCE * sum(map(abs, singles)):
         trials = (indices, *islice(runs, TRIALS))
         differs = any(_gradient_differs(model, loss_sum, trial) for trial in trials)
@@ -134,7 +139,8 @@ def _gradient_differs(
         parts = torch.autograd.grad(loss, weights, materialize_grads=True)
         return torch.cat([part.to_dense().flatten() for part in parts]).cpu()
 
-    difference, scale = gradient(indices, 0), 0.0
+    difference = gradient(indices, 0)
+    scale = 0.0
     for position, index in enumerate(indices):
         single = gradient([index], position)
         difference = difference - single

@@ -119,5 +119,6 @@ def _build(
             with quietly():
                 task = build_task(config, build, processes)
     reading.close()
-    folder.skipped_files, folder.fold = reading.skipped, fold.summary() if fold else None
+    folder.skipped_files = reading.skipped
+    folder.fold = fold.summary() if fold else None
     return with_steps(config, task), task

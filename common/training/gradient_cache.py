@@ -17,7 +17,8 @@ class GradientCache:
     """Gathers every example's outputs, takes the loss, and hands each micro-batch its gradient."""
 
     def __init__(self, learner: Learner, local_batch: LocalBatch) -> None:
-        self.learner, self.local_batch = learner, local_batch
+        self.learner = learner
+        self.local_batch = local_batch
         self._kept: TensorDict | None = None
         self._parts: list[TensorDict] = []
         reports = learner.processes.each_numbers("layout", lambda: (self._embed(), []))
@@ -29,7 +30,8 @@ class GradientCache:
 
     def _embed(self) -> Layout:
         """Run forward over this process's micro-batches, and return its outputs' layout."""
-        learner, micro_batches = self.learner, self.local_batch.micro_batches
+        learner = self.learner
+        micro_batches = self.local_batch.micro_batches
         if len(micro_batches) == 1:  # its graph fits in memory, so it need not be replayed
             self._kept = learner.forward(micro_batches[0], self.local_batch.step)
             self._parts = [_detached(self._kept)]
@@ -49,7 +51,8 @@ class GradientCache:
 
     def _gather(self, layouts: list[Layout]) -> TensorDict:
         """Join all processes' outputs on the device. Each part travels padded to the longest."""
-        processes, outputs = self.learner.processes, {}
+        processes = self.learner.processes
+        outputs = {}
         counts = {n: [layout[n][0] if layout else 0 for layout in layouts] for n in layouts[0]}
         buffers: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -72,7 +75,8 @@ class GradientCache:
 
     def take_loss(self) -> None:
         """Compute the loss, the same in every process, and its gradient at the outputs."""
-        learner, step = self.learner, self.local_batch.step
+        learner = self.learner
+        step = self.local_batch.step
         assert learner.task.objective.batch_loss
         self._leaves = {
             name: output.detach().requires_grad_(output.is_floating_point())

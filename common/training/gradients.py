@@ -118,7 +118,8 @@ class OverlappedGradientSum(GradientSum):
         super().__init__([*parameters, *statistics], processes)
         self.divisor = processes.count
         self._statistics = GradientSum(statistics, processes)
-        module, accelerator = _Trained(parameters), processes.accelerator
+        module = _Trained(parameters)
+        accelerator = processes.accelerator
         self._parameters = [*parameters, module.last]
         megabytes = sum(parameter.nbytes for parameter in parameters) / 2**20
         accelerator.ddp_handler = DistributedDataParallelKwargs(
@@ -162,7 +163,8 @@ class OverlappedGradientSum(GradientSum):
         with nullcontext() if self._is_sending else self.processes.accelerator.no_sync(self._ddp):
             self._ddp(None)
         if self._is_sending and self._unused:  # or they would hold back all later buckets
-            outputs, gradients = [*outputs, _NoGradient.apply(*self._unused)], [*gradients, None]
+            outputs = [*outputs, _NoGradient.apply(*self._unused)]
+            gradients = [*gradients, None]
         torch.autograd.backward(outputs, gradients)
         if self._may_overlap is None:
             # Reentrant checkpointing gives a shared weight its gradient in parts. DDP refuses that.
@@ -172,8 +174,9 @@ class OverlappedGradientSum(GradientSum):
         if not self._is_sending:
             self._arrivals.clear()
             self._ddp(None)
-        self._is_sending, sent = False, set(self._arrivals)
-        rest = [parameter for at, parameter in enumerate(self._parameters) if at not in sent]
+        self._is_sending = False
+        sent = set(self._arrivals)
+        rest = [parameter for i, parameter in enumerate(self._parameters) if i not in sent]
         with self.processes.talking():
             _NoGradient.apply(*rest).backward()
 
@@ -208,7 +211,8 @@ def push(stack: list[Subtree], subtree: Subtree) -> None:
     while stack and stack[-1][1] == leaves and stack[-1][0] % (2 * leaves) == 0:
         first, _, left = stack.pop()
         left += total  # in place, so that the sum needs no memory
-        leaves, total = 2 * leaves, left
+        leaves = 2 * leaves
+        total = left
     stack.append((first, leaves, total))
 
 
@@ -263,7 +267,8 @@ class ExactGradientSum(GradientSum):
         for tensor, flag in zip(self.tensors, used, strict=True):
             if not flag:
                 tensor.grad = None
-        self._stack, self._buffers = [], []
+        self._stack = []
+        self._buffers = []
 
     def _exchange(self) -> list[Subtree]:
         sent, everyone = self._buffers

@@ -37,7 +37,9 @@ class Learner:
     def __init__(
         self, config: Config, task: Task, processes: Processes, omitted: Collection[str] = ()
     ) -> None:
-        self.config, self.task, self.processes = config, task, processes
+        self.config = config
+        self.task = task
+        self.processes = processes
         self.omitted = omitted
         """The names of the frozen weights that checkpoints leave out."""
         accelerator = processes.accelerator
@@ -64,7 +66,8 @@ class Learner:
         self._whole_optimizer: dict[str, Any] | None = None
 
     def _summation(self, parameters: list[nn.Parameter]) -> GradientSum:
-        processes, statistics = self.processes, self.statistics.starts
+        processes = self.processes
+        statistics = self.statistics.starts
         if self.config.exact:
             return ExactGradientSum([*parameters, *statistics], processes)
         if processes.count > 1 and not self.shards:
@@ -86,7 +89,11 @@ class Learner:
 
     def due(self, step: int) -> list[Optimization]:
         """Return the optimizations that take a turn in this step, in order."""
-        return [own for own in self.optimizations if step % own.turn.every == 0]
+        return [
+            optimization
+            for optimization in self.optimizations
+            if step % optimization.turn.every == 0
+        ]
 
     def is_last_turn(self, step: int) -> bool:
         return self.active is self.due(step)[-1]
@@ -94,8 +101,10 @@ class Learner:
     @contextmanager
     def turn_of(self, optimization: Optimization) -> Iterator[None]:
         """Make one optimization the active one, and keep gradients from the others' parameters."""
-        own = set(optimization.parameters) if len(self.optimizations) > 1 else None
-        others = [p for o in self.optimizations if own for p in o.parameters if p not in own]
+        trained = set(optimization.parameters) if len(self.optimizations) > 1 else None
+        others = [
+            p for o in self.optimizations if trained for p in o.parameters if p not in trained
+        ]
         self.active = optimization
         for parameter in others:
             parameter.requires_grad_(False)
@@ -206,7 +215,9 @@ class Learner:
         state = {"model": self.weights()}
         if self.average:
             state["average"] = on_cpu(self.average.values)
-        first, *others = (own.optimizer.state_dict() for own in self.optimizations)
+        first, *others = (
+            optimization.optimizer.state_dict() for optimization in self.optimizations
+        )
         optimizers: dict[str, Any] = {
             "optimizer": self._whole_optimizer or first,
             "scaler": self.scaler.state_dict(),
@@ -225,18 +236,21 @@ class Learner:
             for name, tensor in with_todays_names(state["average"], self.task.model).items():
                 self.average.values[name].copy_(tensor)
         states = optimizer, *state["optimizer"].get("later_turns", ())
-        for optimization, own in zip(self.optimizations, states, strict=True):
-            optimization.load(own)
+        for optimization, optimizer_state in zip(self.optimizations, states, strict=True):
+            optimization.load(optimizer_state)
         if state["optimizer"]["scaler"]:
             self.scaler.load_state_dict(state["optimizer"]["scaler"])
 
 
 def load_weights(task: Task, weights: dict[str, Tensor]) -> set[str]:
     """Load a checkpoint's weights, and return the names of the frozen ones that it leaves out."""
-    own, weights = task.model.state_dict(), with_todays_names(weights, task.model)
-    omitted = {name for name in own if name.startswith(task.weights.frozen) and name not in weights}
+    current = task.model.state_dict()
+    weights = with_todays_names(weights, task.model)
+    omitted = {
+        name for name in current if name.startswith(task.weights.frozen) and name not in weights
+    }
     try:
-        task.model.load_state_dict({name: own[name] for name in omitted} | weights)
+        task.model.load_state_dict({name: current[name] for name in omitted} | weights)
     except RuntimeError as error:
         raise UserError(
             "The checkpoint does not fit the model that `build` now makes. Restore the script, or "

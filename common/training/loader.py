@@ -102,7 +102,9 @@ def load_in_workers(
     others = set(multiprocessing.active_children())
     with stop_signals_blocked():
         iterator = iter(loader)
-    workers = sorted(set(multiprocessing.active_children()) - others, key=lambda own: own.pid or 0)
+    workers = sorted(
+        set(multiprocessing.active_children()) - others, key=lambda worker: worker.pid or 0
+    )
 
     def blame(number: int, what: str) -> LocalError:
         pid = workers[number].pid
@@ -157,8 +159,9 @@ def _on_child_exit(handler: Callable[..., None] | signal.Handlers) -> Iterator[N
 # Loading this process's part of each batch, here or ahead of time in worker processes.
 
 CPU = torch.device("cpu")
-WARM_UP_STEPS, MEASURED_STEPS = 3, 5
-NEGLIGIBLE_FRACTION, SHORTEST_WAIT_SECONDS, MOST_WORKERS = 0.05, 10.0, 12
+WARM_UP_STEPS = 3
+MEASURED_STEPS = 5
+NEGLIGIBLE_FRACTION, SHORTEST_WAIT_SECONDS, MAX_WORKERS = 0.05, 10.0, 12
 """Workers are started unless loading takes under this fraction of a step, or this long in all."""
 
 
@@ -212,7 +215,9 @@ class _Loader(Dataset[LocalBatch]):
     needs_filler: bool
 
     def __getitem__(self, step: int) -> LocalBatch:
-        batch, seed, count = self.batch_of(step), self.seed, self.process_count
+        batch = self.batch_of(step)
+        seed = self.seed
+        count = self.process_count
         pieces = chunks(len(batch), self.micro_batch_size)
 
         def micro_batch(number: int) -> MicroBatch:
@@ -232,7 +237,10 @@ class LocalBatches(Dataset[LocalBatch]):
     """Maps a step to its local batch. It holds no state, so any worker may load any step."""
 
     def __init__(self, task: Task, config: Config, size: int, processes: Processes) -> None:
-        self.task, self.config, self.size, self.processes = task, config, size, processes
+        self.task = task
+        self.config = config
+        self.size = size
+        self.processes = processes
         self._loader = _Loader(
             partial(_batch, task.data.batches, task.train_size, config.batch_size, config.seed),
             task.load,
@@ -255,7 +263,8 @@ class LocalBatches(Dataset[LocalBatch]):
 
 def load(local_batches: LocalBatches, steps: range) -> Generator[LocalBatch, None, None]:
     """Yield the local batches of `steps`, in order. Close the iterator to end its workers."""
-    config, rounds = local_batches.config, local_batches.task.data.rounds
+    config = local_batches.config
+    rounds = local_batches.task.data.rounds
     if config.workers and not rounds:
         yield from local_batches.in_workers(steps, config.workers)
         return
@@ -289,4 +298,4 @@ def useful_workers(timings: Sequence[tuple[float, float]], steps_left: int) -> i
     if loading < NEGLIGIBLE_FRACTION * working or loading * steps_left < SHORTEST_WAIT_SECONDS:
         return 0
     spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
-    return max(0, min(math.ceil(1.5 * loading / max(working, 1e-6)), spare, MOST_WORKERS))
+    return max(0, min(math.ceil(1.5 * loading / max(working, 1e-6)), spare, MAX_WORKERS))

@@ -15,7 +15,7 @@ from common.core.errors import LocalError, LockstepError, Stopped
 from common.core.evaluation import Evaluator, Interrupted, Report, evaluating
 from common.core.profiling import Profile, phase
 from common.core.progress import progress as progress_bar
-from common.data.reading import ReadOptions
+from common.data.reading import ReadingFlags
 from common.distributed.accelerator import describe
 from common.distributed.processes import OutOfMemory
 from common.run.checkpoint import Progress
@@ -32,7 +32,9 @@ from common.training.validation import Validator, prefixed
 
 # Telling the user, after a run's first steps, how long it will take.
 
-FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 20, 10.0
+MIN_STEPS = 3
+MAX_STEPS = 20
+ENOUGH_SECONDS = 10.0
 LONG_MINUTES = 30
 
 
@@ -49,9 +51,10 @@ class Forecast:
         if (times := self._seconds) is None:
             return
         times.append(seconds)
-        has_waited = len(times) >= FEWEST_STEPS and sum(times) > ENOUGH_SECONDS
-        if (has_waited or len(times) == MOST_STEPS) and step < self.steps:
-            self._seconds, minutes = None, median(times) * (self.steps - step) / 60
+        has_waited = len(times) >= MIN_STEPS and sum(times) > ENOUGH_SECONDS
+        if (has_waited or len(times) == MAX_STEPS) and step < self.steps:
+            self._seconds = None
+            minutes = median(times) * (self.steps - step) / 60
             message = f"At this pace the other {self.steps - step:,} steps take {_worded(minutes)}."
             if minutes > LONG_MINUTES and self.could_be_quicker:
                 message += " For a result in minutes, give --effort quick and another --output."
@@ -73,16 +76,23 @@ class Loop:
     """The loop, which every process runs, taking each decision from values that all share."""
 
     def __init__(self, learner: Learner, progress: Progress, folder: RunFolder, started: float):
-        self.learner, self.progress, self.folder = learner, progress, folder
-        self.config, self.task, self.processes = learner.config, learner.task, learner.processes
+        self.learner = learner
+        self.progress = progress
+        self.folder = folder
+        self.config = learner.config
+        self.task = learner.task
+        self.processes = learner.processes
         assert self.config.steps is not None
         self.steps = self.config.steps
         self.deadline = started + 60 * (self.config.max_minutes or math.inf)
         self.saved = (progress.step, progress.reported_step) if progress.step else None
-        self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
-        self.turns, self.validator = Turns(learner), Validator(learner, progress)
+        self.examples = 0
+        self.busy_seconds = 0.0
+        self.waiting_seconds = 0.0
+        self.turns = Turns(learner)
+        self.validator = Validator(learner, progress)
         self.forecast = Forecast(self.steps, self.config)
-        self.is_streamed = ReadOptions.of(self.config).stream
+        self.is_streamed = ReadingFlags.of(self.config).stream
         self.recorder: Recorder | None = None
         self.profile: Profile | None = None
         if self.config.profile and self.processes.is_main:
@@ -210,7 +220,8 @@ class Loop:
         return box[0]
 
     def _report_profile(self) -> None:
-        profile, self.profile = self.profile, None
+        profile = self.profile
+        self.profile = None
         if profile:
             profile.report(self.folder.path / "profile" / "trace.json")
 
@@ -226,7 +237,9 @@ class Loop:
 
     def _report(self) -> None:
         """Log, validate and save, where this step is due for it."""
-        config, progress, step = self.config, self.progress, self.progress.step
+        config = self.config
+        progress = self.progress
+        step = self.progress.step
         is_due = step in (self.steps, config.give_up_at) or step % config.eval_every == 0
         validates = is_due and self.task.evaluation.val is not None
         if validates or self._is_done() or step % config.log_every == 0:
@@ -236,7 +249,8 @@ class Loop:
             self._save(waits=self._is_done())
 
     def _log(self, validates: bool) -> None:
-        config, step = self.config, self.progress.step
+        config = self.config
+        step = self.progress.step
         self._record(Recorder.check_save)
         unreported = deepcopy(self.progress)
         report = Report({})
@@ -293,7 +307,8 @@ class Loop:
         return True
 
     def _training_row(self) -> dict[str, float]:
-        progress, step = self.progress, self.progress.step
+        progress = self.progress
+        step = self.progress.step
         row = {name: total / count for name, (total, count) in progress.window.items()}
         row |= self.task.objective.coefficients(step) if self.task.objective.coefficients else {}
         busy = self.busy_seconds or math.inf
@@ -305,7 +320,9 @@ class Loop:
             "data_wait": max(self.processes.each(lambda: self.waiting_seconds / busy)),
         }
         progress.window = {}
-        self.examples, self.busy_seconds, self.waiting_seconds = 0, 0.0, 0.0
+        self.examples = 0
+        self.busy_seconds = 0.0
+        self.waiting_seconds = 0.0
         return prefixed("train", row)
 
     def _save(self, waits: bool = True) -> None:
@@ -351,7 +368,8 @@ class Loop:
 
     def _check_finite(self, report: Report) -> None:
         """Refuse to call a run a success whose main results are not numbers."""
-        evaluation, progress = self.task.evaluation, self.progress
+        evaluation = self.task.evaluation
+        progress = self.progress
         broken = [
             name
             for name, value in report.metrics.items()

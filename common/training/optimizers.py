@@ -41,11 +41,11 @@ class MuonWithAdamW(Optimizer):
         betas: tuple[float, float] | None,
     ) -> None:
         def part(is_muon: bool) -> list[dict[str, Any]]:
-            own = (
+            part_groups = (
                 {**group, "params": [p for p in group["params"] if (p in matrices) == is_muon]}
                 for group in groups
             )
-            return [group for group in own if group["params"]]
+            return [group for group in part_groups if group["params"]]
 
         self._parts: list[Optimizer] = [
             torch.optim.AdamW(
@@ -59,7 +59,7 @@ class MuonWithAdamW(Optimizer):
                 )
             )
         self._counts = [len(optimizer.param_groups) for optimizer in self._parts]
-        super().__init__([group for own in self._parts for group in own.param_groups], {})
+        super().__init__([group for part in self._parts for group in part.param_groups], {})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Have each part update its own groups, with the state that this optimizer keeps."""
@@ -167,7 +167,9 @@ class MovingAverage:
     """An exponential moving average of a model's weights and running statistics."""
 
     def __init__(self, model: nn.Module, decay: float, omitted: Collection[str] = ()) -> None:
-        self.decay, self.model, self.omitted = decay, model, omitted
+        self.decay = decay
+        self.model = model
+        self.omitted = omitted
         self.values = {name: tensor.clone() for name, tensor in self._live().items()}
 
     def _live(self) -> dict[str, Tensor]:
@@ -202,11 +204,13 @@ class Optimization:
     gradients: GradientSum
 
     def __init__(self, config: Config, turn: Turn, weights: Weights) -> None:
-        self.config, self.turn = config, turn
+        self.config = config
+        self.turn = turn
         self.parameters = [p for p in turn.trains.parameters() if p.requires_grad]
         self.rate_of: Callable[[int], float] | None = None
         """step -> a learning rate that overrules the schedule, as in a range test."""
-        make, schedule = turn.optimizer or weights.optimizer, turn.scheduler or weights.scheduler
+        make = turn.optimizer or weights.optimizer
+        schedule = turn.scheduler or weights.scheduler
         if os.environ.get(ONLY_SETTINGS):
             make = schedule = None
         if make:

@@ -41,17 +41,20 @@ from common.training.validation import prefixed
 
 # Keeping the samples of a long run to a number that does not grow.
 
-MOST_KEPT, NEWEST_KEPT = 50, 10
+MAX_KEPT = 50
+NEWEST_KEPT = 10
 
 
 def thin_samples(run: Path, step: int, best_step: int | None) -> None:
     """Remove the samples that leave the smallest gap. The first, the best and the newest stay."""
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in (run / "samples").iterdir())
-    steps = sorted(own for name in names if name and (own := int(name[1])) <= step)
-    if len(steps) <= MOST_KEPT:
+    steps = sorted(
+        sampled_step for name in names if name and (sampled_step := int(name[1])) <= step
+    )
+    if len(steps) <= MAX_KEPT:
         return
-    places = [at for at in range(1, len(steps) - NEWEST_KEPT) if steps[at] != best_step]
-    spare = min(places, key=lambda at: steps[at + 1] - steps[at - 1])
+    places = [i for i in range(1, len(steps) - NEWEST_KEPT) if steps[i] != best_step]
+    spare = min(places, key=lambda i: steps[i + 1] - steps[i - 1])
     shutil.rmtree(run / "samples" / f"step-{steps[spare]:08d}", ignore_errors=True)
 
 
@@ -64,7 +67,8 @@ def resume_command(output: Path) -> str:
     if len(words) > 1 and Path(words[1]).name in ("accelerate", "lockstep", "torchrun"):
         words = words[1:]
     is_python = Path(words[0]).name.startswith("python")  # which must be this very environment's
-    kept, dropping = [words[0] if is_python else Path(words[0]).name], False
+    kept = [words[0] if is_python else Path(words[0]).name]
+    dropping = False
     for word in words[1:]:
         if word.startswith("--"):
             dropping = word.partition("=")[0].replace("_", "-") in ("--stop-at", "--output")
@@ -78,14 +82,17 @@ def resume_command(output: Path) -> str:
 
 # All that a run writes down and tells its user. Only the main process has a recorder.
 
-SECONDS_BEFORE_FIRST_DRAWING, SECONDS_BETWEEN_DRAWINGS = 10.0, 60.0
+SECONDS_BEFORE_FIRST_DRAWING = 10.0
+SECONDS_BETWEEN_DRAWINGS = 60.0
 
 
 class Recorder:
     """Writes the run's history, checkpoints and export, and tells W&B and the user."""
 
     def __init__(self, folder: RunFolder, learner: Learner, progress: Progress) -> None:
-        self.folder, self.learner, self.progress = folder, learner, progress
+        self.folder = folder
+        self.learner = learner
+        self.progress = progress
         self.run = folder.path
         self._announce_start()
         self.checkpoints = Checkpoints(self.run, pinned=folder.record.get("extended_from"))
@@ -99,8 +106,10 @@ class Recorder:
         self._drawn_at = time.monotonic() - SECONDS_BETWEEN_DRAWINGS + SECONDS_BEFORE_FIRST_DRAWING
 
     def _announce_start(self) -> None:
-        config, size = self.learner.config, self.progress.micro_batch_size
-        hardware, count = self.folder.record["hardware"], self.learner.processes.count
+        config = self.learner.config
+        size = self.progress.micro_batch_size
+        hardware = self.folder.record["hardware"]
+        count = self.learner.processes.count
         weights = sum(p.numel() for p in self.learner.task.model.parameters() if p.requires_grad)
         where = f"{count} {hardware['device']} {'process' if count == 1 else 'processes'}"
         if hardware["machines"] > 1:
@@ -176,13 +185,16 @@ class Recorder:
 
     def wait_for_save(self) -> None:
         """Return once the last checkpoint is on the disk, or raise what kept it from there."""
-        saving, self._saving = self._saving, None
+        saving = self._saving
+        self._saving = None
         if saving:
             with self.learner.processes.watchdog.during("working"):
                 saving.result()
 
     def _notes(self) -> dict[str, Any]:
-        task, config, ancestry = self.learner.task, self._config(), self.folder.ancestry
+        task = self.learner.task
+        config = self._config()
+        ancestry = self.folder.ancestry
         return {
             "script": self.folder.script.entry,
             "examples": task.train_size,
@@ -237,7 +249,8 @@ class Recorder:
 
     def store_model(self, step: int) -> None:
         """Send `model/` to W&B. Another thread reads it, so nothing may write there afterwards."""
-        config, is_hurried = self.learner.config, self.learner.processes.signal
+        config = self.learner.config
+        is_hurried = self.learner.processes.signal
         if config.wandb_log_model and not is_hurried:
             self.tracker.store_model(self.run / "model", step, config.timeout_seconds)
 

@@ -50,7 +50,8 @@ def ready_learner(config: Config, task: Task, processes: Processes) -> Learner:
 
 def rehearse(learner: Learner, config: Config, steps: int) -> Generator[StepResult, None, None]:
     """Take the first steps of a run, and write nothing. Close the iterator to stop early."""
-    processes, turns = learner.processes, Turns(learner)
+    processes = learner.processes
+    turns = Turns(learner)
     progress = Progress(first_micro_batch_size(config, processes.count, None, learner.task.model))
     while progress.step < steps:
         batches = LocalBatches(learner.task, learner.config, progress.micro_batch_size, processes)
@@ -67,7 +68,9 @@ def rehearse(learner: Learner, config: Config, steps: int) -> Generator[StepResu
 
 C = TypeVar("C", bound=Config)
 
-LOWEST, HIGHEST, STEPS_PER_DECADE = 1e-6, 100.0, 40
+LOWEST = 1e-6
+HIGHEST = 100.0
+STEPS_PER_DECADE = 40
 BELOW_LOWEST_LOSS = 2.0
 """Where the loss is lowest, the rate is a little too high. benchmarks/own_model.py measures it."""
 
@@ -88,7 +91,8 @@ class RangeTest:
 
         A model may settle again at far higher rates, which no whole run could use.
         """
-        smoothed, first = self.smoothed, self.losses[:STEPS_PER_DECADE]
+        smoothed = self.smoothed
+        first = self.losses[:STEPS_PER_DECADE]
         lowest = np.minimum.accumulate(smoothed)
         fall = first.mean() - lowest
         has_ended = (fall > first.std()) & (smoothed - lowest > fall / 4)
@@ -107,11 +111,13 @@ class RangeTest:
 
     def draw(self) -> bytes:
         figure = new_figure(7, 4)
-        axes, smoothed = figure.add_subplot(), self.smoothed
+        axes = figure.add_subplot()
+        smoothed = self.smoothed
         axes.semilogx(self.rates, self.losses, ".", color="0.7", label="each step")
         axes.semilogx(self.rates, smoothed, label="smoothed")
         axes.axvline(self.suggestion, color="C1", label=f"--lr {self.suggestion:g}")
-        low, high = smoothed.min(), smoothed[: smoothed.argmin() + 1].max()
+        low = smoothed.min()
+        high = smoothed[: smoothed.argmin() + 1].max()
         margin = 0.3 * (high - low) or 1.0
         axes.set(xlabel="learning rate", ylabel="loss", ylim=(low - margin, high + margin))
         axes.grid(alpha=0.3)
@@ -165,8 +171,9 @@ def _ceiling(losses: np.ndarray) -> float:
 
 # `--fit-minutes`: the number of steps that ends a whole schedule in a given time.
 
-MEASURED_FRACTION, MOST_MEASURED_SECONDS = 0.05, 60.0
-FEWEST_MEASURED_STEPS = 4
+MEASURED_FRACTION = 0.05
+MAX_MEASURED_SECONDS = 60.0
+MIN_MEASURED_STEPS = 4
 CLOSING_SECONDS = 2.0
 """About what a second `build`, the export and the pictures of a small model take."""
 
@@ -180,7 +187,7 @@ def fitted_settings(
     """
     assert config.fit_minutes and config.steps
     learner = ready_learner(config, task, processes)
-    measured = min(MEASURED_FRACTION * 60 * config.fit_minutes, MOST_MEASURED_SECONDS)
+    measured = min(MEASURED_FRACTION * 60 * config.fit_minutes, MAX_MEASURED_SECONDS)
     step_seconds = _step_seconds(learner, config, measured)
     started = time.monotonic()
     if task.evaluation.val is not None:
@@ -206,10 +213,10 @@ def _step_seconds(learner: Learner, config: Config, seconds: float) -> float:
     """Return the mean time of a step. The first quarter, which fills caches, does not count."""
     assert config.steps
     ends: list[float] = []
-    with closing(rehearse(learner, config, max(config.steps, FEWEST_MEASURED_STEPS))) as results:
+    with closing(rehearse(learner, config, max(config.steps, MIN_MEASURED_STEPS))) as results:
         for _ in results:
             ends.append(time.monotonic())
-            if len(ends) >= FEWEST_MEASURED_STEPS and learner.processes.out_of_time:
+            if len(ends) >= MIN_MEASURED_STEPS and learner.processes.out_of_time:
                 break
             learner.processes.wants_pause = ends[-1] - ends[0] > seconds
     learner.processes.wants_pause = False

@@ -56,7 +56,8 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
             )
     config = with_reading(config, folder.script.program)
     layers = processes.on_main_with_all_cores(lambda: open_layers(config, folder))
-    folder.choice, config = layers["chosen"], with_layers(config, layers)
+    folder.choice = layers["chosen"]
+    config = with_layers(config, layers)
     if config.fit_minutes:  # a run that exists has measured its pace
         config = with_changes(config, processes.on_main(lambda: folder.fitted_before))
     processes.on_main(lambda: folder.check_settings(config))
@@ -215,7 +216,8 @@ def starting_point(
 
 def first_weights(task: Task, source: str | None) -> dict[str, Tensor]:
     """Return a new run's weights, without frozen ones that are as `build` made them."""
-    model, weights = task.model, task.weights
+    model = task.model
+    weights = task.weights
     frozen = {n: t for n, t in model.state_dict().items() if n.startswith(weights.frozen)}
     built = on_cpu(frozen) if source else {}
     if source and weights.initialise:
@@ -223,8 +225,8 @@ def first_weights(task: Task, source: str | None) -> dict[str, Tensor]:
     elif source:
         keys = weights.skipped_keys, weights.required_keys
         initialise_from(source, model, *keys, needs_parameter=weights.start is None)
-    own = model.state_dict()
-    omitted = {name for name in frozen if not source or built[name].equal(own[name])}
+    current = model.state_dict()
+    omitted = {name for name in frozen if not source or built[name].equal(current[name])}
     return _weights_without(task, omitted)
 
 
@@ -240,7 +242,7 @@ def solve_start(task: Task, config: Config, processes: Processes, omitted: set[s
 
 def _weights_without(task: Task, omitted: set[str]) -> dict[str, Tensor]:
     return on_cpu(
-        {name: own for name, own in task.model.state_dict().items() if name not in omitted}
+        {name: tensor for name, tensor in task.model.state_dict().items() if name not in omitted}
     )
 
 

@@ -50,7 +50,9 @@ def train_step(learner: Learner, local_batch: LocalBatch) -> StepResult:
 
     If any process runs out of memory, all raise `OutOfMemory` before a weight has changed.
     """
-    config, objective, step = learner.config, learner.task.objective, local_batch.step
+    config = learner.config
+    objective = learner.task.objective
+    step = local_batch.step
     accumulate = accumulate_batch_loss if objective.batch_loss else accumulate_sums
 
     # Accumulate: each process runs forward and backward over its own micro-batches. DDP sums the
@@ -178,7 +180,9 @@ def _in_every_process(
     ):
         values = iter(numbers)
         used = [bool(next(values)) or is_used for is_used in used]
-        sums += [(next(values), {name: next(values) for name in own}) for own in names]
+        sums += [
+            (next(values), {name: next(values) for name in part_names}) for part_names in names
+        ]
     return sums, used
 
 
@@ -222,7 +226,8 @@ class Turns:
         for optimization in learner.due(local_batch.step)[len(self._results) :]:
             with learner.turn_of(optimization):
                 self._results[optimization.turn.name] = train_step(learner, local_batch)
-        results, self._results = self._results, {}
+        results = self._results
+        self._results = {}
         if not learner.task.objective.turns:
             return results[""]
         losses = {

@@ -25,16 +25,21 @@ class Validator:
     """Evaluates a run. Every process calls it and gets the same metrics."""
 
     def __init__(self, learner: Learner, progress: Progress) -> None:
-        self.learner, self.progress, self.task = learner, progress, learner.task
+        self.learner = learner
+        self.progress = progress
+        self.task = learner.task
         splits = {"val": self.task.evaluation.val, "test": self.task.evaluation.test}
         self.splits = {name: split for name, split in splits.items() if split is not None}
 
     def untrained(self) -> Report:
         """Evaluate before the first step, as far as the task asks for it."""
-        evaluation, splits, report = self.task.evaluation, dict(self.splits), Report({})
+        evaluation = self.task.evaluation
+        splits = dict(self.splits)
+        report = Report({})
         if evaluation.start_competes and evaluation.best_by and "val" in splits:
             self.progress.best_step = None  # a resume at step 0 comes here again
-            report, _ = self.validate(), splits.pop("val")
+            report = self.validate()
+            _ = splits.pop("val")
         if not evaluation.evaluate_untrained:
             return report
         with self.learner.whole():
@@ -44,7 +49,8 @@ class Validator:
         """Evaluate on the validation data, and note whether this step is the best so far."""
         with self.learner.whole(), self.learner.averaged():
             report = self._evaluate(self.task.evaluation.evaluate, self.task.evaluation.val)
-        progress, name = self.progress, self.task.evaluation.best_by
+        progress = self.progress
+        name = self.task.evaluation.best_by
         if name is not None and name not in report.metrics:
             raise UserError(
                 f"The task's best_by is {name}, and its evaluate gives only "
@@ -57,7 +63,8 @@ class Validator:
         if progress.best_step == 0 and self.learner.config.give_up_at:
             best += CLEAR_GAIN * abs(best)
         if name is None or sign * report.metrics[name] > best:
-            progress.best_step, progress.best_metrics = progress.step, dict(report.metrics)
+            progress.best_step = progress.step
+            progress.best_metrics = dict(report.metrics)
             progress.best_remarks = list(report.remarks)
             progress.validations_since_best = 0
         elif progress.best_step == 0 and self._catches_up(sign * report.metrics[name]):
@@ -101,13 +108,15 @@ class Validator:
 
     def _steps_from_best(self, run: Path) -> list[int]:
         evaluation = self.task.evaluation
-        name, rows = f"val/{evaluation.best_by}", each_row(run / "metrics.jsonl")
+        name = f"val/{evaluation.best_by}"
+        rows = each_row(run / "metrics.jsonl")
         scores = {row["step"]: row[name] for row in rows if row.get(name) is not None}
         return sorted(scores, key=scores.__getitem__, reverse=evaluation.higher_is_better)
 
     def results(self, model_step: int) -> Report:
         """Return the final results, once the model holds the exported weights."""
-        task, progress = self.task, self.progress
+        task = self.task
+        progress = self.progress
         results: dict[str, float] = {"step": progress.step, "model_step": model_step}
         if model_step == progress.best_step:
             results |= prefixed("val", progress.best_metrics)
@@ -132,7 +141,9 @@ class Validator:
 
     def _evaluate(self, evaluate: Any, split: Any) -> Report:
         assert evaluate, "a task with `val` or `test` needs `evaluate`"
-        processes, model, seed = self.learner.processes, self.task.model, self.learner.config.seed
+        processes = self.learner.processes
+        model = self.task.model
+        seed = self.learner.config.seed
         seed_everything(processes.device, seed, "evaluation")
         with evaluating(model):
             report = evaluate(model, Evaluator(processes.device, seed, processes), split)

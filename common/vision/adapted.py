@@ -12,7 +12,9 @@ from common.models.ridge import solve_ridge, standardise_groups
 from common.vision.encoders import ImageEncoder
 from common.vision.files import Framing
 
-PROJECTED, HIDDEN, ROWS_FOR_AN_AXIS = 256, 512, 4
+PROJECTED = 256
+HIDDEN = 512
+ROWS_FOR_AN_AXIS = 4
 ADAPTED = "adapted"
 
 
@@ -51,7 +53,8 @@ class Adapter(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.hidden, self.output = nn.Linear(PROJECTED, HIDDEN), nn.Linear(HIDDEN, size, bias=False)
+        self.hidden = nn.Linear(PROJECTED, HIDDEN)
+        self.output = nn.Linear(HIDDEN, size, bias=False)
         nn.init.zeros_(self.output.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -66,10 +69,13 @@ class AdaptedEncoder(ImageEncoder):
 
     def __init__(self, backbone: ImageEncoder, size: int) -> None:
         super().__init__(backbone.framing, 0, 1)
-        self.backbone, self.size = backbone, min(size, PROJECTED)
-        self.projection, self.adapter = Projection(backbone), Adapter(self.size)
+        self.backbone = backbone
+        self.size = min(size, PROJECTED)
+        self.projection = Projection(backbone)
+        self.adapter = Adapter(self.size)
         self.assets: Mapping[str, Any] = {ADAPTED: backbone.assets, "adapter_size": self.size}
-        self.place_count, self.features = 1, PROJECTED + self.size
+        self.place_count = 1
+        self.features = PROJECTED + self.size
 
     def frame(self, framing: Framing) -> None:
         self.framing = framing

@@ -67,7 +67,7 @@ class Augmentation:
             taps,
         )
         if self.erase:
-            arrays += (self._boxes(np.stack([own.random(5) for own in generators]).T),)
+            arrays += (self._boxes(np.stack([generator.random(5) for generator in generators]).T),)
         tensors = [torch.from_numpy(array) for array in arrays]
         return Deferred(self._views, tensors) if defer else self._views(*tensors)
 
@@ -87,9 +87,11 @@ class Augmentation:
         """(batch, 3, 3) maps from a view's coordinates to its image's, both from -1 to 1."""
         area = self.min_crop + (1 - self.min_crop) * draws[0]
         aspect = np.minimum(WIDEST_ASPECT, 1 / area) ** (2 * draws[1] - 1)
-        width, height = np.sqrt(area * aspect), np.sqrt(area / aspect)
+        width = np.sqrt(area * aspect)
+        height = np.sqrt(area / aspect)
         maps = np.tile(np.eye(3), (len(area), 1, 1))
-        maps[:, 0, 0], maps[:, 1, 1] = np.where(draws[4] < self.flip, -width, width), height
+        maps[:, 0, 0] = np.where(draws[4] < self.flip, -width, width)
+        maps[:, 1, 1] = height
         maps[:, :2, 2] = ((2 * draws[2:4] - 1) * (1 - np.stack([width, height]))).T
         return maps
 
@@ -102,8 +104,11 @@ class Augmentation:
 
     def _warps(self, draws: np.ndarray) -> np.ndarray:
         turn, shear, wide, tall, right, down = self.warp * (2 * draws - 1)
-        cos, sin = np.cos(turn * np.radians(15)), np.sin(turn * np.radians(15))
-        wide, tall, shear = 1.2**wide, 1.2**tall, 0.2 * shear
+        cos = np.cos(turn * np.radians(15))
+        sin = np.sin(turn * np.radians(15))
+        wide = 1.2**wide
+        tall = 1.2**tall
+        shear = 0.2 * shear
         rows = [
             [wide * cos, tall * (shear * cos - sin), 0.2 * right],
             [wide * sin, tall * (shear * sin + cos), 0.2 * down],
@@ -119,7 +124,8 @@ class Augmentation:
         saturation = saturation * (draws[5] >= self.greyscale)
         in_yiq = np.tile(np.eye(3), (len(hue), 1, 1))
         in_yiq[:, 1, 1] = in_yiq[:, 2, 2] = saturation * np.cos(hue)
-        in_yiq[:, 2, 1], in_yiq[:, 1, 2] = saturation * np.sin(hue), -saturation * np.sin(hue)
+        in_yiq[:, 2, 1] = saturation * np.sin(hue)
+        in_yiq[:, 1, 2] = -saturation * np.sin(hue)
         matrices = np.linalg.inv(TO_YIQ) @ in_yiq @ TO_YIQ * (brightness * contrast)[:, None, None]
         return matrices, brightness * (1 - contrast)
 
@@ -131,7 +137,8 @@ def _centres(count: int, device: torch.device) -> Tensor:
 
 def _erase(x: Tensor, boxes: Tensor) -> Tensor:
     left, top, width, height = boxes.T[..., None, None, None]
-    columns, rows = _centres(x.shape[3], x.device), _centres(x.shape[2], x.device)[:, None]
+    columns = _centres(x.shape[3], x.device)
+    rows = _centres(x.shape[2], x.device)[:, None]
     is_inside = (left < columns) & (columns < left + width) & (top < rows) & (rows < top + height)
     return x.masked_fill_(is_inside, 128)
 
@@ -166,7 +173,7 @@ def _blur(x: Tensor, weights: Tensor) -> Tensor:
     x = F.pad(x, [len(weights) // 2] * 4, mode="replicate")
     for axis in (2, 3):
         total = torch.zeros_like(x.narrow(axis, 0, shape[axis]))
-        for at, weight in enumerate(weights):
-            total += weight[:, None, None, None] * x.narrow(axis, at, shape[axis])
+        for index, weight in enumerate(weights):
+            total += weight[:, None, None, None] * x.narrow(axis, index, shape[axis])
         x = total
     return x

@@ -18,7 +18,7 @@ from common.settings.config import Choice
 from common.settings.defaults import EffortSettings
 from common.vision.backbones import load_pretrained, make_image_encoder, size_of_run
 from common.vision.files import open_image
-from common.vision.harmless_views import MOST_IMAGES, OFF, harmful_views
+from common.vision.harmless_views import MAX_IMAGES, OFF, label_changing_views
 from common.vision.settings import FrameSettings, is_pretrained
 
 DINOV2 = ("facebook/dinov2-small", "facebook/dinov2-base")
@@ -30,15 +30,16 @@ SIZES = (84, 112, 168, 224)
 ENLARGEMENT = 2.5
 BUDGET = 3400
 """Forward passes at 224 pixels that a frozen backbone's views share: minutes on two cores."""
-MOST_VIEWS = 4
-SMALLEST_TUNED = 112
+MAX_VIEWS = 4
+MIN_FINE_TUNING_SIZE = 112
 """A backbone that learns gains from this size even on images of 32 pixels."""
 MANY_IMAGES = 2000
 """From so many, a start that is tuned afterwards gains too little from views."""
-PATCH, LONG_IMAGE = 14, 0.6
+PATCH = 14
+LONG_IMAGE = 0.6
 SMALLEST_SIDE = 24
 IMAGES_LOOKED_AT = 48
-FEWEST_TO_RIVAL = 1_000_000
+MIN_TO_RIVAL = 1_000_000
 OF_THE_SMALL_NETWORK = ("width", "init_from")
 OF_A_LINEAR_PROBE = ("head", "pooling", "embedding_size")
 
@@ -69,8 +70,8 @@ class ImageStatistics:
 
     def views(self, size: int, effort: str) -> int:
         if effort == "best":
-            return MOST_VIEWS
-        return int(np.clip(self.passes(size) - 1, 0, MOST_VIEWS))
+            return MAX_VIEWS
+        return int(np.clip(self.passes(size) - 1, 0, MAX_VIEWS))
 
 
 def is_drawing(pixels: np.ndarray) -> bool:
@@ -81,7 +82,8 @@ def is_drawing(pixels: np.ndarray) -> bool:
 
 
 def image_statistics(files: Sequence[File]) -> ImageStatistics:
-    sides, drawings = [], []
+    sides = []
+    drawings = []
     for file in sample_files(files, IMAGES_LOOKED_AT):
         with suppress(Unreadable):  # training reports it
             image = open_image(file.read(), SIZES[-1])
@@ -104,8 +106,8 @@ def small_if_better(config: Any, given: Collection[str], images: ImageStatistics
     if "backbone" in given:
         is_own = not is_pretrained(config.backbone)
         return Choice.small(f"--backbone is {config.backbone}") if is_own else None
-    if own := [name for name in OF_THE_SMALL_NETWORK if name in given]:
-        return Choice.small(f"{flag(own[0])} is given")
+    if named := [name for name in OF_THE_SMALL_NETWORK if name in given]:
+        return Choice.small(f"{flag(named[0])} is given")
     backbone = default_backbone(config)
     if not getattr(config, "lora_rank", 0):
         if config.image_size and config.image_size < SIZES[0]:
@@ -159,11 +161,11 @@ def fine_tuned_backbone(
         settings["views"] = 0
     if {"backbone", "image_size", "image_width"} & set(given):
         return settings
-    side = max(SMALLEST_TUNED, settings["image_size"])
+    side = max(MIN_FINE_TUNING_SIZE, settings["image_size"])
     if (ratio := min(images.aspect, 1 / images.aspect)) > LONG_IMAGE:
         return settings | {"image_size": side}
     if config.effort != "best":  # enlarging adds no detail, and training pays for it many times
-        side = min(side, max(SMALLEST_TUNED, PATCH * (images.longer_side // PATCH)))
+        side = min(side, max(MIN_FINE_TUNING_SIZE, PATCH * (images.longer_side // PATCH)))
     short = PATCH * max(2, round(side * ratio / PATCH))
     height, width = (side, short) if images.aspect < 1 else (short, side)
     return settings | {"image_size": height, "image_width": width}
@@ -179,7 +181,7 @@ def without_features_kept(
     return Choice(settings, f"{images.count:,} photographs train a head on the frozen {backbone}.")
 
 
-def with_harmless_views(
+def with_label_preserving_views(
     choice: Choice,
     config: FrameSettings,
     given: Collection[str],
@@ -200,9 +202,11 @@ def with_harmless_views(
         square = {"image_size": size, "image_width": None}
         encoder = make_image_encoder(draft.model_copy(update=square))
     if getattr(config, "stream", False):  # of which only a few blocks are fetched
-        near = set(map(id, sample_files(files, MOST_IMAGES)))
-        labels = [own if id(file) in near else {} for file, own in zip(files, labels, strict=True)]
-    if not (harmful := harmful_views(views, files, labels, encoder)):
+        near = set(map(id, sample_files(files, MAX_IMAGES)))
+        labels = [
+            label if id(file) in near else {} for file, label in zip(files, labels, strict=True)
+        ]
+    if not (harmful := label_changing_views(views, files, labels, encoder)):
         return choice
     flags = " ".join(f"{flag(name)} {OFF[name]:g}" for name in harmful)
     reason = f"{choice.reason} The labels are not seen to survive such changes, so: {flags}."
@@ -213,7 +217,7 @@ def advise_pretrained(sample: np.ndarray, count: int) -> None:
     """Say so if these images may be photographs, and are too few to rival a backbone."""
     drawings = sum(map(is_drawing, sample[evenly_spaced(len(sample), IMAGES_LOOKED_AT)]))
     has_colour = np.ptp(sample, axis=3).mean() >= 2
-    if count < FEWEST_TO_RIVAL and has_colour and 2 * drawings < min(len(sample), IMAGES_LOOKED_AT):
+    if count < MIN_TO_RIVAL and has_colour and 2 * drawings < min(len(sample), IMAGES_LOOKED_AT):
         notice(
             f"If these are photographs, a pretrained backbone will serve better than one that "
             f"learns from {count:,} of them alone. Start from one with --backbone {DINOV2[0]}."

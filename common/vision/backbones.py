@@ -38,16 +38,20 @@ def built_in(name: str, size: int | None, width: int) -> dict[str, Any]:
 
 def remade(described: Mapping[str, Any], size: int | None) -> ImageEncoder:
     """Make the network that an encoder's `assets` describe, with fresh weights."""
-    size, name = size or described.get("size"), described.get("built_in")
+    size = size or described.get("size")
+    name = described.get("built_in")
     encoder: ImageEncoder
     if ADAPTED in described:
         encoder = AdaptedEncoder(remade(described[ADAPTED], size), described["adapter_size"])
     elif name == mobilenet.NAME:
         encoder = mobilenet.MobileNet(size)
     elif name:
-        own, width = described["made_for"], described["width"]
-        encoder = SmallResNet(own, width) if name == "small" else ResNet(own, int(name[-2:]))
-        if size and size != own:
+        made_for = described["made_for"]
+        width = described["width"]
+        encoder = (
+            SmallResNet(made_for, width) if name == "small" else ResNet(made_for, int(name[-2:]))
+        )
+        if size and size != made_for:
             encoder.frame(replace(encoder.framing, size=size, side=size))
             encoder.measure()
     else:
@@ -96,9 +100,11 @@ def _of_run(folder: Path, size: int | None, given: str) -> ImageEncoder:
         add_adapters(encoder, rank)
     weights = read_weights(folder / WEIGHTS)
     refuse_nan(weights, folder / WEIGHTS)
-    own = {n.removeprefix(PREFIX): tensor for n, tensor in weights.items() if n.startswith(PREFIX)}
+    encoder_weights = {
+        n.removeprefix(PREFIX): tensor for n, tensor in weights.items() if n.startswith(PREFIX)
+    }
     try:
-        encoder.load_state_dict(with_todays_names(own, encoder))
+        encoder.load_state_dict(with_todays_names(encoder_weights, encoder))
     except RuntimeError as error:
         raise UserError(
             f"{given} has an encoder that its own script has changed ({first_misfit(error)}). "

@@ -23,7 +23,8 @@ def digit_rows() -> list[Row]:
 def number_rows(images_a_class: int = 16) -> list[Row]:
     """Return images of two digits side by side: a hundred classes, enough to hold some out."""
     _, labels = _digits()
-    rng, members = generator(0, "numbers"), [np.flatnonzero(labels == digit) for digit in range(10)]
+    rng = generator(0, "numbers")
+    members = [np.flatnonzero(labels == digit) for digit in range(10)]
     return [
         _row(f"{number:02d}", take, tuple(int(rng.choice(members[d])) for d in divmod(number, 10)))
         for number in range(100)

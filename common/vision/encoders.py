@@ -51,7 +51,8 @@ class ImageEncoder(nn.Module):
     def joined_groups(self, pixels: Tensor) -> Tensor:
         """Return `groups` side by side. Pixels of another size are resized first."""
         if pixels.shape[1:] != self.framing.shape:
-            x, shape = pixels.permute(0, 3, 1, 2).float(), self.framing.shape[:2]
+            x = pixels.permute(0, 3, 1, 2).float()
+            shape = self.framing.shape[:2]
             pixels = F.interpolate(x, shape, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
         return torch.cat(list(self.groups(pixels).values()), dim=1)
 
@@ -126,7 +127,8 @@ class SmallResNet(_Stages):
             )
             for conv, after in zip(convs, widths, strict=True)
         ]
-        wide, narrow = 4 * width, 2 * width
+        wide = 4 * width
+        narrow = 2 * width
         branch = nn.Sequential(_normed(wide, narrow, 3), nn.SiLU(), _normed(narrow, wide, 1))
         super().__init__(size, [*stages, Residual(branch, nn.Identity())])
 
@@ -161,7 +163,9 @@ class WhitenedConv(nn.Module):
 class Residual(nn.Module):
     def __init__(self, branch: nn.Module, activation: nn.Module, shortcut: nn.Module | None = None):
         super().__init__()
-        self.branch, self.activation, self.shortcut = branch, activation, shortcut or nn.Identity()
+        self.branch = branch
+        self.activation = activation
+        self.shortcut = shortcut or nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activation(self.shortcut(x) + self.branch(x))

@@ -22,9 +22,9 @@ PORTABLE = (".ppm", ".pgm", ".pbm")
 IMAGES = Kind("image", (*READABLE, *PORTABLE, ".heic", ".heif"))
 # Pillow would also hand PostScript to another program, whatever the file is called.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "HEIF")
-MOST_PIXELS = 250_000_000
+MAX_PIXELS = 250_000_000
 NEARLY_WHITE = 200
-MOST_CLIPPED = 0.25
+MAX_CLIPPED = 0.25
 """An image is refused if more of it lies a whole range's width outside the range."""
 BANDS = "bands"
 _raising_limit = threading.Lock()
@@ -67,7 +67,8 @@ class Framing:
         """Resize an RGB image to uint8 (side, side, 3)."""
         if self.fit == "whole":
             return self._padded(image)
-        shortest, side = min(image.size), self.side
+        shortest = min(image.size)
+        side = self.side
         if self.fit == "squash":
             return np.asarray(image.resize((self.width or side, side), self.resample))
         width, height = (int(side * length / shortest) for length in image.size)
@@ -81,19 +82,21 @@ class Framing:
         """Keep all of the image and its proportions, on the usual colour of its own edge."""
         frame = self.width or self.side, self.side
         room, length = min(zip(frame, image.size, strict=True), key=lambda pair: pair[0] / pair[1])
-        width, height = (max(1, round(room * own / length)) for own in image.size)
+        width, height = (max(1, round(room * side / length)) for side in image.size)
         pixels = np.asarray(image.resize((width, height), self.resample))
         if (width, height) == frame:
             return pixels
         edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
         padded = np.full(self.shape, np.median(edge, axis=0), np.uint8)
-        top, left = (frame[1] - height) // 2, (frame[0] - width) // 2
+        top = (frame[1] - height) // 2
+        left = (frame[0] - width) // 2
         padded[top : top + height, left : left + width] = pixels
         return padded
 
     def middle(self, stored: np.ndarray) -> np.ndarray:
         """(batch, side, side, 3) -> (batch, size, size, 3)."""
-        (height, width, _), margin = self.shape, self._margin
+        (height, width, _) = self.shape
+        margin = self._margin
         return np.ascontiguousarray(stored[:, margin : margin + height, margin : margin + width])
 
     @property
@@ -128,7 +131,7 @@ def open_raw_image(content: bytes, at_least: int | None = None) -> Image.Image:
         pi_heif.register_heif_opener()
     try:
         image = _open_of_any_size(content)
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if at_least:
             image.draft(None, (at_least, at_least))
@@ -140,7 +143,7 @@ def open_raw_image(content: bytes, at_least: int | None = None) -> Image.Image:
     except UnidentifiedImageError:
         raise Unreadable(diagnose(content[:64], "an image")) from None
     except Image.DecompressionBombError:
-        raise Unreadable(f"has more than {MOST_PIXELS // 10**6} million pixels") from None
+        raise Unreadable(f"has more than {MAX_PIXELS // 10**6} million pixels") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         raise Unreadable(f"is damaged or cut short ({first_line(error)})") from None
 
@@ -171,13 +174,16 @@ def _deep_colours(image: Image.Image, content: bytes) -> list[Image.Image]:
     if not (modes and all(re.fullmatch(r"RGB[AX]?;16[BLN]", str(mode)) for mode in modes)):
         return []
     is_big = modes[0][-1] == "B" or (modes[0][-1] == "N" and sys.byteorder == "big")
-    swapped, other = modes[0][:-1] + "LB"[not is_big], _open_of_any_size(content)
+    swapped = modes[0][:-1] + "LB"[not is_big]
+    other = _open_of_any_size(content)
     other.tile = [  # type: ignore[attr-defined]
         tile._replace(args=swapped if isinstance(tile[3], str) else (swapped, *tile[3][1:]))
         for tile in tiles
     ]
-    high, low = (np.asarray(ImageOps.exif_transpose(own), np.uint16) for own in (image, other))
-    return [Image.fromarray(256 * high[..., at] + low[..., at]) for at in range(3)]
+    high, low = (
+        np.asarray(ImageOps.exif_transpose(picture), np.uint16) for picture in (image, other)
+    )
+    return [Image.fromarray(256 * high[..., i] + low[..., i]) for i in range(3)]
 
 
 def _merged(bands: list[Image.Image]) -> Image.Image:
@@ -195,11 +201,12 @@ def _open_of_any_size(content: bytes) -> Image.Image:
     """Open an image even beyond Pillow's limit, which would refuse a phone's 200 megapixels."""
     formats = [name for name in FORMATS if name in Image.OPEN]
     with _raising_limit:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = None
         try:
             image = Image.open(io.BytesIO(content), formats=formats)
             pixels = image.width * image.height
-            if image.format == "TIFF" and limit and limit < pixels <= MOST_PIXELS:
+            if image.format == "TIFF" and limit and limit < pixels <= MAX_PIXELS:
                 image.load()  # which checks the limit again
             return image
         finally:
@@ -215,8 +222,9 @@ def as_rgb(image: Image.Image, pixel_range: Range | None, shows_white: bool) -> 
         values = deep_values(image)
         low, high = pixel_range or _own_range(values, image.mode == "F")
         if pixel_range == FULL_RANGE and image.mode == "F":  # which is no range for floats
-            low, high = min(0, values.min()), max(1, values.max())
-        if np.mean(np.abs(values - (low + high) / 2) > 1.5 * (high - low)) > MOST_CLIPPED:
+            low = min(0, values.min())
+            high = max(1, values.max())
+        if np.mean(np.abs(values - (low + high) / 2) > 1.5 * (high - low)) > MAX_CLIPPED:
             raise Unreadable(
                 f"has values up to {values.max():.5g}, far outside the training images' range of "
                 f"{low:g} to {high:g} (if it has more bits, name them with --pixel-bits)"
@@ -233,7 +241,7 @@ def as_rgb(image: Image.Image, pixel_range: Range | None, shows_white: bool) -> 
 
 def deep_values(image: Image.Image) -> np.ndarray:
     """Return the (height, width) or (height, width, 3) values of an image of more than 8 bits."""
-    values = np.stack([np.asarray(own, np.float64) for own in image.info.get(BANDS, [image])], -1)
+    values = np.stack([np.asarray(band, np.float64) for band in image.info.get(BANDS, [image])], -1)
     values = np.nan_to_num(values if BANDS in image.info else values[..., 0], posinf=0, neginf=0)
     if (peak := np.abs(values).max()) >= ABSURD:
         raise Unreadable(f"has the value {peak:.3g}, beside which all else would be black")

@@ -27,16 +27,18 @@ from common.vision.encoders import ImageEncoder
 from common.vision.files import Framing, open_image
 
 OFF = {"flip": 0.0, "jitter": 0.0, "min_crop": 1.0, "warp": 0.0}
-FEWEST_IMAGES, MOST_IMAGES, OF_A_CLASS = 160, 400, 5
+MIN_IMAGES = 160
+MAX_IMAGES = 400
+OF_A_CLASS = 5
 LEAST_EVIDENCE = 0.05
 """Below this mean R², the images show nothing of what their labels survive."""
-CONFUSED, MOST_CONFUSED = 0.4, 0.05
+CONFUSED, MAX_CONFUSED = 0.4, 0.05
 """A view is confused if it is this much nearer to another image. So many may be."""
 MEAN_LOSS, CLASS_LOSS, WELL_KNOWN = 0.15, 0.3, 0.6
 """A view harms if it takes this fraction of the mean R², or of that of one well-known class."""
 
 
-def harmful_views(
+def label_changing_views(
     views: Mapping[str, float],
     files: Sequence[File],
     labels: Sequence[Label],
@@ -49,12 +51,12 @@ def harmful_views(
     is_one_shot = is_one_of_each(labels)
     framing = encoder.framing.fitted("whole") if encoder and not is_one_shot else Framing(16, 16)
     pictures = {}
-    for at in evenly_spaced(len(labels), MOST_IMAGES) if is_one_shot else _sample(labels):
+    for index in evenly_spaced(len(labels), MAX_IMAGES) if is_one_shot else _sample(labels):
         with suppress(Unreadable):  # training reports it
-            pictures[at] = framing.store(open_image(files[at].read(), 4 * framing.side))
+            pictures[index] = framing.store(open_image(files[index].read(), 4 * framing.side))
     if is_one_shot and pictures:
         return _confusing_views(views, np.stack(list(pictures.values())))
-    targets = _targets([labels[at] for at in pictures])
+    targets = _targets([labels[i] for i in pictures])
     if len(pictures) < 4 or not targets.shape[1]:
         return list(views) if encoder else []
     stored = np.stack(list(pictures.values()))
@@ -99,23 +101,23 @@ def _confusing_views(views: Mapping[str, float], stored: np.ndarray) -> list[str
     for name, strength in views.items():
         distances = torch.cdist(_view(stored, name, strength).flatten(1).float(), plain)
         is_confused = distances.amin(1) < CONFUSED * distances.diagonal()
-        if is_confused.float().mean() > MOST_CONFUSED:
+        if is_confused.float().mean() > MAX_CONFUSED:
             confusing.append(name)
     return confusing
 
 
 def _sample(labels: Sequence[Label]) -> list[int]:
     """Take as many images of each class as there is room for, or of many classes only some."""
-    known = [at for at, label in enumerate(labels) if label]
+    known = [i for i, label in enumerate(labels) if label]
     members = defaultdict(list)
-    for at in known:
-        members[max(labels[at], key=labels[at].__getitem__)].append(at)
-    classes = [own for own in members.values() if len(own) > 1]
+    for index in known:
+        members[max(labels[index], key=labels[index].__getitem__)].append(index)
+    classes = [member for member in members.values() if len(member) > 1]
     if not classes or are_measurements(labels):
-        return [known[at] for at in evenly_spaced(len(known), FEWEST_IMAGES)] if known else []
-    each = max(OF_A_CLASS, FEWEST_IMAGES // len(classes))
-    taken = ([own[at] for at in evenly_spaced(len(own), each)] for own in classes)
-    return list(islice(chain.from_iterable(taken), MOST_IMAGES))
+        return [known[i] for i in evenly_spaced(len(known), MIN_IMAGES)] if known else []
+    each = max(OF_A_CLASS, MIN_IMAGES // len(classes))
+    taken = ([members[i] for i in evenly_spaced(len(members), each)] for members in classes)
+    return list(islice(chain.from_iterable(taken), MAX_IMAGES))
 
 
 def _targets(labels: Sequence[Label]) -> Tensor:
@@ -131,7 +133,8 @@ def _targets(labels: Sequence[Label]) -> Tensor:
 def _explained(views: Sequence[list[Tensor]], targets: Tensor) -> Tensor:
     """Return each target's R² on the first view, with all views of one image left out at a time."""
     features = torch.cat([torch.cat(groups, dim=1) for groups in views])
-    sizes, folds = [group.shape[1] for group in views[0]], torch.arange(len(targets))
+    sizes = [group.shape[1] for group in views[0]]
+    folds = torch.arange(len(targets))
     repeated = targets.repeat(len(views), 1), folds.repeat(len(views))
-    scores = solve_ridge(features, sizes, [1.0] * len(sizes), *repeated).held_out[: len(targets)]
+    scores = solve_ridge(features, sizes, [1.0] * len(sizes), *repeated).loo_scores[: len(targets)]
     return 1 - (scores - targets).square().mean(0) / targets.var(0, correction=0)

@@ -82,17 +82,17 @@ def framing_of(preprocessing: Mapping[str, Any], size: int | None) -> Framing:
         return value if is_number else value.get("shortest_edge") or value.get("height") or 224
 
     resize = preprocessing.get("size", 224)
-    side = own = pixels(resize)
+    side = crop_size = pixels(resize)
     crops = isinstance(resize, dict) and bool(resize.get("shortest_edge"))
     if share := preprocessing.get("crop_pct"):  # ConvNeXt's way, which ResNet shares
-        crops = own < 384
-        side = int(own / share) if crops else own
+        crops = crop_size < 384
+        side = int(crop_size / share) if crops else crop_size
     elif preprocessing.get("do_center_crop") and preprocessing.get("crop_size"):
-        own = min(side, pixels(preprocessing["crop_size"]))
+        crop_size = min(side, pixels(preprocessing["crop_size"]))
         crops = crops or isinstance(resize, int)
-    size = size or own
+    size = size or crop_size
     resample = preprocessing.get("resample", 2)
-    return Framing(size, round(side * size / own), "crop" if crops else "squash", resample)
+    return Framing(size, round(side * size / crop_size), "crop" if crops else "squash", resample)
 
 
 # A vision model of transformers as an image encoder, with its own preprocessing.
@@ -107,7 +107,7 @@ class Tokens:
     leading: int
     """The tokens before the patches: the class token, and any registers."""
     pooling: str
-    """`class`, `mean`, or a key of `OWN_POOLING`."""
+    """`class`, `mean`, or a key of `FAMILY_POOLING`."""
     is_channels_last: bool = False
     leads_only_last: bool = False
     """Whether the earlier layers come without the leading tokens, as timm's do."""
@@ -121,7 +121,8 @@ class Tokens:
 
     @classmethod
     def of(cls, network: Any) -> "Tokens":
-        plain, config = cls.first_or_mean(network), network.config
+        plain = cls.first_or_mean(network)
+        config = network.config
         if model := getattr(network, "timm_model", None):
             pooling = "mean" if getattr(model, "global_pool", "") == "avg" else plain.pooling
             leading = getattr(model, "num_prefix_tokens", plain.leading)
@@ -131,10 +132,12 @@ class Tokens:
         is_distilled = any("distillation_token" in name for name, _ in network.named_parameters())
         leading = plain.leading + is_distilled + getattr(config, "num_register_tokens", 0)
         family = config.model_type.removesuffix("_vision_model")
-        return cls(leading, family if family in OWN_POOLING else plain.pooling, favours_centre=True)
+        return cls(
+            leading, family if family in FAMILY_POOLING else plain.pooling, favours_centre=True
+        )
 
 
-OWN_POOLING: dict[str, Callable[[Any, Tensor], Tensor]] = {
+FAMILY_POOLING: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "beit": lambda network, places: network.pooler(places),
     "clip": lambda network, places: network.post_layernorm(places[:, 0]),
     "convnext": lambda network, places: network.layernorm(places.mean(1)),
@@ -156,7 +159,8 @@ class HubImageEncoder(ImageEncoder):
         self._masks = network.config.model_type == "vit_mae"
         if self._masks:  # or it drops patches at random, in eval mode too
             network.config.mask_ratio = 0.0
-        self.network, self.tokens = network, tokens
+        self.network = network
+        self.tokens = tokens
         self._order = preprocessing.get("channel_order", RGB)
         self.assets = {
             "model": pretrained.describe_model(network),
@@ -204,7 +208,8 @@ class HubImageEncoder(ImageEncoder):
         side = self.framing.size
         pixels = (torch.arange(side * side * 3) % 251).byte().view(1, side, side, 3)
         with evaluating(self), torch.random.fork_rng(devices=[]):
-            first, second = self(pixels), self(pixels)
+            first = self(pixels)
+            second = self(pixels)
         if not torch.allclose(first, second, rtol=1e-3, atol=1e-5):
             raise UserError(f"--backbone {name} gives random features. Choose another.")
 
@@ -233,9 +238,10 @@ class HubImageEncoder(ImageEncoder):
         """
         outputs = self._outputs(self.normalised(pixels), output_hidden_states=True)
         states = pretrained.some_layers([_as_places(state) for state in outputs.hidden_states])
-        leading, groups = self.tokens.leading, {}
+        leading = self.tokens.leading
+        groups = {}
         are_patches_alone = self.tokens.leads_only_last
-        if are_patches_alone or self.tokens.pooling in OWN_POOLING:
+        if are_patches_alone or self.tokens.pooling in FAMILY_POOLING:
             groups["output"] = self.pool(self._last_places(outputs))
         if are_patches_alone or not leading:
             return groups | self._pooled(states)
@@ -244,7 +250,8 @@ class HubImageEncoder(ImageEncoder):
         return groups | self._pooled(patches)
 
     def _pooled(self, patches: Mapping[int, Tensor]) -> dict[str, Tensor]:
-        groups, (height, width, _) = pretrained.pooled_layers(patches), self.framing.shape
+        groups = pretrained.pooled_layers(patches)
+        (height, width, _) = self.framing.shape
         for depth, state in patches.items() if self.tokens.favours_centre else ():
             rows = round(math.sqrt(int(state.shape[1]) * height / width))
             if state.shape[1] % rows == 0 and (height != width or rows**2 == state.shape[1]):
@@ -252,8 +259,8 @@ class HubImageEncoder(ImageEncoder):
         return groups
 
     def pool(self, places: Tensor) -> Tensor:
-        if own := OWN_POOLING.get(self.tokens.pooling):
-            return own(self.network, places)
+        if family_pooling := FAMILY_POOLING.get(self.tokens.pooling):
+            return family_pooling(self.network, places)
         if self.tokens.pooling == "class":
             return places[:, 0]
         return places[:, self.tokens.leading :].mean(1)

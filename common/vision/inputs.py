@@ -31,7 +31,8 @@ from common.vision.files import (
 
 # One range for all of a set's images of more than 8 bits, such as a 12-bit camera's.
 
-PROBED, MEASURED = 12, 400
+PROBED = 12
+MEASURED = 400
 
 
 def image_decoder(framing: Framing, files: Sequence[File], reading: Reading) -> tuple[Decode, str]:
@@ -58,11 +59,12 @@ def measure_range(files: Sequence[File]) -> Range | None:
     """Return the range of the deep images among evenly spaced files, or None if there are none."""
     if not any(map(_extremes, sample_files(files, PROBED))):
         return None
-    found = [own for file in sample_files(files, MEASURED) if (own := _extremes(file))]
+    found = [extremes for file in sample_files(files, MEASURED) if (extremes := _extremes(file))]
     if not found:
         return None
     lows, highs, are_whole = zip(*found, strict=True)
-    low, high = min(0.0, *lows), max(1.0, *highs)
+    low = min(0.0, *lows)
+    high = max(1.0, *highs)
     if all(are_whole) and low == 0:
         high = 2.0 ** int(high).bit_length() - 1  # what the camera's bits can hold
     return low, high
@@ -164,5 +166,5 @@ class ImageInputs:
         """Generate batches of smooth blotches, to trace and check an export with."""
         rng = np.random.default_rng(0)
         coarse = rng.integers(256, size=(6, 6, 6, 3), dtype=np.uint8)
-        stored = np.stack([self.framing.store(Image.fromarray(own)) for own in coarse])
+        stored = np.stack([self.framing.store(Image.fromarray(blotches)) for blotches in coarse])
         return [[part] for part in torch.from_numpy(self.framing.middle(stored)).split([2, 1, 3])]

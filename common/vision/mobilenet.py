@@ -14,7 +14,8 @@ from common.models.exported import WEIGHTS, read_weights
 from common.vision.encoders import ImageEncoder, pooled_with_middle
 from common.vision.files import Framing
 
-NAME, SOURCE = "mobilenet", "timm/mobilenetv3_large_100.ra_in1k"
+NAME = "mobilenet"
+SOURCE = "timm/mobilenetv3_large_100.ra_in1k"
 # Each block's kernel, expanded channels, output channels, stride, and squeezed channels if any.
 STAGES = (
     [(3, 16, 16, 1, 0), (3, 64, 24, 2, 0), (3, 72, 24, 1, 0)],
@@ -23,7 +24,8 @@ STAGES = (
     [(3, 480, 112, 1, 120), (3, 672, 112, 1, 168)],
     [(5, 672, 160, 2, 168), (5, 960, 160, 1, 240), (5, 960, 160, 1, 240)],
 )
-RELU_STAGES, LAST_CHANNELS = 2, 960
+RELU_STAGES = 2
+LAST_CHANNELS = 960
 
 
 def _normed(
@@ -35,7 +37,8 @@ def _normed(
 
 class SqueezeExcite(nn.Sequential):
     def __init__(self, channels: int, squeezed: int) -> None:
-        down, up = nn.Conv2d(channels, squeezed, 1), nn.Conv2d(squeezed, channels, 1)
+        down = nn.Conv2d(channels, squeezed, 1)
+        up = nn.Conv2d(squeezed, channels, 1)
         super().__init__(down, nn.ReLU(), up, nn.Hardsigmoid())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -59,10 +62,12 @@ class MobileNet(ImageEncoder):
     def __init__(self, size: int | None) -> None:
         framing = Framing(size or 224, size or 224)
         super().__init__(framing, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-        self.stem, before = nn.Sequential(*_normed(3, 16, 3, 2), nn.Hardswish()), 16
+        self.stem = nn.Sequential(*_normed(3, 16, 3, 2), nn.Hardswish())
+        before = 16
         self.stages = nn.ModuleList()
         for number, shapes in enumerate(STAGES):
-            activation, stage = nn.ReLU if number < RELU_STAGES else nn.Hardswish, nn.Sequential()
+            activation = nn.ReLU if number < RELU_STAGES else nn.Hardswish
+            stage = nn.Sequential()
             for shape in shapes:
                 stage.append(InvertedResidual(before, shape, activation))
                 before = shape[2]
@@ -75,14 +80,15 @@ class MobileNet(ImageEncoder):
     @classmethod
     def load(cls, size: int | None) -> "MobileNet":
         with pretrained.loading(SOURCE, "--backbone"):
-            theirs = read_weights(Path(hf_hub_download(SOURCE, WEIGHTS)))
+            timm_weights = read_weights(Path(hf_hub_download(SOURCE, WEIGHTS)))
         encoder = cls(size)
-        pairs = zip(encoder.state_dict(), _in_order_of_use(theirs), strict=True)
+        pairs = zip(encoder.state_dict(), _in_order_of_use(timm_weights), strict=True)
         encoder.load_state_dict(dict(pairs))
         return encoder
 
     def _states(self, x: Tensor) -> list[Tensor]:
-        x, states = self.stem(x), []
+        x = self.stem(x)
+        states = []
         for stage in self.stages:
             states.append(x := stage(x))
         return states
@@ -104,11 +110,15 @@ class MobileNet(ImageEncoder):
 def _in_order_of_use(weights: dict[str, Tensor]) -> list[Tensor]:
     """Sort timm's tensors as the network calls them, without those of its ImageNet head."""
     first = ["conv_dw", "bn1", "conv_pw", "bn2"]
-    usual = ["conv_pw", "bn1", "conv_dw", "bn2", "se.conv_reduce", "se.conv_expand"]
-    usual += ["conv_pwl", "bn3"]
+    common_parts = ["conv_pw", "bn1", "conv_dw", "bn2", "se.conv_reduce", "se.conv_expand"]
+    common_parts += ["conv_pwl", "bn3"]
     blocks = sorted({name[: len("blocks.0.0")] for name in weights if name.startswith("blocks.")})
-    parts = zip(blocks, [first, *[usual] * (len(blocks) - 2), ["conv", "bn1"]], strict=True)
-    modules = ["conv_stem", "bn1", *(f"{block}.{part}" for block, own in parts for part in own)]
+    parts = zip(blocks, [first, *[common_parts] * (len(blocks) - 2), ["conv", "bn1"]], strict=True)
+    modules = [
+        "conv_stem",
+        "bn1",
+        *(f"{block}.{part}" for block, modules_of in parts for part in modules_of),
+    ]
     kinds = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
     names = (f"{module}.{kind}" for module in modules for kind in kinds)
     return [weights[name] for name in names if name in weights]

@@ -15,9 +15,9 @@ from common.core.errors import UserError
 from common.core.samples import Sample
 from common.data.cache.decoded import Decode
 from common.data.cache.features import Generators
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.rows import Row
 from common.data.service import decoded
@@ -32,7 +32,7 @@ from common.vision.settings import ImageSettings
 from common.vision.sheets import Sheet, Tile
 
 PIXELS_IN_A_SAMPLE = 1 << 19
-MOST_MEASURED = 100
+MAX_MEASURED = 100
 IMAGE_CELLS = (7, 7)
 LARGEST_NOISY = 112
 """Pictures of up to this size are mostly enlarged, which makes their features noisy."""
@@ -56,10 +56,10 @@ class ImageModality(Modality):
         self.identity = repr([self.framing.identity, self.encoder.assets])
         self.augmentation_identity = repr(self.augment)
 
-    def find(self, source: str, hints: Hints) -> Mapping[str, Any]:
-        if hints.window:
+    def find(self, source: str, options: ReaderOptions) -> Mapping[str, Any]:
+        if options.window:
             raise UserError("--window is for series and sounds, and this data is images.")
-        return super().find(source, hints)
+        return super().find(source, options)
 
     def decoder(self, rows: Sequence[Row], reading: Reading) -> tuple[Decode, str]:
         decode, identity = image_decoder(self.framing, [row.file for row in rows], reading)
@@ -71,61 +71,63 @@ class ImageModality(Modality):
         """What brings new pictures to the size and the range of training's."""
         return ImageInputs.of(self.framing, self.assets)
 
-    def read_inputs(self, inputs: Any, hints: Hints) -> Iterator[Labelled]:
+    def read_inputs(self, inputs: Any, options: ReaderOptions) -> Iterator[ExampleSet]:
         return decoded_in_parts(self.inputs.each(inputs), self.inputs.decode)
 
-    def read_upload(self, file: File, hints: Hints) -> Labelled:
+    def read_upload(self, file: File, options: ReaderOptions) -> ExampleSet:
         decode = partial(decode_image, framing=self.framing, pixel_range=self.inputs.pixel_range)
-        return Labelled([Item(file.name, {}, "", [decoded(file, decode)], 0, file)])
+        return ExampleSet([Example(file.name, {}, "", [decoded(file, decode)], 0, file)])
 
-    def networks(self, train: Labelled | None) -> tuple[nn.Module, Any]:
+    def networks(self, train: ExampleSet | None) -> tuple[nn.Module, Any]:
         if train:
             self.encoder.adapt(self.plain(train.sample(256)))
         return nn.Identity(), self.encoder
 
-    def sample_pixels(self, train: Labelled) -> Tensor:
+    def sample_pixels(self, train: ExampleSet) -> Tensor:
         """Return evenly spaced plain pictures, the more the smaller they are."""
         if train.streamed:
             return self.plain(train.sample(ceil(PIXELS_IN_A_SAMPLE / self.framing.size**2)))
         stride = ceil(len(train) * self.framing.size**2 / PIXELS_IN_A_SAMPLE)
         return self.plain(train.take(range(0, len(train), stride)))
 
-    def plain(self, items: Labelled) -> Tensor:
+    def plain(self, examples: ExampleSet) -> Tensor:
         """Return uint8 (batch, size, size, 3), as a network sees pictures outside training."""
-        return torch.from_numpy(self.framing.middle(items.stacked()))
+        return torch.from_numpy(self.framing.middle(examples.stacked()))
 
-    def batch(self, items: Labelled, generators: Generators, defer: bool = False) -> TensorDict:
+    def batch(
+        self, examples: ExampleSet, generators: Generators, defer: bool = False
+    ) -> TensorDict:
         if generators:
-            return {"values": self.augment(items.stacked(), generators, defer)}
-        return {"values": self.plain(items)}
+            return {"values": self.augment(examples.stacked(), generators, defer)}
+        return {"values": self.plain(examples)}
 
-    def augments(self, train: Labelled) -> bool:
+    def augments(self, train: ExampleSet) -> bool:
         return self.augment.is_random
 
     @property
     def has_noisy_features(self) -> bool:
         return self.framing.size <= LARGEST_NOISY
 
-    def graph_input(self, model: nn.Module, hints: Hints) -> GraphInput:
+    def graph_input(self, model: nn.Module, options: ReaderOptions) -> GraphInput:
         return GraphInput(
             name="pixels",
             free_axes={0: "batch"},
             reader="read_image",
             about=self.inputs.about,
             samples=self.inputs.samples(),
-            of_example=lambda item: self.thumbnail(item)[None],
+            of_example=lambda example: self.thumbnail(example)[None],
         )
 
-    def show(self, items: Sequence[Item], titles: Sequence[str]) -> Sample:
-        return Sheet([[Tile(item.values)] for item in items], notes=titles)
+    def show(self, examples: Sequence[Example], titles: Sequence[str]) -> Sample:
+        return Sheet([[Tile(example.values)] for example in examples], notes=titles)
 
-    def thumbnail(self, item: Item) -> np.ndarray:
-        return self.framing.middle(item.values[None])[0]
+    def thumbnail(self, example: Example) -> np.ndarray:
+        return self.framing.middle(example.values[None])[0]
 
-    def sizes(self, items: Labelled) -> list[str]:
+    def sizes(self, examples: ExampleSet) -> list[str]:
         """Describe the sizes of the pictures on disk. The cache has only the training size."""
-        files = [item.file for item in items if item.file]
-        some_files = sample_files(files, MOST_MEASURED)
+        files = [example.file for example in examples if example.file]
+        some_files = sample_files(files, MAX_MEASURED)
         widths, heights = zip(*(open_image(file.read()).size for file in some_files), strict=True)
         among = f" (of {len(some_files)} of them)" if len(some_files) < len(files) else ""
         return [
@@ -133,19 +135,17 @@ class ImageModality(Modality):
             describe_range("height", heights, " px") + among,
         ]
 
-    def explain(self, item: Item, occlude: Callable[[], Occlusion]) -> Explanation:
-        assert item.file
-        answer, fit, frame = (
-            occlude(),
-            self.framing.fit,
-            np.array(item.values.shape[:2]),
-        )
-        size = np.array(open_image(item.file.content()).size[::-1])
+    def explain(self, example: Example, occlude: Callable[[], Occlusion]) -> Explanation:
+        assert example.file
+        answer = occlude()
+        fit = self.framing.fit
+        frame = np.array(example.values.shape[:2])
+        size = np.array(open_image(example.file.content()).size[::-1])
         scales = frame / size if fit == "squash" else {"whole": min, "crop": max}[fit](frame / size)
         margins = (frame - size * scales) / 2
         seen = np.maximum(margins, (frame - self.framing.shape[:2]) // 2).astype(int)
         grid = Grid.over(map(range, seen, frame - seen), IMAGE_CELLS)
-        shown = item.values[grid.down[0] : grid.down[-1], grid.across[0] : grid.across[-1]]
+        shown = example.values[grid.down[0] : grid.down[-1], grid.across[0] : grid.across[-1]]
         colour = np.median(shown, axis=(0, 1))
 
         def hide(values: np.ndarray, down: slice, across: slice) -> None:
@@ -153,8 +153,8 @@ class ImageModality(Modality):
 
         importance = answer.importance(grid, (2, 2), hide)
         down, across = (
-            ((np.array(edges) - margin) / scale).clip(0, most).round().astype(int).tolist()
-            for edges, margin, scale, most in zip(
+            ((np.array(edges) - margin) / scale).clip(0, limit).round().astype(int).tolist()
+            for edges, margin, scale, limit in zip(
                 (grid.down, grid.across), margins, scales * np.ones(2), size, strict=True
             )
         )
@@ -167,5 +167,5 @@ class ImageModality(Modality):
             veil_unimportant(panels[1], importance, extent, "upper")
 
         return Explanation(
-            item.title, answer, importance, [*pairwise(down)], [*pairwise(across)], draw, (7, 4)
+            example.title, answer, importance, [*pairwise(down)], [*pairwise(across)], draw, (7, 4)
         )

@@ -14,11 +14,19 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from common.core.console import printable
 
-TILE, GAP, FRAME = 72, 6, 4
-LABELLED_WIDTH, LINE = 112, 13
-NOTED_TILE, NOTED_COLUMNS, NOTE_LINES, NOTE_LINE, LETTER_WIDTH = 196, 4, 6, 15, 7
+TILE = 72
+GAP = 6
+FRAME = 4
+LABELLED_WIDTH = 112
+LINE = 13
+NOTED_TILE = 196
+NOTED_COLUMNS = 4
+NOTE_LINES = 6
+NOTE_LINE = 15
+LETTER_WIDTH = 7
 BACKGROUND = "#dddddd"
-RIGHT, WRONG = "#1a9850", "#d73027"
+RIGHT = "#1a9850"
+WRONG = "#d73027"
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,8 @@ class Sheet:
         sheet = Image.new("RGB", size, BACKGROUND)
         pen = ImageDraw.Draw(sheet)
         for number, (row, note) in enumerate(zip(self.rows, notes, strict=False)):
-            left, top = 2 * GAP + number % columns * wide, 2 * GAP + number // columns * high
+            left = 2 * GAP + number % columns * wide
+            top = 2 * GAP + number // columns * high
             for place, tile in enumerate(row):
                 sheet.paste(_drawn(tile, NOTED_TILE), (left + place * (NOTED_TILE + GAP), top))
             for line, text in enumerate(note):
@@ -69,7 +78,8 @@ class Sheet:
 
     def _plain(self) -> Image.Image:
         lines = max(len(tile.lines) for tiles in self.rows for tile in tiles)
-        wide, high = (LABELLED_WIDTH if lines else TILE) + GAP, TILE + lines * LINE + GAP
+        wide = (LABELLED_WIDTH if lines else TILE) + GAP
+        high = TILE + lines * LINE + GAP
 
         def left(column: int) -> int:
             wide_gaps = column // self.group if self.group else min(column, 1)

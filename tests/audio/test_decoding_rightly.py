@@ -94,12 +94,12 @@ def test_a_long_recording_in_parts_is_the_recording_at_once(tiny_model, monkeypa
         long = theirs.repeat(1, 1 + 5 * whisper.window_frames // theirs.shape[1], 1)
         return theirs, ours, small(ours), pooled(long), pooled.groups(long)
 
-    monkeypatch.setattr(encoders, "WINDOWS_AT_ONCE", 10**6)
+    monkeypatch.setattr(encoders, "WINDOW_BATCH_SIZE", 10**6)
     at_once = everything()
     for owner, name, value in (
-        (files, "FRAMES_AT_ONCE", 100),
-        (encoders, "FRAMES_AT_ONCE", 100),
-        (encoders, "WINDOWS_AT_ONCE", 2),
+        (files, "FRAME_BATCH_SIZE", 100),
+        (encoders, "FRAME_BATCH_SIZE", 100),
+        (encoders, "WINDOW_BATCH_SIZE", 2),
         (small_encoder, "PART", 160),
     ):
         monkeypatch.setattr(owner, name, value)

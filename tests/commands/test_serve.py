@@ -42,12 +42,12 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 
 @contextmanager
-def serving(run, gallery=None, token=None, most_bytes=10**7, most_waiting=32, change=None):
+def serving(run, gallery=None, token=None, max_bytes=10**7, max_waiting=32, change=None):
     predictor = load_predictor(run)
     service = service_of(predictor, gallery)
     if change:
         change(service)
-    limits = Limits("127.0.0.1", token, most_bytes, most_waiting)
+    limits = Limits("127.0.0.1", token, max_bytes, max_waiting)
     server = make_server(service, predictor.exported, limits)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -145,7 +145,7 @@ def test_a_bad_file_gets_the_products_message(runs, kind, tmp_path):
 
 def test_the_token_the_name_and_the_size_are_checked(runs, photos, capsys):
     file = photos / "red/0.png"
-    with serving(runs("photos"), token="sesame", most_bytes=20_000) as client:
+    with serving(runs("photos"), token="sesame", max_bytes=20_000) as client:
         for path in ("/", "/health", "/docs", "/page.js"):
             assert client.get(path).status_code == 401
             assert client.get(path, auth=("anyone", "sesame")).status_code == 200
@@ -170,7 +170,7 @@ def test_waiting_requests_are_one_batch_and_more_are_refused(runs, photos):
         answer = service.answer
         service.answer = lambda own: (sizes.append(len(own)), may_go.wait(60), answer(own))[-1]
 
-    with serving(runs("photos"), most_waiting=4, change=hold_up) as client:
+    with serving(runs("photos"), max_waiting=4, change=hold_up) as client:
         with ThreadPoolExecutor(5) as pool:
             first = pool.submit(post, client, files[0])
             while not sizes:

@@ -22,8 +22,8 @@ from common import Config, UserError
 from common.audio.files import decode_audio
 from common.data.examples import decode_usable
 from common.data.files.listing import Unreadable, list_files
-from common.data.reader_options import Hints
-from common.data.reading import Reading, ReadOptions
+from common.data.reader_options import ReaderOptions
+from common.data.reading import Reading, ReadingFlags
 from common.methods.captioning.data import read_captioned
 from common.methods.vae.data.adain_features import load_arrays
 from common.series.inputs import read_series
@@ -79,7 +79,7 @@ def test_a_zip_writes_nothing_whatever_its_names(tmp_path):
 
 
 def series(path):
-    for items in read_series(str(path), Hints(Reading())).values():
+    for items in read_series(str(path), ReaderOptions(Reading())).values():
         assert all(item.values.dtype == np.float32 and item.values.size for item in items)
 
 
@@ -164,7 +164,7 @@ def test_a_failure_is_not_cached_and_the_rest_is(tmp_path):
 
     def load(**options):
         decoded.clear()
-        reading = Reading(ReadOptions(**options))
+        reading = Reading(ReadingFlags(**options))
         files = list_files(tmp_path, reading)
         files, arrays = decode_usable(files, lambda file: file, decode, "failing", reading)
         return [(file.name, arrays[at].tobytes().decode()) for at, file in enumerate(files)]

@@ -15,7 +15,7 @@ from common.data.cache import files as cache_catalogue
 from common.data.cache import files as cached_files
 from common.data.examples import decode_usable
 from common.data.files.listing import File, list_files
-from common.data.reading import Reading, ReadOptions
+from common.data.reading import Reading, ReadingFlags
 
 READ = ROOT / "tests/programs/read.py"
 
@@ -43,7 +43,7 @@ def load(files, **options):
         return np.full(1000, int(raw))
 
     files = files if isinstance(files, list) else list_files(files, Reading())
-    arrays = decode_usable(files, lambda f: f, decode, "test", Reading(ReadOptions(**options)))[1]
+    arrays = decode_usable(files, lambda f: f, decode, "test", Reading(ReadingFlags(**options)))[1]
     at_start = sorted(decoded)
     return [arrays[at][-1] for at in range(len(arrays))], at_start
 
@@ -77,7 +77,7 @@ def test_files_with_one_stamp_are_told_apart():
 
 
 def test_many_additions_end_in_few_tables(data, monkeypatch):
-    monkeypatch.setattr(cached_files, "MOST_SMALL_TABLES", 3)
+    monkeypatch.setattr(cached_files, "MAX_SMALL_TABLES", 3)
     load(data)
     for number in range(100, 110):
         (data / str(number)).write_text(str(number))
@@ -102,7 +102,7 @@ def test_files_beyond_the_limit_are_not_stored(data, cache, tmp_path):
     assert sum(path.stat().st_size for path in cache.glob("*.arrow")) < 31 * 8000
     moved = data.rename(tmp_path / "moved")
     assert load(moved, cache_gb=limit) == (numbers, [])
-    reading = Reading(ReadOptions(cache_gb=limit))
+    reading = Reading(ReadingFlags(cache_gb=limit))
     arrays = decode_usable(list_files(moved, Reading()), lambda f: f, pytest.fail, "test", reading)[
         1
     ]

@@ -12,8 +12,8 @@ from PIL import Image
 from common.audio.spectrogram import LogMel
 from common.core.errors import UserError
 from common.data.plain_data import read_numbers
-from common.data.reader_options import Hints
-from common.data.reading import Reading, ReadOptions
+from common.data.reader_options import ReaderOptions
+from common.data.reading import Reading, ReadingFlags
 from common.data.tables.dialect import decode
 from common.methods.vae.data.speech import SpeechReader
 from common.series.inputs import read_series
@@ -25,7 +25,7 @@ QUICK = "--steps 2 --width 8 --batch-size 4 --val-fraction 0"
 
 
 def series(path, **options):
-    hints = Hints(Reading(ReadOptions(**options)))
+    hints = ReaderOptions(Reading(ReadingFlags(**options)))
     items = read_series(str(path), hints)["train"]
     return [(";".join(item.label), item.values.T.ravel().tolist()) for item in items]
 

@@ -130,12 +130,12 @@ import datasets
 datasets.config.USE_PARQUET_EXPORT = False
 from common.audio.spectrogram import LogMel
 from common.core.errors import UserError
-from common.data.reading import Reading, ReadOptions
+from common.data.reading import Reading, ReadingFlags
 from common.methods.vae.data.speech import SpeechReader
 answers = []
 for name, config in json.loads(sys.argv[1]):
     try:
-        reading = Reading(ReadOptions(data_config=config))
+        reading = Reading(ReadingFlags(data_config=config))
         answers.append(SpeechReader(LogMel(), reading).read(name).fingerprint())
     except UserError as error:
         answers.append(str(error))

@@ -23,7 +23,7 @@ from harness import (
 )
 from PIL import Image
 
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.run.trackers.wandb import _media
 from common.series.inputs import read_series
@@ -214,7 +214,8 @@ def test_series_in_class_folders_are_not_split_by_their_names(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         np.savez(tmp_path / name, x=np.ones(5))
     assert {
-        split: len(part) for split, part in read_series(str(tmp_path), Hints(Reading())).items()
+        split: len(part)
+        for split, part in read_series(str(tmp_path), ReaderOptions(Reading())).items()
     } == {"train": 3}
 
 

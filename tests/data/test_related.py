@@ -45,7 +45,7 @@ def test_near_copies_of_series_are_found(takes, jitter):
 
 
 def test_many_examples_are_compared_in_parts(monkeypatch):
-    monkeypatch.setattr(copies, "COMPARED_AT_ONCE", 100)
+    monkeypatch.setattr(copies, "COMPARISON_BATCH_SIZE", 100)
     series = [np.array(row[2:])[:, None] for row in noise(300, 0, 2, 0.01)]
     found = families(series)
     assert np.mean(found[::2] == found[1::2]) > 0.97 and len(set(found)) >= 300

@@ -25,7 +25,7 @@ from harness import (
 from PIL import Image
 
 from benchmarks.s3_server import KEY, SECRET, serving
-from common.data.reading import Reading, ReadOptions
+from common.data.reading import Reading, ReadingFlags
 from common.data.sources.rows_by_split import read_source
 from common.data.stream.store import StoreError
 from common.vision.files import IMAGES
@@ -124,7 +124,7 @@ def test_a_shard_that_is_replaced_in_mid_run_is_noticed(store, bucket, tmp_path)
     shutil.copytree(
         bucket / "shards", own := bucket / "foreign", ignore=lambda *_: ["_index.arrow"]
     )
-    rows = read_source("s3://bucket/foreign", IMAGES, Reading(ReadOptions(stream=True)))["train"]
+    rows = read_source("s3://bucket/foreign", IMAGES, Reading(ReadingFlags(stream=True)))["train"]
     shards = sorted(own.iterdir())
     assert rows[0].file.read().startswith(b"\x89PNG")
     shutil.copy(shards[0], shards[-1])

@@ -39,7 +39,7 @@ from pyarrow import parquet
 
 from common.cli.catalogue import load_recipe
 from common.core.errors import UserError
-from common.data.reading import Reading, ReadOptions
+from common.data.reading import Reading, ReadingFlags
 from common.data.sources.rows_by_split import read_source
 from common.data.stream.shards import Shards
 from common.data.stream.store import Store
@@ -112,7 +112,7 @@ def size_of(folder):
 
 
 def labelled_contents(source, **options):
-    rows = read_source(str(source), IMAGES, Reading(ReadOptions(**options)))["train"]
+    rows = read_source(str(source), IMAGES, Reading(ReadingFlags(**options)))["train"]
     return sorted((row.columns.get("label", row.folder), row.file.read()) for row in rows)
 
 
@@ -227,7 +227,7 @@ def test_quick_keeps_no_features_of_a_stream(script, forms, tiny_model, run, cac
 
 @pytest.mark.parametrize(("script", "metric"), [(CLASSIFIER, "accuracy"), (RETRIEVAL, "map_at_r")])
 def test_a_stream_is_tuned_from_a_closed_form(script, metric, forms, tiny_model, run, monkeypatch):
-    monkeypatch.setattr(plan, "MOST_SOLVED_OF_A_STREAM", 100)
+    monkeypatch.setattr(plan, "MAX_SOLVED_OF_A_STREAM", 100)
     flags = "--stream --steps 4 --batch-size 8 --val-fraction 0.2 --backbone", tiny_model("dinov2")
     flags = *flags, "--flip 0 --jitter 0 --min-crop 1 --data", forms / "packed"
     whole = train(script, run, *flags)

@@ -5,7 +5,7 @@ import pytest
 from harness import CLASSIFIER, build, exported, train, write_table
 
 from common import load_predictor
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.tables import dialect
 from common.series.inputs import read_series
@@ -13,7 +13,7 @@ from common.series.inputs import read_series
 VALUES = np.random.default_rng(0).normal(size=(12, 8)).round(3)
 HEADER = ["label", *(f"t{n}" for n in range(8))]
 ROWS = [[("low", "average")[at % 2], *own] for at, own in enumerate(VALUES.tolist())]
-MOMENTS = [[at / 10, *own[:3]] for at, own in enumerate(VALUES.tolist())]
+TIME_CELLS = [[at / 10, *own[:3]] for at, own in enumerate(VALUES.tolist())]
 NAMES, UNITS = ["Time", "Force", "Strain", "Voltage"], ["s", "N", "mm", "V"]
 END = "***End_of_Header***"
 
@@ -24,7 +24,7 @@ def total(name, rows):
 
 def read(path, **hints):
     reading = Reading()
-    items = read_series(str(path), Hints(reading, **hints))["train"]
+    items = read_series(str(path), ReaderOptions(reading, **hints))["train"]
     return [(item.label, item.values.tolist()) for item in items], set(reading.ignored.values())
 
 
@@ -57,11 +57,11 @@ def test_rows_of_series(tmp_path, any_size, lines, why):
 @pytest.mark.parametrize(
     "lines",
     [
-        [NAMES, UNITS, *MOMENTS],
-        [NAMES, [f"({unit})" for unit in UNITS], *MOMENTS],
-        [NAMES, UNITS, *MOMENTS[:6], NAMES, UNITS, *MOMENTS[6:]],
-        [["Rate", 10], ["Gain", 2, 2, 2], ["Unit", "V", "V", "V"], [END], NAMES, *MOMENTS],
-        [NAMES, *MOMENTS, total("Total", MOMENTS)],
+        [NAMES, UNITS, *TIME_CELLS],
+        [NAMES, [f"({unit})" for unit in UNITS], *TIME_CELLS],
+        [NAMES, UNITS, *TIME_CELLS[:6], NAMES, UNITS, *TIME_CELLS[6:]],
+        [["Rate", 10], ["Gain", 2, 2, 2], ["Unit", "V", "V", "V"], [END], NAMES, *TIME_CELLS],
+        [NAMES, *TIME_CELLS, total("Total", TIME_CELLS)],
     ],
 )
 def test_rows_of_moments(tmp_path, any_size, lines):
@@ -72,7 +72,7 @@ def test_rows_of_moments(tmp_path, any_size, lines):
 def test_labview(tmp_path):
     top = [["LabVIEW Measurement"], ["Writer_Version", 2], ["Date", "2024/01/31"], [END], [""]]
     top += [["Channels", 3, "", ""], ["Samples", 12, 12, 12], ["Delta_X", 0.1, 0.1, 0.1], [END]]
-    lines = [*top, ["X_Value", "a", "b", "c", "Comment"], *MOMENTS]
+    lines = [*top, ["X_Value", "a", "b", "c", "Comment"], *TIME_CELLS]
     (path := tmp_path / "a.lvm").write_text("\r\n".join("\t".join(map(str, r)) for r in lines))
     assert read(path, rows="moments")[0] == [({}, VALUES[:, :3].astype("f").tolist())]
 

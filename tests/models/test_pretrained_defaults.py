@@ -40,7 +40,7 @@ from common.core.batches import similar_length_batch
 from common.core.errors import UserError
 from common.core.samples import Sound
 from common.data.cache.features import FrozenEncoder, FrozenFeatures, _ViewCache
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.methods.retrieval.metrics import retrieval_metrics
 from common.methods.retrieval.model import within_class_whitening
 from common.models.pretrained import loading, merge_adapters
@@ -341,6 +341,6 @@ def test_the_watchdog_hears_of_each_layer_that_encodes(encoded):
     def encode(examples, generators, device):
         return [encoder(torch.ones(1)) for _ in range(50)][:1]
 
-    examples = Labelled.of_arrays([np.ones(1)])
+    examples = ExampleSet.of_arrays([np.ones(1)])
     FrozenFeatures(FrozenEncoder(encoder, "", encode), examples).fill(evaluator)
     assert evaluator.beat.call_count >= 50

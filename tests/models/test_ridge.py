@@ -15,15 +15,15 @@ from common.models.ridge import RidgeSums, solve_ridge
 def test_the_solution_and_its_held_out_scores_are_those_of_refitting(
     monkeypatch, fold_size, weighed, size
 ):
-    monkeypatch.setattr(ridge, "MOST_WEIGHED", weighed)
+    monkeypatch.setattr(ridge, "MAX_WEIGHED", weighed)
     monkeypatch.setattr(ridge, "PENALTIES", [0.3])
     rng = np.random.default_rng(0)
     x, y = rng.normal(3, 2, size=(30, size)), rng.normal(size=(30, 2))
     folds, scaled = np.arange(30) // fold_size, torch.tensor(x)
     ours = solve_ridge(scaled, [5, size - 5], [1, 1], torch.tensor(y), torch.tensor(folds))
     theirs = Ridge(0.3 * scaled.square().sum().item() / 30)
-    held_out = cross_val_predict(theirs, scaled, y, groups=folds, cv=LeaveOneGroupOut())
-    np.testing.assert_allclose(ours.held_out, held_out, atol=1e-8)
+    loo_scores = cross_val_predict(theirs, scaled, y, groups=folds, cv=LeaveOneGroupOut())
+    np.testing.assert_allclose(ours.loo_scores, loo_scores, atol=1e-8)
     fitted = (torch.tensor(x) - ours.mean) @ ours.weight.T + ours.bias
     np.testing.assert_allclose(fitted, theirs.fit(scaled, y).predict(scaled), atol=1e-8)
 
@@ -36,7 +36,7 @@ def test_a_group_of_noise_is_trusted_less_than_one_that_holds_the_answer():
 
 def test_features_that_never_vary_predict_the_mean():
     solution = solve_ridge(torch.ones(6, 4), [4], [1], torch.eye(2)[[0, 0, 0, 0, 1, 1]])
-    assert not solution.weight.any() and solution.held_out.isfinite().all()
+    assert not solution.weight.any() and solution.loo_scores.isfinite().all()
     assert solution.bias.tolist() == pytest.approx([2 / 3, 1 / 3])
 
 
@@ -49,10 +49,10 @@ def test_a_head_that_is_solved_in_single_precision_scores_as_one_in_double(monke
     targets = torch.nn.functional.one_hot((hidden[:, 30] > 0).long()).float()
     scores = []
     for most, features in ((0, x.clone()), (2000, x.double())):
-        monkeypatch.setattr("common.models.ridge.MOST_IN_DOUBLE", most)
+        monkeypatch.setattr("common.models.ridge.MAX_IN_DOUBLE", most)
         monkeypatch.setattr("common.models.ridge.PENALTIES", [1e-3])
         own = solve_ridge(features, [columns], [1.0], targets)
-        scores.append(((x - own.mean) @ own.weight.T + own.bias, own.held_out))
+        scores.append(((x - own.mean) @ own.weight.T + own.bias, own.loo_scores))
     for single, double, tolerance in zip(*scores, (0.01, 0.05), strict=True):
         torch.testing.assert_close(single, double, atol=tolerance, rtol=0)
 

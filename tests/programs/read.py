@@ -13,7 +13,7 @@ from common import Config, UserError
 from common.audio.files import decode_audio
 from common.data.examples import decode_usable
 from common.data.files.listing import Unreadable, list_files
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.methods.vae.data.adain_features import contents
 from common.run.migrations import stored_config
@@ -25,7 +25,7 @@ READERS = {
     ".flac": lambda path: decode_audio(path, 16_000),
     ".wav": lambda path: list_files(path, Reading())[0].read(),
     ".zip": lambda path: list_files(path, Reading()),
-    ".npz": lambda path: read_series(str(path), Hints(Reading())),
+    ".npz": lambda path: read_series(str(path), ReaderOptions(Reading())),
     ".yaml": lambda path: stored_config(Config, path),
     ".pkl": lambda path: contents(str(path)),
 }

@@ -32,7 +32,7 @@ NO_VIEWS = "--flip 0 --jitter 0 --min-crop 1"
 @pytest.fixture
 def toys(toys, monkeypatch):
     """Tiny pretrained parts, and fine-tuning wherever six examples are held out."""
-    monkeypatch.setattr("common.settings.defaults.FEWEST_TO_VALIDATE", 6)
+    monkeypatch.setattr("common.settings.defaults.MIN_TO_VALIDATE", 6)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from common import load_predictor
 from common.data.files.listing import File
 from common.vision.encoders import ImageEncoder
 from common.vision.files import Framing, decode_image
-from common.vision.harmless_views import harmful_views
+from common.vision.harmless_views import label_changing_views
 
 WHOLE = Framing(32, 36, "crop").fitted("whole")
 
@@ -64,7 +64,9 @@ def test_only_views_that_the_label_survives_are_used(rule, harmful):
     rng = np.random.default_rng(0)
     files = [File("", "", "", partial(bytes, halves(rng, at % 2, rule))) for at in range(40)]
     labels = [{"ab"[at % 2]: 1.0} for at in range(40)]
-    assert harmful_views({"flip": 0.5, "jitter": 0.2}, files, labels, CoarsePixels()) == harmful
+    assert (
+        label_changing_views({"flip": 0.5, "jitter": 0.2}, files, labels, CoarsePixels()) == harmful
+    )
 
 
 def shades(folder, levels, dtype, count=4):

@@ -34,7 +34,8 @@ class SpeechEncoder(nn.Module):
         width = described["d_model" if self.is_whisper else "hidden_size"]
         depth = described["encoder_layers" if self.is_whisper else "num_hidden_layers"]
         shares = (2 / 3, 1) if self.is_whisper else (1 / 2, 3 / 4)
-        self.depths, self.features = [round(share * depth) for share in shares], 2 * width
+        self.depths = [round(share * depth) for share in shares]
+        self.features = 2 * width
         pretrained.freeze(self)
 
     @classmethod
@@ -64,7 +65,8 @@ class SpeechEncoder(nn.Module):
     def _whisper_mels(self, waves: Tensor) -> Tensor:
         """Return (1, frames, mels), as the extractor does."""
         # In single precision, ONNX Runtime's transform is off in the quiet bands.
-        extractor, waves = self.network.extractor, waves.double() if waves.is_cpu else waves.float()
+        extractor = self.network.extractor
+        waves = waves.double() if waves.is_cpu else waves.float()
         window = torch.from_numpy(hann(extractor.n_fft, extractor.n_fft)).to(waves)
         filters = torch.from_numpy(extractor.mel_filters).to(waves)
         with torch.autocast(waves.device.type, enabled=False):
@@ -77,7 +79,8 @@ class SpeechEncoder(nn.Module):
 
     def forward(self, waves: Tensor) -> Tensor:
         """(1, frames x STRIDE) of unit variance -> (1, frames, features), centred on sample 0."""
-        weight, frames = next(self.parameters()), waves.shape[1] // STRIDE
+        weight = next(self.parameters())
+        frames = waves.shape[1] // STRIDE
         if self.is_whisper:
             mels = self._whisper_mels(0.05 * waves).to(weight)
             states, _ = self.network.hidden_states(mels, torch.ones_like(mels[..., 0]).bool())

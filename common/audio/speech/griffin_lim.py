@@ -35,10 +35,10 @@ def griffin_lim(features: LogMel, track_pitch: Network, log_mels: np.ndarray) ->
 
 def _excitation(features: LogMel, hertz: np.ndarray, voicing: np.ndarray) -> np.ndarray:
     """Make band-limited pulses at the pitch of voiced frames, and noise elsewhere."""
-    at = np.arange(len(hertz) * features.hop_size) / features.hop_size
-    hertz, voiced = (np.interp(at, range(len(own)), own) for own in (hertz, voicing))
+    index = np.arange(len(hertz) * features.hop_size) / features.hop_size
+    hertz, voiced = (np.interp(index, range(len(track)), track) for track in (hertz, voicing))
     period = features.sample_rate / hertz
     cycle = (np.cumsum(1 / period) + 0.5) % 1 - 0.5
     pulses = np.sinc(0.98 * cycle * period) * np.sqrt(period)
-    noise = np.random.default_rng(0).standard_normal(len(at))
+    noise = np.random.default_rng(0).standard_normal(len(index))
     return (voiced * pulses + (1 - 0.9 * voiced) * noise).astype(np.float32)

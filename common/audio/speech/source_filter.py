@@ -67,7 +67,8 @@ def synthesise(frames: Frames, samples: int, tries: int = 1) -> np.ndarray:
     Synthesis blurs an envelope, so each try is analysed and its blur is made up for.
     """
     frames = Frames(*(part[: 1 + samples // HOP] for part in frames))
-    source, envelope = _source_spectra(frames), frames.envelope
+    source = _source_spectra(frames)
+    envelope = frames.envelope
     envelope_of = _cheap_trick(2.0**frames.octaves, frames.voiced)
     for _ in range(tries):
         heard = envelope_of(_filtered(source, envelope, samples))
@@ -79,14 +80,20 @@ def _noise(wave: np.ndarray, hertz: np.ndarray) -> np.ndarray:
     """Measure in each band how little four periods resemble themselves a period later."""
     hertz = hertz[:, None].astype(np.float32)
     window = _periods_window(hertz, 4)
-    power, own = (np.abs(rfft(x)) ** 2 for x in (frames_of(wave, FFT_SIZE) * window, window))
-    own[:, 0] /= 2
-    own /= own.sum(1, keepdims=True)
-    bands, angles = _spreading(NOISE_HERTZ).T, 2 * np.pi * _HERTZ / hertz
-    tries, total = [], power @ bands + 1e-12
+    power, window_power = (
+        np.abs(rfft(x)) ** 2 for x in (frames_of(wave, FFT_SIZE) * window, window)
+    )
+    window_power[:, 0] /= 2
+    window_power /= window_power.sum(1, keepdims=True)
+    bands = _spreading(NOISE_HERTZ).T
+    angles = 2 * np.pi * _HERTZ / hertz
+    tries = []
+    total = power @ bands + 1e-12
     for detuning in (0.99, 0.995, 1, 1.005, 1.01):
         cosines = np.cos(angles / detuning)
-        tries.append((power * cosines) @ bands / total / (own * cosines).sum(1, keepdims=True))
+        tries.append(
+            (power * cosines) @ bands / total / (window_power * cosines).sum(1, keepdims=True)
+        )
     best = np.stack(tries)[:, :, :5].mean(2).argmax(0)
     correlation = np.stack(tries)[best, np.arange(len(best))]
     # A gliding pitch lowers the correlation too, and is no noise. The factor allows for that.
@@ -101,9 +108,10 @@ def _periods_window(hertz: np.ndarray, periods: int) -> np.ndarray:
 def _source_spectra(frames: Frames) -> np.ndarray:
     """Mix pulses and noise into a flat spectrum for each frame, and for one after the last."""
     _, octaves, voiced, log_share = (np.concatenate([part, part[-1:]]) for part in frames)
-    at = np.arange((len(octaves) - 1) * HOP) / HOP
-    pulses = _pulses(2 ** np.interp(at, np.arange(len(octaves)), octaves))
-    noise, window = np.random.default_rng(0).standard_normal(len(at)), hann(2 * HOP, 2 * HOP)
+    index = np.arange((len(octaves) - 1) * HOP) / HOP
+    pulses = _pulses(2 ** np.interp(index, np.arange(len(octaves)), octaves))
+    noise = np.random.default_rng(0).standard_normal(len(index))
+    window = hann(2 * HOP, 2 * HOP)
     pulses, noise = (
         rfft(frames_of(x.astype(np.float32), 2 * HOP) * window, FFT_SIZE) for x in (pulses, noise)
     )
@@ -142,7 +150,8 @@ def _cheap_trick(hertz: np.ndarray, voiced: np.ndarray) -> Callable[[np.ndarray]
     hertz = np.where(voiced, hertz, UNVOICED_HERTZ)[:, None].astype(np.float32)
     window = _periods_window(hertz, 3)
     window /= np.linalg.norm(window, axis=1, keepdims=True)
-    spacing, bins = hertz * FFT_SIZE / RATE, np.arange(len(_HERTZ), dtype=np.float32)
+    spacing = hertz * FFT_SIZE / RATE
+    bins = np.arange(len(_HERTZ), dtype=np.float32)
     mirror = np.rint(spacing - bins[: int(spacing.max()) + 1]).astype(int)
     lags = bins * hertz / RATE
     averaging = np.sinc(2 / 3 * lags.astype(np.float64))  # over 2/3 of the pitch

@@ -29,7 +29,8 @@ class Arrays(Decoded):
     """
 
     def __init__(self, path: Path, remake: Callable[[], "Arrays | None"] | None = None) -> None:
-        self.path, self._remake = path, remake
+        self.path = path
+        self._remake = remake
         self._file = pa.memory_map(str(path))
         self._stamp = self._current_stamp()
         table = pa.ipc.open_stream(self._file).read_all()
@@ -62,7 +63,9 @@ class Arrays(Decoded):
         new = self._remake() if self._remake else None
         if new is None or new.digests != self.digests:
             raise changed_in_use(self.path)
-        self._file, self._stamp, self._cells = new._file, new._stamp, new._cells
+        self._file = new._file
+        self._stamp = new._stamp
+        self._cells = new._cells
 
 
 def digests_in(path: Path) -> list[str]:

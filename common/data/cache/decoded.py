@@ -27,7 +27,7 @@ class Texts(Sequence[str]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self[at] for at in range(len(self))[index]]
+            return [self[i] for i in range(len(self))[index]]
         return _text(self._column[index].as_py())
 
     def __iter__(self) -> Iterator[str]:

@@ -33,7 +33,7 @@ from common.core.progress import progress
 from common.core.randomness import generator
 from common.core.storage import remove_partials
 from common.data.cache.arrow_files import Arrays, digests_in, is_intact, writing_table
-from common.data.cache.files import FILES_AT_ONCE
+from common.data.cache.files import FILE_BATCH_SIZE
 
 # Keeping arrays that were computed from decoded files.
 
@@ -53,28 +53,31 @@ def computed_arrays(
                 remove_partials(path.parent, path.name)
                 arrays = compute()
                 with writing_table(path, arrays[0]) as append:
-                    for run in chunks(len(arrays), 16 * FILES_AT_ONCE):
+                    for run in chunks(len(arrays), 16 * FILE_BATCH_SIZE):
                         append(arrays[run.start : run.stop], digests[run.start : run.stop])
     return Arrays(path, lambda: computed_arrays(identity, digests, compute))
 
 
 def stored_tables(identity: str, digests: Collection[str]) -> dict[Path, list[str]]:
     """Find whole tables of `computed_arrays` with some of `digests`. Return all that each has."""
-    wanted, found = set(digests), {}
+    wanted = set(digests)
+    found = {}
     for path in sorted((cache_folder() / "features").glob(f"{digest_of(identity)}-*.arrow")):
         with suppress(OSError, ValueError, KeyError, pa.ArrowException):  # damaged, or just pruned
-            own = digests_in(path)
-            if not wanted.isdisjoint(own) and is_intact(use(path)):
-                found[path] = own
-                wanted.difference_update(own)
+            table_digests = digests_in(path)
+            if not wanted.isdisjoint(table_digests) and is_intact(use(path)):
+                found[path] = table_digests
+                wanted.difference_update(table_digests)
     return found
 
 
 # What a frozen encoder makes of each example, kept on disk for every run and process.
 
-EXAMPLES_AT_ONCE, VALUES_AT_ONCE = 64, 1 << 21
-UNCACHED_AT_ONCE, UNCACHED_VALUES_AT_ONCE = 256, 1 << 17
-FEWEST_IN_A_FILE, MOST_FILES = 64, 64
+EXAMPLE_BATCH_SIZE = 64
+VALUE_BATCH_SIZE = 1 << 21
+UNCACHED_BATCH_SIZE = 256
+UNCACHED_VALUE_BATCH_SIZE = 1 << 17
+MIN_IN_A_FILE, MAX_FILES = 64, 64
 """An interrupted fill keeps its finished files, and each open file takes a descriptor."""
 
 Generators = Sequence[np.random.Generator] | None
@@ -216,7 +219,7 @@ class _ViewCache:
         def encode(rows: list[int]) -> np.ndarray:
             return self._encode(rows, evaluator.device).cpu().numpy()
 
-        batches = batches_by_size(self.sizes, UNCACHED_AT_ONCE, UNCACHED_VALUES_AT_ONCE)
+        batches = batches_by_size(self.sizes, UNCACHED_BATCH_SIZE, UNCACHED_VALUE_BATCH_SIZE)
         features = torch.empty(0)
         done = 0
         with progress("Encoding", len(self.sizes), transient=True) as show:
@@ -233,9 +236,9 @@ class _ViewCache:
 
     def _lacking(self, held: Iterable[Iterable[str]]) -> list[list[int]]:
         """Return the examples that no table has, in runs that each make a new table."""
-        known = {digest for own in held for digest in own}
-        rows = list({d: at for at, d in enumerate(self.digests) if d not in known}.values())
-        size = FEWEST_IN_A_FILE * max(1, -(-len(rows) // (FEWEST_IN_A_FILE * MOST_FILES)))
+        known = {digest for table_digests in held for digest in table_digests}
+        rows = list({d: i for i, d in enumerate(self.digests) if d not in known}.values())
+        size = MIN_IN_A_FILE * max(1, -(-len(rows) // (MIN_IN_A_FILE * MAX_FILES)))
         return [rows[run.start : run.stop] for run in chunks(len(rows), size)]
 
     def _table(
@@ -253,12 +256,14 @@ class _ViewCache:
             return encoded([row_of[d] for d in digests]) if row_of.keys() >= {*digests} else None
 
         stored = stored_tables(identity, row_of)
-        self._tables = [Arrays(path, partial(remade, own)) for path, own in stored.items()]
+        self._tables = [
+            Arrays(path, partial(remade, table_digests)) for path, table_digests in stored.items()
+        ]
         self._tables += map(encoded, self._lacking(stored.values()))
         places = {
             digest: (number, row)
-            for number, own in enumerate(self._tables)
-            for row, digest in enumerate(own.digests)
+            for number, table in enumerate(self._tables)
+            for row, digest in enumerate(table.digests)
         }
         self._places = np.array([places[digest] for digest in self.digests])
 
@@ -272,7 +277,7 @@ class _ViewCache:
         def encode(some: list[int]) -> dict[int, np.ndarray]:
             with torch.no_grad(), torch.autocast(device.type, precision, enabled=bool(precision)):
                 features = self._encode(some, device)
-            arrays = (own.cpu().to(dtype).numpy() for own in features)
+            arrays = (feature.cpu().to(dtype).numpy() for feature in features)
             return dict(zip(some, arrays, strict=True))
 
         found: dict[int, np.ndarray] = {}
@@ -287,25 +292,25 @@ class _ViewCache:
         if size and (device.type == "cpu" or torch.are_deterministic_algorithms_enabled()):
             runs = (rows[run.start : run.stop] for run in chunks(len(rows), size))
             return [np.resize(run, size).tolist() for run in runs]  # filled with repeats
-        sizes, factor = [self.sizes[row] for row in rows], batch_factor(device)
-        batches = batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE)
-        return [[rows[at] for at in batch] for batch in batches]
+        sizes = [self.sizes[row] for row in rows]
+        factor = batch_factor(device)
+        batches = batches_by_size(sizes, factor * EXAMPLE_BATCH_SIZE, factor * VALUE_BATCH_SIZE)
+        return [[rows[i] for i in batch] for batch in batches]
 
 
 def _fill(caches: Sequence[_ViewCache], evaluator: Evaluator) -> None:
     """Encode what one encoder's caches lack, with its weights as they are. Processes share that."""
-    device, weights = (
-        evaluator.device,
-        digest_of_weights(caches[0].encoder.module.state_dict().values()),
-    )
+    device = evaluator.device
+    weights = digest_of_weights(caches[0].encoder.module.state_dict().values())
     identities = [repr([2, cache.key, weights, rounding(device)]) for cache in caches]
 
     def list_jobs() -> list[tuple[int, list[int]]]:
         held = map(stored_tables, identities, (cache.digests for cache in caches))
-        runs = (cache._lacking(own.values()) for cache, own in zip(caches, held, strict=True))
-        return [(number, rows) for number, own in enumerate(runs) for rows in own]
+        runs = (cache._lacking(tables.values()) for cache, tables in zip(caches, held, strict=True))
+        return [(number, rows) for number, run in enumerate(runs) for rows in run]
 
-    jobs, done = evaluator.once(list_jobs), 0
+    jobs = evaluator.once(list_jobs)
+    done = 0
     total = sum(len(rows) for _, rows in jobs)
 
     def tell(count: int) -> None:

@@ -42,12 +42,14 @@ ENTRY = np.dtype(
 )
 NO_TABLE = 0
 """The `table` of a file that can be decoded, but whose array is not stored."""
-TABLE_BYTES, ARRAYS_AT_ONCE = 1 << 30, 64
+TABLE_BYTES = 1 << 30
+ARRAY_BATCH_SIZE = 64
 
 
 class Catalogue:
     def __init__(self, settings: str) -> None:
-        self._folder, self._prefix = cache_folder(), digest_of(settings)
+        self._folder = cache_folder()
+        self._prefix = digest_of(settings)
         self._tables: dict[int, Arrays | None] = {}
         self._opening = threading.Lock()
         self.reload()
@@ -109,8 +111,10 @@ def new_entry(stamp: int, digest: int, array: np.ndarray) -> np.ndarray:
 class Additions:
     """Adds to a catalogue. A table is listed as soon as it is full, so a kill loses only one."""
 
-    def __init__(self, catalogue: Catalogue, owner: int, stack: ExitStack) -> None:
-        self._catalogue, self._owner, self._stack = catalogue, owner, stack
+    def __init__(self, catalogue: Catalogue, writer_id: int, stack: ExitStack) -> None:
+        self._catalogue = catalogue
+        self._owner = writer_id
+        self._stack = stack
         self._entries: list[np.ndarray] = []
         self._waiting: list[tuple[np.ndarray, str]] = []
         self._append: Append | None = None
@@ -123,13 +127,15 @@ class Additions:
                 self._table = self._owner << 32 | secrets.randbits(31) << 1 | 1
                 path = use(self._catalogue.path(self._table))
                 self._append = self._stack.enter_context(writing_table(path, array))
-            entry["table"], entry["row"] = self._table, self._rows
-            self._rows, self._bytes = self._rows + 1, self._bytes + array.nbytes
+            entry["table"] = self._table
+            entry["row"] = self._rows
+            self._rows = self._rows + 1
+            self._bytes = self._bytes + array.nbytes
             self._waiting.append((array, f"{int(entry['digest']):016x}"))
         self._entries.append(entry)
         if self._bytes >= TABLE_BYTES:
             self.finish()
-        elif len(self._waiting) == ARRAYS_AT_ONCE:
+        elif len(self._waiting) == ARRAY_BATCH_SIZE:
             self._write_waiting()
 
     def _write_waiting(self) -> None:
@@ -142,21 +148,24 @@ class Additions:
         self._stack.close()
         if self._entries:
             self._catalogue.write_list(self._entries)
-        self._entries, self._append, self._rows, self._bytes = [], None, 0, 0
+        self._entries = []
+        self._append = None
+        self._rows = 0
+        self._bytes = 0
 
 
 @contextmanager
-def adding(catalogue: Catalogue, owner: int) -> Iterator[Additions]:
+def adding(catalogue: Catalogue, writer_id: int) -> Iterator[Additions]:
     """Add to a catalogue. The tables' names start with `owner`, a number of 32 bits."""
     with ExitStack() as stack:
-        yield (additions := Additions(catalogue, owner, stack))
+        yield (additions := Additions(catalogue, writer_id, stack))
         additions.finish()
 
 
 # Decoding, in parallel, those files whose content the cache does not hold yet.
 
-FILES_AT_ONCE = 64
-MOST_SMALL_TABLES = 32
+FILE_BATCH_SIZE = 64
+MAX_SMALL_TABLES = 32
 """Each open table takes a file descriptor, so more than these are joined."""
 
 Found = tuple[Decoded | None, dict[str, str]]
@@ -175,12 +184,14 @@ class CachedFiles(Decoded):
         decode: Decode,
         remake: Callable[[], Found],
     ) -> None:
-        self._entries, self.places = entries, places
+        self._entries = entries
+        self.places = places
         self.digests = Texts.of([f"{digest:016x}" for digest in entries["digest"].tolist()])
         numbers = set(entries["table"].tolist()) - {NO_TABLE}
         self._tables = {number: catalogue.table(number) for number in numbers}
         self._folder = catalogue.path(0).parent
-        self._files, self._decode = files, decode
+        self._files = files
+        self._decode = decode
         self._remake: Callable[[], Found] | None = remake
 
     def __getstate__(self) -> dict[str, Any]:
@@ -220,7 +231,7 @@ class _FileList(Sequence[File]):
     def __init__(self, files: Sequence[File]) -> None:
         self._folder = Path.cwd()
         self._paths = Texts.of([file.where if file.is_on_disk else "" for file in files])
-        self._others = {at: file for at, file in enumerate(files) if not file.is_on_disk}
+        self._others = {i: file for i, file in enumerate(files) if not file.is_on_disk}
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -229,42 +240,46 @@ class _FileList(Sequence[File]):
         return self._others.get(index) or local_file(self._folder / self._paths[index], "")
 
 
-def cached_files(files: Sequence[File], decode: Decode, settings: str, most_bytes: float) -> Found:
+def cached_files(files: Sequence[File], decode: Decode, settings: str, max_bytes: float) -> Found:
     """Find the files in the cache, and decode the others. A failure is never cached.
 
-    Once `most_bytes` of them are stored, further files on disk are only checked.
+    Once `max_bytes` of them are stored, further files on disk are only checked.
     """
-    preparation = _Preparation(files, decode, Catalogue(settings), most_bytes)
+    preparation = _Preparation(files, decode, Catalogue(settings), max_bytes)
     if preparation.find_missing():
-        owner = int(digest_of(preparation.stamps.tobytes())[:8], 16)
-        stem = preparation.catalogue.path(owner << 32).stem[:-8]
+        writer_id = int(digest_of(preparation.stamps.tobytes())[:8], 16)
+        stem = preparation.catalogue.path(writer_id << 32).stem[:-8]
         with locked(lock := preparation.catalogue.path(0).with_name(stem)):
             preparation.catalogue.reload()  # another command may have been at it while we waited
             remove_partials(lock.parent, stem)
-            with adding(preparation.catalogue, owner) as additions:
+            with adding(preparation.catalogue, writer_id) as additions:
                 preparation.add(preparation.find_missing(), additions)
-            with adding(preparation.catalogue, owner) as additions:
+            with adding(preparation.catalogue, writer_id) as additions:
                 preparation.join_small_tables(additions)
     places = np.flatnonzero(preparation.is_usable)
     if not len(places):
         return None, preparation.problems
-    entries, kept = preparation.entries[places], _FileList(files)
+    entries = preparation.entries[places]
+    kept = _FileList(files)
     if unstored := int((entries["table"] == NO_TABLE).sum()):
         notice(
-            f"{unstored:,} of {len(entries):,} files are beyond --cache-gb {most_bytes / 1e9:g}, "
+            f"{unstored:,} of {len(entries):,} files are beyond --cache-gb {max_bytes / 1e9:g}, "
             "so they are decoded each time that they are used."
         )
-    remake = partial(cached_files, kept, decode, settings, most_bytes)
+    remake = partial(cached_files, kept, decode, settings, max_bytes)
     found = CachedFiles(entries, places, preparation.catalogue, kept, decode, remake)
     return found, preparation.problems
 
 
 class _Preparation:
     def __init__(
-        self, files: Sequence[File], decode: Decode, catalogue: Catalogue, most_bytes: float
+        self, files: Sequence[File], decode: Decode, catalogue: Catalogue, max_bytes: float
     ) -> None:
-        self.files, self.decode, self.catalogue = files, decode, catalogue
-        self.most_bytes, self.room = most_bytes, most_bytes
+        self.files = files
+        self.decode = decode
+        self.catalogue = catalogue
+        self.max_bytes = max_bytes
+        self.room = max_bytes
         self.stamps = _stamps(files)
         self.problems: dict[str, str] = {}
 
@@ -273,13 +288,13 @@ class _Preparation:
         self.entries, self.is_usable = self.catalogue.find("stamp", self.stamps)
         self.has_stamp = self.is_usable.copy()
         is_stored = self.is_usable & (self.entries["table"] != NO_TABLE)
-        self.room = self.most_bytes - int(self.entries["bytes"][is_stored].sum())
-        for at in np.flatnonzero(self.is_usable & ~is_stored).tolist():
-            self.is_usable[at] = not self._is_to_store(at, self.entries[at])
+        self.room = self.max_bytes - int(self.entries["bytes"][is_stored].sum())
+        for index in np.flatnonzero(self.is_usable & ~is_stored).tolist():
+            self.is_usable[index] = not self._is_to_store(index, self.entries[index])
         return np.flatnonzero(~self.is_usable).tolist()
 
-    def _is_to_store(self, at: int, entry: np.ndarray) -> bool:
-        return int(entry["bytes"]) <= self.room or not self.files[at].is_on_disk
+    def _is_to_store(self, index: int, entry: np.ndarray) -> bool:
+        return int(entry["bytes"]) <= self.room or not self.files[index].is_on_disk
 
     def add(self, missing: list[int], additions: Additions) -> None:
         """Work in threads: the hash, the decoders and the FFT release the interpreter's lock."""
@@ -287,27 +302,31 @@ class _Preparation:
             ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool,
             progress("Decoding", len(missing)) as show,
         ):
-            for run in chunks(len(missing), FILES_AT_ONCE):
+            for run in chunks(len(missing), FILE_BATCH_SIZE):
                 places = missing[run.start : run.stop]
-                for at, result in zip(places, list(pool.map(self._examine, places)), strict=True):
+                for index, result in zip(
+                    places, list(pool.map(self._examine, places)), strict=True
+                ):
                     if isinstance(result, str):
-                        self.problems[self.files[at].where] = result
+                        self.problems[self.files[index].where] = result
                         continue
                     entry, array = result
-                    additions.add(entry, array if self._is_to_store(at, entry) else None)
+                    additions.add(entry, array if self._is_to_store(index, entry) else None)
                     if entry["table"] != NO_TABLE:
                         self.room -= int(entry["bytes"])
-                    self.entries[at], self.is_usable[at] = entry, True
+                    self.entries[index] = entry
+                    self.is_usable[index] = True
                 show(run.stop, "files")
 
-    def _examine(self, at: int) -> tuple[np.ndarray, np.ndarray | None] | str:
+    def _examine(self, index: int) -> tuple[np.ndarray, np.ndarray | None] | str:
         """Return a file's entry and, if its content is new, its array. Or say what is wrong."""
-        file, stamp = self.files[at], int(self.stamps[at])
+        file = self.files[index]
+        stamp = int(self.stamps[index])
         try:
             content = file.read()
             digest = int(content_digest(content), 16)
             (known,), (is_known,) = self.catalogue.find("digest", np.array([digest], np.uint64))
-            has_room = self.has_stamp[at] or FILES_AT_ONCE * int(known["bytes"]) <= self.room
+            has_room = self.has_stamp[index] or FILE_BATCH_SIZE * int(known["bytes"]) <= self.room
             if is_known and (known["table"] != NO_TABLE or (file.is_on_disk and not has_room)):
                 entry = np.array(known)
                 entry["stamp"] = stamp
@@ -320,20 +339,21 @@ class _Preparation:
     def join_small_tables(self, additions: Additions) -> None:
         numbers = set(self.entries["table"][self.is_usable].tolist()) - {NO_TABLE}
         small = {n for n in numbers if self.catalogue.path(n).stat().st_size < TABLE_BYTES // 4}
-        if len(small) <= MOST_SMALL_TABLES:
+        if len(small) <= MAX_SMALL_TABLES:
             return
-        for at in np.flatnonzero(self.is_usable).tolist():
-            entry = np.array(self.entries[at])
+        for index in np.flatnonzero(self.is_usable).tolist():
+            entry = np.array(self.entries[index])
             if int(entry["table"]) in small and (
                 table := self.catalogue.table(int(entry["table"]))
             ):
                 additions.add(entry, table[int(entry["row"])])
-                self.entries[at] = entry
+                self.entries[index] = entry
 
 
 def _stamps(files: Sequence[File]) -> np.ndarray:
     """Return a number for each file. Off the disk, a stamp tells only one file's versions apart."""
-    seen, digests = Counter[tuple[str, str, str]](), bytearray()
+    seen = Counter[tuple[str, str, str]]()
+    digests = bytearray()
     for file in files:
         text = file.stamp
         if not file.is_on_disk:

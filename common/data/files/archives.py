@@ -17,7 +17,9 @@ from common.core.storage import remove_partials, replacing
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 OTHER_ARCHIVES = {".7z": "7-Zip", ".rar": "RAR", ".zst": "Zstandard", ".z01": "split zip"}
-ALWAYS_UNPACKED_BYTES, MOST_EXPANSION, LARGEST_MEMBER_BYTES = 10**9, 100, 4 * 10**9
+ALWAYS_UNPACKED_BYTES = 10**9
+MAX_EXPANSION = 100
+LARGEST_MEMBER_BYTES = 4 * 10**9
 ZIP_ERRORS = (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 TAR_ERRORS = (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError)
 
@@ -74,14 +76,14 @@ def _unpacked(path: Path, stamp: str) -> Path:
         if plain.exists():
             return plain
         remove_partials(plain.parent, plain.name)
-        most = max(ALWAYS_UNPACKED_BYTES, MOST_EXPANSION * path.stat().st_size)
+        limit = max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * path.stat().st_size)
         with (
             tarfile.open(path, "r|*") as source,
             replacing(plain, UserError, CACHE_REMEDY) as unfinished,
             tarfile.open(unfinished, "w") as copy,
         ):
             for member in (member for member in source if member.isreg()):
-                if copy.offset + member.size > most:
+                if copy.offset + member.size > limit:
                     raise _too_dense(str(path))
                 copy.addfile(member, source.extractfile(member))
     return plain
@@ -95,11 +97,12 @@ def _read_range(path: Path, offset: int, size: int) -> bytes:
 
 def gunzipped(read: Callable[[], bytes], where: str) -> bytes:
     packed = read()
-    most = max(ALWAYS_UNPACKED_BYTES, MOST_EXPANSION * len(packed))
-    blocks, size = [], 0
+    limit = max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * len(packed))
+    blocks = []
+    size = 0
     with gzip.open(io.BytesIO(packed)) as stream:
         while block := stream.read(1 << 24):
-            if (size := size + len(block)) > most:
+            if (size := size + len(block)) > limit:
                 raise _too_dense(where)
             blocks.append(block)
     return b"".join(blocks)
@@ -107,7 +110,7 @@ def gunzipped(read: Callable[[], bytes], where: str) -> bytes:
 
 def _too_dense(where: str) -> UserError:
     return UserError(
-        f"{where} unpacks to more than {MOST_EXPANSION} times its own size, which is the limit. If "
+        f"{where} unpacks to more than {MAX_EXPANSION} times its own size, which is the limit. If "
         "you trust it, unpack it."
     )
 
@@ -115,10 +118,10 @@ def _too_dense(where: str) -> UserError:
 def check_unpacked_size(archive: zipfile.ZipFile, packed_bytes: int, where: str) -> None:
     """Refuse an archive that unpacks to too much, from its directory alone."""
     sizes = [member.file_size for member in archive.infolist()]
-    is_too_dense = sum(sizes) > max(ALWAYS_UNPACKED_BYTES, MOST_EXPANSION * packed_bytes)
+    is_too_dense = sum(sizes) > max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * packed_bytes)
     if is_too_dense or max(sizes, default=0) > LARGEST_MEMBER_BYTES:
         raise UserError(
-            f"{where} unpacks to {sum(sizes) / 1e9:,.1f} GB. The limits are {MOST_EXPANSION} times "
+            f"{where} unpacks to {sum(sizes) / 1e9:,.1f} GB. The limits are {MAX_EXPANSION} times "
             f"its own size, and {LARGEST_MEMBER_BYTES / 1e9:g} GB for one file in it. If you trust "
             "it, unpack it or save it in parts."
         )

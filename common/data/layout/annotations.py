@@ -12,7 +12,7 @@ from common.core.storage import expand_home
 from common.data.files.archives import is_archive_name
 from common.data.files.listing import File, local_file, normalise_path, opened_if_gzipped
 from common.data.layout.file_tables import (
-    MOST_ALIKE,
+    MAX_ALIKE,
     ROWS_SAMPLED,
     TABLE_WORDS,
     FileIndex,
@@ -32,7 +32,8 @@ from common.data.tables.formats import TABLE_SUFFIXES, Cells, Table
 
 # Tables of matching pairs or of triplets. Files that matches connect are one class.
 
-YES, NO = {"1", "1.0", "true", "yes", "same"}, {"0", "0.0", "-1", "false", "no", "different"}
+YES = {"1", "1.0", "true", "yes", "same"}
+NO = {"0", "0.0", "-1", "false", "no", "different"}
 MATCH_COLUMNS = ("match", "matches", "is_match", "same", "is_same", "similar", "label", "target")
 
 
@@ -42,25 +43,29 @@ def read_pairs(
     """Return each file's class by any tables of pairs or triplets. Other tables give nothing."""
     from scipy.cluster.hierarchy import DisjointSet  # which an export's readers do without
 
-    classes, apart = DisjointSet(), []
+    classes = DisjointSet()
+    apart = []
     records: dict[str, FileRecord] = {}
-    for own in tables:
-        table, columns = own.table, _file_columns(own.table, index)
+    for found in tables:
+        table = found.table
+        columns = _file_columns(found.table, index)
         if len(columns) not in (2, 3) or target.named or _has_classes(table, target):
             continue
         verdict = _verdict_column(table, columns)
         folder = normalise_path(table.file.name).rpartition("/")[0]
         for row in table.rows:
-            first, *others = paths = [_path(row.get(c, ""), index, folder, own) for c in columns]
+            first, *others = paths = [_path(row.get(c, ""), index, folder, found) for c in columns]
             for path in paths:
                 classes.add(path)
-                records.setdefault(path, FileRecord(len(records), "", {}, own.where, [], own.split))
+                records.setdefault(
+                    path, FileRecord(len(records), "", {}, found.where, [], found.split)
+                )
             if not verdict or row[verdict].strip().lower() in YES:
                 classes.merge(first, others.pop(0))
-            apart += [(first, other, own.where) for other in others]
+            apart += [(first, other, found.where) for other in others]
         kind = "pairs" if len(columns) == 2 else "triplets"
         reading.note(
-            f"Classes: the files that the {len(table.rows):,} {kind} of {own.where} connect."
+            f"Classes: the files that the {len(table.rows):,} {kind} of {found.where} connect."
         )
     for first, other, where in apart:
         if classes.connected(first, other):
@@ -152,7 +157,9 @@ def read_tables(
             tables = []
         if not source.table:
             tables = [
-                own for table in tables if (own := _unclaimed(table, source, target, reading)).rows
+                rest
+                for table in tables
+                if (rest := _unclaimed(table, source, target, reading)).rows
             ]
         if tables or source.table:
             if not source.table:
@@ -186,16 +193,16 @@ def _unclaimed(table: FileTable, source: Source, target: Target, reading: Readin
     """
     if ORIGINAL in table.table.columns and is_audit_table(table.table.columns):
         return table  # whose rows say which source they are of
-    owners: dict[str, Path] = reading.once("owners of --table's rows", dict)
+    sources: dict[str, Path] = reading.once("owners of --table's rows", dict)
     cells = [row for _, row in table.rows]
     column, meanings = find_split_column(cells, table.joined, target, reading)
     rows = [
         (path, row)
         for path, row in table.rows
-        if owners.setdefault(row.get(table.file_column, ""), source.path) == source.path
+        if sources.setdefault(row.get(table.file_column, ""), source.path) == source.path
         or meanings.get(row.get(column, ""), "") not in ("", "train")
     ]
-    return replace(table, rows=rows, lost=[name for name in table.lost if name not in owners])
+    return replace(table, rows=rows, lost=[name for name in table.lost if name not in sources])
 
 
 def _named_table(source: Source, reading: Reading) -> File | None:
@@ -229,7 +236,7 @@ def _read_tables_beside(
     ]
     own_split = split_of_name(folder.name)
     tables = []
-    for file in candidates[:MOST_ALIKE]:
+    for file in candidates[:MAX_ALIKE]:
         with suppress(UserError if Path(file.where).resolve() not in reading.results else NoFiles):
             tables += find_tables([file], index, reading)
     kept = []
@@ -301,9 +308,10 @@ def add_tracks(
     reading: Reading,
 ) -> None:
     """Give each recording the stretches of the table beside it."""
-    if not (rows := [row for _, own in tracks.values() for row in own]):
+    if not (rows := [row for _, track_rows in tracks.values() for row in track_rows]):
         return
     name_target(rows, span_columns(list(rows[0])), target, reading, (), "the tables of stretches")
     for path, (file, (first, *others)) in tracks.items():
         entry = entries.setdefault(path, FileRecord(len(entries), "", {}, file.where))
-        entry.cells, entry.more_cells = entry.cells | first, others
+        entry.cells = entry.cells | first
+        entry.more_cells = others

@@ -21,7 +21,7 @@ from common.data.layout.table_labels import FileRecord, name_target, plural, rea
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import PATTERN_GROUP, Row, Source, Splits, file_columns
-from common.data.splits.names import settle_dev, split_folders, split_of_name, usual_group
+from common.data.splits.names import default_group_column, settle_dev, split_folders, split_of_name
 from common.data.tables.corrections import is_audit_table
 
 # Warning where a data set's folders could mean something else than they were taken for.
@@ -51,8 +51,8 @@ def warn_of_other_readings(
             "like splits. If they are splits, say so:" + reading.advice("--pattern", "{split}/**")
         )
     labelled = {folders: place.depth for folders, place in training.items() if place.label}
-    deeper = {folders[at : at + 2] for folders, at in labelled.items()}
-    has_sub_folders = all(len(folders) > at + 1 for folders, at in labelled.items())
+    deeper = {folders[i : i + 2] for folders, i in labelled.items()}
+    has_sub_folders = all(len(folders) > i + 1 for folders, i in labelled.items())
     if not has_sub_folders or len(deeper) == len(classes):
         return
     if all(
@@ -68,7 +68,7 @@ def warn_of_other_readings(
         count == len(labelled) and not re.search(r"\d\.", name) for name, count in names.items()
     ):
         return  # each of those folders is one export of an app
-    depths = {len(folders) - at - 2 for folders, at in labelled.items()}
+    depths = {len(folders) - i - 2 for folders, i in labelled.items()}
     if len(depths) > 1:
         return
     rest = "*/" * depths.pop() + "*"
@@ -102,7 +102,7 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
     classes = {place.label for place in places.values()} - {""}
     if target.noun == "caption" or len(classes) < 2:
         classes = set()
-    tracks = read_tracks(source.files, files, reading) if target.takes_stretches else {}
+    tracks = read_tracks(source.files, files, reading) if target.takes_segments else {}
     taken = {file.where for file, _ in tracks.values()}
     rest = replace(source, files=[file for file in source.files if file.where not in taken])
     entries, own_split = read_tables(rest, files, target, reading, classes)
@@ -119,7 +119,8 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
 
     rows: list[tuple[str, Row]] = []
     for path, file in files.items():
-        entry, place = entries.get(path), places[homes[path]]
+        entry = entries.get(path)
+        place = places[homes[path]]
         fields = {} if matches is None else matches.get(path)
         if fields is None or (source.is_table and not entry):
             reading.ignored[file.where] = (
@@ -135,9 +136,9 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
     splits = _sort_into_splits(
         rows, own_split, is_listed=any(entry.split == "train" for entry in entries.values())
     )
-    for own in splits.values():
-        bare = [row.file.name for row in own if not row.columns]
-        if has_labels and 0 < len(bare) < len(own) and target.noun != "caption":
+    for split_rows in splits.values():
+        bare = [row.file.name for row in split_rows if not row.columns]
+        if has_labels and 0 < len(bare) < len(split_rows) and target.noun != "caption":
             notice(f"{len(bare):,} files have no row in a table: {first_few(bare)}.")
     return finish_splits(splits, target, reading)
 
@@ -150,7 +151,8 @@ def _row(
     last: int,
     target: Target,
 ) -> Row:
-    cells, label = dict(entry.cells) if entry else {}, place.label
+    cells = dict(entry.cells) if entry else {}
+    label = place.label
     first, second = ("speaker", "label") if target.noun == "speaker" else ("label", "speaker")
     if given := fields.get(first) or fields.get(second):
         label = given
@@ -303,7 +305,9 @@ def _with_groups(splits: Splits, target: Target, reading: Reading) -> Splits:
         reading.group_name = column
     else:
         free = set(columns) - set(target.columns_in(columns))
-        column = usual_group(reading, free, lambda name: (own.get(name) for own in cells))
+        column = default_group_column(
+            reading, free, lambda name: (cell.get(name) for cell in cells)
+        )
     if not column:
         return splits
     return {
@@ -318,9 +322,9 @@ def lay_out_dataset(splits: Splits, source: str, target: Target, reading: Readin
     for name, rows in splits.items():
         cells = [dict(row.columns) for row in rows]
         name_target(cells, file_columns(reading), target, reading, (), source)
-        own = read_splits_of(cells, (), target, reading, source) if name == "train" else []
+        row_splits = read_splits_of(cells, (), target, reading, source) if name == "train" else []
         for number, row in enumerate(rows):
-            split = (own[number] if own else "") or name
+            split = (row_splits[number] if row_splits else "") or name
             result.setdefault("val" if split == "dev" else split, []).append(
                 replace(row, columns=cells[number])
             )

@@ -107,7 +107,9 @@ def _split_of_folder(folder: str) -> str:
 NAME_COLUMNS = (*FILE_COLUMNS, "fname", "audio", "audio_path", "image", "image_path", "youtube_id")
 TABLES_FOR_THE_DATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 UPLOAD_PREFIX = re.compile(r"^.*?\b[0-9a-f]{8}-(?=[^/]+$)")
-MOST_ALIKE, PROBED, ROWS_SAMPLED = 40, 5, 500
+MAX_ALIKE = 40
+PROBED = 5
+ROWS_SAMPLED = 500
 TABLE_WORDS = re.compile(r"meta|label|annot|class|caption|list|info|train|val|dev|test")
 
 
@@ -156,12 +158,12 @@ def find_tables(
 
     for group in _groups(candidates):
         # A corpus may have a transcript for each recording, which a few can speak for.
-        is_large = len(group) > MOST_ALIKE
+        is_large = len(group) > MAX_ALIKE
         if is_large and not any([try_table(file) for file in group[:: 1 + len(group) // PROBED]]):
             for file in group:
                 found.pop(file.where, None)
             group = [f for f in group if TABLE_WORDS.search(PurePosixPath(f.name).stem.lower())]
-            group = group if len(group) <= MOST_ALIKE else []
+            group = group if len(group) <= MAX_ALIKE else []
         for file in group:
             try_table(file)
     tables = [found[file.where] for file in candidates if file.where in found]
@@ -221,7 +223,8 @@ def _mentions_files(file: File, index: FileIndex) -> bool:
 
 def _is_prediction(table: Table) -> bool:
     """Whether a table holds a model's output, or a competition's example of it, and no labels."""
-    columns, name = list(table.rows[0]) if table.rows else [], table.file.name.lower()
+    columns = list(table.rows[0]) if table.rows else []
+    name = table.file.name.lower()
     is_ours = (
         columns[:2] == ["query", "rank"]
         or "caption_predicted" in columns
@@ -237,19 +240,17 @@ def _is_prediction(table: Table) -> bool:
 
 
 def _match(table: Table, index: FileIndex, reading: Reading, is_named: bool) -> FileTable | None:
-    folder, split = (
-        normalise_path(table.file.name).rpartition("/")[0],
-        split_of_path(table.file.name),
-    )
+    folder = normalise_path(table.file.name).rpartition("/")[0]
+    split = split_of_path(table.file.name)
     named = column_key(reading.options.file_column or "")
     columns = table.columns
 
     def paths_of(row: Cells, column: str) -> list[str]:
-        own = split_of_word(row.get("split", "")) or split
+        row_split = split_of_word(row.get("split", "")) or split
         for name in _spellings(row, column):
             # A class may be called `train`, and validation files may lie in the training folder.
-            found = index.candidates(name, folder, own)
-            if not found and own != "test" and not name.isdecimal():
+            found = index.candidates(name, folder, row_split)
+            if not found and row_split != "test" and not name.isdecimal():
                 found = [p for p in index.candidates(name, folder) if split_of_path(p) != "test"]
             if found:
                 return found
@@ -281,7 +282,8 @@ def _match(table: Table, index: FileIndex, reading: Reading, is_named: bool) -> 
     column = max(found, key=rank)
     if column == named:
         reading.used.add("file_column")
-    rows, lost = [], []
+    rows = []
+    lost = []
     for row in table.rows:
         if meant := paths_of(row, column):
             rows.append((_the_one(meant, row, column, table), row))

@@ -51,27 +51,31 @@ def read_folders(
     rests: dict[str, dict[Folders, list[int]]] = defaultdict(dict)
     for folders in counts:
         split, taken = splits.get(folders, ("", []))
-        rests[split][folders] = [at for at in range(len(folders)) if at not in taken]
+        rests[split][folders] = [i for i in range(len(folders)) if i not in taken]
 
     first = next((name for name in ("train", "", "dev") if name in rests), next(iter(rests)))
     depths = _label_depths(rests[first], known)
-    classes = {folders[at] for folders, at in depths.items()} | set(known)
-    shapes = {(len(rests[first][f]), rests[first][f].index(at)) for f, at in depths.items()}
-    for name, own in rests.items():
+    classes = {folders[i] for folders, i in depths.items()} | set(known)
+    shapes = {(len(rests[first][f]), rests[first][f].index(i)) for f, i in depths.items()}
+    for name, child_folders in rests.items():
         if name == first:
             continue
-        found = _label_depths(own, classes)
-        if len(shapes) == 1 and {len(rest) for rest in own.values()} == {next(iter(shapes))[0]}:
-            found = {folders: rest[next(iter(shapes))[1]] for folders, rest in own.items()}
-        labels = {folders[at] for folders, at in found.items()}
+        found = _label_depths(child_folders, classes)
+        if len(shapes) == 1 and {len(rest) for rest in child_folders.values()} == {
+            next(iter(shapes))[0]
+        }:
+            found = {
+                folders: rest[next(iter(shapes))[1]] for folders, rest in child_folders.items()
+            }
+        labels = {folders[i] for folders, i in found.items()}
         if not (wants_classes and len(labels) == 1 and not labels & classes):  # `test/unknown/`
             depths |= found
     return {
         folders: Place(name, folders[depths[folders]], depths[folders])
         if folders in depths
         else Place(name)
-        for name, own in rests.items()
-        for folders in own
+        for name, rest in rests.items()
+        for folders in rest
     }
 
 
@@ -87,14 +91,15 @@ def _find_splits(
         if len(folders) > depth:
             children[folders[depth]].append(folders)
     below = {
-        name: {f[depth + 1] for f in own if len(f) > depth + 1} for name, own in children.items()
+        name: {f[depth + 1] for f in child_folders if len(f) > depth + 1}
+        for name, child_folders in children.items()
     }
     splits = _split_level(below, needs_classes)
-    for name, own in children.items():
+    for name, child_folders in children.items():
         if not splits:
-            _find_splits(own, depth + 1, found, needs_classes)
+            _find_splits(child_folders, depth + 1, found, needs_classes)
             continue
-        for folders in own:
+        for folders in child_folders:
             end = depth + 1
             while folders[end : end + 1] == (name,):  # as in train/train/
                 end += 1
@@ -120,7 +125,8 @@ def _split_level(below: Mapping[str, set[str]], needs_classes: bool) -> dict[str
         return named | sides
     if len(unexplained) > 1:
         return {}
-    (other,), split = unexplained, next(iter(named.values()))
+    (other,) = unexplained
+    split = next(iter(named.values()))
     if split == "train":
         return named | sides if has_depth and not below[other] else {}
     # As in `images/` beside `test/`: the rest is for training.
@@ -136,7 +142,7 @@ def _label_depths(rests: Mapping[Folders, list[int]], known: Collection[str]) ->
     level = 0
     while True:
         here = {folders: rest[level] for folders, rest in rests.items() if len(rest) > level}
-        names = {folders[at] for folders, at in here.items()}
+        names = {folders[i] for folders, i in here.items()}
         goes_on = any(len(rest) > level + 1 for rest in rests.values())
         is_wrapper = len(names) == 1 and (goes_on or len(here) == len(rests))
         if not names or names <= set(known) or not (is_wrapper or are_parts(names)):

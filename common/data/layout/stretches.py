@@ -25,7 +25,7 @@ BACKGROUND = "background"
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     start: str
     end: str
     """As they are written: in seconds, or as the recording's own clock has them."""
@@ -36,7 +36,7 @@ class Stretch:
 
 def span_of(cells: Mapping[str, str]) -> tuple[str, str] | None:
     """Return the start and the end that a row gives."""
-    names = [next(filter(own.fullmatch, cells), "") for own in (START, END)]
+    names = [next(filter(pattern.fullmatch, cells), "") for pattern in (START, END)]
     if not all(cells.get(name) for name in names):
         return None
     start, end = (cells[name] for name in names)
@@ -50,7 +50,7 @@ def span_of(cells: Mapping[str, str]) -> tuple[str, str] | None:
 
 def span_columns(columns: Sequence[str]) -> list[str]:
     """Return the columns that place a stretch, and so are no labels."""
-    if not all(any(map(own.fullmatch, columns)) for own in (START, END)):
+    if not all(any(map(pattern.fullmatch, columns)) for pattern in (START, END)):
         return []
     return [c for c in columns if START.fullmatch(c) or END.fullmatch(c) or OF_RAVEN.fullmatch(c)]
 
@@ -66,9 +66,9 @@ def seconds_of(text: str) -> float:
 
 def are_to_cut(spans: Sequence[Sequence[tuple[float, float]]], lengths: Sequence[float]) -> bool:
     """Whether times are those of stretches within the files, and not where clips were cut from."""
-    if any(len(own) > 1 for own in spans):
+    if any(len(span) > 1 for span in spans):
         return True
-    pairs = [(*own[0], length) for own, length in zip(spans, lengths, strict=True) if own]
+    pairs = [(*span[0], length) for span, length in zip(spans, lengths, strict=True) if span]
     inside = sum(
         start >= 0 and end <= 1.02 * whole and end - start < WHOLE_FRACTION * whole
         for start, end, whole in pairs
@@ -76,17 +76,18 @@ def are_to_cut(spans: Sequence[Sequence[tuple[float, float]]], lengths: Sequence
     return 2 * inside > len(pairs)
 
 
-def between(stretches: Sequence[range], length: int) -> list[range]:
+def between(segments: Sequence[range], length: int) -> list[range]:
     """Return pieces of what the stretches leave out: of their usual length, and no more of them."""
-    if not stretches:
+    if not segments:
         return []
-    size, reached = sorted(map(len, stretches))[len(stretches) // 2], 0
+    size = sorted(map(len, segments))[len(segments) // 2]
+    reached = 0
     pieces: list[range] = []
-    for own in [*sorted(stretches, key=lambda own: own.start), range(length, length)]:
-        starts = range(reached, own.start - size // 2, max(1, size))
-        pieces += [range(start, min(own.start, start + size)) for start in starts]
-        reached = max(reached, own.stop)
-    return pieces[:: 1 + len(pieces) // (len(stretches) + 1)]
+    for segment in [*sorted(segments, key=lambda segment: segment.start), range(length, length)]:
+        starts = range(reached, segment.start - size // 2, max(1, size))
+        pieces += [range(start, min(segment.start, start + size)) for start in starts]
+        reached = max(reached, segment.stop)
+    return pieces[:: 1 + len(pieces) // (len(segments) + 1)]
 
 
 def read_tracks(

@@ -61,7 +61,7 @@ def read_entries(
     for table in tables:
         rows = [row for _, row in table.rows]
         taken = [table.file_column, *table.joined, column_key(reading.options.group_column or "")]
-        taken += span_columns(list(rows[0])) if target.takes_stretches else []
+        taken += span_columns(list(rows[0])) if target.takes_segments else []
         labels = False
         if not labelled or target.columns_in(table.table.columns):
             labels = name_target(rows, taken, target, reading, classes, table.where)
@@ -111,7 +111,9 @@ def name_target(
     else:
         names = _unusual_columns(rows, taken, target, reading, classes, where)
         for row in rows:
-            row.update({usual: row.get(column, "") for column, usual in names.items()})
+            row.update(
+                {default_name: row.get(column, "") for column, default_name in names.items()}
+            )
         columns = list(names)
     if columns:
         reading.label_name = reading.label_name or columns[0]
@@ -183,9 +185,9 @@ def find_split_column(
     named = column_key(reading.options.split_column or "")
     guessed = [c for c in joined if "split" in c and not target.holds_out_classes]
     guessed += [c for c in columns if are_split_names({row.get(c, "") for row in rows})]
-    own = target.columns_in(columns)
+    target_columns = target.columns_in(columns)
     for column in [named] if named and named in columns else [*SPLIT_COLUMNS, *guessed]:
-        if column not in columns or (column in own and column != named):
+        if column not in columns or (column in target_columns and column != named):
             continue
         meanings = splits_of_column(column, [row.get(column, "") for row in rows])
         if set(meanings.values()) & set(SPLIT_RANK):
@@ -209,10 +211,17 @@ def _first_fold(tables: Sequence[FileTable], reading: Reading) -> Sequence[FileT
         numbers = re.findall(r"\d+", PurePosixPath(table.table.file.name).stem)
         if table.split and numbers:
             folds[tuple(map(int, numbers))].append(table)
-    whole = [own for _, own in sorted(folds.items()) if len({table.split for table in own}) > 1]
-    paths = [{path for table in own for path, _ in table.rows} for own in whole]
+    whole = [
+        fold_tables
+        for _, fold_tables in sorted(folds.items())
+        if len({table.split for table in fold_tables}) > 1
+    ]
+    paths = [{path for table in fold_tables for path, _ in table.rows} for fold_tables in whole]
     later = [
-        t for own, files in zip(whole[1:], paths[1:], strict=True) if files & paths[0] for t in own
+        t
+        for fold_tables, files in zip(whole[1:], paths[1:], strict=True)
+        if files & paths[0]
+        for t in fold_tables
     ]
     reading.ignored |= {table.where: "lists of further folds" for table in later}
     return [table for table in tables if not any(table is other for other in later)]
@@ -263,7 +272,7 @@ def _add(
         entry.split = split
     if entry.cells is row:
         return
-    if target.noun == "caption" or (target.takes_stretches and span_of(row)):
+    if target.noun == "caption" or (target.takes_segments and span_of(row)):
         if entry.table == table.where or row not in (entry.cells, *entry.more_cells):
             entry.more_cells.append(row)
         return

@@ -51,7 +51,7 @@ class Target:
     """Other columns that the recipe reads."""
     may_be_number: bool = False
     """Whether a column of measurements will do, as for regression."""
-    takes_stretches: bool = False
+    takes_segments: bool = False
     """Whether rows with a start and an end label parts of a file."""
 
     def columns_in(self, columns: Sequence[str]) -> list[str]:
@@ -61,7 +61,7 @@ class Target:
         if self.noun == "class" and is_audit_table(columns):
             return ["label"]
         if self.noun == "class":
-            labels = LabelColumns(columns, self.named, "", usual=self.usual)
+            labels = LabelColumns(columns, self.named, "", default_columns=self.usual)
             return labels.used
         column = find_column(columns, [column_key(self.named)] if self.named else self.usual)
         return [column] if column else []

@@ -32,7 +32,8 @@ from common.data.tables.formats import TABLE_SUFFIXES, Table, read_any_table
 
 # A local copy of what a URL holds, for data that is not streamed.
 
-FILES_AT_ONCE, FILES_BETWEEN_NOTES = 16, 4096
+FILE_BATCH_SIZE = 16
+FILES_BETWEEN_NOTES = 4096
 
 
 def download(url: str, reading: Reading) -> Path:
@@ -41,7 +42,8 @@ def download(url: str, reading: Reading) -> Path:
     if not (files := store.files()):
         raise UserError(f"{url} does not exist, or holds nothing. Check the URL.")
     folder = cache_folder() / f"download-{digest_of(store.url)}"
-    copies, note = folder / "files", folder / "versions.json"
+    copies = folder / "files"
+    note = folder / "versions.json"
     if any(not (copies / f.name).resolve().is_relative_to(copies.resolve()) for f in files):
         raise UserError(f"{url} holds a file whose name leads out of its folder. Rename it.")
     wanted = {file.name: f"{file.size} {file.version}" for file in files}
@@ -49,7 +51,7 @@ def download(url: str, reading: Reading) -> Path:
         had = {}
         with suppress(OSError, ValueError):
             had = json.loads(note.read_bytes())
-        had = {name: own for name, own in had.items() if own == wanted.get(name)}
+        had = {name: stamp for name, stamp in had.items() if stamp == wanted.get(name)}
         for file in files:
             if not file.version:  # so its size alone would have to show a change
                 had.pop(file.name, None)
@@ -62,7 +64,10 @@ def download(url: str, reading: Reading) -> Path:
                 f"{url} has {size / 1e9:,.1f} GB, which the cache has no room for. Read shards "
                 "with --stream, or name another folder in LOCKSTEP_CACHE."
             )
-        with ThreadPoolExecutor(FILES_AT_ONCE) as pool, progress("Fetching", len(missing)) as show:
+        with (
+            ThreadPoolExecutor(FILE_BATCH_SIZE) as pool,
+            progress("Fetching", len(missing)) as show,
+        ):
             for run in chunks(len(missing), FILES_BETWEEN_NOTES):
                 some = missing[run.start : run.stop]
                 copied = pool.map(lambda file: _copy(store, file, copies / file.name), some)
@@ -144,7 +149,7 @@ def _may_be_shards(path: Path) -> bool:
     """Whether a path is for `--stream`. Other data beside a stream, such as a test set, is not."""
     if not path.is_dir():
         return is_tar(path.name) or is_parquet(path.name)
-    return any(is_tar(own.name) or is_parquet(own.name) for own in path.rglob("*.*"))
+    return any(is_tar(file.name) or is_parquet(file.name) for file in path.rglob("*.*"))
 
 
 def _without_examples(name: str, path: Path, files: list[File], kind: Kind) -> Source:
@@ -177,8 +182,12 @@ def _around_table(name: str, path: Path, file: File, kind: Kind, reading: Readin
     index = FileIndex([], kind.suffixes)
     table = read_any_table(file, reading.options, index.is_file_name)
     cells = (filter(index.has_suffix, table.values(column)) for column in table.columns)
-    columns = [names for own in cells if (names := {cell.replace("\\", "/") for cell in own})]
-    found = [own for own in columns if all(os.path.isfile(folder / n) for n in own)]  # noqa: PTH113
+    columns = [
+        names
+        for column_cells in cells
+        if (names := {cell.replace("\\", "/") for cell in column_cells})
+    ]
+    found = [column for column in columns if all(os.path.isfile(folder / n) for n in column)]  # noqa: PTH113
     if found:  # a table of pairs has several
         files = [local_file(folder / n, n, reading.results) for n in sorted(set().union(*found))]
         return Source(name, folder, files, table=file, suffixes=kind.suffixes)

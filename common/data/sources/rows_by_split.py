@@ -69,8 +69,8 @@ def _read_training(config: Config, read: Callable[[str], Mapping[str, Part]]) ->
         for name, part in splits.items():
             split = name if len(splits) > 1 else "train"
             if not isinstance(part, np.ndarray):
-                own = (_with_prefix(example, prefix) for example in part)
-                joined[split] = type(part)([*joined.get(split, ()), *own])
+                prefixed = (_with_prefix(example, prefix) for example in part)
+                joined[split] = type(part)([*joined.get(split, ()), *prefixed])
             elif (earlier := joined.get(split, part[:0])).shape[1:] == part.shape[1:]:
                 joined[split] = np.concatenate([earlier, part])
             else:
@@ -94,12 +94,12 @@ def row_names(
     rows: Sequence[Row],
     named: str | None,
     reading: Reading,
-    usual: Sequence[str] = LABEL_COLUMNS,
+    default_columns: Sequence[str] = LABEL_COLUMNS,
     flag: str = "--label-column",
 ) -> list[str]:
     """Return each row's class or speaker: from the named or a usual column, or from its folder."""
     choose_column(columns_of(rows), flag, named, ())
-    wanted = [column_key(named)] if named else usual
+    wanted = [column_key(named)] if named else default_columns
     cells = (row.columns.get(find_column(row.columns, wanted) or " ", row.folder) for row in rows)
     return tidy_names([sys.intern(unicodedata.normalize("NFC", str(c))) for c in cells], reading)
 
@@ -110,13 +110,13 @@ def all_rows(splits: Splits) -> list[Row]:
 
 
 def choose_column(
-    columns: Sequence[str], flag: str, named: str | None, usual: Sequence[str]
+    columns: Sequence[str], flag: str, named: str | None, default_columns: Sequence[str]
 ) -> str | None:
     """Return the column that `flag` names, which must exist, else the first of the usual ones."""
     if named and column_key(named) not in columns:
         there = f"It has {first_few(columns, 10)}." if columns else "No table names its files."
         raise UserError(f"{flag} cannot be {named}: the data has no such column. {there}")
-    return column_key(named) if named else find_column(columns, usual)
+    return column_key(named) if named else find_column(columns, default_columns)
 
 
 def choose_split(splits: Mapping[str, Part], wanted: str, source: str) -> Part:

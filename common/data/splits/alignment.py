@@ -19,19 +19,24 @@ from torch.nn import functional as F
 from common.core.batches import chunks
 
 DESCRIPTOR_NORM = 1000
-PAIRS_AT_ONCE = 256
+PAIR_BATCH_SIZE = 256
 
 SIDE, COARSE_SIDE, POINTS = 32, 16, 20
 """In pixels: of the aligned thumbnail, of the described one, and of what is compared."""
 RADIUS, RINGS, HARMONICS, ANGLES = 0.6, 4, 4, 32
 """The middle of a picture is described on rings. Its coordinates go from -1 to 1."""
-SHIFTS, SCALES = (-0.36, -0.24, -0.12, 0, 0.12, 0.24, 0.36), (0.7, 0.85, 1.0)
+SHIFTS = (-0.36, -0.24, -0.12, 0, 0.12, 0.24, 0.36)
+SCALES = (0.7, 0.85, 1.0)
 VIEWS = [(x, y, s) for x, y, s in product(SHIFTS, SHIFTS, SCALES) if np.hypot(x, y) < 0.4]
 """Where, and at which scale, a picture's middle is looked for in another."""
-ITERATIONS, FILL_WIDTH = 4, 6
+ITERATIONS = 4
+FILL_WIDTH = 6
 
-LONGEST, COLUMNS, DESCRIPTOR_VALUES, TREND = 4096, 8, 256, 9
-FEWEST_BUSY_STEPS = 6
+LONGEST = 4096
+COLUMNS = 8
+DESCRIPTOR_VALUES = 256
+TREND = 9
+MIN_BUSY_STEPS = 6
 LEAST_OVERLAP, SHORTEST_OVERLAP = 0.6, 16
 """As a fraction of the shorter sequence, and in time steps."""
 
@@ -54,7 +59,7 @@ class PictureAligner:
         self.descriptors = np.concatenate(
             [
                 _invariants(self._harmonics(np.array(run), [self._middle]))[:, 0].numpy()
-                for run in chunks(len(small), 4 * PAIRS_AT_ONCE)
+                for run in chunks(len(small), 4 * PAIR_BATCH_SIZE)
             ]
         )
 
@@ -71,7 +76,8 @@ class PictureAligner:
     def neighbours(self, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's likeliest originals, and the view of each that fits."""
         middles = torch.from_numpy(self.descriptors[rows])
-        scores, views = [], []
+        scores = []
+        views = []
         for run in chunks(len(rows), 16):
             described = _invariants(self._harmonics(rows[run.start : run.stop], slice(None)))
             best = (described @ middles.T).max(1)
@@ -82,7 +88,7 @@ class PictureAligner:
 
     def distances(self, first: np.ndarray, second: np.ndarray, views: np.ndarray) -> np.ndarray:
         """Return 1 less the correlation of the first's detail with that of the aligned second."""
-        runs = (slice(run.start, run.stop) for run in chunks(len(first), PAIRS_AT_ONCE))
+        runs = (slice(run.start, run.stop) for run in chunks(len(first), PAIR_BATCH_SIZE))
         parts = [self._distances(first[run], second[run], views[run]) for run in runs]
         return torch.cat(parts).numpy()
 
@@ -99,7 +105,8 @@ class PictureAligner:
         hessian = jacobian @ jacobian.mT + 1e-3 * torch.eye(6)
         descent = torch.linalg.solve(hessian, jacobian)  # (pairs, 6, values)
 
-        maps, other = self._first_maps(first, second, views), self._detail(second)
+        maps = self._first_maps(first, second, views)
+        other = self._detail(second)
         for _ in range(ITERATIONS):  # the inverse compositional form (Baker and Matthews 2004)
             error = _unit(_sampled(other, maps).flatten(1)) - wanted
             change = 1.3 * (descent @ error[..., None]).view(-1, 2, 3).clamp(-0.15, 0.15)
@@ -133,9 +140,11 @@ class PictureAligner:
         angles = torch.arange(ANGLES, dtype=torch.float64) * 2 * torch.pi / ANGLES
         turns = torch.exp(1j * torch.arange(1, HARMONICS)[:, None] * angles)
         best = (both.sum((2, 3))[..., 1:] @ turns).real.flatten(1).argmax(1)
-        angle, sign = angles[best % ANGLES], 1 - 2 * (best // ANGLES)
+        angle = angles[best % ANGLES]
+        sign = 1 - 2 * (best // ANGLES)
         x, y, scale = torch.tensor(VIEWS, dtype=torch.float64)[views].T
-        cos, sin = scale * angle.cos(), scale * angle.sin()
+        cos = scale * angle.cos()
+        sin = scale * angle.sin()
         return torch.stack([cos, -sign * sin, x, sin, sign * cos, y], 1).view(-1, 2, 3)
 
 
@@ -162,7 +171,8 @@ def _invariants(harmonics: Tensor) -> Tensor:
     """Describe rings by what neither turning nor mirroring changes, nor brightness and contrast."""
     real, imaginary = harmonics.movedim((-1, 0, 1), (0, -2, -1)).contiguous()
     means = real[:, :, 0] - real[:, :, 0].mean(1, keepdim=True)  # (colours, rings, rows, views)
-    real, imaginary = real[:, :, 1:], imaginary[:, :, 1:]
+    real = real[:, :, 1:]
+    imaginary = imaginary[:, :, 1:]
     sizes = (real.square() + imaginary.square() + 1).sqrt()
     parts = [1.5 * means, sizes - sizes.mean(1, keepdim=True).mean(0, keepdim=True)]
     for axis in (0, 1):  # how far the phases of neighbouring colours, and rings, agree
@@ -245,7 +255,8 @@ class SequenceAligner:
 
     def _distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         longest = int(max(self.lengths[first].max(), self.lengths[second].max()))
-        size, lags = fft.next_fast_len(2 * longest), np.arange(1 - longest, longest)
+        size = fft.next_fast_len(2 * longest)
+        lags = np.arange(1 - longest, longest)
         spectra, energies = self._transformed(first, longest, size)
         lengths = self.lengths[first, None], self.lengths[second, None]
         starts = np.broadcast_to(lags.clip(min=0), (len(first), len(lags)))
@@ -287,6 +298,6 @@ def _sequence_detail(values: np.ndarray) -> np.ndarray:
     values = np.add.reduceat(values, np.arange(columns) * values.shape[1] // columns, axis=1)
     detail = values[:-2] - 2 * values[1:-1] + values[2:]
     squares = np.square(detail / (np.abs(detail).max(initial=0) + 1e-30))
-    if squares.sum() ** 2 <= FEWEST_BUSY_STEPS * np.square(squares).sum():
+    if squares.sum() ** 2 <= MIN_BUSY_STEPS * np.square(squares).sum():
         return np.zeros((1, columns), np.float32)  # one spike or step is like any other
     return detail.astype(np.float32)

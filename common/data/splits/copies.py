@@ -12,17 +12,22 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-SKETCH_VALUES, SKETCH_COLUMNS, SKETCH_SIDE = 256, 8, 12
+SKETCH_VALUES = 256
+SKETCH_COLUMNS = 8
+SKETCH_SIDE = 12
 SKETCH_NORM = 1000
 """Sketches are whole numbers, so their float32 products are exact, and alike on any machine."""
-NEIGHBOURS, MOST_COPIES, FEWEST_BEYOND = 40, 24, 5
+NEIGHBOURS = 40
+MAX_COPIES = 24
+MIN_BEYOND = 5
 GAP, CHANCE = 0.5, 1e-4
 """The farthest copy is at most `GAP` as far as the next, and so wide a gap is this rare."""
 FARTHEST = 0.3
 """As a fraction of the median distance between two examples."""
 WHOLE_CLASS = 0.75
 """A cluster that holds this much of its class is what the class looks like, and not copies."""
-COMPARED_AT_ONCE, PARTITIONS = 4096, 2
+COMPARISON_BATCH_SIZE = 4096
+PARTITIONS = 2
 
 
 def sketches_of(examples: Iterable[np.ndarray]) -> np.ndarray:
@@ -52,21 +57,23 @@ def find_families(
     links = [np.stack([np.arange(len(first)), first])]
     if sketches is not None:
         distinct = distinct[sketches[distinct].any(1)]  # a flat example has no shape to compare
-        classes = first_alike([label or at for at, label in enumerate(labels or [0] * len(first))])
-        links += [distinct[own] for own in _near_pairs(sketches[distinct], classes[distinct])]
+        classes = first_alike([label or i for i, label in enumerate(labels or [0] * len(first))])
+        links += [distinct[pair] for pair in _near_pairs(sketches[distinct], classes[distinct])]
     return connected(np.concatenate(links, axis=1), len(first))
 
 
 def first_alike(values: Iterable[Hashable]) -> np.ndarray:
     """Return for each value the place where it first occurs."""
     places: dict[Hashable, int] = {}
-    return np.array([places.setdefault(value, at) for at, value in enumerate(values)], np.int64)
+    return np.array([places.setdefault(value, i) for i, value in enumerate(values)], np.int64)
 
 
 def united(*partitions: np.ndarray) -> np.ndarray:
     """Join what any of several results of `first_alike` or `find_families` joins."""
-    own = np.arange(len(partitions[0]))
-    return connected(np.concatenate([np.stack([own, one]) for one in partitions], axis=1), len(own))
+    indices = np.arange(len(partitions[0]))
+    return connected(
+        np.concatenate([np.stack([indices, one]) for one in partitions], axis=1), len(indices)
+    )
 
 
 def connected(links: np.ndarray, count: int) -> np.ndarray:
@@ -78,37 +85,41 @@ def connected(links: np.ndarray, count: int) -> np.ndarray:
 def _near_pairs(sketches: np.ndarray, classes: np.ndarray) -> Iterator[np.ndarray]:
     """Yield (2, pairs) rows of which each takes the other for a near-copy."""
     sizes = np.bincount(classes)[classes]
-    for turn in range(1 if len(sketches) <= COMPARED_AT_ONCE else PARTITIONS):
+    for turn in range(1 if len(sketches) <= COMPARISON_BATCH_SIZE else PARTITIONS):
         for rows in halved(sketches, np.arange(len(sketches)), np.random.default_rng(turn)):
-            if len(rows) > FEWEST_BEYOND + 1:
+            if len(rows) > MIN_BEYOND + 1:
                 takes = _takes_for_copy(sketches[rows], classes[rows], sizes[rows])
                 yield rows[np.stack(np.nonzero(takes & takes.T))]
 
 
 def halved(
-    sketches: np.ndarray, rows: np.ndarray, rng: np.random.Generator, most: int = COMPARED_AT_ONCE
+    sketches: np.ndarray,
+    rows: np.ndarray,
+    rng: np.random.Generator,
+    limit: int = COMPARISON_BATCH_SIZE,
 ) -> Iterator[np.ndarray]:
     """Halve along random directions, which seldom parts close examples, until few are left."""
-    if len(rows) <= most:
+    if len(rows) <= limit:
         yield rows
         return
     one, other = sketches[rng.choice(rows, 2, replace=False)]
     order = np.argsort(sketches[rows] @ (one - other), kind="stable")
     for half in np.array_split(rows[order], 2):
-        yield from halved(sketches, half, rng, most)
+        yield from halved(sketches, half, rng, limit)
 
 
 def _takes_for_copy(sketches: np.ndarray, classes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Return (examples, examples): whether the second is before a gap in the first's neighbours."""
-    count, norms = len(sketches), np.square(sketches).sum(1)
+    count = len(sketches)
+    norms = np.square(sketches).sum(1)
     squares = norms[:, None] + norms - 2 * sketches @ sketches.T + 1
-    usual = np.sqrt(np.median(squares[:: 1 + count // 64]))
+    typical = np.sqrt(np.median(squares[:: 1 + count // 64]))
     np.fill_diagonal(squares, np.inf)
     depth = min(NEIGHBOURS, count - 1)
     nearest = np.argpartition(squares, depth - 1, axis=1)[:, :depth]
     nearest = np.take_along_axis(nearest, np.take_along_axis(squares, nearest, 1).argsort(1), 1)
     logs = 0.5 * np.log(np.take_along_axis(squares, nearest, 1), dtype=np.float64)
-    is_close = logs < np.log(FARTHEST * usual)
+    is_close = logs < np.log(FARTHEST * typical)
     copies = copies_before_gap(logs, is_close, classes[nearest] == classes[:, None], sizes)
     takes = np.zeros((count, count), bool)
     np.put_along_axis(takes, nearest, np.arange(depth) < copies[:, None], 1)
@@ -129,7 +140,7 @@ def copies_before_gap(
     """
     of_own_class = 1 + is_same_class.cumsum(1)
     copies = np.zeros(len(logs), int)
-    for inner in range(1, min(MOST_COPIES, logs.shape[1] - FEWEST_BEYOND) + 1):
+    for inner in range(1, min(MAX_COPIES, logs.shape[1] - MIN_BEYOND) + 1):
         log_ratio = logs[:, inner - 1] - logs[:, inner]
         dimension = 1 / (logs[:, -1:] - logs[:, inner:]).mean(1).clip(min=1e-3)
         is_gap = (log_ratio < np.log(GAP)) & (inner * dimension * log_ratio < np.log(chance))

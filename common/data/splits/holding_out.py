@@ -30,12 +30,12 @@ class Fold:
         """Return which examples are held out. Each label's are dealt out in turn."""
         self.is_used = True
         if self.count is None:  # the recipe may yet split by groups
-            return [at == 0 for at in range(len(labels))]
+            return [i == 0 for i in range(len(labels))]
         _check_enough(len(labels), self.count, "examples")
         members: dict[Hashable, list[int]] = {}
-        for index in sorted(range(len(labels)), key=lambda at: key(self.seed, "folds", at)):
+        for index in sorted(range(len(labels)), key=lambda i: key(self.seed, "folds", i)):
             members.setdefault(labels[index], []).append(index)
-        row = [index for own in members.values() for index in own]
+        row = [index for member in members.values() for index in member]
         held = set(row[self.number :: self.count])
         return [index in held for index in range(len(labels))]
 
@@ -44,23 +44,27 @@ class Fold:
         members: dict[str, Counter[Hashable]] = {}
         for label, group in zip(labels, groups, strict=True):
             members.setdefault(group, Counter())[label] += 1
-        names, count = sorted(members), self.count or len(members)
+        names = sorted(members)
+        count = self.count or len(members)
         _check_enough(len(names), max(2, count, self.number + 1), "groups")
         taken = [[name] for name in names]
         if count < len(names):
-            taken, sizes = [[] for _ in range(count)], Counter(labels)
+            taken = [[] for _ in range(count)]
+            sizes = Counter(labels)
             filled = [Counter[Hashable]() for _ in range(count)]
-            ranks = {name: key(self.seed, "folds", at) for at, name in enumerate(names)}
+            ranks = {name: key(self.seed, "folds", i) for i, name in enumerate(names)}
             for name in sorted(names, key=lambda name: (-members[name].total(), ranks[name])):
-                own = members[name]
+                group_counts = members[name]
                 crowding = [
-                    (sum(fold[c] * n / sizes[c] for c, n in own.items()), fold.total())
+                    (sum(fold[c] * n / sizes[c] for c, n in group_counts.items()), fold.total())
                     for fold in filled
                 ]
                 best = crowding.index(min(crowding))
-                filled[best].update(own)
+                filled[best].update(group_counts)
                 taken[best].append(name)
-        self.is_used, self.count, self.groups = True, count, sorted(taken[self.number])
+        self.is_used = True
+        self.count = count
+        self.groups = sorted(taken[self.number])
         held = set(self.groups)
         return [group in held for group in groups]
 
@@ -100,12 +104,12 @@ def folding(config: Config) -> Iterator[Fold | None]:
 #
 # In a fold of a cross-validation, each function holds out that fold in place of its `fraction`.
 
-FEWEST_TO_HOLD_OUT = 300
+MIN_TO_HOLD_OUT = 300
 
 
-def usual_fraction(count: int, things: str, has_test: bool) -> float:
+def default_val_fraction(count: int, things: str, has_test: bool) -> float:
     """Return the fraction to hold out where the user has not said: none of a small set."""
-    if count >= FEWEST_TO_HOLD_OUT:
+    if count >= MIN_TO_HOLD_OUT:
         return 0.1
     if not has_test and not active_fold.get():
         notice(
@@ -161,19 +165,23 @@ def hold_out_groups(
     members: dict[str, Counter[Hashable]] = {}
     for label, group in zip(labels, groups, strict=True):
         members.setdefault(group, Counter())[label] += 1
-    sizes, taken, held = Counter(labels), Counter[Hashable](), set[str]()
+    sizes = Counter(labels)
+    taken = Counter[Hashable]()
+    held = set[str]()
 
     def mismatch(counts: Counter[Hashable], among: Counter[Hashable]) -> float:
         return sum((counts[label] - fraction * sizes[label]) ** 2 / sizes[label] for label in among)
 
     names = sorted(members)
-    order = [names[at] for at in _shuffled(len(names), seed)]
+    order = [names[i] for i in _shuffled(len(names), seed)]
     spare = [name for name in order if all(n < sizes[c] for c, n in members[name].items())]
     for name in spare:
-        own = members[name]
-        after = Counter({label: taken[label] + count for label, count in own.items()})
-        if all(after[c] < sizes[c] for c in own) and mismatch(after, own) < mismatch(taken, own):
-            taken.update(own)
+        group_counts = members[name]
+        after = Counter({label: taken[label] + count for label, count in group_counts.items()})
+        if all(after[c] < sizes[c] for c in group_counts) and mismatch(
+            after, group_counts
+        ) < mismatch(taken, group_counts):
+            taken.update(group_counts)
             held.add(name)
     if not held and spare:
         held.add(min(spare, key=lambda name: members[name].total()))
@@ -186,4 +194,4 @@ def _shuffled(count: int, seed: int) -> list[int]:
 
 def _sides(is_held: Sequence[bool]) -> tuple[list[int], list[int]]:
     places = range(len(is_held))
-    return [at for at in places if not is_held[at]], [at for at in places if is_held[at]]
+    return [i for i in places if not is_held[i]], [i for i in places if is_held[i]]

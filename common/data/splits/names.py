@@ -150,7 +150,7 @@ def group_columns(reading: Reading) -> list[str]:
     return [word + ending for word in reading.usual_groups for ending in ENDINGS]
 
 
-def usual_group(
+def default_group_column(
     reading: Reading,
     columns: Collection[str],
     values_of: Callable[[str], Iterable[Hashable]],
@@ -173,7 +173,8 @@ def are_groups(reading: Reading, groups: Sequence[str], labels: Sequence[Collect
         return False
     if reading.options.group_column or reading.options.pattern:
         return True
-    distinct, classes = set(groups), [tuple(label) for label in labels]
+    distinct = set(groups)
+    classes = [tuple(label) for label in labels]
     pairs = set(zip(groups, classes, strict=False))
     is_one_to_one = len(pairs) == len(distinct) == len(set(classes))
     is_spelled_alike = all((group,) == label for group, label in pairs)

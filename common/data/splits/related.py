@@ -14,8 +14,8 @@ from common.core.storage import write_file
 from common.data.reading import Listing, Reading
 from common.data.splits.alignment import PictureAligner, SequenceAligner
 from common.data.splits.copies import (
-    FEWEST_BEYOND,
     GAP,
+    MIN_BEYOND,
     PARTITIONS,
     connected,
     copies_before_gap,
@@ -36,10 +36,10 @@ from common.data.splits.copies import (
 
 ROBOFLOW_NAME = re.compile(r"(.+)\.rf\.[0-9a-f]{16,}\.\w+")
 """Roboflow names all versions of a picture after the original."""
-COMPARED_AT_ONCE = 1024
+COMPARISON_BATCH_SIZE = 1024
 FIRST_TRIED, NEIGHBOURS = 5, 32
 """An example is aligned with all its neighbours only if one of the first few stands out."""
-FEWEST_CACHED = 500
+MIN_CACHED = 500
 
 
 def augmented_families(
@@ -55,7 +55,7 @@ def augmented_families(
         (match[1], label) if match else index
         for index, (match, label) in enumerate(zip(originals, classes.tolist(), strict=True))
     )
-    if len(digests) < FEWEST_CACHED:
+    if len(digests) < MIN_CACHED:
         return united(by_name, _by_content(digests, values, classes))
     key = digest_of(1, list(digests), classes.tolist(), values(0).shape)
     path = use(cache_folder() / "features" / f"copies-{key}.npy")
@@ -75,7 +75,7 @@ def _by_content(
     distinct = distinct[np.argsort(np.array(list(digests))[distinct])]  # whatever the files' order
     links = [np.zeros((2, 0), np.int64)]
     is_picture = values(0).ndim == 3
-    if len(distinct) > FEWEST_BEYOND + 1 and (not is_picture or values(0).dtype == np.uint8):
+    if len(distinct) > MIN_BEYOND + 1 and (not is_picture or values(0).dtype == np.uint8):
         kind = PictureAligner if is_picture else SequenceAligner
         aligner = kind(values(index) for index in distinct.tolist())
         sizes = np.bincount(classes[distinct])[classes[distinct]]
@@ -90,17 +90,17 @@ def _blocks(descriptors: np.ndarray, classes: np.ndarray) -> Iterator[np.ndarray
     members = np.split(order, np.flatnonzero(np.diff(classes[order])) + 1)
     blocks = [order[:0]]
     for rows in sorted(members, key=np.min):
-        if len(rows) > COMPARED_AT_ONCE:
+        if len(rows) > COMPARISON_BATCH_SIZE:
             for turn in range(PARTITIONS):
                 rng = np.random.default_rng(turn)
-                yield from halved(descriptors, rows, rng, COMPARED_AT_ONCE)
+                yield from halved(descriptors, rows, rng, COMPARISON_BATCH_SIZE)
         elif len(blocks[-1]) > 2 * NEIGHBOURS:
             blocks.append(rows)
         else:
             blocks[-1] = np.concatenate([blocks[-1], rows])
     if len(blocks) > 1 and len(blocks[-1]) <= NEIGHBOURS:
         blocks[-2:] = [np.concatenate(blocks[-2:])]
-    yield from (rows for rows in blocks if len(rows) > FEWEST_BEYOND + 1)
+    yield from (rows for rows in blocks if len(rows) > MIN_BEYOND + 1)
 
 
 def _copies_within(
@@ -114,7 +114,8 @@ def _copies_within(
 
     def distances(asked: np.ndarray, count: int) -> np.ndarray:
         first = rows[asked].repeat(count)
-        second, start = neighbours[asked, :count].ravel(), starts[asked, :count].ravel()
+        second = neighbours[asked, :count].ravel()
+        start = starts[asked, :count].ravel()
         return aligner.distances(first, second, start).reshape(len(asked), count)
 
     first = np.sort(distances(np.arange(len(rows)), FIRST_TRIED), axis=1)
@@ -143,7 +144,7 @@ def families_of(*listings: Listing, with_augmented: bool = False) -> np.ndarray:
     readers = [listing.values for listing in listings if listing.values]
     if len(readers) < len(listings):
         return find_families(digests)
-    labels = [tuple(filter(None, own)) for listing in listings for own in listing.classes]
+    labels = [tuple(filter(None, labels)) for listing in listings for labels in listing.classes]
     labels = labels if len(labels) == len(digests) else []
     places = [
         (read, index)
@@ -189,14 +190,16 @@ def unrelated(
     is_learned = learned_by_ancestors(scored, reading)
     is_learned = np.isin(families, families[len(train.digests) :][is_learned])[len(train.digests) :]
     trained_groups = set(train.groups) - {""} if by_group else set()
-    is_of_group = np.array([own in trained_groups for own in scored.groups or [""] * len(is_copy)])
+    is_of_group = np.array(
+        [group in trained_groups for group in scored.groups or [""] * len(is_copy)]
+    )
     reasons = {
         "a copy or near-copy is trained on": is_copy,
         "their group is trained on": is_of_group & ~is_copy,
         "a run that this one starts from was trained on them": is_learned & ~is_copy & ~is_of_group,
     }
     for reason, is_left_out in reasons.items():
-        if names := [scored.names[at] for at in np.flatnonzero(is_left_out).tolist()]:
+        if names := [scored.names[i] for i in np.flatnonzero(is_left_out).tolist()]:
             notice(
                 f"Left out {len(names):,} of {len(is_copy):,} {split} examples, since {reason}: "
                 f"{first_few(names, 3)}. --no-group-related scores them anyway."

@@ -29,8 +29,9 @@ SHARE_KEPT = 0.875
 class BlockCache:
     """A folder of blocks, of which those that were wanted longest ago make room."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes, self.folder = most_bytes, (cache_folder() / "stream").absolute()
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.folder = (cache_folder() / "stream").absolute()
         use(self.folder / BLOCKS)
         with writing(self.folder, LockstepError, CACHE_REMEDY):
             (self.folder / "locks").mkdir(parents=True, exist_ok=True)
@@ -60,7 +61,8 @@ class BlockCache:
 
     def want(self, keys: Iterable[str]) -> list[str]:
         """Keep these blocks longest, the first of them above all. Return those that are missing."""
-        missing, now = [], time.time_ns()
+        missing = []
+        now = time.time_ns()
         for rank, key in enumerate(keys):
             try:
                 os.utime(self.path(key), ns=(now, now - 1000 * rank))
@@ -71,13 +73,17 @@ class BlockCache:
         return missing
 
     def write(self, key: str, contents: Sequence[bytes]) -> None:
-        offsets, size = {}, PLACE.size * len(contents)
+        offsets = {}
+        size = PLACE.size * len(contents)
         for content in contents:
             if content not in offsets:
-                offsets[content], size = size, size + len(content)
-        if _on_disk(size) > self.most_bytes:
+                offsets[content] = size
+                size = size + len(content)
+        if _on_disk(size) > self.max_bytes:
             return
-        places = [PLACE.pack(offsets[own], len(own), zlib.crc32(own)) for own in contents]
+        places = [
+            PLACE.pack(offsets[content], len(content), zlib.crc32(content)) for content in contents
+        ]
         with writing(self.folder, LockstepError, CACHE_REMEDY):
             (self.folder / "locks").mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / "locks" / "room"):
@@ -88,10 +94,11 @@ class BlockCache:
 
     def _make_room(self, size: int) -> None:
         """The total is noted before a write, so a kill or a removal can only leave it too high."""
-        note, total = self.folder / "locks" / "total", self.most_bytes + 1
+        note = self.folder / "locks" / "total"
+        total = self.max_bytes + 1
         with suppress(OSError, ValueError):
             total = int(note.read_text())
-        if total + size > self.most_bytes:
+        if total + size > self.max_bytes:
             remove_partials(self.folder, "*.block")
             blocks = []
             for path in self.folder.glob("*.block"):
@@ -99,7 +106,7 @@ class BlockCache:
                     blocks.append((path.stat(), path))
             blocks.sort(key=lambda block: block[0].st_mtime_ns, reverse=True)
             total = sum(_on_disk(status.st_size) for status, _ in blocks)
-            while blocks and total + size > SHARE_KEPT * self.most_bytes:
+            while blocks and total + size > SHARE_KEPT * self.max_bytes:
                 status, path = blocks.pop()
                 with suppress(PermissionError):  # on Windows, while it is being read
                     path.unlink(missing_ok=True)
@@ -124,7 +131,7 @@ def _on_disk(size: int) -> int:
 
 # Threads that fetch what will be needed soon.
 
-MOST_THREADS = 8
+MAX_THREADS = 8
 SECONDS_TO_FINISH = 5.0
 
 Job = Callable[[], object]
@@ -142,7 +149,7 @@ class _Prefetcher:
     def replace(self, jobs: Iterable[Job], threads: int) -> None:
         with self._change:
             self._jobs = deque(jobs)
-            for _ in range(min(threads, MOST_THREADS, len(self._jobs)) - self._threads):
+            for _ in range(min(threads, MAX_THREADS, len(self._jobs)) - self._threads):
                 self._threads += 1
                 threading.Thread(target=self._work, name="prefetch", daemon=True).start()
 

@@ -19,7 +19,7 @@ from common.data.stream.shards import Shards
 T = TypeVar("T")
 
 DECODED_HELD = 32
-FEWEST_BLOCKS_SAMPLED = 8
+MIN_BLOCKS_SAMPLED = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,10 @@ class StreamedContent:
 
 class StreamedFiles(Decoded):
     def __init__(self, shards: Shards, numbers: np.ndarray, decode: Decode, skips: bool) -> None:
-        self.shards, self.numbers, self.decode, self.skips = shards, numbers, decode, skips
+        self.shards = shards
+        self.numbers = numbers
+        self.decode = decode
+        self.skips = skips
         digests = list(shards.digests)
         self.digests = Texts.of([digests[number] for number in numbers.tolist()])
         self.places = np.arange(len(numbers))
@@ -76,7 +79,8 @@ class StreamedFiles(Decoded):
     @cached_property
     def _sampled(self) -> tuple[list[int], int, float]:
         some = StreamedExamples(self, self.places).sample(DECODED_HELD)
-        lengths, first = [len(self[index]) for index in some], self[some[0]]
+        lengths = [len(self[index]) for index in some]
+        first = self[some[0]]
         return lengths, first.size // len(first), sum(lengths) / sum(map(self._bytes, some))
 
 
@@ -107,9 +111,9 @@ class StreamedExamples:
     def fetch_ahead(self, examples: Any) -> None:
         self.files.shards.fetch_ahead(self.files.numbers[self.indices[examples]])
 
-    def sample(self, most: int) -> list[int]:
+    def sample(self, limit: int) -> list[int]:
         """Return examples from all over the data, at the cost of few downloads."""
-        some = _sample(self.files.shards, self.files.numbers[self.indices], most)
+        some = _sample(self.files.shards, self.files.numbers[self.indices], limit)
         return [example for example in some if self.is_usable(example)]
 
 
@@ -124,23 +128,23 @@ def stack_decoded(read: Callable[[T], np.ndarray], items: Sequence[T], is_slow: 
 def spread_blocks(shards: Shards, blocks: np.ndarray, count: int, turn: float = 0.0) -> np.ndarray:
     """Return `count` evenly spaced ones of `blocks`. `turn` shifts them by part of a space."""
 
-    def spaced(values: np.ndarray, most: int) -> np.ndarray:
-        most = min(most, len(values))
-        return values[((np.arange(most) + turn) * len(values) / most).astype(int)]
+    def spaced(values: np.ndarray, limit: int) -> np.ndarray:
+        limit = min(limit, len(values))
+        return values[((np.arange(limit) + turn) * len(values) / limit).astype(int)]
 
     blocks = np.unique(blocks)
     downloads = np.unique(shards.download_of_block[blocks])
     needed = -(-count * len(downloads) // len(blocks))
-    chosen = spaced(downloads, max(needed, min(count, shards.usual_window)))
+    chosen = spaced(downloads, max(needed, min(count, shards.default_window)))
     return spaced(blocks[np.isin(shards.download_of_block[blocks], chosen)], count)
 
 
-def _sample(shards: Shards, numbers: np.ndarray, most: int) -> list[int]:
+def _sample(shards: Shards, numbers: np.ndarray, limit: int) -> list[int]:
     blocks = shards.block_of[numbers]
-    needed = -(-most * len(np.unique(blocks)) // len(numbers))
-    count = min(max(needed, FEWEST_BLOCKS_SAMPLED), 2 * shards.usual_window)
+    needed = -(-limit * len(np.unique(blocks)) // len(numbers))
+    count = min(max(needed, MIN_BLOCKS_SAMPLED), 2 * shards.default_window)
     near = np.flatnonzero(np.isin(blocks, spread_blocks(shards, blocks, count)))
-    near = near[numbers[near].argsort(kind="stable")][evenly_spaced(len(near), most)]
+    near = near[numbers[near].argsort(kind="stable")][evenly_spaced(len(near), limit)]
     shards.fetch_ahead(numbers[near])
     return near.tolist()
 
@@ -164,13 +168,13 @@ def streamed(arrays: object, indices: Any) -> StreamedExamples | None:
     return StreamedExamples(arrays, np.fromiter(indices, np.int64))
 
 
-def sample_files(files: Sequence[File], most: int) -> list[File]:
+def sample_files(files: Sequence[File], limit: int) -> list[File]:
     """Return evenly spaced files or, of streamed ones, some that take few downloads."""
     found = _numbers(files)
     return [
-        files[at] for at in (_sample(*found, most) if found else evenly_spaced(len(files), most))
+        files[i] for i in (_sample(*found, limit) if found else evenly_spaced(len(files), limit))
     ]
 
 
-def sample_indices(examples: StreamedExamples | None, count: int, most: int) -> list[int]:
-    return examples.sample(most) if examples else evenly_spaced(count, most)
+def sample_indices(examples: StreamedExamples | None, count: int, limit: int) -> list[int]:
+    return examples.sample(limit) if examples else evenly_spaced(count, limit)

@@ -49,7 +49,7 @@ def is_plain_tar(name: str) -> bool:
     return name.lower().endswith(".tar")
 
 
-def index_parquet(read: Read, shard: Stored, usual: tuple[str, ...]) -> pa.Table:
+def index_parquet(read: Read, shard: Stored, default_columns: tuple[str, ...]) -> pa.Table:
     """Read the footer and the small columns. `usual` are the likely names of the files' column."""
     from pyarrow import parquet
 
@@ -57,7 +57,7 @@ def index_parquet(read: Read, shard: Stored, usual: tuple[str, ...]) -> pa.Table
         file = parquet.ParquetFile(RangeReader(read, shard.size), pre_buffer=True)
         schema = file.schema_arrow
         embedded = {Header(f.name): f for f in schema if _has_field(f.type, "bytes")}
-        if not (key := find_column(embedded, (*usual, *embedded))):
+        if not (key := find_column(embedded, (*default_columns, *embedded))):
             raise UserError(
                 f"{shard.where} has no column of images or sounds to stream, only "
                 f"{first_few(schema.names, 10)}. Store them as datasets.Image() or Audio()."
@@ -82,7 +82,8 @@ def index_parquet(read: Read, shard: Stored, usual: tuple[str, ...]) -> pa.Table
         for row in range(len(rows), len(rows) + group.num_rows):
             about = {Header.typed(name): values[row] for name, values in cells.items()}
             name = (paths[row] or {}).get("path") if paths else None
-            digest, size = digest_of(version, row), chunk.total_compressed_size
+            digest = digest_of(version, row)
+            size = chunk.total_compressed_size
             values = name or "", part, start, size, digest, False, column.name, json.dumps(about)
             rows.append(dict(zip(INDEX.names, values, strict=True)))
     return pa.Table.from_pylist(rows, INDEX)
@@ -134,7 +135,8 @@ def read_members(store: Store, shard: Stored, spans: list[list[int]]) -> list[by
         first = spans[0][0]
         content = store.read(shard, first, sum(spans[-1]))
         return [content[start - first : start - first + size] for start, size in spans]
-    found, wanted = {}, {start for start, _ in spans}
+    found = {}
+    wanted = {start for start, _ in spans}
     for member, content in _members(store, shard):
         if member.offset_data in wanted:
             found[member.offset_data] = content
@@ -149,7 +151,8 @@ def read_row_group(
     """Return the files of a row group. One that is missing is empty."""
     from pyarrow import parquet
 
-    footer, chunk = _footer(store, shard), store.read(shard, start, start + size)
+    footer = _footer(store, shard)
+    chunk = store.read(shard, start, start + size)
 
     def read(first: int, end: int) -> bytes:
         return chunk[first - start : end - start].ljust(end - first, b"\0")

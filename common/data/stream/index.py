@@ -28,11 +28,11 @@ from common.data.tables.formats import TABLE_SUFFIXES
 
 PACKED_INDEX, UNFINISHED = "_index.arrow", "_unfinished"
 """Files beside packed shards. Readers of Parquet folders pass over names with an underscore."""
-SHARDS_AT_ONCE = 8
+CONCURRENT_SHARDS = 8
 
 
 def read_indexes(
-    store: Store, files: Sequence[Stored], usual: tuple[str, ...]
+    store: Store, files: Sequence[Stored], default_columns: tuple[str, ...]
 ) -> tuple[dict[Stored, pa.Table], int]:
     """Return each shard's index, and the bytes that they take in the cache."""
     shards = [file for file in files if is_tar(file.name)]
@@ -40,9 +40,15 @@ def read_indexes(
     paths: list[Path] = []
     indexes = _packed(store, files, paths)
     others = [shard for shard in shards if shard not in indexes]
-    paths += (own := [_path_of(shard, usual if is_parquet(shard.name) else ()) for shard in others])
+    paths += (
+        index_paths := [
+            _path_of(shard, default_columns if is_parquet(shard.name) else ()) for shard in others
+        ]
+    )
     if tars := [
-        s for s, path in zip(others, own, strict=True) if is_tar(s.name) and not path.exists()
+        s
+        for s, path in zip(others, index_paths, strict=True)
+        if is_tar(s.name) and not path.exists()
     ]:
         notice(
             f"Tar files have no index, so {sum(shard.size for shard in tars) / 1e6:,.0f} MB are "
@@ -50,16 +56,16 @@ def read_indexes(
         )
 
     def index(shard: Stored, path: Path) -> pa.Table:
-        make = partial(index_parquet, partial(store.read, shard), shard, usual)
+        make = partial(index_parquet, partial(store.read, shard), shard, default_columns)
         if is_tar(shard.name):
             make = partial(index_tar, store, shard)
         return from_bytes(_kept(path, lambda: to_bytes(make())))
 
-    pool = ThreadPoolExecutor(SHARDS_AT_ONCE)
+    pool = ThreadPoolExecutor(CONCURRENT_SHARDS)
     try:
         with progress("Indexing", len(others), transient=True) as show:
             for done, (shard, table) in enumerate(
-                zip(others, pool.map(index, others, own), strict=True)
+                zip(others, pool.map(index, others, index_paths), strict=True)
             ):
                 indexes[shard] = table
                 show(done + 1, "shards")
@@ -71,7 +77,8 @@ def read_indexes(
 
 def _packed(store: Store, files: Sequence[Stored], paths: list[Path]) -> dict[Stored, pa.Table]:
     """Return the indexes of those shards that are as `lockstep pack` wrote them."""
-    by_name, indexes = {file.name: file for file in files}, {}
+    by_name = {file.name: file for file in files}
+    indexes = {}
     for file in files:
         if file.name.rpartition("/")[2] != PACKED_INDEX:
             continue
@@ -110,8 +117,8 @@ def refuse_unfinished(names: Sequence[str], source: str) -> None:
         raise UserError(f"`lockstep pack` has not finished writing {source}. Run it again.")
 
 
-def _path_of(file: Stored, usual: tuple[str, ...]) -> Path:
-    name = digest_of(1, file.where, file.size, file.version, usual)
+def _path_of(file: Stored, default_columns: tuple[str, ...]) -> Path:
+    name = digest_of(1, file.where, file.size, file.version, default_columns)
     return use(cache_folder() / "stream" / f"index-{name}.arrow")
 
 
@@ -151,8 +158,8 @@ def open_shards(source: str, kind: Kind, reading: Reading) -> tuple[list[File], 
     files = store.files()
     refuse_unfinished([file.name for file in files], source)
     named = reading.options.file_column
-    usual = (column_key(named), kind.name) if named else (kind.name,)
-    indexes, index_bytes = read_indexes(store, files, usual)
+    default_columns = (column_key(named), kind.name) if named else (kind.name,)
+    indexes, index_bytes = read_indexes(store, files, default_columns)
     if not indexes:
         holds = f"only {first_few([file.name for file in files], 3)}" if files else "nothing"
         raise UserError(
@@ -175,17 +182,18 @@ def open_shards(source: str, kind: Kind, reading: Reading) -> tuple[list[File], 
 
 def _rows(shards: Shards, indexes: Mapping[Stored, pa.Table], reading: Reading) -> Splits:
     splits: Splits = {}
-    header, numbers = cache(Header), count()
+    header = cache(Header)
+    numbers = count()
     for shard, table in indexes.items():
         if column_key(table["column"][0].as_py()) == column_key(reading.options.file_column or ""):
             reading.used.add("file_column")
         rows = splits.setdefault(split_in_path(shard.name) or "train", [])
         cells = json.loads(b"[%b]" % b",".join(table["about"].to_pylist()))
         listed = find_column(map(header, cells[0]), file_columns(reading)) or ""
-        for at, (name, own) in enumerate(zip(Texts(table["name"]), cells, strict=True)):
-            where = f"{shard.where}, row {at}" + (f" ({name})" if name else "")
+        for index, (name, row_cells) in enumerate(zip(Texts(table["name"]), cells, strict=True)):
+            where = f"{shard.where}, row {index}" + (f" ({name})" if name else "")
             file = File(name or str(len(rows)), where, "", StreamedContent(shards, next(numbers)))
-            columns: dict[str, str] = {header(column): cell for column, cell in own.items()}
+            columns: dict[str, str] = {header(column): cell for column, cell in row_cells.items()}
             rows.append(Row(file, columns, columns.get("label", ""), 0, columns.get(listed, "")))
     return splits
 
@@ -202,10 +210,12 @@ def _members(
     if not (examples := {shard: table for shard, table in examples.items() if len(table)}):
         some: Sequence[str] = next(iter(names.values()))
         raise UserError(f"The shards hold no {kind.name} files, only {first_few(some, 3)}.")
-    shards, numbers = shards_of(examples), count()
+    shards = shards_of(examples)
+    numbers = count()
     for shard, table in indexes.items():
         for name, about in zip(names[shard], table["about"].to_pylist(), strict=True):
-            path, where = f"{shard.name}/{name}" if are_many else name, f"{shard.where}/{name}"
+            path = f"{shard.name}/{name}" if are_many else name
+            where = f"{shard.where}/{name}"
             if is_example(name):
                 yield File(path, where, "", StreamedContent(shards, next(numbers)))
             elif about is not None and not any(map(is_litter, name.split("/"))):

@@ -27,9 +27,14 @@ class StreamOrder:
     """
 
     def __init__(self, examples: StreamedExamples, config: Config) -> None:
-        self.examples, self.batch_size, self.seed = examples, config.batch_size, config.seed
-        shards, block_count = examples.files.shards, len(np.unique(examples.blocks))
-        self.window = shards.window = min(config.shuffle_blocks or shards.usual_window, block_count)
+        self.examples = examples
+        self.batch_size = config.batch_size
+        self.seed = config.seed
+        shards = examples.files.shards
+        block_count = len(np.unique(examples.blocks))
+        self.window = shards.window = min(
+            config.shuffle_blocks or shards.default_window, block_count
+        )
         self._in_window = len(examples) * self.window // block_count
         self._epochs: dict[int, np.ndarray] = {}
         if (needed := shards.window_gb(self.window)) * 1e9 > 1.5 * shards.cache_bytes:
@@ -45,10 +50,11 @@ class StreamOrder:
     def stretch(self, start: int, count: int) -> list[int]:
         """Return `count` examples of the endless order, and start fetching what follows."""
         examples = self._ahead(start, count)[:count].tolist()
-        return [self._usable(own, start + at) for at, own in enumerate(examples)]
+        return [self._usable(example, start + i) for i, example in enumerate(examples)]
 
     def at(self, start: int, count: int) -> np.ndarray:
-        parts, stop = [], start + count
+        parts = []
+        stop = start + count
         while start < stop:
             epoch, offset = divmod(start, len(self.examples))
             parts.append(self._epoch(epoch)[offset : offset + stop - start])
@@ -64,7 +70,7 @@ class StreamOrder:
         """Put the next example that can be used in the place of one that cannot."""
         if self.examples.is_usable(example):
             return example
-        others = (int(self.at(place + at, 1)[0]) for at in range(len(self.examples)))
+        others = (int(self.at(place + i, 1)[0]) for i in range(len(self.examples)))
         return next(filter(self.examples.is_usable, others), example)
 
     def _epoch(self, epoch: int) -> np.ndarray:
@@ -73,18 +79,17 @@ class StreamOrder:
         return self._epochs[epoch]
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        rng, blocks, count = (
-            generator(self.seed, "stream", epoch),
-            self.examples.blocks,
-            len(self.examples),
-        )
-        shards, noise = self.examples.files.shards, rng.random(count)
+        rng = generator(self.seed, "stream", epoch)
+        blocks = self.examples.blocks
+        count = len(self.examples)
+        shards = self.examples.files.shards
+        noise = rng.random(count)
         stored = np.roll(np.lexsort((noise, blocks)), rng.integers(count))
-        stretches = np.arange(count) * self.window // count
+        segments = np.arange(count) * self.window // count
         turns = rng.permutation(len(shards.downloads))[shards.download_of_block[blocks[stored]]]
-        by_stretch = stored[np.lexsort((turns, stretches))]
-        ranks = np.arange(count) - stretches.searchsorted(stretches)
-        return by_stretch[np.argsort(ranks + rng.random(count))]
+        by_segment = stored[np.lexsort((turns, segments))]
+        ranks = np.arange(count) - segments.searchsorted(segments)
+        return by_segment[np.argsort(ranks + rng.random(count))]
 
     def near(self, step: int) -> np.ndarray:
         """Return all examples of the blocks that are open at a step, and fetch what follows."""
@@ -108,10 +113,14 @@ class StreamedClassBatches:
     """Batches of several examples from each of several classes, among the blocks that are open."""
 
     def __init__(self, order: StreamOrder, classes: np.ndarray, per_class: int) -> None:
-        self.order, self.classes, self.per_class = order, classes, per_class
+        self.order = order
+        self.classes = classes
+        self.per_class = per_class
         starts = np.arange(WINDOWS_CHECKED) * len(classes) // WINDOWS_CHECKED
         windows = [order.open_at(int(start)) for start in starts]
-        paired = [sum(len(own) for own in self._members(w) if len(own) > 1) for w in windows]
+        paired = [
+            sum(len(member) for member in self._members(w) if len(member) > 1) for w in windows
+        ]
         _, sizes = np.unique(classes, return_counts=True)
         possible = sizes[sizes > 1].sum() / len(classes)
         if sum(paired) < 0.5 * possible * sum(map(len, windows)):
@@ -127,7 +136,7 @@ class StreamedClassBatches:
         if order.examples.files.skips:
             near = near[[order.examples.is_usable(example) for example in near.tolist()]]
         members = self._members(near)
-        paired = [own for own in members if len(own) > 1]
+        paired = [member for member in members if len(member) > 1]
         members = paired if len(paired) > 1 else members
         return class_batch(members, order.batch_size, self.per_class, order.seed, step)
 
@@ -142,8 +151,10 @@ def stream_order(examples: StreamedExamples | None, config: Config) -> StreamOrd
 
 # Validation data that lies in few blocks, so that a validation need not fetch all the data.
 
-MOST_HELD_OUT = 10_000
-MOST_BLOCKS_SHARE, FEWEST_BLOCKS, MOST_BLOCKS = 8, 32, 512
+MAX_HELD_OUT = 10_000
+MAX_BLOCKS_SHARE = 8
+MIN_BLOCKS = 32
+MAX_BLOCKS = 512
 
 
 def in_few_blocks(
@@ -157,11 +168,11 @@ def in_few_blocks(
     kept, held = sides
     trained, validated = (_labels_of(side, labels) for side in sides)
     if has_groups or (validated and not trained & validated):
-        return kept, _thinned(examples, np.array(held))
+        return kept, _subsampled(examples, np.array(held))
 
     blocks = examples.blocks
     block_count = len(np.unique(blocks))
-    count = round(min(len(held), MOST_HELD_OUT) * block_count / len(blocks))
+    count = round(min(len(held), MAX_HELD_OUT) * block_count / len(blocks))
     if block_count < 2:
         return sides
     turn = generator(seed, "held blocks").random()
@@ -169,21 +180,21 @@ def in_few_blocks(
     is_held = np.isin(blocks, chosen)
     if labels:  # a class that lies in those blocks alone must be trained on
         trained = _labels_of(np.flatnonzero(~is_held).tolist(), labels)
-        for at in np.flatnonzero(is_held).tolist():
-            is_held[at] = set(labels[at]) - {""} <= trained
+        for index in np.flatnonzero(is_held).tolist():
+            is_held[index] = set(labels[index]) - {""} <= trained
     return np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
 
 
 def _labels_of(indices: Sequence[int], labels: Sequence[Iterable[str]]) -> set[str]:
-    return {name for at in indices for name in labels[at]} - {""} if labels else set()
+    return {name for i in indices for name in labels[i]} - {""} if labels else set()
 
 
-def _thinned(examples: StreamedExamples, held: np.ndarray) -> list[int]:
+def _subsampled(examples: StreamedExamples, held: np.ndarray) -> list[int]:
     """Of whole classes or groups, keep what lies in the blocks that hold most of them."""
-    most = np.clip(len(np.unique(examples.blocks)) // MOST_BLOCKS_SHARE, FEWEST_BLOCKS, MOST_BLOCKS)
+    limit = np.clip(len(np.unique(examples.blocks)) // MAX_BLOCKS_SHARE, MIN_BLOCKS, MAX_BLOCKS)
     blocks, counts = np.unique(examples.blocks[held], return_counts=True)
-    richest = np.argsort(-counts, kind="stable")[:most]
-    richest = richest[: 1 + counts[richest].cumsum().searchsorted(MOST_HELD_OUT)]
+    richest = np.argsort(-counts, kind="stable")[:limit]
+    richest = richest[: 1 + counts[richest].cumsum().searchsorted(MAX_HELD_OUT)]
     taken = held[np.isin(examples.blocks[held], blocks[richest])]
     if len(taken) < len(held):
         notice(

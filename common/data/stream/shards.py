@@ -16,9 +16,13 @@ from common.data.stream.disk import BlockCache, prefetch
 from common.data.stream.formats import is_parquet, is_plain_tar, read_members, read_row_group
 from common.data.stream.store import Store, Stored, changed
 
-BLOCKS_WANTED, SMALLEST_BLOCK_BYTES, LARGEST_BLOCK_BYTES = 1024, 1 << 15, 1 << 22
-FEWEST_IN_A_BLOCK = 4
-FEWEST_SHUFFLED, MOST_SHUFFLED, SHUFFLED_SHARE = 8, 256, 32
+BLOCKS_WANTED = 1024
+SMALLEST_BLOCK_BYTES = 1 << 15
+LARGEST_BLOCK_BYTES = 1 << 22
+MIN_IN_A_BLOCK = 4
+MIN_SHUFFLED = 8
+MAX_SHUFFLED = 256
+SHUFFLED_SHARE = 32
 BYTES_BEFORE_FIRST_STEP = 1 << 30
 SHARE_FOR_BLOCKS = 0.95
 """Of `--cache-gb`. The rest is for folders and locks."""
@@ -62,17 +66,20 @@ class Shards:
     def __init__(
         self, store: Store, indexes: Mapping[Stored, pa.Table], cache_bytes: int, index_bytes: int
     ) -> None:
-        self.store, self.cache_bytes, self._index_bytes = store, cache_bytes, index_bytes
-        most_bytes = int(SHARE_FOR_BLOCKS * cache_bytes) - index_bytes
+        self.store = store
+        self.cache_bytes = cache_bytes
+        self._index_bytes = index_bytes
+        max_bytes = int(SHARE_FOR_BLOCKS * cache_bytes) - index_bytes
         table = pa.concat_tables(indexes.values())
         self.digests = Texts(table["digest"].combine_chunks())
         self.names = Texts(table["name"].combine_chunks())
         self._spans = np.stack([table["start"].to_numpy(), table["size"].to_numpy()], axis=1)
         self.downloads: list[Download] = []
         self.blocks: list[Block] = []
-        usual, digests = block_bytes(sum(shard.size for shard in indexes)), list(self.digests)
-        for download in self._downloads(indexes, usual):
-            for files in _cut(download.files, download.size, usual):
+        block_size = block_bytes(sum(shard.size for shard in indexes))
+        digests = list(self.digests)
+        for download in self._downloads(indexes, block_size):
+            for files in _cut(download.files, download.size, block_size):
                 size = download.size * len(files) // len(download.files)
                 key = digest_of(digests[files.start : files.stop])
                 self.blocks.append(Block(key, len(self.downloads), files, size))
@@ -81,31 +88,32 @@ class Shards:
         self.block_of = np.repeat(np.arange(len(self.blocks)), counts)
         self.download_of_block = np.array([block.download for block in self.blocks])
         self._download_bytes = max(1, int(np.mean([download.size for download in self.downloads])))
-        if (largest := max(block.size for block in self.blocks)) > most_bytes / 2:
+        if (largest := max(block.size for block in self.blocks)) > max_bytes / 2:
             raise UserError(
                 f"--cache-gb is too small for {store.url}, which is read in blocks of up to "
-                f"{largest / 1e6:.3g} MB. Give at least {self.window_gb(self.usual_window):.2g}."
+                f"{largest / 1e6:.3g} MB. Give at least {self.window_gb(self.default_window):.2g}."
             )
-        self.cache = BlockCache(most_bytes)
-        self.window = self.usual_window
+        self.cache = BlockCache(max_bytes)
+        self.window = self.default_window
 
-    def _downloads(self, indexes: Mapping[Stored, pa.Table], usual: int) -> Iterator[Download]:
+    def _downloads(self, indexes: Mapping[Stored, pa.Table], block_size: int) -> Iterator[Download]:
         first = 0
         for shard, table in indexes.items():
             column, is_verified = (table[name][0].as_py() for name in ("column", "is_verified"))
             parts, counts = np.unique(table["part"].to_numpy(), return_counts=True)
             for part, count in zip(parts.tolist(), counts.tolist(), strict=True):
-                whole, first = range(first, first + count), first + count
-                runs = _cut(whole, shard.size, usual) if is_plain_tar(shard.name) else [whole]
+                whole = range(first, first + count)
+                first = first + count
+                runs = _cut(whole, shard.size, block_size) if is_plain_tar(shard.name) else [whole]
                 for files in runs:
                     sizes = self._spans[files.start : files.stop, 1]
                     size = int(sizes[0] if is_parquet(shard.name) else sizes.sum())
                     yield Download(shard, part, column, is_verified, files, size)
 
     @property
-    def usual_window(self) -> int:
+    def default_window(self) -> int:
         """How many blocks are shuffled together. Each may cost a download before the first step."""
-        by_share = np.clip(len(self.blocks) // SHUFFLED_SHARE, FEWEST_SHUFFLED, MOST_SHUFFLED)
+        by_share = np.clip(len(self.blocks) // SHUFFLED_SHARE, MIN_SHUFFLED, MAX_SHUFFLED)
         return min(int(by_share), max(4, BYTES_BEFORE_FIRST_STEP // self._download_bytes))
 
     def window_gb(self, window: int) -> float:
@@ -119,8 +127,8 @@ class Shards:
         return f"{shard.where}/{self.names[number] or f'file {number}'}"
 
     def content(self, number: int) -> bytes:
-        at = int(self.block_of[number])
-        block = self.blocks[at]
+        index = int(self.block_of[number])
+        block = self.blocks[index]
         read = partial(self.cache.read, block.key, number - block.files.start)
         if (content := read()) is not None:
             return content
@@ -128,42 +136,47 @@ class Shards:
         with self.cache.fetching(digest_of(block.download), seconds):
             if (content := read()) is not None:  # another process has fetched it meanwhile
                 return content
-            return self._fetch(at)[number - block.files.start]
+            return self._fetch(index)[number - block.files.start]
 
     def fetch_ahead(self, numbers: np.ndarray) -> None:
         """Keep or fetch the blocks of these files, from the first on and as far as they fit."""
         blocks, firsts = np.unique(self.block_of[numbers], return_index=True)
-        wanted, room = {}, SHARE_AHEAD * self.cache.most_bytes
-        for at in blocks[firsts.argsort()].tolist():
-            if (room := room - self.blocks[at].size) < 0:
+        wanted = {}
+        room = SHARE_AHEAD * self.cache.max_bytes
+        for index in blocks[firsts.argsort()].tolist():
+            if (room := room - self.blocks[index].size) < 0:
                 break
-            wanted[self.blocks[at].key] = at
+            wanted[self.blocks[index].key] = index
         jobs = [partial(self._prefetch, wanted[key]) for key in self.cache.want(wanted)]
         prefetch(jobs, max(1, BYTES_BEFORE_FIRST_STEP // 2 // self._download_bytes))
 
-    def _prefetch(self, at: int) -> None:
-        block = self.blocks[at]
+    def _prefetch(self, index: int) -> None:
+        block = self.blocks[index]
         with self.cache.fetching(digest_of(block.download), 0) as is_ours:
             if is_ours and not self.cache.path(block.key).exists():
-                self._fetch(at)
+                self._fetch(index)
 
-    def _fetch(self, at: int) -> list[bytes]:
+    def _fetch(self, index: int) -> list[bytes]:
         """Return a block's files. Keep it, and what fits of the blocks after it in its download."""
-        download = self.downloads[self.blocks[at].download]
-        contents, kept = self._download(download), [self.blocks[at]]
-        room = self.cache.most_bytes / (3 * self.window) - kept[0].size
-        for block in self.blocks[at + 1 : at + 1 + len(download.files)]:
+        download = self.downloads[self.blocks[index].download]
+        contents = self._download(download)
+        kept = [self.blocks[index]]
+        room = self.cache.max_bytes / (3 * self.window) - kept[0].size
+        for block in self.blocks[index + 1 : index + 1 + len(download.files)]:
             if block.download != kept[0].download or (room := room - block.size) < 0:
                 break
             kept.append(block)
         for block in reversed(kept):
-            own = contents[block.files.start - download.files.start :][: len(block.files)]
-            self.cache.write(block.key, own)
-        return own
+            block_contents = contents[block.files.start - download.files.start :][
+                : len(block.files)
+            ]
+            self.cache.write(block.key, block_contents)
+        return block_contents
 
     def _download(self, download: Download) -> list[bytes]:
         """Fetch files, and make sure that they are what the index says. A bit may flip once."""
-        shard, files = download.shard, download.files
+        shard = download.shard
+        files = download.files
         spans = self._spans[files.start : files.stop].tolist()
         for _ in range(2):
             try:
@@ -183,7 +196,7 @@ class Shards:
         raise changed(shard)
 
 
-def _cut(files: range, size: int, usual: int) -> Sequence[range]:
-    count = max(1, min(size // usual, len(files) // FEWEST_IN_A_BLOCK))
-    parts = (even_part(len(files), count, at) for at in range(count))
+def _cut(files: range, size: int, block_size: int) -> Sequence[range]:
+    count = max(1, min(size // block_size, len(files) // MIN_IN_A_BLOCK))
+    parts = (even_part(len(files), count, i) for i in range(count))
     return [files[part.start : part.stop] for part in parts]

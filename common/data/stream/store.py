@@ -29,7 +29,9 @@ from common.core.urls import SECRET_IN_URL, holds_secret, is_url, without_secret
 T = TypeVar("T")
 
 BYTES_IN_A_REQUEST = 1 << 23
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, SECONDS_BEFORE_NOTICE = 0.05, 5.0, 5.0
+FIRST_PAUSE_SECONDS = 0.05
+LONGEST_PAUSE_SECONDS = 5.0
+SECONDS_BEFORE_NOTICE = 5.0
 VERSION_KEYS = (
     "ETag",
     "etag",
@@ -172,7 +174,7 @@ class Store:
     def read(self, file: Stored, start: int = 0, end: int | None = None) -> bytes:
         end = file.size if end is None else min(end, file.size)
         steps = range(start, end, BYTES_IN_A_REQUEST)
-        return b"".join(self._piece(file, at, min(at + BYTES_IN_A_REQUEST, end)) for at in steps)
+        return b"".join(self._piece(file, i, min(i + BYTES_IN_A_REQUEST, end)) for i in steps)
 
     def _piece(self, file: Stored, start: int, end: int, may_go_on: bool = False) -> bytes:
         def attempt() -> bytes:
@@ -299,7 +301,9 @@ class RangeReader(io.RawIOBase):
     """A file for a library's reader, from a function that gives any range of its bytes."""
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._place = read, size, 0
+        self._read = read
+        self._size = size
+        self._place = 0
 
     def readable(self) -> bool:
         return True

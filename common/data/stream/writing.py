@@ -15,10 +15,11 @@ from common.data.cache.decoded import content_digest
 from common.data.files.listing import File
 from common.data.stream.formats import index_parquet, is_parquet
 from common.data.stream.index import PACKED_INDEX, UNFINISHED, packed_index
-from common.data.stream.shards import FEWEST_IN_A_BLOCK, block_bytes
+from common.data.stream.shards import MIN_IN_A_BLOCK, block_bytes
 from common.data.stream.store import Store, Stored
 
-SHARDS_WANTED, LARGEST_SHARD_BYTES = 64, 1 << 28
+SHARDS_WANTED = 64
+LARGEST_SHARD_BYTES = 1 << 28
 SPLIT_NAMES = {"val": "validation"}
 
 
@@ -59,17 +60,22 @@ def write_shards(
     for name in leftovers:
         store.remove(name)
     schema = _schema([example for examples in splits.values() for example in examples], column)
-    indexes, done = {}, 0
+    indexes = {}
+    done = 0
     with progress("Packing", sum(map(len, splits.values()))) as show:
         for split, examples in splits.items():
-            runs = _shuffled_runs(examples) if split == "train" else [[own] for own in examples]
+            runs = (
+                _shuffled_runs(examples)
+                if split == "train"
+                else [[example] for example in examples]
+            )
             groups = [
-                list(chain(*own)) for own in _gathered(runs, block_bytes(total), FEWEST_IN_A_BLOCK)
+                list(chain(*block)) for block in _gathered(runs, block_bytes(total), MIN_IN_A_BLOCK)
             ]
             shards = list(_gathered(groups, max(shard_bytes, 4 * block_bytes(total)), 1))
-            for number, own in enumerate(shards):
+            for number, blocks in enumerate(shards):
                 name = f"{SPLIT_NAMES.get(split, split)}-{number:05d}-of-{len(shards):05d}.parquet"
-                shard, indexes_own = _write_shard(store, name, own, schema, column)
+                shard, indexes_own = _write_shard(store, name, blocks, schema, column)
                 indexes[shard] = indexes_own
                 show(done := done + len(indexes_own), "files")
     store.write(PACKED_INDEX, packed_index(indexes))
@@ -79,28 +85,34 @@ def write_shards(
 
 def _shuffled_runs(examples: Sequence[PackedExample]) -> list[list[PackedExample]]:
     """Shuffle runs of four to seven examples of a class, which a batch may need together."""
-    rng, classes = generator(0, "packing"), dict[str | int, list[PackedExample]]()
-    for at in rng.permutation(len(examples)).tolist():
-        classes.setdefault(examples[at].kin or at, []).append(examples[at])
+    rng = generator(0, "packing")
+    classes = dict[str | int, list[PackedExample]]()
+    for index in rng.permutation(len(examples)).tolist():
+        classes.setdefault(examples[index].kin or index, []).append(examples[index])
     runs = [
-        [own[at] for at in part]
-        for own in classes.values()
-        for part in np.array_split(range(len(own)), max(1, len(own) // FEWEST_IN_A_BLOCK))
+        [members[i] for i in part]
+        for members in classes.values()
+        for part in np.array_split(range(len(members)), max(1, len(members) // MIN_IN_A_BLOCK))
     ]
-    return [runs[at] for at in rng.permutation(len(runs))]
+    return [runs[i] for i in rng.permutation(len(runs))]
 
 
 def _gathered(
-    runs: Sequence[list[PackedExample]], size: int, fewest: int
+    runs: Sequence[list[PackedExample]], size: int, minimum: int
 ) -> Iterator[list[list[PackedExample]]]:
     """Gather consecutive runs until they hold `size` bytes and `fewest` examples."""
-    taken, taken_bytes, count = [], 0, 0
+    taken = []
+    taken_bytes = 0
+    count = 0
     for run in runs:
         taken.append(run)
-        taken_bytes, count = taken_bytes + sum(example.size for example in run), count + len(run)
-        if taken_bytes >= size and count >= fewest:
+        taken_bytes = taken_bytes + sum(example.size for example in run)
+        count = count + len(run)
+        if taken_bytes >= size and count >= minimum:
             yield taken
-            taken, taken_bytes, count = [], 0, 0
+            taken = []
+            taken_bytes = 0
+            count = 0
     if taken:
         yield taken
 
@@ -126,7 +138,8 @@ def _write_shard(
 ) -> tuple[Stored, pa.Table]:
     from pyarrow import parquet
 
-    sink, digests = pa.BufferOutputStream(), list[str]()
+    sink = pa.BufferOutputStream()
+    digests = list[str]()
     plain = {"use_dictionary": False, "write_statistics": False}
     with parquet.ParquetWriter(sink, schema, compression="none", **plain) as writer:
         for group in groups:

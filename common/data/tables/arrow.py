@@ -10,30 +10,31 @@ import pyarrow as pa
 
 from common.core.errors import UserError
 from common.data.cells import Header, as_text
-from common.data.files.archives import ALWAYS_UNPACKED_BYTES, MOST_EXPANSION
+from common.data.files.archives import ALWAYS_UNPACKED_BYTES, MAX_EXPANSION
 
 # The limit on what a Parquet file unpacks to, checked before it is unpacked.
 
 VALUE_BYTES = 8
-MOST_DICTIONARY_BYTES = 1 << 22
+MAX_DICTIONARY_BYTES = 1 << 22
 """Writers give up on a dictionary at about 1 MB."""
 
 
 def check_parquet_size(source: str | bytes, where: str, remedy: str = "") -> None:
     """Refuse a file, given by its path or its content. A damaged one is left to its reader."""
     size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
-    most, unpacked = max(ALWAYS_UNPACKED_BYTES, MOST_EXPANSION * size), 0
+    limit = max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * size)
+    unpacked = 0
     with suppress(pa.ArrowException, OSError, ValueError):
-        unpacked = _unpacked_size(source, most)
-    if unpacked > most:
+        unpacked = _unpacked_size(source, limit)
+    if unpacked > limit:
         raise UserError(
-            f"{where} unpacks to {unpacked / 1e9:,.1f} GB or more. The limit is {MOST_EXPANSION} "
+            f"{where} unpacks to {unpacked / 1e9:,.1f} GB or more. The limit is {MAX_EXPANSION} "
             f"times its own size, or {ALWAYS_UNPACKED_BYTES / 1e9:g} GB. If you trust it, save it "
             f"in parts{remedy}."
         )
 
 
-def _unpacked_size(source: str | bytes, most: int) -> int:
+def _unpacked_size(source: str | bytes, limit: int) -> int:
     from pyarrow import parquet
 
     file = pa.BufferReader(source) if isinstance(source, bytes) else source
@@ -50,9 +51,9 @@ def _unpacked_size(source: str | bytes, most: int) -> int:
         for group, chunk in chunks
         if chunk.physical_type == "BYTE_ARRAY"
         and chunk.has_dictionary_page
-        and chunk.total_uncompressed_size <= MOST_DICTIONARY_BYTES
+        and chunk.total_uncompressed_size <= MAX_DICTIONARY_BYTES
     ]
-    if size > most or sum(c.num_values * c.total_uncompressed_size for _, c in suspects) <= most:
+    if size > limit or sum(c.num_values * c.total_uncompressed_size for _, c in suspects) <= limit:
         return size
     paths = {chunk.path_in_schema for _, chunk in suspects}
     with parquet.ParquetFile(file, metadata=about, read_dictionary=paths) as reader:

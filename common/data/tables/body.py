@@ -14,7 +14,8 @@ from common.data.reading import Reading
 from common.data.tables.dialect import LINES_SAMPLED, find_header
 from common.data.tables.large import Column, Line, Lines
 
-CELLS_LOOKED_AT, MOST_LINES_OF_UNITS = 50, 3
+CELLS_LOOKED_AT = 50
+MAX_LINES_OF_UNITS = 3
 TOTAL = r"^((sub|grand)[ -]?)?totals?\b|\btotal:?$"
 SUMMARY = re.compile(
     rf"{TOTAL}|^(sum|summe|gesamt|mean|average|avg|median|min|max|std|stdev|sd|count):?$", re.I
@@ -30,22 +31,23 @@ def header_and_body(
     """
     head = [(number, list(cells)) for number, cells in lines[:LINES_SAMPLED]]
     kinds = [_kinds(cells) for _, cells in head]
-    usual = Counter(kinds[len(kinds) // 2 :]).most_common(1)[0][0] if kinds else ""
-    is_numbers = 2 * usual.count("n") >= len(usual) > 0
-    top = _below_preamble(head, kinds, usual, known) if is_numbers else 0
+    typical_kinds = Counter(kinds[len(kinds) // 2 :]).most_common(1)[0][0] if kinds else ""
+    is_numbers = 2 * typical_kinds.count("n") >= len(typical_kinds) > 0
+    top = _below_preamble(head, kinds, typical_kinds, known) if is_numbers else 0
     header, rest = find_header(head[top:], known)
     first = len(head) - len(rest)
     dropped = dict.fromkeys(range(first - bool(header)), "lines above the data")
     if header and is_numbers:
-        last = min(first + MOST_LINES_OF_UNITS, len(head) - 1)
-        while first < last and _are_units(head[first][1], usual):
-            dropped[first], first = "rows of units", first + 1
+        last = min(first + MAX_LINES_OF_UNITS, len(head) - 1)
+        while first < last and _are_units(head[first][1], typical_kinds):
+            dropped[first] = "rows of units"
+            first = first + 1
     body = lines[first:]
     table = Lines.of(body if isinstance(body, Lines) else _ends(body))
-    inside = dict.fromkeys(_repeats(body, table, head[:first], usual), "repeated headers")
+    inside = dict.fromkeys(_repeats(body, table, head[:first], typical_kinds), "repeated headers")
     inside |= dict.fromkeys(_summaries(body, table), "rows of totals")
-    for at, why in (dropped | {first + at: why for at, why in inside.items()}).items():
-        reading.ignored[f"{where}, line {lines[at][0]}"] = why
+    for index, why in (dropped | {first + i: why for i, why in inside.items()}).items():
+        reading.ignored[f"{where}, line {lines[index][0]}"] = why
     return header, _without(body, inside)
 
 
@@ -61,34 +63,37 @@ def _are_names(cells: Sequence[str]) -> bool:
     return not any(cell and is_number(cell) for cell in cells[:CELLS_LOOKED_AT])
 
 
-def _are_units(cells: Sequence[str], usual: str) -> bool:
+def _are_units(cells: Sequence[str], typical_kinds: str) -> bool:
     """Whether a line has mostly words where the data has numbers."""
-    own = [cell for cell, kind in zip(cells, usual, strict=False) if kind == "n" and cell]
-    return 2 * sum(map(is_number, own)) < len(own)
+    numeric_cells = [
+        cell for cell, kind in zip(cells, typical_kinds, strict=False) if kind == "n" and cell
+    ]
+    return 2 * sum(map(is_number, numeric_cells)) < len(numeric_cells)
 
 
 def _below_preamble(
-    head: Sequence[Line], kinds: Sequence[str], usual: str, known: Collection[str]
+    head: Sequence[Line], kinds: Sequence[str], typical_kinds: str, known: Collection[str]
 ) -> int:
     """Return where the header stands: in the lines of names that are nearest above the data."""
-    in_runs = (at for at in range(len(kinds)) if set(kinds[at : at + 2]) == {usual})
-    start = next(in_runs, kinds.index(usual))
-    narrowest = max(len(usual) - 1, min(2, len(usual)))
-    names = [at for at in range(start) if len(kinds[at]) >= narrowest and _are_names(head[at][1])]
-    if (first := kinds.index(usual)) < start and any(at < first for at in names):
-        names = [at for at in names if at < first] if usual[0] == "n" else names
+    in_runs = (i for i in range(len(kinds)) if set(kinds[i : i + 2]) == {typical_kinds})
+    start = next(in_runs, kinds.index(typical_kinds))
+    narrowest = max(len(typical_kinds) - 1, min(2, len(typical_kinds)))
+    names = [i for i in range(start) if len(kinds[i]) >= narrowest and _are_names(head[i][1])]
+    if (first := kinds.index(typical_kinds)) < start and any(i < first for i in names):
+        names = [i for i in names if i < first] if typical_kinds[0] == "n" else names
     if not names:
-        is_block = usual[0] == "n" and all(own[0] != "n" for own in kinds[:start] if own)
-        return start if start and is_block and len(kinds[start - 1]) < len(usual) else 0
+        is_block = typical_kinds[0] == "n" and all(kind[0] != "n" for kind in kinds[:start] if kind)
+        return start if start and is_block and len(kinds[start - 1]) < len(typical_kinds) else 0
 
-    def is_header_above(at: int) -> bool:
-        upper, lower = head[at - 1][1][: len(usual)], head[at][1][: len(usual)]
-        if len(upper) < len(usual) or not (all(upper[1:]) and _are_names(upper)):
+    def is_header_above(index: int) -> bool:
+        upper = head[index - 1][1][: len(typical_kinds)]
+        lower = head[index][1][: len(typical_kinds)]
+        if len(upper) < len(typical_kinds) or not (all(upper[1:]) and _are_names(upper)):
             return False
         are_short = all(len(cell) < 5 or cell[0] in "([" for cell in lower)
         is_known = any(column_key(cell) in known for cell in lower)
-        is_as_wide = len(kinds[at - 1]) <= max(len(kinds[at]), len(usual))
-        return is_as_wide and (len(usual) > 2 or are_short) and not is_known
+        is_as_wide = len(kinds[index - 1]) <= max(len(kinds[index]), len(typical_kinds))
+        return is_as_wide and (len(typical_kinds) > 2 or are_short) and not is_known
 
     top = names[-1]
     while top and is_header_above(top):
@@ -102,16 +107,16 @@ def _ends(lines: Sequence[Line]) -> Iterator[Line]:
 
 
 def _repeats(
-    body: Sequence[Line], table: Lines, above: Sequence[Line], usual: str
+    body: Sequence[Line], table: Lines, above: Sequence[Line], typical_kinds: str
 ) -> Iterator[int]:
     """Yield the lines that repeat one above the data, as where files were joined."""
     for _, cells in above:
-        place = next(at for at, cell in enumerate(cells) if cell)
-        is_told_by_start = not is_number(cells[place]) and usual[place : place + 1] == "n"
+        place = next(i for i, cell in enumerate(cells) if cell)
+        is_told_by_start = not is_number(cells[place]) and typical_kinds[place : place + 1] == "n"
         starts = pa.array([cells[place], "\ufeff" + cells[place]])
-        for at in np.flatnonzero(pc.is_in(table.column(place), starts)).tolist():
-            if is_told_by_start or list(body[at][1])[place + 1 :] == list(cells[place + 1 :]):
-                yield at
+        for index in np.flatnonzero(pc.is_in(table.column(place), starts)).tolist():
+            if is_told_by_start or list(body[index][1])[place + 1 :] == list(cells[place + 1 :]):
+                yield index
 
 
 def _summaries(body: Sequence[Line], table: Lines) -> Iterator[int]:
@@ -126,10 +131,10 @@ def _summaries(body: Sequence[Line], table: Lines) -> Iterator[int]:
         totals.update(np.flatnonzero(is_total).tolist())
     numbers = [Column(table.column(place)).any_numbers() for place in range(6) if totals]
     start = 0
-    for at in sorted(totals):
-        if _is_sum(numbers, start, at, body[at][1]):
-            start = at + 1
-            yield at
+    for index in sorted(totals):
+        if _is_sum(numbers, start, index, body[index][1]):
+            start = index + 1
+            yield index
 
 
 def _is_named_summary(cells: Sequence[str], table: Lines) -> bool:
@@ -140,22 +145,22 @@ def _is_named_summary(cells: Sequence[str], table: Lines) -> bool:
     )
 
 
-def _is_sum(columns: Sequence[np.ndarray], start: int, at: int, cells: Sequence[str]) -> bool:
+def _is_sum(columns: Sequence[np.ndarray], start: int, index: int, cells: Sequence[str]) -> bool:
     """Whether a line has a name or a blank, and otherwise the sums of the lines from `start`."""
     matches = []
-    for own in columns:
-        above = np.nan_to_num(own[start:at], posinf=0, neginf=0)
-        if np.isfinite(own[at]) and np.count_nonzero(above) > 1:
-            matches.append(abs(above.sum() - own[at]) <= 2e-3 * np.linalg.norm(above))
+    for column in columns:
+        above = np.nan_to_num(column[start:index], posinf=0, neginf=0)
+        if np.isfinite(column[index]) and np.count_nonzero(above) > 1:
+            matches.append(abs(above.sum() - column[index]) <= 2e-3 * np.linalg.norm(above))
     has_text = any(not cell or not is_number(cell) for cell in islice(cells, 6))
     return bool(matches) and all(matches) and len(matches) + has_text > 1
 
 
 def _without(lines: Sequence[Line], dropped: Collection[int]) -> Sequence[Line]:
     count = len(lines) - len(dropped)
-    if all(at >= count for at in dropped):
+    if all(i >= count for i in dropped):
         return lines[:count]
     if not isinstance(lines, Lines):
-        return [line for at, line in enumerate(lines) if at not in dropped]
+        return [line for i, line in enumerate(lines) if i not in dropped]
     is_kept = ~np.isin(np.arange(len(lines)), list(dropped))
     return Lines(lines.numbers[is_kept], lines.cells.filter(is_kept))

@@ -15,7 +15,9 @@ from common.data.reading import Reading
 from common.data.tables.labels import Label, from_cell
 
 AUDIT_COLUMNS = ("name", "label", "suggested", "score", "is_flagged")
-ORIGINAL, FIRST_LABEL, SOURCE = "original", "first_label", "source"
+ORIGINAL = "original"
+FIRST_LABEL = "first_label"
+SOURCE = "source"
 POSITION = "position"
 """Where a file stood in the data. The table itself is sorted by suspicion."""
 WEIGHTS, VOTES, VALUES = "original_weights", "original_votes", "original_values"

@@ -79,7 +79,8 @@ def split_lines(
     A large table that is wide, or `is_numbers`, is held by Arrow.
     """
     if declared := re.match(r'"?sep=(.)"?\r?\n', text):  # Excel's hint
-        text, delimiter = "\n" + text[declared.end() :], delimiter or declared[1]
+        text = "\n" + text[declared.end() :]
+        delimiter = delimiter or declared[1]
     delimiter = DELIMITER_NAMES.get(delimiter or "", delimiter) or find_delimiter(text)
     if delimiter == " ":
         text = "\n".join(" ".join(line.split()) for line in _physical_lines(text))
@@ -97,7 +98,7 @@ def find_delimiter(text: str) -> str:
     """Choose the delimiter that gives every line as many cells, and else the most numbers."""
     lines = [line.strip(" ") for line in _physical_lines(text[:1_000_000]) if line.strip()]
     digits = [sum(map(str.isdigit, line[:80])) / len(line[:80]) for line in lines[:LINES_SAMPLED]]
-    first = next((at for at in range(len(digits)) if min(digits[at:]) > 0.5), 0)
+    first = next((i for i in range(len(digits)) if min(digits[i:]) > 0.5), 0)
     if len(digits) - first > 3:  # a block of text above the numbers has no say, but for its header
         lines = lines[max(0, first - 1) :]
     sample = re.sub(r'"[^"\n]*"', "x", "\n".join(lines[:LINES_SAMPLED])).split("\n")
@@ -198,19 +199,20 @@ def _names_known(cells: Sequence[str], known: Collection[str]) -> bool:
 
 
 def _is_title(lines: Sequence[Line], known: Collection[str]) -> bool:
-    first, below = lines[0][1], [cells for _, cells in lines[1:LINES_SAMPLED]]
+    first = lines[0][1]
+    below = [cells for _, cells in lines[1:LINES_SAMPLED]]
     filled = [cell for cell in first if cell]
     numbers = sum(map(is_number, filled))
     if numbers >= max(2, len(filled) - 1) or numbers == len(filled):
         return False  # a short series
     if first[0].startswith("#") and not _names_known(first, known):
         return True
-    usual = np.median([sum(map(bool, cells)) for cells in below])
+    typical = np.median([sum(map(bool, cells)) for cells in below])
     has_header_below = any(_names_known(c, known) and len(c) > len(filled) for c in below[:10])
     is_index_header = not first[0] and len(filled) == len(first) - 1
     if _names_known(first, known) or is_index_header:
         return False
-    return bool(len(filled) == 1 < usual or 2 * len(filled) < usual or has_header_below)
+    return bool(len(filled) == 1 < typical or 2 * len(filled) < typical or has_header_below)
 
 
 def _is_header(
@@ -226,13 +228,13 @@ def _is_header(
     numbers = cells[1:] if not cells[0] else cells  # pandas leaves its index without a name
     if len(numbers) > 2 and list(numbers) == [str(n) for n in range(len(numbers))]:
         return True
-    texts = [at for at, cell in enumerate(cells) if not is_number(cell)]
+    texts = [i for i, cell in enumerate(cells) if not is_number(cell)]
     if texts in ([0], [len(cells) - 1]) and len(cells) > 2:
         # One name beside numbers is a label, unless it is the only one beside a time axis.
-        (at,) = texts
+        (index,) = texts
         steps = np.diff([to_number(cell, "") for cell in cells if is_number(cell)])
         is_axis = len(steps) > 2 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.02)
-        return len(below) > 2 and is_axis and all(cells[at] not in row for _, row in below)
+        return len(below) > 2 and is_axis and all(cells[index] not in row for _, row in below)
     # One odd cell among numbers is a mistake in a series, not a header.
     return 2 * len(texts) > len(cells)
 

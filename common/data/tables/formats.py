@@ -19,7 +19,7 @@ from common.core.errors import UserError, first_line
 from common.data.cells import Header, as_list, as_text, column_key, find_column
 from common.data.files.archives import check_unpacked_size
 from common.data.files.listing import File
-from common.data.reading import Reading, ReadOptions
+from common.data.reading import Reading, ReadingFlags
 from common.data.rows import FILE_COLUMNS
 from common.data.splits.names import split_of_word
 from common.data.tables.arrow import check_parquet_size, class_names, text_columns
@@ -55,7 +55,11 @@ def flat_tasks(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return tasks
     rows = []
     for number, task in enumerate(tasks):
-        done = [own for own in task["annotations"] or () if not own.get("was_cancelled")]
+        done = [
+            annotation
+            for annotation in task["annotations"] or ()
+            if not annotation.get("was_cancelled")
+        ]
         for annotation in done or [{}]:
             row = task["data"] | {
                 "id": task.get("id", number),
@@ -63,7 +67,8 @@ def flat_tasks(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
                 "annotator": "",
             }
             for result in annotation.get("result", ()):
-                value, name = result.get("value", {}), result.get("from_name", "label")
+                value = result.get("value", {})
+                name = result.get("from_name", "label")
                 if "start" in value:
                     row.setdefault(name, []).append(value)
                 else:
@@ -82,21 +87,21 @@ def tidy_export(rows: list[Cells]) -> list[Cells]:
     tasks: dict[str, list[Cells]] = defaultdict(list)
     for row in rows:
         cells = {name: _answer(cell) for name, cell in row.items() if name not in ABOUT_THE_WORK}
-        tasks[row["id"]] += _stretches(cells)
-    rows = [row for own in tasks.values() for row in own]
-    disputed = {n for own in tasks.values() for n in own[0] if len({r.get(n) for r in own}) > 1}
+        tasks[row["id"]] += _segments(cells)
+    rows = [row for task in tasks.values() for row in task]
+    disputed = {n for task in tasks.values() for n in task[0] if len({r.get(n) for r in task}) > 1}
     if len(disputed) != 1 or "start" in rows[0]:
         return rows
     (column,) = disputed
     classes = sorted({name for row in rows for name in _names(row.get(column, ""))})
     voted = []
-    for own in tasks.values():
-        answers = [names for row in own if (names := _names(row.get(column, "")))]
+    for task in tasks.values():
+        answers = [names for row in task if (names := _names(row.get(column, "")))]
         votes = Counter(name for names in answers for name in names)
         shares = {
             Header(f"p_{c}"): f"{votes[c] / len(answers):.6g}" if answers else "" for c in classes
         }
-        voted.append({name: cell for name, cell in own[0].items() if name != column} | shares)
+        voted.append({name: cell for name, cell in task[0].items() if name != column} | shares)
     return voted
 
 
@@ -113,7 +118,7 @@ def _answer(cell: str) -> str:
     return cell
 
 
-def _stretches(cells: Cells) -> Iterator[Cells]:
+def _segments(cells: Cells) -> Iterator[Cells]:
     """Yield a row for each region that a cell lists, or the row as it is."""
     for name, cell in cells.items():
         with suppress(ValueError, TypeError, KeyError):
@@ -153,7 +158,7 @@ class Table:
         return [row.get(column, "") for row in self.rows]
 
 
-def read_any_table(file: File, options: ReadOptions, is_file_name: Callable[[str], bool]) -> Table:
+def read_any_table(file: File, options: ReadingFlags, is_file_name: Callable[[str], bool]) -> Table:
     """Read a table that may name files. A first line with such a name is no header."""
     content = file.content()
     if file.suffix == ".parquet":
@@ -191,7 +196,7 @@ def _is_like_its_rows(first: Sequence[str], body: Sequence[Line], known: Sequenc
     """Whether a first line is data though it names no file, as in a list of numbered classes."""
     if {column_key(cell) for cell in first} & set(known):
         return False
-    last = max((at for at, cell in enumerate(first) if cell), default=0)  # before a trailing mark
+    last = max((i for i, cell in enumerate(first) if cell), default=0)  # before a trailing mark
     return first[0].isdecimal() or any(first[last] in cells[last : last + 1] for _, cells in body)
 
 

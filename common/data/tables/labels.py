@@ -25,13 +25,17 @@ from common.data.tables.numbers import OTHER, THOUSANDS, Read, decimal_mark, num
 
 # A column of labels for each of several people, read as votes.
 
-USUAL_NAME = re.compile(r"(labell?er|annotator|rater|worker|coder|judge)(_?\d+|_(?!id$)[a-z]{1,2})")
+DEFAULT_NAME = re.compile(
+    r"(labell?er|annotator|rater|worker|coder|judge)(_?\d+|_(?!id$)[a-z]{1,2})"
+)
 MISSING = ("", "nan", "n/a", "#n/a", "null", "-", "?")
-MOST_ROWS, ROUNDS, LEAST_WEIGHT = 20_000, 10, 0.05
+MAX_ROWS = 20_000
+ROUNDS = 10
+LEAST_WEIGHT = 0.05
 
 
-def usual_labellers(columns: Sequence[str]) -> list[str]:
-    found = list(filter(USUAL_NAME.fullmatch, columns))
+def default_labeller_columns(columns: Sequence[str]) -> list[str]:
+    found = list(filter(DEFAULT_NAME.fullmatch, columns))
     return found if len(found) > 1 else []
 
 
@@ -63,13 +67,14 @@ def reliabilities(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> 
     That is the log-odds of being right, found from how far they agree: the model of Dawid and Skene
     (1979), with one accuracy for each person.
     """
-    some = [rows[at] for at in range(0, len(rows), 1 + len(rows) // MOST_ROWS)]
+    some = [rows[i] for i in range(0, len(rows), 1 + len(rows) // MAX_ROWS)]
     texts = np.array([[label_key(_vote(row, c)) for c in columns] for row in some])
     texts = texts.reshape(-1, len(columns))
     has_voted = ~np.isin(texts, MISSING)
     others = max(1, len(np.unique(texts[has_voted])) - 1)
     agree = (texts[:, :, None] == texts[:, None]) & has_voted[:, None]  # (rows, person, person)
-    alike, weights = agree.sum(2).clip(min=1), np.full(len(columns), np.log(4 * others))
+    alike = agree.sum(2).clip(min=1)
+    weights = np.full(len(columns), np.log(4 * others))
     unchosen = (others + 1 - (has_voted / alike).sum(1, keepdims=True)).clip(min=0)
     for _ in range(ROUNDS):
         odds = np.exp((agree @ weights).clip(max=500)) * has_voted
@@ -112,7 +117,8 @@ def _are_weights(numbers: Sequence[str]) -> bool:
 
 def _are_vectors(lists: Iterable[Sequence[str] | None]) -> bool:
     """Whether every cell of a column gives each class a weight, as `[1, 0]` and `[0, 1]` do."""
-    lengths, values = set(), set()
+    lengths = set()
+    values = set()
     for items in lists:
         if items is None:
             return False
@@ -129,7 +135,8 @@ def commas_part_names(names: Collection[str]) -> bool:
         return False
     if not any(", " in name for name in names):
         return True
-    firsts, others = {own[0] for own in lists}, {part for own in lists for part in own[1:]}
+    firsts = {parts[0] for parts in lists}
+    others = {part for parts in lists for part in parts[1:]}
     # In a list, what follows a comma also stands first or alone somewhere.
     return 2 * len(others & (firsts | set(names))) >= len(others)
 
@@ -160,11 +167,12 @@ class LabelColumns:
         named: str | None,
         separators: str,
         rows: Sequence[Mapping[str, Any]] = (),
-        usual: Sequence[str] = LABEL_COLUMNS,
+        default_columns: Sequence[str] = LABEL_COLUMNS,
         signed: bool = False,
     ) -> None:
         """`rows` settle whether `p_` columns are classes, and what lists stand for."""
-        self.separators, self.signed = separators, signed
+        self.separators = separators
+        self.signed = signed
         self.weights: dict[str, str] = {}
         """column -> class."""
         self.column: str | None = None
@@ -180,7 +188,7 @@ class LabelColumns:
         elif named and all(name in columns for name in several):
             cells = {as_text(row.get(name)).strip().lower() for row in rows for name in several}
             has_names = any(not is_number(c) and c not in (*TRUTHS, *MISSING) for c in cells)
-            if (has_names and not signed) or usual_labellers(several) == several:
+            if (has_names and not signed) or default_labeller_columns(several) == several:
                 self._take_labellers(several, rows)
                 self.holds_vectors = False
                 return
@@ -191,7 +199,7 @@ class LabelColumns:
             typed = {column: Header.typed(column) for column in columns}
             found = {c: name[2:] for c, name in typed.items() if name[:2].lower() == "p_"}
             self.weights = found if len(found) > 1 else {}
-            self.column = find_column(columns, usual)
+            self.column = find_column(columns, default_columns)
             # Beside a label, `p_value` is no class. Probabilities have the labels' own names.
             labels = {as_text(row.get(self.column or "")) for row in rows} - {""}
             names = {name for label in labels for name in label.split(";")}
@@ -199,7 +207,7 @@ class LabelColumns:
                 self.weights = {}
             if self.weights:
                 self.column = None
-            elif not self.column and (people := usual_labellers(columns)):
+            elif not self.column and (people := default_labeller_columns(columns)):
                 self._take_labellers(people, rows)
         lists = (as_list(cell) for row in rows if (cell := as_text(row.get(self.column or ""))))
         self.holds_vectors = _are_vectors(lists)
@@ -238,10 +246,12 @@ class LabelColumns:
         self, rows: Sequence[Mapping[str, Any]], where: str, reading: Reading
     ) -> None:
         """Find out from all of a column whether 1,250 is a thousand and more."""
-        for column in self.used if len(self.used) <= MOST_CLASSES else ():
+        for column in self.used if len(self.used) <= MAX_CLASSES else ():
             cells = list(dict.fromkeys(as_text(row.get(column)) for row in rows))
             cells = [cell for cell in cells if is_number(cell)]
-            if any(own.fullmatch(cell) for cell in cells for own in THOUSANDS.values()) and (
+            if any(
+                thousand.fullmatch(cell) for cell in cells for thousand in THOUSANDS.values()
+            ) and (
                 mark := decimal_mark(
                     cells, f"The column {Header.typed(column)} of {where}", reading
                 )
@@ -274,7 +284,7 @@ class Unlabelled(UserError):
     """A split has no labels. One that merely lies beside the training data is left out."""
 
 
-MOST_CLASSES = 12
+MAX_CLASSES = 12
 """So many distinct numbers, such as doses of 0.5, 1 and 1.5, may well be classes."""
 
 
@@ -286,7 +296,7 @@ def are_measurements(labels: Iterable[Label]) -> bool:
         if not all(map(is_number, names)):
             return False
         values = np.array([to_number(name, "") for name in names])
-        are_many = len(values) > min(MOST_CLASSES, len(labels) / 2)
+        are_many = len(values) > min(MAX_CLASSES, len(labels) / 2)
         return are_many and bool((values % 1 > 0).any())
     values = np.array([weight for label in labels for weight in label.values()])
     if not (values % 1 > 0).any() or ((values >= 0) & (values <= 1)).all():
@@ -301,7 +311,7 @@ def _disagree_as_measurements(answers: Sequence[Sequence[str]]) -> bool:
         return True
     distinct = {label_key(cell) for row in answers for cell in row}
     agree = [label_key(row[0]) == label_key(row[1]) for row in answers if len(row) > 1]
-    return len(distinct) > MOST_CLASSES and 2 * sum(agree) < len(agree)
+    return len(distinct) > MAX_CLASSES and 2 * sum(agree) < len(agree)
 
 
 def natural_key(name: str) -> tuple[bool, float, str]:

@@ -18,7 +18,8 @@ from common.data.tables.numbers import OTHER, number_reader
 
 # The lines of a large table, held by Arrow: Python's strings take five times the memory.
 
-CELLS_AT_ONCE, CHARACTERS_AT_ONCE = 1 << 18, 1 << 22
+CELL_BATCH_SIZE = 1 << 18
+CHARACTER_BATCH_SIZE = 1 << 22
 
 Line = tuple[int, Sequence[str]]
 """A line's number in its file, and its cells."""
@@ -47,16 +48,19 @@ class Lines(Sequence[Line]):
     """Lines that give a whole column at once."""
 
     def __init__(self, numbers: np.ndarray, cells: pa.ChunkedArray) -> None:
-        self.numbers, self.cells = numbers, cells
+        self.numbers = numbers
+        self.cells = cells
 
     @classmethod
     def of(cls, lines: Iterable[Line]) -> "Lines":
         if isinstance(lines, Lines):
             return lines
-        rest, kind, chunks = iter(lines), pa.list_(pa.string()), []
+        rest = iter(lines)
+        kind = pa.list_(pa.string())
+        chunks = []
         numbers: list[int] = []
         for first in rest:
-            some = list(chain([first], islice(rest, CELLS_AT_ONCE // (1 + len(first[1])))))
+            some = list(chain([first], islice(rest, CELL_BATCH_SIZE // (1 + len(first[1])))))
             numbers += [number for number, _ in some]
             chunks.append(pa.array([list(cells) for _, cells in some], kind))
         return cls(np.array(numbers, np.int64), pa.chunked_array(chunks, kind))
@@ -64,9 +68,12 @@ class Lines(Sequence[Line]):
     @classmethod
     def split(cls, text: str, delimiter: str) -> "Lines":
         """Split a text without quotes, and leave out its empty lines."""
-        numbers, chunks, start, count = [], [], 0, 0
+        numbers = []
+        chunks = []
+        start = 0
+        count = 0
         while start < len(text):
-            end = text.find("\n", start + CHARACTERS_AT_ONCE) + 1 or len(text)
+            end = text.find("\n", start + CHARACTER_BATCH_SIZE) + 1 or len(text)
             part = text[start:end].replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
             lines = pc.split_pattern(pa.array([part]), "\n").values
             is_filled = pc.not_equal(pc.utf8_trim(lines, f"{delimiter} \t"), "")
@@ -74,7 +81,8 @@ class Lines(Sequence[Line]):
             cells = pc.utf8_trim_whitespace(rows.values)
             chunks.append(pa.ListArray.from_arrays(rows.offsets, cells))
             numbers.append(count + 1 + np.flatnonzero(is_filled))
-            start, count = end, count + len(lines)
+            start = end
+            count = count + len(lines)
         return cls(np.concatenate(numbers), pa.chunked_array(chunks))
 
     def __len__(self) -> int:
@@ -108,7 +116,8 @@ class WideRow(Mapping[str, str]):
     __slots__ = ("line", "places")
 
     def __init__(self, places: Mapping[str, int], line: Sequence[str]) -> None:
-        self.places, self.line = places, line
+        self.places = places
+        self.line = line
 
     def __len__(self) -> int:
         return len(self.places)
@@ -124,7 +133,8 @@ def cells_of(row: Mapping[str, Any], columns: Sequence[str]) -> Sequence[Any]:
     """Return many cells of a row at once."""
     if len(columns) < 2 or not isinstance(row, WideRow):
         return [row[column] for column in columns]
-    places, cells = itemgetter(*columns)(row.places), list(row.line)
+    places = itemgetter(*columns)(row.places)
+    cells = list(row.line)
     return itemgetter(*places)(cells + [""] * (max(places) + 1 - len(cells)))
 
 
@@ -187,9 +197,10 @@ class Column(Sequence[str]):
         """Read the cells by a decimal mark. `place` names a row for a message."""
         if not (mark and self.holding(OTHER[mark])) and (plain := self._plain()) is not None:
             return plain
-        read, (values, codes) = number_reader(mark, reading), self.coded
+        read = number_reader(mark, reading)
+        (values, codes) = self.coded
         firsts = np.unique(codes, return_index=True)[1].tolist()
-        return np.array([read(v, place(at)) for v, at in zip(values, firsts, strict=True)])[codes]
+        return np.array([read(v, place(i)) for v, i in zip(values, firsts, strict=True)])[codes]
 
     def any_numbers(self) -> np.ndarray:
         """Read the cells for a look at them, with NaN for what is no number."""

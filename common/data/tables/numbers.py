@@ -119,15 +119,17 @@ def find_outliers(examples: Sequence[np.ndarray], places: Sequence[str]) -> dict
     """
     peaks = np.stack([np.abs(np.nan_to_num(values)).max(axis=0) for values in examples])
     peaks = peaks.astype(np.float64)  # (examples, channels)
-    usual = np.array([np.median(own[own > 0]) if own.any() else 1.0 for own in peaks.T])
-    factors = np.where(peaks >= ABSURD, np.inf, peaks / usual)
+    typical = np.array(
+        [np.median(channel[channel > 0]) if channel.any() else 1.0 for channel in peaks.T]
+    )
+    factors = np.where(peaks >= ABSURD, np.inf, peaks / typical)
 
     def sentence(index: int) -> str:
         channel = factors[index].argmax()
         values = np.nan_to_num(examples[index][:, channel])
         text = f"{places[index]} has the value {values[np.abs(values).argmax()]:.3g}"
-        if usual[channel] < peaks[index, channel]:
-            text += f", where most stay near {usual[channel]:.3g}"
+        if typical[channel] < peaks[index, channel]:
+            text += f", where most stay near {typical[channel]:.3g}"
         return text
 
     worst = factors.max(axis=1)

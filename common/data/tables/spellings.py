@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from common.core.errors import first_few
 from common.data.cells import MISSING, is_number, label_key
 from common.data.reading import Reading
-from common.data.tables.labels import MOST_CLASSES
+from common.data.tables.labels import MAX_CLASSES
 
 NO_LABEL = re.compile(r"#N/A|[Nn]/[Aa]|NaN|nan|NAN|<NA>|#(VALUE!|REF!|DIV/0!|NAME\?|NUM!)")
 NO_NUMBER = (*MISSING, "-", "unknown", "missing")
@@ -25,7 +25,7 @@ def spellings(names: Iterable[str], known: Collection[str] = ()) -> dict[str, st
     counts = Counter(filter(None, names))
     others = [name for name in known or counts if name.lower() not in NO_NUMBER]
     are_numbers = len(others) > 1 and all(map(is_number, others))
-    are_many = len(others) > MOST_CLASSES
+    are_many = len(others) > MAX_CLASSES
 
     def is_no_label(name: str) -> bool:
         if not (are_numbers and name.lower() in NO_NUMBER):
@@ -39,28 +39,30 @@ def spellings(names: Iterable[str], known: Collection[str] = ()) -> dict[str, st
         alike[label_key(name)].append(name)
     if known:
         new = counts.keys() - set(known)
-        return changes | {n: own[0] for n in new if len(own := alike[label_key(n)]) == 1}
-    clashes = [own for own in alike.values() if len(own) > 1]
+        return changes | {n: variants[0] for n in new if len(variants := alike[label_key(n)]) == 1}
+    clashes = [variants for variants in alike.values() if len(variants) > 1]
     if len(alike) == 1 and clashes and len({name.strip() for name in clashes[0]}) == 2:
         return changes  # as one class they would leave nothing to learn
-    letters = [own for own in clashes if _differ_as_letters(own)]
-    common = sum(counts[own[1]] >= RAREST_CASE * counts[own[0]] for own in letters)
+    letters = [clashe for clashe in clashes if _differ_as_letters(clashe)]
+    common = sum(counts[letter[1]] >= RAREST_CASE * counts[letter[0]] for letter in letters)
     if 2 * common >= len(letters):
-        clashes = [own for own in clashes if own not in letters]
-    return changes | {name: own[0] for own in clashes for name in own[1:]}
+        clashes = [clashe for clashe in clashes if clashe not in letters]
+    return changes | {name: clashe[0] for clashe in clashes for name in clashe[1:]}
 
 
 def _differ_as_letters(names: Sequence[str]) -> bool:
     """Whether names differ only in the case of words such as `a` or `Aa`, which are symbols."""
     words = zip(*(re.findall(r"[^\W\d_]+", name) for name in names), strict=False)
-    differing = [own[0].lower() for own in words if len(set(own)) > 1]
+    differing = [word[0].lower() for word in words if len(set(word)) > 1]
     return bool(differing) and all(len(word) < 3 and word not in SHORT_WORDS for word in differing)
 
 
 def note_spellings(changes: dict[str, str], reading: Reading) -> None:
-    if merged := [f"{name!r} as {own!r}" for name, own in sorted(changes.items()) if own]:
+    if merged := [
+        f"{name!r} as {spelling!r}" for name, spelling in sorted(changes.items()) if spelling
+    ]:
         reading.note(f"Labels: read {first_few(merged)}. --no-tidy-labels keeps them apart.")
-    if missing := [repr(name) for name, own in sorted(changes.items()) if not own]:
+    if missing := [repr(name) for name, spelling in sorted(changes.items()) if not spelling]:
         reading.note(f"Labels: {first_few(missing)} is no label.")
 
 

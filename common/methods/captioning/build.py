@@ -25,7 +25,7 @@ from common.methods.captioning.vocabulary import Subwords, Vocabulary, Words
 from common.models import pretrained
 from common.models.pretrained import add_adapters
 
-USUAL_SECONDS = 60
+DEFAULT_SECONDS = 60
 """A longer recording is captioned in parts, unless training has had longer ones."""
 
 Assets = Mapping[str, Any] | None
@@ -79,17 +79,17 @@ def make_writer(
     config: TrainingSettings,
     vocabulary: Vocabulary,
     encoder: AudioEncoder,
-    usual: Mapping[str, int],
+    limits: Mapping[str, int],
 ) -> CaptionWriter:
     """Make what searches for captions. `usual` has the limits that suit the training data."""
-    no_repeat = usual["no_repeat"] if config.no_repeat is None else config.no_repeat
-    max_tokens = config.max_tokens or usual["max_tokens"]
+    no_repeat = limits["no_repeat"] if config.no_repeat is None else config.no_repeat
+    max_tokens = config.max_tokens or limits["max_tokens"]
     search = Search(config.beams, max_tokens, no_repeat, config.length_penalty)
     similarity = SentenceSimilarity(config.sentence_model) if config.sentence_model else None
-    most_frames = frames_in(config.max_seconds or USUAL_SECONDS, encoder)
+    max_frames = frames_in(config.max_seconds or DEFAULT_SECONDS, encoder)
     if not config.max_seconds:
-        most_frames = max(most_frames, usual.get("frames", 0))
-    return CaptionWriter(vocabulary, search, most_frames, config.label_smoothing, similarity)
+        max_frames = max(max_frames, limits.get("frames", 0))
+    return CaptionWriter(vocabulary, search, max_frames, config.label_smoothing, similarity)
 
 
 def frozen_parts(config: CaptionerSettings) -> list[str]:

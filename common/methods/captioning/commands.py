@@ -38,17 +38,15 @@ CANDIDATE_COLUMNS = ("caption_predicted", "candidate", "prediction", "caption")
 def score_files(
     candidates: Path, references: Path, reading: Reading, sentence_model: str = "none"
 ) -> Report:
-    hypotheses, expected = (
-        _candidates(expand_home(candidates), reading),
-        _references(expand_home(references), reading),
-    )
+    hypotheses = _candidates(expand_home(candidates), reading)
+    expected = _references(expand_home(references), reading)
     problems = [
         f"{path} has no caption for {len(absent):,} clips: {first_few(absent, 20)}."
-        for path, own, other in (
+        for path, captions, other in (
             (candidates, hypotheses, expected),
             (references, expected, hypotheses),
         )
-        if (absent := [name for name in other if name not in own])
+        if (absent := [name for name in other if name not in captions])
     ]
     if problems:
         raise UserError(f"{' '.join(problems)} Both files must list the same clips.")

@@ -26,7 +26,7 @@ from common.data.layout.targets import Target, caption_columns
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
 from common.data.sources.rows_by_split import read_source, read_splits
-from common.data.splits.holding_out import hold_out, usual_fraction
+from common.data.splits.holding_out import default_val_fraction, hold_out
 from common.data.splits.names import split_of_word
 from common.data.summary import describe_range
 from common.data.tables.labels import Unlabelled
@@ -84,7 +84,8 @@ def generated_sounds(count: int = 600) -> list[Captioned]:
     """Generate clips with captions. A sound is made only when its file is read."""
     clips = []
     for index in range(count):
-        rng, name = generator(0, "sound order", index), f"sounds-{index}.wav"
+        rng = generator(0, "sound order", index)
+        name = f"sounds-{index}.wav"
         sounds = rng.choice(SOUNDS, rng.choice((1, 2, 2, 3, 3, 3)), replace=False).tolist()
         file = File(name, name, f"generated:{VERSION}:{name}", partial(_wav, sounds, index))
         clips.append(Captioned(file, name, [" and then ".join(sounds)]))
@@ -92,7 +93,8 @@ def generated_sounds(count: int = 600) -> list[Captioned]:
 
 
 def _wav(sounds: list[str], index: int) -> bytes:
-    rng, parts = generator(0, "sounds", index), []
+    rng = generator(0, "sounds", index)
+    parts = []
     for sound in sounds:
         time = np.arange(int(RATE * rng.uniform(0.45, 0.8))) / RATE
         fade = np.minimum(1, 50 * np.minimum(time, time[::-1]))
@@ -102,7 +104,8 @@ def _wav(sounds: list[str], index: int) -> bytes:
 
 
 def _make(sound: str, time: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    pitch, noise = rng.uniform(0.8, 1.25), rng.standard_normal(len(time))
+    pitch = rng.uniform(0.8, 1.25)
+    noise = rng.standard_normal(len(time))
 
     def tone(hertz: np.ndarray | float) -> np.ndarray:
         return np.sin(2 * np.pi * np.cumsum(pitch * hertz * np.ones_like(time)) / RATE)
@@ -124,9 +127,9 @@ def _make(sound: str, time: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 # Captioned recordings as an encoder's spectrograms: read, split and batched.
 
 TOKENS_IN_A_SHAPE = 16
-MOST_WORDS = 250
+MAX_WORDS = 250
 LONGEST_WHOLE_SECONDS = 600
-MOST_HELD_OUT = 500
+MAX_HELD_OUT = 500
 """Unless the user asks for more. Writing captions is slow."""
 
 
@@ -161,11 +164,12 @@ class Clip(DecodedExample):
     def cache_key(self) -> str:
         return f"{self.digest} {self.frames}"
 
-    def parts(self, most_frames: int) -> list["Clip"]:
+    def parts(self, max_frames: int) -> list["Clip"]:
         """Cut a long clip into even parts."""
-        if self.length <= most_frames:
+        if self.length <= max_frames:
             return [self]
-        first, runs = self.frames.start or 0, even_parts(self.length, most_frames)
+        first = self.frames.start or 0
+        runs = even_parts(self.length, max_frames)
         return [replace(self, frames=slice(first + run.start, first + run.stop)) for run in runs]
 
 
@@ -198,10 +202,10 @@ class ClipReader:
                 [c for c in one.captions if split_words(c)],
                 one.file,
                 arrays,
-                at,
+                i,
                 one.group,
             )
-            for at, one in enumerate(found)
+            for i, one in enumerate(found)
         )
 
     def each_once(self, source: str) -> Clips:
@@ -246,9 +250,9 @@ class ClipReader:
         longest = [max((len(text.split()) for text in one.captions), default=0) for one in found]
         problems = {
             one.file.where: f"{one.name} has a caption of {words:,} words, and the limit is "
-            f"{MOST_WORDS} (a stray quote may have joined rows)"
+            f"{MAX_WORDS} (a stray quote may have joined rows)"
             for one, words in zip(found, longest, strict=True)
-            if words > MOST_WORDS
+            if words > MAX_WORDS
         }
         reading.set_aside(problems, has_others=len(problems) < len(found))
         return [one for one in found if one.file.where not in problems]
@@ -263,9 +267,10 @@ class ClipReader:
             )
 
         summary = f"{len(clips):,} {kind} with {sum(len(c.captions) for c in clips):,} captions"
-        names, digests = [clip.name for clip in clips], [clip.digest for clip in clips]
+        names = [clip.name for clip in clips]
+        digests = [clip.digest for clip in clips]
         groups = [clip.group for clip in clips]
-        return Listing(summary, names, digests, (), sizes, groups, lambda at: clips[at].values)
+        return Listing(summary, names, digests, (), sizes, groups, lambda i: clips[i].values)
 
 
 def frames_in(seconds: float, encoder: AudioEncoder) -> int:
@@ -274,8 +279,8 @@ def frames_in(seconds: float, encoder: AudioEncoder) -> int:
 
 def as_trained_on(clips: Clips, max_seconds: float | None, encoder: AudioEncoder) -> Clips:
     """Cut the clips to `--max-seconds`. Without it they are heard whole."""
-    most = frames_in(max_seconds or LONGEST_WHOLE_SECONDS, encoder)
-    too_long = [clip.name for clip in clips if clip.length > most]
+    limit = frames_in(max_seconds or LONGEST_WHOLE_SECONDS, encoder)
+    too_long = [clip.name for clip in clips if clip.length > limit]
     if too_long and not max_seconds:
         raise UserError(
             f"{len(too_long):,} clips last over {LONGEST_WHOLE_SECONDS} s, too long for one "
@@ -287,7 +292,7 @@ def as_trained_on(clips: Clips, max_seconds: float | None, encoder: AudioEncoder
             f"As --max-seconds says, training hears only the first {max_seconds:g} s of "
             f"{len(too_long):,} clips: {first_few(too_long)}."
         )
-    return Clips(replace(clip, frames=slice(most)) for clip in clips)
+    return Clips(replace(clip, frames=slice(limit)) for clip in clips)
 
 
 def load_clips(config: Config, reader: ClipReader) -> DataSplits[Clips]:
@@ -297,8 +302,8 @@ def load_clips(config: Config, reader: ClipReader) -> DataSplits[Clips]:
     def hold_out_clips(clips: Clips) -> tuple[list[int], list[int]]:
         fraction = config.val_fraction
         if fraction is None:
-            fraction = usual_fraction(len(clips), "clips", "test" in found)
-            fraction = min(fraction, MOST_HELD_OUT / len(clips))
+            fraction = default_val_fraction(len(clips), "clips", "test" in found)
+            fraction = min(fraction, MAX_HELD_OUT / len(clips))
         return hold_out([0] * len(clips), fraction, config.seed_of_split)
 
     return load_splits(

@@ -59,7 +59,8 @@ class SmallTextDecoder(TextDecoder):
 
     def __init__(self, tokens: int, width: int, depth: int, dropout: float) -> None:
         super().__init__()
-        self.width, self.assets = width, {}
+        self.width = width
+        self.assets = {}
         self.embedding = nn.Parameter(torch.randn(tokens, width) / width**0.5)
         self.blocks = nn.ModuleList(_Block(width, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
@@ -97,14 +98,16 @@ class _Block(nn.Module):
         self.inputs = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
         self.output = nn.Linear(width, width)
         wide = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        self.mlp, self.dropout = nn.Sequential(nn.LayerNorm(width), *wide), nn.Dropout(dropout)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), *wide)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, visible: Tensor, cache: KeysAndValues | None) -> Tensor:
         heads = self.inputs(x).unflatten(2, (3, -1, HEAD_SIZE))
         queries, keys, values = heads.permute(2, 0, 3, 1, 4)  # (batch, heads, time, size) each
         if cache is not None:
             if earlier := cache.get(self):
-                keys, values = torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
+                keys = torch.cat([earlier[0], keys], 2)
+                values = torch.cat([earlier[1], values], 2)
             cache[self] = keys, values
         mixed = F.scaled_dot_product_attention(queries, keys, values, visible)
         x = x + self.dropout(self.output(mixed.transpose(1, 2).flatten(2)))
@@ -114,7 +117,8 @@ class _Block(nn.Module):
 class HubTextDecoder(TextDecoder):
     def __init__(self, network: Any) -> None:
         super().__init__()
-        self.network, self.assets = network, pretrained.describe_model(network)
+        self.network = network
+        self.assets = pretrained.describe_model(network)
         self.width = network.get_input_embeddings().embedding_dim
         self.longest = getattr(network.config, "max_position_embeddings", None) or math.inf
         is_renamed = "cache" in inspect.signature(network.forward).parameters  # in later releases

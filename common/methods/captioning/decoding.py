@@ -44,7 +44,7 @@ def shortest_unrepeated(captions: Sequence[Sequence[int]]) -> int:
     """Return the least `no_repeat`, from 3 up, that forbids at most 1 % of these captions."""
 
     def repeats(caption: Sequence[int], size: int) -> bool:
-        runs = [tuple(caption[at : at + size]) for at in range(len(caption) - size + 1)]
+        runs = [tuple(caption[i : i + size]) for i in range(len(caption) - size + 1)]
         return len(set(runs)) < len(runs)
 
     size = 3
@@ -60,7 +60,9 @@ def beam_search(
 
     The host reads the device once a token, to learn how many clips are still open.
     """
-    device, end, cache = prefix.device, vocabulary.end, model.decoder.new_cache()
+    device = prefix.device
+    end = vocabulary.end
+    cache = model.decoder.new_cache()
     clips = torch.arange(len(prefix), device=device)
     best = torch.full((len(clips), search.max_tokens), NO_TOKEN, device=device)
     best_scores = torch.full((len(clips),), -torch.inf, device=device)
@@ -80,7 +82,8 @@ def beam_search(
         first_rows = torch.arange(len(clips), device=device) * width
 
         # An ending competes for a beam like any other token, but no caption is empty.
-        is_last, scale = length > search.max_tokens, length**search.length_penalty
+        is_last = length > search.max_tokens
+        scale = length**search.length_penalty
         competes = ((ended >= scores[:, -1]) & (length > 1)) | is_last
         better = competes & (ended / scale > best_scores[clips])
         best_scores[clips] = torch.where(better, ended / scale, best_scores[clips])
@@ -93,7 +96,9 @@ def beam_search(
             break
         kept = is_open.int().argsort(descending=True, stable=True)[:count]
         rows = (first_rows[:, None] + picks // size)[kept].flatten()
-        clips, scores, mask = clips[kept], scores[kept], mask[rows]
+        clips = clips[kept]
+        scores = scores[kept]
+        mask = mask[rows]
         tokens = torch.cat([tokens[rows], (picks % size)[kept].view(-1, 1)], dim=1)
         cache.reorder_cache(rows)
         logits = model.decode_step(mask, tokens, cache)
@@ -111,8 +116,12 @@ def _forbid_repeats(log_probs: Tensor, hypotheses: Tensor, size: int) -> None:
 
 # Captioning many clips, and the metrics and samples that say how good the captions are.
 
-CLIPS_AT_ONCE, CAPTIONS_AT_ONCE, VALUES_AT_ONCE = 16, 16, 1 << 21
-CLIPS_LISTED, CLIPS_PLAYED, PLAYING_RATE = 100, 6, 16_000
+CLIP_BATCH_SIZE = 16
+CAPTION_BATCH_SIZE = 16
+VALUE_BATCH_SIZE = 1 << 21
+CLIPS_LISTED = 100
+CLIPS_PLAYED = 6
+PLAYING_RATE = 16_000
 
 
 @dataclass(frozen=True)
@@ -121,18 +130,19 @@ class CaptionWriter:
 
     vocabulary: Vocabulary
     search: Search
-    most_frames: int
+    max_frames: int
     """A longer clip is captioned in parts."""
     smoothing: float
     similarity: SentenceSimilarity | None = None
 
     def check_room(self, model: Captioner, clips: Sequence[Clip]) -> None:
         """Refuse a clip whose sound and text together are more than the decoder can read."""
-        encoder, longest = model.encoder, model.decoder.longest
+        encoder = model.encoder
+        longest = model.decoder.longest
         if longest == math.inf:
             return
         for clip in clips:
-            heard = min(clip.length, self.most_frames)
+            heard = min(clip.length, self.max_frames)
             frames = heard * encoder.frames_per_second / encoder.inputs_per_second
             lengths = [
                 self.search.max_tokens,
@@ -167,14 +177,19 @@ class CaptionWriter:
         self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip], with_losses: bool
     ) -> tuple[list[str], list[dict[str, float]]]:
         """Caption each clip. A long one gets all that is said of its parts, and silence none."""
-        parts = [clip.parts(self.most_frames) for clip in clips]
+        parts = [clip.parts(self.max_frames) for clip in clips]
         texts, sums = self._work_on_parts(model, evaluator, list(chain(*parts)), with_losses)
-        silence, in_turn = silent_level(model.encoder.spectrogram), iter(texts)
+        silence = silent_level(model.encoder.spectrogram)
+        in_turn = iter(texts)
         said = (
-            [text for part, text in zip(own, in_turn, strict=False) if part.values.max() > silence]
-            for own in parts
+            [
+                text
+                for part, text in zip(clip_parts, in_turn, strict=False)
+                if part.values.max() > silence
+            ]
+            for clip_parts in parts
         )
-        return ["; ".join(dict.fromkeys(own)) for own in said], sums
+        return ["; ".join(dict.fromkeys(texts)) for texts in said], sums
 
     def _work_on_parts(
         self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip], with_losses: bool
@@ -191,16 +206,12 @@ class CaptionWriter:
             return dict(zip(indices, map(self.vocabulary.decode, hypotheses), strict=True)), sums
 
         self.check_room(model, clips)
-        sizes, factor = (
-            [clip.size for clip in clips],
-            math.isqrt(batch_factor(evaluator.device)),
-        )
-        batches = batches_by_size(sizes, factor * CLIPS_AT_ONCE, factor * VALUES_AT_ONCE)
+        sizes = [clip.size for clip in clips]
+        factor = math.isqrt(batch_factor(evaluator.device))
+        batches = batches_by_size(sizes, factor * CLIP_BATCH_SIZE, factor * VALUE_BATCH_SIZE)
         results = evaluator.map_batches(work, batches)
         hypotheses = {index: text for texts, _ in results for index, text in texts.items()}
-        return [hypotheses[at] for at in range(len(clips))], [
-            s for _, sums in results for s in sums
-        ]
+        return [hypotheses[i] for i in range(len(clips))], [s for _, sums in results for s in sums]
 
     def _losses(
         self,
@@ -213,16 +224,17 @@ class CaptionWriter:
         pairs = [(row, text) for row, texts in enumerate(references) for text in texts]
 
         def loss_sums(run: range) -> dict[str, float]:
-            rows = [pairs[at][0] for at in run]
-            encoded = [self.vocabulary.encode(pairs[at][1]) for at in run]
+            rows = [pairs[i][0] for i in run]
+            encoded = [self.vocabulary.encode(pairs[i][1]) for i in run]
             text = teacher_forced(self.vocabulary, encoded)
-            tokens, targets = text["tokens"].to(mask.device), text["targets"].to(mask.device)
+            tokens = text["tokens"].to(mask.device)
+            targets = text["targets"].to(mask.device)
             logits = model.decode(prefix[rows], mask[rows], tokens)
             parts = token_losses(logits, targets, self.smoothing)
             parts["tokens"] = (targets != IGNORED).sum()
             return {name: value.item() for name, value in parts.items()}
 
-        runs = chunks(len(pairs), CAPTIONS_AT_ONCE * math.isqrt(batch_factor(mask.device)))
+        runs = chunks(len(pairs), CAPTION_BATCH_SIZE * math.isqrt(batch_factor(mask.device)))
         return [sums for run in runs for sums in halving.apply(loss_sums, run)]
 
 
@@ -242,7 +254,7 @@ def _samples(pairs: Sequence[tuple[Clip, str]]) -> dict[str, Sample]:
     listed = dict.fromkeys([*played, *range(0, len(pairs), -(-len(pairs) // CLIPS_LISTED))])
     samples: dict[str, Sample] = {}
     rows = []
-    for number, (clip, text) in enumerate((pairs[at] for at in listed), start=1):
+    for number, (clip, text) in enumerate((pairs[i] for i in listed), start=1):
         audio = ""
         if number <= len(played):
             audio = f"clip-{number}.wav"

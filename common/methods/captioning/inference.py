@@ -27,7 +27,7 @@ from common.methods.captioning.model import Captioner
 from common.methods.captioning.settings import TrainingSettings
 from common.models.exported import Exported
 from common.models.portable import Graph, Portable, printing_script
-from common.models.prediction import INPUTS_AT_ONCE, Inference, name_of, silently
+from common.models.prediction import INPUT_BATCH_SIZE, Inference, name_of, silently
 from common.models.pretrained import merge_adapters
 
 # A trained captioner, ready for use.
@@ -50,20 +50,19 @@ class CaptionPredictor:
 
     def caption(self, inputs: Any) -> list[str]:
         """Return a sentence for each of one sound or many: paths, bytes or `(wave, rate)`."""
-        sources, captions = each_sound(inputs), []
+        sources = each_sound(inputs)
+        captions = []
         with silently():
-            for run in chunks(len(sources), INPUTS_AT_ONCE):
-                captions += self.captions_of([self.clip(sources[at], at) for at in run])
+            for run in chunks(len(sources), INPUT_BATCH_SIZE):
+                captions += self.captions_of([self.clip(sources[i], i) for i in run])
         return captions
 
     def captions_of(self, clips: Sequence[Clip]) -> list[str]:
         return self.writer.captions(self.model, self.evaluator, clips)
 
     def clip(self, source: Any, number: int) -> Clip:
-        name, mels = (
-            name_of(source, number),
-            decode_sound(source, number, self.model.encoder.spectrogram),
-        )
+        name = name_of(source, number)
+        mels = decode_sound(source, number, self.model.encoder.spectrogram)
         return Clip(name, (), File(name, name, "", bytes), [mels], 0)
 
 
@@ -75,7 +74,8 @@ class Listener(nn.Module):
 
     def __init__(self, front: SpectrogramLayer, model: Captioner) -> None:
         super().__init__()
-        self.front, self.model = front, model
+        self.front = front
+        self.model = model
 
     def forward(self, waves: Tensor) -> tuple[Tensor, Tensor]:
         mels = self.front(waves)
@@ -97,9 +97,12 @@ class NextToken(nn.Module):
 
 def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
     predictor = CaptionPredictor(saved, reading)
-    model, reader, writer = predictor.model, predictor.reader, predictor.writer
+    model = predictor.model
+    reader = predictor.reader
+    writer = predictor.writer
     pretrained = (part for part in model.encoder.modules() if isinstance(part, HubAudioEncoder))
-    front, vocabulary = SpectrogramLayer(next(pretrained, None)), writer.vocabulary
+    front = SpectrogramLayer(next(pretrained, None))
+    vocabulary = writer.vocabulary
     waves = sample_waves(front.rate)
 
     def prefix_of(batch: Tensor) -> np.ndarray:
@@ -107,7 +110,8 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
         return model.bridge(model.encode(*sound_batch(sounds).values())[0]).numpy()
 
     model.cpu()
-    generator, texts = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    texts = []
     for (batch,), length in zip(waves, (3, 1, 4), strict=False):
         tokens = torch.randint(len(vocabulary), (len(batch), length), generator=generator)
         texts.append([torch.from_numpy(prefix_of(batch)), tokens])
@@ -125,7 +129,7 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
         Graph("decoder", NextToken(model), free, "probabilities", texts),
     ]
     about = front.about | {
-        "most_frames": writer.most_frames,
+        "most_frames": writer.max_frames,
         "silence": silent_level(model.encoder.spectrogram),
         **vocabulary.assets,
         "start": vocabulary.start,
@@ -139,7 +143,7 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
         clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
         waves = (decode_audio(clip.file.content(), front.rate) for clip in clips)
         outputs = (script.outputs_for(script.parts_of(wave)) for wave in waves)
-        found = [script.describe_caption(*own)["caption"] for own in outputs]
+        found = [script.describe_caption(*output)["caption"] for output in outputs]
         metrics = caption_metrics(found, [clip.captions for clip in clips])
         return {name: metrics[name] for name in ("cider_d", "rouge_l")}
 
@@ -160,7 +164,9 @@ class CaptionService:
 
     def read(self, uploads: Uploads) -> list[Clip]:
         spectrogram = self.predictor.model.encoder.spectrogram
-        return [Clip(own.name, (), own, [decoded(own, spectrogram)], 0) for own in uploads.files]
+        return [
+            Clip(file.name, (), file, [decoded(file, spectrogram)], 0) for file in uploads.files
+        ]
 
     def answer(self, examples: Sequence[Clip]) -> list[Answer]:
         pairs = zip(examples, self.predictor.captions_of(examples), strict=True)

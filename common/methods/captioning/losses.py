@@ -10,7 +10,8 @@ from common.methods.captioning.vocabulary import IGNORED
 
 def token_losses(logits: Tensor, targets: Tensor, smoothing: float) -> TensorDict:
     """Return the cross-entropy, smoothed towards a uniform target (Szegedy et al. 2016)."""
-    logits, targets = logits.flatten(0, -2), targets.flatten()
+    logits = logits.flatten(0, -2)
+    targets = targets.flatten()
     log_probs = _log_probs(logits)
     cross_entropy = F.nll_loss(log_probs, targets, ignore_index=IGNORED, reduction="sum")
     uniform = -log_probs.mean(1).where(targets != IGNORED, 0).sum()
@@ -24,10 +25,11 @@ def token_losses(logits: Tensor, targets: Tensor, smoothing: float) -> TensorDic
 
 def keyword_loss(logits: Tensor, targets: Tensor, end: int, smoothing: float) -> Tensor:
     """Return the cross-entropy of one prediction for a clip against all its words."""
-    log_probs, is_word = _log_probs(logits), (targets != IGNORED) & (targets != end)
-    own = log_probs.gather(1, targets.clamp(min=0))
+    log_probs = _log_probs(logits)
+    is_word = (targets != IGNORED) & (targets != end)
+    of_target = log_probs.gather(1, targets.clamp(min=0))
     return (
-        -((1 - smoothing) * own + smoothing * log_probs.mean(1, keepdim=True))
+        -((1 - smoothing) * of_target + smoothing * log_probs.mean(1, keepdim=True))
         .where(is_word, 0)
         .sum()
     )

@@ -37,7 +37,7 @@ def caption_metrics(
     reference_words = [[split_words(text) for text in texts] for texts in references]
     grams = (
         [_grams(s) for s in candidate_words],
-        [[_grams(s) for s in own] for own in reference_words],
+        [[_grams(s) for s in word] for word in reference_words],
     )
     return {
         **{f"bleu_{n}": score for n, score in enumerate(_bleu(*grams), start=1)},
@@ -55,14 +55,17 @@ def _grams(sentence: Words) -> Grams:
 
 def _bleu(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]]) -> list[float]:
     """Return BLEU-1 to 4 (Papineni et al. 2002), with the reference of the closest length."""
-    matched, offered, wanted_length = [0] * ORDERS, [0] * ORDERS, 0
-    for candidate, own in zip(candidates, references, strict=True):
+    matched = [0] * ORDERS
+    offered = [0] * ORDERS
+    wanted_length = 0
+    for candidate, reference in zip(candidates, references, strict=True):
         length = candidate[0].total()
-        wanted_length += min((r[0].total() for r in own), key=lambda n: (abs(n - length), n))
+        wanted_length += min((r[0].total() for r in reference), key=lambda n: (abs(n - length), n))
         for n, counts in enumerate(candidate):
             offered[n] += counts.total()
             matched[n] += sum(
-                min(count, max(r[n].get(gram, 0) for r in own)) for gram, count in counts.items()
+                min(count, max(r[n].get(gram, 0) for r in reference))
+                for gram, count in counts.items()
             )
     brevity = math.exp(min(0, 1 - wanted_length / offered[0])) if offered[0] else 0.0
     precisions = [hits / max(1, count) for hits, count in zip(matched, offered, strict=True)]
@@ -82,16 +85,19 @@ def _rouge_l(candidate: Words, references: Sequence[Words]) -> float:
 def _longest_common(first: Words, second: Words) -> int:
     row = [0] * (len(second) + 1)
     for word in first:
-        above, row = row, [0]
-        for at, other in enumerate(second):
-            row.append(above[at] + 1 if word == other else max(above[at + 1], row[at]))
+        above = row
+        row = [0]
+        for index, other in enumerate(second):
+            row.append(above[index] + 1 if word == other else max(above[index + 1], row[index]))
     return row[-1]
 
 
 def _cider_d(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]]) -> float:
     """Return CIDEr-D (Vedantam et al. 2015), which weighs an n-gram by its rarity."""
     clips = Counter(
-        gram for own in references for gram in set[Words]().union(*(c for r in own for c in r))
+        gram
+        for reference in references
+        for gram in set[Words]().union(*(c for r in reference for c in r))
     )
     rarest = math.log(len(references))
     weights = {gram: rarest - math.log(count) for gram, count in clips.items()}
@@ -99,18 +105,25 @@ def _cider_d(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]])
     def vectors(grams: Grams) -> list[dict[Words, float]]:
         return [{g: count * weights.get(g, rarest) for g, count in c.items()} for c in grams]
 
-    def clipped_cosine(ours: dict[Words, float], theirs: dict[Words, float]) -> float:
-        product = sum(min(x, theirs[g]) * theirs[g] for g, x in ours.items() if g in theirs)
-        return product and product / (math.hypot(*ours.values()) * math.hypot(*theirs.values()))
+    def clipped_cosine(candidate: dict[Words, float], reference: dict[Words, float]) -> float:
+        product = sum(
+            min(x, reference[g]) * reference[g] for g, x in candidate.items() if g in reference
+        )
+        return product and product / (
+            math.hypot(*candidate.values()) * math.hypot(*reference.values())
+        )
 
     scores = []
-    for candidate, own in zip(candidates, references, strict=True):
-        ours, total = vectors(candidate), 0.0
-        for reference in own:
+    for candidate, clip_references in zip(candidates, references, strict=True):
+        candidate_vectors = vectors(candidate)
+        total = 0.0
+        for reference in clip_references:
             gap = candidate[1].total() - reference[1].total()  # the server counts word pairs
             penalty = math.exp(-(gap**2) / (2 * CIDER_SIGMA**2))
-            total += penalty * sum(map(clipped_cosine, ours, vectors(reference))) / ORDERS
-        scores.append(10 * total / len(own))
+            total += (
+                penalty * sum(map(clipped_cosine, candidate_vectors, vectors(reference))) / ORDERS
+            )
+        scores.append(10 * total / len(clip_references))
     return fmean(scores)
 
 
@@ -119,7 +132,8 @@ def _cider_d(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]])
 # This is the Sentence-BERT score of Zhou et al. (2022), without their penalty for disfluency.
 
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-SENTENCES_AT_ONCE, MOST_TOKENS = 64, 128
+SENTENCE_BATCH_SIZE = 64
+MAX_TOKENS = 128
 
 
 class SentenceSimilarity:
@@ -143,13 +157,14 @@ class SentenceSimilarity:
     def embed(self, sentences: Sequence[str]) -> Tensor:
         """Return each sentence's mean over its tokens, of unit length."""
         assert self._parts
-        (tokenizer, model), sums = self._parts, []
-        for run in chunks(len(sentences), SENTENCES_AT_ONCE):
+        (tokenizer, model) = self._parts
+        sums = []
+        for run in chunks(len(sentences), SENTENCE_BATCH_SIZE):
             batch = tokenizer(
                 list(sentences[run.start : run.stop]),
                 padding=True,
                 truncation=True,
-                max_length=MOST_TOKENS,
+                max_length=MAX_TOKENS,
                 return_tensors="pt",
             )
             states = model(**batch).last_hidden_state
@@ -159,12 +174,12 @@ class SentenceSimilarity:
     def each(self, captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
         """Return each caption's mean cosine to its references."""
         sentences = sorted(
-            {*captions, *(text for own in references for text in own)}, key=_by_length
+            {*captions, *(text for reference in references for text in reference)}, key=_by_length
         )
         vectors = dict(zip(sentences, self.embed(sentences), strict=True))
         return [
-            fmean(float(vectors[caption] @ vectors[text]) for text in own)
-            for caption, own in zip(captions, references, strict=True)
+            fmean(float(vectors[caption] @ vectors[text]) for text in reference)
+            for caption, reference in zip(captions, references, strict=True)
         ]
 
     def metrics(

@@ -40,12 +40,13 @@ class Captioner(nn.Module):
         """Return a summary of the whole clip, then one of each stretch of `stride` frames."""
         frames, real = self.encoder(values, mask)
         longest = self.encoder.frames_in(values.shape[1])
-        frames, real = frames[:, :longest], real[:, :longest]
+        frames = frames[:, :longest]
+        real = real[:, :longest]
         extra = missing_to_multiple(frames.shape[1], self.stride)
-        stretches = F.pad(frames, (0, 0, 0, extra)).reshape(-1, self.stride, frames.shape[2])
+        segments = F.pad(frames, (0, 0, 0, extra)).reshape(-1, self.stride, frames.shape[2])
         inside = F.pad(real, (0, extra)).reshape(-1, self.stride)
         inside = F.pad(inside[:, 1:], (1, 0), value=True)  # mere padding would divide by zero
-        parts = pool_over_time(stretches, inside).reshape(frames.shape[0], -1, 2 * frames.shape[2])
+        parts = pool_over_time(segments, inside).reshape(frames.shape[0], -1, 2 * frames.shape[2])
         sound = torch.cat([pool_over_time(frames, real)[:, None], parts], dim=1)
         return sound, F.pad(real[:, :: self.stride], (1, 0), value=True)
 
@@ -59,14 +60,16 @@ class Captioner(nn.Module):
     ) -> Tensor:
         """Return the logits (batch, tokens, vocabulary) after each token, or the `last` few."""
         text = self.decoder.embed(tokens)
-        x, count = torch.cat([prefix.to(text.dtype), text], dim=1), tokens.shape[1]
+        x = torch.cat([prefix.to(text.dtype), text], dim=1)
+        count = tokens.shape[1]
         positions = torch.cat([mask.cumsum(1) - 1, self._text_positions(mask, count)], dim=1)
         return self.decoder(x, F.pad(mask, (0, count), value=True), positions, last or count, cache)
 
     def decode_step(self, mask: Tensor, tokens: Tensor, cache: Cache) -> Tensor:
         """Return the logits after the last token. The cache holds the prefix and the others."""
         count = tokens.shape[1]
-        x, position = self.decoder.embed(tokens[:, -1:]), self._text_positions(mask, count)[:, -1:]
+        x = self.decoder.embed(tokens[:, -1:])
+        position = self._text_positions(mask, count)[:, -1:]
         return self.decoder(x, F.pad(mask, (0, count), value=True), position, 1, cache)
 
     def _text_positions(self, mask: Tensor, count: int) -> Tensor:
@@ -87,8 +90,10 @@ class Bridge(nn.Module):
 
     def __init__(self, features: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.norm, self.dropout = nn.LayerNorm(features), nn.Dropout(dropout)
-        self.whole, self.part = nn.Linear(features, width), nn.Linear(features, width)
+        self.norm = nn.LayerNorm(features)
+        self.dropout = nn.Dropout(dropout)
+        self.whole = nn.Linear(features, width)
+        self.part = nn.Linear(features, width)
         self.output = nn.Linear(width, width)
 
     def forward(self, sound: Tensor) -> Tensor:

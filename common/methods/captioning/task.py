@@ -71,8 +71,12 @@ class TrainingSet:
         model: Captioner,
         vocabulary: Vocabulary,
     ) -> None:
-        self.config, self.model, self.vocabulary = config, model, vocabulary
-        self.clips, self.val, self.test = data.splits.train, data.splits.val, data.splits.test
+        self.config = config
+        self.model = model
+        self.vocabulary = vocabulary
+        self.clips = data.splits.train
+        self.val = data.splits.val
+        self.test = data.splits.test
         self.owners = [number for number, clip in enumerate(self.clips) for _ in clip.captions]
         """The clip that each caption belongs to."""
         self.captions = [vocabulary.encode(text) for text in data.texts]
@@ -165,10 +169,11 @@ class TrainingSet:
         at_hand = self.order(examples.step) if self.order and self.config.mixup else None
         draws = zip(examples.indices, examples.generators(), strict=True)
         sounds = [self._mixed(self.owners[index], rng, at_hand) for index, rng in draws]
-        text = teacher_forced(self.vocabulary, [self.captions[at] for at in examples.indices])
+        text = teacher_forced(self.vocabulary, [self.captions[i] for i in examples.indices])
         batch = sound_batch(sounds, coarsely=is_compiled() and self.config.encoder == SMALL) | text
         if examples.may_defer:
-            encoder, longest = self.model.encoder, self.longest_input
+            encoder = self.model.encoder
+            longest = self.longest_input
             if self._is_encoded:
                 inputs_per_frame = encoder.inputs_per_second / encoder.frames_per_second
                 longest //= round(self.model.stride * inputs_per_frame)
@@ -179,10 +184,12 @@ class TrainingSet:
         self, clip: int, rng: np.random.Generator, at_hand: Sequence[int] | None
     ) -> np.ndarray:
         """Mix in another clip. This one keeps the larger weight, and so its caption."""
-        sound, alpha = self._sound(clip, rng), self.config.mixup
+        sound = self._sound(clip, rng)
+        alpha = self.config.mixup
         if not alpha:
             return sound
-        weight, other = rng.beta(alpha, alpha), int(rng.integers(len(self.clips)))
+        weight = rng.beta(alpha, alpha)
+        other = int(rng.integers(len(self.clips)))
         if at_hand:  # a stream has only the step's own clips to mix with
             other = self.owners[at_hand[other % len(at_hand)]]
         return mixup(sound, self._sound(other, rng), max(weight, 1 - weight))
@@ -190,7 +197,8 @@ class TrainingSet:
     def _sound(self, clip: int, rng: np.random.Generator) -> np.ndarray:
         if self.features and self._is_encoded:
             return self.features.draw(clip, rng)
-        mels, masking = self.clips[clip].values, self.config.spec_augment
+        mels = self.clips[clip].values
+        masking = self.config.spec_augment
         if self.distortion:
             start = rng.integers(1 + min(16, len(mels) // 20))
             mels = vary_sound(mels[start:], self.distortion, rng)
@@ -200,12 +208,13 @@ class TrainingSet:
         config = self.config
         if config.length_pool == 1:
             return self.order
-        lengths = [self.clips[owner].length for owner in self.owners]
+        lengths = [self.clips[clip].length for clip in self.owners]
         sizes = config.batch_size, config.length_pool
         return partial(similar_length_batch, lengths, *sizes, config.seed)
 
     def _preview(self, examples: Examples) -> Sample:
-        batch, shown = self.load(examples), enumerate(examples.indices[:6], start=1)
-        titles = (f"{n}. {self.vocabulary.decode(self.captions[at])[:80]}" for n, at in shown)
+        batch = self.load(examples)
+        shown = enumerate(examples.indices[:6], start=1)
+        titles = (f"{n}. {self.vocabulary.decode(self.captions[i])[:80]}" for n, i in shown)
         panels = dict(zip(titles, unpad_batch(batch["sound"], batch["mask"]), strict=False))
         return Spectrograms(panels, self.model.encoder.inputs_per_second)

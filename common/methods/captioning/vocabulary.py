@@ -36,7 +36,8 @@ class Words:
     suppressed_tokens: Sequence[int] = (UNKNOWN,)
 
     def __init__(self, known: Sequence[str]) -> None:
-        self.words, self.assets = ["", "", *known], {"words": list(known)}
+        self.words = ["", "", *known]
+        self.assets = {"words": list(known)}
         self._tokens = {word: token for token, word in enumerate(self.words)}
 
     @classmethod
@@ -66,7 +67,8 @@ class Subwords:
         pretrained.library()
         from tokenizers import Tokenizer
 
-        self.start, self.end = start, end
+        self.start = start
+        self.end = end
         self.assets = {"tokenizer": tokenizer, "start": start, "end": end}
         self._tokenizer = Tokenizer.from_str(tokenizer)
         self._tokenizer.no_padding()
@@ -81,7 +83,8 @@ class Subwords:
     def load(cls, name: str) -> "Subwords":
         with pretrained.loading(name, "--decoder") as transformers:
             found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        start, end = found.bos_token_id, found.eos_token_id
+        start = found.bos_token_id
+        end = found.eos_token_id
         if end is None or not hasattr(found, "backend_tokenizer") or len(found) < 10:
             raise UserError(
                 f"--decoder {name} has no tokenizer.json with an end-of-text token. Save the "
@@ -105,7 +108,8 @@ def teacher_forced(vocabulary: Vocabulary, captions: Sequence[Sequence[int]]) ->
     Padding is told by place and not by token, so the end of text is learned though it also pads.
     """
     shape = len(captions), 1 + max(map(len, captions))
-    tokens, targets = np.full(shape, vocabulary.end), np.full(shape, IGNORED)
+    tokens = np.full(shape, vocabulary.end)
+    targets = np.full(shape, IGNORED)
     for row, caption in enumerate(captions):
         tokens[row, : len(caption) + 1] = [vocabulary.start, *caption]
         targets[row, : len(caption) + 1] = [*caption, vocabulary.end]

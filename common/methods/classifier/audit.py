@@ -16,7 +16,7 @@ from common.core.console import notice, quietly
 from common.core.errors import UserError
 from common.core.outputs import Outputs
 from common.core.samples import Message, Sample, Table
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.reading import training_reading
 from common.data.splits.copies import first_alike
 from common.data.tables.corrections import (
@@ -36,7 +36,7 @@ from common.methods.classifier.label_noise import LabelNoise
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.linear_probe import LinearProbe, ProbeFeatures
 from common.methods.classifier.model import ProbeEncoder
-from common.methods.classifier.novelty import Novelty, dealt, thinned
+from common.methods.classifier.novelty import Novelty, stratified_group_folds, subsampled
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     families_of_items,
@@ -53,15 +53,15 @@ from common.models.trained_on import Ancestry
 
 
 def sheets_of(
-    name: str, modality: Modality, items: Sequence[Item], notes: Sequence[str]
+    name: str, modality: Modality, examples: Sequence[Example], notes: Sequence[str]
 ) -> dict[str, Sample]:
     """Return the first examples' picture and, if they are sounds, all of those in a row."""
-    if not items:
+    if not examples:
         return {f"{name}.png": Message("None were found.")}
-    shown = zip(items[: modality.examples_on_a_sheet], notes, strict=False)
-    titles = [f"{n}. {note} ({item.title})" for n, (item, note) in enumerate(shown, start=1)]
-    sheets = {f"{name}.png": modality.show(items[: len(titles)], titles)}
-    if sound := modality.play(items):
+    shown = zip(examples[: modality.examples_on_a_sheet], notes, strict=False)
+    titles = [f"{n}. {note} ({example.title})" for n, (example, note) in enumerate(shown, start=1)]
+    sheets = {f"{name}.png": modality.show(examples[: len(titles)], titles)}
+    if sound := modality.play(examples):
         sheets[f"{name}.wav"] = sound
     return sheets
 
@@ -82,7 +82,8 @@ class Suspicion:
 def suspect(scheme: LabelScheme, targets: Targets, held_out: Tensor) -> Suspicion:
     values = targets.batch(list(range(len(held_out))))["targets"].double()
     if scheme.mode == "regression":
-        log_odds, believed = _of_numbers(held_out, values), scheme.probabilities(held_out)
+        log_odds = _of_numbers(held_out, values)
+        believed = scheme.probabilities(held_out)
     elif scheme.mode == "multi":
         log_odds, believed = _of_several(held_out, values, targets.known)
     else:
@@ -117,8 +118,10 @@ def _of_several(
 
 def _of_numbers(held_out: Tensor, values: Tensor) -> Tensor:
     errors = (held_out - values).abs()
-    usual = 1.4826 * errors.median(0).values.clamp(min=1e-6)  # as a normal's standard deviation
-    squares = (errors / usual).square().amax(1)
+    typical_error = 1.4826 * errors.median(0).values.clamp(
+        min=1e-6
+    )  # as a normal's standard deviation
+    squares = (errors / typical_error).square().amax(1)
     return np.log(WRONG_NUMBERS / (1 - WRONG_NUMBERS) / WIDER) + squares / 2 * (1 - WIDER**-2)
 
 
@@ -129,7 +132,8 @@ FILES = [
     for name in ("labels", "copies", "outliers")
     for suffix in (".csv", ".png", ".wav")
 ]
-FEWEST_EXAMPLES, FEWEST_OUTLIERS = 10, 10
+MIN_EXAMPLES = 10
+MIN_OUTLIERS = 10
 VIEWS = 2
 """The features of enlarged images are noisy, and cheap, so they are averaged over more views."""
 
@@ -148,37 +152,43 @@ def audit(config: InputSettings, outputs: Outputs) -> None:
     modality = open_modality(config)
     parts, scheme = read_labelled(config, modality, reading)
     reading.refuse_unused_options()
-    parts = {name: items for name, items in parts.items() if any(item.label for item in items)}
-    parts = {name: scheme.usable(items, f"the {name} examples") for name, items in parts.items()}
-    items = Labelled(item for own in parts.values() for item in own)
-    if len(items) < FEWEST_EXAMPLES:
+    parts = {
+        name: examples
+        for name, examples in parts.items()
+        if any(example.label for example in examples)
+    }
+    parts = {
+        name: scheme.usable(examples, f"the {name} examples") for name, examples in parts.items()
+    }
+    examples = ExampleSet(example for part in parts.values() for example in part)
+    if len(examples) < MIN_EXAMPLES:
         raise UserError(
-            f"An audit needs {FEWEST_EXAMPLES} labelled examples, and there are {len(items)}."
+            f"An audit needs {MIN_EXAMPLES} labelled examples, and there are {len(examples)}."
         )
     if scheme.mode != "regression":
-        scheme = replace(scheme, classes=[*scheme.classes, *scheme.unseen(items)])
-    _refuse_learned_examples(config, items)
-    targets = Targets.of(items, scheme, ())
-    held_out, novelty = _leave_out(config, modality, scheme, items, targets)
-    review = Review(modality, items, _labels_as_text(scheme, items))
+        scheme = replace(scheme, classes=[*scheme.classes, *scheme.unseen(examples)])
+    _refuse_learned_examples(config, examples)
+    targets = Targets.of(examples, scheme, ())
+    held_out, novelty = _leave_out(config, modality, scheme, examples, targets)
+    review = Review(modality, examples, _labels_as_text(scheme, examples))
     files = review.copies(config) | review.outliers(novelty)
     suspicion = suspect(scheme, targets, held_out)
-    further = _original_labels(scheme, items, review.texts) | _origins(config, parts)
+    further = _original_labels(scheme, examples, review.texts) | _origins(config, parts)
     if modality.names_are_files:
-        further[POSITION] = list(map(str, range(len(items))))
+        further[POSITION] = list(map(str, range(len(examples))))
     labels = review.labels(suspicion.log_odds, suspicion.suggested, further)
     for name, sample in (labels | files).items():
         outputs.write(output / name, sample.render())
     notice(
-        f"{np.sum(suspicion.log_odds > 0):,} of {len(items):,} labels are likely wrong. "
+        f"{np.sum(suspicion.log_odds > 0):,} of {len(examples):,} labels are likely wrong. "
         f"Wrote labels, copies and outliers to {output}, each as a table and a sheet.\n"
         "Correct the column label in labels.csv, and give it to training as --table."
     )
 
 
-def _refuse_learned_examples(config: InputSettings, items: Labelled) -> None:
+def _refuse_learned_examples(config: InputSettings, examples: ExampleSet) -> None:
     """Refuse an encoder that has learned these labels, since it would agree with the wrong ones."""
-    is_learned = Ancestry.of(config).has_learned([item.digest for item in items])
+    is_learned = Ancestry.of(config).has_learned([example.digest for example in examples])
     if is_learned.any():
         raise UserError(
             f"The run in --backbone or --init-from was trained on {is_learned.sum():,} of these "
@@ -187,7 +197,7 @@ def _refuse_learned_examples(config: InputSettings, items: Labelled) -> None:
 
 
 def _original_labels(
-    scheme: LabelScheme, items: Labelled, texts: Sequence[str]
+    scheme: LabelScheme, examples: ExampleSet, texts: Sequence[str]
 ) -> dict[str, Sequence[str]]:
     """Return the columns from which training gets each unedited label back exactly."""
 
@@ -195,26 +205,28 @@ def _original_labels(
         return json.dumps(label, ensure_ascii=False) if label else ""
 
     columns: dict[str, Sequence[str]] = {ORIGINAL: texts}
-    if any(item.label != from_cell(text, ";") for item, text in zip(items, texts, strict=True)):
+    if any(
+        example.label != from_cell(text, ";") for example, text in zip(examples, texts, strict=True)
+    ):
         name = VOTES if scheme.are_votes else WEIGHTS
         if scheme.mode == "regression" and list(scheme.classes) != [VALUE]:
             name = VALUES
-        columns[name] = [as_json(item.label) for item in items]
-    if any(item.first_label for item in items):
-        columns[FIRST_LABEL] = [as_json(item.first_label) for item in items]
+        columns[name] = [as_json(example.label) for example in examples]
+    if any(example.first_label for example in examples):
+        columns[FIRST_LABEL] = [as_json(example.first_label) for example in examples]
     return columns
 
 
-def _origins(config: InputSettings, parts: Mapping[str, Labelled]) -> dict[str, Sequence[str]]:
+def _origins(config: InputSettings, parts: Mapping[str, ExampleSet]) -> dict[str, Sequence[str]]:
     """Return the columns of each example's split, flag and group, where those differ."""
-    items = [item for part in parts.values() for item in part]
+    examples = [example for part in parts.values() for example in part]
     splits = [split for split, part in parts.items() for _ in part]
     columns: dict[str, Sequence[str]] = {"split": splits} if len(parts) > 1 else {}
     flags = {split: f"{split}-data" for split in parts if getattr(config, f"{split}_data", None)}
     if flags:
         columns[SOURCE] = [flags.get(split, "") for split in splits]
-    if any(item.group not in ("", item.digest) for item in items):
-        columns["group"] = [item.group for item in items]
+    if any(example.group not in ("", example.digest) for example in examples):
+        columns["group"] = [example.group for example in examples]
     return columns
 
 
@@ -222,53 +234,55 @@ def _leave_out(
     config: InputSettings,
     modality: Modality,
     scheme: LabelScheme,
-    items: Labelled,
+    examples: ExampleSet,
     targets: Targets,
 ) -> tuple[Tensor, np.ndarray]:
     """Return each example's scores and novelty, by models that saw neither it nor its relatives.
 
     More examples than one solve holds are dealt out to several.
     """
-    encoder, strata = ProbeEncoder(config, modality, items), np.array(scheme.strata(items))
-    folds = leave_out_folds(with_window_groups(items), scheme, config)
-    if any(len(set(folds[rows])) > 1 for rows in _groups_of(items)):
+    encoder = ProbeEncoder(config, modality, examples)
+    strata = np.array(scheme.strata(examples))
+    folds = leave_out_folds(with_window_groups(examples), scheme, config)
+    if any(len(set(folds[rows])) > 1 for rows in _groups_of(examples)):
         notice("A class lies in one group alone, so examples are judged by their own group too.")
-    parts = dealt(
-        folds, strata.tolist(), math.ceil(len(items) / modality.most_probe_rows("standard"))
+    parts = stratified_group_folds(
+        folds, strata.tolist(), math.ceil(len(examples) / modality.max_probe_rows("standard"))
     )
-    held_out = torch.zeros(len(items), len(scheme.classes), dtype=torch.float64)
-    novelty = np.zeros(len(items))
+    held_out = torch.zeros(len(examples), len(scheme.classes), dtype=torch.float64)
+    novelty = np.zeros(len(examples))
     has_views = modality.has_noisy_features or (
         config.effort == "best" and modality.caches_features
     )
     views = VIEWS if has_views else 0
     for part in np.unique(parts):
         rows = np.flatnonzero(parts == part).tolist()
-        features, values = encoder(items.take(rows), views), targets.batch(rows)["targets"]
+        features = encoder(examples.take(rows), views)
+        values = targets.batch(rows)["targets"]
         teller = Novelty(features.shape[1], len(scheme.classes))
-        novelty[rows] = teller.fit(thinned(features), strata[rows].tolist(), folds[rows])
+        novelty[rows] = teller.fit(subsampled(features), strata[rows].tolist(), folds[rows])
         labels = values, folds[rows], targets.known_at(rows)
-        problem = ProbeFeatures.of(encoder.model, modality, items, features, *labels)
+        problem = ProbeFeatures.of(encoder.model, modality, examples, features, *labels)
         with quietly():
             ridge = LinearProbe(problem, values).ridge
-        held_out[rows] = ridge.held_out
+        held_out[rows] = ridge.loo_scores
         if scheme.is_exclusive:
             held_out[rows] += prior_shifts(values, torch.from_numpy(folds[rows]))
     return held_out, novelty
 
 
-def _groups_of(items: Labelled) -> list[list[int]]:
+def _groups_of(examples: ExampleSet) -> list[list[int]]:
     groups: dict[str, list[int]] = {}
-    for at, item in enumerate(items):
-        groups.setdefault(item.group, []).append(at)
+    for index, example in enumerate(examples):
+        groups.setdefault(example.group, []).append(index)
     return [rows for name, rows in groups.items() if name]
 
 
-def _labels_as_text(scheme: LabelScheme, items: Labelled) -> list[str]:
+def _labels_as_text(scheme: LabelScheme, examples: ExampleSet) -> list[str]:
     """Write each label as plain text. A distribution becomes its likeliest class."""
     if scheme.mode == "regression":
-        return [";".join(f"{value:.15g}" for value in row) for row in scheme.truth(items)]
-    return [scheme.named(row) or "[]" for row in scheme.truth(items)]
+        return [";".join(f"{value:.15g}" for value in row) for row in scheme.truth(examples)]
+    return [scheme.named(row) or "[]" for row in scheme.truth(examples)]
 
 
 @dataclass(frozen=True)
@@ -276,37 +290,39 @@ class Review:
     """Makes each list's files, by their names."""
 
     modality: Modality
-    items: Labelled
+    examples: ExampleSet
     texts: Sequence[str]
 
     def labels(
         self, log_odds: np.ndarray, suggested: Sequence[str], further: Mapping[str, Sequence[str]]
     ) -> dict[str, Sample]:
         order = np.argsort(-log_odds, kind="stable").tolist()
-        cells = [(suggested[at], float(expit(log_odds[at])), int(log_odds[at] > 0)) for at in order]
-        notes = [f"{self.texts[at]}, or {suggested[at]}?" for at in order]
+        cells = [(suggested[i], float(expit(log_odds[i])), int(log_odds[i] > 0)) for i in order]
+        notes = [f"{self.texts[i]}, or {suggested[i]}?" for i in order]
         return self._files("labels", order, AUDIT_COLUMNS[2:], cells, notes, further)
 
     def copies(self, config: InputSettings) -> dict[str, Sample]:
         """List each copy beside the first of its family, those with different labels first."""
-        items, texts = self.items, self.texts
-        families = first_alike(item.digest for item in items).tolist()
-        if not items[0].window:
-            families = families_of_items(items, texts, config).tolist()
-        pairs = [(at, first) for at, first in enumerate(families) if at != first]
+        examples = self.examples
+        texts = self.texts
+        families = first_alike(example.digest for example in examples).tolist()
+        if not examples[0].window:
+            families = families_of_items(examples, texts, config).tolist()
+        pairs = [(i, first) for i, first in enumerate(families) if i != first]
         pairs.sort(key=lambda pair: (texts[pair[0]] == texts[pair[1]], pair[1]))
-        cells = [(items[b].title, texts[b], int(texts[a] != texts[b])) for a, b in pairs]
+        cells = [(examples[b].title, texts[b], int(texts[a] != texts[b])) for a, b in pairs]
         header = ("copy_of", "its_label", "labels_differ")
-        files = self._files("copies", [at for at, _ in pairs], header, cells, [], {})
-        both = [at for pair in pairs for at in pair]
+        files = self._files("copies", [i for i, _ in pairs], header, cells, [], {})
+        both = [i for pair in pairs for i in pair]
         return files | sheets_of(
-            "copies", self.modality, items.take(both), [texts[at] for at in both]
+            "copies", self.modality, examples.take(both), [texts[i] for i in both]
         )
 
     def outliers(self, novelty: np.ndarray) -> dict[str, Sample]:
         order = np.argsort(-novelty, kind="stable").tolist()
-        order = order[: max(FEWEST_OUTLIERS, int(np.sum(novelty > 0)))]
-        cells, notes = [(float(novelty[at]),) for at in order], [self.texts[at] for at in order]
+        order = order[: max(MIN_OUTLIERS, int(np.sum(novelty > 0)))]
+        cells = [(float(novelty[i]),) for i in order]
+        notes = [self.texts[i] for i in order]
         return self._files("outliers", order, ("score",), cells, notes, {})
 
     def _files(
@@ -318,21 +334,22 @@ class Review:
         notes: Sequence[str],
         further: Mapping[str, Sequence[str]],
     ) -> dict[str, Sample]:
-        items, times = self.items.take(order), ("start", "end") if self.items[0].window else ()
+        examples = self.examples.take(order)
+        times = ("start", "end") if self.examples[0].window else ()
         rows = [
             (
-                item.name,
-                "" if item.is_withheld else self.texts[at],
-                *own,
-                *_times(item),
-                *(c[at] for c in further.values()),
+                example.name,
+                "" if example.is_withheld else self.texts[i],
+                *cell,
+                *_times(example),
+                *(c[i] for c in further.values()),
             )
-            for at, item, own in zip(order, items, cells, strict=True)
+            for i, example, cell in zip(order, examples, cells, strict=True)
         ]
         table = Table(("name", "label", *header, *times, *further), rows)
-        sheets = sheets_of(name, self.modality, items, notes) if notes else {}
+        sheets = sheets_of(name, self.modality, examples, notes) if notes else {}
         return {f"{name}.csv": table, **sheets}
 
 
-def _times(item: Item) -> tuple[str, ...]:
-    return (item.window.start, item.window.end) if item.window else ()
+def _times(example: Example) -> tuple[str, ...]:
+    return (example.window.start, example.window.end) if example.window else ()

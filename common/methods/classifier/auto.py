@@ -7,17 +7,17 @@ from typing import Any
 from common.audio.files import AUDIO
 from common.audio.settings import small_if_asked
 from common.core.console import flag, quietly
-from common.core.evaluation import FEWEST_TO_CHOOSE_BY
+from common.core.evaluation import MIN_TO_CHOOSE_BY
 from common.data.cells import is_number
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.reader_options import row_labels
 from common.data.reading import Reading, training_reading
 from common.data.rows import Row
 from common.data.sources.rows_by_split import all_rows, read_source, training_rows
 from common.data.tables.labels import NoWeight
 from common.methods.classifier.labels import LabelScheme
-from common.methods.classifier.model import MOST_SOLVED_CLASSES
-from common.methods.classifier.options import make_hints
+from common.methods.classifier.model import MAX_SOLVED_CLASSES
+from common.methods.classifier.options import make_reader_options
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     can_leave_one_out,
@@ -31,14 +31,14 @@ from common.vision import auto as vision
 from common.vision.files import IMAGES
 from common.vision.harmless_views import is_one_of_each
 
-FEWEST_AT_QUICK = vision.MANY_IMAGES
+MIN_AT_QUICK = vision.MANY_IMAGES
 """At `quick`, fewer examples get neither a network beside fixed features nor a tuned backbone."""
 PASSES_IN_A_STEP = 3
 """What a forward and a backward pass cost, in forward passes."""
 MANY_EXAMPLES = "1,000 or more photographs or sounds"
 PLAIN_CROPS = {"min_crop": 0.7, "flip": 0, "jitter": 0, "warp": 0}
 """Views that leave nearly any label as it is."""
-FEWEST_FOR_A_NETWORK = 150
+MIN_FOR_A_NETWORK = 150
 SHORT_TRY = {"give_up_at": 100, "eval_every": 100, "patience": 4}
 """A network that suits a small set better than fixed features do shows that within seconds."""
 NETWORK_PATIENCE = 8
@@ -53,16 +53,20 @@ def choose(config: InputSettings, given: Collection[str]) -> Choice:
 
 
 def _for_images(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
-    hints = make_hints(config, reading)
-    rows = training_rows(config, IMAGES, reading, hints.target)
+    options = make_reader_options(config, reading)
+    rows = training_rows(config, IMAGES, reading, options.target)
     try:
-        labels = [label for label, _ in map(row_labels(rows, hints), rows)]
+        labels = [label for label, _ in map(row_labels(rows, options), rows)]
     except NoWeight:
-        labels = [own for own, _ in map(row_labels(rows, replace(hints, are_numbers=True)), rows)]
+        labels = [
+            label for label, _ in map(row_labels(rows, replace(options, are_numbers=True)), rows)
+        ]
     choice = _as_given(config, given) or _for_photographs(
         config, given, rows, is_one_of_each(labels)
     )
-    return vision.with_harmless_views(choice, config, given, [row.file for row in rows], labels)
+    return vision.with_label_preserving_views(
+        choice, config, given, [row.file for row in rows], labels
+    )
 
 
 def _as_given(config: InputSettings, given: Collection[str]) -> Choice | None:
@@ -81,15 +85,15 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
         if config.network in ("residual", "inception"):
             return Choice.small(f"--network is {config.network}")
         return Choice({}, f"--network {config.network}, as given.")
-    if own := [name for name in OF_THE_SERIES_NETWORK if name in given]:
-        return Choice.small(f"{flag(own[0])} is given")
+    if named := [name for name in OF_THE_SERIES_NETWORK if name in given]:
+        return Choice.small(f"{flag(named[0])} is given")
     modality = open_modality(config)
     parts, scheme = read_labelled(config, modality, reading)
-    if len(scheme.classes) > MOST_SOLVED_CLASSES:
+    if len(scheme.classes) > MAX_SOLVED_CLASSES:
         return Choice.small(f"{len(scheme.classes):,} classes are too many to solve a head for")
-    train = Labelled(item for item in parts["train"] if item.label)
+    train = ExampleSet(example for example in parts["train"] if example.label)
     beside = f"--network blend. {len(train):,} series train an ensemble: a network beside a probe"
-    if config.effort == "quick" and len(train) >= FEWEST_AT_QUICK:
+    if config.effort == "quick" and len(train) >= MIN_AT_QUICK:
         return Choice({"network": "blend"}, f"{beside}.")
     if config.fine_tunes(given, len(train)) or config.effort == "best":
         patience = {} if config.fold is not None else {"patience": NETWORK_PATIENCE}
@@ -108,12 +112,12 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
 
 
 def _can_judge_a_network(
-    config: InputSettings, train: Labelled, val: Labelled | None, scheme: LabelScheme
+    config: InputSettings, train: ExampleSet, val: ExampleSet | None, scheme: LabelScheme
 ) -> bool:
-    if len(train) < FEWEST_FOR_A_NETWORK or config.fold is not None:
+    if len(train) < MIN_FOR_A_NETWORK or config.fold is not None:
         return False
     if val or config.val_fraction is not None:
-        return (len(val) if val else len(train) * (config.val_fraction or 0)) >= FEWEST_TO_CHOOSE_BY
+        return (len(val) if val else len(train) * (config.val_fraction or 0)) >= MIN_TO_CHOOSE_BY
     with quietly():
         return can_leave_one_out(with_window_groups(scheme.usable(train, "them")), scheme)
 
@@ -125,7 +129,7 @@ def _for_photographs(
     if small := vision.small_if_better(config, given, images):
         return small
     classes = {row.columns.get("label", row.folder) for row in rows}
-    are_too_many = len(classes) > MOST_SOLVED_CLASSES and not _are_measured(classes)
+    are_too_many = len(classes) > MAX_SOLVED_CLASSES and not _are_measured(classes)
     if are_too_many or config.reads_only_batches:
         return vision.without_features_kept(config, given, images)
     settings: dict[str, Any] = vision.frozen_backbone(config, given, images)
@@ -139,7 +143,7 @@ def _for_photographs(
     if config.fine_tunes(given, images.count):
         settings |= vision.fine_tuned_backbone(config, given, images)
         return Choice(settings | _tuning_schedule(config, images.count), tuned)
-    is_many = config.effort == "quick" and images.count >= FEWEST_AT_QUICK
+    is_many = config.effort == "quick" and images.count >= MIN_AT_QUICK
     if not is_many or SAY_WHAT_LEARNS.intersection(given):
         return Choice(settings, reason + vision.views_in_words(config, given, settings))
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
@@ -172,7 +176,7 @@ def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading)
             settings | {"head": "linear"}, f"sounds train a head on the frozen {encoder}."
         )
     reason = f"sounds get a linear probe, a ridge head on several layers of {encoder}"
-    target = replace(make_hints(config, reading).target, takes_stretches=True)
+    target = replace(make_reader_options(config, reading).target, takes_segments=True)
     count = len(training_rows(config, AUDIO, reading, target))
     if not config.fine_tunes(given, count):
         return Choice(settings, f"{reason}.")
@@ -190,7 +194,7 @@ def with_frozen_encoder(config: InputSettings) -> InputSettings:
         chosen["encoder"] = config.defaults_for("sounds")["encoder"]
     elif not config.pretrained_part:
         reading = training_reading(config)
-        target = make_hints(config, reading).target
+        target = make_reader_options(config, reading).target
         rows = all_rows(read_source(config.data_sources[0], IMAGES, reading, target))
         images = vision.image_statistics([row.file for row in rows])
         chosen |= vision.frozen_backbone(config, config.given_values.keys() - {"backbone"}, images)

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from common.core.samples import Sample, new_figure, to_png
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.metrics import decisions
 
 # Scoring and drawing predicted numbers.
 
-MOST_PANELS = 12
+MAX_PANELS = 12
 
 
 def regression_metrics(
@@ -44,14 +44,16 @@ class PredictedAgainstTrue:
     suffix: ClassVar[str] = ".png"
 
     def render(self) -> bytes:
-        names = self.names[:MOST_PANELS]
+        names = self.names[:MAX_PANELS]
         columns = min(3, len(names))
         rows = -(-len(names) // columns)
         figure = new_figure(4.5 * columns, 4.5 * rows)
-        for at, name in enumerate(names):
-            axes = figure.add_subplot(rows, columns, at + 1, xlabel="true", ylabel="predicted")
-            axes.scatter(self.truth[:, at], self.predicted[:, at], s=12, alpha=0.6, linewidths=0)
-            ends = self.truth[:, at].min(), self.truth[:, at].max()
+        for index, name in enumerate(names):
+            axes = figure.add_subplot(rows, columns, index + 1, xlabel="true", ylabel="predicted")
+            axes.scatter(
+                self.truth[:, index], self.predicted[:, index], s=12, alpha=0.6, linewidths=0
+            )
+            ends = self.truth[:, index].min(), self.truth[:, index].max()
             axes.plot(ends, ends, color="grey", linewidth=1)
             axes.set_title(name[:50], loc="left", parse_math=False)
         return to_png(figure)
@@ -59,15 +61,18 @@ class PredictedAgainstTrue:
 
 # What a solved head has learned, by its answers for examples that it was solved without.
 
-MOST_CLASSES, MOST_BINS, EXAMPLES_IN_A_BIN = 20, 8, 15
+MAX_CLASSES = 20
+MAX_BINS = 8
+EXAMPLES_IN_A_BIN = 15
 
 
-def overview_of(scheme: LabelScheme, items: Labelled, predicted: np.ndarray) -> Sample:
-    truth, is_multi = scheme.truth(items), scheme.mode == "multi"
+def overview_of(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray) -> Sample:
+    truth = scheme.truth(examples)
+    is_multi = scheme.mode == "multi"
     if scheme.mode == "regression":
         return PredictedAgainstTrue(scheme.classes, truth, predicted)
-    has, says = (decisions(own, is_multi) for own in (truth, scheme.favoured(predicted)))
-    known = scheme.known(items)
+    has, says = (decisions(values, is_multi) for values in (truth, scheme.favoured(predicted)))
+    known = scheme.known(examples)
     is_right = ((has == says) | (False if known is None else ~known)).all(1)
     found = (has & says).sum(0)
     confidence = np.array([scheme.answer(row, np.nan)["confidence"] for row in predicted])
@@ -95,9 +100,9 @@ class Overview:
         classes, calibration, coverage = figure.subplots(1, 3)
         self._draw_classes(classes)
         order = np.argsort(-self.confidence, kind="stable")
-        bins = np.array_split(order, int(np.clip(len(order) // EXAMPLES_IN_A_BIN, 1, MOST_BINS)))
+        bins = np.array_split(order, int(np.clip(len(order) // EXAMPLES_IN_A_BIN, 1, MAX_BINS)))
         said, right = (
-            [own[rows].mean() for rows in bins] for own in (self.confidence, self.is_right)
+            [values[rows].mean() for rows in bins] for values in (self.confidence, self.is_right)
         )
         calibration.plot([0, 1], [0, 1], color="grey", linewidth=1)
         calibration.plot(said, right, "o-")
@@ -112,10 +117,10 @@ class Overview:
 
     def _draw_classes(self, axes: Any) -> None:
         recall = self.found / self.counts.clip(min=1)
-        shown = [at for at in np.argsort(recall, kind="stable") if self.counts[at]][:MOST_CLASSES]
-        names = [f"{self.names[at][:24]} ({self.found[at]} of {self.counts[at]})" for at in shown]
+        shown = [i for i in np.argsort(recall, kind="stable") if self.counts[i]][:MAX_CLASSES]
+        names = [f"{self.names[i][:24]} ({self.found[i]} of {self.counts[i]})" for i in shown]
         axes.barh(range(len(shown)), recall[shown])
         axes.set_yticks(range(len(shown)), names, parse_math=False, fontsize=8)
         axes.invert_yaxis()
-        title = "Each class" if len(self.names) <= MOST_CLASSES else "The hardest classes"
+        title = "Each class" if len(self.names) <= MAX_CLASSES else "The hardest classes"
         axes.set(title=title, xlabel="found", xlim=(0, 1))

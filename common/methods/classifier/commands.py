@@ -12,7 +12,7 @@ from common.core.evaluation import Report, print_metrics
 from common.core.outputs import Outputs
 from common.core.samples import write_samples
 from common.data.cells import column_key
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
 from common.methods.classifier.audit import audit
@@ -64,33 +64,34 @@ def predict(
     output = outputs.file(output, ".csv")
     predictor = ClassifierPredictor(saved)
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
-    hints = predictor.hints(reading, input_key=input_key, label_key=label_key, **cutting)
-    scheme, items = predictor.scheme, read_in_order(predictor.modality, data, hints)
+    options = predictor.reader_options(reading, input_key=input_key, label_key=label_key, **cutting)
+    scheme = predictor.scheme
+    examples = read_in_order(predictor.modality, data, options)
     if not force:
-        predictor.modality.check(items)
-    scheme.report_unseen(scheme.spelled(items), "the examples")
+        predictor.modality.check(examples)
+    scheme.report_unseen(scheme.spelled(examples), "the examples")
     if not fitted_novelty(predictor.model):
         notice(f"The column unknown is empty, since the model {CANNOT_TELL_UNKNOWN}")
-    has_windows = any(item.window for item in items)
+    has_windows = any(example.window for example in examples)
     header = ["name", "start", "end"] if has_windows else ["name"]
     if scheme.mode == "regression":
         header += scheme.classes
     else:
         header += ["label", *(f"p_{name}" for name in scheme.classes), "confidence"]
-    outputs.write_csv(output, [*header, "unknown"], _predictions(predictor, items, has_windows))
-    notice(f"Wrote {len(items):,} predictions to {output}.")
+    outputs.write_csv(output, [*header, "unknown"], _predictions(predictor, examples, has_windows))
+    notice(f"Wrote {len(examples):,} predictions to {output}.")
 
 
 def _predictions(
-    predictor: ClassifierPredictor, items: Labelled, has_windows: bool
+    predictor: ClassifierPredictor, examples: ExampleSet, has_windows: bool
 ) -> Iterator[list[object]]:
     scheme = predictor.scheme
-    for run in runs_of(scheme, items):
-        some = items.take(run)
-        for item, row, novelty in zip(some, *predictor.answers_of(some), strict=True):
-            cells: list[object] = [item.name]
+    for run in runs_of(scheme, examples):
+        some = examples.take(run)
+        for example, row, novelty in zip(some, *predictor.answers_of(some), strict=True):
+            cells: list[object] = [example.name]
             if has_windows:
-                cells += [item.window.start, item.window.end] if item.window else ["", ""]
+                cells += [example.window.start, example.window.end] if example.window else ["", ""]
             answer = scheme.answer(row, novelty)
             if scheme.mode == "regression":
                 cells += [*row]
@@ -118,24 +119,25 @@ def evaluate(
     """Print accuracy and the other metrics as JSON."""
     samples = samples and outputs.folder(samples, "--samples", SAMPLE_FILES, [data])
     predictor = ClassifierPredictor(saved)
-    modality, scheme = predictor.modality, predictor.scheme
+    modality = predictor.modality
+    scheme = predictor.scheme
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     named = filter(None, [column_key(saved.config.group_column or "")])
     reading.usual_groups = (*named, *saved.config.usual_groups)
-    hints = predictor.hints(reading, input_key=input_key, label_key=label_key, **cutting)
-    found = choose_split(modality.read(data, hints), "test", data)
-    items = scheme.usable(found, f"the examples of {data}")
+    options = predictor.reader_options(reading, input_key=input_key, label_key=label_key, **cutting)
+    found = choose_split(modality.read(data, options), "test", data)
+    examples = scheme.usable(found, f"the examples of {data}")
     reading.refuse_unused_options()
-    new = items.take(not_trained_on(saved, [item.digest for item in items]))
+    new = examples.take(not_trained_on(saved, [example.digest for example in examples]))
     if not force:
         predictor.modality.check(new)
     report = evaluate_classifier(
         modality, scheme, predictor.model, predictor.evaluator, new, by_group=True
     )
-    if items[0].window and scheme.mode != "regression":
-        counts, scored = (Counter(item.name for item in own) for own in (items, new))
+    if examples[0].window and scheme.mode != "regression":
+        counts, scored = (Counter(example.name for example in part) for part in (examples, new))
         names = {name for name in counts if counts[name] == scored[name]}  # with no window learned
-        report |= Report(event_metrics(predictor, data, hints, names))
+        report |= Report(event_metrics(predictor, data, options, names))
     if samples:
         write_samples(samples, report.samples, outputs.write)
     print_metrics(report)

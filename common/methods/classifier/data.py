@@ -9,13 +9,13 @@ import numpy as np
 from common.core.batches import evenly_spaced
 from common.core.console import notice
 from common.core.errors import UserError
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.load import DataSplits
 from common.data.reading import reading_like_run, training_reading
 from common.encoding.modality import Modality
 from common.methods.classifier.labels import LabelKind, LabelScheme
 from common.methods.classifier.model import ModelParts
-from common.methods.classifier.options import hints_for_new_data
+from common.methods.classifier.options import reader_options_for_new_data
 from common.methods.classifier.probe_plan import ProbePlan, in_fixed_order
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import families_of_items, load_labelled, read_labelled
@@ -25,7 +25,7 @@ from common.series.settings import FIXED_NETWORKS
 
 # The examples of `--unlabelled-data`.
 
-FEWEST_EXAMPLES = 20
+MIN_EXAMPLES = 20
 OF_THE_LABELLED = ("table", "label_column", "split_column", "pattern", "data_config")
 
 
@@ -33,9 +33,9 @@ def read_pool(
     config: InputSettings,
     modality: Modality,
     scheme: LabelScheme,
-    splits: DataSplits[Labelled],
-    most: int,
-) -> Labelled:
+    splits: DataSplits[ExampleSet],
+    limit: int,
+) -> ExampleSet:
     """Read the pool as `predict` would, without labels or relatives of labelled examples."""
     assert config.unlabelled_data
     if config.mode == "gradient":
@@ -49,32 +49,46 @@ def read_pool(
     reading = reading_like_run(options, config, assets)
     reading.usual_groups = splits.reading.usual_groups
     reading.inherited.add("group_column")
-    hints = replace(hints_for_new_data(config, scheme, reading, {}), keeps_order=True)
-    parts = modality.read(config.unlabelled_data, hints).values()
-    found = Labelled(sorted((item for own in parts for item in own), key=lambda item: item.digest))
+    reader_options = replace(
+        reader_options_for_new_data(config, scheme, reading, {}), keeps_order=True
+    )
+    parts = modality.read(config.unlabelled_data, reader_options).values()
+    found = ExampleSet(
+        sorted((example for part in parts for example in part), key=lambda example: example.digest)
+    )
     pool = _unrelated(found, splits, config)
-    if len(pool) < FEWEST_EXAMPLES:
+    if len(pool) < MIN_EXAMPLES:
         raise UserError(
             f"--unlabelled-data has {len(pool)} examples that are not in the other data, and needs "
-            f"{FEWEST_EXAMPLES}. Give more, or leave it out."
+            f"{MIN_EXAMPLES}. Give more, or leave it out."
         )
-    remarks = [f"unlabelled: {min(most, len(pool)):,} examples"]
+    remarks = [f"unlabelled: {min(limit, len(pool)):,} examples"]
     if len(pool) < len(found):
         remarks.append(f"without {len(found) - len(pool):,} copies, or relatives of scored ones")
-    if len(pool) > most:
+    if len(pool) > limit:
         remarks.append(f"out of {len(pool):,}")
     notice(", ".join(remarks))
-    return Labelled(replace(item, label={}) for item in pool.take(evenly_spaced(len(pool), most)))
+    return ExampleSet(
+        replace(example, label={}) for example in pool.take(evenly_spaced(len(pool), limit))
+    )
 
 
-def _unrelated(pool: Labelled, splits: DataSplits[Labelled], config: InputSettings) -> Labelled:
-    scored = [item for own in (splits.val, splits.test) for item in own or ()]
-    known = {item.digest for item in (*splits.train, *scored)}
-    pool = Labelled({item.digest: item for item in pool if item.digest not in known}.values())
+def _unrelated(
+    pool: ExampleSet, splits: DataSplits[ExampleSet], config: InputSettings
+) -> ExampleSet:
+    scored = [example for part in (splits.val, splits.test) for example in part or ()]
+    known = {example.digest for example in (*splits.train, *scored)}
+    pool = ExampleSet(
+        {example.digest: example for example in pool if example.digest not in known}.values()
+    )
     if not (config.group_related and scored and pool):
         return pool
-    groups = {item.group for item in scored if item.group} if splits.reading.group_name else set()
-    is_related = np.array([item.group in groups for item in pool])
+    groups = (
+        {example.group for example in scored if example.group}
+        if splits.reading.group_name
+        else set()
+    )
+    is_related = np.array([example.group in groups for example in pool])
     if not (pool[0].window or splits.train.streamed):
         both = [*scored, *pool]
         families = families_of_items(both, (), config)
@@ -84,7 +98,7 @@ def _unrelated(pool: Labelled, splits: DataSplits[Labelled], config: InputSettin
 
 # From the settings to the classifier's data.
 
-USUAL_SMOOTHING = 0.05
+DEFAULT_SMOOTHING = 0.05
 
 
 @dataclass(frozen=True)
@@ -94,16 +108,16 @@ class ClassifierData:
     config: InputSettings
     modality: Modality
     scheme: LabelScheme
-    splits: DataSplits[Labelled]
+    splits: DataSplits[ExampleSet]
     targets: Targets
     plan: ProbePlan | None
     """None where the model has no linear probe."""
-    unlabelled: Labelled | None
-    withheld: Sequence[Item]
+    unlabelled: ExampleSet | None
+    withheld: Sequence[Example]
     """Examples that `audit` flagged and the user left out. Leave-one-out figures count them."""
 
     @property
-    def train(self) -> Labelled:
+    def train(self) -> ExampleSet:
         return self.splits.train
 
     @property
@@ -122,7 +136,7 @@ class ClassifierData:
         """The label smoothing of a network that learns by gradient alone."""
         if self.config.label_smoothing is not None:
             return self.config.label_smoothing
-        return USUAL_SMOOTHING if self.labels == "hard" else 0.0
+        return DEFAULT_SMOOTHING if self.labels == "hard" else 0.0
 
     @property
     def smoothing(self) -> float:
@@ -137,7 +151,8 @@ class ClassifierData:
     @property
     def description(self) -> str:
         """The mode, the encoder and the outputs, in plain words."""
-        config, count = self.config, len(self.scheme.classes)
+        config = self.config
+        count = len(self.scheme.classes)
         encoder = "fixed features" if config.network in FIXED_NETWORKS else config.encoder_in_words
         method = {
             "gradient": f"Gradient descent on {encoder}",
@@ -152,17 +167,18 @@ class ClassifierData:
 
 def load(config: InputSettings) -> ClassifierData:
     """Read the examples, and find out what kind they and their labels are."""
-    reading, modality = training_reading(config), open_modality(config)
+    reading = training_reading(config)
+    modality = open_modality(config)
     found, scheme = read_labelled(config, modality, reading)
     splits = load_labelled(
         config, modality, found, scheme, reading, _may_leave_out(config, modality, found["train"])
     )
-    withheld = [item for item in splits.train if item.is_withheld]
+    withheld = [example for example in splits.train if example.is_withheld]
     if withheld:
         notice(
             f"Left out {len(withheld):,} flagged examples without a label. They are still scored."
         )
-        splits = replace(splits, train=Labelled(i for i in splits.train if not i.is_withheld))
+        splits = replace(splits, train=ExampleSet(i for i in splits.train if not i.is_withheld))
     if config.favour_rare and not config.class_weights:
         scheme = scheme.favouring_rare(splits.train)
     has_probe = config.mode != "gradient"
@@ -170,7 +186,7 @@ def load(config: InputSettings) -> ClassifierData:
         splits = replace(splits, train=in_fixed_order(splits.train))
     pool = None
     if config.unlabelled_data:
-        pool = read_pool(config, modality, scheme, splits, modality.most_probe_rows(config.effort))
+        pool = read_pool(config, modality, scheme, splits, modality.max_probe_rows(config.effort))
     targets = Targets.of(splits.train, scheme, config.class_weights)
     plan = ProbePlan(config, modality, scheme, splits, withheld) if has_probe else None
     if pool and plan and plan.is_one_shot:
@@ -183,11 +199,13 @@ def load(config: InputSettings) -> ClassifierData:
     return ClassifierData(config, modality, scheme, splits, targets, plan, pool, withheld)
 
 
-def _may_leave_out(config: InputSettings, modality: Modality, train: Labelled) -> bool:
+def _may_leave_out(config: InputSettings, modality: Modality, train: ExampleSet) -> bool:
     """Whether the model can be validated without taking examples from its linear probe."""
     if config.stream or config.mode in ("gradient", "finetune"):
         return False
     if config.mode == "ensemble" and not config.start_competes:
         return False
-    count = len(train) if config.effort == "quick" else sum(bool(item.label) for item in train)
-    return count * (1 + config.views) <= modality.most_probe_rows(config.effort)
+    count = (
+        len(train) if config.effort == "quick" else sum(bool(example.label) for example in train)
+    )
+    return count * (1 + config.views) <= modality.max_probe_rows(config.effort)

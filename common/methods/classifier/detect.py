@@ -30,7 +30,8 @@ from common.methods.classifier.options import (
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 
-AUDACITY_ENDING, RAVEN_ENDING = ".txt", ".Table.1.selections.txt"
+AUDACITY_ENDING = ".txt"
+RAVEN_ENDING = ".Table.1.selections.txt"
 RAVEN_COLUMNS = (
     "Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)",
     "High Freq (Hz)", "Annotation",
@@ -74,11 +75,11 @@ def detect(
     audacity = audacity and outputs.folder(audacity, "--audacity", data=data)
     raven = raven and outputs.folder(raven, "--raven", data=data)
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
-    hints = predictor.hints(reading, input_key=input_key, **cutting)
+    options = predictor.reader_options(reading, input_key=input_key, **cutting)
     recordings = [
         replace(recording, name=prefix + recording.name)
         for source, prefix in each_source(data)
-        for recording in predictor.modality.long_recordings(source, hints, silence_db, force)
+        for recording in predictor.modality.long_recordings(source, options, silence_db, force)
     ]
     reading.refuse_unused_options()
     for folder, ending in ((audacity, AUDACITY_ENDING), (raven, RAVEN_ENDING)):
@@ -111,7 +112,8 @@ def _detect_each(
     predictor: ClassifierPredictor, recordings: Sequence[LongRecording], reading: Reading
 ) -> list[Detected]:
     """Scan the recordings. A bad one stops the command, unless `--skip-bad-files` is given."""
-    found, bad = [], {}
+    found = []
+    bad = {}
     for recording in recordings:
         try:
             found.append(detected(predictor, recording))

@@ -16,7 +16,7 @@ from common.core.errors import first_few
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
 from common.data.cache.features import FrozenFeatures
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.encoding.modality import Modality
 from common.methods.classifier import metrics as scoring
 from common.methods.classifier.charts import PredictedAgainstTrue, regression_metrics
@@ -25,46 +25,59 @@ from common.methods.classifier.metrics import is_too_large, score_groups, score_
 from common.methods.classifier.model import Blend
 from common.methods.classifier.novelty import fitted_novelty, head_inputs
 
-VALUES_AT_ONCE = 1 << 19
-EXAMPLES_AT_ONCE = 64
-MISTAKES_LISTED, MISTAKES_SHOWN = 50, 8
-MOST_CLASSES_NAMED, MOST_CLASSES_DRAWN = 40, 1000
+VALUE_BATCH_SIZE = 1 << 19
+EXAMPLE_BATCH_SIZE = 64
+MISTAKES_LISTED = 50
+MISTAKES_SHOWN = 8
+MAX_CLASSES_NAMED = 40
+MAX_CLASSES_DRAWN = 1000
 CORRECTED = ("accuracy", "macro_f1", "brier", "mae", "rmse", "r2")
-FEWEST_TO_MISS, LOW_RECALL = 5, 0.2
+MIN_TO_MISS = 5
+LOW_RECALL = 0.2
 
 
 def predict_probabilities(
-    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+    modality: Modality,
+    scheme: LabelScheme,
+    model: nn.Module,
+    evaluator: Evaluator,
+    examples: ExampleSet,
 ) -> np.ndarray:
     """Return (examples, classes) probabilities, or for regression the numbers."""
-    return _finite(scheme, predict_logits(modality, model, evaluator, items), evaluator, items)
+    return _finite(
+        scheme, predict_logits(modality, model, evaluator, examples), evaluator, examples
+    )
 
 
 def predict_with_novelty(
-    modality: Modality, scheme: LabelScheme, model: nn.Module, evaluator: Evaluator, items: Labelled
+    modality: Modality,
+    scheme: LabelScheme,
+    model: nn.Module,
+    evaluator: Evaluator,
+    examples: ExampleSet,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return those, and each example's novelty, which is NaN where the model cannot tell it."""
     if not (novelty := fitted_novelty(model)):
-        predicted = predict_probabilities(modality, scheme, model, evaluator, items)
-        return predicted, np.full(len(items), np.nan)
+        predicted = predict_probabilities(modality, scheme, model, evaluator, examples)
+        return predicted, np.full(len(examples), np.nan)
 
     def both(batch: TensorDict, _: list[int]) -> Tensor:
         with head_inputs(model) as features:
             logits = model(**batch)
         return torch.cat([logits, novelty(features[0])[:, None]], dim=1)
 
-    outputs = _outputs(modality, evaluator, items, both)
-    return _finite(scheme, outputs[:, :-1], evaluator, items), outputs[:, -1].numpy()
+    outputs = _outputs(modality, evaluator, examples, both)
+    return _finite(scheme, outputs[:, :-1], evaluator, examples), outputs[:, -1].numpy()
 
 
 def predict_logits(
-    modality: Modality, model: nn.Module, evaluator: Evaluator, items: Labelled
+    modality: Modality, model: nn.Module, evaluator: Evaluator, examples: ExampleSet
 ) -> Tensor:
-    return _outputs(modality, evaluator, items, lambda batch, _: model(**batch))
+    return _outputs(modality, evaluator, examples, lambda batch, _: model(**batch))
 
 
 def logits_and_features(
-    modality: Modality, model: Any, evaluator: Evaluator, items: Labelled
+    modality: Modality, model: Any, evaluator: Evaluator, examples: ExampleSet
 ) -> tuple[Tensor, Tensor]:
     """Return the logits, and the thinned features that the model gives its head."""
 
@@ -73,22 +86,24 @@ def logits_and_features(
             logits = model(**batch)
         return torch.cat([logits, features[0]], dim=1)
 
-    outputs, classes = _outputs(modality, evaluator, items, both), len(model.head.weight)
+    outputs = _outputs(modality, evaluator, examples, both)
+    classes = len(model.head.weight)
     return outputs[:, :classes], outputs[:, classes:]
 
 
 def _outputs(
     modality: Modality,
     evaluator: Evaluator,
-    items: Labelled,
+    examples: ExampleSet,
     compute: Callable[[TensorDict, list[int]], Tensor],
 ) -> Tensor:
     """Call `compute` with batches of like length and their rows, and join its results in order."""
-    sizes, factor = [item.size for item in items], batch_factor(evaluator.device)
-    batches = batches_by_size(sizes, factor * EXAMPLES_AT_ONCE, factor * VALUES_AT_ONCE)
+    sizes = [example.size for example in examples]
+    factor = batch_factor(evaluator.device)
+    batches = batches_by_size(sizes, factor * EXAMPLE_BATCH_SIZE, factor * VALUE_BATCH_SIZE)
 
     def predict(rows: list[int]) -> np.ndarray:
-        batch = on_device(modality.batch(items.take(rows), None), evaluator.device)
+        batch = on_device(modality.batch(examples.take(rows), None), evaluator.device)
         return compute(batch, rows).cpu().double().numpy()
 
     by_size = np.concatenate(evaluator.map_batches(predict, batches))
@@ -96,10 +111,10 @@ def _outputs(
 
 
 def _finite(
-    scheme: LabelScheme, logits: Tensor, evaluator: Evaluator, items: Labelled
+    scheme: LabelScheme, logits: Tensor, evaluator: Evaluator, examples: ExampleSet
 ) -> np.ndarray:
     probabilities = scheme.probabilities(logits).numpy()
-    evaluator.check_finite(probabilities, [item.title for item in items])
+    evaluator.check_finite(probabilities, [example.title for example in examples])
     return probabilities
 
 
@@ -107,39 +122,40 @@ class BlendEvaluation:
     """Evaluates a blend. Its head never changes, so each split's scores are computed once."""
 
     def __init__(self, modality: Modality, scheme: LabelScheme) -> None:
-        self.modality, self.scheme = modality, scheme
+        self.modality = modality
+        self.scheme = scheme
         self._scores: dict[int, Tensor] = {}
         self._places: dict[int, list[int]] = {}
 
-    def leave_out(self, items: Labelled, places: list[int]) -> None:
+    def leave_out(self, examples: ExampleSet, places: list[int]) -> None:
         """Score the first of these examples by the head's held-out scores, at these `places`."""
-        self._places[id(items)] = places
+        self._places[id(examples)] = places
 
-    def _head_scores(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Tensor:
-        if not items:
+    def _head_scores(self, model: Blend, evaluator: Evaluator, examples: ExampleSet) -> Tensor:
+        if not examples:
             return model.held_out[:0]
         if self.modality.caches_features:
-            features = FrozenFeatures(self.modality.frozen_encoder(model.encoder), items)
+            features = FrozenFeatures(self.modality.frozen_encoder(model.encoder), examples)
             features.fill(evaluator)
             return model.head(features.stacked().to(evaluator.device))
         scores = _outputs(
-            self.modality, evaluator, items, lambda batch, _: model.head(model.features(**batch))
+            self.modality, evaluator, examples, lambda batch, _: model.head(model.features(**batch))
         )
         return scores.to(model.held_out)
 
-    def __call__(self, model: Blend, evaluator: Evaluator, items: Labelled) -> Report:
-        outputs = partial(_outputs, self.modality, evaluator, items)
-        if id(items) not in self._scores:
-            places = self._places.get(id(items), [])
-            others = self._head_scores(model, evaluator, Labelled(items[len(places) :]))
-            self._scores[id(items)] = torch.cat([model.held_out[places], others])
-        scores = self._scores[id(items)]
+    def __call__(self, model: Blend, evaluator: Evaluator, examples: ExampleSet) -> Report:
+        outputs = partial(_outputs, self.modality, evaluator, examples)
+        if id(examples) not in self._scores:
+            places = self._places.get(id(examples), [])
+            others = self._head_scores(model, evaluator, ExampleSet(examples[len(places) :]))
+            self._scores[id(examples)] = torch.cat([model.held_out[places], others])
+        scores = self._scores[id(examples)]
         if model.network:
             logits = outputs(lambda batch, rows: model(**batch, scores=scores[rows]))
         else:
             logits = model(scores=scores).cpu().double()
-        predicted = _finite(self.scheme, logits, evaluator, items)
-        return score_predictions(self.modality, self.scheme, items, predicted)
+        predicted = _finite(self.scheme, logits, evaluator, examples)
+        return score_predictions(self.modality, self.scheme, examples, predicted)
 
 
 def evaluate_classifier(
@@ -147,27 +163,27 @@ def evaluate_classifier(
     scheme: LabelScheme,
     model: nn.Module,
     evaluator: Evaluator,
-    items: Labelled,
+    examples: ExampleSet,
     by_group: bool = False,
 ) -> Report:
     """Return metrics and samples. A label that training never saw counts as a mistake."""
     predict = partial(predict_probabilities, modality, scheme, model, evaluator)
-    if is_too_large(scheme, items):
+    if is_too_large(scheme, examples):
         with quietly():
             return score_in_parts(
-                scheme, as_first_written(scheme, items), lambda run: predict(items.take(run))
+                scheme, as_first_written(scheme, examples), lambda run: predict(examples.take(run))
             )
-    predicted = predict(items)
-    report = score_predictions(modality, scheme, items, predicted)
+    predicted = predict(examples)
+    report = score_predictions(modality, scheme, examples, predicted)
     return (
-        report | score_groups(scheme, as_first_written(scheme, items), predicted)
+        report | score_groups(scheme, as_first_written(scheme, examples), predicted)
         if by_group
         else report
     )
 
 
 def score_predictions(
-    modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+    modality: Modality, scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray
 ) -> Report:
     """Score against the labels as first written, and beside that against any corrected ones.
 
@@ -175,11 +191,11 @@ def score_predictions(
     """
     score = _score_numbers if scheme.mode == "regression" else _score_classes
     predicted = np.nan_to_num(predicted)
-    report = score(modality, scheme, as_first_written(scheme, items), predicted)
-    kept = [row for row, item in enumerate(items) if not item.is_withheld]
-    if not kept or not any(item.first_label or item.is_withheld for item in items):
+    report = score(modality, scheme, as_first_written(scheme, examples), predicted)
+    kept = [row for row, example in enumerate(examples) if not example.is_withheld]
+    if not kept or not any(example.first_label or example.is_withheld for example in examples):
         return report
-    corrected = score(modality, scheme, items.take(kept), predicted[kept]).metrics
+    corrected = score(modality, scheme, examples.take(kept), predicted[kept]).metrics
     metrics = {f"corrected_{name}": corrected[name] for name in CORRECTED if name in corrected}
     remark = (
         "Some labels follow `audit`'s own suggestions, which would flatter the model. So the "
@@ -188,20 +204,20 @@ def score_predictions(
     return report | Report(metrics, remarks=[remark])
 
 
-def as_first_written(scheme: LabelScheme, items: Labelled) -> Labelled:
+def as_first_written(scheme: LabelScheme, examples: ExampleSet) -> ExampleSet:
     """Undo the corrections that follow a suggestion of `audit`."""
-    if not any(item.first_label for item in items):
-        return items
-    return scheme.spelled(Labelled(replace(i, label=i.first_label or i.label) for i in items))
+    if not any(example.first_label for example in examples):
+        return examples
+    return scheme.spelled(ExampleSet(replace(i, label=i.first_label or i.label) for i in examples))
 
 
 def _score_numbers(
-    modality: Modality, scheme: LabelScheme, items: Labelled, predicted: np.ndarray
+    modality: Modality, scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray
 ) -> Report:
-    truth = scheme.truth(items)
+    truth = scheme.truth(examples)
     errors = np.square((truth - predicted) / truth.std(axis=0).clip(min=1e-12)).sum(1)
     worst = np.argsort(-errors, kind="stable")[:MISTAKES_LISTED]
-    rows = [(items[at].title, scheme.named(truth[at]), scheme.named(predicted[at])) for at in worst]
+    rows = [(examples[i].title, scheme.named(truth[i]), scheme.named(predicted[i])) for i in worst]
     titles = [
         f"{rank}. {value}, taken for {guess} ({name})"
         for rank, (name, value, guess) in enumerate(rows[:MISTAKES_SHOWN], start=1)
@@ -209,26 +225,33 @@ def _score_numbers(
     samples: dict[str, Sample] = {
         "predicted_against_true": PredictedAgainstTrue(scheme.classes, truth, predicted),
         "mistakes": Table(("name", "value", "predicted"), rows),
-        "worst": modality.show(items.take(worst[:MISTAKES_SHOWN].tolist()), titles),
+        "worst": modality.show(examples.take(worst[:MISTAKES_SHOWN].tolist()), titles),
     }
     return Report(regression_metrics(scheme.classes, truth, predicted), samples)
 
 
 def _score_classes(
-    modality: Modality, scheme: LabelScheme, items: Labelled, probabilities: np.ndarray
+    modality: Modality, scheme: LabelScheme, examples: ExampleSet, probabilities: np.ndarray
 ) -> Report:
-    unseen, independent = scheme.unseen(items), scheme.mode == "multi"
-    names, truth = [*scheme.classes, *unseen], scheme.truth(items, unseen)
+    unseen = scheme.unseen(examples)
+    independent = scheme.mode == "multi"
+    names = [*scheme.classes, *unseen]
+    truth = scheme.truth(examples, unseen)
     probabilities = np.pad(np.nan_to_num(probabilities), ((0, 0), (0, len(unseen))))
-    written, predicted = truth, probabilities
-    if (known := scheme.known(items)) is not None:  # NaN keeps a cell out of every metric
+    written = truth
+    predicted = probabilities
+    if (known := scheme.known(examples)) is not None:  # NaN keeps a cell out of every metric
         known = np.pad(known, ((0, 0), (0, len(unseen))), constant_values=True)
-        truth, probabilities = (np.where(known, own, np.nan) for own in (truth, probabilities))
+        truth, probabilities = (
+            np.where(known, values, np.nan) for values in (truth, probabilities)
+        )
     score = scoring.independent_metrics if independent else scoring.exclusive_metrics
     favoured = scheme.favoured(probabilities)
     metrics = score(truth, probabilities, len(scheme.classes), favoured)
     is_true, is_predicted = (scoring.decisions(values, independent) for values in (truth, favoured))
-    lists_classes = all(weight in (0, 1) for item in items for weight in item.label.values())
+    lists_classes = all(
+        weight in (0, 1) for example in examples for weight in example.label.values()
+    )
     if independent or (lists_classes and (truth > 0).sum(1).max() > 1):
         present = is_true if independent else truth > 0
         metrics["mean_average_precision"] = scoring.mean_average_precision(present, probabilities)
@@ -240,45 +263,42 @@ def _score_classes(
             scoring.PER_CLASS, list(scoring.per_class(names, is_true, is_predicted, probabilities))
         ),
     }
-    if len(names) <= MOST_CLASSES_DRAWN:
+    if len(names) <= MAX_CLASSES_DRAWN:
         samples["confusion"] = Confusion(names, _confusion(is_true, is_predicted))
     errors = np.nansum(np.square(truth - probabilities), axis=1)
-    wrong = [
-        at for at in np.argsort(-errors, kind="stable") if (is_true[at] != is_predicted[at]).any()
-    ]
+    wrong = [i for i in np.argsort(-errors, kind="stable") if (is_true[i] != is_predicted[i]).any()]
     rows = [
         (
-            items[at].title,
-            scheme.named(written[at], unseen),
-            scheme.named(scheme.favoured(predicted[at])),
-            errors[at],
+            examples[i].title,
+            scheme.named(written[i], unseen),
+            scheme.named(scheme.favoured(predicted[i])),
+            errors[i],
         )
-        for at in wrong[:MISTAKES_LISTED]
+        for i in wrong[:MISTAKES_LISTED]
     ]
     samples["mistakes"] = Table(("name", "label", "predicted", "squared_error"), rows)
     if titles := [f"{label}, taken for {guess or 'none'} ({n})" for n, label, guess, _ in rows]:
         titles = [f"{rank}. {title}" for rank, title in enumerate(titles[:MISTAKES_SHOWN], start=1)]
-        samples["worst"] = modality.show(items.take(wrong[:MISTAKES_SHOWN]), titles)
+        samples["worst"] = modality.show(examples.take(wrong[:MISTAKES_SHOWN]), titles)
     return Report(metrics, samples, _classes_missed(scheme.classes, is_true, is_predicted))
 
 
 def _classes_missed(names: Sequence[str], has: np.ndarray, says: np.ndarray) -> list[str]:
     """Name the classes that are nearly never found, which a high accuracy would hide."""
-    counts, found = has.sum(0), (has & says).sum(0)
+    counts = has.sum(0)
+    found = (has & says).sum(0)
     missed = [
         f"{name} ({hits} of {count})"
         for name, hits, count in zip(names, found, counts, strict=False)
-        if count >= FEWEST_TO_MISS and hits <= LOW_RECALL * count
+        if count >= MIN_TO_MISS and hits <= LOW_RECALL * count
     ]
     return [f"The model nearly never finds {first_few(missed, 8)}."] if missed else []
 
 
 def _confusion(is_true: np.ndarray, is_predicted: np.ndarray) -> np.ndarray:
     """Count hits on the diagonal, and off it a class missed while another was predicted."""
-    missed, invented = (
-        (is_true & ~is_predicted).astype(float),
-        (is_predicted & ~is_true).astype(float),
-    )
+    missed = (is_true & ~is_predicted).astype(float)
+    invented = (is_predicted & ~is_true).astype(float)
     return (missed.T @ invented).astype(int) + np.diag((is_true & is_predicted).sum(0))
 
 
@@ -295,7 +315,7 @@ class Confusion:
         axes = figure.add_subplot(xlabel="predicted", ylabel="true")
         shares = self.counts / self.counts.sum(1, keepdims=True).clip(min=1)
         axes.imshow(shares, "Blues", clim=(0, 1))
-        if count <= MOST_CLASSES_NAMED:
+        if count <= MAX_CLASSES_NAMED:
             names = [name[:30] for name in self.names]
             axes.set_xticks(range(count), names, rotation=45, ha="right", parse_math=False)
             axes.set_yticks(range(count), names, parse_math=False)

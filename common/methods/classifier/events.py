@@ -11,9 +11,9 @@ from scipy.special import expit
 from common.core.console import quietly
 from common.core.progress import progress
 from common.core.samples import new_figure, to_png
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.layout.stretches import BACKGROUND
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.encoding.modality import LongRecording, Scan
 from common.methods.classifier.inference import ClassifierPredictor
 from common.methods.classifier.labels import LabelScheme
@@ -43,11 +43,11 @@ def events_in(
 
     A window whose `novelty` is above 0 speaks for `unknown`.
     """
-    middles = [(own.start + own.stop) // 2 for own in windows]
+    middles = [(window.start + window.stop) // 2 for window in windows]
     edges = [windows[0].start, *((a + b) // 2 for a, b in pairwise(middles)), windows[-1].stop]
     overlap = sum(map(len, windows)) / (edges[-1] - edges[0])
     unknown = np.nan_to_num(expit(2 * novelty))[:, None]
-    chances = scheme.favoured(probabilities) * (1 - unknown)
+    known_probabilities = scheme.favoured(probabilities) * (1 - unknown)
     change_cost = CHANGE_COST * overlap
 
     def runs(states: np.ndarray) -> Iterator[Run]:
@@ -60,7 +60,8 @@ def events_in(
             first = stop
 
     # Exclusive classes and `unknown` are the states of one track. Otherwise each has its own.
-    labels, states = [*scheme.classes, UNKNOWN], np.hstack([chances, unknown])
+    labels = [*scheme.classes, UNKNOWN]
+    states = np.hstack([known_probabilities, unknown])
     confidences = np.hstack([probabilities, unknown])
     found = []
     if scheme.is_exclusive:
@@ -93,13 +94,15 @@ def _without_changes(runs: Sequence[Run], unknown: int, window: int) -> list[Run
 
 def likeliest_path(scores: np.ndarray, change_cost: float) -> list[int]:
     """Return the path through (steps, states) with the best sum, less its changes (Viterbi)."""
-    totals, stays, leaders = scores[0], [], []
-    for own in scores[1:]:
-        leaders.append(int(totals.argmax()))
+    totals = scores[0]
+    stays = []
+    online_parameters = []
+    for score in scores[1:]:
+        online_parameters.append(int(totals.argmax()))
         stays.append(totals >= totals.max() - change_cost)
-        totals = np.maximum(totals, totals.max() - change_cost) + own
+        totals = np.maximum(totals, totals.max() - change_cost) + score
     path = [int(totals.argmax())]
-    for stay, leader in zip(reversed(stays), reversed(leaders), strict=True):
+    for stay, leader in zip(reversed(stays), reversed(online_parameters), strict=True):
         path.append(path[-1] if stay[path[-1]] else leader)
     return path[::-1]
 
@@ -107,7 +110,7 @@ def likeliest_path(scores: np.ndarray, change_cost: float) -> list[int]:
 def merged(events: Sequence[Event], longest_pause: int) -> list[Event]:
     """Join an event with the one before it, if that has its label and ends shortly before."""
     result: list[Event] = []
-    for event in sorted(events, key=lambda own: own.places.start):
+    for event in sorted(events, key=lambda event: event.places.start):
         last = result[-1] if result else None
         if (
             last
@@ -126,7 +129,9 @@ def merged(events: Sequence[Event], longest_pause: int) -> list[Event]:
 
 # Recordings with their events, drawn along time.
 
-MOST_RECORDINGS, MOST_LABELS, TICKS = 8, 30, 7
+MAX_RECORDINGS = 8
+MAX_LABELS = 30
+TICKS = 7
 
 
 @dataclass(frozen=True)
@@ -146,7 +151,7 @@ class Detected:
 
     @property
     def labels(self) -> list[str]:
-        return sorted({event.label for event in self.events})[:MOST_LABELS]
+        return sorted({event.label for event in self.events})[:MAX_LABELS]
 
 
 def coverage(recordings: Sequence[Detected]) -> str:
@@ -168,12 +173,13 @@ class Timeline:
     suffix: ClassVar[str] = ".png"
 
     def render(self) -> bytes:
-        shown = self.recordings[:MOST_RECORDINGS]
-        heights = [h for own in shown for h in (1.0, 0.3 + 0.22 * len(own.labels))]
+        shown = self.recordings[:MAX_RECORDINGS]
+        heights = [h for detected in shown for h in (1.0, 0.3 + 0.22 * len(detected.labels))]
         figure = new_figure(13, sum(heights) + 0.8 * len(shown))
         panels = figure.subplots(len(heights), 1, height_ratios=heights)
         for recording, signal, lanes in zip(shown, panels[::2], panels[1::2], strict=True):
-            length, outline = max(1, recording.length), recording.outline
+            length = max(1, recording.length)
+            outline = recording.outline
             signal.plot(np.linspace(0, length, len(outline)), outline, linewidth=0.6)
             signal.set(xlim=(0, length), xticks=[], ylabel=self.unit)
             signal.set_title(recording.name[-100:], loc="left", fontsize=10, parse_math=False)
@@ -182,7 +188,8 @@ class Timeline:
 
 
 def _draw_events(axes: Any, recording: Detected) -> None:
-    labels, length = recording.labels, max(1, recording.length)
+    labels = recording.labels
+    length = max(1, recording.length)
     for lane, label in enumerate(labels):
         spans = [(e.places.start, len(e.places)) for e in recording.events if e.label == label]
         axes.broken_barh(spans, (lane - 0.4, 0.8), color=f"C{lane % 10}")
@@ -197,22 +204,24 @@ def _draw_events(axes: Any, recording: Detected) -> None:
 
 # Finding the events of a long recording, and those that its labels give.
 
-WINDOWS_AT_ONCE = 32
+WINDOW_BATCH_SIZE = 32
 FAR = 1e6
 
 
 def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
-    total, examples = sum(map(len, scan.runs)), iter(scan.examples)
-    answers, done = [], 0
+    total = sum(map(len, scan.runs))
+    examples = iter(scan.examples)
+    answers = []
+    done = 0
     with progress("Scanning", total, transient=True) as show:
-        while some := list(islice(examples, WINDOWS_AT_ONCE)):
+        while some := list(islice(examples, WINDOW_BATCH_SIZE)):
             answers.append(_most_familiar(predictor, some))
             show(done := done + len(some), "")
     if not answers:
         return []
     ends = np.cumsum([len(run) for run in scan.runs])[:-1]
     probabilities, novelty = (
-        np.split(np.concatenate(own), ends) for own in zip(*answers, strict=True)
+        np.split(np.concatenate(column), ends) for column in zip(*answers, strict=True)
     )
     runs = zip(scan.runs, probabilities, novelty, strict=True)
     return merged(
@@ -221,17 +230,19 @@ def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
 
 
 def _most_familiar(
-    predictor: ClassifierPredictor, windows: Sequence[Sequence[tuple[Item, float]]]
+    predictor: ClassifierPredictor, windows: Sequence[Sequence[tuple[Example, float]]]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Answer for each window by the way of presenting it that is most like the training data."""
     with quietly():
-        chances, novelty = predictor.answers_of(Labelled(i for ways in windows for i, _ in ways))
+        probabilities, novelty = predictor.answers_of(
+            ExampleSet(i for ways in windows for i, _ in ways)
+        )
     excess = np.nan_to_num(novelty) - [margin for ways in windows for _, margin in ways]
     ranks = np.where(excess <= 0, novelty, excess + FAR)  # any way that is known goes first
     spans = list(pairwise(np.cumsum([0, *map(len, windows)])))
     rows = [first + np.nan_to_num(ranks[first:stop]).argmin() for first, stop in spans]
     least = np.array([excess[first:stop].min() for first, stop in spans])
-    return chances[rows], np.where(np.isnan(novelty[rows]), np.nan, least)
+    return probabilities[rows], np.where(np.isnan(novelty[rows]), np.nan, least)
 
 
 def detected(predictor: ClassifierPredictor, recording: LongRecording) -> Detected:
@@ -245,15 +256,17 @@ def labelled_events(predictor: ClassifierPredictor, recording: LongRecording) ->
     """Return an event for each class of each label, spelled as the model's are."""
     events = []
     for places, label in recording.labelled:
-        (item,) = predictor.scheme.spelled(Labelled([Item("", label, "", [], 0)]))
-        names = (name for name, weight in item.label.items() if weight >= 0.5)
+        (example,) = predictor.scheme.spelled(ExampleSet([Example("", label, "", [], 0)]))
+        names = (name for name, weight in example.label.items() if weight >= 0.5)
         events += [Event(places, name) for name in names if name != BACKGROUND]
     return merged_by_label(events) if recording.has_label_on_each_row else events
 
 
 def merged_by_label(events: Sequence[Event]) -> list[Event]:
     labels = dict.fromkeys(event.label for event in events)
-    return [own for label in labels for own in merged([e for e in events if e.label == label], 0)]
+    return [
+        event for label in labels for event in merged([e for e in events if e.label == label], 0)
+    ]
 
 
 # Event-based precision, recall and F1, for data with labelled stretches.
@@ -263,10 +276,12 @@ LEAST_OVERLAP = 0.5
 
 
 def event_metrics(
-    predictor: ClassifierPredictor, source: str, hints: Hints, names: Collection[str]
+    predictor: ClassifierPredictor, source: str, options: ReaderOptions, names: Collection[str]
 ) -> dict[str, float]:
     """Score the events of the recordings with these names, if any has several stretches."""
-    opened = (one for one in predictor.modality.long_recordings(source, hints) if one.name in names)
+    opened = (
+        one for one in predictor.modality.long_recordings(source, options) if one.name in names
+    )
     pairs = [(one, events) for one in opened if (events := labelled_events(predictor, one))]
     if all(len({event.places for event in events}) < 2 for _, events in pairs):
         return {}
@@ -289,9 +304,10 @@ def count_hits(found: Sequence[Event], true: Sequence[Event]) -> int:
     unused = list(found)
     for event in true:
         matches = (
-            own
-            for own in unused
-            if own.label == event.label and _overlap(own.places, event.places) >= LEAST_OVERLAP
+            candidate
+            for candidate in unused
+            if candidate.label == event.label
+            and _overlap(candidate.places, event.places) >= LEAST_OVERLAP
         )
         if match := next(matches, None):
             unused.remove(match)

@@ -14,7 +14,7 @@ from typer import Option
 from common.core.console import notice, quietly
 from common.core.outputs import Outputs
 from common.core.progress import progress
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.reading import Reading
 from common.encoding.occlusion import Explanation, Occlusion
 from common.methods.classifier.evaluation import predict_logits
@@ -51,35 +51,37 @@ def explain(
     predictor = ClassifierPredictor(saved)
     reading.is_inspected = True  # so that an image keeps its file, which has its size
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
-    hints = predictor.hints(reading, input_key=input_key, **cutting)
-    items = read_in_order(predictor.modality, data, replace(hints, keeps_recordings=True))
+    options = predictor.reader_options(reading, input_key=input_key, **cutting)
+    examples = read_in_order(predictor.modality, data, replace(options, keeps_recordings=True))
     if not force:
-        predictor.modality.check(items)
+        predictor.modality.check(examples)
     pictures = []
-    for number, item in enumerate(items, start=1):
-        stem = re.sub(r"\W+", "-", item.title)[-60:].strip("-")
-        pictures.append(f"{number:0{len(str(len(items)))}}-{stem}.png")
-        outputs.claim(output / pictures[-1], item.title)
+    for number, example in enumerate(examples, start=1):
+        stem = re.sub(r"\W+", "-", example.title)[-60:].strip("-")
+        pictures.append(f"{number:0{len(str(len(examples)))}}-{stem}.png")
+        outputs.claim(output / pictures[-1], example.title)
     rows: list[tuple[object, ...]] = []
-    with progress("Explaining", len(items), transient=True) as show:
-        for number, (item, picture) in enumerate(zip(items, pictures, strict=True), start=1):
-            explanation = explanation_of(predictor, item)
+    with progress("Explaining", len(examples), transient=True) as show:
+        for number, (example, picture) in enumerate(zip(examples, pictures, strict=True), start=1):
+            explanation = explanation_of(predictor, example)
             outputs.write(output / picture, explanation.render())
             label = explanation.answer.label
-            rows += [(item.name, label, *cell, picture) for cell in explanation.cells()]
+            rows += [(example.name, label, *cell, picture) for cell in explanation.cells()]
             show(number, "")
     places = predictor.modality.place_columns
     outputs.write_csv(
         output / "importance.csv", ("name", "label", *places, "importance", "picture"), rows
     )
-    notice(f"Wrote {len(items):,} pictures and importance.csv to {output}.")
+    notice(f"Wrote {len(examples):,} pictures and importance.csv to {output}.")
 
 
 class ClassOcclusion(Occlusion):
     """Measures occlusion by the predicted class, or by the predicted numbers."""
 
-    def __init__(self, predictor: ClassifierPredictor, item: Item) -> None:
-        self.predictor, self.values, scheme = predictor, item.values, predictor.scheme
+    def __init__(self, predictor: ClassifierPredictor, example: Example) -> None:
+        self.predictor = predictor
+        self.values = example.values
+        scheme = predictor.scheme
         self.model = predictor.model
         self.logits = self._logits([self.values])
         outputs = scheme.probabilities(self.logits).numpy()[0]
@@ -90,13 +92,17 @@ class ClassOcclusion(Occlusion):
             self.label = self.title = scheme.named(outputs)
 
     def _logits(self, examples: Sequence[np.ndarray]) -> torch.Tensor:
-        own, items = self.predictor, Labelled(Item("", {}, "", [values], 0) for values in examples)
+        predictor = self.predictor
+        example_set = ExampleSet(Example("", {}, "", [values], 0) for values in examples)
         with quietly():
-            return predict_logits(own.modality, own.model, own.evaluator, items)
+            return predict_logits(
+                predictor.modality, predictor.model, predictor.evaluator, example_set
+            )
 
     def falls(self, examples: Sequence[np.ndarray]) -> np.ndarray:
         """Return how far the class's log-odds fall for each, or how far the numbers move."""
-        changes, scheme = self.logits - (logits := self._logits(examples)), self.predictor.scheme
+        changes = self.logits - (logits := self._logits(examples))
+        scheme = self.predictor.scheme
         if scheme.mode == "regression":
             return changes.abs().mean(1).numpy()
         if not scheme.is_exclusive:
@@ -106,6 +112,6 @@ class ClassOcclusion(Occlusion):
         return (changes[:, self.column] + rise).numpy()
 
 
-def explanation_of(predictor: ClassifierPredictor, item: Item) -> Explanation:
+def explanation_of(predictor: ClassifierPredictor, example: Example) -> Explanation:
     """Return which parts of an example its prediction depends on."""
-    return predictor.modality.explain(item, partial(ClassOcclusion, predictor, item))
+    return predictor.modality.explain(example, partial(ClassOcclusion, predictor, example))

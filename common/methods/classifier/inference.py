@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from common.core.devices import device_of
 from common.core.errors import WrongInput
-from common.data.examples import Labelled
-from common.data.reader_options import Hints
+from common.data.examples import ExampleSet
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
 from common.methods.classifier.evaluation import predict_with_novelty, score_predictions
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.model import Blend, parts_of
 from common.methods.classifier.novelty import fitted_novelty, head_inputs
-from common.methods.classifier.options import hints_for_new_data
+from common.methods.classifier.options import reader_options_for_new_data
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 from common.models.portable import Graph, Portable, printing_script
@@ -39,9 +39,12 @@ class ClassifierPredictor:
     """
 
     def __init__(self, saved: Exported[InputSettings]) -> None:
-        self.model, self.config, self.assets = saved.model, saved.config, saved.assets
+        self.model = saved.model
+        self.config = saved.config
+        self.assets = saved.assets
         merge_adapters(self.model)
-        self.modality, self.scheme = parts_of(saved).modality, parts_of(saved).scheme
+        self.modality = parts_of(saved).modality
+        self.scheme = parts_of(saved).scheme
         self.evaluator = Inference(device_of(self.model))
         self.classes = list(self.scheme.classes)
         """The classes or, for regression, the names of the numbers."""
@@ -69,12 +72,14 @@ class ClassifierPredictor:
         """Return for each input whether it is unlike all that was learned."""
         return self.novelty(inputs, force) > 0
 
-    def answers_of(self, items: Labelled) -> tuple[np.ndarray, np.ndarray]:
+    def answers_of(self, examples: ExampleSet) -> tuple[np.ndarray, np.ndarray]:
         """Return the probabilities or numbers of examples that are read, and their novelty."""
-        return predict_with_novelty(self.modality, self.scheme, self.model, self.evaluator, items)
+        return predict_with_novelty(
+            self.modality, self.scheme, self.model, self.evaluator, examples
+        )
 
-    def hints(self, reading: Reading, **named: Any) -> Hints:
-        return hints_for_new_data(self.config, self.scheme, reading, named)
+    def reader_options(self, reading: Reading, **named: Any) -> ReaderOptions:
+        return reader_options_for_new_data(self.config, self.scheme, reading, named)
 
     def outputs_for(self, inputs: Any, force: bool = True) -> np.ndarray:
         """Return the probabilities or numbers of a program's inputs."""
@@ -82,12 +87,12 @@ class ClassifierPredictor:
 
     def _answers_for(self, inputs: Any, force: bool) -> tuple[np.ndarray, np.ndarray]:
         parts = [(np.zeros((0, len(self.classes))), np.zeros(0))]
-        hints = replace(self.hints(Reading()), keeps_order=True)
+        options = replace(self.reader_options(Reading()), keeps_order=True)
         with silently():
-            for items in filter(None, self.modality.read_inputs(inputs, hints)):
+            for examples in filter(None, self.modality.read_inputs(inputs, options)):
                 if not force:
-                    self.modality.check(items)
-                parts.append(self.answers_of(items))
+                    self.modality.check(examples)
+                parts.append(self.answers_of(examples))
         outputs, novelty = zip(*parts, strict=True)
         return np.concatenate(outputs), np.concatenate(novelty)
 
@@ -100,7 +105,9 @@ METRICS = ("accuracy", "brier", "mean_average_precision", "mae", "rmse", "r2")
 class WholeClassifier(nn.Module):
     def __init__(self, front: nn.Module, model: nn.Module, scheme: LabelScheme) -> None:
         super().__init__()
-        self.front, self.model, self.scheme = front, model, scheme
+        self.front = front
+        self.model = model
+        self.scheme = scheme
         self.novelty = fitted_novelty(model)
 
     def forward(self, values: Tensor) -> Tensor | tuple[Tensor, Tensor]:
@@ -114,8 +121,10 @@ class WholeClassifier(nn.Module):
 def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
     """Describe a trained classifier for `lockstep export`."""
     predictor = ClassifierPredictor(saved)
-    modality, scheme, model = predictor.modality, predictor.scheme, predictor.model
-    inputs = modality.graph_input(model, predictor.hints(reading))
+    modality = predictor.modality
+    scheme = predictor.scheme
+    model = predictor.model
+    inputs = modality.graph_input(model, predictor.reader_options(reading))
     about = {
         "classes": predictor.classes,
         "labels": scheme.mode,
@@ -131,10 +140,12 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
 
     def score(script: ModuleType, data: str) -> dict[str, float]:
         reading.is_inspected = True  # so that the examples keep their files
-        parts = modality.read(data, predictor.hints(reading))
-        items = scheme.usable(choose_split(parts, "test", data), f"the examples of {data}")
-        outputs = np.concatenate([script.all_outputs(inputs.of_example(item))[0] for item in items])
-        metrics = score_predictions(modality, scheme, items, outputs.astype(float)).metrics
+        parts = modality.read(data, predictor.reader_options(reading))
+        examples = scheme.usable(choose_split(parts, "test", data), f"the examples of {data}")
+        outputs = np.concatenate(
+            [script.all_outputs(inputs.of_example(example))[0] for example in examples]
+        )
+        metrics = score_predictions(modality, scheme, examples, outputs.astype(float)).metrics
         return {name: metrics[name] for name in METRICS if name in metrics}
 
     module = WholeClassifier(inputs.front, model, scheme)

@@ -16,7 +16,8 @@ from common.core.batches import TensorDict, evenly_spaced
 SCALES = [2 ** (power / 4) for power in range(-4, 25)]
 """The inverse temperatures that are tried."""
 RATES = (1e-4, 0.02, 0.04, 0.06, 0.09, 0.12, 0.16, 0.2, 0.25, 0.3, 0.4, 0.5)
-MOST_ROWS, MOST_VOTED = 5000, 8
+MAX_ROWS = 5000
+MAX_VOTED = 8
 LEAST_RATE, LEAST_EVIDENCE = 0.06, 4.0
 """A model's own sure mistakes look like a few wrong labels. The evidence is in nats."""
 
@@ -28,7 +29,7 @@ class LabelNoise:
     rate: float
     trust: Tensor
     """For each class, what a vote for it adds to its logit."""
-    accidents: Tensor
+    noise_probabilities: Tensor
     """For each class, the chance that a label is drawn at random and names it."""
     evidence: float
     """How much likelier the labels are so, than if none were wrong."""
@@ -37,19 +38,17 @@ class LabelNoise:
     def of(cls, scores: Tensor, votes: Tensor) -> "LabelNoise":
         """Return the likeliest noise. The held-out scores and the votes are (examples, classes)."""
         shares = (votes.sum(0) + 1).double() / (votes.sum() + votes.shape[1])
-        rows = evenly_spaced(len(scores), MOST_ROWS)
-        scores, (counts, voted) = (
-            scores[rows].double(),
-            votes[rows].topk(min(MOST_VOTED, len(shares))),
-        )
+        rows = evenly_spaced(len(scores), MAX_ROWS)
+        scores = scores[rows].double()
+        (counts, voted) = votes[rows].topk(min(MAX_VOTED, len(shares)))
         rates = torch.tensor(RATES, dtype=torch.float64)[:, None]
         trusts = ((1 - rates) / (rates * shares)).log1p()
         odds = (trusts[:, voted] * counts).clamp(max=500).expm1()  # (rates, examples, voted)
-        of_accidents = ((rates * shares).log()[:, voted] * counts).sum((1, 2))
+        of_noise = ((rates * shares).log()[:, voted] * counts).sum((1, 2))
 
         def likelihoods(scale: float) -> Tensor:
-            chances = (scale * scores).softmax(1).gather(1, voted)
-            return of_accidents + (chances * odds).sum(2).log1p().sum(1)
+            probabilities = (scale * scores).softmax(1).gather(1, voted)
+            return of_noise + (probabilities * odds).sum(2).log1p().sum(1)
 
         table = torch.stack([likelihoods(scale) for scale in SCALES])
         scale, rate = divmod(int(table[:, 1:].argmax()), len(RATES) - 1)

@@ -16,10 +16,10 @@ from torch import Tensor
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import is_number, to_number
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.reading import Reading
 from common.data.tables.labels import (
-    MOST_CLASSES,
+    MAX_CLASSES,
     NO_CLASS,
     Label,
     Unlabelled,
@@ -33,7 +33,7 @@ from common.models.answers import answer_of, chosen_classes, favoured
 
 OF_CLASSES = re.compile(r".*(class|categor|species|speaker|subject|person|product).*|(.*_)?id")
 OF_ANYTHING = ("", "label", "labels", "target", "targets", "y")
-FEWEST_OF_AN_ID = 3
+MIN_OF_AN_ID = 3
 DIFFERENT_FRACTION = 0.7
 
 
@@ -41,7 +41,7 @@ def are_mostly_different(labels: Sequence[Label], reading: Reading) -> bool:
     """Whether labels are numbers that seldom repeat, so that they cannot be classes."""
     counts = Counter(name for label in labels for name in label)
     is_single = all(list(label.values()) == [1] for label in labels if label)
-    are_many = len(counts) > max(MOST_CLASSES, DIFFERENT_FRACTION * counts.total())
+    are_many = len(counts) > max(MAX_CLASSES, DIFFERENT_FRACTION * counts.total())
     return (
         is_single
         and are_many
@@ -57,7 +57,7 @@ def check_are_classes(labels: Sequence[Label], reading: Reading) -> None:
     counts = Counter(name for label in labels for name in label)
     numbers = {name: count for name, count in counts.items() if is_number(name)}
     words = sorted(counts.keys() - numbers.keys())
-    if len(numbers) <= max(MOST_CLASSES, 4 * len(words)) or _name_classes(numbers, reading):
+    if len(numbers) <= max(MAX_CLASSES, 4 * len(words)) or _name_classes(numbers, reading):
         return
     ordered = sorted(numbers, key=lambda name: to_number(name, ""))
     other = f", and {first_few(list(map(repr, words)), 3)}" if words else ""
@@ -80,19 +80,22 @@ def _name_classes(counts: dict[str, int], reading: Reading) -> bool:
     step = math.gcd(*(int(value - values[0]) for value in values))
     filled = len(values) / (1 + (values[-1] - values[0]) / step)
     are_counted = step == 1 and values[0] in (-1, 0, 1) and filled > 0.9
-    fewest, most = min(counts.values()), max(counts.values())
-    return are_counted or fewest == most > 1 or (filled < 0.2 and fewest >= FEWEST_OF_AN_ID)
+    minimum = min(counts.values())
+    limit = max(counts.values())
+    return are_counted or minimum == limit > 1 or (filled < 0.2 and minimum >= MIN_OF_AN_ID)
 
 
 # From labels as they were written to what the network learns.
 
 LabelKind = Literal["hard", "soft", "multi", "regression"]
 
-ONE, DISTRIBUTION, SEVERAL = "one class", "a distribution", "several classes"
+ONE = "one class"
+DISTRIBUTION = "a distribution"
+SEVERAL = "several classes"
 VOTES = "people's votes"
 RARE_FROM = 15
 """A class is rare if its largest rival has more than so many times its examples."""
-MOST_FAVOUR = 5
+MAX_FAVOUR = 5
 """More would lift what label smoothing gives every class into a choice."""
 EXPLAINED = {
     "hard": "the most likely class, by cross-entropy",
@@ -127,13 +130,13 @@ class LabelScheme:
     @classmethod
     def choose(
         cls,
-        train: Labelled,
+        train: ExampleSet,
         asked: LabelKind | Literal["auto"],
         reading: Reading,
         separates_commas: bool = True,
     ) -> "LabelScheme":
         """Find the classes and the kind of labels in the training data, and say so."""
-        labels = [item.label for item in train]
+        labels = [example.label for example in train]
         names = {name for label in labels for name in label}
         if separates_commas and commas_part_names(names):
             labels = [_parted(label) for label in labels]
@@ -148,7 +151,7 @@ class LabelScheme:
             classes.sort(key=natural_key)
         if len(classes) < 2:
             has = f"only the class {classes[0]}" if classes else "no labels"
-            folders = {item.name.rpartition("/")[0] for item in train}
+            folders = {example.name.rpartition("/")[0] for example in train}
             if not classes and len(folders) == 1 and (folder := folders.pop()):
                 has = f"only the folder {folder}, which is one class at most"
             raise UserError(
@@ -169,13 +172,13 @@ class LabelScheme:
         found = _kind(labels)
         if reading.has_labellers and found != ONE:
             found = VOTES
-        usual: dict[str, LabelKind] = {
+        default_kinds: dict[str, LabelKind] = {
             ONE: "hard",
             DISTRIBUTION: "soft",
             SEVERAL: "multi",
             VOTES: "soft",
         }
-        mode = usual[found] if asked == "auto" else asked
+        mode = default_kinds[found] if asked == "auto" else asked
         notice(
             f"labels: found {found} for each example, among {len(classes):,} "
             f"({first_few(classes, 12)}). Learning {EXPLAINED[mode]} (--labels {mode})."
@@ -183,91 +186,96 @@ class LabelScheme:
         are_votes = found == VOTES and asked == "auto"
         return cls(classes, mode, is_literal=not reading.tidies_labels, are_votes=are_votes)
 
-    def usable(self, items: Labelled, what: str) -> Labelled:
+    def usable(self, examples: ExampleSet, what: str) -> ExampleSet:
         """Keep the examples with a label. For sigmoids, `[]` or a row of zeros is one too."""
-        items = self.spelled(items)
-        keeps_empty = self.is_literal and not _list_all(items) and any(i.label for i in items)
+        examples = self.spelled(examples)
+        keeps_empty = self.is_literal and not _list_all(examples) and any(i.label for i in examples)
 
         def is_usable(label: Label) -> bool:
             return (bool(label) or keeps_empty) if self.mode == "multi" else any(label.values())
 
-        if not (kept := Labelled(item for item in items if is_usable(item.label))):
+        if not (kept := ExampleSet(example for example in examples if is_usable(example.label))):
             raise Unlabelled(f"No example of {what} has a label. Name them with --label-column.")
-        if bare := [item.title for item in items if not is_usable(item.label)]:
+        if bare := [example.title for example in examples if not is_usable(example.label)]:
             notice(f"Left out {len(bare):,} of {what} without a label: {first_few(bare)}.")
         self.report_unseen(kept, what)
         return kept
 
-    def spelled(self, items: Labelled) -> Labelled:
+    def spelled(self, examples: ExampleSet) -> ExampleSet:
         """Part and spell the labels as this scheme's classes are."""
-        labels, known = [item.label for item in items], set(self.classes)
+        labels = [example.label for example in examples]
+        known = set(self.classes)
         if not (new := {name for label in labels for name in label} - known):
-            return items
+            return examples
         if any("," in name for name in new) and not any("," in name for name in known):
             labels = list(map(_parted, labels))
         if not self.is_literal:
             labels = respelled(labels, spellings(chain.from_iterable(labels), self.classes))
-        pairs = zip(items, labels, strict=True)
-        return Labelled(
-            item if own == item.label else replace(item, label=own) for item, own in pairs
+        pairs = zip(examples, labels, strict=True)
+        return ExampleSet(
+            example if label == example.label else replace(example, label=label)
+            for example, label in pairs
         )
 
-    def known(self, items: Labelled) -> np.ndarray | None:
+    def known(self, examples: ExampleSet) -> np.ndarray | None:
         """Return (examples, classes): which cells are filled in. None says that all are."""
-        if self.mode != "multi" or self.is_literal or not _list_all(items):
+        if self.mode != "multi" or self.is_literal or not _list_all(examples):
             return None
-        if all(len(item.label) >= len(self.classes) for item in items):
+        if all(len(example.label) >= len(self.classes) for example in examples):
             return None
-        return np.array([[name in item.label for name in self.classes] for item in items])
+        return np.array([[name in example.label for name in self.classes] for example in examples])
 
-    def unseen(self, items: Labelled) -> list[str]:
-        names = {name for item in items for name, weight in item.label.items() if weight}
+    def unseen(self, examples: ExampleSet) -> list[str]:
+        names = {name for example in examples for name, weight in example.label.items() if weight}
         return sorted(names - set(self.classes), key=natural_key)
 
-    def report_unseen(self, items: Labelled, what: str) -> None:
-        if unseen := self.unseen(items):
-            count = sum(any(item.label.get(name) for name in unseen) for item in items)
+    def report_unseen(self, examples: ExampleSet, what: str) -> None:
+        if unseen := self.unseen(examples):
+            count = sum(any(example.label.get(name) for name in unseen) for example in examples)
             notice(
                 f"Warning: {count:,} of {what} have a label that training never saw, and that "
                 f"cannot be predicted: {first_few(unseen, 12)}."
             )
 
-    def truth(self, items: Labelled, extra: Sequence[str] = ()) -> np.ndarray:
+    def truth(self, examples: ExampleSet, extra: Sequence[str] = ()) -> np.ndarray:
         """Return (examples, classes) distributions, or for sigmoids each class's probability."""
-        return self.sparse_truth(items, extra).toarray()
+        return self.sparse_truth(examples, extra).toarray()
 
-    def sparse_weights(self, items: Labelled, extra: Sequence[str] = ()) -> csr_array:
+    def sparse_weights(self, examples: ExampleSet, extra: Sequence[str] = ()) -> csr_array:
         """Return (examples, classes) weights, as they are written."""
         column = {name: number for number, name in enumerate([*self.classes, *extra])}
-        columns, weights, ends = array("q"), array("d"), array("q", [0])
-        for item in items:
-            columns.extend(column[name] for name, weight in item.label.items() if weight)
-            weights.extend(filter(None, item.label.values()))
+        columns = array("q")
+        weights = array("d")
+        ends = array("q", [0])
+        for example in examples:
+            columns.extend(column[name] for name, weight in example.label.items() if weight)
+            weights.extend(filter(None, example.label.values()))
             ends.append(len(columns))
-        table = csr_array((weights, columns, ends), shape=(len(items), len(column)))
+        table = csr_array((weights, columns, ends), shape=(len(examples), len(column)))
         table.sort_indices()
         return table
 
-    def sparse_truth(self, items: Labelled, extra: Sequence[str] = ()) -> csr_array:
-        truth = self.sparse_weights(items, extra)
+    def sparse_truth(self, examples: ExampleSet, extra: Sequence[str] = ()) -> csr_array:
+        truth = self.sparse_weights(examples, extra)
         if self.mode == "multi":
             truth.data = truth.data.clip(max=1)
         else:
             truth.data /= np.repeat(truth.sum(axis=1), np.diff(truth.indptr))
         return truth
 
-    def targets(self, items: Labelled) -> np.ndarray:
-        return self.sparse_targets(items).toarray()
+    def targets(self, examples: ExampleSet) -> np.ndarray:
+        return self.sparse_targets(examples).toarray()
 
-    def sparse_targets(self, items: Labelled) -> csr_array:
-        truth, count = self.sparse_truth(items), len(items)
+    def sparse_targets(self, examples: ExampleSet) -> csr_array:
+        truth = self.sparse_truth(examples)
+        count = len(examples)
         if self.mode != "hard":
             return truth
         return csr_array((np.ones(count), _largest(truth), np.arange(count + 1)), truth.shape)
 
-    def strata(self, items: Labelled) -> list[int]:
+    def strata(self, examples: ExampleSet) -> list[int]:
         """Return each example's class, for a split. One of several counts for its rarest."""
-        truth = self.sparse_truth(items)
+        truth = self.sparse_truth(examples)
         if self.mode == "multi":
             truth.data /= np.bincount(truth.indices)[truth.indices]
         return _largest(truth).tolist()
@@ -291,14 +299,15 @@ class LabelScheme:
             weights[name] = float(weight)
         return np.array(list(weights.values()))
 
-    def favouring_rare(self, train: Labelled) -> "LabelScheme":
+    def favouring_rare(self, train: ExampleSet) -> "LabelScheme":
         """Return the scheme that chooses a rare class sooner, which else might never be chosen."""
         if self.mode not in ("hard", "multi"):
             return self
-        counts, known = self.sparse_targets(train).sum(axis=0).clip(min=1), self.known(train)
+        counts = self.sparse_targets(train).sum(axis=0).clip(min=1)
+        known = self.known(train)
         asked = len(train) if known is None else known.sum(0)
         rivals = (asked - counts).clip(min=1) if self.mode == "multi" else counts.max()
-        favour = (rivals / (RARE_FROM * counts)).clip(1, MOST_FAVOUR).round(3)
+        favour = (rivals / (RARE_FROM * counts)).clip(1, MAX_FAVOUR).round(3)
         return replace(self, favour=favour.tolist()) if favour.max() > 1 else self
 
     def favoured(self, probabilities: np.ndarray) -> np.ndarray:
@@ -319,14 +328,14 @@ class LabelScheme:
         return ";".join(self.classes[n] if n < known else extra[n - known] for n in chosen)
 
 
-def lie_in_folders(items: Labelled) -> bool:
+def lie_in_folders(examples: ExampleSet) -> bool:
     """Whether each example's label is the name of a folder that it lies in."""
-    return all(item.label.keys() <= set(item.name.split("/")[:-1]) for item in items)
+    return all(example.label.keys() <= set(example.name.split("/")[:-1]) for example in examples)
 
 
-def _name_products(items: Labelled, classes: Sequence[str], asked: str) -> bool:
+def _name_products(examples: ExampleSet, classes: Sequence[str], asked: str) -> bool:
     """Whether a table gives each picture a name of its own, as a catalogue does."""
-    are_pictures = items[0].values.ndim == 3
+    are_pictures = examples[0].values.ndim == 3
     return asked == "hard" or (are_pictures and not all(map(is_number, classes)))
 
 
@@ -340,22 +349,25 @@ def tidied(labels: Sequence[Label], reading: Reading) -> list[Label]:
 def respelled(labels: Sequence[Label], changes: Mapping[str, str]) -> list[Label]:
     """Rename the classes. One whose new name is empty is dropped."""
     return [
-        own
-        if changes.keys().isdisjoint(own)
-        else {changes.get(n, n): w for n, w in own.items() if changes.get(n, n)}
-        for own in labels
+        label
+        if changes.keys().isdisjoint(label)
+        else {changes.get(n, n): w for n, w in label.items() if changes.get(n, n)}
+        for label in labels
     ]
 
 
-def _list_all(items: Labelled) -> bool:
+def _list_all(examples: ExampleSet) -> bool:
     """Whether labels come from a column for each class, and so name the absent classes too."""
-    return any(name and not weight for item in items for name, weight in item.label.items())
+    return any(
+        name and not weight for example in examples for name, weight in example.label.items()
+    )
 
 
 def _largest(table: csr_array) -> np.ndarray:
     """Return the column of each row's first largest value, or 0 for an empty row."""
     rows = np.repeat(np.arange(table.shape[0]), np.diff(table.indptr))
-    order, has_any = np.lexsort((-table.data, rows)), np.diff(table.indptr) > 0
+    order = np.lexsort((-table.data, rows))
+    has_any = np.diff(table.indptr) > 0
     columns = np.zeros(table.shape[0], np.int64)
     columns[has_any] = table.indices[order[table.indptr[:-1][has_any]]]
     return columns

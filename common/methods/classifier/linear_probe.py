@@ -17,18 +17,18 @@ from common.core.devices import batch_factor, device_of, full_precision, solving
 from common.core.evaluation import Evaluator, evaluating
 from common.core.progress import progress
 from common.data.cache.features import FrozenFeatures
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.encoding.modality import Modality
 from common.methods.classifier.data import ClassifierData
 from common.methods.classifier.label_noise import SCALES, LabelNoise
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.model import Blend
-from common.methods.classifier.novelty import thinned
+from common.methods.classifier.novelty import subsampled
 from common.methods.classifier.probe_plan import ProbePlan
 from common.methods.classifier.self_training import self_trained
 from common.methods.classifier.splitting import leave_out_folds
 from common.models.ridge import (
-    MOST_FEATURES,
+    MAX_FEATURES,
     Ridge,
     RidgeSolver,
     RidgeSums,
@@ -87,9 +87,9 @@ def assumed_scores(targets: Tensor, smoothed: Tensor) -> Tensor:
 
 PRIORS = {"share": 2.0, "place": 0.5, "run": 0.5, "match": 2.0, "quantiles": 0.5}
 """How far a kind of feature is trusted before the data has spoken, where that is not 1."""
-MOST_COPIED = 1 << 27
+MAX_COPIED = 1 << 27
 """More features are solved in place, to save their memory."""
-SUMMED_AT_ONCE = 32
+SUMMING_BATCH_SIZE = 32
 BatchLoss = Callable[[Tensor, dict[str, Tensor]], Tensor]
 """(logits, batch) -> the script's loss."""
 
@@ -121,14 +121,14 @@ class ProbeFeatures:
         cls,
         model: Blend,
         modality: Modality,
-        items: Labelled,
+        examples: ExampleSet,
         features: Tensor,
         targets: Tensor,
         folds: np.ndarray,
         known: Tensor | None,
     ) -> "ProbeFeatures":
         """Put the features of `items` together with the model's names for their groups."""
-        values = modality.batch(items.take([0]), None)["values"]
+        values = modality.batch(examples.take([0]), None)["values"]
         with evaluating(model):
             groups = model.encoder.groups(values.to(device_of(model.encoder)))
         sizes = {name: group.shape[1] for name, group in groups.items()}
@@ -151,7 +151,7 @@ class LinearProbe:
         device = features.device
         values = features.train.to(device)
         is_reused = features.is_one_shot or features.unlabelled is not None
-        if is_reused or values.numel() <= MOST_COPIED:
+        if is_reused or values.numel() <= MAX_COPIED:
             values = values.clone()
         else:
             del features.train
@@ -178,7 +178,7 @@ class LinearProbe:
 
     def _take(self, ridge: Ridge) -> None:
         self._solver = None
-        self._ridge = replace(ridge, held_out=self._of_plain_examples(ridge.held_out)).cpu()
+        self._ridge = replace(ridge, loo_scores=self._of_plain_examples(ridge.loo_scores)).cpu()
         sizes = self.features.group_sizes
         heaviest = sorted(zip(ridge.shares, sizes, strict=True), reverse=True)[:3]
         shares = ", ".join(f"{name} ({share:.0%})" for share, name in heaviest)
@@ -189,7 +189,7 @@ class LinearProbe:
 
     @property
     def ridge(self) -> Ridge:
-        """The solution so far, with each example's leave-one-out scores as `held_out`."""
+        """The solution so far, with each example's leave-one-out scores as `loo_scores`."""
         if self._solver:
             with full_precision(self.features.device):
                 self._take(self._solver.solve())
@@ -211,7 +211,7 @@ class LinearProbe:
             return noise if data.scheme.are_votes or noise.is_evident else None
 
         self._find_noise = find_noise
-        scores = self._of_plain_examples(self._solver.held_out)
+        scores = self._of_plain_examples(self._solver.loo_scores)
         if not self.features.is_sample and (noise := find_noise(scores)):
             with full_precision(self.features.device):
                 self._solver.retarget(self._for_each_view(noise.logits(scores, votes).softmax(1)))
@@ -232,7 +232,7 @@ class LinearProbe:
         self._ridge, share = self_trained(
             before, self.features.train, unlabelled, self.targets, self.features.folds, labels
         )
-        errors = [(r.held_out - self.targets).square().sum() for r in (before, self._ridge)]
+        errors = [(r.loo_scores - self.targets).square().sum() for r in (before, self._ridge)]
         if share:
             gain = 1 - float(errors[1] / errors[0])
             notice(f"The unlabelled examples lower the held-out error by {gain:.0%}.")
@@ -243,9 +243,11 @@ class LinearProbe:
     def set_head(self, model: Any, data: ClassifierData, loss: BatchLoss) -> None:
         """Give the model this head, at the temperature that has the lowest leave-one-out `loss`."""
         assert data.plan
-        ridge, scheme, known = self.ridge, data.scheme, self.features.known
+        ridge = self.ridge
+        scheme = data.scheme
+        known = self.features.known
         model.cpu().head.assign(ridge.mean, ridge.weight, ridge.bias)
-        model.held_out.copy_(ridge.held_out)
+        model.held_out.copy_(ridge.loo_scores)
         noise = self._find_noise(model.held_out) if hasattr(model, "trust") else None
         batch = data.targets.batch(data.plan.rows, data.smoothing)
         if self.features.is_one_shot:
@@ -261,7 +263,7 @@ class LinearProbe:
         if noise:
             model.trust.copy_(noise.trust)
             if model.noise:
-                model.noise.chances.copy_(noise.accidents)
+                model.noise.chances.copy_(noise.noise_probabilities)
             notice(
                 f"About {noise.rate:.0%} of the labels look like noise, so each is weighed "
                 "against what the model sees. `audit` lists the likeliest errors, and "
@@ -301,10 +303,11 @@ def _start(
     fit_probe: Callable[[ProbeFeatures], LinearProbe],
     evaluator: Evaluator,
 ) -> None:
-    config, modality = data.config, data.modality
-    items = data.train.take(plan.rows)
+    config = data.config
+    modality = data.modality
+    examples = data.train.take(plan.rows)
     encoder = modality.frozen_encoder(model.to(evaluator.device).encoder)
-    values = FrozenFeatures(encoder, items, config.views if encoder.is_cached else 0).gather(
+    values = FrozenFeatures(encoder, examples, config.views if encoder.is_cached else 0).gather(
         evaluator
     )
     unlabelled = None
@@ -313,15 +316,16 @@ def _start(
         unlabelled = FrozenFeatures(encoder, data.unlabelled).gather(evaluator)
 
     def solve() -> Ridge | None:
-        folds = leave_out_folds(items, data.scheme, config)
+        folds = leave_out_folds(examples, data.scheme, config)
         if (novelty := getattr(model, "novelty", None)) and config.mode != "finetune":
-            novelty.fit(thinned(values[: len(items)]), data.scheme.strata(items), folds)
-        targets, known = data.targets.batch(plan.rows)["targets"], data.targets.known_at(plan.rows)
-        features = ProbeFeatures.of(model, modality, items, values, targets, folds, known)
+            novelty.fit(subsampled(values[: len(examples)]), data.scheme.strata(examples), folds)
+        targets = data.targets.batch(plan.rows)["targets"]
+        known = data.targets.known_at(plan.rows)
+        features = ProbeFeatures.of(model, modality, examples, values, targets, folds, known)
         features.unlabelled = unlabelled
         features.is_one_shot = plan.is_one_shot
-        has_more = config.effort != "quick" and len(items) < len(data.train)
-        can_sum = known is None and unlabelled is None and values.shape[1] <= MOST_FEATURES
+        has_more = config.effort != "quick" and len(examples) < len(data.train)
+        can_sum = known is None and unlabelled is None and values.shape[1] <= MAX_FEATURES
         features.is_sample = has_more and can_sum and encoder.is_cached
         probe = fit_probe(features)
         return probe.ridge if features.is_sample else None
@@ -333,16 +337,18 @@ def _start(
 def _solve_on_all(data: ClassifierData, model: Blend, sample: Ridge, evaluator: Evaluator) -> None:
     """Encode each example once and keep no features. The `sample` gives the scales and penalty."""
     assert sample.factors is not None
-    items = data.train
-    device, stream = evaluator.device, items.streamed
+    examples = data.train
+    device = evaluator.device
+    stream = examples.streamed
     sums = RidgeSums(sample.mean, sample.factors, sample.bias, solving_device(device))
-    order = stream.blocks.argsort(kind="stable") if stream else np.arange(len(items))
-    size, done = SUMMED_AT_ONCE * batch_factor(device), 0
-    encoder = FrozenFeatures(data.modality.frozen_encoder(model.encoder), items)
+    order = stream.blocks.argsort(kind="stable") if stream else np.arange(len(examples))
+    size = SUMMING_BATCH_SIZE * batch_factor(device)
+    done = 0
+    encoder = FrozenFeatures(data.modality.frozen_encoder(model.encoder), examples)
 
     def tell(count: int) -> None:
         nonlocal done
-        done = min(len(items), done + count * evaluator.process_count)
+        done = min(len(examples), done + count * evaluator.process_count)
         show(done, "")
 
     def add(run: range) -> None:
@@ -354,12 +360,12 @@ def _solve_on_all(data: ClassifierData, model: Blend, sample: Ridge, evaluator: 
             features = torch.from_numpy(np.stack(encoder.encoded(rows, device, tell)))
             sums.add(features, data.targets.batch(rows)["targets"])
 
-    with evaluating(model.to(device)), progress("Summing", len(items), transient=True) as show:
-        evaluator.each(add, list(chunks(len(items), size)))
+    with evaluating(model.to(device)), progress("Summing", len(examples), transient=True) as show:
+        evaluator.each(add, list(chunks(len(examples), size)))
     evaluator.add_up(sums.products)
 
     def solve() -> None:
         model.cpu().head.load_state_dict(sums.solve(sample.penalty))
-        notice(f"Solved it again on all {len(items):,} examples.")
+        notice(f"Solved it again on all {len(examples):,} examples.")
 
     evaluator.once(solve)

@@ -12,7 +12,7 @@ from scipy.special import rel_entr
 from common.core.batches import chunks
 from common.core.evaluation import Report
 from common.core.samples import Sample, Table
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.methods.classifier.labels import LabelScheme
 
 # How good predicted probabilities are. `truth` and `predicted` are (examples, classes).
@@ -28,9 +28,11 @@ def exclusive_metrics(
     """Score distributions, and the labels that `favoured` gives. The model has `known` classes."""
     from sklearn import metrics
 
-    labels, predictions = truth.argmax(1), favoured.argmax(1)
+    labels = truth.argmax(1)
+    predictions = favoured.argmax(1)
     seen = ~truth[:, known:].any(1)
-    p, q = truth[seen, :known], predicted[seen, :known].clip(FLOOR)
+    p = truth[seen, :known]
+    q = predicted[seen, :known].clip(FLOOR)
     with warnings.catch_warnings(action="ignore"):  # of classes that one side lacks
         found = {
             "accuracy": metrics.accuracy_score(labels, predictions),
@@ -54,8 +56,10 @@ def independent_metrics(
     """Score sigmoids. A class is chosen where `favoured` reaches 0.5. NaN is an unknown cell."""
     from sklearn import metrics
 
-    has, says = truth >= 0.5, favoured >= 0.5
-    p, q = truth[:, :known], predicted[:, :known].clip(FLOOR, 1 - FLOOR)
+    has = truth >= 0.5
+    says = favoured >= 0.5
+    p = truth[:, :known]
+    q = predicted[:, :known].clip(FLOOR, 1 - FLOOR)
     p, q = p[~np.isnan(p)], q[~np.isnan(p)]
     used = (has | says).any(0)
     scores = metrics.f1_score(has, says, average=None, zero_division=0)
@@ -129,49 +133,53 @@ def _mean(values: Sequence[float] | np.ndarray) -> float:
 
 # Each group's own figure, which shows the patient or the site that an average hides.
 
-MOST_PRINTED = 50
+MAX_PRINTED = 50
 
 
-def score_groups(scheme: LabelScheme, items: Labelled, predicted: np.ndarray) -> Report:
+def score_groups(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray) -> Report:
     """Return the accuracy or the mean absolute error of each group, the worst first."""
-    groups = np.array([item.group for item in items])
+    groups = np.array([example.group for example in examples])
     if len(names := sorted(set(groups.tolist()) - {""})) < 2:
         return Report({})
     if scheme.mode == "regression":
-        metric, values = "mae", np.abs(predicted - scheme.truth(items)).mean(1)
+        metric = "mae"
+        values = np.abs(predicted - scheme.truth(examples)).mean(1)
     else:
-        metric, values = "accuracy", _are_right(scheme, items, predicted)
+        metric = "accuracy"
+        values = _are_right(scheme, examples, predicted)
     rows = [
         (name, int(np.sum(groups == name)), float(values[groups == name].mean())) for name in names
     ]
     rows.sort(key=lambda row: row[2], reverse=metric == "mae")
-    metrics = {f"{metric}/{name}": value for name, _, value in rows[:MOST_PRINTED]}
+    metrics = {f"{metric}/{name}": value for name, _, value in rows[:MAX_PRINTED]}
     return Report(metrics, {"groups": Table(("group", "examples", metric), rows)})
 
 
-def _are_right(scheme: LabelScheme, items: Labelled, predicted: np.ndarray) -> np.ndarray:
-    unseen, is_multi = scheme.unseen(items), scheme.mode == "multi"
+def _are_right(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray) -> np.ndarray:
+    unseen = scheme.unseen(examples)
+    is_multi = scheme.mode == "multi"
     favoured = np.pad(scheme.favoured(predicted), ((0, 0), (0, len(unseen))))
-    agree = decisions(scheme.truth(items, unseen), is_multi) == decisions(favoured, is_multi)
-    if (known := scheme.known(items)) is not None:
+    agree = decisions(scheme.truth(examples, unseen), is_multi) == decisions(favoured, is_multi)
+    if (known := scheme.known(examples)) is not None:
         agree[:, : len(scheme.classes)] |= ~known
     return agree.all(1)
 
 
 # Evaluating where a table of all examples by all classes would not fit in memory.
 
-MOST_CELLS, CELLS_AT_ONCE = 1 << 26, 1 << 22
+MAX_CELLS = 1 << 26
+CELL_BATCH_SIZE = 1 << 22
 MISTAKES_LISTED = 50
 
 
-def is_too_large(scheme: LabelScheme, items: Labelled) -> bool:
+def is_too_large(scheme: LabelScheme, examples: ExampleSet) -> bool:
     classes = len(scheme.classes)
-    return scheme.mode != "regression" and max(len(items), classes) * classes > MOST_CELLS
+    return scheme.mode != "regression" and max(len(examples), classes) * classes > MAX_CELLS
 
 
-def runs_of(scheme: LabelScheme, items: Labelled) -> list[range]:
+def runs_of(scheme: LabelScheme, examples: ExampleSet) -> list[range]:
     """Cut the examples into runs whose probabilities fit in little memory."""
-    return chunks(len(items), max(16, CELLS_AT_ONCE // len(scheme.classes)))
+    return chunks(len(examples), max(16, CELL_BATCH_SIZE // len(scheme.classes)))
 
 
 class _Part(NamedTuple):
@@ -189,16 +197,19 @@ class _Part(NamedTuple):
 
 
 def score_in_parts(
-    scheme: LabelScheme, items: Labelled, predict: Callable[[range], np.ndarray]
+    scheme: LabelScheme, examples: ExampleSet, predict: Callable[[range], np.ndarray]
 ) -> Report:
     """Give the usual metrics, without those that rank all examples for each class."""
-    unseen, known = scheme.unseen(items), len(scheme.classes)
-    names, truth = [*scheme.classes, *unseen], scheme.sparse_truth(items, unseen)
+    unseen = scheme.unseen(examples)
+    known = len(scheme.classes)
+    names = [*scheme.classes, *unseen]
+    truth = scheme.sparse_truth(examples, unseen)
     score = _independent if scheme.mode == "multi" else _exclusive
-    is_known = scheme.known(items)
+    is_known = scheme.known(examples)
     parts = []
-    for run in runs_of(scheme, items):
-        some, predicted = slice(run.start, run.stop), np.nan_to_num(predict(run))
+    for run in runs_of(scheme, examples):
+        some = slice(run.start, run.stop)
+        predicted = np.nan_to_num(predict(run))
         predicted = predicted if is_known is None else predicted * is_known[some]
         parts.append(score(truth[some], predicted, scheme.favoured(predicted)))
         if is_known is not None:
@@ -208,13 +219,18 @@ def score_in_parts(
         np.concatenate([getattr(part, name) for part in parts])
         for name in ("is_wrong", "errors", "is_true", "is_predicted", "is_hit")
     )
-    true, predicted, hits = (np.bincount(own, minlength=len(names)) for own in classes)
-    precision, recall = hits / predicted.clip(1), hits / true.clip(1)
-    f1, count, counted = 2 * hits / (true + predicted).clip(1), len(items), sums.pop("counted")
-    balanced, cells = recall[true > 0], 1
+    true, predicted, hits = (np.bincount(indices, minlength=len(names)) for indices in classes)
+    precision = hits / predicted.clip(1)
+    recall = hits / true.clip(1)
+    f1 = 2 * hits / (true + predicted).clip(1)
+    count = len(examples)
+    counted = sums.pop("counted")
+    balanced = recall[true > 0]
+    cells = 1
     if scheme.mode == "multi":
         specificity = 1 - (predicted - hits) / (count - true).clip(1)
-        balanced, cells = ((recall + specificity) / 2)[(true > 0) & (true < count)], known
+        balanced = ((recall + specificity) / 2)[(true > 0) & (true < count)]
+        cells = known
     metrics = {
         "accuracy": 1 - is_wrong.mean(),
         "balanced_accuracy": balanced.mean(),
@@ -226,15 +242,15 @@ def score_in_parts(
     if unseen:
         metrics["unseen_labels"] = int((truth[:, known:].sum(1) > 0).sum())
 
-    worst = [at for at in np.argsort(-errors, kind="stable") if is_wrong[at]][:MISTAKES_LISTED]
+    worst = [i for i in np.argsort(-errors, kind="stable") if is_wrong[i]][:MISTAKES_LISTED]
     mistakes = [
         (
-            items[at].title,
-            scheme.named(truth[at : at + 1].toarray()[0], unseen),
-            scheme.named(scheme.favoured(predict(range(at, at + 1))[0])),
-            errors[at],
+            examples[i].title,
+            scheme.named(truth[i : i + 1].toarray()[0], unseen),
+            scheme.named(scheme.favoured(predict(range(i, i + 1))[0])),
+            errors[i],
         )
-        for at in worst
+        for i in worst
     ]
     rows = zip(names, true, precision, recall, f1, strict=True)
     samples: dict[str, Sample] = {
@@ -247,11 +263,16 @@ def score_in_parts(
 def _exclusive(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) -> _Part:
     """Work on the few cells in which the truth is not 0."""
     count, known = predicted.shape
-    rows, columns, weights = (cells := truth.tocoo()).row, cells.col, cells.data
+    rows = (cells := truth.tocoo()).row
+    columns = cells.col
+    weights = cells.data
     given = np.where(columns < known, predicted[rows, columns.clip(max=known - 1)], 0)
-    labels, guesses, tops = np.ravel(truth.argmax(axis=1)), favoured.argmax(1), predicted.argmax(1)
+    labels = np.ravel(truth.argmax(axis=1))
+    guesses = favoured.argmax(1)
+    tops = predicted.argmax(1)
     is_seen = np.bincount(rows, columns >= known, count) == 0
-    p, q = weights[is_seen[rows]], given[is_seen[rows]].clip(FLOOR)
+    p = weights[is_seen[rows]]
+    q = given[is_seen[rows]].clip(FLOOR)
     sums = {"log_loss": -p @ np.log(q), "kl": rel_entr(p, q).sum(), "counted": is_seen.sum()}
     errors = np.einsum("ij,ij->i", predicted, predicted)
     errors += np.bincount(rows, weights * (weights - 2 * given), count)
@@ -261,14 +282,16 @@ def _exclusive(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) ->
 
 
 def _independent(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) -> _Part:
-    known, dense = predicted.shape[1], truth.toarray()
-    p, q = dense[:, :known], predicted.clip(FLOOR, 1 - FLOOR)
+    known = predicted.shape[1]
+    dense = truth.toarray()
+    p = dense[:, :known]
+    q = predicted.clip(FLOOR, 1 - FLOOR)
     spare = (0, 0), (0, dense.shape[1] - known)
-    has, says, predicted = dense >= 0.5, np.pad(favoured >= 0.5, spare), np.pad(predicted, spare)
+    has = dense >= 0.5
+    says = np.pad(favoured >= 0.5, spare)
+    predicted = np.pad(predicted, spare)
     sums = {"log_loss": -(p * np.log(q) + (1 - p) * np.log1p(-q)).sum(), "counted": p.size}
-    errors, bins = (
-        np.square(dense - predicted).sum(1),
-        calibration_bins(q.ravel(), p.ravel()),
-    )
-    classes = (own.nonzero()[1] for own in (has, says, has & says))
+    errors = np.square(dense - predicted).sum(1)
+    bins = calibration_bins(q.ravel(), p.ravel())
+    classes = (table.nonzero()[1] for table in (has, says, has & says))
     return _Part(sums, (has != says).any(1), errors, bins, *classes)

@@ -10,7 +10,7 @@ from common.core.devices import default_device
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, evaluating
 from common.data.cache.features import FrozenFeatures
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.encoding.freezing import freeze_backbone
 from common.encoding.modality import Modality, joined_groups
 from common.methods.classifier.labels import LabelScheme
@@ -26,7 +26,9 @@ class Classifier(nn.Module):
 
     def __init__(self, standardise: nn.Module, encoder: Any, head: nn.Module) -> None:
         super().__init__()
-        self.standardise, self.encoder, self.head = standardise, encoder, head
+        self.standardise = standardise
+        self.encoder = encoder
+        self.head = head
 
     def forward(
         self, values: Tensor | None = None, *, features: Tensor | None = None, **mask: Tensor
@@ -39,7 +41,7 @@ class Classifier(nn.Module):
         return self.encoder(self.standardise(values), **mask)
 
 
-class Mixer(nn.Module):
+class Stacking(nn.Module):
     """Temperature scaling of one member's scores, or stacking of two.
 
     Exclusive classes share one scale and have a fixed bias, so that few examples are enough.
@@ -54,7 +56,9 @@ class Mixer(nn.Module):
 
     def forward(self, scores: list[Tensor]) -> Tensor:
         scales = self.log_scales.exp().view(len(scores), 1, -1)
-        return (scales * torch.stack([own.to(scales.dtype) for own in scores])).sum(0) + self.bias
+        return (scales * torch.stack([score.to(scales.dtype) for score in scores])).sum(
+            0
+        ) + self.bias
 
 
 @dataclass(frozen=True)
@@ -101,9 +105,10 @@ class Blend(nn.Module):
     def __init__(self, encoder: Any, shape: BlendShape, network: Classifier | None) -> None:
         super().__init__()
         self.noise = NoisyLabels(shape.outputs) if shape.has_label_noise else None
-        self.encoder, self.network = encoder, network
+        self.encoder = encoder
+        self.network = network
         self.head = AffineMap(shape.features, shape.outputs, has_bias=True)
-        self.mixer = Mixer(2 if network else 1, shape.outputs, shape.is_exclusive)
+        self.mixer = Stacking(2 if network else 1, shape.outputs, shape.is_exclusive)
         if shape.examples:
             self.register_buffer("held_out", torch.zeros(shape.examples, shape.outputs))
         if shape.doubts_labels:
@@ -143,7 +148,7 @@ class Blend(nn.Module):
 
 # What a classifier's model is made from: for new data, or again for a trained run.
 
-MOST_SOLVED_CLASSES = 2000
+MAX_SOLVED_CLASSES = 2000
 """A linear probe holds a score for every example and class."""
 
 
@@ -152,7 +157,7 @@ class ModelParts:
     config: InputSettings
     modality: Modality
     scheme: LabelScheme
-    train: Labelled | None = None
+    train: ExampleSet | None = None
     """Where new parts take their statistics from. A trained run has its own."""
     probe_examples: int = 0
 
@@ -177,9 +182,9 @@ class ModelParts:
         kind = self.scheme.is_exclusive, self._has_label_noise
         if self.train is None:
             return BlendShape(self.modality.assets["features"], self.outputs, *kind)
-        if self.outputs > MOST_SOLVED_CLASSES:
+        if self.outputs > MAX_SOLVED_CLASSES:
             raise UserError(
-                f"A linear probe is solved for at most {MOST_SOLVED_CLASSES:,} classes, and there "
+                f"A linear probe is solved for at most {MAX_SOLVED_CLASSES:,} classes, and there "
                 f"are {self.outputs:,}. Give --head linear, or for series --network residual."
             )
         with evaluating(encoder):
@@ -207,15 +212,16 @@ def parts_of(saved: Exported[InputSettings]) -> ModelParts:
 class ProbeEncoder:
     """Encodes examples. For series it draws its filters from the `examples`."""
 
-    def __init__(self, config: InputSettings, modality: Modality, examples: Labelled) -> None:
-        self.config, self.modality = config, modality
+    def __init__(self, config: InputSettings, modality: Modality, examples: ExampleSet) -> None:
+        self.config = config
+        self.modality = modality
         parts = ModelParts(config, modality, LabelScheme([""], "hard"), examples)
         encoder = parts.fixed_features()
         self.model = Blend(encoder, parts.ridge_shape(encoder), None)
 
-    def __call__(self, items: Labelled, views: int = 0) -> Tensor:
+    def __call__(self, examples: ExampleSet, views: int = 0) -> Tensor:
         """Return each example's features, as their mean over it and so many further views."""
         evaluator = Evaluator(default_device(), self.config.seed)
         encoder = self.modality.frozen_encoder(self.model.encoder)
-        features = FrozenFeatures(encoder, items, views).gather(evaluator)
+        features = FrozenFeatures(encoder, examples, views).gather(evaluator)
         return features.unflatten(0, (1 + views, -1)).mean(0) if views else features

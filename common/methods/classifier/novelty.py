@@ -20,16 +20,21 @@ from common.methods.classifier.settings import InputSettings
 
 FLAGGED = 0.05
 """The fraction of ordinary inputs that count as unknown."""
-MOST_FEATURES, AXES, FEWEST_CENTRES, MOST_CENTRES = 4096, 64, 16, 256
-FEWEST_EXAMPLES, MOST_EXAMPLES, FOLDS = 10, 800, 5
+MAX_FEATURES = 4096
+AXES = 64
+MIN_CENTRES = 16
+MAX_CENTRES = 256
+MIN_EXAMPLES = 10
+MAX_EXAMPLES = 800
+FOLDS = 5
 MINOR_AXES = 400
 """The variance that the main axes leave is taken to be spread over at most so many others."""
 ANGLE_WEIGHT = 2
 
 
-def thinned(features: Tensor) -> Tensor:
+def subsampled(features: Tensor) -> Tensor:
     """Keep evenly spaced features. Of very many, a part says as much about distances."""
-    return features[:, :: math.ceil(int(features.shape[1]) / MOST_FEATURES)]
+    return features[:, :: math.ceil(int(features.shape[1]) / MAX_FEATURES)]
 
 
 class Novelty(nn.Module):
@@ -45,8 +50,8 @@ class Novelty(nn.Module):
 
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
-        size = thinned(torch.empty(0, features)).shape[1]
-        centres = min(MOST_CENTRES, max(FEWEST_CENTRES, classes))
+        size = subsampled(torch.empty(0, features)).shape[1]
+        centres = min(MAX_CENTRES, max(MIN_CENTRES, classes))
         shapes = {"mean": [size], "scale": [size], "axes": [AXES, size], "centres": [centres, size]}
         for name, shape in (
             shapes | {"usual": [2], "inverse_spread": [2], "threshold": []}
@@ -58,21 +63,22 @@ class Novelty(nn.Module):
         return bool(self.inverse_spread.any())
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.joined(self.signs(features)) - self.threshold
+        return self.joined(self.ood_scores(features)) - self.threshold
 
-    def signs(self, features: Tensor) -> Tensor:
+    def ood_scores(self, features: Tensor) -> Tensor:
         """Return (batch, 2): the log of the least squared distance, and 1 less the best cosine."""
         with full_precision(features.device):
             x = self._whitened((features.to(self.mean.dtype) - self.mean) * self.scale)
             products = x @ self.centres.T
-        own, theirs = x.square().sum(1, keepdim=True), self.centres.square().sum(1)
-        distances = (own + theirs - 2 * products).amin(1).clamp(min=1e-6)
-        cosines = (products / (own * theirs + 1e-12).sqrt()).amax(1)
+        squared_norms = x.square().sum(1, keepdim=True)
+        centre_norms = self.centres.square().sum(1)
+        distances = (squared_norms + centre_norms - 2 * products).amin(1).clamp(min=1e-6)
+        cosines = (products / (squared_norms * centre_norms + 1e-12).sqrt()).amax(1)
         return torch.stack([distances.log(), 1 - cosines], dim=1)
 
-    def joined(self, signs: Tensor) -> Tensor:
+    def joined(self, ood_scores: Tensor) -> Tensor:
         """Take a soft maximum, so that either sign is enough."""
-        return ((signs - self.usual) * self.inverse_spread).logsumexp(1)
+        return ((ood_scores - self.usual) * self.inverse_spread).logsumexp(1)
 
     def _whitened(self, x: Tensor) -> Tensor:
         return x - x @ self.axes.T @ self.axes
@@ -88,20 +94,22 @@ class Novelty(nn.Module):
         labels = self._centre_numbers(features, classes).to(features.device)
         if new is not None:
             self._learn(features, labels)
-            signs = self.signs(new.to(self.mean))
-        elif len(features) >= FEWEST_EXAMPLES and len(np.unique(folds)) > 1:
-            signs = features.new_zeros(len(features), 2)
-            parts = torch.from_numpy(dealt(folds, classes, FOLDS)).to(features.device)
+            ood_scores = self.ood_scores(new.to(self.mean))
+        elif len(features) >= MIN_EXAMPLES and len(np.unique(folds)) > 1:
+            ood_scores = features.new_zeros(len(features), 2)
+            parts = torch.from_numpy(stratified_group_folds(folds, classes, FOLDS)).to(
+                features.device
+            )
             for part in parts.unique():
                 self._learn(features[parts != part], labels[parts != part])
-                signs[parts == part] = self.signs(features[parts == part])
+                ood_scores[parts == part] = self.ood_scores(features[parts == part])
             self._learn(features, labels)
         else:
             return torch.zeros(len(features))
-        self.usual.copy_(signs.median(0).values)
-        spread = (signs.quantile(0.9, dim=0) - self.usual).clamp(min=1e-3)
+        self.usual.copy_(ood_scores.median(0).values)
+        spread = (ood_scores.quantile(0.9, dim=0) - self.usual).clamp(min=1e-3)
         self.inverse_spread.copy_(torch.tensor([1, ANGLE_WEIGHT]).to(spread) / spread)
-        scores = self.joined(signs)
+        scores = self.joined(ood_scores)
         rank = min(len(scores), math.ceil((len(scores) + 1) * (1 - FLAGGED)))
         self.threshold.copy_(scores.sort().values[rank - 1])
         return (scores - self.threshold).cpu()
@@ -114,15 +122,16 @@ class Novelty(nn.Module):
         return torch.cdist(x, x[:: math.ceil(len(x) / len(self.centres))]).argmin(1)
 
     def _learn(self, features: Tensor, labels: Tensor) -> None:
-        features = features[:: math.ceil(len(features) / MOST_EXAMPLES)]
-        labels = labels[:: math.ceil(len(labels) / MOST_EXAMPLES)]
+        features = features[:: math.ceil(len(features) / MAX_EXAMPLES)]
+        labels = labels[:: math.ceil(len(labels) / MAX_EXAMPLES)]
         members = F.one_hot(labels.unique(return_inverse=True)[1]).to(features)
         count, classes = members.shape
         self.mean.copy_(features.mean(0))
         x = features - self.mean
         with full_precision(x.device):
             means = members.T @ x / members.sum(0)[:, None]
-            residuals, total = x - members @ means, x.square().mean(0).sqrt()
+            residuals = x - members @ means
+            total = x.square().mean(0).sqrt()
             within = ((residuals.square().sum(0) + total.square()) / (count - classes + 1)).sqrt()
             within += 0.02 * total.mean() + 1e-5
             # A feature counts the more, the better it tells the classes apart.
@@ -130,7 +139,8 @@ class Novelty(nn.Module):
             residuals *= self.scale
             values, vectors = torch.linalg.eigh((residuals @ residuals.T).cpu().double())
             kept = min(AXES, (count - classes) // 2, x.shape[1] // 2)
-            values, vectors = values.flip(0).clamp(min=1e-9), vectors.flip(1)[:, :kept]
+            values = values.flip(0).clamp(min=1e-9)
+            vectors = vectors.flip(1)[:, :kept]
             floor = values[kept:].sum() / min(count, x.shape[1], MINOR_AXES)
             removed = 1 - (1 + values[:kept] / floor).rsqrt()
             self.axes.zero_()
@@ -139,7 +149,7 @@ class Novelty(nn.Module):
             self.centres.copy_(self._whitened(means * self.scale)[repeated])
 
 
-def dealt(folds: np.ndarray, classes: Sequence[int], parts: int) -> np.ndarray:
+def stratified_group_folds(folds: np.ndarray, classes: Sequence[int], parts: int) -> np.ndarray:
     """Deal whole folds out to so many parts, class by class, and return each example's part."""
     _, firsts, numbers = np.unique(folds, return_index=True, return_inverse=True)
     by_class = np.argsort(np.asarray(classes)[firsts], kind="stable")
@@ -162,11 +172,12 @@ def fitted_novelty(model: nn.Module) -> Novelty | None:
 @contextmanager
 def head_inputs(model: Any) -> Iterator[list[Tensor]]:
     """Collect the thinned features that this thread's calls of the model give its head."""
-    found, thread = [], threading.get_ident()
+    found = []
+    thread = threading.get_ident()
 
     def keep(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if threading.get_ident() == thread:
-            found.append(thinned(inputs[0]))
+            found.append(subsampled(inputs[0]))
 
     with model.head.register_forward_pre_hook(keep):
         yield found

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from common.audio.windows import check_windows
-from common.data.examples import Labelled
-from common.data.reader_options import Hints
+from common.data.examples import ExampleSet
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
 from common.encoding.modality import Modality
@@ -18,8 +18,10 @@ from common.methods.classifier.settings import InputSettings
 # The parts that the classifier's settings describe.
 
 
-def make_hints(config: InputSettings, reading: Reading, classes: Sequence[str] = ()) -> Hints:
-    return Hints(
+def make_reader_options(
+    config: InputSettings, reading: Reading, classes: Sequence[str] = ()
+) -> ReaderOptions:
+    return ReaderOptions(
         input_key=config.input_key,
         label_key=config.label_key or config.label_column,
         group_column=config.group_column,
@@ -38,9 +40,9 @@ def make_hints(config: InputSettings, reading: Reading, classes: Sequence[str] =
     )
 
 
-def hints_for_new_data(
+def reader_options_for_new_data(
     config: InputSettings, scheme: LabelScheme, reading: Reading, named: Mapping[str, Any]
-) -> Hints:
+) -> ReaderOptions:
     """Return a trained run's hints, with the settings that a command has `named` in their place."""
     named = {**named, "label_key": named.get("label_key") or reading.options.label_column}
     named = {name: value for name, value in named.items() if value is not None}
@@ -48,9 +50,9 @@ def hints_for_new_data(
         named.setdefault("stride", None)
     check_windows(named.get("window", config.window), named.get("stride"))
     keys = [value for value in named.values() if isinstance(value, str)]
-    hints = make_hints(config.model_copy(update=named), reading, scheme.classes)
+    options = make_reader_options(config.model_copy(update=named), reading, scheme.classes)
     required = [*keys, *(part for key in keys for part in key.split(","))]
-    return replace(hints, required=required, are_numbers=scheme.mode == "regression")
+    return replace(options, required=required, are_numbers=scheme.mode == "regression")
 
 
 # The flags that the classifier's commands share, and the reading of new data by them.
@@ -71,11 +73,11 @@ Stride = Annotated[float | None, Option(min=0, help="From one window's start to 
 Force = Annotated[bool, Option("--force", help="Take input that is unlike the training data too.")]
 
 
-def read_in_order(modality: Modality, data: Sequence[str], hints: Hints) -> Labelled:
+def read_in_order(modality: Modality, data: Sequence[str], options: ReaderOptions) -> ExampleSet:
     """Read all examples, whatever their splits, under the names that `predict` writes."""
-    items = Labelled()
+    examples = ExampleSet()
     for source, prefix in each_source(data):
-        for part in modality.read(source, replace(hints, keeps_order=True)).values():
-            items += [replace(item, name=prefix + item.name) for item in part]
-    hints.reading.refuse_unused_options()
-    return items
+        for part in modality.read(source, replace(options, keeps_order=True)).values():
+            examples += [replace(example, name=prefix + example.name) for example in part]
+    options.reading.refuse_unused_options()
+    return examples

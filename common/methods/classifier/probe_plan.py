@@ -7,20 +7,20 @@ import torch
 
 from common.core.batches import evenly_spaced, shuffled_batch
 from common.core.console import notice
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.load import DataSplits
 from common.encoding.modality import Modality
 from common.methods.classifier.labels import LabelScheme
-from common.methods.classifier.novelty import dealt
+from common.methods.classifier.novelty import stratified_group_folds
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
-    FEWEST_TO_LEAVE_OUT,
+    MIN_TO_LEAVE_OUT,
     can_leave_one_out,
     has_one_of_each_class,
     leave_out_folds,
 )
 
-MOST_SOLVED_OF_A_STREAM = 4000
+MAX_SOLVED_OF_A_STREAM = 4000
 STACKING_STRIDE, VALIDATING_STRIDE = 8, 5
 """One example in so many is kept from the network: for the stacking, or to validate as well."""
 
@@ -33,8 +33,8 @@ class ProbePlan:
         config: InputSettings,
         modality: Modality,
         scheme: LabelScheme,
-        splits: DataSplits[Labelled],
-        withheld: Sequence[Item],
+        splits: DataSplits[ExampleSet],
+        withheld: Sequence[Example],
     ) -> None:
         self._config = config
         self._scheme = scheme
@@ -50,7 +50,7 @@ class ProbePlan:
         """Those that an ensemble's network never sees."""
         self.validating_rows: list[int] = []
         """Those whose leave-one-out scores stand in for validation data."""
-        self.val: Labelled | None = None
+        self.val: ExampleSet | None = None
         """Those examples, and then some that `audit` had the user leave out."""
         can_leave_out = config.mode != "finetune" and self._can_leave_out()
         if config.mode == "ensemble":
@@ -67,29 +67,30 @@ class ProbePlan:
             left_out = "group" if train[0].group else "example"
             message = f"Nothing is held out. The val/ figures leave out one {left_out} at a time."
         if self.validating_rows:
-            self.val = Labelled([*train.take(self.validating_rows), *withheld])
+            self.val = ExampleSet([*train.take(self.validating_rows), *withheld])
             notice(message)
 
     def _rows_to_solve(self, modality: Modality) -> list[int]:
         views = 1 + self._config.views
         if stream := self._splits.train.streamed:
-            return stream.sample(MOST_SOLVED_OF_A_STREAM // views)
-        most = modality.most_probe_rows(self._config.effort) // views
-        return rows_to_solve(self._scheme.strata(self._splits.train), most)
+            return stream.sample(MAX_SOLVED_OF_A_STREAM // views)
+        limit = modality.max_probe_rows(self._config.effort) // views
+        return rows_to_solve(self._scheme.strata(self._splits.train), limit)
 
     def _honest_rows(self) -> list[int]:
         if self.is_one_shot:
             notice("Most classes have one example, so none can be left out to validate.")
             return []
-        items, ancestry = self._splits.train.take(self.rows), self._splits.reading.ancestry
+        examples = self._splits.train.take(self.rows)
+        ancestry = self._splits.reading.ancestry
         if ancestry is None or not self._config.group_related:
-            return list(range(len(items)))
-        is_learned = ancestry.has_learned([item.digest for item in items])
+            return list(range(len(examples)))
+        is_learned = ancestry.has_learned([example.digest for example in examples])
         if is_learned.any():
-            folds = leave_out_folds(items, self._scheme, self._config)
+            folds = leave_out_folds(examples, self._scheme, self._config)
             is_learned = np.isin(folds, folds[is_learned])
             notice(
-                f"{is_learned.sum():,} of {len(items):,} examples cannot validate, since a run "
+                f"{is_learned.sum():,} of {len(examples):,} examples cannot validate, since a run "
                 "that this one starts from was trained on them or their like. New --val-data can."
             )
         return np.flatnonzero(~is_learned).tolist()
@@ -98,7 +99,7 @@ class ProbePlan:
         train = self._splits.train
         if self._splits.val or train.streamed or self._config.val_fraction is not None:
             return False
-        if len(self.honest) < FEWEST_TO_LEAVE_OUT or len(self.rows) < len(train):
+        if len(self.honest) < MIN_TO_LEAVE_OUT or len(self.rows) < len(train):
             return False
         return can_leave_one_out(train, self._scheme)
 
@@ -108,22 +109,24 @@ class ProbePlan:
         solved = self._splits.train.take(self.rows)
         folds = leave_out_folds(solved, self._scheme, self._config)
         stride = VALIDATING_STRIDE if validates else STACKING_STRIDE
-        parts = dealt(folds, self._scheme.strata(solved), stride)
+        parts = stratified_group_folds(folds, self._scheme.strata(solved), stride)
         return [row for row, part in zip(self.rows, parts, strict=True) if not part]
 
 
-def in_fixed_order(items: Labelled) -> Labelled:
+def in_fixed_order(examples: ExampleSet) -> ExampleSet:
     """Sort examples by their content, so that the files' order and names change no weight."""
-    return Labelled(sorted(items, key=lambda item: (item.digest, sorted(item.label.items()))))
+    return ExampleSet(
+        sorted(examples, key=lambda example: (example.digest, sorted(example.label.items())))
+    )
 
 
-def rows_to_solve(strata: Sequence[int], most: int) -> list[int]:
+def rows_to_solve(strata: Sequence[int], limit: int) -> list[int]:
     """Return all rows or, of very many, the same share of each class and at least one of each."""
-    if len(strata) <= most:
+    if len(strata) <= limit:
         return list(range(len(strata)))
     by_class = np.argsort(strata, kind="stable")
     firsts = np.unique(strata, return_index=True)[1]
-    return sorted({*by_class[evenly_spaced(len(strata), most)].tolist(), *firsts.tolist()})
+    return sorted({*by_class[evenly_spaced(len(strata), limit)].tolist(), *firsts.tolist()})
 
 
 class EnsembleBatches:
@@ -137,13 +140,14 @@ class EnsembleBatches:
     ) -> None:
         self.for_stacking = for_stacking
         self.for_network = sorted(set(range(train_size)) - set(for_stacking))
-        self.batch_size, self.seed = batch_size, seed
+        self.batch_size = batch_size
+        self.seed = seed
 
     def __call__(self, step: int) -> list[int]:
         few = max(1, self.batch_size // STACKING_STRIDE)
         parts = (self.for_network, max(1, self.batch_size - few)), (self.for_stacking, few)
         return [
-            rows[at]
+            rows[i]
             for rows, size in parts
-            for at in shuffled_batch(len(rows), size, self.seed, step)
+            for i in shuffled_batch(len(rows), size, self.seed, step)
         ]

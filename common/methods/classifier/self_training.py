@@ -13,20 +13,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.core.batches import evenly_spaced
-from common.methods.classifier.novelty import dealt
+from common.methods.classifier.novelty import stratified_group_folds
 from common.models.linear_maps import main_axes
 from common.models.neighbours import nearest
 from common.models.ridge import Ridge
 
-AXES, MOST_FOR_AXES, NEIGHBOURS = 256, 4000, 10
-ROUNDS, HOPS, PASSED_ON = 4, 15, 0.9
+AXES = 256
+MAX_FOR_AXES = 4000
+NEIGHBOURS = 10
+ROUNDS = 4
+HOPS = 15
+PASSED_ON = 0.9
 FIRST_PENALTY, PENALTY = 3e-3, 1e-4
 """As fractions of the features' whole variance."""
 LABELLED_WEIGHT = 0.25
 """Beside the pool's 1, unless the labelled examples are more than that fraction of it."""
-MOST_UPWEIGHT = 5
+MAX_UPWEIGHT = 5
 """A class that the pool hardly has is guessed mostly by mistake."""
-FOLDS, SHARES = 10, (0.0, 0.25, 0.5, 0.75, 1.0)
+FOLDS = 10
+SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
@@ -40,17 +45,18 @@ class Pool:
 
     def head(self, points: Tensor, targets: Tensor) -> Tensor:
         """Return the weights, (axes + 1, outputs), that these labelled points lead to."""
-        own = torch.full([len(points)], 1 / len(points)).to(points)
-        weights = _solved(points, targets, own, FIRST_PENALTY)
-        own *= max(LABELLED_WEIGHT, len(points) / len(self.points))
+        row_weights = torch.full([len(points)], 1 / len(points)).to(points)
+        weights = _solved(points, targets, row_weights, FIRST_PENALTY)
+        row_weights *= max(LABELLED_WEIGHT, len(points) / len(self.points))
         for _ in range(ROUNDS):
             guessed = self._decided(self._smoothed(self._decided(_scores(self.points, weights))))
             counts = torch.full([len(guessed)], 1 / len(guessed)).to(points)
             if self.mode not in ("multi", "regression"):  # a class counts as among the labels
                 shares = guessed.mean(0).clamp(min=1e-9)
-                counts *= guessed @ (targets.mean(0) / shares).clamp(max=MOST_UPWEIGHT)
-            rows, labels = torch.cat([points, self.points]), torch.cat([targets, guessed])
-            weights = _solved(rows, labels, torch.cat([own, counts]), PENALTY)
+                counts *= guessed @ (targets.mean(0) / shares).clamp(max=MAX_UPWEIGHT)
+            rows = torch.cat([points, self.points])
+            labels = torch.cat([targets, guessed])
+            weights = _solved(rows, labels, torch.cat([row_weights, counts]), PENALTY)
         return weights
 
     def _decided(self, scores: Tensor) -> Tensor:
@@ -73,7 +79,8 @@ def _scores(points: Tensor, weights: Tensor) -> Tensor:
 
 def _solved(points: Tensor, targets: Tensor, counts: Tensor, penalty: float) -> Tensor:
     counts = counts / counts.sum()
-    mean, bias = counts @ points, counts @ targets
+    mean = counts @ points
+    bias = counts @ targets
     weighted = (points - mean).T * counts
     system = (weighted @ (points - mean)).double()
     system.diagonal().add_(penalty * system.trace() + 1e-12)
@@ -99,9 +106,9 @@ def self_trained(
     The `features` of each view in turn, and those of the `pool`, are overwritten.
     """
     assert ridge.factors is not None
-    scaled, pool = (own.sub_(ridge.mean).mul_(ridge.factors) for own in (features, pool))
+    scaled, pool = (block.sub_(ridge.mean).mul_(ridge.factors) for block in (features, pool))
     targets = targets.to(pool)
-    sample = torch.cat([own[evenly_spaced(len(own), MOST_FOR_AXES)] for own in (pool, scaled)])
+    sample = torch.cat([block[evenly_spaced(len(block), MAX_FOR_AXES)] for block in (pool, scaled)])
     axes, stds = main_axes(sample.sub_(middle := sample.mean(0)), AXES)
     unlabelled = pool @ axes
     teacher = Pool(unlabelled, _graph((unlabelled - middle @ axes) / stds.sqrt()), mode)
@@ -110,19 +117,20 @@ def self_trained(
     def head(rows: Tensor) -> Tensor:
         return teacher.head(views[:, rows].flatten(0, 1), targets[rows].repeat(len(views), 1))
 
-    parts = torch.from_numpy(dealt(folds, targets.argmax(1).tolist(), FOLDS))
+    parts = torch.from_numpy(stratified_group_folds(folds, targets.argmax(1).tolist(), FOLDS))
     if len(parts.unique()) < 2:
         return ridge, 0.0
-    held_out = torch.zeros_like(targets)
+    loo_scores = torch.zeros_like(targets)
     for part in parts.unique():
-        held_out[parts == part] = _scores(views[0, parts == part], head(parts != part))
-    mixes = [ridge.held_out.lerp(held_out.double(), share) for share in SHARES]
+        loo_scores[parts == part] = _scores(views[0, parts == part], head(parts != part))
+    mixes = [ridge.loo_scores.lerp(loo_scores.double(), share) for share in SHARES]
     errors = torch.stack([(mix - targets).square().sum(1) for mix in mixes])
     best = int(errors.sum(1).argmin())
-    gains, share = errors[0] - errors[best], SHARES[best]
+    gains = errors[0] - errors[best]
+    share = SHARES[best]
     if gains.mean() <= gains.std() / len(gains) ** 0.5:  # within a standard error
         return ridge, 0.0
     weights = head(parts >= 0)
     weight = ridge.weight.lerp((axes @ weights[:-1]).T * ridge.factors, share)
     bias = ridge.bias.lerp(weights[-1].double(), share)
-    return replace(ridge, weight=weight, bias=bias, held_out=mixes[best]), share
+    return replace(ridge, weight=weight, bias=bias, loo_scores=mixes[best]), share

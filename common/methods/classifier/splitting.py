@@ -11,18 +11,18 @@ import numpy as np
 from common.core.batches import shard
 from common.core.console import notice
 from common.core.errors import UserError, first_few
-from common.core.evaluation import FEWEST_TO_CHOOSE_BY
+from common.core.evaluation import MIN_TO_CHOOSE_BY
 from common.core.storage import expand_home
 from common.data.cells import is_number, to_number
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.files.listing import local_file
 from common.data.layout.stretches import BACKGROUND
 from common.data.load import DataSplits, load_splits
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Listing, Reading
 from common.data.sources.rows_by_split import read_splits
 from common.data.splits.copies import first_alike, united
-from common.data.splits.holding_out import hold_out, hold_out_groups, usual_fraction
+from common.data.splits.holding_out import default_val_fraction, hold_out, hold_out_groups
 from common.data.splits.names import are_groups
 from common.data.splits.related import near_copy_families
 from common.data.tables.corrections import SOURCE, VOTES, is_audit_table, read_correction
@@ -35,7 +35,7 @@ from common.methods.classifier.labels import (
     lie_in_folders,
     tidied,
 )
-from common.methods.classifier.options import make_hints
+from common.methods.classifier.options import make_reader_options
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.targets import Regression
 from common.series.demo import generated_traces
@@ -64,13 +64,13 @@ def take_corrections(reading: Reading) -> Table | None:
 
 
 def corrected(
-    parts: Mapping[str, Labelled], flagged: Collection[str], table: Table, hints: Hints
-) -> dict[str, Labelled]:
+    parts: Mapping[str, ExampleSet], flagged: Collection[str], table: Table, options: ReaderOptions
+) -> dict[str, ExampleSet]:
     """Give each example the label of its row. One without a row has no label.
 
     The splits in `flagged` have a flag of their own. They keep their labels if they have no rows.
     """
-    reading = hints.reading
+    reading = options.reading
     reading.note(f"Labels: the column label of {table.file.where}.")
     reading.has_labellers |= VOTES in table.columns
     if "group" in table.columns:
@@ -80,13 +80,13 @@ def corrected(
         if rows := [row for row in table.rows if row.get(SOURCE) == f"{split}-data"]:
             result |= _with_rows({split: parts[split]}, rows, table.file.where)
     rows = [row for row in table.rows if not row.get(SOURCE)]
-    from_data = {split: items for split, items in parts.items() if split not in flagged}
+    from_data = {split: examples for split, examples in parts.items() if split not in flagged}
     return result | _with_rows(from_data, rows, table.file.where)
 
 
 def _with_rows(
-    parts: Mapping[str, Labelled], rows: Sequence[Mapping[str, str]], where: str
-) -> dict[str, Labelled]:
+    parts: Mapping[str, ExampleSet], rows: Sequence[Mapping[str, str]], where: str
+) -> dict[str, ExampleSet]:
     names_splits = all(row.get("split") in parts for row in rows)
 
     def place(split: str, name: str, start: str) -> tuple[str, str, str]:
@@ -95,11 +95,11 @@ def _with_rows(
             start = f"{to_number(start, name):.15g}"
         return name, start, split if names_splits else ""
 
-    def place_of(split: str, item: Item) -> tuple[str, str, str]:
-        return place(split, item.name, item.window.start if item.window else "")
+    def place_of(split: str, example: Example) -> tuple[str, str, str]:
+        return place(split, example.name, example.window.start if example.window else "")
 
     row_at = {place(r.get("split", ""), r.get("name", ""), r.get("start", "")): r for r in rows}
-    places = [place_of(split, item) for split, items in parts.items() for item in items]
+    places = [place_of(split, example) for split, examples in parts.items() for example in examples]
     if len(set(places)) < len(places) or len(row_at) < len(rows):
         raise UserError(f"Several examples, or rows of {where}, have one name. Give each its own.")
     if lost := [" from ".join(filter(None, key[:2])) for key in row_at.keys() - set(places)]:
@@ -108,37 +108,38 @@ def _with_rows(
             f"{first_few(sorted(lost))}. Give the data and the flags that `audit` had."
         )
 
-    def relabelled(split: str, item: Item) -> Item:
-        row = row_at.get(place_of(split, item), {})
-        item = item.corrected(read_correction(row, item.label))
-        return replace(item, group=item.group or row.get("group", ""))
+    def relabelled(split: str, example: Example) -> Example:
+        row = row_at.get(place_of(split, example), {})
+        example = example.corrected(read_correction(row, example.label))
+        return replace(example, group=example.group or row.get("group", ""))
 
     return {
-        split: Labelled(relabelled(split, item) for item in items) for split, items in parts.items()
+        split: ExampleSet(relabelled(split, example) for example in examples)
+        for split, examples in parts.items()
     }
 
 
 # The classifier's training, validation and test data.
 
-FEWEST_TO_LEAVE_OUT = 4
-STRETCHES = 20
+MIN_TO_LEAVE_OUT = 4
+SEGMENTS = 20
 
 
 def read_labelled(
     config: InputSettings, modality: Modality, reading: Reading
-) -> tuple[dict[str, Labelled], LabelScheme]:
+) -> tuple[dict[str, ExampleSet], LabelScheme]:
     """Read the splits, and find out whether their labels are classes or numbers."""
-    hints = make_hints(config, reading)
+    options = make_reader_options(config, reading)
     may_guess = config.labels == "auto"
     try:
-        parts = read_parts(config, modality, hints)
+        parts = read_parts(config, modality, options)
     except NoWeight:
         if not may_guess:
             raise
-        parts = read_parts(config, modality, replace(hints, are_numbers=True))
-        if not are_measurements(item.label for item in parts["train"]):
+        parts = read_parts(config, modality, replace(options, are_numbers=True))
+        if not are_measurements(example.label for example in parts["train"]):
             raise
-    if config.background and not any(BACKGROUND in item.label for item in parts["train"]):
+    if config.background and not any(BACKGROUND in example.label for example in parts["train"]):
         raise UserError(
             "--background has no effect: no recording has unlabelled stretches beside labelled "
             "ones. Leave it out."
@@ -147,18 +148,18 @@ def read_labelled(
     return parts, reading.once("label scheme", lambda: _scheme_for(config, parts["train"], reading))
 
 
-def _with_groups_settled(parts: dict[str, Labelled], reading: Reading) -> dict[str, Labelled]:
+def _with_groups_settled(parts: dict[str, ExampleSet], reading: Reading) -> dict[str, ExampleSet]:
     """Forget a usual column that holds no groups. Where it is empty, an example stands alone."""
     train = parts["train"]
     if not reading.group_name or reading.options.group_column or train[0].window:
         return parts
     is_kept = are_groups(reading, [i.group for i in train], [_main_classes(i.label) for i in train])
     settled = (replace(i, group=(i.group or i.digest) if is_kept else "") for i in train)
-    return parts | {"train": Labelled(settled)}
+    return parts | {"train": ExampleSet(settled)}
 
 
-def _scheme_for(config: InputSettings, train: Labelled, reading: Reading) -> LabelScheme:
-    labels = tidied([item.label for item in train], Reading(tidies_labels=config.tidy_labels))
+def _scheme_for(config: InputSettings, train: ExampleSet, reading: Reading) -> LabelScheme:
+    labels = tidied([example.label for example in train], Reading(tidies_labels=config.tidy_labels))
     are_numbers = are_measurements(labels) or (
         config.tidy_labels and are_mostly_different(labels, reading) and not lie_in_folders(train)
     )
@@ -169,34 +170,34 @@ def _scheme_for(config: InputSettings, train: Labelled, reading: Reading) -> Lab
     return LabelScheme.choose(train, config.labels, reading, "," in config.label_separators)
 
 
-def read_parts(config: Config, modality: Modality, hints: Hints) -> dict[str, Labelled]:
+def read_parts(config: Config, modality: Modality, options: ReaderOptions) -> dict[str, ExampleSet]:
     """Read `train`, and any `val` and `test` that the user has."""
 
-    def read(source: str) -> dict[str, Labelled]:
-        grouped = hints if source in config.data_sources else replace(hints, group_column=None)
+    def read(source: str) -> dict[str, ExampleSet]:
+        grouped = options if source in config.data_sources else replace(options, group_column=None)
         return modality.read(source, grouped)
 
-    corrections = None if modality.names_are_files else take_corrections(hints.reading)
+    corrections = None if modality.names_are_files else take_corrections(options.reading)
     parts = read_splits(config, read, generated_traces)
     if corrections:
         flagged = [split for split in ("val", "test") if getattr(config, f"{split}_data")]
-        parts = corrected(parts, flagged, corrections, hints)
+        parts = corrected(parts, flagged, corrections, options)
     return parts
 
 
 def load_labelled(
     config: Config,
     modality: Modality,
-    parts: dict[str, Labelled],
+    parts: dict[str, ExampleSet],
     scheme: LabelScheme,
     reading: Reading,
     may_leave_one_out: bool = False,
-) -> DataSplits[Labelled]:
+) -> DataSplits[ExampleSet]:
     """Keep the examples that have a label, and hold out some of each class where need be.
 
     With `may_leave_one_out`, nothing is held out unasked if the model can estimate its own error.
     """
-    groups = [item.group for item in parts["train"]]
+    groups = [example.group for example in parts["train"]]
     is_named = bool(config.group_column or config.pattern)
     by_group = bool(parts["train"][0].window or config.group_column) or (
         any(groups) and (is_named or len(set(groups)) < len(groups))
@@ -204,38 +205,39 @@ def load_labelled(
 
     has_groups = len(set(groups)) > 1 and bool(reading.group_name)
 
-    def decode(items: Labelled, name: str) -> Labelled:
-        usable = scheme.usable(items, f"the {name} examples")
+    def decode(examples: ExampleSet, name: str) -> ExampleSet:
+        usable = scheme.usable(examples, f"the {name} examples")
         return with_window_groups(usable) if name == "train" else usable
 
-    def hold_out_examples(items: Labelled) -> tuple[list[int], list[int]]:
-        fraction, is_cut = config.val_fraction, bool(items[0].window)
-        validates_itself = may_leave_one_out and can_leave_one_out(items, scheme)
-        if fraction is None and (validates_itself or has_one_of_each_class(items, scheme)):
+    def hold_out_examples(examples: ExampleSet) -> tuple[list[int], list[int]]:
+        fraction = config.val_fraction
+        is_cut = bool(examples[0].window)
+        validates_itself = may_leave_one_out and can_leave_one_out(examples, scheme)
+        if fraction is None and (validates_itself or has_one_of_each_class(examples, scheme)):
             fraction = 0.0
-        elif fraction is None and is_cut and not _spans_groups(items, scheme):
+        elif fraction is None and is_cut and not _spans_groups(examples, scheme):
             notice("A class lies in one recording or stretch alone, so nothing is held out.")
             fraction = 0.0
         elif fraction is None:
-            fraction = usual_fraction(len(items), "examples", "test" in parts)
-        kept, held = _split_indices(items, scheme, fraction, config.seed_of_split, by_group)
+            fraction = default_val_fraction(len(examples), "examples", "test" in parts)
+        kept, held = _split_indices(examples, scheme, fraction, config.seed_of_split, by_group)
         if by_group and fraction and not held:
             problem = "No group can be held out without taking a whole class from training."
             if config.val_fraction:
                 raise UserError(f"{problem} Add groups, or use --val-fraction 0.")
             notice(f"{problem} So nothing is validated.")
-        return _without_overlaps(items, kept, held) if is_cut else kept, held
+        return _without_overlaps(examples, kept, held) if is_cut else kept, held
 
-    def describe(items: Labelled, is_demo: bool) -> Listing:
+    def describe(examples: ExampleSet, is_demo: bool) -> Listing:
         has_classes = scheme.mode != "regression"
         return Listing(
-            summary=f"{len(items):,} examples" + (" of generated traces" if is_demo else ""),
-            names=[item.title for item in items],
-            digests=[item.digest for item in items],
-            classes=[_main_classes(item.label) for item in items] if has_classes else (),
-            sizes=partial(modality.sizes, items),
-            groups=[item.group for item in items] if has_groups else (),
-            values=None if items[0].window else lambda at: items[at].values,
+            summary=f"{len(examples):,} examples" + (" of generated traces" if is_demo else ""),
+            names=[example.title for example in examples],
+            digests=[example.digest for example in examples],
+            classes=[_main_classes(example.label) for example in examples] if has_classes else (),
+            sizes=partial(modality.sizes, examples),
+            groups=[example.group for example in examples] if has_groups else (),
+            values=None if examples[0].window else lambda i: examples[i].values,
         )
 
     data = load_splits(
@@ -244,124 +246,132 @@ def load_labelled(
         reading,
         decode=decode,
         hold_out=hold_out_examples,
-        take=Labelled.take,
+        take=ExampleSet.take,
         describe=describe,
         holds_out="groups" if by_group else "examples",
     )
     if data.test and scheme.mode == "regression":  # whose listing holds no labels
         data.reading.test_fingerprint = data.test.fingerprint()
-    if data.val and len(data.val) < FEWEST_TO_CHOOSE_BY and not may_leave_one_out:
+    if data.val and len(data.val) < MIN_TO_CHOOSE_BY and not may_leave_one_out:
         notice("That is too few to choose a checkpoint by, so the last weights are exported.")
     return data
 
 
-def with_window_groups(items: Labelled) -> Labelled:
+def with_window_groups(examples: ExampleSet) -> ExampleSet:
     """Give windows their subject or recording as a group, or a stretch of the only recording."""
-    windows = [item.window for item in items if item.window]
-    if len(windows) < len(items):
-        return items
-    if len({item.group for item in items}) > 1:
-        return items
+    windows = [example.window for example in examples if example.window]
+    if len(windows) < len(examples):
+        return examples
+    if len({example.group for example in examples}) > 1:
+        return examples
     if len({window.recording for window in windows}) > 1:
-        return Labelled(replace(item, group=item.name) for item in items)
-    runs = [run for at in range(STRETCHES) if (run := shard(len(items), STRETCHES, at))]
-    return Labelled(
-        replace(items[at], group=f"{windows[run[0]].start} to {windows[run[-1]].end}")
+        return ExampleSet(replace(example, group=example.name) for example in examples)
+    runs = [run for i in range(SEGMENTS) if (run := shard(len(examples), SEGMENTS, i))]
+    return ExampleSet(
+        replace(examples[i], group=f"{windows[run[0]].start} to {windows[run[-1]].end}")
         for run in runs
-        for at in run
+        for i in run
     )
 
 
-def _is_one_recording(items: Labelled) -> bool:
-    return len({item.window.recording for item in items if item.window}) == 1
+def _is_one_recording(examples: ExampleSet) -> bool:
+    return len({example.window.recording for example in examples if example.window}) == 1
 
 
-def _spans_groups(items: Labelled, scheme: LabelScheme) -> bool:
+def _spans_groups(examples: ExampleSet, scheme: LabelScheme) -> bool:
     """Whether every class is left when any one group is taken away."""
-    strata = [0] * len(items) if scheme.mode == "regression" else scheme.strata(items)
+    strata = [0] * len(examples) if scheme.mode == "regression" else scheme.strata(examples)
     groups = Counter(
-        stratum for stratum, _ in set(zip(strata, (i.group for i in items), strict=True))
+        stratum for stratum, _ in set(zip(strata, (i.group for i in examples), strict=True))
     )
     return min(groups.values()) > 1
 
 
-def can_leave_one_out(items: Labelled, scheme: LabelScheme) -> bool:
+def can_leave_one_out(examples: ExampleSet, scheme: LabelScheme) -> bool:
     """Whether leaving out each of `leave_out_folds` is a fair estimate for new data."""
-    if _is_one_recording(items) or len({item.digest for item in items}) < FEWEST_TO_LEAVE_OUT:
+    if (
+        _is_one_recording(examples)
+        or len({example.digest for example in examples}) < MIN_TO_LEAVE_OUT
+    ):
         return False
-    return not any(item.group for item in items) or _spans_groups(items, scheme)
+    return not any(example.group for example in examples) or _spans_groups(examples, scheme)
 
 
-def has_one_of_each_class(items: Labelled, scheme: LabelScheme) -> bool:
+def has_one_of_each_class(examples: ExampleSet, scheme: LabelScheme) -> bool:
     """Whether most examples are alone in their class, as in a catalogue."""
-    if scheme.mode != "hard" or 4 * len(scheme.classes) < len(items):
+    if scheme.mode != "hard" or 4 * len(scheme.classes) < len(examples):
         return False
-    distinct = set(zip(scheme.strata(items), (item.digest for item in items), strict=True))
+    distinct = set(
+        zip(scheme.strata(examples), (example.digest for example in examples), strict=True)
+    )
     sizes = Counter(stratum for stratum, _ in distinct)
     return 2 * sum(size == 1 for size in sizes.values()) > len(distinct)
 
 
-def leave_out_folds(items: Labelled, scheme: LabelScheme, config: Config | None) -> np.ndarray:
+def leave_out_folds(examples: ExampleSet, scheme: LabelScheme, config: Config | None) -> np.ndarray:
     """Number what is left out together: an example, its group, and all their near-copies.
 
     Without the run's `config`, near-copies are not looked for.
     """
-    places = sorted((i.window.places.start, i.window.places.stop) for i in items if i.window)
+    places = sorted((i.window.places.start, i.window.places.stop) for i in examples if i.window)
     overlap = any(later[0] < earlier[1] for earlier, later in pairwise(places))
-    is_tied = overlap or not _is_one_recording(items)
-    digests = [item.digest for item in items]
+    is_tied = overlap or not _is_one_recording(examples)
+    digests = [example.digest for example in examples]
     families = first_alike(digests)
     if config and config.group_related and not places:
-        labels = [] if scheme.mode == "regression" else [(at,) for at in scheme.strata(items)]
-        families = families_of_items(items, labels, config)
-    if not (is_tied and all(item.group for item in items) and _spans_groups(items, scheme)):
+        labels = [] if scheme.mode == "regression" else [(i,) for i in scheme.strata(examples)]
+        families = families_of_items(examples, labels, config)
+    if not (
+        is_tied and all(example.group for example in examples) and _spans_groups(examples, scheme)
+    ):
         return families
-    groups = first_alike(item.group for item in items)
-    is_blank = np.array([not np.ptp(item.values, axis=0).any() for item in items])
+    groups = first_alike(example.group for example in examples)
+    is_blank = np.array([not np.ptp(example.values, axis=0).any() for example in examples])
     joined = united(groups, np.where(is_blank, groups, families))  # all groups may have blanks
     return joined if joined.any() else groups
 
 
 def families_of_items(
-    items: Sequence[Item], labels: Sequence[Hashable], config: Config
+    examples: Sequence[Example], labels: Sequence[Hashable], config: Config
 ) -> np.ndarray:
     """Return for each example the first of its copies and near-copies."""
-    digests, names = [item.digest for item in items], [item.name for item in items]
+    digests = [example.digest for example in examples]
+    names = [example.name for example in examples]
     return near_copy_families(
-        digests, lambda index: items[index].values, labels, names, config.augmented_copies
+        digests, lambda index: examples[index].values, labels, names, config.augmented_copies
     )
 
 
-def _without_overlaps(items: Labelled, kept: list[int], held: list[int]) -> list[int]:
+def _without_overlaps(examples: ExampleSet, kept: list[int], held: list[int]) -> list[int]:
     """Drop the training windows that share a row with a held-out one."""
     rows: dict[str, set[int]] = defaultdict(set)
-    for taken in filter(None, (items[at].window for at in held)):
+    for taken in filter(None, (examples[i].window for i in held)):
         rows[taken.recording].update(taken.places)
     return [
-        at
-        for at in kept
-        if not (window := items[at].window) or rows[window.recording].isdisjoint(window.places)
+        i
+        for i in kept
+        if not (window := examples[i].window) or rows[window.recording].isdisjoint(window.places)
     ]
 
 
 def _main_classes(label: Label) -> list[str]:
-    most = max(label.values(), default=0)
-    return [name for name, weight in label.items() if 0 < weight == most]
+    limit = max(label.values(), default=0)
+    return [name for name, weight in label.items() if 0 < weight == limit]
 
 
 def _split_indices(
-    whole: Labelled, scheme: LabelScheme, fraction: float, seed: int, by_group: bool
+    whole: ExampleSet, scheme: LabelScheme, fraction: float, seed: int, by_group: bool
 ) -> tuple[list[int], list[int]]:
     labels = scheme.strata(whole)
     if by_group and scheme.mode == "regression":  # whose deciles need not all stay in training
         labels = [0] * len(whole)
     if not by_group:
         kept, held = hold_out(labels, fraction, seed)
-        train_counts = Counter(labels[at] for at in kept)
-        back = {labels[at]: at for at in held if not train_counts[labels[at]]}.values()
+        train_counts = Counter(labels[i] for i in kept)
+        back = {labels[i]: i for i in held if not train_counts[labels[i]]}.values()
         return sorted([*kept, *back]), sorted(set(held) - set(back))
-    if bare := [item.name for item in whole if not item.group]:
+    if bare := [example.name for example in whole if not example.group]:
         raise UserError(
             f"--group-column is empty for {first_few(bare)}. Give every example a group."
         )
-    return hold_out_groups(labels, [item.group for item in whole], fraction, seed)
+    return hold_out_groups(labels, [example.group for example in whole], fraction, seed)

@@ -18,20 +18,20 @@ from common.core.console import notice
 from common.core.errors import UserError
 from common.core.outputs import Outputs
 from common.data.cache.features import FrozenFeatures
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.reading import Reading
 from common.methods.classifier.auto import with_frozen_encoder
 from common.methods.classifier.evaluation import logits_and_features
 from common.methods.classifier.inference import ClassifierPredictor
 from common.methods.classifier.model import ProbeEncoder
-from common.methods.classifier.novelty import fitted_novelty, thinned
+from common.methods.classifier.novelty import fitted_novelty, subsampled
 from common.methods.classifier.options import (
     IdColumn,
     InputKey,
     Stride,
     TimeColumn,
     WindowSize,
-    make_hints,
+    make_reader_options,
     read_in_order,
 )
 from common.methods.classifier.settings import InputSettings
@@ -81,7 +81,9 @@ def doubt_of(probabilities: np.ndarray, is_exclusive: bool) -> np.ndarray:
 
 # The command `suggest`: what to label next.
 
-MOST_CONSIDERED, MOST_PICKED, SERIES_AT_ONCE = 30_000, 2000, 2000
+MAX_CONSIDERED = 30_000
+MAX_PICKED = 2000
+SERIES_BATCH_SIZE = 2000
 
 
 def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
@@ -93,7 +95,7 @@ def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
         reading: Reading,
         outputs: Outputs,
         data: Annotated[list[str], Option(help="The pool to choose from. It may be repeated.")],
-        count: Annotated[int, Option(min=1, max=MOST_PICKED, help="How many examples to name.")],
+        count: Annotated[int, Option(min=1, max=MAX_PICKED, help="How many examples to name.")],
         output: Annotated[Path, Option(help="A .csv file.")],
         backbone: Annotated[
             str | None, Option(help="Without RUN, an encoder other than auto's.")
@@ -115,25 +117,24 @@ def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
             )
         if saved:
             predictor = ClassifierPredictor(saved)
-            items = read_in_order(
-                predictor.modality, data, predictor.hints(reading, **named, **cutting)
+            examples = read_in_order(
+                predictor.modality, data, predictor.reader_options(reading, **named, **cutting)
             )
-            seen = are_seen(saved.folder, [item.digest for item in items])
-            pool = _open_examples(items, seen, count)
+            seen = are_seen(saved.folder, [example.digest for example in examples])
+            pool = _open_examples(examples, seen, count)
             predictor.modality.check(pool)
             features, doubt = _by_model(predictor, pool)
         else:
             config = _settings(settings, data, reading, {**named, "backbone": backbone})
-            modality, hints = (
-                open_modality(config),
-                replace(make_hints(config, reading), window=window, stride=stride),
-            )
+            modality = open_modality(config)
+            options = replace(make_reader_options(config, reading), window=window, stride=stride)
             check_windows(window, stride)
-            items = read_in_order(modality, data, hints)
-            pool = _open_examples(items, np.zeros(len(items), bool), count)
-            encode, doubt = ProbeEncoder(config, modality, pool), None
-            runs = chunks(len(pool), len(pool) if modality.caches_features else SERIES_AT_ONCE)
-            features = torch.cat([thinned(encode(pool.take(run))).clone() for run in runs])
+            examples = read_in_order(modality, data, options)
+            pool = _open_examples(examples, np.zeros(len(examples), bool), count)
+            encode = ProbeEncoder(config, modality, pool)
+            doubt = None
+            runs = chunks(len(pool), len(pool) if modality.caches_features else SERIES_BATCH_SIZE)
+            features = torch.cat([subsampled(encode(pool.take(run))).clone() for run in runs])
         picked = pool.take(pick(features.float(), min(count, len(pool)), doubt, seed))
         header = ("name", "start", "end") if pool[0].window else ("name",)
         outputs.write_csv(
@@ -151,39 +152,51 @@ def _settings(
 ) -> InputSettings:
     given = {name: value for name, value in named.items() if value is not None}
     config = make_config(settings, {"data": data[0], **given})
-    config._reading, reading.may_measure_pixels = reading, True
+    config._reading = reading
+    reading.may_measure_pixels = True
     return with_frozen_encoder(config)
 
 
-def _open_examples(items: Labelled, seen: np.ndarray, count: int) -> Labelled:
+def _open_examples(examples: ExampleSet, seen: np.ndarray, count: int) -> ExampleSet:
     """Leave out what has a label or is known to the run, with its copies."""
-    has_label = np.array([bool(item.label) for item in items])
-    if has_label.all() and all(item.label.keys() <= set(Path(item.name).parts) for item in items):
+    has_label = np.array([bool(example.label) for example in examples])
+    if has_label.all() and all(
+        example.label.keys() <= set(Path(example.name).parts) for example in examples
+    ):
         notice("Every example lies in a folder, so the folders are not taken for labels.")
         has_label[:] = False
-    closed = {items[at].digest for at in np.flatnonzero(has_label | seen)}
-    pool = Labelled(
-        {item.digest: item for item in reversed(items) if item.digest not in closed}.values()
+    closed = {examples[i].digest for i in np.flatnonzero(has_label | seen)}
+    pool = ExampleSet(
+        {
+            example.digest: example
+            for example in reversed(examples)
+            if example.digest not in closed
+        }.values()
     )
     if not pool:
         raise UserError("Every example is labelled already. Give --data some that are not.")
-    if len(pool) < len(items):
-        notice(f"Skipped {len(items) - len(pool):,} examples that are labelled already, or copies.")
+    if len(pool) < len(examples):
+        notice(
+            f"Skipped {len(examples) - len(pool):,} examples that are labelled already, or copies."
+        )
     if len(pool) < count:
         notice(f"Only {len(pool):,} examples are left to label.")
     pool.reverse()
-    return pool.take(evenly_spaced(len(pool), MOST_CONSIDERED))
+    return pool.take(evenly_spaced(len(pool), MAX_CONSIDERED))
 
 
-def _by_model(predictor: ClassifierPredictor, pool: Labelled) -> tuple[Tensor, np.ndarray]:
+def _by_model(predictor: ClassifierPredictor, pool: ExampleSet) -> tuple[Tensor, np.ndarray]:
     """Return the pool's features, and how far the model is in doubt of each example."""
-    model, scheme, evaluator = predictor.model, predictor.scheme, predictor.evaluator
+    model = predictor.model
+    scheme = predictor.scheme
+    evaluator = predictor.evaluator
     if predictor.config.head == "ridge":  # by the cache, so that a later round encodes nothing
         cache = FrozenFeatures(predictor.modality.frozen_encoder(model.encoder), pool)
         cache.fill(evaluator)
         whole = cache.stacked()
         scores = torch.cat([model.head(rows.to(evaluator.device)) for rows in whole.split(1024)])
-        logits, features = model(scores=scores).cpu(), thinned(whole)
+        logits = model(scores=scores).cpu()
+        features = subsampled(whole)
     else:
         logits, features = logits_and_features(predictor.modality, model, evaluator, pool)
     if scheme.mode == "regression":  # which has no doubt, so the unfamiliar counts

@@ -12,7 +12,7 @@ from torch import Tensor
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import to_number
-from common.data.examples import Item, Labelled
+from common.data.examples import Example, ExampleSet
 from common.data.tables.labels import Unlabelled
 from common.data.tables.spellings import NO_LABEL, NO_NUMBER
 from common.methods.classifier.labels import LabelKind, LabelScheme
@@ -31,20 +31,21 @@ class Regression(LabelScheme):
     std: Sequence[float] = ()
 
     @classmethod
-    def of(cls, train: Labelled) -> "Regression":
-        labels = [item.label for item in train if item.label]
+    def of(cls, train: ExampleSet) -> "Regression":
+        labels = [example.label for example in train if example.label]
         if not labels:
             raise UserError("The training data has no numbers to learn. Give --label-column.")
         is_single = all(list(label.values()) == [1] for label in labels)
-        names = [VALUE] if is_single else list(dict.fromkeys(n for own in labels for n in own))
+        names = [VALUE] if is_single else list(dict.fromkeys(n for label in labels for n in label))
         unscaled = cls(names, "regression")
         values = unscaled.truth(train)
         if np.isnan(values).any(axis=1).all():
             raise UserError(f"No training example has all of {first_few(names)}. Name fewer.")
-        mean, std = np.nanmean(values, axis=0), np.nanstd(values, axis=0)
+        mean = np.nanmean(values, axis=0)
+        std = np.nanstd(values, axis=0)
         ranges = [
-            f"{name} from {np.nanmin(own):.4g} to {np.nanmax(own):.4g}"
-            for name, own in zip(names, values.T, strict=True)
+            f"{name} from {np.nanmin(column):.4g} to {np.nanmax(column):.4g}"
+            for name, column in zip(names, values.T, strict=True)
         ]
         notice(
             f"labels: found numbers ({first_few(ranges)}). Learning them by squared error "
@@ -52,48 +53,48 @@ class Regression(LabelScheme):
         )
         return cls(names, "regression", mean.tolist(), np.where(std > 0, std, 1).tolist())
 
-    def _numbers(self, item: Item) -> list[float]:
+    def _numbers(self, example: Example) -> list[float]:
         if list(self.classes) != [VALUE]:
-            return [item.label.get(name, np.nan) for name in self.classes]
-        if len(item.label) > 1:
+            return [example.label.get(name, np.nan) for name in self.classes]
+        if len(example.label) > 1:
             raise UserError(
-                f"{item.title} has several labels where one number belongs. Correct it."
+                f"{example.title} has several labels where one number belongs. Correct it."
             )
-        text = next(iter(item.label), "")
+        text = next(iter(example.label), "")
         if text.lower() in NO_NUMBER or NO_LABEL.fullmatch(text):
             return [np.nan]
-        value = to_number(text, f"The label of {item.title}")
+        value = to_number(text, f"The label of {example.title}")
         if np.isinf(value):
-            raise UserError(f"The label of {item.title} is infinite. Correct it.")
+            raise UserError(f"The label of {example.title} is infinite. Correct it.")
         return [value]
 
-    def truth(self, items: Labelled, extra: Sequence[str] = ()) -> np.ndarray:
-        return np.array([self._numbers(item) for item in items], float)
+    def truth(self, examples: ExampleSet, extra: Sequence[str] = ()) -> np.ndarray:
+        return np.array([self._numbers(example) for example in examples], float)
 
-    def targets(self, items: Labelled) -> np.ndarray:
-        return (self.truth(items) - self.mean) / self.std
+    def targets(self, examples: ExampleSet) -> np.ndarray:
+        return (self.truth(examples) - self.mean) / self.std
 
-    def sparse_targets(self, items: Labelled) -> csr_array:
-        return csr_array(self.targets(items))
+    def sparse_targets(self, examples: ExampleSet) -> csr_array:
+        return csr_array(self.targets(examples))
 
-    def usable(self, items: Labelled, what: str) -> Labelled:
-        is_whole = ~np.isnan(self.truth(items)).any(axis=1)
+    def usable(self, examples: ExampleSet, what: str) -> ExampleSet:
+        is_whole = ~np.isnan(self.truth(examples)).any(axis=1)
         if not is_whole.any():
             raise Unlabelled(f"No example of {what} has its numbers. Give --label-column.")
-        if bare := [items[at].title for at in np.flatnonzero(~is_whole)]:
+        if bare := [examples[i].title for i in np.flatnonzero(~is_whole)]:
             notice(f"Left out {len(bare):,} of {what} that lack a number: {first_few(bare)}.")
-        return items.take(np.flatnonzero(is_whole).tolist())
+        return examples.take(np.flatnonzero(is_whole).tolist())
 
-    def spelled(self, items: Labelled) -> Labelled:
-        return items
+    def spelled(self, examples: ExampleSet) -> ExampleSet:
+        return examples
 
-    def unseen(self, items: Labelled) -> list[str]:
+    def unseen(self, examples: ExampleSet) -> list[str]:
         return []
 
-    def strata(self, items: Labelled) -> list[int]:
+    def strata(self, examples: ExampleSet) -> list[int]:
         """Return each example's decile of the first number."""
-        ranks = self.truth(items)[:, 0].argsort(kind="stable").argsort()
-        return (ranks * 10 // len(items)).tolist()
+        ranks = self.truth(examples)[:, 0].argsort(kind="stable").argsort()
+        return (ranks * 10 // len(examples)).tolist()
 
     def class_weights(
         self, asked: Sequence[str], targets: np.ndarray | csr_array, known: np.ndarray | None = None
@@ -140,12 +141,13 @@ class Targets:
     """How many people chose each class. A single label is one vote."""
 
     @classmethod
-    def of(cls, train: Labelled, scheme: LabelScheme, class_weights: Sequence[str]) -> "Targets":
-        values, dtype = scheme.sparse_targets(train), torch.get_default_dtype()
+    def of(cls, train: ExampleSet, scheme: LabelScheme, class_weights: Sequence[str]) -> "Targets":
+        values = scheme.sparse_targets(train)
+        dtype = torch.get_default_dtype()
         known = scheme.known(train)
         by_class = scheme.class_weights(class_weights, values, known)
         weights = values @ by_class if scheme.is_exclusive else np.ones(len(train))
-        tensors = (torch.from_numpy(own).to(dtype) for own in (weights, by_class))
+        tensors = (torch.from_numpy(array).to(dtype) for array in (weights, by_class))
         votes = scheme.sparse_weights(train) if scheme.are_votes else values
         return cls(scheme.mode, values, next(tensors), next(tensors), known, votes)
 

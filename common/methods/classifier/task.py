@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from common.core.batches import Examples
-from common.core.evaluation import FEWEST_TO_CHOOSE_BY, Evaluator, Report, evaluating
+from common.core.evaluation import MIN_TO_CHOOSE_BY, Evaluator, Report, evaluating
 from common.core.samples import Sample
 from common.data.cache.features import FrozenFeatures
-from common.data.examples import Labelled, fingerprints
+from common.data.examples import ExampleSet, fingerprints
 from common.data.stream.order import stream_order
 from common.encoding.freezing import frozen_prefixes, omitted_weights
 from common.methods.classifier.charts import overview_of
@@ -24,7 +24,7 @@ from common.methods.classifier.evaluation import (
     logits_and_features,
 )
 from common.methods.classifier.model import Blend
-from common.methods.classifier.novelty import FEWEST_EXAMPLES, MOST_EXAMPLES
+from common.methods.classifier.novelty import MAX_EXAMPLES, MIN_EXAMPLES
 from common.methods.classifier.probe_plan import EnsembleBatches, ProbePlan
 from common.methods.classifier.splitting import leave_out_folds
 from common.methods.classifier.targets import assets_of
@@ -39,13 +39,14 @@ def make_batches(data: ClassifierData, model: Any) -> TrainingData:
     `inputs` are the model's arguments. Under a linear probe, `probe_rows` come in their place.
     """
     batches = _Batches(data, model)
-    config, plan = data.config, data.plan
+    config = data.config
+    plan = data.plan
     order: Callable[[int], Sequence[int]] | None = None
     if plan and config.mode == "ensemble":
         order = EnsembleBatches(len(data.train), plan.stacking_rows, config.batch_size, config.seed)
     elif config.mode != "probe":
         order = stream_order(data.train.streamed, config)
-    fingerprint = fingerprints(batches.items, data.splits.val)
+    fingerprint = fingerprints(batches.examples, data.splits.val)
     if data.unlabelled:
         fingerprint["unlabelled"] = data.unlabelled.fingerprint()
     length = f"a new network on {data.modality.noun}"
@@ -57,13 +58,13 @@ def make_batches(data: ClassifierData, model: Any) -> TrainingData:
         )
         absent = dict.fromkeys(("inputs", "values", "pixels"), reason)
     return TrainingData(
-        train_size=len(batches.items),
+        train_size=len(batches.examples),
         load=batches.load,
         steps=config.default_steps(
             "a pretrained network" if config.pretrained_part else length, len(data.train)
         ),
         batches=order,
-        name_of=lambda index: batches.items[index].title,
+        name_of=lambda index: batches.examples[index].title,
         preview=batches.preview,
         fingerprint=fingerprint,
         reading=data.splits.reading,
@@ -74,10 +75,11 @@ def make_batches(data: ClassifierData, model: Any) -> TrainingData:
 
 class _Batches:
     def __init__(self, data: ClassifierData, model: Any) -> None:
-        config, plan = data.config, data.plan
+        config = data.config
+        plan = data.plan
         self.data = data
         self.mode = config.mode
-        self.items = data.train.take(plan.rows) if plan and self.mode == "probe" else data.train
+        self.examples = data.train.take(plan.rows) if plan and self.mode == "probe" else data.train
         self.has_votes = hasattr(model, "trust")
         self.is_for_stacking = torch.zeros(len(data.train), dtype=torch.bool)
         self.is_for_stacking[plan.stacking_rows if plan else []] = True
@@ -89,7 +91,8 @@ class _Batches:
             self.features = FrozenFeatures(encoder, data.train)
 
     def load(self, examples: Examples) -> dict[str, Any]:
-        data, plan = self.data, self.data.plan
+        data = self.data
+        plan = self.data.plan
         rows = list(examples.indices)
         if plan and self.mode == "probe":
             rows = [plan.rows[index] for index in rows]
@@ -99,8 +102,10 @@ class _Batches:
         if self.features and self.features.is_filled:
             batch["inputs"] = {"features": self.features.batch(examples)}
         elif self.mode != "probe":
-            items = self.items.take(rows)
-            batch["inputs"] = data.modality.batch(items, examples.generators(), examples.may_defer)
+            example_set = self.examples.take(rows)
+            batch["inputs"] = data.modality.batch(
+                example_set, examples.generators(), examples.may_defer
+            )
         if plan and self.mode != "finetune":
             batch["probe_rows"] = plan.index_among_rows[rows]
         if self.mode == "ensemble":
@@ -110,17 +115,21 @@ class _Batches:
         return batch
 
     def preview(self, examples: Examples) -> Sample:
-        items = self.items.take(examples.indices)
-        labels = map(self.data.scheme.named, self.data.scheme.truth(items))
+        example_set = self.examples.take(examples.indices)
+        labels = map(self.data.scheme.named, self.data.scheme.truth(example_set))
         titles = [
-            f"{number}. {item.title}: {label}"
-            for number, (item, label) in enumerate(zip(items, labels, strict=True), start=1)
+            f"{number}. {example.title}: {label}"
+            for number, (example, label) in enumerate(
+                zip(example_set, labels, strict=True), start=1
+            )
         ]
         is_augmented = self.mode != "probe" or bool(self.data.config.views)
-        batch = self.data.modality.batch(items, examples.generators() if is_augmented else None)
-        pairs = zip(items, unpad_batch(**batch), strict=True)
+        batch = self.data.modality.batch(
+            example_set, examples.generators() if is_augmented else None
+        )
+        pairs = zip(example_set, unpad_batch(**batch), strict=True)
         return self.data.modality.show(
-            [replace(i, _arrays=[own], _index=0) for i, own in pairs], titles
+            [replace(i, _arrays=[values], _index=0) for i, values in pairs], titles
         )
 
 
@@ -163,11 +172,11 @@ def _fit_novelty(data: ClassifierData, model: Any, evaluator: Evaluator) -> None
     """Learn what ordinary inputs are like to the exported weights."""
     if not (novelty := getattr(model, "novelty", None)):
         return
-    train = data.train.sample(MOST_EXAMPLES)
-    val = data.splits.val and data.splits.val.sample(MOST_EXAMPLES // 2)
+    train = data.train.sample(MAX_EXAMPLES)
+    val = data.splits.val and data.splits.val.sample(MAX_EXAMPLES // 2)
     encode = partial(logits_and_features, data.modality, model, evaluator)
     features = encode(train)[1]
-    new = encode(val)[1] if val and len(val) >= 2 * FEWEST_EXAMPLES else None
+    new = encode(val)[1] if val and len(val) >= 2 * MIN_EXAMPLES else None
     if features.isfinite().all() and (new is None or new.isfinite().all()):
         folds = leave_out_folds(train, data.scheme, None)
         evaluator.once(lambda: novelty.fit(features, data.scheme.strata(train), folds, new))
@@ -175,13 +184,14 @@ def _fit_novelty(data: ClassifierData, model: Any, evaluator: Evaluator) -> None
 
 def make_evaluation(data: ClassifierData, model: Any) -> Evaluation:
     """Return how the model is scored. Leave-one-out scores may stand in for validation data."""
-    config, plan = data.config, data.plan
+    config = data.config
+    plan = data.plan
     metric = "rmse" if data.labels == "regression" else "brier"
     evaluation = Evaluation(
         evaluate=partial(evaluate_classifier, data.modality, data.scheme),
         val=data.splits.val,
         test=data.splits.test,
-        best_by=metric if len(data.splits.val or ()) >= FEWEST_TO_CHOOSE_BY else None,
+        best_by=metric if len(data.splits.val or ()) >= MIN_TO_CHOOSE_BY else None,
     )
     if not plan or config.mode == "finetune":
         return evaluation
@@ -194,12 +204,12 @@ def make_evaluation(data: ClassifierData, model: Any) -> Evaluation:
         return replace(evaluation, best_by=None, overview=overview)
     if not plan.val:
         return evaluation
-    everything = Labelled([*data.train.take(plan.honest), *data.withheld])
+    everything = ExampleSet([*data.train.take(plan.honest), *data.withheld])
     scores.leave_out(everything, plan.honest)
 
-    def score_probe_alone(model: Any, evaluator: Evaluator, items: Labelled) -> Report:
+    def score_probe_alone(model: Any, evaluator: Evaluator, examples: ExampleSet) -> Report:
         """Where the network was given up, no example has been learned, so all validate."""
-        if items is not plan.val or any(p.any() for p in model.network.head.parameters()):
+        if examples is not plan.val or any(p.any() for p in model.network.head.parameters()):
             return Report({})
         return scores(model, evaluator, everything)
 
@@ -210,8 +220,8 @@ def make_evaluation(data: ClassifierData, model: Any) -> Evaluation:
 def _overview(data: ClassifierData, plan: ProbePlan, model: Blend) -> Sample:
     with evaluating(model):
         logits = model(scores=model.held_out[plan.honest]).cpu().double()
-    items = as_first_written(data.scheme, data.train.take(plan.rows).take(plan.honest))
-    return overview_of(data.scheme, items, data.scheme.probabilities(logits).numpy())
+    examples = as_first_written(data.scheme, data.train.take(plan.rows).take(plan.honest))
+    return overview_of(data.scheme, examples, data.scheme.probabilities(logits).numpy())
 
 
 def make_export(data: ClassifierData, model: Any) -> Export:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from common.core.batches import chunks, evenly_spaced
 from common.core.evaluation import Evaluator, Report
 from common.core.randomness import generator
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.embedding.examples import neighbour_sheet
 from common.encoding.modality import Modality
 from common.methods.moco.model import MoCo
@@ -67,8 +67,13 @@ def view_agreement(first: Tensor, second: Tensor, others: Tensor) -> float:
     It needs no labels. A crop or a change of light should not move an image to other company.
     """
     count = max(1, round(NEIGHBOURHOOD * len(others)))
-    ours, theirs = (nearest(own, others, count)[1].tolist() for own in (first, second))
-    shared = sum(len(set(one) & set(other)) for one, other in zip(ours, theirs, strict=True))
+    first_neighbours, second_neighbours = (
+        nearest(view, others, count)[1].tolist() for view in (first, second)
+    )
+    shared = sum(
+        len(set(one) & set(other))
+        for one, other in zip(first_neighbours, second_neighbours, strict=True)
+    )
     return shared / (count * len(first))
 
 
@@ -84,7 +89,8 @@ def explained(
     from sklearn.linear_model import RidgeCV
     from sklearn.metrics import r2_score
 
-    mean, scale = known.mean(0), known.std(0).mean() + 1e-9
+    mean = known.mean(0)
+    scale = known.std(0).mean() + 1e-9
     ridge = RidgeCV(PENALTIES, alpha_per_target=True).fit((known - mean) / scale, states)
     return r2_score(truth, ridge.predict((new - mean) / scale), multioutput="raw_values")
 
@@ -103,9 +109,9 @@ def state_metrics(
 
 # Judging features that were learned without labels.
 
-MOST_KNOWN = 10_000
-MOST_PAIRS = 2048
-MOST_CLASSES_FITTED = 2000
+MAX_KNOWN = 10_000
+MAX_PAIRS = 2048
+MAX_CLASSES_FITTED = 2000
 """The linear probe holds a score for every known image and class."""
 
 Probe = Callable[[Tensor, Sequence[str], Tensor, Sequence[str]], float]
@@ -113,28 +119,30 @@ KNN: dict[str, Probe] = {"knn_accuracy": knn_accuracy}
 LINEAR: dict[str, Probe] = {"linear_accuracy": linear_accuracy}
 
 
-def known_images(images: Labelled) -> Labelled:
+def known_images(images: ExampleSet) -> ExampleSet:
     """Return those that the probes learn from."""
     known = images.labelled()
-    return known.take(evenly_spaced(len(known), MOST_KNOWN))
+    return known.take(evenly_spaced(len(known), MAX_KNOWN))
 
 
 def probe(
     probes: dict[str, Probe],
     modality: Modality,
-    known: Labelled,
-    embed: Callable[[Labelled], Tensor],
-    images: Labelled,
+    known: ExampleSet,
+    embed: Callable[[ExampleSet], Tensor],
+    images: ExampleSet,
 ) -> Report:
     """Classify `images` from `known` ones, where the two share classes."""
-    features, metrics = embed(images), {}
+    features = embed(images)
+    metrics = {}
     if len(images) > 1:
         metrics["feature_spread"] = dispersion(F.normalize(features)).item()
     if len(known.classes) > 1 and set(known.classes) & set(images.classes):
-        vectors, asked = embed(known), torch.tensor(images.numbers >= 0)
+        vectors = embed(known)
+        asked = torch.tensor(images.numbers >= 0)
         labels = [label for label in images.labels if label]
-        if len(known.classes) > MOST_CLASSES_FITTED:
-            probes = {name: own for name, own in probes.items() if name not in LINEAR}
+        if len(known.classes) > MAX_CLASSES_FITTED:
+            probes = {name: probe for name, probe in probes.items() if name not in LINEAR}
         metrics |= {n: f(vectors, known.labels, features[asked], labels) for n, f in probes.items()}
     return Report(metrics, {"neighbours": neighbour_sheet(modality, images, features)})
 
@@ -145,7 +153,7 @@ def match_views(
     temperature: float,
     model: MoCo,
     evaluator: Evaluator,
-    images: Labelled,
+    images: ExampleSet,
     later: np.ndarray | None = None,
 ) -> Report:
     """InfoNCE between two fixed views of each image, with the other images as negatives.
@@ -153,7 +161,7 @@ def match_views(
     The query encoder makes both sides, so the figure does not depend on the queue's age. The second
     view is of the frame in `later`, if those are given.
     """
-    chosen = evenly_spaced(len(images), MOST_PAIRS)
+    chosen = evenly_spaced(len(images), MAX_PAIRS)
 
     def views(indices: Sequence[int]) -> np.ndarray:
         generators = [generator(evaluator.seed, "match", index) for index in indices]
@@ -166,10 +174,11 @@ def match_views(
         return z.unflatten(0, (-1, 2)).cpu().numpy()
 
     z = torch.from_numpy(np.concatenate(evaluator.map_batches(embed, chunks(len(chosen), 32))))
-    logits, own = z[:, 0] @ z[:, 1].T / temperature, torch.arange(len(z))
+    logits = z[:, 0] @ z[:, 1].T / temperature
+    targets = torch.arange(len(z))
     metrics = {
-        "loss": F.cross_entropy(logits, own).item(),
-        "positive_first": (logits.argmax(1) == own).double().mean().item(),
+        "loss": F.cross_entropy(logits, targets).item(),
+        "positive_first": (logits.argmax(1) == targets).double().mean().item(),
         "spread": dispersion(z[:, 0]).item(),
     }
     if len(z) < 2:
@@ -182,6 +191,4 @@ def match_views(
         )
         for pixels in (plain, *pair)
     ]
-    return Report(
-        metrics, {"views": Sheet([tiles[at : at + 9] for at in range(0, len(tiles), 9)], 3)}
-    )
+    return Report(metrics, {"views": Sheet([tiles[i : i + 9] for i in range(0, len(tiles), 9)], 3)})

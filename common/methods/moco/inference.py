@@ -67,9 +67,11 @@ def evaluate(
             raise UserError(f"--known {known} shares no class with {data}. Give images that do.")
     elif len(images.classes) > 1:
         first_half, second_half = hold_out(images.labels, 0.5, saved.config.seed)
-        train, images = images.take(first_half), images.take(second_half)
+        train = images.take(first_half)
+        images = images.take(second_half)
     reading.refuse_unused_options()
-    known_examples, embed = known_images(train), predictor.embed_examples
+    known_examples = known_images(train)
+    embed = predictor.embed_examples
     print_metrics(probe(KNN | LINEAR, predictor.modality, known_examples, embed, images))
 
 

@@ -29,17 +29,20 @@ class GroupedNorm(_BatchNorm):
     groups = 1
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        groups, channels = self.groups, x.shape[1]
+        groups = self.groups
+        channels = x.shape[1]
         if groups == 1 or not self.training:
             return super().forward(x)
         last = x.movedim(1, -1).unflatten(0, (groups, -1))  # (groups, batch, ..., channels)
         wide = last.movedim(0, -2).flatten(-2).movedim(-1, 1)
         gain, bias = (
-            own if own is None else own.repeat(groups) for own in (self.weight, self.bias)
+            parameter if parameter is None else parameter.repeat(groups)
+            for parameter in (self.weight, self.bias)
         )
         mean, variance = self.running_mean.new_zeros(2, groups * channels)
         normed = F.batch_norm(wide, mean, variance, gain, bias, True, 1.0, self.eps)
-        kept, shares = (1 - self.momentum) ** groups, self._shares(mean)
+        kept = (1 - self.momentum) ** groups
+        shares = self._shares(mean)
         with torch.no_grad():
             self.running_mean.addmv_(mean.view(groups, channels).T, shares, beta=kept)
             self.running_var.addmv_(variance.view(groups, channels).T, shares, beta=kept)
@@ -85,7 +88,7 @@ def in_groups(model: nn.Module, groups: int) -> Iterator[None]:
 
 # MoCo's two encoders and its queue (He et al. 2020), with v2's MLP head (Chen et al. 2020).
 
-FEWEST_FOR_STATISTICS = 8
+MIN_FOR_STATISTICS = 8
 
 
 class QueueModel(nn.Module):
@@ -102,15 +105,15 @@ class QueueModel(nn.Module):
     def layers(self) -> list[nn.Module]:
         return self.encoder.layers()
 
-    def leaders(self) -> list[nn.Parameter]:
+    def online_parameters(self) -> list[nn.Parameter]:
         """Return the weights that those of the key encoder follow."""
         raise NotImplementedError
 
     @torch.no_grad()
     def momentum_update(self, momentum: float) -> None:
         """Set key = momentum x key + (1 - momentum) x query, for each weight."""
-        leaders: list[Tensor] = [*self.leaders()]
-        torch._foreach_lerp_(list(self.key.parameters()), leaders, 1 - momentum)
+        online_parameters: list[Tensor] = [*self.online_parameters()]
+        torch._foreach_lerp_(list(self.key.parameters()), online_parameters, 1 - momentum)
 
     def enqueue(self, keys: Tensor) -> None:
         self.queue.copy_(torch.cat([self.queue, keys])[-len(self.queue) :])
@@ -127,7 +130,8 @@ class MoCo(QueueModel):
         head_norm: bool,
     ) -> None:
         super().__init__()
-        self.encoder, self.group_size = encoder, group_size
+        self.encoder = encoder
+        self.group_size = group_size
         self.head = nn.Sequential(
             _Standardise(encoder.features, affine=False) if head_norm else nn.Identity(),
             nn.Linear(encoder.features, head_width),
@@ -143,13 +147,10 @@ class MoCo(QueueModel):
         groups = max(1, len(query_views) // self.group_size)
         size, rest = divmod(len(query_views), groups)
         # A CPU is faster group by group, within its caches.
-        if (
-            self._takes_groups
-            and not (query_views.is_cpu or rest)
-            and size >= FEWEST_FOR_STATISTICS
-        ):
+        if self._takes_groups and not (query_views.is_cpu or rest) and size >= MIN_FOR_STATISTICS:
             with in_groups(self, groups):
-                query, key = self.head(self.encoder(query_views)), self.key(key_views)
+                query = self.head(self.encoder(query_views))
+                key = self.key(key_views)
             return F.normalize(query), F.normalize(key)
         queries = [self.head(self.encoder(views)) for views in query_views.tensor_split(groups)]
         keys = [self.key(views) for views in key_views.tensor_split(groups)]
@@ -158,7 +159,7 @@ class MoCo(QueueModel):
     def layers(self) -> list[nn.Module]:
         return [*self.encoder.layers(), self.head]
 
-    def leaders(self) -> list[nn.Parameter]:
+    def online_parameters(self) -> list[nn.Parameter]:
         return [*self.encoder.parameters(), *self.head.parameters()]
 
 
@@ -166,7 +167,7 @@ class _Standardise(GroupedNorm1d):
     """A BatchNorm that uses its running statistics where a batch is too small to have its own."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and len(x) < FEWEST_FOR_STATISTICS:
+        if self.training and len(x) < MIN_FOR_STATISTICS:
             assert self.running_mean is not None and self.running_var is not None
             return (x - self.running_mean) / (self.running_var + self.eps).sqrt()
         return super().forward(x)
@@ -180,7 +181,8 @@ class Adaptation(QueueModel):
 
     def __init__(self, encoder: AdaptedEncoder, queue_size: int) -> None:
         super().__init__()
-        self.encoder, self.key = encoder, deepcopy(encoder.adapter).requires_grad_(False)
+        self.encoder = encoder
+        self.key = deepcopy(encoder.adapter).requires_grad_(False)
         self.add_queue(queue_size, encoder.size + PROJECTED)
 
     def forward(self, query_views: Tensor, key_views: Tensor) -> tuple[Tensor, Tensor]:
@@ -190,7 +192,7 @@ class Adaptation(QueueModel):
         keys = [F.normalize(self.key(frozen).to(frozen.dtype)), F.normalize(frozen)]
         return F.normalize(queries), torch.cat(keys, dim=1)
 
-    def leaders(self) -> list[nn.Parameter]:
+    def online_parameters(self) -> list[nn.Parameter]:
         return list(self.encoder.adapter.parameters())
 
 
@@ -202,7 +204,8 @@ class Teacher(nn.Module):
 
     def __init__(self, backbone: ImageEncoder) -> None:
         super().__init__()
-        self.backbone, self.projection = backbone, Projection(backbone)
+        self.backbone = backbone
+        self.projection = Projection(backbone)
         freeze(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -215,14 +218,15 @@ def make_teacher(config: ViewSettings, student: Any) -> Teacher | None:
         return None
     size = None
     if config.teacher in vision.DINOV2:
-        size = next((own for own in vision.SIZES if own >= student.framing.size), None)
+        size = next((size for size in vision.SIZES if size >= student.framing.size), None)
     return Teacher(load_pretrained(config.teacher, size, flag="--teacher"))
 
 
 class Distillation(QueueModel):
     def __init__(self, student: AdaptedEncoder, teacher: Teacher, queue_size: int) -> None:
         super().__init__()
-        self.encoder, self.key = student, teacher
+        self.encoder = student
+        self.key = teacher
         self.add_queue(queue_size, PROJECTED)
 
     def forward(self, query_views: Tensor, key_views: Tensor) -> tuple[Tensor, Tensor]:

@@ -80,7 +80,8 @@ class ViewSettings(ImageSettings, ActorConfig, EffortSettings):
 # What MoCo's `auto` preset chooses.
 
 LONGEST_QUEUE = 4096
-ENOUGH_TO_CHECK, MOST_CHECKED = 200, 1000
+ENOUGH_TO_CHECK = 200
+MAX_CHECKED = 1000
 
 
 def choose(config: ViewSettings, given: Collection[str]) -> Choice:
@@ -92,7 +93,7 @@ def choose(config: ViewSettings, given: Collection[str]) -> Choice:
     target = class_target(config.label_column, needs_classes=False)
     rows = training_rows(config, IMAGES, training_reading(config), target)
     images = vision.image_statistics([row.file for row in rows])
-    fraction = min(0.15, MOST_CHECKED / images.count, max(0.05, ENOUGH_TO_CHECK / images.count))
+    fraction = min(0.15, MAX_CHECKED / images.count, max(0.05, ENOUGH_TO_CHECK / images.count))
     queue = min(LONGEST_QUEUE, math.ceil((1 - fraction) * images.count))  # no image twice
     settings: dict[str, Any] = {"adapter": True, "val_fraction": fraction, "queue_size": queue}
     if images.side < vision.SIZES[0]:  # a small crop of so few pixels shows nothing

@@ -21,7 +21,8 @@ from common.vision.files import Framing
 
 SMALLEST_PICTURE = 16
 """An observation with a shorter side is a grid of symbols or a table, not a picture."""
-FRAMES_AT_ONCE, MOST_STATE = 8, 32
+FRAME_BATCH_SIZE = 8
+MAX_STATE = 32
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Simulator:
     def record(self) -> np.dtype:
         """A moment of a walk: its frame, one `time_gap` later if any, and the true state or NaN."""
         frames = (1 + bool(self.time_gap), self.framing.side, self.framing.side, 3)
-        return np.dtype([("frames", np.uint8, frames), ("state", np.float32, MOST_STATE)])
+        return np.dtype([("frames", np.uint8, frames), ("state", np.float32, MAX_STATE)])
 
     def walk(self, count: int, stream: str, *counters: int) -> Iterator[np.ndarray]:
         """Yield `count` records, a few at a time, that depend on the seed and the key alone."""
@@ -49,21 +50,22 @@ class Simulator:
         with closing(environment):
             environment.action_space.seed(seed + 1)
             walker = Walker(environment, renders, self.policy and load_policy(self.policy), seed)
-            for start in range(0, count, FRAMES_AT_ONCE):
-                size = min(FRAMES_AT_ONCE, count - start)
+            for start in range(0, count, FRAME_BATCH_SIZE):
+                size = min(FRAME_BATCH_SIZE, count - start)
                 yield np.array([self._advance(walker) for _ in range(size)], self.record)
 
     def _advance(self, walker: "Walker") -> tuple[list[np.ndarray], np.ndarray]:
         for _ in range(self.frame_skip):
             if walker.act():
                 walker.reset()
-        frames, state = [self._frame(walker)], walker.state()
+        frames = [self._frame(walker)]
+        state = walker.state()
         if self.time_gap:
             has_ended = any(walker.act() for _ in range(self.time_gap))
             frames.append(self._frame(walker))
             if has_ended:
                 walker.reset()
-        return frames, np.pad(state, (0, MOST_STATE - len(state)), constant_values=np.nan)
+        return frames, np.pad(state, (0, MAX_STATE - len(state)), constant_values=np.nan)
 
     def _frame(self, walker: "Walker") -> np.ndarray:
         shown = walker.environment.render() if walker.renders else walker.observation
@@ -114,7 +116,9 @@ class Walker:
     """Acts in an environment, by a policy or else at random."""
 
     def __init__(self, environment: Any, renders: bool, policy: Any, seed: int) -> None:
-        self.environment, self.renders, self.policy = environment, renders, policy
+        self.environment = environment
+        self.renders = renders
+        self.policy = policy
         self.reset(seed)
 
     def reset(self, seed: int | None = None) -> None:
@@ -129,10 +133,14 @@ class Walker:
 
     def state(self) -> np.ndarray:
         """Return the info's or the observation's `state`, or an observation of a few numbers."""
-        named = (own.get("state") for own in (self.info, self.observation) if isinstance(own, dict))
-        for own in (*named, self.observation):
-            if not isinstance(own, dict | None) and np.ndim(own) == 1:
-                return np.asarray(own, np.float32)[:MOST_STATE]
+        named = (
+            source.get("state")
+            for source in (self.info, self.observation)
+            if isinstance(source, dict)
+        )
+        for candidate in (*named, self.observation):
+            if not isinstance(candidate, dict | None) and np.ndim(candidate) == 1:
+                return np.asarray(candidate, np.float32)[:MAX_STATE]
         return np.zeros(0, np.float32)
 
 

@@ -14,10 +14,10 @@ from common.core.batches import Examples, chunks, evenly_spaced
 from common.core.console import notice
 from common.core.devices import Deferred, default_device, full_precision, solving_device
 from common.core.errors import LockstepError
-from common.core.evaluation import FEWEST_TO_CHOOSE_BY, Evaluator, Report, evaluating
+from common.core.evaluation import MIN_TO_CHOOSE_BY, Evaluator, Report, evaluating
 from common.core.randomness import generator
 from common.data.cache.features import FrozenFeatures
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.reading import Reading, training_reading
 from common.data.splits.holding_out import hold_out
 from common.embedding.examples import ClassReader, embed_examples
@@ -50,11 +50,13 @@ from common.vision.demo import digit_rows
 from common.vision.modality import ImageModality
 
 COLLAPSED = 0.05
-IMAGES_CHECKED, ROUNDING = 64, 1e-6
+IMAGES_CHECKED = 64
+ROUNDING = 1e-6
 ALL_ALIKE = 0.002
 """Of the pixels' std, since a simulator's frames are much alike to begin with."""
 ADVICE = "Check that the images differ, then lower --lr or raise --key-momentum."
-MOST_FITTED, ROWS_AT_ONCE = 4000, 512
+MAX_FITTED = 4000
+ROW_BATCH_SIZE = 512
 
 
 class ViewData:
@@ -76,7 +78,7 @@ class ViewData:
         self.rounds = pair_rounds(config, self.source, self.augment)
         # A GPU makes views of images faster than any number of actors, so it needs no rounds.
         self.views_on_device = self.source.stored is not None and default_device().type == "cuda"
-        self.fitted = self.source.sample.take(evenly_spaced(len(self.source.sample), MOST_FITTED))
+        self.fitted = self.source.sample.take(evenly_spaced(len(self.source.sample), MAX_FITTED))
         """The examples that a projection is solved on."""
 
     def views(self, examples: Sequence[int], view: int) -> Tensor | Deferred:
@@ -122,7 +124,7 @@ def _frozen_part(data: ViewData, model: Any) -> Any:
 
 
 def _frozen_features(
-    data: ViewData, model: Any, images: Labelled, views: int = 0
+    data: ViewData, model: Any, images: ExampleSet, views: int = 0
 ) -> FrozenFeatures:
     backbone = _frozen_part(data, model).backbone
     name = "" if backbone is data.modality.encoder else repr([backbone.assets, backbone.framing])
@@ -136,14 +138,16 @@ def make_batches(data: ViewData, model: Any) -> TrainingData:
     They are views. Where a frozen backbone would read them, they are its `features` of the plain
     images, unless the data is streamed.
     """
-    config, source = data.config, data.source
+    config = data.config
+    source = data.source
     features = None
     if config.mode != "contrast" and not config.stream:
         features = _frozen_features(data, model, source.sample)
     has_no_views = features is not None and config.mode == "adapter"
 
     def load_batch(examples: Examples) -> dict[str, Any]:
-        indices, positions = examples.indices, torch.tensor(examples.positions)
+        indices = examples.indices
+        positions = torch.tensor(examples.positions)
         if features:
             frozen = features.stacked(source.images_of(indices))
             batch = {"features": frozen, "key_index": positions}
@@ -206,7 +210,8 @@ def frozen_features(data: ViewData, model: Any, evaluator: Evaluator) -> FrozenF
 
 def regress_on_teacher(data: ViewData, model: Any, evaluator: Evaluator) -> None:
     """Start the student as the linear map from its layers that comes nearest the teacher."""
-    student, device = model.encoder, solving_device(evaluator.device)
+    student = model.encoder
+    device = solving_device(evaluator.device)
     with evaluating(model):
         features = embed_examples(
             student.backbone.joined_groups, data.modality, data.fitted, evaluator
@@ -221,13 +226,13 @@ def regress_on_teacher(data: ViewData, model: Any, evaluator: Evaluator) -> None
 
 
 def _projected(
-    data: ViewData, model: Any, evaluator: Evaluator, images: Labelled, view: int = 0
+    data: ViewData, model: Any, evaluator: Evaluator, images: ExampleSet, view: int = 0
 ) -> Tensor:
     """Return the frozen part's output for the plain images or for a view of each, on the CPU."""
     features = _frozen_features(data, model, images, view)
     features.fill(evaluator)
     projection = _frozen_part(data, model).projection
-    batches = (features.stacked(run, view) for run in chunks(len(images), ROWS_AT_ONCE))
+    batches = (features.stacked(run, view) for run in chunks(len(images), ROW_BATCH_SIZE))
     return torch.cat([projection(batch.to(evaluator.device)).cpu() for batch in batches])
 
 
@@ -238,28 +243,29 @@ class _Scoring:
         self.data = data
         self.known = known_images(data.source.sample)
         if data.config.mode == "adapter":
-            self.known = self.known.take(evenly_spaced(len(self.known), MOST_FITTED))
+            self.known = self.known.take(evenly_spaced(len(self.known), MAX_FITTED))
         self._frozen: dict[tuple[int, int], Tensor] = {}
 
-    def frozen(self, model: Any, evaluator: Evaluator, images: Labelled, view: int = 0) -> Tensor:
+    def frozen(self, model: Any, evaluator: Evaluator, images: ExampleSet, view: int = 0) -> Tensor:
         """Return `_projected` of images that the run holds on to, and compute it only once."""
         if (key := (id(images), view)) not in self._frozen:
             self._frozen[key] = _projected(self.data, model, evaluator, images, view)
         return self._frozen[key]
 
-    def embed(self, model: Any, evaluator: Evaluator, images: Labelled, view: int = 0) -> Tensor:
+    def embed(self, model: Any, evaluator: Evaluator, images: ExampleSet, view: int = 0) -> Tensor:
         if self.data.config.mode != "adapter":
             return embed_examples(model.encoder, self.data.modality, images, evaluator)
         projected = self.frozen(model, evaluator, images, view)
         return model.encoder.features_of(projected.to(evaluator.device)).cpu()
 
-    def classes(self, probes: Any, model: Any, evaluator: Evaluator, images: Labelled) -> Report:
+    def classes(self, probes: Any, model: Any, evaluator: Evaluator, images: ExampleSet) -> Report:
         embed = partial(self.embed, model, evaluator)
         return probe(probes, self.data.modality, self.known, embed, images)
 
-    def contrast(self, model: Any, evaluator: Evaluator, images: Labelled) -> Report:
+    def contrast(self, model: Any, evaluator: Evaluator, images: ExampleSet) -> Report:
         """Measure InfoNCE between fixed views and, where they are known, classes and states."""
-        data, walks = self.data, self.data.source.walks
+        data = self.data
+        walks = self.data.source.walks
         later = walks[id(images)]["frames"][:, -1] if id(images) in walks else None
         report = match_views(
             data.modality, data.augment, data.config.temperature, model, evaluator, images, later
@@ -272,12 +278,12 @@ class _Scoring:
             report |= Report(state_metrics(*sides[0], *sides[1]))
         return report | self.classes(KNN, model, evaluator, images)
 
-    def adapter(self, model: Any, evaluator: Evaluator, images: Labelled) -> Report:
+    def adapter(self, model: Any, evaluator: Evaluator, images: ExampleSet) -> Report:
         embed = partial(self.embed, model, evaluator)
         agreement = view_agreement(embed(images), embed(images, 1), embed(self.data.fitted))
         return Report({"view_agreement": agreement}) | self.classes(KNN, model, evaluator, images)
 
-    def student(self, model: Any, evaluator: Evaluator, images: Labelled) -> Report:
+    def student(self, model: Any, evaluator: Evaluator, images: ExampleSet) -> Report:
         def queries(pixels: Tensor) -> Tensor:
             return model.encoder.adapter(model.encoder.projected(pixels))
 
@@ -288,12 +294,14 @@ class _Scoring:
 
 def make_evaluation(data: ViewData) -> Evaluation:
     """Return the evaluation. It uses labels, where there are some, only to score the features."""
-    scoring, mode, val = _Scoring(data), data.config.mode, data.source.val
+    scoring = _Scoring(data)
+    mode = data.config.mode
+    val = data.source.val
     best_by = "loss" if val and (len(val) > 1 or mode == "student") else None
     if mode == "adapter" and val:
         classes = set(scoring.known.classes)
         labelled = sum(label in classes for label in val.labels)
-        has_labels = len(classes) > 1 and labelled >= FEWEST_TO_CHOOSE_BY
+        has_labels = len(classes) > 1 and labelled >= MIN_TO_CHOOSE_BY
         best_by = "knn_accuracy" if has_labels else "view_agreement"
     return Evaluation(
         evaluate=getattr(scoring, mode),

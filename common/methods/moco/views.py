@@ -12,7 +12,7 @@ from common.core.batches import Examples, shuffled_batch
 from common.core.console import notice
 from common.core.devices import Deferred
 from common.core.randomness import generator
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.stream.order import stream_order
 from common.distributed.actors import ActorConfig, Rounds, collect
 from common.embedding.examples import class_fingerprints
@@ -23,8 +23,9 @@ from common.vision.sheets import Sheet, Tile
 
 PIXELS_IN_A_PIECE = 1 << 17
 PROBE_FRAMES = 16
-MOST_SAMPLED = 2000
-VALIDATION_WALKS, FRAMES_FOR_STATE = 4, 1024
+MAX_SAMPLED = 2000
+VALIDATION_WALKS = 4
+FRAMES_FOR_STATE = 1024
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ class ViewSource:
     size: int
     name_of: Callable[[int], str]
     fingerprint: Mapping[str, str]
-    sample: Labelled
+    sample: ExampleSet
     """Training images, or else some frames like them."""
-    val: Labelled | None
-    test: Labelled | None
+    val: ExampleSet | None
+    test: ExampleSet | None
     stored: Callable[[int, Sequence[int]], np.ndarray] | None = None
     """(round, any slots) -> their stored images, where those need no simulator."""
     chosen: Callable[[int, Sequence[int]], list[int]] | None = None
@@ -54,15 +55,17 @@ class ViewSource:
 
     def images_of(self, examples: Sequence[int]) -> list[int]:
         assert self.chosen
-        return self.chosen(examples[0] // self.slots, [own % self.slots for own in examples])
+        return self.chosen(
+            examples[0] // self.slots, [example % self.slots for example in examples]
+        )
 
 
 def from_images(
     config: ActorConfig,
     modality: ImageModality,
-    train: Labelled,
-    val: Labelled | None,
-    test: Labelled | None,
+    train: ExampleSet,
+    val: ExampleSet | None,
+    test: ExampleSet | None,
 ) -> ViewSource:
     """Make a source whose rounds run through shuffled epochs of the images."""
 
@@ -87,7 +90,7 @@ def from_images(
 
     piece_size = max(8, PIXELS_IN_A_PIECE // modality.framing.side**2)
     marks = class_fingerprints(modality, train, val)
-    sample = train.take(train.streamed.sample(MOST_SAMPLED)) if train.streamed else train
+    sample = train.take(train.streamed.sample(MAX_SAMPLED)) if train.streamed else train
     sets = sample, val, test
     return ViewSource(
         frames, piece_size, len(train), name_of, marks, *sets, stored, chosen, config.slots
@@ -104,13 +107,15 @@ def from_simulator(
     modality: ImageModality,
     simulator: Simulator,
     walk_length: int,
-    others: Mapping[str, Labelled],
+    others: Mapping[str, ExampleSet],
 ) -> ViewSource:
     """Make a source in which each `walk_length` slots are one walk of the simulator."""
 
     def walks(count: int, length: int, name: Callable[[int], tuple[Any, ...]]) -> np.ndarray:
         def as_bytes(walk: int) -> Iterator[np.ndarray]:
-            return (own[:, None].view(np.uint8) for own in simulator.walk(length, *name(walk)))
+            return (
+                records[:, None].view(np.uint8) for records in simulator.walk(length, *name(walk))
+            )
 
         found = collect(config, as_bytes, (count, length, simulator.record.itemsize))
         return found.view(simulator.record)[..., 0]
@@ -124,10 +129,10 @@ def from_simulator(
 
     records = {}
 
-    def frames(stream: str, count: int) -> Labelled:
+    def frames(stream: str, count: int) -> ExampleSet:
         length = ceil(count / VALIDATION_WALKS)
         found = walks(VALIDATION_WALKS, length, lambda walk: (stream, walk)).reshape(-1)
-        images = Labelled.of_arrays(found["frames"][:, 0])
+        images = ExampleSet.of_arrays(found["frames"][:, 0])
         records[id(images)] = found
         return images
 
@@ -141,7 +146,8 @@ def from_simulator(
     has_state = not np.isnan(probes["state"]).all()
     return ViewSource(
         lambda round_, slots: (
-            own["frames"] for own in simulator.walk(len(slots), "round", round_, slots.start)
+            records["frames"]
+            for records in simulator.walk(len(slots), "round", round_, slots.start)
         ),
         walk_length,
         config.slots,
@@ -159,7 +165,8 @@ def pair_rounds(config: ActorConfig, source: ViewSource, augment: Augmentation) 
 
     def fill(round_: int, slots: range) -> Iterator[np.ndarray]:
         for stored in source.frames(round_, slots):
-            these, slots = slots[: len(stored)], slots[len(stored) :]
+            these = slots[: len(stored)]
+            slots = slots[len(stored) :]
             generators = [generator(config.seed, "views", round_, slot) for slot in these]
             yield two_views(augment, stored[:, 0], generators, stored[:, -1])
 
@@ -175,7 +182,8 @@ def deferred_views(
 ) -> Deferred:
     """Return what `pair_rounds` would hold as these examples' first or second view, to be made."""
     assert source.stored
-    round_, slots = examples[0] // config.slots, [example % config.slots for example in examples]
+    round_ = examples[0] // config.slots
+    slots = [example % config.slots for example in examples]
     generators = [generator(config.seed, "views", round_, slot) for slot in slots]
     for rng in generators:
         rng.random(view * DRAWS)
@@ -195,4 +203,4 @@ def two_views(
 ) -> np.ndarray:
     """Return two views of each image, uint8 (batch, 2, size, size, 3). The second is of `later`."""
     sources = map(np.ascontiguousarray, (stored, stored if later is None else later))
-    return np.stack([augment(own, generators).numpy() for own in sources], axis=1)
+    return np.stack([augment(source, generators).numpy() for source in sources], axis=1)

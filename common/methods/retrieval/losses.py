@@ -49,7 +49,8 @@ class Positives:
             return gram((products - shift).exp() * self.negative), products
         forward = self.listed[0] < self.listed[1]
         anchors, partners = (side[forward] for side in self.listed)
-        a, p = x.index_select(0, anchors), x.index_select(0, partners)
+        a = x.index_select(0, anchors)
+        p = x.index_select(0, partners)
         terms = ((a + p) @ x.T).sub_(2 * shift).exp_() * self.negative.index_select(0, anchors)
         return terms.sum(1), (a * p).sum(1)
 
@@ -89,7 +90,8 @@ FAR = 1e30
 
 def npair(z: Tensor, labels: Tensor) -> Tensor:
     """log(1 + sum over negatives n of exp(a.n - a.p)), for each pair (a, p) (Sohn 2016)."""
-    pairs, products = Positives(labels), gram(_precise(z))
+    pairs = Positives(labels)
+    products = gram(_precise(z))
     rivals = (products + (pairs.negative.to(products.dtype) - 1).mul_(FAR)).logsumexp(
         1, keepdim=True
     )
@@ -103,13 +105,14 @@ def l2_penalty(z: Tensor) -> Tensor:
 
 def angular(z: Tensor, labels: Tensor, degrees: float = 45.0) -> Tensor:
     """log(1 + sum over n of exp(4 t (a + p).n - 2 (1 + t) a.p)), t = tan^2 (Wang et al. 2017)."""
-    pairs, t = Positives(labels), math.tan(math.radians(degrees)) ** 2
+    pairs = Positives(labels)
+    t = math.tan(math.radians(degrees)) ** 2
     z = _precise(z)
     scaled = z * ((4 * t) ** 0.5 / z.norm(dim=1, keepdim=True).clamp(min=1e-12))
     # Products are now 4 t times cosines. Taking out their limit is the shift of a log-sum-exp.
-    sums, own = pairs.rivals(scaled, shift=4 * t)
+    sums, pair_products = pairs.rivals(scaled, shift=4 * t)
     rivals = sums.clamp(min=1 / FAR).log() + 8 * t
-    return pairs.mean(F.softplus(rivals - (1 + t) / (2 * t) * own))
+    return pairs.mean(F.softplus(rivals - (1 + t) / (2 * t) * pair_products))
 
 
 def triplet(z: Tensor, labels: Tensor, margin: float = 0.2) -> Tensor:

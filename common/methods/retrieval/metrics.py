@@ -58,8 +58,8 @@ def _matches(asked: Keys, known: Keys, *names: str) -> Tensor:
     """Count for each query the gallery's images that agree with it in these keys."""
     both = [torch.cat([getattr(asked, name), getattr(known, name)]) for name in names]
     numbers = torch.stack(both, dim=1).unique(dim=0, return_inverse=True)[1]
-    own, others = numbers.split([len(asked.labels), len(known.labels)])
-    return others.bincount(minlength=len(numbers))[own]
+    of_queries, others = numbers.split([len(asked.labels), len(known.labels)])
+    return others.bincount(minlength=len(numbers))[of_queries]
 
 
 def gallery_metrics(
@@ -74,13 +74,15 @@ def gallery_metrics(
         )
     sums: dict[str, float] = defaultdict(float)
     for rows, _, found in nearest_in_chunks(queries, gallery, len(gallery), rescore=rescore):
-        own, hits = asked[rows, None], known[found]
-        right = hits.labels == own.labels
-        counts = (hits.families != own.families) & ~(right & (hits.groups == own.groups))
+        query = asked[rows, None]
+        hits = known[found]
+        right = hits.labels == query.labels
+        counts = (hits.families != query.families) & ~(right & (hits.groups == query.groups))
         right &= counts
         # From here on there is one entry for each right answer, in the order of its query's hits.
         r = relevant[rows, None].expand_as(right)[right].double()
-        ranks, nth = counts.cumsum(1)[right].double(), right.cumsum(1)[right]
+        ranks = counts.cumsum(1)[right].double()
+        nth = right.cumsum(1)[right]
         for rank in RANKS:
             sums[f"recall_at_{rank}"] += ((nth == 1) & (ranks <= rank)).sum().item()
         sums["mean_average_precision"] += (nth / ranks / r).sum().item()

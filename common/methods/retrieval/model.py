@@ -20,7 +20,9 @@ class Embedder(nn.Module):
 
     def __init__(self, encoder: ImageEncoder, size: int, attention: bool, pooling: Pooling) -> None:
         super().__init__()
-        self.encoder, self.attends, self.flattens = encoder, attention, pooling == "flatten"
+        self.encoder = encoder
+        self.attends = attention
+        self.flattens = pooling == "flatten"
         self.attention = SelfAttention(encoder.features) if attention else nn.Identity()
         self.size = size
         places = encoder.place_count if self.flattens else 1

@@ -16,7 +16,7 @@ from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.outputs import Outputs
 from common.core.storage import expand_home
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.reading import Listing
 from common.data.sources.rows_by_split import each_source
 from common.data.splits.copies import first_alike
@@ -46,10 +46,10 @@ class Refinement:
         return queries, gallery, reranker(queries, gallery, are_same=False) if self.rerank else None
 
 
-MOST_VALIDATED = 20_000
+MAX_VALIDATED = 20_000
 
 
-def searchable(images: Labelled, what: str, noun: str) -> Labelled:
+def searchable(images: ExampleSet, what: str, noun: str) -> ExampleSet:
     """Return the images that have a class, or refuse if there is nothing to find among them."""
     known = images.labelled()
     if len(known.classes) < 2 or len(known) == len(known.classes):
@@ -63,8 +63,8 @@ def searchable(images: Labelled, what: str, noun: str) -> Labelled:
 
 
 def searchable_split(
-    images: Labelled | None, what: str, noun: str, is_named: bool
-) -> Labelled | None:
+    images: ExampleSet | None, what: str, noun: str, is_named: bool
+) -> ExampleSet | None:
     """Like `searchable`, but leave out a useless split unless the user has named it."""
     if images is None:
         return None
@@ -81,9 +81,9 @@ def searchable_split(
         return None
 
 
-def few_enough(images: Labelled, noun: str) -> Labelled:
+def few_enough(images: ExampleSet, noun: str) -> ExampleSet:
     """Keep evenly spaced classes of a large validation set: its cost is the square of its size."""
-    stride = -(-len(images) // MOST_VALIDATED)
+    stride = -(-len(images) // MAX_VALIDATED)
     if stride == 1 or len(images.classes) < 2 * stride:
         return images
     kept = images.take(np.flatnonzero(images.numbers % stride == 0).tolist())
@@ -96,7 +96,7 @@ def keys_of(labels: Sequence[str], families: np.ndarray, groups: Sequence[str]) 
     pairs = set(zip(labels, groups, strict=False))
     if len(set(groups)) < 2 or len(pairs) == len(set(groups)) == len(set(labels)):
         groups = [""] * len(labels)
-    numbers = first_alike(labels), families, first_alike(g or at for at, g in enumerate(groups))
+    numbers = first_alike(labels), families, first_alike(g or i for i, g in enumerate(groups))
     return Keys(*map(torch.from_numpy, numbers))
 
 
@@ -104,7 +104,7 @@ def evaluate_retrieval(
     modality: Modality,
     model: Embedder,
     evaluator: Evaluator,
-    images: Labelled,
+    images: ExampleSet,
     how: Refinement | None = None,
 ) -> Report:
     return score_embeddings(
@@ -113,7 +113,7 @@ def evaluate_retrieval(
 
 
 def score_embeddings(
-    modality: Modality, images: Labelled, embeddings: Tensor, how: Refinement | None = None
+    modality: Modality, images: ExampleSet, embeddings: Tensor, how: Refinement | None = None
 ) -> Report:
     keys = keys_of(images.labels, images.families, images.groups)
     metrics = retrieval_metrics(embeddings, keys, **vars(how or Refinement()))
@@ -137,12 +137,12 @@ class Collection:
         classes = [(label,) for label in self.labels]
         return Listing("", self.names, self.digests, classes, values=self.picture)
 
-    def tile(self, at: int, *lines: str, like: str = "") -> Tile:
+    def tile(self, index: int, *lines: str, like: str = "") -> Tile:
         """Draw an example with its name, marked by whether its class is `like`."""
         assert self.picture
-        is_right = self.labels[at] == like if like and self.labels[at] else None
-        folder, _, file = self.names[at].rpartition("/")
-        return Tile(self.picture(at), is_right, (self.labels[at] or folder, file, *lines))
+        is_right = self.labels[index] == like if like and self.labels[index] else None
+        folder, _, file = self.names[index].rpartition("/")
+        return Tile(self.picture(index), is_right, (self.labels[index] or folder, file, *lines))
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,8 @@ class Searcher:
     ) -> None:
         """Write each query's `top` hits in the gallery as CSV, and draw them in any `sheet`."""
         reading = self.reader.reading
-        asked, known = self._open(query), self._open(gallery)
+        asked = self._open(query)
+        known = self._open(gallery)
         reading.refuse_unused_options()
         if sheet and not (asked.picture and known.picture):
             raise UserError("--sheet needs the images. Give them in place of the .npz file.")
@@ -178,9 +179,9 @@ class Searcher:
             return zip(found[row].tolist(), scores[row].tolist(), strict=True)
 
         rows = (
-            (name, rank, known.names[at], score)
+            (name, rank, known.names[i], score)
             for row, name in enumerate(asked.names)
-            for rank, (at, score) in enumerate(hits(row), start=1)
+            for rank, (i, score) in enumerate(hits(row), start=1)
         )
         outputs.write_csv(output, ("query", "rank", "file_name", "score"), rows)
         notice(
@@ -190,21 +191,24 @@ class Searcher:
         if sheet:
             tiles = []
             for row in evenly_spaced(len(asked.names), QUERIES_ON_A_SHEET):
-                best, label = islice(hits(row), 2 * NEIGHBOURS), asked.labels[row]
-                marked = (known.tile(at, f"{score:.3f}", like=label) for at, score in best)
+                best = islice(hits(row), 2 * NEIGHBOURS)
+                label = asked.labels[row]
+                marked = (known.tile(i, f"{score:.3f}", like=label) for i, score in best)
                 tiles.append([asked.tile(row), *marked])
             outputs.write(sheet, Sheet(tiles).render())
 
     def evaluate(
-        self, asked: Labelled, data: str, gallery: str | Sequence[str], how: Refinement
+        self, asked: ExampleSet, data: str, gallery: str | Sequence[str], how: Refinement
     ) -> Report:
         """Score the queries, which come from `data`, against a separate gallery."""
         known = self._open(gallery)
         self.reader.reading.refuse_unused_options()
         classes = set(known.labels) - {""}
         spelled = zip(asked, tidy_names(asked.labels, self.reader.reading, classes), strict=True)
-        asked = Labelled(replace(item, label={name: 1.0} if name else {}) for item, name in spelled)
-        usable = [at for at, label in enumerate(asked.labels) if label in classes]
+        asked = ExampleSet(
+            replace(example, label={name: 1.0} if name else {}) for example, name in spelled
+        )
+        usable = [i for i, label in enumerate(asked.labels) if label in classes]
         if not usable:
             raise UserError(
                 f"No class of {data} is in the gallery. Give both a sub-folder for each class, or "
@@ -229,19 +233,19 @@ class Searcher:
         if len(parts) == 1:
             return parts[0][0]
         pictures = [
-            partial(own.picture, at)
-            for own, _ in parts
-            if own.picture
-            for at in range(len(own.names))
+            partial(collection.picture, i)
+            for collection, _ in parts
+            if collection.picture
+            for i in range(len(collection.names))
         ]
-        names = [prefix + name for own, prefix in parts for name in own.names]
+        names = [prefix + name for collection, prefix in parts for name in collection.names]
         return Collection(
             names,
-            [label for own, _ in parts for label in own.labels],
-            lambda: torch.cat([own.vectors() for own, _ in parts]),
-            (lambda at: pictures[at]()) if len(pictures) == len(names) else None,
-            digests=[digest for own, _ in parts for digest in own.digests],
-            groups=[group for own, _ in parts for group in own.groups],
+            [label for collection, _ in parts for label in collection.labels],
+            lambda: torch.cat([collection.vectors() for collection, _ in parts]),
+            (lambda i: pictures[i]()) if len(pictures) == len(names) else None,
+            digests=[digest for collection, _ in parts for digest in collection.digests],
+            groups=[group for collection, _ in parts for group in collection.groups],
         )
 
     def _open_one(self, source: str) -> Collection:
@@ -268,7 +272,7 @@ class Searcher:
             images.names,
             images.labels,
             embed,
-            lambda at: self.reader.modality.thumbnail(images[at]),
+            lambda i: self.reader.modality.thumbnail(images[i]),
             digests=images.digests(),
             groups=images.groups or [""] * len(images),
         )

@@ -67,7 +67,9 @@ def choose(config: EmbeddingSettings, given: Collection[str]) -> Choice:
     rows = training_rows(config, IMAGES, reading, target)
     files = [row.file for row in rows]
     labels = [{name: 1.0} if name else {} for name in row_names(rows, config.label_column, reading)]
-    return vision.with_harmless_views(_model(config, given, files), config, given, files, labels)
+    return vision.with_label_preserving_views(
+        _model(config, given, files), config, given, files, labels
+    )
 
 
 def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[File]) -> Choice:
@@ -78,9 +80,9 @@ def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[Fi
             if name in OFF
         }
         return Choice({"freeze_backbone": True, **views}, "the network of --init-from.")
-    own = [name for name in SHAPE_THE_HEAD if name in given]
-    if own and config.pooling != "layers":
-        return Choice.small(f"{flag(own[0])} is given")
+    named = [name for name in SHAPE_THE_HEAD if name in given]
+    if named and config.pooling != "layers":
+        return Choice.small(f"{flag(named[0])} is given")
     images = vision.image_statistics(files)
     if small := vision.small_if_better(config, given, images):
         return small

@@ -14,7 +14,7 @@ from common.core.console import notice
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample
 from common.data.cache.features import FrozenEncoder, FrozenFeatures
-from common.data.examples import Labelled
+from common.data.examples import ExampleSet
 from common.data.reading import Reading, training_reading
 from common.data.splits.holding_out import hold_out_classes
 from common.data.stream.order import StreamedClassBatches, stream_order
@@ -34,8 +34,8 @@ from common.training.task import Evaluation, Export, TrainingData, Weights
 from common.vision.demo import number_rows
 from common.vision.modality import ImageModality
 
-EMBEDDED_AT_ONCE = 256
-MOST_ROWS = 4000
+EMBEDDING_BATCH_SIZE = 256
+MAX_ROWS = 4000
 """Of the features that a whitening is fitted to."""
 
 
@@ -45,9 +45,9 @@ class RetrievalData:
 
     config: EmbeddingSettings
     modality: ImageModality
-    train: Labelled
-    val: Labelled | None
-    test: Labelled | None
+    train: ExampleSet
+    val: ExampleSet | None
+    test: ExampleSet | None
     fingerprint: Mapping[str, str]
     reading: Reading
 
@@ -70,7 +70,8 @@ class RetrievalData:
 def load(config: EmbeddingSettings) -> RetrievalData:
     """Read the examples, and give the backbone any statistics that it needs."""
     modality = ImageModality(config)
-    reading, noun = training_reading(config), modality.noun
+    reading = training_reading(config)
+    noun = modality.noun
     reader = ClassReader(modality, reading, config.label_column, needs_classes=True)
     split = partial(hold_out_classes, fraction=config.val_fraction, seed=config.seed_of_split)
     splits = reader.load(config, number_rows, split)
@@ -87,7 +88,8 @@ def load(config: EmbeddingSettings) -> RetrievalData:
 
 def class_sampler(data: RetrievalData, per_class: int) -> Callable[[int], list[int]]:
     """Return step -> a batch with `per_class` examples from each of as many classes as fit."""
-    config, numbers = data.config, data.train.numbers
+    config = data.config
+    numbers = data.train.numbers
     if order := stream_order(data.train.streamed, config):
         return StreamedClassBatches(order, numbers, per_class)
     members = np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1])
@@ -113,7 +115,9 @@ def make_batches(data: RetrievalData, model: Embedder) -> TrainingData:
 
     The inputs are pixels as `values`, or a frozen backbone's `features` of them.
     """
-    config, modality, train = data.config, data.modality, data.train
+    config = data.config
+    modality = data.modality
+    train = data.train
     features = None
     absent = {}
     if _has_fixed_features(data):
@@ -125,15 +129,17 @@ def make_batches(data: RetrievalData, model: Embedder) -> TrainingData:
         labels = torch.from_numpy(train.numbers[list(examples.indices)])
         if features and features.is_filled:
             return {"inputs": {"features": features.batch(examples)}, "labels": labels}
-        items = train.take(examples.indices)
-        inputs = modality.batch(items, examples.generators(), examples.may_defer)
+        example_set = train.take(examples.indices)
+        inputs = modality.batch(example_set, examples.generators(), examples.may_defer)
         return {"inputs": inputs, "labels": labels}
 
     def preview(examples: Examples) -> Sample:
-        items = train.take(examples.indices)
-        views = Labelled.of_arrays(unpad_batch(**modality.batch(items, examples.generators())))
+        example_set = train.take(examples.indices)
+        views = ExampleSet.of_arrays(
+            unpad_batch(**modality.batch(example_set, examples.generators()))
+        )
         return modality.show(
-            views, [f"{n}\n{c}" for n, c in zip(items.names, items.labels, strict=True)]
+            views, [f"{n}\n{c}" for n, c in zip(example_set.names, example_set.labels, strict=True)]
         )
 
     length = "a pretrained network" if config.pretrained_part else "a new network"
@@ -175,14 +181,14 @@ def _rows_to_fit(data: RetrievalData) -> list[int]:
     rows = list(range(len(data.train)))
     if order := stream_order(data.train.streamed, data.config):  # the blocks that are opened first
         rows = list(filter(order.examples.is_usable, order.open_at(0).tolist()))
-    most = MOST_ROWS // (1 + data.config.views)
-    if len(rows) <= most:
+    limit = MAX_ROWS // (1 + data.config.views)
+    if len(rows) <= limit:
         return rows
     numbers = data.train.numbers[rows]  # a few examples of each of many classes
     by_class = np.argsort(numbers, kind="stable")
     ranks = np.arange(len(rows)) - np.searchsorted(numbers[by_class], numbers[by_class])
-    each = max(4, most // len(np.unique(numbers)))
-    return [rows[index] for index in sorted(by_class[ranks < each][:most].tolist())]
+    each = max(4, limit // len(np.unique(numbers)))
+    return [rows[index] for index in sorted(by_class[ranks < each][:limit].tolist())]
 
 
 def make_weights(data: RetrievalData, model: Embedder) -> Weights:
@@ -197,12 +203,12 @@ def make_weights(data: RetrievalData, model: Embedder) -> Weights:
 def make_evaluation(data: RetrievalData) -> Evaluation:
     """Return the evaluation, in which each example searches the others. MAP@R chooses the best."""
 
-    def evaluate_from_cache(model: Embedder, evaluator: Evaluator, items: Labelled) -> Report:
-        features = FrozenFeatures(_frozen_encoder(data, model), items)
+    def evaluate_from_cache(model: Embedder, evaluator: Evaluator, examples: ExampleSet) -> Report:
+        features = FrozenFeatures(_frozen_encoder(data, model), examples)
         features.fill(evaluator)
-        batches = map(features.stacked, chunks(len(items), EMBEDDED_AT_ONCE))
+        batches = map(features.stacked, chunks(len(examples), EMBEDDING_BATCH_SIZE))
         embeddings = [model(features=batch.to(evaluator.device)).cpu() for batch in batches]
-        return score_embeddings(data.modality, items, torch.cat(embeddings))
+        return score_embeddings(data.modality, examples, torch.cat(embeddings))
 
     evaluate = partial(evaluate_retrieval, data.modality)
     return Evaluation(

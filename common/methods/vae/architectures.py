@@ -95,7 +95,8 @@ class OnEncoder(Architecture):
     """From a frozen speech encoder's features to the envelopes of a source-filter vocoder."""
 
     def segments(self, model: EnvelopeVAE, speech: Speech, starts: np.ndarray | None = None) -> Any:
-        frames, rate = self.config.segment_frames, self.features.frames_per_second
+        frames = self.config.segment_frames
+        rate = self.features.frames_per_second
         return EnvelopeSegments(speech, model, frames, rate)
 
     def parts(self, model: EnvelopeVAE) -> dict[str, nn.Module]:

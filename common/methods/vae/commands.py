@@ -39,7 +39,8 @@ def convert(
     ] = BEST,
 ) -> None:
     """Say the source's words in the target's voice."""
-    control, converter = PitchControl(pitch_shift, keep_melody), open_converter(saved, vocoder)
+    control = PitchControl(pitch_shift, keep_melody)
+    converter = open_converter(saved, vocoder)
     convert_files(converter, source, target, output, reading, outputs, control, sample_rate)
 
 

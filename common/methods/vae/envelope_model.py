@@ -45,7 +45,7 @@ class LearnedKernel(nn.Module):
     def weights(self) -> list[Tensor]:
         """The fields of a `Kernel`."""
         factors = (self.PACE * self.log_weights).exp()
-        return [usual * factor for usual, factor in zip(Kernel(), factors, strict=True)]
+        return [initial * factor for initial, factor in zip(Kernel(), factors, strict=True)]
 
     def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
         linear, wide, narrow, _ = self.weights
@@ -68,7 +68,11 @@ class LearnedKernel(nn.Module):
 
 # The VAE of the `auto` preset: from a pretrained encoder's features to spectral envelopes.
 
-BLOCKS, KERNEL_SIZE, STYLE_SIZE, KEY_SIZE, STYLE_CEPSTRA = 3, 3, 32, 64, 24
+BLOCKS = 3
+KERNEL_SIZE = 3
+STYLE_SIZE = 32
+KEY_SIZE = 64
+STYLE_CEPSTRA = 24
 DROPOUT = 0.1
 MIDDLE_OCTAVE = 7.2
 """147 Hz, between men and women."""
@@ -143,7 +147,7 @@ class EnvelopeVAE(nn.Module):
     def decode(self, code: Tensor, speech: Utterance, voice: Summary) -> tuple[Tensor, Tensor]:
         """Return the envelope, and a key for each two frames. `speech.envelope` is not read."""
         cepstra = (voice.envelope + 1) / 3, voice.voiced_envelope - voice.envelope
-        averages = [(own @ self.basis)[:, :STYLE_CEPSTRA] for own in cepstra]
+        averages = [(cepstrum @ self.basis)[:, :STYLE_CEPSTRA] for cepstrum in cepstra]
         style = self.speaker(torch.cat([*averages, 2 * (voice.octave - MIDDLE_OCTAVE)], dim=1))
         prosody = [
             2 * (speech.octaves - MIDDLE_OCTAVE) * speech.voiced,
@@ -156,7 +160,8 @@ class EnvelopeVAE(nn.Module):
         )
         for block in self.blocks:
             hidden = block(hidden, style)
-        output, keys = self.output(hidden).to(code.dtype), self.keys(hidden).to(code.dtype)
+        output = self.output(hidden).to(code.dtype)
+        keys = self.keys(hidden).to(code.dtype)
         with torch.autocast(code.device.type, enabled=False):
             average = (voice.envelope @ self.basis * self.average_share) @ self.basis.T
         envelope = (
@@ -172,10 +177,11 @@ class EnvelopeVAE(nn.Module):
         The segment is also corrected by the regression on the reference, as in a conversion. So
         the keys learn to tell which frames share an error.
         """
-        voice, posteriors = Summary.of(speeches[1], reference_mask), []
+        voice = Summary.of(speeches[1], reference_mask)
+        posteriors = []
         outputs: dict[str, Tensor] = {}
-        for name, own, speech in zip(("segment", "reference"), features, speeches, strict=True):
-            mean, log_variance = self.content(own)
+        for name, content, speech in zip(("segment", "reference"), features, speeches, strict=True):
+            mean, log_variance = self.content(content)
             noise = torch.randn_like(mean) if self.training else 0
             envelope, keys = self.decode(mean + noise * (log_variance / 2).exp(), speech, voice)
             outputs |= {name: envelope, f"{name}_keys": keys}
@@ -219,10 +225,12 @@ def parts(model: EnvelopeVAE) -> dict[str, nn.Module]:
 @torch.no_grad()
 def graphs(model: EnvelopeVAE, waves: Sequence[np.ndarray]) -> list[Graph]:
     """Describe the parts for an export, with samples from some speech. Batches are of one."""
-    module, heard, decoded = parts(model), [], []
+    module = parts(model)
+    heard = []
+    decoded = []
     for wave in waves:
         speech = describe(wave)
-        heard.append([torch.tensor(own) for own in for_encoder(wave, speech)])
+        heard.append([torch.tensor(array) for array in for_encoder(wave, speech)])
         given = speech.pack(), np.concatenate(Summary.of(speech))
         decoded.append([*module["content"](*heard[-1]), *(torch.tensor(x)[None] for x in given)])
     listening = {"waves": {1: "samples"}, "is_speech": {1: "steps"}}

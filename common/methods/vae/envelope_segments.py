@@ -41,7 +41,8 @@ class EnvelopeSegments:
     def __init__(
         self, speech: Speech, model: EnvelopeVAE, steps: int, mels_per_second: float
     ) -> None:
-        self.speech, self.steps = speech, steps
+        self.speech = speech
+        self.steps = steps
         seconds = np.array([recording.length for recording in speech]) / mels_per_second
         counts = np.maximum(1, np.round(seconds * STEPS_PER_SECOND / steps)).astype(int)
         self._recording_of = np.repeat(np.arange(len(speech)), counts)
@@ -68,15 +69,19 @@ class EnvelopeSegments:
 
     def preview(self, examples: Examples, strength: float, frames_per_second: float) -> Sample:
         """Draw the start of the examples' recordings, which the encoder hears undisguised."""
-        recordings = (self.speech[self._recording_of[at]] for at in examples.indices[:6])
+        recordings = (self.speech[self._recording_of[i]] for i in examples.indices[:6])
         frames = round(SHOWN_SECONDS * frames_per_second)
-        panels = {f"{n}. {own.name}": own.values[:frames] for n, own in enumerate(recordings, 1)}
+        panels = {
+            f"{n}. {recording.name}": recording.values[:frames]
+            for n, recording in enumerate(recordings, 1)
+        }
         return Spectrograms(panels, frames_per_second)
 
     def _draw(self, example: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         """Take the reference from the rest of the recording, and then from the speaker's others."""
         index = self._recording_of[example]
-        rows, others = self.cache[index], [at for at in self._voice_of[index] if at != index]
+        rows = self.cache[index]
+        others = [i for i in self._voice_of[index] if i != index]
         length = min(self.steps, len(rows) if others else max(1, len(rows) // 2))
         start = int(rng.integers(len(rows) - length + 1))
         parts = [max(rows[:start], rows[start + length :], key=len)]

@@ -36,7 +36,8 @@ class VoicePredictor:
     """Says one recording's words in the voice of others."""
 
     def __init__(self, saved: Exported[ConversionSettings]) -> None:
-        self.converter, self.model = open_converter(saved), saved.model
+        self.converter = open_converter(saved)
+        self.model = saved.model
 
     def convert(
         self,
@@ -51,7 +52,8 @@ class VoicePredictor:
 
         The source is a path, bytes or `(wave, rate)`. `target` is what `prepare` takes or returns.
         """
-        control, voice = PitchControl(pitch_shift, keep_melody), self.prepare(target)
+        control = PitchControl(pitch_shift, keep_melody)
+        voice = self.prepare(target)
         convert = partial(
             self.converter.convert, voice=voice, control=control, sample_rate=sample_rate
         )
@@ -62,14 +64,15 @@ class VoicePredictor:
         """Analyse one or several recordings of a speaker, or read a .voice file."""
         if isinstance(target, Voice):
             return target
-        pieces, recordings = [], each_sound(target)
-        for at, own in enumerate(recordings, start=1):
-            content = content_of(own)
+        pieces = []
+        recordings = each_sound(target)
+        for index, recording in enumerate(recordings, start=1):
+            content = content_of(recording)
             if len(recordings) == 1 and content and is_voice(content):
-                return decode_voice(content, name_of(own, at), self.converter.model)
-            is_spent = hasattr(own, "read")
+                return decode_voice(content, name_of(recording, index), self.converter.model)
+            is_spent = hasattr(recording, "read")
             pieces += decode_sound(
-                content if is_spent else own, at, lambda c: list(target_pieces(c))
+                content if is_spent else recording, index, lambda c: list(target_pieces(c))
             )
         with silently():
             return self.converter.prepare(pieces)
@@ -90,15 +93,18 @@ SCRIPT = Script("convert.py", (*SOUND_PACKAGES, "psutil>=6.0", "rich>=13.8", "sc
 
 
 def portable(saved: Exported[ConversionSettings], reading: Reading) -> Portable:
-    config, kind, model = saved.config, architecture(saved.config), saved.model.cpu()
+    config = saved.config
+    kind = architecture(saved.config)
+    model = saved.model.cpu()
     for layer in model.modules():
         if isinstance(layer, TimeConv):
             layer.suits_winograd = False  # ONNX Runtime has convolutions of its own
-    low, high = say(VOICES["baritone"], SOURCE), say(VOICES["alto"], REFERENCE)
+    low = say(VOICES["baritone"], SOURCE)
+    high = say(VOICES["alto"], REFERENCE)
     waves = [low, high[: RATE // 3], np.tile(np.r_[high, low], 2)]
     waves = [wave + np.random.default_rng(0).normal(0, 1e-3, len(wave)) for wave in waves]
     graphs = kind.graphs(model, [wave.astype(np.float32) for wave in waves])
-    about = kind.about(model) | {"model": saved.digest, "graphs": [own.name for own in graphs]}
+    about = kind.about(model) | {"model": saved.digest, "graphs": [graph.name for graph in graphs]}
 
     def score(script: ModuleType, data: str) -> dict[str, float]:
         speech = make_speech_reader(config, reading).for_other_data(None, None).read(data)
@@ -137,14 +143,16 @@ class VoiceService:
     def answer(self, examples: Sequence[tuple[str, bytes, Voice]]) -> list[Answer]:
         answers = []
         for name, source, voice in examples:
-            conversion, file = self.predictor.converter.convert(source, voice), io.BytesIO()
+            conversion = self.predictor.converter.convert(source, voice)
+            file = io.BytesIO()
             conversion.write(file)
             wav = b64encode(file.getvalue()).decode()
             answers.append({"name": name, "sample_rate": conversion.rate, "wav": wav})
         return answers
 
     def show(self, uploads: Uploads) -> list[Card]:
-        (sources, targets), cards = _sources_and_targets(uploads), []
+        (sources, targets) = _sources_and_targets(uploads)
+        cards = []
         for file, answer in zip(sources, self.answer(self.read(uploads)), strict=True):
             converted = Medium("audio/wav", b64decode(answer["wav"]), "Conversion", "converted.wav")
             media = [converted, playable(file, "Source"), playable(targets[0], "Target voice")]

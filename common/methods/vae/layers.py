@@ -16,8 +16,10 @@ from common.core.devices import convolves_faster_than_it_multiplies
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 """The eighth is infinity."""
-OUTPUTS, TAPS, TILE = 4, 5, 8
-MOST_TAPS = OUTPUTS + TAPS
+OUTPUTS = 4
+TAPS = 5
+TILE = 8
+MAX_TAPS = OUTPUTS + TAPS
 
 
 def _powers(count: int) -> np.ndarray:
@@ -25,13 +27,14 @@ def _powers(count: int) -> np.ndarray:
 
 
 OF_INPUTS = torch.from_numpy(np.linalg.inv(_powers(TILE)).T)
-OF_TAPS, OF_OUTPUTS = torch.from_numpy(_powers(TAPS)), torch.from_numpy(_powers(OUTPUTS).T)
+OF_TAPS = torch.from_numpy(_powers(TAPS))
+OF_OUTPUTS = torch.from_numpy(_powers(OUTPUTS).T)
 
 
 def is_faster(taps: int) -> bool:
     """On AMD's CPUs with AVX-512, matrix products are so much slower that nothing is gained."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return 3 <= taps <= MOST_TAPS and not (has_avx512 and convolves_faster_than_it_multiplies())
+    return 3 <= taps <= MAX_TAPS and not (has_avx512 and convolves_faster_than_it_multiplies())
 
 
 def tiles_of(x: Tensor, before: int, spare: int = 0) -> Tensor:

@@ -39,14 +39,18 @@ class FeatureSpace(nn.Module):
 
     def __init__(self, mels: int, cepstra: int) -> None:
         super().__init__()
-        self.size, self.content_size, self.cepstra = mels, cepstra or mels, cepstra
+        self.size = mels
+        self.content_size = cepstra or mels
+        self.cepstra = cepstra
         self.register_buffer("mean", torch.zeros(mels))
         self.register_buffer("matrix", torch.eye(mels))
         self.register_buffer("inverse", torch.eye(mels))
 
     def fit(self, recordings: Iterable[np.ndarray]) -> None:
         basis = dct(np.eye(self.size), norm="ortho") if self.cepstra else np.eye(self.size)
-        count, total, squares = 0, np.zeros(self.size), np.zeros(self.size)
+        count = 0
+        total = np.zeros(self.size)
+        squares = np.zeros(self.size)
         for mels in recordings:
             frames = mels[:: 1 + len(mels) // 2000].astype(np.float64) @ basis
             count += len(frames)
@@ -103,7 +107,9 @@ class ConvBank(nn.Module):
         self.mix = TimeConv(mels + shape.bank_size * shape.channels, shape.channels, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        before, parts, tiles = winograd.MOST_TAPS // 2, [], None
+        before = winograd.MAX_TAPS // 2
+        parts = []
+        tiles = None
         for conv in self.bank:
             assert isinstance(conv, TimeConv)
             if conv.takes_tiles(x):  # which all of them share
@@ -119,7 +125,9 @@ class EncoderBlock(nn.Module):
 
     def __init__(self, shape: Shape, stride: int, normalise: bool) -> None:
         super().__init__()
-        self.activate, self.stride, self.normalise = shape.activate, stride, normalise
+        self.activate = shape.activate
+        self.stride = stride
+        self.normalise = normalise
         sizes = shape.channels, shape.channels, shape.kernel_size
         self.first = TimeConv(*sizes, bias=not normalise)
         self.second = TimeConv(*sizes, stride, bias=not normalise)
@@ -136,7 +144,8 @@ class SpeakerEncoder(nn.Module):
 
     def __init__(self, mels: int, shape: Shape) -> None:
         super().__init__()
-        self.activate, size = shape.activate, shape.channels
+        self.activate = shape.activate
+        size = shape.channels
         self.bank = ConvBank(mels, shape, bias=True)
         self.blocks = nn.Sequential(*(EncoderBlock(shape, s, False) for s in shape.subsampling))
         self.dense = nn.ModuleList(nn.Linear(size, size) for _ in range(2 * len(self.blocks)))
@@ -173,7 +182,9 @@ class DecoderBlock(nn.Module):
 
     def __init__(self, shape: Shape, factor: int) -> None:
         super().__init__()
-        self.activate, self.factor, size = shape.activate, factor, shape.channels
+        self.activate = shape.activate
+        self.factor = factor
+        size = shape.channels
         self.first = TimeConv(size, size, shape.kernel_size, bias=False)
         self.second = TimeConv(size, size * factor, shape.kernel_size, bias=False)
         self.style = nn.Linear(size, 4 * size)
@@ -250,7 +261,9 @@ class AdainVC(nn.Module):
         with_adversary: bool,
     ) -> None:
         super().__init__()
-        self.space, self.pitch, self.guided = space, pitch, guided
+        self.space = space
+        self.pitch = pitch
+        self.guided = guided
         self.speaker = SpeakerEncoder(space.size, shape)
         self.content = ContentEncoder(space.content_size, shape)
         self.decoder = Decoder(space.size * (2 if guided else 1), shape)
@@ -267,7 +280,7 @@ class AdainVC(nn.Module):
         features = self.space(reference)
         return torch.cat([self.speaker.pool(features), features.mean(1)], dim=1)
 
-    def usual_pitch(self, summary: Tensor) -> Tensor:
+    def median_pitch(self, summary: Tensor) -> Tensor:
         """Estimate the voice's median pitch, (batch, 1). One word's own pitch may be far off."""
         assert self.pitch_head
         octaves = self.pitch_head(self.speaker.embed(summary[:, : -self.space.size]))
@@ -312,9 +325,9 @@ class Speaker(Part):
         return (self.model.summarise(windows),)
 
 
-class UsualPitch(Part):
+class MedianPitch(Part):
     def forward(self, summary: Tensor) -> tuple[Tensor]:
-        return (self.model.usual_pitch(summary),)
+        return (self.model.median_pitch(summary),)
 
 
 class DecoderGraph(Part):
@@ -337,7 +350,7 @@ def parts(model: AdainVC) -> dict[str, nn.Module]:
     return (
         found
         | {"pitch": model.pitch}
-        | ({"usual_pitch": UsualPitch(model)} if model.guided else {})
+        | ({"usual_pitch": MedianPitch(model)} if model.guided else {})
     )
 
 
@@ -346,14 +359,15 @@ def graphs(model: AdainVC, speech: Tensor, frames: int) -> list[Graph]:
     """Describe the parts for an export, with samples from the log-mels of some speech."""
     windows = speech.unfold(0, frames, frames // 2).mT
     batches = [windows[:2].contiguous(), windows[2:3].contiguous(), windows[:3].contiguous()]
-    decoded = [[model.encode(own)[0].contiguous(), model.summarise(own)] for own in batches]
+    decoded = [[model.encode(batch)[0].contiguous(), model.summarise(batch)] for batch in batches]
     names = ["code", "summary"]
     if model.guided:
         names += ["pitch", "voiced"]
-        for sample, own in zip(decoded, batches, strict=True):
-            sample += model.pitch(own)
-    module, batch = parts(model), {0: "batch"}
-    of_windows = [[own] for own in batches]
+        for sample, mels in zip(decoded, batches, strict=True):
+            sample += model.pitch(mels)
+    module = parts(model)
+    batch = {0: "batch"}
+    of_windows = [[batch] for batch in batches]
     of_any_length = [[batches[0]], [speech[None]], [speech[None, :1]]]
     found = [
         Graph("content", module["content"], {"windows": batch}, "code", of_windows),

@@ -31,10 +31,13 @@ class Segments:
     def __init__(
         self, speech: Speech, frames: int, reference: Reference, starts: np.ndarray | None = None
     ) -> None:
-        self.speech, self.frames, self.reference, self.starts = speech, frames, reference, starts
+        self.speech = speech
+        self.frames = frames
+        self.reference = reference
+        self.starts = starts
         self._counts = np.array([max(1, round(r.length / frames)) for r in speech])
         self._ends = self._counts.cumsum()
-        self._voice_of = {index: at for at, voice in enumerate(speech.voices) for index in voice}
+        self._voice_of = {index: i for i, voice in enumerate(speech.voices) for index in voice}
         self._in_block: dict[tuple[int, int], list[int]] = {}
         for index, block in enumerate(speech.streamed.blocks.tolist() if speech.streamed else ()):
             self._in_block.setdefault((self._voice_of[index], block), []).append(index)
@@ -44,8 +47,8 @@ class Segments:
 
     @property
     def streamed(self) -> StreamedExamples | None:
-        owners = np.repeat(np.arange(len(self.speech)), self._counts)
-        return self.speech.streamed and self.speech.streamed.take(owners)
+        recording_of = np.repeat(np.arange(len(self.speech)), self._counts)
+        return self.speech.streamed and self.speech.streamed.take(recording_of)
 
     def name_of(self, example: int) -> str:
         return self.speech[self._locate(example)[0]].name
@@ -70,9 +73,9 @@ class Segments:
     def preview(self, examples: Examples, strength: float, frames_per_second: float) -> Sample:
         """Draw the disguised segments that the content encoder gets."""
         batch = widened(self.load(examples.indices, examples.generators()))
-        disguised = disguise(batch["mels"], batch["disguise"], strength).numpy()
-        titles = (f"{n}. {self.name_of(at)}" for n, at in enumerate(examples.indices[:6], start=1))
-        return Spectrograms(dict(zip(titles, disguised, strict=False)), frames_per_second)
+        perturbed = disguise(batch["mels"], batch["disguise"], strength).numpy()
+        titles = (f"{n}. {self.name_of(i)}" for n, i in enumerate(examples.indices[:6], start=1))
+        return Spectrograms(dict(zip(titles, perturbed, strict=False)), frames_per_second)
 
     def _locate(self, example: int) -> tuple[int, int]:
         """Return an example's recording, and its number there or its given start."""
@@ -83,14 +86,16 @@ class Segments:
 
     def _draw(self, example: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         index, part = self._locate(example)
-        mels, frames = self.speech[index].values, self.frames
+        mels = self.speech[index].values
+        frames = self.frames
         spare = len(mels) - frames
         start = int((part + rng.random()) / self._counts[index] * (max(spare, 0) + 1))
         if self.starts is not None:
             start = min(part, max(spare, 0))
         piece = mels[start : start + frames]
         offset = int(rng.integers(max(-spare, 0) + 1))
-        segment, mask = piece, np.ones(frames, bool)
+        segment = piece
+        mask = np.ones(frames, bool)
         if spare < 0:
             padded, mask = pad_segment(piece, frames, offset)
             segment = padded.astype(piece.dtype)
@@ -112,12 +117,14 @@ class Segments:
 
         A speaker encoder that gets the very segment being rebuilt learns to carry its words.
         """
-        voice, mels = self._at_hand(index), self.speech[index].values
+        voice = self._at_hand(index)
+        mels = self.speech[index].values
         if len(voice) > 1:
             other = voice[rng.integers(len(voice) - 1)]
             mels = self.speech[voice[-1] if other == index else other].values
         elif len(mels) >= 1.5 * self.frames:
-            before, after = mels[:start], mels[start + self.frames :]
+            before = mels[:start]
+            after = mels[start + self.frames :]
             odds = [len(side) if len(side) >= self.frames // 4 else 0 for side in (before, after)]
             mels = before if rng.random() * sum(odds) < odds[0] else after
         if len(mels) < self.frames:
@@ -147,7 +154,8 @@ def disguise(mels: Tensor, draws: Tensor, strength: float) -> Tensor:
         return mels
     count = mels.shape[2]
     band = torch.arange(count, device=mels.device, dtype=mels.dtype)
-    height, below_lowest = band / (count - 1), count / 27
+    height = band / (count - 1)
+    below_lowest = count / 27
     stretch = torch.exp(0.1 * strength * draws[:, :1] * (1 - height / 2))
     source = ((band + below_lowest) * stretch - below_lowest).clamp(0, count - 1)
     mels = mels @ (1 - (source[:, None, :] - band[:, None]).abs()).clamp(min=0)

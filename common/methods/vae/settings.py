@@ -31,12 +31,12 @@ class SpeechLength(Length):
 
     epochs: float = 0
     per_minute: int = 0
-    most_quick_steps: int = 0
+    max_quick_steps: int = 0
 
     def steps(self, examples: float, config: EffortSettings) -> int:
         steps = max(self.min_steps, int(round(self.per_minute * examples, -2)))
         if config.effort == "quick":
-            return min(steps, self.most_quick_steps)
+            return min(steps, self.max_quick_steps)
         return steps * TIMES_LONGER_AT_BEST if config.effort == "best" else steps
 
     def __str__(self) -> str:
@@ -185,10 +185,14 @@ def choose(config: ConversionSettings, given: Collection[str]) -> Choice:
     is_of_words = seconds[seconds < SHORTEST_SECONDS].sum() > seconds.sum() / 2
     if encoder is None and is_of_words:
         return Choice.small("the recordings are single words, and a speech encoder needs sentences")
-    usual = config.defaults_for("sentences")["encoder"]
+    default_encoder = config.defaults_for("sentences")["encoder"]
     if encoder is None:
-        require(lambda: SpeechEncoder.load(usual))
+        require(lambda: SpeechEncoder.load(default_encoder))
     steps = config.default_steps("sentences", seconds.sum() / 60)
-    settings = {"encoder": encoder or usual, "steps": steps, "eval_every": min(steps // 2, 3000)}
+    settings = {
+        "encoder": encoder or default_encoder,
+        "steps": steps,
+        "eval_every": min(steps // 2, 3000),
+    }
     reason = f"a VAE on the frozen features of {settings['encoder']}, with a source-filter vocoder."
     return Choice(settings, reason)

@@ -22,7 +22,8 @@ class TrainingSet:
     def __init__(self, config: ConversionSettings, model: nn.Module) -> None:
         splits = load_speech(config, make_speech_reader(config, training_reading(config)))
         self.config = config
-        self.val, self.test = splits.val, splits.test
+        self.val = splits.val
+        self.test = splits.test
         fingerprint = {
             "training": splits.train.fingerprint(),
             "validation": (splits.val or Speech()).fingerprint(),

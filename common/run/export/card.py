@@ -18,10 +18,11 @@ from common.settings.sections import ADJUSTABLE, PATH, READING_NAMES
 
 C = TypeVar("C", bound=Config)
 
-CARD, NEW_CARD = "README.md", "README.new.md"
+CARD = "README.md"
+NEW_CARD = "README.new.md"
 MODEL_SETTINGS = (*PRETRAINED_PARTS, "teacher", "sentence_model", "word_judge", "speaker_judge")
 """Settings that may name a Hub model, a folder or a run."""
-MOST_CLASSES = 200
+MAX_CLASSES = 200
 INPUT_FACTS = (
     "channels",
     "channel_names",
@@ -84,12 +85,12 @@ def _placeholder(name: str, value: Any, default: Any) -> Any:
 def _command(config: Config, program: str) -> str:
     """Return a command with every setting that shapes the run and is not the recipe's default."""
     words = ["lockstep", program]
-    usual = {name: field.default for name, field in type(config).model_fields.items()}
-    usual |= config.presets.get(config.preset, {}) | config.implied(type(config).model_fields)
+    defaults = {name: field.default for name, field in type(config).model_fields.items()}
+    defaults |= config.presets.get(config.preset, {}) | config.implied(type(config).model_fields)
     shown = {"preset", *config.marked(PATH), *READING_NAMES, "label_column", "group_column"}
     for name, value in config:
         field = type(config).model_fields[name]
-        is_usual = value is None or (value == usual[name] and name not in ("preset", "data"))
+        is_usual = value is None or (value == defaults[name] and name not in ("preset", "data"))
         is_incidental = ADJUSTABLE in field.metadata and name not in shown
         if is_usual or is_incidental or (name == "steps" and config.epochs):
             continue
@@ -108,7 +109,8 @@ def _fenced(text: str, language: str = "") -> str:
 
 def model_card(config: Config, about: Mapping[str, Any], results: Mapping[str, Any]) -> str:
     """Return a model's card. `config` is from `without_private`, and `about` its model.json."""
-    assets, parts = about["assets"], about.get("pretrained", ())
+    assets = about["assets"]
+    parts = about.get("pretrained", ())
     header: dict[str, Any] = {"library_name": "lockstep", "tags": ["lockstep", config.recipe]}
     if on_hub := [name for name in parts if not name.startswith(LOCAL)]:
         header["base_model"] = on_hub
@@ -124,7 +126,7 @@ def model_card(config: Config, about: Mapping[str, Any], results: Mapping[str, A
     ]
     if isinstance(classes := assets.get("classes"), list):
         noun = "numbers" if assets.get("labels") == "regression" else "classes"
-        listed = json.dumps(classes[:MOST_CLASSES], ensure_ascii=False)
+        listed = json.dumps(classes[:MAX_CLASSES], ensure_ascii=False)
         blocks += [f"It predicts {len(classes):,} {noun}:", _fenced(listed, "json")]
     if known := {name: assets[name] for name in INPUT_FACTS if assets.get(name)}:
         facts = yaml.safe_dump(known, default_flow_style=True, allow_unicode=True, sort_keys=False)

@@ -113,7 +113,8 @@ def newer_weights(
 ) -> tuple[dict[str, Tensor], int]:
     """Return the weights and step of a checkpoint that is named, or of an unfinished run's best."""
     nothing: tuple[dict[str, Tensor], int] = {}, about.get("step", 0)
-    checkpoints, step = Checkpoints(folder.parent), None
+    checkpoints = Checkpoints(folder.parent)
+    step = None
     if _is_checkpoint(path) and folder != path and folder.parent != path:
         step = int(path.name.removeprefix("step-"))
     elif path == folder or "chooses_best" not in about or (path / "results.json").exists():

@@ -21,7 +21,7 @@ from common.models.portable import Graph, Portable
 # Writing a module as an ONNX graph, checking it against torch, and quantising it.
 
 OPSET = 18
-FEWEST_INPUTS, FEWEST_WEIGHTS = 64, 1024
+MIN_INPUTS, MIN_WEIGHTS = 64, 1024
 """A smaller layer stays as it is: it would gain nothing from 8 bits, and may lose much."""
 
 
@@ -101,7 +101,8 @@ def largest_difference(graph: Graph, file: Path) -> float:
     """Return how far the file's outputs are from torch's. Beyond 1, it is a share of those."""
     import onnxruntime
 
-    session, worst = onnxruntime.InferenceSession(file), 0.0
+    session = onnxruntime.InferenceSession(file)
+    worst = 0.0
     for sample in graph.samples:
         expected = (graph.expected or graph.module)(*sample)
         expected = np.asarray(expected[0] if isinstance(expected, tuple) else expected)
@@ -130,7 +131,7 @@ def quantise(file: Path, precise: Sequence[Tensor]) -> None:
     for node in model.graph.node:
         if node.op_type in ("MatMul", "Gemm", "Conv") and (shape := shapes.get(node.input[1])):
             inputs = shape[0] if node.op_type == "MatMul" else np.prod(shape[1:])
-            is_large = inputs >= FEWEST_INPUTS and np.prod(shape) >= FEWEST_WEIGHTS
+            is_large = inputs >= MIN_INPUTS and np.prod(shape) >= MIN_WEIGHTS
             if is_large and sorted(shape) not in spared:
                 chosen += [node.name, f"{node.name}_MatMul"]  # as the quantiser renames a Gemm
     if chosen:

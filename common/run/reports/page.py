@@ -15,7 +15,7 @@ from common.run import history as curves
 from common.run.reports.ranking import rankings
 from common.run.reports.summary import Summary, differing_settings, panels_of, side_by_side
 
-MOST_ROWS = 50
+MAX_ROWS = 50
 MEDIA = {".wav": "audio/wav", ".png": "image/png"}
 
 
@@ -42,7 +42,7 @@ class Samples:
     @property
     def loose_media(self) -> list[list[Medium]]:
         """The sounds, and the pictures, that no table shows."""
-        rows = (row for lines in self.tables.values() for row in lines[1 : MOST_ROWS + 1])
+        rows = (row for lines in self.tables.values() for row in lines[1 : MAX_ROWS + 1])
         named = set(chain.from_iterable(rows))
         loose = [medium for name, medium in self.media.items() if name not in named]
         return [[medium for medium in loose if medium.kind == kind] for kind in MEDIA.values()]
@@ -72,7 +72,7 @@ def report_page(runs: Mapping[str, Summary]) -> str:
             for label, run in ranking.runs.items()
             for name, folder in _sample_folders(run).items()
         ],
-        most_rows=MOST_ROWS,
+        most_rows=MAX_ROWS,
     )
     return printable(page).lstrip()
 
@@ -115,7 +115,7 @@ def _samples(folder: Path) -> Samples:
             samples.media[path.name] = Medium(path.stem, MEDIA[path.suffix], path.read_bytes())
         elif path.suffix == ".csv":
             with path.open(encoding="utf-8", errors="replace", newline="") as file:
-                rows = islice(csv.reader(file), MOST_ROWS + 2)
+                rows = islice(csv.reader(file), MAX_ROWS + 2)
                 if lines := [list(map(unescape_cell, row)) for row in rows]:
                     samples.tables[path.stem] = lines
     return samples

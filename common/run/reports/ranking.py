@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from common.run.reports.summary import Summary, as_cell, differing_settings, plain_metric
 from common.settings.config import Config
 
-MOST_SETTINGS = 5
+MAX_SETTINGS = 5
 INCIDENTAL = re.compile(r"wandb_.*|git_commit|data_fingerprint|(log|eval|save)_every|stop_at")
 SCALES_A_LOSS = re.compile(
     r"(.*_)?(loss|lambda|weights?|coef|coefficient|factor|scale|alpha|beta|gamma|temperature|margin"
@@ -69,13 +69,15 @@ class Ranking:
 
     @property
     def further_settings(self) -> int:
-        return max(0, len(self.settings) - MOST_SETTINGS)
+        return max(0, len(self.settings) - MAX_SETTINGS)
 
     @property
     def table(self) -> list[list[str]]:
-        runs, metric = self.runs.values(), self.runs[self.first].metric
+        runs = self.runs.values()
+        metric = self.runs[self.first].metric
         results = [*plain_metric(runs, "val"), *plain_metric(runs, "test")]
-        results, settings = [n for n in results if n != metric], self.settings[:MOST_SETTINGS]
+        results = [n for n in results if n != metric]
+        settings = self.settings[:MAX_SETTINGS]
         rows = [["run", "state", metric, *results, *settings]]
         for label, run in self.runs.items():
             cells = run.best, *map(run.results.get, results), *map(run.settings.get, settings)

@@ -107,7 +107,8 @@ def read_summary(run: Path) -> Summary:
             f"{run} is damaged ({first_line(error)}). Restore it from a copy."
         ) from None
     results = {name: v for name, v in results.items() if not name.startswith("untrained/")}
-    metric, higher_is_better = record.get("best_by"), bool(record.get("higher_is_better"))
+    metric = record.get("best_by")
+    higher_is_better = bool(record.get("higher_is_better"))
     if metric in (None, "loss"):
         measured = (name for name in QUALITY_METRICS if f"val/{name}" in results)
         metric = next(measured, "loss")

@@ -69,8 +69,8 @@ class MlflowCopy:
 
         experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or config.wandb_project or "lockstep"
         mlflow.set_experiment(experiment)
-        own = f"tags.lockstep_id = '{folder.record['id']}'"
-        earlier: Any = mlflow.search_runs(filter_string=own, output_format="list")
+        query = f"tags.lockstep_id = '{folder.record['id']}'"
+        earlier: Any = mlflow.search_runs(filter_string=query, output_format="list")
         self.tracker = MLflowTracker(
             experiment,
             run_id=earlier[0].info.run_id if earlier else None,
@@ -78,7 +78,8 @@ class MlflowCopy:
             tags={"lockstep_id": folder.record["id"]},
         )
         self.tracker.start()
-        run, client = self.tracker.active_run, mlflow.MlflowClient()
+        run = self.tracker.active_run
+        client = mlflow.MlflowClient()
         if not run.data.params:  # which MLflow lets nobody change
             self.tracker.store_init_configuration(config.model_dump(mode="json"))
         self.sent = {

@@ -141,7 +141,9 @@ class Tracker:
             _forget_service()
 
     def _wait(self, is_hurried: Callable[[], bool]) -> None:
-        waiting, sent, since = self._calls.qsize(), self._bytes_sent(), time.monotonic()
+        waiting = self._calls.qsize()
+        sent = self._bytes_sent()
+        since = time.monotonic()
         is_announced = False
         while self.is_on:
             idle = time.monotonic() - since
@@ -157,7 +159,9 @@ class Tracker:
             self._thread.join(0.1)
             is_uploading = not is_hurried() and self._bytes_sent() > sent + UPLOAD_BYTES
             if is_uploading or waiting != self._calls.qsize():
-                waiting, sent, since = self._calls.qsize(), self._bytes_sent(), time.monotonic()
+                waiting = self._calls.qsize()
+                sent = self._bytes_sent()
+                since = time.monotonic()
 
     def _is_served(self) -> bool:
         """Whether W&B's service is alive and listening.
@@ -242,7 +246,8 @@ def _forget_service() -> None:
 
 def _identity(config: Config, run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     """Choose the W&B run by the settings, then the `WANDB_*` variables, then the last launch."""
-    variable, last = os.environ.get, record.get("wandb", {})
+    variable = os.environ.get
+    last = record.get("wandb", {})
     tags = config.wandb_tags or [tag for tag in variable("WANDB_TAGS", "").split(",") if tag]
     asked = {
         "id": variable("WANDB_RUN_ID"),
@@ -252,8 +257,8 @@ def _identity(config: Config, run: Path, record: Mapping[str, Any]) -> dict[str,
         "name": config.wandb_name or variable("WANDB_NAME"),
         "tags": list(tags),
     }
-    usual = {"id": record["id"], "project": "lockstep", "name": run.absolute().name}
-    return {name: value or last.get(name) or usual.get(name) for name, value in asked.items()}
+    defaults = {"id": record["id"], "project": "lockstep", "name": run.absolute().name}
+    return {name: value or last.get(name) or defaults.get(name) for name, value in asked.items()}
 
 
 def offline_copies(run: Path, record: Mapping[str, Any]) -> list[Path]:
@@ -275,7 +280,8 @@ def _media(files: Mapping[str, Path]) -> dict[str, Any]:
 
     kinds: dict[str, Any] = {".wav": wandb.Audio, ".png": wandb.Image}
     shown = {p.name: kinds[p.suffix](str(p)) for p in files.values() if p.suffix in kinds}
-    tables, in_tables = {}, set()
+    tables = {}
+    in_tables = set()
     for name, path in files.items():
         if path.suffix == ".csv":
             with path.open(encoding="utf-8", newline="") as file:

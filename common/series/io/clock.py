@@ -66,7 +66,7 @@ def unwrapped(times: np.ndarray) -> np.ndarray:
     return times
 
 
-def usual_step(times: np.ndarray) -> float | None:
+def typical_step(times: np.ndarray) -> float | None:
     """Return the median step of sorted times. A coarse clock's tick is shared among its rows."""
     if len(times) > 1 and (steps := np.diff(times)).all():
         return float(np.median(steps))

@@ -13,7 +13,7 @@ import numpy as np
 
 from common.core.errors import UserError
 from common.data.cells import column_key
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.series.io.clock import OF_TIME, unwrapped
 from common.series.io.recordings import LoggedSeries
 
@@ -21,7 +21,7 @@ OF_A_SIGNAL = re.compile(
     r"charge|capacity|temp(?!s)|volt|current|energy|distance|position|pressure|level|°"
     r"|(^|[_(\[])(soc|m?ah|k?wh)[)\]]?$"
 )
-FEWEST_ROWS = 8
+MIN_ROWS = 8
 EVEN_FRACTION = 0.8
 """So many of a clock's steps lie within half of the usual one. The others are gaps."""
 
@@ -37,21 +37,25 @@ class Pace:
         return self.error < 1e-4 * self.step
 
 
-def without_clocks(recordings: Sequence[LoggedSeries], hints: Hints) -> list[LoggedSeries]:
+def without_clocks(
+    recordings: Sequence[LoggedSeries], options: ReaderOptions
+) -> list[LoggedSeries]:
     """Take the clocks out of the channels. The first is the time of a recording that has none."""
     recordings = list(recordings)
-    owners = defaultdict(list)
-    for at, own in enumerate(recordings):
-        if own.channels and not hints.wanted_channels:
-            for name in own.channels:
-                owners[name].append(at)
-        elif not own.channels and own.times is None:  # without names, only the first can be one
-            owners[""].append(at)
-    for name, places in owners.items():
-        if _is_clock(name, [recordings[at] for at in places], hints):
-            hints.reading.note(f"Time: the column {name or 1}, which rises evenly.")
-            for at in places:
-                recordings[at] = _without(recordings[at], name)
+    indices_of = defaultdict(list)
+    for index, recording in enumerate(recordings):
+        if recording.channels and not options.wanted_channels:
+            for name in recording.channels:
+                indices_of[name].append(index)
+        elif (
+            not recording.channels and recording.times is None
+        ):  # without names, only the first can be one
+            indices_of[""].append(index)
+    for name, places in indices_of.items():
+        if _is_clock(name, [recordings[i] for i in places], options):
+            options.reading.note(f"Time: the column {name or 1}, which rises evenly.")
+            for index in places:
+                recordings[index] = _without(recordings[index], name)
     return recordings
 
 
@@ -64,26 +68,27 @@ def _without(recording: LoggedSeries, name: str) -> LoggedSeries:
     if recording.times is None:
         written = recording.values[:, place]
         recording = replace(recording, times=unwrapped(written), stamps=written, clock=name)
-    channels = [own for own in recording.channels if own != name]
+    channels = [channel for channel in recording.channels if channel != name]
     return replace(recording, values=np.delete(recording.values, place, 1), channels=channels)
 
 
-def _is_clock(name: str, recordings: Sequence[LoggedSeries], hints: Hints) -> bool:
-    if not name and hints.channels:
+def _is_clock(name: str, recordings: Sequence[LoggedSeries], options: ReaderOptions) -> bool:
+    if not name and options.channels:
         return all(
-            own.values.shape[1] == hints.channels + 1 and _rises(own, "") for own in recordings
+            recording.values.shape[1] == options.channels + 1 and _rises(recording, "")
+            for recording in recordings
         )
-    long = [own for own in recordings if len(own.values) > FEWEST_ROWS]
-    is_alone = all(own.values.shape[1] == 1 for own in long)
-    if is_alone or not all(_rises(own, name) for own in long):
+    long = [recording for recording in recordings if len(recording.values) > MIN_ROWS]
+    is_alone = all(recording.values.shape[1] == 1 for recording in long)
+    if is_alone or not all(_rises(recording, name) for recording in long):
         return False
     if OF_TIME.search(column_key(name)):
         return True
-    columns = [unwrapped(own.values[:, _place(own, name)]) for own in long]
+    columns = [unwrapped(recording.values[:, _place(recording, name)]) for recording in long]
     paces = [pace for values in columns if (pace := _pace(values))]
     if OF_A_SIGNAL.search(column_key(name)):
         return False
-    if all(own.times is not None for own in long):
+    if all(recording.times is not None for recording in long):
         counts_rows = len(paces) == len(long) and all(pace.is_exact for pace in paces)
         return (counts_rows and _agree(paces)) or _follows_time(columns, long)
     if len(paces) < len(long):
@@ -111,7 +116,8 @@ def _pace(values: np.ndarray) -> Pace | None:
     even = steps[np.abs(steps - np.median(steps)) < 0.5 * np.median(steps)]
     if len(even) < EVEN_FRACTION * len(steps):
         return None
-    third, jitter = len(even) // 3, np.diff(even).std() / np.sqrt(2)
+    third = len(even) // 3
+    jitter = np.diff(even).std() / np.sqrt(2)
     bend = abs(even[:third].mean() - even[-third:].mean())
     if bend > 0.01 * even.mean() + 4 * jitter * np.sqrt(2 / third):
         return None
@@ -119,19 +125,21 @@ def _pace(values: np.ndarray) -> Pace | None:
 
 
 def _agree(paces: Sequence[Pace]) -> bool:
-    usual = np.median([pace.step for pace in paces])
-    return all(abs(pace.step - usual) <= 0.01 * usual + 4 * pace.error for pace in paces)
+    typical_pace = np.median([pace.step for pace in paces])
+    return all(
+        abs(pace.step - typical_pace) <= 0.01 * typical_pace + 4 * pace.error for pace in paces
+    )
 
 
 def _follows_time(columns: Sequence[np.ndarray], recordings: Sequence[LoggedSeries]) -> bool:
     """Whether a column is the time again, in one other unit."""
     paces = []
-    for values, own in zip(columns, recordings, strict=True):
-        assert own.times is not None
-        if not (span := np.ptp(own.times)):
+    for values, recording in zip(columns, recordings, strict=True):
+        assert recording.times is not None
+        if not (span := np.ptp(recording.times)):
             return False
         paces.append(Pace(np.ptp(values) / span, 0))
-        rest = values - values[0] - paces[-1].step * (own.times - own.times[0])
+        rest = values - values[0] - paces[-1].step * (recording.times - recording.times[0])
         if np.ptp(rest) > 0.05 * np.ptp(values) / len(values):
             return False
     return _agree(paces)

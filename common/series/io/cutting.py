@@ -11,11 +11,11 @@ import pyarrow as pa
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import to_number
-from common.data.layout.stretches import BACKGROUND, Stretch, are_to_cut, between
-from common.data.reader_options import Hints, Window
+from common.data.layout.stretches import BACKGROUND, Segment, are_to_cut, between
+from common.data.reader_options import ReaderOptions, Window
 from common.data.tables.labels import Label, are_measurements
 from common.data.tables.large import Column
-from common.series.io.clock import find_gaps, read_seconds, usual_step
+from common.series.io.clock import find_gaps, read_seconds, typical_step
 from common.series.io.recordings import LoggedSeries
 from common.series.io.traces import Trace
 
@@ -25,55 +25,67 @@ SHORTEST_PIECE = 0.25
 
 def examples_of(
     recordings: Mapping[int, Sequence[LoggedSeries]],
-    stretches: Sequence[Sequence[Stretch]],
-    hints: Hints,
+    segments: Sequence[Sequence[Segment]],
+    options: ReaderOptions,
 ) -> dict[int, list[Trace]]:
     """Cut each file's recordings: into windows, into labelled stretches, or at long gaps."""
-    every = [own for found in recordings.values() for own in found]
-    runs = _stretches_in_rows(recordings, stretches)
-    gaps = {id(own): find_gaps(own.times).tolist() for own in every if own.times is not None}
-    _report(every, gaps, hints)
-    is_split = hints.is_gridded and any(gaps.values())
+    every = [recording for found in recordings.values() for recording in found]
+    runs = _segments_in_rows(recordings, segments)
+    gaps = {
+        id(recording): find_gaps(recording.times).tolist()
+        for recording in every
+        if recording.times is not None
+    }
+    _report(every, gaps, options)
+    is_split = options.is_gridded and any(gaps.values())
     traces: dict[int, list[Trace]] = {}
     for index, found in recordings.items():
         examples = traces[index] = []
-        for own in found:
-            ends = [0, *gaps.get(id(own), ()), len(own.values)]
-            if hints.window:
-                examples += _windows(_labelled(own, runs[index]) if runs else own, ends, hints)
+        for recording in found:
+            ends = [0, *gaps.get(id(recording), ()), len(recording.values)]
+            if options.window:
+                examples += _windows(
+                    _labelled(recording, runs[index]) if runs else recording, ends, options
+                )
             elif runs:
                 examples += [
-                    _part(own, rows, label)
+                    _part(recording, rows, label)
                     for rows, label in runs[index] or [(range(ends[-1]), {})]
                 ]
-                if hints.background:
+                if options.background:
                     rest = between([rows for rows, _ in runs[index]], ends[-1])
-                    examples += [_part(own, rows, {BACKGROUND: 1.0}) for rows in rest]
+                    examples += [_part(recording, rows, {BACKGROUND: 1.0}) for rows in rest]
             else:
-                examples += _pieces(own, ends, hints) if is_split else [_whole(own, own.labels)]
+                examples += (
+                    _pieces(recording, ends, options)
+                    if is_split
+                    else [_whole(recording, recording.labels)]
+                )
     if not any(traces.values()):
-        raise UserError(f"No stretch without a gap has --window {hints.window:g} rows. Lower it.")
+        raise UserError(f"No stretch without a gap has --window {options.window:g} rows. Lower it.")
     return traces
 
 
 def _report(
-    recordings: Sequence[LoggedSeries], gaps: Mapping[int, list[int]], hints: Hints
+    recordings: Sequence[LoggedSeries], gaps: Mapping[int, list[int]], options: ReaderOptions
 ) -> None:
     found = [
-        f"{own.where.removesuffix(',')} from {own.stamp(at - 1)} to {own.stamp(at)}"
-        for own in recordings
-        for at in gaps.get(id(own), ())
+        f"{recording.where.removesuffix(',')} from {recording.stamp(i - 1)} to {recording.stamp(i)}"
+        for recording in recordings
+        for i in gaps.get(id(recording), ())
     ]
     if found:
-        is_joined = not (hints.window or hints.is_gridded)
+        is_joined = not (options.window or options.is_gridded)
         outcome = (
             "As --no-resample says, both sides are joined" if is_joined else "No example spans one"
         )
         notice(f"Gaps in time ({len(found):,}): {first_few(found, 3)}. {outcome}.")
-    if short := [own.where for own in recordings if len(own.values) < (hints.window or 0)]:
+    if short := [
+        recording.where for recording in recordings if len(recording.values) < (options.window or 0)
+    ]:
         notice(
             f"Left out {len(short):,} recordings that are shorter than --window "
-            f"{hints.window:g}: {first_few(short, 3)}"
+            f"{options.window:g}: {first_few(short, 3)}"
         )
 
 
@@ -94,7 +106,8 @@ def _distinct(labels: Sequence[Label]) -> list[Label]:
 
 
 def _part(recording: LoggedSeries, rows: range, label: Label, is_kept: bool = False) -> Trace:
-    start, end = recording.stamp(rows.start), recording.stamp(rows[-1])
+    start = recording.stamp(rows.start)
+    end = recording.stamp(rows[-1])
     return Trace(
         where=f"{recording.where.removesuffix(',')}, from {start} to {end},",
         values=recording.values[rows.start : rows.stop].T,
@@ -106,7 +119,9 @@ def _part(recording: LoggedSeries, rows: range, label: Label, is_kept: bool = Fa
     )
 
 
-def _pieces(recording: LoggedSeries, ends: Sequence[int], hints: Hints) -> Iterator[Trace]:
+def _pieces(
+    recording: LoggedSeries, ends: Sequence[int], options: ReaderOptions
+) -> Iterator[Trace]:
     """Yield what lies between a recording's gaps, but for slivers."""
     runs = [range(*pair) for pair in pairwise(ends)]
     for rows in runs:
@@ -115,50 +130,53 @@ def _pieces(recording: LoggedSeries, ends: Sequence[int], hints: Hints) -> Itera
         if len(rows) >= SHORTEST_PIECE * max(map(len, runs)):
             yield piece
         else:
-            hints.reading.ignored[piece.where.removesuffix(",")] = "short pieces beside a gap"
+            options.reading.ignored[piece.where.removesuffix(",")] = "short pieces beside a gap"
 
 
-def _windows(recording: LoggedSeries, ends: Sequence[int], hints: Hints) -> Iterator[Trace]:
-    assert hints.window
-    size, stride = hints.window, hints.stride or hints.window
+def _windows(
+    recording: LoggedSeries, ends: Sequence[int], options: ReaderOptions
+) -> Iterator[Trace]:
+    assert options.window
+    size = options.window
+    stride = options.stride or options.window
     if size % 1 or stride % 1:
         raise UserError("For series, --window and --stride count rows. Give whole numbers.")
     sample = [*_distinct(recording.labels), *recording.labels[:: 1 + len(recording.labels) // 1000]]
-    summary = _mean if hints.are_numbers or are_measurements(sample) else _most_common
-    unlabelled = {BACKGROUND: 1.0} if hints.background and any(recording.labels) else {}
+    summary = _mean if options.are_numbers or are_measurements(sample) else _most_common
+    unlabelled = {BACKGROUND: 1.0} if options.background and any(recording.labels) else {}
     for first, end in pairwise(ends):
         for start in range(first, end - int(size) + 1, int(stride)):
             rows = range(start, start + int(size))
             if not np.isnan(recording.values[start : rows.stop]).all():
                 label = summary(recording.labels[start : rows.stop]) or unlabelled
-                yield _part(recording, rows, label, hints.keeps_recordings)
+                yield _part(recording, rows, label, options.keeps_recordings)
 
 
-def _stretches_in_rows(
-    recordings: Mapping[int, Sequence[LoggedSeries]], stretches: Sequence[Sequence[Stretch]]
+def _segments_in_rows(
+    recordings: Mapping[int, Sequence[LoggedSeries]], segments: Sequence[Sequence[Segment]]
 ) -> dict[int, list[tuple[range, Label]]]:
     """Return each file's labelled rows, or nothing if the table's times label no part of a file."""
-    if not any(stretches):
+    if not any(segments):
         return {}
-    spans = {at: _spans(found[0], stretches[at]) for at, found in recordings.items()}
+    spans = {i: _spans(found[0], segments[i]) for i, found in recordings.items()}
     if not are_to_cut(
-        list(spans.values()), [np.ptp(_times(own[0])) for own in recordings.values()]
+        list(spans.values()), [np.ptp(_times(recording[0])) for recording in recordings.values()]
     ):
         return {}
-    runs: dict[int, list[tuple[range, Label]]] = {at: [] for at in recordings}
-    for at, (recording, *others) in recordings.items():
+    runs: dict[int, list[tuple[range, Label]]] = {i: [] for i in recordings}
+    for index, (recording, *others) in recordings.items():
         times = _times(recording) - _times(recording)[0]
-        slack = 0.25 * (usual_step(times) or 1)
-        for stretch, (start, end) in zip(stretches[at], spans[at], strict=True):
+        slack = 0.25 * (typical_step(times) or 1)
+        for segment, (start, end) in zip(segments[index], spans[index], strict=True):
             first, stop = np.searchsorted(times, (start - slack, end + slack)).tolist()
             if others or not start < end or stop - first < 2:
                 raise UserError(
-                    f"{recording.where} has no rows from {stretch.start} to {stretch.end}, as its "
+                    f"{recording.where} has no rows from {segment.start} to {segment.end}, as its "
                     f"table says. Its times go from {recording.stamp(0)} to "
                     f"{recording.stamp(len(times) - 1)}. Give each file one recording, and the "
                     "table its times."
                 )
-            runs[at].append((range(first, stop), stretch.label))
+            runs[index].append((range(first, stop), segment.label))
     return runs
 
 
@@ -166,14 +184,17 @@ def _times(recording: LoggedSeries) -> np.ndarray:
     return np.arange(len(recording.values)) if recording.times is None else recording.times
 
 
-def _spans(recording: LoggedSeries, stretches: Sequence[Stretch]) -> list[tuple[float, float]]:
+def _spans(recording: LoggedSeries, segments: Sequence[Segment]) -> list[tuple[float, float]]:
     """Count the stretches' times from the recording's start, unless they are counted so already."""
-    if not stretches:
+    if not segments:
         return []
-    texts = [text.removesuffix(" ms") for own in stretches for text in (own.start, own.end)]
-    column, times = Column(pa.array(texts)), _times(recording)
+    texts = [
+        text.removesuffix(" ms") for segment in segments for text in (segment.start, segment.end)
+    ]
+    column = Column(pa.array(texts))
+    times = _times(recording)
     found = column.any_numbers() if column.holds_numbers else read_seconds(column)
-    if stretches[0].start.endswith(" ms") and "ms" not in recording.clock:
+    if segments[0].start.endswith(" ms") and "ms" not in recording.clock:
         found = found / 1000
     is_absolute = found[1::2].min() > times[0]
     return list(map(tuple, (found - is_absolute * times[0]).reshape(-1, 2).tolist()))

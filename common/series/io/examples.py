@@ -10,7 +10,7 @@ import numpy as np
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.files.listing import File
-from common.data.reader_options import Hints, Window, row_labels, row_stretches
+from common.data.reader_options import ReaderOptions, Window, row_labels, row_segments
 from common.data.reading import Reading
 from common.data.rows import PATTERN_GROUP, Row, Source
 from common.data.tables.labels import Label
@@ -19,7 +19,7 @@ from common.series.io.contents import read_files
 from common.series.io.files import find_rows
 from common.series.io.traces import Trace
 
-MOST_LEVEL = 1e5
+MAX_LEVEL = 1e5
 """In stds. Beyond it, the steps of float32 are over a hundredth of the signal."""
 SERIES_SAMPLED = 200
 
@@ -45,31 +45,33 @@ class SeriesSource:
 
     series: list[Series]
     facts: dict[str, Any]
-    """Fields of `Hints`, as JSON values."""
+    """Fields of `ReaderOptions`, as JSON values."""
 
 
-def read_examples(source: Source | File, hints: Hints) -> SeriesSource:
+def read_examples(source: Source | File, options: ReaderOptions) -> SeriesSource:
     """Read an opened source, or a single file that is at hand."""
     by_split = (
-        {"train": [Row(source, {})]} if isinstance(source, File) else find_rows(source, hints)
+        {"train": [Row(source, {})]} if isinstance(source, File) else find_rows(source, options)
     )
-    reading = hints.reading
-    rows = [row for own in by_split.values() for row in own]
-    splits = [split for split, own in by_split.items() for _ in own]
+    reading = options.reading
+    rows = [row for split_rows in by_split.values() for row in split_rows]
+    splits = [split for split, split_rows in by_split.items() for _ in split_rows]
     has_table = any(set(row.columns) - {PATTERN_GROUP} for row in rows)
-    about = row_labels(rows, hints if has_table else Hints(reading))
-    stretches = row_stretches(rows, hints)
+    about = row_labels(rows, options if has_table else ReaderOptions(reading))
+    segments = row_segments(rows, options)
     if has_table:  # the flags then name its columns, and not what is in the files
-        hints = replace(hints, label_key=None, group_column=None)
-    contents = read_files(rows, [about(row)[0] for row in rows], stretches, hints)
+        options = replace(options, label_key=None, group_column=None)
+    contents = read_files(rows, [about(row)[0] for row in rows], segments, options)
     everything = [trace for traces in contents.traces.values() for trace in traces]
-    channels = hints.channels
-    turn = _has_channels_last([t for t in everything if t.may_turn], hints, channels)
-    arrays = [own.values if turn and own.may_turn else own.values.T for own in everything]
-    offsets = hints.offsets if channels else _offsets(arrays)
+    channels = options.channels
+    turn = _has_channels_last([t for t in everything if t.may_turn], options, channels)
+    arrays = [trace.values if turn and trace.may_turn else trace.values.T for trace in everything]
+    offsets = options.offsets if channels else _offsets(arrays)
     has_own_labels = any(trace.label for trace in everything)
     is_named_once = len({t.name for t in everything if t.name}) == len(everything)
-    found, places, short_channels = [], [], []
+    found = []
+    places = []
+    short_channels = []
     for index, traces in contents.traces.items():
         row = rows[index]
         label, group = about(row)
@@ -94,9 +96,9 @@ def read_examples(source: Source | File, hints: Hints) -> SeriesSource:
             split = ("val" if trace.split == "dev" else trace.split) or splits[index]
             is_alone = contents.are_recordings or len(traces) == 1
             part = trace.name or ("" if is_alone else str(number))
-            owner = group or trace.group
+            trace_group = group or trace.group
             found.append(
-                Series(name, values, own_label, owner, split, trace.window, row.file, part)
+                Series(name, values, own_label, trace_group, split, trace.window, row.file, part)
             )
             places.append(trace.where)
     if short_channels:
@@ -111,7 +113,7 @@ def read_examples(source: Source | File, hints: Hints) -> SeriesSource:
         "period": contents.period,
         "clock": contents.clock,
         "columns": {
-            str(s): list(map(str, own)) for s, own in (everything[0].columns or {}).items()
+            str(s): list(map(str, column)) for s, column in (everything[0].columns or {}).items()
         },
         "offsets": list(offsets),
     }
@@ -120,24 +122,24 @@ def read_examples(source: Source | File, hints: Hints) -> SeriesSource:
 
 def _offsets(series: Sequence[np.ndarray]) -> list[float]:
     """Return the levels of the channels that vary by too little for float32, as 1e7 ± 0.1 does."""
-    sample = [own.astype(float) for own in series[:: 1 + len(series) // SERIES_SAMPLED]]
-    sample = [own for own in sample if own.shape[1] == sample[0].shape[1]]
+    sample = [values.astype(float) for values in series[:: 1 + len(series) // SERIES_SAMPLED]]
+    sample = [values for values in sample if values.shape[1] == sample[0].shape[1]]
     with warnings.catch_warnings(action="ignore"):  # of empty channels
-        levels = np.nanmedian([np.nanmean(own, axis=0) for own in sample], axis=0)
-        stds = np.nanmedian([np.nanstd(own - own[0], axis=0) for own in sample], axis=0)
-    is_lost = (stds > 0) & (np.abs(levels) > MOST_LEVEL * stds)
+        levels = np.nanmedian([np.nanmean(values, axis=0) for values in sample], axis=0)
+        stds = np.nanmedian([np.nanstd(values - values[0], axis=0) for values in sample], axis=0)
+    is_lost = (stds > 0) & (np.abs(levels) > MAX_LEVEL * stds)
     return np.where(is_lost, levels, 0).tolist() if is_lost.any() else []
 
 
 def _without_absurd(found: list[Series], places: Sequence[str], reading: Reading) -> list[Series]:
-    absurd = find_outliers([own.values for own in found], places)
+    absurd = find_outliers([trace.values for trace in found], places)
     if absurd and (len(absurd) == len(found) or not reading.options.skip_bad_files):
         raise UserError(
             f"{first_few(list(absurd.values()), 3)}. Write NaN for an overload or a missing value, "
             "or pass --skip-bad-files to leave such series out."
         )
-    reading.set_aside({places[at]: text for at, text in absurd.items()}, has_others=True)
-    return [own for at, own in enumerate(found) if at not in absurd]
+    reading.set_aside({places[i]: text for i, text in absurd.items()}, has_others=True)
+    return [trace for i, trace in enumerate(found) if i not in absurd]
 
 
 def _short_channels(values: np.ndarray, trace: Trace, names: Sequence[str]) -> list[str]:
@@ -148,17 +150,19 @@ def _short_channels(values: np.ndarray, trace: Trace, names: Sequence[str]) -> l
     counts = len(values) - missing.sum(0)
     is_short = missing[-1] | (counts < 0.9 * counts.max())
     return [
-        f"{trace.where.removesuffix(',')} ({names[at] if names else f'channel {at + 1}'} has "
-        f"{counts[at]:,} of {len(values):,})"
-        for at in np.flatnonzero(is_short).tolist()
+        f"{trace.where.removesuffix(',')} ({names[i] if names else f'channel {i + 1}'} has "
+        f"{counts[i]:,} of {len(values):,})"
+        for i in np.flatnonzero(is_short).tolist()
     ]
 
 
-def _has_channels_last(traces: Sequence[Trace], hints: Hints, channels: int | None) -> bool:
+def _has_channels_last(
+    traces: Sequence[Trace], options: ReaderOptions, channels: int | None
+) -> bool:
     """Whether time is the first axis: the one that misfits the model, varies, or is longer."""
     first, last = ({trace.values.shape[axis] for trace in traces} for axis in (0, 1))
-    if hints.channel_axis != "auto" or not traces:
-        return hints.channel_axis == "last"
+    if options.channel_axis != "auto" or not traces:
+        return options.channel_axis == "last"
     if (first == {channels}) != (last == {channels}):
         return last == {channels}
     return (len(first), max(first)) > (len(last), max(last))

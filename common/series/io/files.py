@@ -14,7 +14,7 @@ from common.data.layout.assembly import lay_out
 from common.data.layout.file_tables import TABLE_WORDS, FileIndex, find_tables
 from common.data.layout.stretches import TRACK_ENDING
 from common.data.layout.targets import Target
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.rows import Kind, Source, Splits, files_of_kind, split_in_path
 from common.data.splits.names import words_of
@@ -38,12 +38,13 @@ ABOUT_THE_DATA = (
     "annotation",
     "annotations",
 )
-FEWEST_FOR_A_TABLE, FILES_SAMPLED = 4, 20
+MIN_FOR_A_TABLE = 4
+FILES_SAMPLED = 20
 
 
-def find_rows(source: Source, hints: Hints) -> Splits:
+def find_rows(source: Source, options: ReaderOptions) -> Splits:
     """Return the files of series by split, each with what a table or its folder says of it."""
-    reading = hints.reading
+    reading = options.reading
     files = _with_arrays_joined(_series_files(source, reading))
     if len(files) > 1:  # a table of labels has the same suffixes as series do
         index = FileIndex(files, SERIES.suffixes)
@@ -51,10 +52,10 @@ def find_rows(source: Source, hints: Hints) -> Splits:
             table.where for table in find_tables(_unlike_series(files, index), index, reading)
         }
         files = [file for file in files if file.where not in tables]
-    target = Target(named=hints.label_key, may_be_number=True, takes_stretches=True)
+    target = Target(named=options.label_key, may_be_number=True, takes_segments=True)
     splits = lay_out(source, files, target, reading)
     return _by_file_names(
-        {name: sorted(own, key=lambda row: row.place) for name, own in splits.items()}, reading
+        {name: sorted(split, key=lambda row: row.place) for name, split in splits.items()}, reading
     )
 
 
@@ -67,7 +68,7 @@ def _unlike_series(files: list[File], index: FileIndex) -> list[File]:
         if file.suffix in TABLE_SUFFIXES
         and (
             TABLE_WORDS.search(PurePosixPath(file.name).stem.lower())
-            or beside[PurePosixPath(file.name).parent, file.suffix] <= FEWEST_FOR_A_TABLE
+            or beside[PurePosixPath(file.name).parent, file.suffix] <= MIN_FOR_A_TABLE
         )
     ]
     sample = [*apart, *files[:: 1 + len(files) // FILES_SAMPLED]] if apart else []
@@ -78,15 +79,16 @@ def _unlike_series(files: list[File], index: FileIndex) -> list[File]:
     counts = Counter(forms.values())
 
     def may_name_files(file: File) -> bool:
-        own = PurePosixPath(file.name).name
+        file_name = PurePosixPath(file.name).name
         cells = re.split(r'[,;|\t\r\n"]', starts.get(file.name, ""))
         if any(
-            index.has_suffix(cell) and own not in cell and index.candidates(cell) for cell in cells
+            index.has_suffix(cell) and file_name not in cell and index.candidates(cell)
+            for cell in cells
         ):
             return True
         alike = counts[forms.get(file.name, "?")]
-        is_like_series = alike > FEWEST_FOR_A_TABLE or 2 * alike > len(starts) > 1
-        return len(files) > FEWEST_FOR_A_TABLE and not is_like_series
+        is_like_series = alike > MIN_FOR_A_TABLE or 2 * alike > len(starts) > 1
+        return len(files) > MIN_FOR_A_TABLE and not is_like_series
 
     return list(filter(may_name_files, apart))
 
@@ -124,7 +126,8 @@ def _with_arrays_joined(files: list[File]) -> list[File]:
 
 
 def _series_files(source: Source, reading: Reading) -> list[File]:
-    files, ignored = files_of_kind(source.path, source.files, SERIES, reading), reading.ignored
+    files = files_of_kind(source.path, source.files, SERIES, reading)
+    ignored = reading.ignored
     if len(files) == 1:
         return files
     folders = {PurePosixPath(file.name).parent for file in files}

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from common.core.errors import UserError
 from common.data.cells import Header, as_text, column_key, find_column, is_number
 from common.data.files.listing import File
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.tables.dialect import under_header
 from common.data.tables.labels import LABEL_COLUMNS
@@ -22,7 +22,7 @@ from common.data.tables.large import TIME, Column, Line, Lines
 from common.data.tables.numbers import decimal_mark, shown_mark
 from common.series.io.clock import OF_TIME
 from common.series.io.npz import load_npy
-from common.series.io.table import CHANNEL_STEMS, MOMENT_STEMS, ParquetColumns, find_runs
+from common.series.io.table import CHANNEL_STEMS, TIME_STEP_STEMS, ParquetColumns, find_runs
 from common.series.io.text import header_and_lines, is_ts
 
 TIME_COLUMN = re.compile(
@@ -35,13 +35,13 @@ ID_COLUMNS = (
     "recording_id", "recording", "series_id", "sequence_id", "sequence", "trace_id", "segment_id",
     "segment", "trial_id", "trial", "sample_id", "id", "session_id", "session", "name",
 )  # fmt: skip
-MOMENT_LABELS = (*LABEL_COLUMNS, "targets", "activity", "gesture")
+TIME_STEP_LABELS = (*LABEL_COLUMNS, "targets", "activity", "gesture")
 """`y` is not among them: beside `x` and `z` it is a channel."""
-MOST_CHANNELS = 16
+MAX_CHANNELS = 16
 """More columns than this are taken for channels only where something else says so."""
-FEWEST_MOMENTS = 4
+MIN_TIME_STEPS = 4
 ROWS_SAMPLED = 200
-MOST_CELLS = 20_000_000
+MAX_CELLS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -62,19 +62,17 @@ class Grid:
                 (name, list(map(as_text, self.typed.cells(name)))) for name in self.typed.names
             )
             return {name: Column(pa.array(cells, pa.string())) for name, cells in texts}
-        if math.prod(self.shape) > MOST_CELLS:
+        if math.prod(self.shape) > MAX_CELLS:
             raise UserError(
                 f"{self.where} has {math.prod(self.shape):,} cells, and a table with a row for "
-                f"each moment may have {MOST_CELLS:,}. Split it into files, or save it as .npy."
+                f"each moment may have {MAX_CELLS:,}. Split it into files, or save it as .npy."
             )
-        names, table = (
-            self.header or [str(n + 1) for n in range(self.shape[1])],
-            Lines.of(self.lines),
-        )
-        beyond = (pc.not_equal(table.column(at), "") for at in range(len(names), self.shape[1]))
-        too_wide = [self.lines[int(at)] for cells in beyond for at in np.flatnonzero(cells)[:1]]
+        names = self.header or [str(n + 1) for n in range(self.shape[1])]
+        table = Lines.of(self.lines)
+        beyond = (pc.not_equal(table.column(i), "") for i in range(len(names), self.shape[1]))
+        too_wide = [self.lines[int(i)] for cells in beyond for i in np.flatnonzero(cells)[:1]]
         list(under_header(names, too_wide, "", self.where))  # which refuses those, and like names
-        return {Header(name): Column(table.column(at)) for at, name in enumerate(names)}
+        return {Header(name): Column(table.column(i)) for i, name in enumerate(names)}
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -97,17 +95,17 @@ class Grid:
     def numbers(self, names: Sequence[str], reading: Reading) -> np.ndarray:
         """Read columns as (rows, columns). Any of them may show the file's decimal mark."""
         columns = [self.columns[name] for name in names]
-        cells = [[*own.sample, *own.holding(",")] for own in columns]
+        cells = [[*column.sample, *column.holding(",")] for column in columns]
         of_file = shown_mark(chain.from_iterable(cells))
         values = np.empty((self.shape[0], len(names)))
-        for at, name in enumerate(names):
+        for index, name in enumerate(names):
             where = f"The column {Header.typed(name)} of {self.where}"
-            mark = decimal_mark(cells[at], where, reading, of_file)
-            values[:, at] = columns[at].numbers(mark, reading, self.place)
+            mark = decimal_mark(cells[index], where, reading, of_file)
+            values[:, index] = columns[index].numbers(mark, reading, self.place)
         return values
 
 
-def open_grid(file: File, hints: Hints) -> Grid | None:
+def open_grid(file: File, options: ReaderOptions) -> Grid | None:
     """Return a file's cells, or None if its format itself says what a series is."""
     if file.suffix == ".npz":
         return None
@@ -115,7 +113,7 @@ def open_grid(file: File, hints: Hints) -> Grid | None:
     if file.suffix == ".npy":
         array = load_npy(content, file.where)
         is_matrix = array.ndim == 2 and array.dtype.kind in "fiub"
-        if array.ndim == 1 and array.dtype.kind in "fiub" and hints.window:
+        if array.ndim == 1 and array.dtype.kind in "fiub" and options.window:
             return Grid(file.where, array=array[:, None])
         return Grid(file.where, array=array) if is_matrix else None
     if file.suffix == ".parquet":
@@ -123,7 +121,7 @@ def open_grid(file: File, hints: Hints) -> Grid | None:
         return Grid(file.where, typed.names, typed=typed) if len(typed.table) else None
     if is_ts(content, file.where):
         return None
-    header, lines = header_and_lines(content, file.where, hints)
+    header, lines = header_and_lines(content, file.where, options)
     if header is None and all(not cells[-1] for _, cells in lines):  # a delimiter ends each line
         lines = [(number, cells[:-1]) for number, cells in lines]
     return Grid(file.where, header, lines)
@@ -136,14 +134,15 @@ def starts_with_times(grid: Grid) -> bool:
     )
 
 
-def time_columns(grid: Grid, hints: Hints) -> list[str]:
+def time_columns(grid: Grid, options: ReaderOptions) -> list[str]:
     """Return the columns that tell the time by their name or as dates, the one to go by first.
 
     `t` may be a temperature, and `step` a motor's, so their values must agree. `T` is left to
     `without_clocks`.
     """
-    columns, channels = grid.columns, set(map(column_key, hints.channel_names))
-    wanted = column_key(hints.time_column or hints.clock or "?")
+    columns = grid.columns
+    channels = set(map(column_key, options.channel_names))
+    wanted = column_key(options.time_column or options.clock or "?")
     free = [name for name in columns if name not in channels]
     clocks = [name for name in free if TIME_COLUMN.fullmatch(name)]
     if any(name not in SHORT_NAMES for name in clocks):
@@ -169,69 +168,72 @@ def _counts_up(name: str, column: Column) -> bool:
 
 def is_measured(column: Column) -> bool:
     """Whether a column has changing fractions, whatever it is called: `Id` may be a current."""
-    if not column.holds_numbers or len(set(column.sample)) < FEWEST_MOMENTS:
+    if not column.holds_numbers or len(set(column.sample)) < MIN_TIME_STEPS:
         return False
     values = column.any_numbers()
     return bool(2 * (values % 1 > 0).sum() > len(values) < 2 * np.count_nonzero(np.diff(values)))
 
 
-def id_columns(grid: Grid, hints: Hints) -> list[str]:
+def id_columns(grid: Grid, options: ReaderOptions) -> list[str]:
     """Return the columns that name a row's recording. A usual name counts if its values repeat."""
-    named = [column_key(name) for name in (hints.id_column or "?").split(",")]
+    named = [column_key(name) for name in (options.id_column or "?").split(",")]
     if all(name in grid.columns for name in named):
         return named
     repeating = (
         column
         for column in ID_COLUMNS
         if column in grid.columns
-        and FEWEST_MOMENTS * grid.columns[column].distinct <= grid.shape[0]
+        and MIN_TIME_STEPS * grid.columns[column].distinct <= grid.shape[0]
         and not is_measured(grid.columns[column])
     )
     return [column] if (column := next(repeating, None)) else []
 
 
-def has_moments_in_rows(grid: Grid, hints: Hints, is_one_example: bool) -> bool:
+def is_long_format(grid: Grid, options: ReaderOptions, is_one_example: bool) -> bool:
     """Whether a file is as a logger writes it. `is_one_example`: its path or a table labels it."""
-    if hints.rows != "auto" and not hints.classes:
-        return hints.rows == "moments"
-    if (hints.window or hints.id_column or hints.time_column) and not hints.classes:
+    if options.rows != "auto" and not options.classes:
+        return options.rows == "moments"
+    if (options.window or options.id_column or options.time_column) and not options.classes:
         return True
     if grid.header is None:
-        return _is_one_recording(grid, hints, is_one_example)
-    if hints.rows == "series" and not hints.channel_names:
+        return _is_one_recording(grid, options, is_one_example)
+    if options.rows == "series" and not options.channel_names:
         return False
     columns = [Header(name) for name in grid.header]
-    if set(map(column_key, hints.channel_names)) & set(columns):
+    if set(map(column_key, options.channel_names)) & set(columns):
         return True
     named = list(filter(None, columns))
     longest = max(find_runs(named).items(), key=lambda run: len(run[1]), default=("t", []))
-    stem, count = longest[0], len(longest[1])
-    is_wide = count > (2 if stem in MOMENT_STEMS else MOST_CHANNELS) and stem not in CHANNEL_STEMS
-    if grid.shape[0] < FEWEST_MOMENTS or (not is_wide and _holds_lists(grid)):
+    stem = longest[0]
+    count = len(longest[1])
+    is_wide = count > (2 if stem in TIME_STEP_STEMS else MAX_CHANNELS) and stem not in CHANNEL_STEMS
+    if grid.shape[0] < MIN_TIME_STEPS or (not is_wide and _holds_lists(grid)):
         return False
     if is_wide:  # unless pandas has numbered the columns of a recording
         is_numbered = stem == "" and count == len(named)
-        return is_numbered and _is_one_recording(grid, hints, is_one_example)
-    labels = grid.columns.get(find_column(columns, MOMENT_LABELS) or "")
+        return is_numbered and _is_one_recording(grid, options, is_one_example)
+    labels = grid.columns.get(find_column(columns, TIME_STEP_LABELS) or "")
     has_one_label = is_one_example and (not labels or labels.distinct < 2)
-    is_steady = any(_is_steady(grid.columns[column]) for column in time_columns(grid, hints))
+    is_steady = any(_is_steady(grid.columns[column]) for column in time_columns(grid, options))
     is_steady = is_steady or any(starmap(_may_be_clock, grid.columns.items()))
-    fits_model = bool(hints.classes) and not labels and len(columns) == hints.channels
-    return bool(has_one_label or id_columns(grid, hints) or is_steady or fits_model)
+    fits_model = bool(options.classes) and not labels and len(columns) == options.channels
+    return bool(has_one_label or id_columns(grid, options) or is_steady or fits_model)
 
 
 def _is_steady(column: Column) -> bool:
     """Whether a column may be a clock: few of its values occur twice, or they stand in order."""
-    return FEWEST_MOMENTS * column.distinct > len(column) or column.sample == sorted(column.sample)
+    return MIN_TIME_STEPS * column.distinct > len(column) or column.sample == sorted(column.sample)
 
 
 def _may_be_clock(name: str, column: Column) -> bool:
     """Whether a column of an unusual name rises evenly, and does not just number the rows."""
     steps = np.diff(Column(column.cells[:ROWS_SAMPLED]).any_numbers())
-    if not (len(steps) > 2 * FEWEST_MOMENTS and (steps >= 0).all() and steps.any()):
+    if not (len(steps) > 2 * MIN_TIME_STEPS and (steps >= 0).all() and steps.any()):
         return False
-    usual = np.median(steps)
-    return bool(OF_TIME.search(name) or (usual != 1 and (np.abs(steps - usual) < usual / 2).all()))
+    typical = np.median(steps)
+    return bool(
+        OF_TIME.search(name) or (typical != 1 and (np.abs(steps - typical) < typical / 2).all())
+    )
 
 
 def _holds_lists(grid: Grid) -> bool:
@@ -239,21 +241,21 @@ def _holds_lists(grid: Grid) -> bool:
     return any(len(re.findall(r"\d[\s,;]+[+-]?\.?\d", cell)) > 1 for cell in cells)
 
 
-def _is_one_recording(grid: Grid, hints: Hints, is_one_example: bool) -> bool:
+def _is_one_recording(grid: Grid, options: ReaderOptions, is_one_example: bool) -> bool:
     """Tell by its shape whether a matrix without names is one recording, or many series."""
     rows, columns = grid.shape
     sample = [cells for _, cells in grid.lines[:ROWS_SAMPLED]]
     if rows == 1 or not all(is_number(cells[-1]) for cells in sample):
         return False
-    if starts_with_times(grid) and columns <= 1 + MOST_CHANNELS:
+    if starts_with_times(grid) and columns <= 1 + MAX_CHANNELS:
         return True
-    if hints.channels:
-        is_timed = columns == hints.channels + 1 and bool(hints.period)
-        is_turned = rows == hints.channels > 1
-        return columns == hints.channels or is_timed or is_turned
+    if options.channels:
+        is_timed = columns == options.channels + 1 and bool(options.period)
+        is_turned = rows == options.channels > 1
+        return columns == options.channels or is_timed or is_turned
     if columns == 1 or not is_one_example:
         return columns == 1
     if rows > columns:
         return True
     has_labels = bool(sample) and all(re.fullmatch(r"-?\d+|\D.*", cells[0]) for cells in sample)
-    return rows <= MOST_CHANNELS and not has_labels
+    return rows <= MAX_CHANNELS and not has_labels

@@ -11,7 +11,7 @@ import numpy as np
 from common.core.errors import UserError, first_few, first_line
 from common.data.cells import column_key, find_column
 from common.data.files.archives import ZIP_ERRORS, check_unpacked_size
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.rows import SPLITS
 from common.data.tables.labels import Label, from_cell, from_weights
 from common.series.io.traces import (
@@ -27,13 +27,13 @@ CLASS_KEYS = ("class_names", "label_names", "classes")
 NamedArrays = dict[str, np.ndarray]
 
 
-def read_npz(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
+def read_npz(content: bytes, where: str, options: ReaderOptions) -> Iterator[Trace]:
     """Yield an NPZ's series. Keys such as `x_train` are splits, unless `--input-key` names one."""
-    return read_arrays(_arrays(content, where), where, hints)
+    return read_arrays(_arrays(content, where), where, options)
 
 
-def read_npy(content: bytes, where: str, hints: Hints) -> Iterator[Trace]:
-    return read_arrays({"x": load_npy(content, where)}, where, hints)
+def read_npy(content: bytes, where: str, options: ReaderOptions) -> Iterator[Trace]:
+    return read_arrays({"x": load_npy(content, where)}, where, options)
 
 
 def load_npy(content: bytes, where: str) -> np.ndarray:
@@ -41,19 +41,19 @@ def load_npy(content: bytes, where: str) -> np.ndarray:
         return np.lib.format.read_array(io.BytesIO(content))
 
 
-def read_arrays(arrays: NamedArrays, where: str, hints: Hints) -> Iterator[Trace]:
+def read_arrays(arrays: NamedArrays, where: str, options: ReaderOptions) -> Iterator[Trace]:
     """Yield the series of named arrays, sorted into splits by the words of their names."""
     splits: dict[str, NamedArrays] = {}
-    if column_key(hints.input_key or "") in arrays:
-        yield from _traces(arrays, where, hints, "")
+    if column_key(options.input_key or "") in arrays:
+        yield from _traces(arrays, where, options, "")
         return
     for key in list(arrays):
         words = key.split("_")
         if len(words) > 1 and (word := next((w for w in words if w in SPLITS), None)):
             words.remove(word)
             splits.setdefault(SPLITS[word], {})["_".join(words)] = arrays.pop(key)
-    for split, own in (splits or {"": {}}).items():
-        yield from _traces(arrays | own, where, hints, split)
+    for split, split_arrays in (splits or {"": {}}).items():
+        yield from _traces(arrays | split_arrays, where, options, split)
 
 
 def _arrays(content: bytes, where: str) -> NamedArrays:
@@ -78,15 +78,15 @@ def _loading(where: str, kind: str) -> Iterator[None]:
         ) from None
 
 
-def _traces(arrays: NamedArrays, where: str, hints: Hints, split: str) -> Iterator[Trace]:
+def _traces(arrays: NamedArrays, where: str, options: ReaderOptions, split: str) -> Iterator[Trace]:
     keys = list(arrays)
-    usual = [key for key in LABEL_KEYS if key != "classes" or "y" not in keys]
-    label = hints.key("--label-key", hints.label_key, keys, usual, where)
-    group = hints.group(keys, [label], lambda key: arrays[key].ravel().tolist(), where)
+    default_keys = [key for key in LABEL_KEYS if key != "classes" or "y" not in keys]
+    label = options.key("--label-key", options.label_key, keys, default_keys, where)
+    group = options.group(keys, [label], lambda key: arrays[key].ravel().tolist(), where)
     naming = find_column((key for key in keys if key != label), CLASS_KEYS)
     name = find_column(keys, (*NAME_KEYS, "file_names"))
     rest = [key for key in keys if key not in (group, label, naming, name, *GROUP_KEYS)]
-    signal = hints.key("--input-key", hints.input_key, keys, INPUT_KEYS, where)
+    signal = options.key("--input-key", options.input_key, keys, INPUT_KEYS, where)
     signal = signal or _only_signal(arrays, rest, where)
     x = arrays[signal]
     if x.dtype.kind not in "fiub" or not 1 <= x.ndim <= 3:
@@ -95,16 +95,17 @@ def _traces(arrays: NamedArrays, where: str, hints: Hints, split: str) -> Iterat
             "(series, time) or (series, channels, time). Check --input-key."
         )
     beside = [key for key in rest if key != signal and arrays[key].shape[:1] == x.shape[:1]]
-    if not label and not hints.classes and x.ndim > 1 and len(beside) == 1:
+    if not label and not options.classes and x.ndim > 1 and len(beside) == 1:
         label = beside[0]
 
     if unused := [key for key in keys if key not in (signal, label, group, name, naming)]:
-        hints.reading.note(f"Not used: the arrays {first_few(unused, 12)}.")
+        options.reading.note(f"Not used: the arrays {first_few(unused, 12)}.")
     if label:
-        hints.reading.label_name = hints.reading.label_name or label
-        hints.reading.note(f"Classes: the array {label}; series: the array {signal}.")
+        options.reading.label_name = options.reading.label_name or label
+        options.reading.note(f"Classes: the array {label}; series: the array {signal}.")
     is_single = x.ndim == 1 or bool(label and x.ndim == 2 and not arrays[label].ndim)
-    count, rows = 1 if is_single else len(x), NamedArrays()
+    count = 1 if is_single else len(x)
+    rows = NamedArrays()
     for key in filter(None, (signal, label, group, name)):
         array = arrays[key][None] if is_single else arrays[key]
         rows[key] = array if array.ndim else np.broadcast_to(array, count)
@@ -119,7 +120,7 @@ def _traces(arrays: NamedArrays, where: str, hints: Hints, split: str) -> Iterat
         yield Trace(
             here,
             np.atleast_2d(values),
-            _label(rows[label][index], classes, here, hints) if label else {},
+            _label(rows[label][index], classes, here, options) if label else {},
             _text(rows[name][index]) if name else "",
             _text(rows[group][index]) if group else "",
             split,
@@ -139,9 +140,11 @@ def _only_signal(arrays: NamedArrays, keys: Sequence[str], where: str) -> str:
     return found[0]
 
 
-def _label(value: np.ndarray, classes: Sequence[str] | None, where: str, hints: Hints) -> Label:
+def _label(
+    value: np.ndarray, classes: Sequence[str] | None, where: str, options: ReaderOptions
+) -> Label:
     if value.dtype.kind in "US":
-        cells = (from_cell(_text(cell), hints.certain_separators) for cell in np.ravel(value))
+        cells = (from_cell(_text(cell), options.certain_separators) for cell in np.ravel(value))
         return {name: 1.0 for cell in cells for name in cell}
     if value.dtype.kind not in "fiub" or value.ndim > 1:
         raise UserError(f"{where} has labels that are not classes or weights. Check --label-key.")
@@ -149,7 +152,7 @@ def _label(value: np.ndarray, classes: Sequence[str] | None, where: str, hints: 
         if classes and len(classes) != value.size:
             raise UserError(f"{where} has {value.size} labels for {len(classes)} class names.")
         names = classes or [str(n) for n in range(value.size)]
-        return from_weights(names, value.tolist(), where, hints.are_numbers)
+        return from_weights(names, value.tolist(), where, options.are_numbers)
     name = _text(np.ravel(value)[0])
     if classes and name and name not in classes:
         if not name.isdecimal() or int(name) >= len(classes):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from common.core.errors import UserError, first_few
 from common.data.cells import Header, column_key, find_column
 from common.data.layout.targets import SPLIT_COLUMNS
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.splits.names import group_columns
 from common.data.tables.labels import Label, LabelColumns, natural_key
@@ -19,7 +19,7 @@ from common.data.tables.spellings import spellings
 from common.series.io.clock import is_time_of_day, read_seconds, unwrapped
 from common.series.io.grid import (
     ID_COLUMNS,
-    MOMENT_LABELS,
+    TIME_STEP_LABELS,
     Grid,
     id_columns,
     is_measured,
@@ -31,10 +31,10 @@ from common.series.io.traces import GROUP_KEYS, NAME_KEYS
 
 SUBJECT_COLUMNS = (*GROUP_KEYS, "user", "user_id", "participant", "participant_id", "person")
 NEVER_CHANNELS = (
-    *ID_COLUMNS, *NAME_KEYS, *SUBJECT_COLUMNS, *SPLIT_COLUMNS, *MOMENT_LABELS,
+    *ID_COLUMNS, *NAME_KEYS, *SUBJECT_COLUMNS, *SPLIT_COLUMNS, *TIME_STEP_LABELS,
     "", "unnamed:_0", "index", "row_id", "fold",
 )  # fmt: skip
-MOST_REPEATED_TIMES = 0.25
+MAX_REPEATED_TIMES = 0.25
 
 
 @dataclass(frozen=True)
@@ -63,35 +63,40 @@ class LoggedSeries:
         return written if isinstance(written, str) else f"{written:.15g}"
 
 
-def read_recordings(grid: Grid, hints: Hints, has_label_beside: bool) -> Iterator[LoggedSeries]:
+def read_recordings(
+    grid: Grid, options: ReaderOptions, has_label_beside: bool
+) -> Iterator[LoggedSeries]:
     """Yield a file's recordings. `has_label_beside`: its folder or a table gives it a label."""
-    is_named = hints.label_key or hints.id_column or hints.time_column
+    is_named = options.label_key or options.id_column or options.time_column
     if grid.array is not None or not (grid.header or is_named or starts_with_times(grid)):
-        yield _matrix(grid, hints)
+        yield _matrix(grid, options)
         return
-    columns, where, reading = grid.columns, grid.where, hints.reading
+    columns = grid.columns
+    where = grid.where
+    reading = options.reading
     if not grid.shape[0]:
         raise UserError(f"{where} has no rows below a header. Give it some, or remove it.")
     names = list(columns)
-    hints.key("--time-column", hints.time_column, names, (), where)
-    for name in hints.id_column.split(",") if hints.id_column else ():
-        hints.key("--id-column", name, names, (), where)
-    clocks, ids = time_columns(grid, hints), id_columns(grid, hints)
-    group = hints.key("--group-column", hints.group_column, names, (), where)
+    options.key("--time-column", options.time_column, names, (), where)
+    for name in options.id_column.split(",") if options.id_column else ():
+        options.key("--id-column", name, names, (), where)
+    clocks = time_columns(grid, options)
+    ids = id_columns(grid, options)
+    group = options.key("--group-column", options.group_column, names, (), where)
     of_text = [name for name in names if name in NEVER_CHANNELS and not is_measured(columns[name])]
     subject = find_column(of_text, SUBJECT_COLUMNS)
-    splits, split_columns = _splits(grid, hints)
+    splits, split_columns = _splits(grid, options)
     taken = [*clocks, *ids, *split_columns, *filter(None, [group])]
-    labels = _label_columns(grid, taken, hints, has_label_beside)
+    labels = _label_columns(grid, taken, options, has_label_beside)
     sessions = [name for name in ids if name.startswith("session")]  # each file may count anew
     measured = [
         name for name in group_columns(reading) if name in columns and is_measured(columns[name])
     ]
-    owner = hints.group(
+    group_key = options.group(
         names, [*labels.used, *sessions, *measured], lambda n: columns[n].coded[0], where
     )
-    taken += [*labels.used, *filter(None, [owner, subject])]
-    channels = _channels(grid, [*taken, *of_text], labels, hints)
+    taken += [*labels.used, *filter(None, [group_key, subject])]
+    channels = _channels(grid, [*taken, *of_text], labels, options)
     if left_out := [Header.typed(name) for name in names if name not in (*taken, *channels, "")]:
         reading.note(f"Not channels: the columns {first_few(left_out, 12)}.")
     if clocks:
@@ -99,17 +104,19 @@ def read_recordings(grid: Grid, hints: Hints, has_label_beside: bool) -> Iterato
     if not channels:
         return
 
-    values, times = grid.numbers(channels, reading), _times(grid, clocks, reading)
-    moments = _moment_labels(grid, labels, reading)
+    values = grid.numbers(channels, reading)
+    times = _times(grid, clocks, reading)
+    time_steps = _time_step_labels(grid, labels, reading)
     keys = [columns[name] for name in dict.fromkeys(filter(None, [*ids, subject, group]))]
     members = {
-        tuple(own[int(rows[0])] for own in (*keys, splits)): rows
+        tuple(column[int(rows[0])] for column in (*keys, splits)): rows
         for rows in _alike([*keys, splits])
     }
     has_own_ids = len({key[: len(ids)] for key in members}) == len(members)
     by_name = sorted(members, key=lambda key: list(map(natural_key, key)))
-    for key in members if hints.keeps_order else by_name:
-        rows, own_times = members[key], None
+    for key in members if options.keeps_order else by_name:
+        rows = members[key]
+        own_times = None
         if not all(key[: len(ids)]):
             raise UserError(f"{grid.place(rows[0])} has no {first_few(ids)}. Give every row one.")
         name = "/".join(filter(None, key[: len(ids)] if has_own_ids else key))
@@ -121,11 +128,11 @@ def read_recordings(grid: Grid, hints: Hints, has_label_beside: bool) -> Iterato
             values=values[rows],
             channels=list(map(Header.typed, channels)) if grid.header else (),
             name=name,
-            labels=moments[rows].tolist() if labels.used else (),
+            labels=time_steps[rows].tolist() if labels.used else (),
             times=own_times,
             stamps=columns[clocks[0]].take(rows) if clocks else (),
             clock=Header.typed(clocks[0]) if clocks and grid.header else "",
-            group=columns[owner][int(rows[0])] if owner else "",
+            group=columns[group_key][int(rows[0])] if group_key else "",
             subject=columns[subject][int(rows[0])] if subject else "",
             split=key[-1],
         )
@@ -134,7 +141,7 @@ def read_recordings(grid: Grid, hints: Hints, has_label_beside: bool) -> Iterato
 def _alike(columns: Sequence[Column]) -> list[np.ndarray]:
     """Return the sets of rows that agree in these columns, in the order of their first rows."""
     numbers = np.zeros(len(columns[0]), np.int64)
-    for values, codes in (own.coded for own in columns if own.distinct > 1):
+    for values, codes in (column.coded for column in columns if column.distinct > 1):
         numbers = np.unique(numbers * len(values) + codes, return_inverse=True)[1]
     sets = np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1])
     return sorted(sets, key=lambda rows: rows[0])
@@ -158,10 +165,11 @@ def _times(grid: Grid, clocks: Sequence[str], reading: Reading) -> np.ndarray | 
     return times
 
 
-def _matrix(grid: Grid, hints: Hints) -> LoggedSeries:
+def _matrix(grid: Grid, options: ReaderOptions) -> LoggedSeries:
     """Read a file without names. Time is its longer axis."""
-    hints.key("--group-column", hints.group_column, [], (), grid.where)
-    values, reading = grid.array, hints.reading
+    options.key("--group-column", options.group_column, [], (), grid.where)
+    values = grid.array
+    reading = options.reading
     if values is None:
         if grid.shape[1] > 1 and not grid.columns["1"].holds_numbers:
             raise UserError(
@@ -170,40 +178,43 @@ def _matrix(grid: Grid, hints: Hints) -> LoggedSeries:
             )
         values = grid.numbers(list(grid.columns), reading)
     rows, count = values.shape
-    is_turned = rows < count if not hints.channels else rows == hints.channels != count
-    if hints.channel_axis == "first" or (hints.channel_axis == "auto" and is_turned):
+    is_turned = rows < count if not options.channels else rows == options.channels != count
+    if options.channel_axis == "first" or (options.channel_axis == "auto" and is_turned):
         values = values.T
     return LoggedSeries(grid.where, values.astype(float))
 
 
-def _splits(grid: Grid, hints: Hints) -> tuple[Column, list[str]]:
+def _splits(grid: Grid, options: ReaderOptions) -> tuple[Column, list[str]]:
     """Return each row's split, and the columns that may name one."""
-    named = column_key(hints.reading.options.split_column or "split")
+    named = column_key(options.reading.options.split_column or "split")
     names = [name for name in grid.columns if name in (*SPLIT_COLUMNS, named)]
     names = [name for name in names if not is_measured(grid.columns[name])]
-    codes, splits = np.zeros(grid.shape[0], np.int32), [""]
+    codes = np.zeros(grid.shape[0], np.int32)
+    splits = [""]
     if names:
         sets = _alike([grid.columns[name] for name in names])
         for number, rows in enumerate(sets):
             codes[rows] = number
         cells = [{name: grid.columns[name][int(rows[0])] for name in names} for rows in sets]
-        splits = splits_of_rows(cells, grid.where, hints.reading)[1] or [""] * len(sets)
+        splits = splits_of_rows(cells, grid.where, options.reading)[1] or [""] * len(sets)
     return Column(pa.array(splits).take(codes)), names
 
 
 def _label_columns(
-    grid: Grid, taken: Sequence[str], hints: Hints, has_label_beside: bool
+    grid: Grid, taken: Sequence[str], options: ReaderOptions, has_label_beside: bool
 ) -> LabelColumns:
     """Find the labels by name, or else in the only column of text."""
     free = [name for name in grid.columns if name not in taken]
-    usual = list(MOMENT_LABELS)
+    default_keys = list(TIME_STEP_LABELS)
     texts = [n for n in free if n not in NEVER_CHANNELS and not grid.columns[n].holds_numbers]
     if len(texts) == 1 and not has_label_beside:
-        usual += texts
+        default_keys += texts
     first = [{name: cells[0] for name, cells in grid.columns.items()}]
-    labels = hints.label_columns(list(grid.columns), first, usual, grid.where, is_whole=False)
+    labels = options.label_columns(
+        list(grid.columns), first, default_keys, grid.where, is_whole=False
+    )
     if labels.used:
-        reading = hints.reading
+        reading = options.reading
         sample = [{name: cell} for name in labels.used for cell in grid.columns[name].sample]
         labels.find_thousands(sample, grid.where, reading)
         reading.used.add("label_column")
@@ -211,22 +222,27 @@ def _label_columns(
     return labels
 
 
-def _moment_labels(grid: Grid, labels: LabelColumns, reading: Reading) -> np.ndarray:
+def _time_step_labels(grid: Grid, labels: LabelColumns, reading: Reading) -> np.ndarray:
     """Return each row's label. Rows with the same cells share one."""
-    moments = np.empty(grid.shape[0], object)
+    time_steps = np.empty(grid.shape[0], object)
     sets = _alike([grid.columns[name] for name in labels.used]) if labels.used else []
     cells = [{name: grid.columns[name][int(rows[0])] for name in labels.used} for rows in sets]
     if labels.column and reading.tidies_labels:
-        changes = spellings(own[labels.column] for own in cells)
-        cells = [{name: changes.get(cell, cell) for name, cell in own.items()} for own in cells]
-    for rows, own in zip(sets, cells, strict=True):
-        moments[rows] = labels.read(own, grid.place(rows[0]))
-    return moments
+        changes = spellings(cell[labels.column] for cell in cells)
+        cells = [
+            {name: changes.get(cell, cell) for name, cell in row_cells.items()}
+            for row_cells in cells
+        ]
+    for rows, row_cells in zip(sets, cells, strict=True):
+        time_steps[rows] = labels.read(row_cells, grid.place(rows[0]))
+    return time_steps
 
 
-def _channels(grid: Grid, taken: Sequence[str], labels: LabelColumns, hints: Hints) -> list[str]:
+def _channels(
+    grid: Grid, taken: Sequence[str], labels: LabelColumns, options: ReaderOptions
+) -> list[str]:
     """Return the columns that the user or the model names, else those that hold measurements."""
-    if (wanted := list(map(column_key, hints.wanted_channels))) and grid.header:
+    if (wanted := list(map(column_key, options.wanted_channels))) and grid.header:
         # In a session of several files, a channel's name starts with its sensor's.
         of_sensors = [name for name in wanted if name not in grid.columns]
         return [
@@ -254,7 +270,7 @@ def _in_order(
     """Sort a recording's rows and times, unless so many times repeat that it must be several."""
     if (np.diff(times) >= 0).all():
         return rows, times
-    if len(np.unique(times)) < (1 - MOST_REPEATED_TIMES) * len(times):
+    if len(np.unique(times)) < (1 - MAX_REPEATED_TIMES) * len(times):
         raise UserError(
             f"{where} has the same {Header.typed(column)} in many rows that lie apart, so it seems "
             "to hold several recordings. Name what tells them apart with --id-column A or A,B."

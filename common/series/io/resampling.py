@@ -10,48 +10,50 @@ import numpy as np
 
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key
-from common.data.reader_options import Hints
-from common.series.io.clock import GAP_FACTOR, RATE_TOLERANCE, find_gaps, usual_step
+from common.data.reader_options import ReaderOptions
+from common.series.io.clock import GAP_FACTOR, RATE_TOLERANCE, find_gaps, typical_step
 from common.series.io.recordings import LoggedSeries
 
 # Giving all of a source's recordings the same channels, matched by name.
 
 
-def with_same_channels(recordings: Sequence[LoggedSeries], hints: Hints) -> list[LoggedSeries]:
+def with_same_channels(
+    recordings: Sequence[LoggedSeries], options: ReaderOptions
+) -> list[LoggedSeries]:
     """Order every recording's channels by name, and drop columns that only describe it."""
-    named = [own for own in recordings if own.channels]
+    named = [recording for recording in recordings if recording.channels]
     found: dict[str, str] = {}
     varying = set()
-    for own in named:
-        changes = np.fmin.reduce(own.values) < np.fmax.reduce(own.values)
-        for name, is_varying in zip(own.channels, changes, strict=True):
+    for named_recording in named:
+        changes = np.fmin.reduce(named_recording.values) < np.fmax.reduce(named_recording.values)
+        for name, is_varying in zip(named_recording.channels, changes, strict=True):
             found.setdefault(key := column_key(name), name)
             varying.update([key] * int(is_varying))
-    if wanted := hints.wanted_channels:
+    if wanted := options.wanted_channels:
         found = {column_key(name): found.get(column_key(name), name) for name in wanted}
-    elif varying and len(found) != hints.channels and (steady := found.keys() - varying):
+    elif varying and len(found) != options.channels and (steady := found.keys() - varying):
         names = first_few([name for key, name in found.items() if key in steady])
-        hints.reading.note(
+        options.reading.note(
             f"Not channels: the columns {names}, which never change within a recording."
         )
         found = {key: name for key, name in found.items() if key in varying}
 
-    def aligned(own: LoggedSeries) -> LoggedSeries:
-        places = {column_key(name): at for at, name in enumerate(own.channels)}
+    def aligned(recording: LoggedSeries) -> LoggedSeries:
+        places = {column_key(name): i for i, name in enumerate(recording.channels)}
         if missing := [name for key, name in found.items() if key not in places]:
-            raise missing_channels(own.where, missing, hints)
+            raise missing_channels(recording.where, missing, options)
         if list(places) != list(found):
-            own = replace(own, values=own.values[:, [places[key] for key in found]])
-        return replace(own, channels=list(found.values()))
+            recording = replace(
+                recording, values=recording.values[:, [places[key] for key in found]]
+            )
+        return replace(recording, channels=list(found.values()))
 
-    return [aligned(own) if own.channels else own for own in recordings]
+    return [aligned(recording) if recording.channels else recording for recording in recordings]
 
 
-def missing_channels(where: str, missing: Sequence[str], hints: Hints) -> UserError:
-    if hints.wanted_channels:
-        rule = (
-            f"The channels are matched by name, and must be {first_few(hints.wanted_channels, 12)}"
-        )
+def missing_channels(where: str, missing: Sequence[str], options: ReaderOptions) -> UserError:
+    if options.wanted_channels:
+        rule = f"The channels are matched by name, and must be {first_few(options.wanted_channels, 12)}"
         return UserError(f"{where} has no column {first_few(missing)}. {rule}.")
     return UserError(
         f"{where} has no column {first_few(missing)}, as others do. Give all the same channels, or "
@@ -68,21 +70,23 @@ SHORT_GAP, SHORT_GAP_FRACTION = 10, 0.2
 """A gap is filled up to so many rows, or this fraction of an example if that is more."""
 
 
-def usual_period(recordings: Sequence[LoggedSeries]) -> float | None:
+def typical_period(recordings: Sequence[LoggedSeries]) -> float | None:
     """Return the time between two rows in most of the recordings that have a clock."""
-    steps = [usual_step(own.times) for own in recordings if own.times is not None]
+    steps = [
+        typical_step(recording.times) for recording in recordings if recording.times is not None
+    ]
     known = list(filter(None, steps))
     return float(np.quantile(known, 0.5, method="lower")) if known else None
 
 
 def on_a_grid(
-    recordings: Sequence[LoggedSeries], period: float, hints: Hints
+    recordings: Sequence[LoggedSeries], period: float, options: ReaderOptions
 ) -> list[LoggedSeries]:
     """Give each recording a row every `period`, but in its long gaps."""
-    regular = [_at_period(own, period, hints.window) for own in recordings]
+    regular = [_at_period(recording, period, options.window) for recording in recordings]
     pairs = zip(recordings, regular, strict=True)
     if changed := [old.where.removesuffix(",") for old, new in pairs if new is not old]:
-        hints.reading.note(
+        options.reading.note(
             f"Resampled to a row every {period:.4g}, without short gaps: {first_few(changed, 3)}."
         )
     return regular
@@ -91,7 +95,7 @@ def on_a_grid(
 def _at_period(recording: LoggedSeries, period: float, window: float | None) -> LoggedSeries:
     """Interpolate a row every `period`, within each stretch that has no long gap."""
     times = recording.times
-    if times is None or not (step := usual_step(times)):
+    if times is None or not (step := typical_step(times)):
         return recording
     factor = max(step / period, period / step)
     is_coarse = 2 * np.count_nonzero(np.diff(times)) < len(times)
@@ -109,14 +113,20 @@ def _at_period(recording: LoggedSeries, period: float, window: float | None) -> 
             f"{recording.where} has a row every {step:.4g}, and the training data's rate is one "
             f"every {period:.4g}. That is too far apart to resample. Give all times in one unit."
         )
-    grids, parts = [], []
+    grids = []
+    parts = []
     for first, end in pairwise([0, *gaps.tolist(), len(times)]):
-        own = times[first:end]
+        part_times = times[first:end]
         if is_coarse:  # a coarse clock's tick holds several rows
-            own = own[0] + step * np.arange(len(own))
-        grids.append(own[0] + period * np.arange(int((own[-1] - own[0]) / period + 1e-6) + 1))
+            part_times = part_times[0] + step * np.arange(len(part_times))
+        grids.append(
+            part_times[0]
+            + period * np.arange(int((part_times[-1] - part_times[0]) / period + 1e-6) + 1)
+        )
         channels = recording.values[first:end].T
-        parts.append([_channel_at(grids[-1], own, values, period / step) for values in channels])
+        parts.append(
+            [_channel_at(grids[-1], part_times, values, period / step) for values in channels]
+        )
     grid = np.concatenate(grids)
     rows = np.searchsorted(times, grid - step / 2).clip(max=len(times) - 1)
     return replace(

@@ -15,7 +15,7 @@ from common.core.errors import UserError, first_few, first_line
 from common.data.cells import Header, as_text, column_key, find_column, is_number, to_number
 from common.data.layout.table_labels import read_splits_of
 from common.data.layout.targets import SPLIT_COLUMNS, Target
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.tables.arrow import check_parquet_size, class_names
 from common.data.tables.labels import LABEL_COLUMNS, from_weights
@@ -25,7 +25,8 @@ from common.series.io.traces import GROUP_KEYS, INPUT_KEYS, LABEL_KEYS, NAME_KEY
 
 # Telling from a header which columns are the moments of a series, and in what order.
 
-MOMENT_STEMS, CHANNEL_STEMS = ("", "t", "time"), ("ch", "chan", "channel", "sensor", "eeg", "emg")
+TIME_STEP_STEMS = ("", "t", "time")
+CHANNEL_STEMS = ("ch", "chan", "channel", "sensor", "eeg", "emg")
 NUMBERED = re.compile(r"(.*?)([+-]?\d+(?:[.,]\d+)?(?:e[+-]?\d+)?)[\s_]*[(\[]?([a-zµ]{0,2})[)\]]?")
 """A column's stem, moment and unit, as in `t12`, `t-2`, `5e-05` or `0.5 s`."""
 MONTH = (
@@ -51,8 +52,8 @@ def find_runs(columns: Sequence[str]) -> dict[str, list[str]]:
         if dated := DATED.fullmatch(name):
             runs[dated[1].strip("_ "), ""].append((None, column))
         elif numbered := NUMBERED.fullmatch(name):
-            moment = float(numbered[2].replace(",", "."))
-            runs[column_key(numbered[1]).strip("_"), numbered[3]].append((moment, column))
+            time_step = float(numbered[2].replace(",", "."))
+            runs[column_key(numbered[1]).strip("_"), numbered[3]].append((time_step, column))
         else:
             runs[column, ""].append((0.0, column))  # `t` beside `t-1` is the present
 
@@ -66,21 +67,22 @@ def find_runs(columns: Sequence[str]) -> dict[str, list[str]]:
 
 def _in_order(run: Sequence[tuple[float | None, str]]) -> list[str]:
     """Keep the file's order, but sort plain numbers, which a tool may have sorted as text."""
-    moments = [moment for moment, _ in run if moment is not None]
-    steps = np.diff(moments)
+    time_steps = [time_step for time_step, _ in run if time_step is not None]
+    steps = np.diff(time_steps)
     is_steady = (steps > 0).all() or (steps < 0).all()
-    if len(moments) < len(run) or (is_steady and min(moments) < 0):
+    if len(time_steps) < len(run) or (is_steady and min(time_steps) < 0):
         return [column for _, column in run]
-    has_hyphens = max(moments) <= 0 and Header.typed(run[0][1])[0].isalpha()
-    order = np.argsort(np.abs(moments) if has_hyphens else moments, kind="stable")
-    return [run[at][1] for at in order]
+    has_hyphens = max(time_steps) <= 0 and Header.typed(run[0][1])[0].isalpha()
+    order = np.argsort(np.abs(time_steps) if has_hyphens else time_steps, kind="stable")
+    return [run[i][1] for i in order]
 
 
 # Series in a table with a row for each: in a column for each moment, or as lists in cells.
 
 NOT_VALUES = (*NAME_KEYS, *GROUP_KEYS, *LABEL_COLUMNS, "", "unnamed:_0")
 
-LONGEST_BY_CHANCE, FEWEST_COUNTED = 6, 8
+LONGEST_BY_CHANCE = 6
+MIN_COUNTED = 8
 
 Cells = Mapping[str, Any]
 
@@ -118,7 +120,8 @@ class ParquetColumns:
 
     def cells(self, column: str) -> list[Any]:
         name = self._spelled[column]
-        cells, classes = self.table[name].to_pylist(), self._classes.get(name)
+        cells = self.table[name].to_pylist()
+        classes = self._classes.get(name)
         return [_class_names(cell, classes) for cell in cells] if classes else cells
 
     def rows(self) -> list[tuple[str, Cells]]:
@@ -130,31 +133,36 @@ class ParquetColumns:
         return [(f"{self.where}, row {n},", row) for n, row in enumerate(rows)]
 
 
-def series_of_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) -> Iterator[Trace]:
+def series_of_rows(
+    rows: Sequence[tuple[str, Cells]], where: str, options: ReaderOptions
+) -> Iterator[Trace]:
     """Yield a series for each row. `rows` pairs how a message names a row with its cells."""
     if not rows:
         return
-    columns, cells = list(rows[0][1]), [row for _, row in rows]
-    labels = hints.label_columns(columns, cells, LABEL_KEYS, where)
-    reading = hints.reading
+    columns = list(rows[0][1])
+    cells = [row for _, row in rows]
+    labels = options.label_columns(columns, cells, LABEL_KEYS, where)
+    reading = options.reading
     if labels.used:
         reading.used.add("label_column")
         reading.note(
             f"Classes: the column {first_few(list(map(Header.typed, labels.used)), 3)} of {where}."
         )
     split_columns, splits = splits_of_rows(cells, where, reading)
-    group = hints.group(columns, labels.used, lambda n: (as_text(r[n]) for r in cells), where) or ""
+    group = (
+        options.group(columns, labels.used, lambda n: (as_text(r[n]) for r in cells), where) or ""
+    )
     name = find_column(columns, NAME_KEYS) or ""
     taken = {*labels.used, group, *split_columns, *NOT_VALUES}
     free = [column for column in columns if column not in taken]
-    by_stem = _as_trained(free, where, hints) or _channels(free, cells, where, hints)
+    by_stem = _as_trained(free, where, options) or _channels(free, cells, where, options)
     channels = list(by_stem.values())
     in_series = set(chain.from_iterable(channels))
     used = {*in_series, *labels.used, group, name, *split_columns, ""}
     if left_out := [Header.typed(column) for column in columns if column not in used]:
         reading.note(f"Not part of the series: the columns {first_few(left_out, 12)}.")
-    moments = [column for run in channels if len(run) > 1 for column in run]
-    read = reader_for(((at, cells_of(r, moments)) for at, r in rows if may_hold_comma(r)), reading)
+    time_steps = [column for run in channels if len(run) > 1 for column in run]
+    read = reader_for(((i, cells_of(r, time_steps)) for i, r in rows if may_hold_comma(r)), reading)
     vectors = _label_vectors([row.get(labels.column or "") for row in cells])
     about = [column for column in (*labels.used, group, name) if column]
     for index, (here, row) in enumerate(rows):
@@ -167,7 +175,7 @@ def series_of_rows(rows: Sequence[tuple[str, Cells]], where: str, hints: Hints) 
             label = labels.read(text, here)
         else:
             names = list(map(str, range(vectors.shape[1])))
-            label = from_weights(names, vectors[index], here, hints.are_numbers)
+            label = from_weights(names, vectors[index], here, options.are_numbers)
         values = parts[0] if may_turn else stacked(parts)
         split = splits[index] if splits else ""
         names_of_row = text.get(name, ""), text.get(group, "")
@@ -184,40 +192,43 @@ def splits_of_rows(
     return columns, read_splits_of(texts, (), Target(), reading, where)
 
 
-def _as_trained(columns: list[str], where: str, hints: Hints) -> dict[str, list[str]] | None:
+def _as_trained(
+    columns: list[str], where: str, options: ReaderOptions
+) -> dict[str, list[str]] | None:
     """Match a trained model's channels by name. A single one may go by any other names."""
-    if not hints.columns or hints.input_key in hints.required:
+    if not options.columns or options.input_key in options.required:
         return None
-    runs, present = find_runs(columns), set(columns)
-    wanted = list(chain.from_iterable(hints.columns.values()))
-    if not present & set(wanted) and len(hints.columns) == 1:
+    runs = find_runs(columns)
+    present = set(columns)
+    wanted = list(chain.from_iterable(options.columns.values()))
+    if not present & set(wanted) and len(options.columns) == 1:
         return None
     missing = [column for column in wanted if column not in present]
-    if missing and (hints.length or not hints.columns.keys() <= runs.keys()):
+    if missing and (options.length or not options.columns.keys() <= runs.keys()):
         raise UserError(
             f"{where} has no column {first_few(missing)}. Columns are matched by name, and the "
             f"model was trained on {first_few(wanted, 6)}."
         )
-    return {stem: runs.get(stem) or list(own) for stem, own in hints.columns.items()}
+    return {stem: runs.get(stem) or list(column) for stem, column in options.columns.items()}
 
 
 def _channels(
-    columns: list[str], rows: Sequence[Cells], where: str, hints: Hints
+    columns: list[str], rows: Sequence[Cells], where: str, options: ReaderOptions
 ) -> dict[str, list[str]]:
     """Return the columns of each channel: `a0, a1, ..., b0, b1, ...` are two."""
     sample = [cells_of(row, columns) for row in rows[:20]]
     lists = [c for c, *cells in zip(columns, *sample, strict=True) if any(map(_holds_list, cells))]
     found = {column: [column] for column in lists} or find_runs(columns)
     numbers = [c for c, *cells in zip(columns, *sample, strict=True) if _are_numbers(cells)]
-    if not lists and not hints.input_key and len(numbers) > 2 and _are_by_chance(found, numbers):
+    if not lists and not options.input_key and len(numbers) > 2 and _are_by_chance(found, numbers):
         found = {"": numbers}
-    if hints.input_key:
-        keys = [column_key(key).strip("_") for key in hints.input_key.split(",")]
-        chosen = [hints.key("--input-key", key, list(found), (), where) for key in keys]
+    if options.input_key:
+        keys = [column_key(key).strip("_") for key in options.input_key.split(",")]
+        chosen = [options.key("--input-key", key, list(found), (), where) for key in keys]
         if all(chosen):
             return {key: found[key] for key in chosen if key}
-    if usual := find_column(lists, INPUT_KEYS[1:]):
-        return {usual: [usual]}
+    if default_column := find_column(lists, INPUT_KEYS[1:]):
+        return {default_column: [default_column]}
     if len({len(run) for run in found.values()}) != 1:
         raise UserError(
             f"{where} does not show which columns hold the series, among {first_few(columns, 8)}. "
@@ -229,7 +240,7 @@ def _channels(
 def _are_numbers(cells: Sequence[Any]) -> bool:
     """Whether cells are measurements: mostly numbers, which do not just count the rows."""
     texts = list(map(as_text, cells))
-    if len(texts) > FEWEST_COUNTED and all(map(str.isdecimal, texts)):
+    if len(texts) > MIN_COUNTED and all(map(str.isdecimal, texts)):
         return set(np.diff(list(map(float, texts)))) != {1}
     return any(texts) and 2 * sum(map(is_number, texts)) > len(texts)
 
@@ -237,8 +248,9 @@ def _are_numbers(cells: Sequence[Any]) -> bool:
 def _are_by_chance(runs: Mapping[str, list[str]], numbers: Sequence[str]) -> bool:
     """Whether numbered columns are a few among other measures, as `pm10, pm25` beside `wind`."""
     numbered = set(chain.from_iterable(runs.values()))
-    others, longest = len(set(numbers) - numbered), max(map(len, runs.values()), default=0)
-    return not runs.keys() & set(MOMENT_STEMS) and longest <= min(LONGEST_BY_CHANCE, 2 * others)
+    others = len(set(numbers) - numbered)
+    longest = max(map(len, runs.values()), default=0)
+    return not runs.keys() & set(TIME_STEP_STEMS) and longest <= min(LONGEST_BY_CHANCE, 2 * others)
 
 
 def _holds_list(cell: Any) -> bool:
@@ -257,7 +269,8 @@ def _channel(cells: Sequence[Any], where: str, read: Callable[[str, str], float]
     if len(cells) == 1 and not isinstance(cells[0], str):
         cells = cells[0] or []
     elif len(cells) == 1:
-        cells, read = _items(cells[0]), to_number
+        cells = _items(cells[0])
+        read = to_number
     try:
         return read_cells(cells, where, read)
     except (ValueError, TypeError):

@@ -26,7 +26,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common.core.errors import LockstepError, UserError, WrongInput
 from common.data.files.listing import File, Unreadable
-from common.data.service import MOST_SHOWN, Service, Uploads
+from common.data.service import MAX_SHOWN, Service, Uploads
 from common.models.exported import Exported
 from common.models.prediction import silently
 
@@ -37,8 +37,8 @@ from common.models.prediction import silently
 class Limits:
     host: str
     token: str | None
-    most_bytes: int
-    most_waiting: int
+    max_bytes: int
+    max_waiting: int
 
 
 @dataclass
@@ -53,12 +53,13 @@ class Guard:
         is_work = scope["method"] == "POST"
         self.waiting += is_work
         try:  # that also holds for a body which does not announce its size
-            await RequestBodyLimitMiddleware(self.app, self.limits.most_bytes)(scope, receive, send)
+            await RequestBodyLimitMiddleware(self.app, self.limits.max_bytes)(scope, receive, send)
         finally:
             self.waiting -= is_work
 
     def _refusal(self, scope: Scope) -> JSONResponse | None:
-        headers, limits = Headers(scope=scope), self.limits
+        headers = Headers(scope=scope)
+        limits = self.limits
         if limits.token and not compare_digest(_token_in(headers), limits.token.encode()):
             advice = "Give the token: as a bearer token, or in a browser as the password."
             return _refused(401, advice, {"WWW-Authenticate": 'Basic realm="Lockstep"'})
@@ -66,10 +67,10 @@ class Guard:
         names = (limits.host, "localhost", "127.0.0.1")
         if not limits.token and URL(scope=scope).hostname not in names:
             return _refused(403, "Without a token, this server answers only as localhost.")
-        if int(headers.get("content-length", 0)) > limits.most_bytes:
-            size = f"{limits.most_bytes / 1e6:g} MB"
+        if int(headers.get("content-length", 0)) > limits.max_bytes:
+            size = f"{limits.max_bytes / 1e6:g} MB"
             return _refused(413, f"The upload is over {size}. --max-upload-mb raises that limit.")
-        if scope["method"] == "POST" and self.waiting >= limits.most_waiting:
+        if scope["method"] == "POST" and self.waiting >= limits.max_waiting:
             return _refused(503, "Too many requests are waiting. Try again.", {"Retry-After": "1"})
         return None
 
@@ -88,7 +89,7 @@ def _token_in(headers: Headers) -> bytes:
 
 # One thread does the model's work, and takes requests that arrive together as one batch.
 
-MOST_EXAMPLES = 256
+MAX_EXAMPLES = 256
 PATIENCE, LONGEST_WAIT_SECONDS = 0.25, 0.05
 """The last batch's clients are waited for, for this fraction of its time."""
 
@@ -102,7 +103,8 @@ class Job:
 
 class Batcher:
     def __init__(self, service: Service) -> None:
-        self.service, self.jobs = service, SimpleQueue[Job]()
+        self.service = service
+        self.jobs = SimpleQueue[Job]()
         threading.Thread(target=self._work, name="model", daemon=True).start()
 
     def submit(self, uploads: Uploads, is_for_page: bool = False) -> Future[Any]:
@@ -110,27 +112,31 @@ class Batcher:
         return job.result
 
     def _work(self) -> None:
-        clients, seconds = 1, 0.0
+        clients = 1
+        seconds = 0.0
         with silently():
             while True:
                 clients, seconds = self._turn(clients, seconds)
 
     def _turn(self, clients: int, seconds: float) -> tuple[int, float]:
         """Answer one batch. Return how many clients there seem to be, and the time that it took."""
-        batch, count = list[tuple[Job, list[Any]]](), 0
-        job, patience = self.jobs.get(), min(LONGEST_WAIT_SECONDS, PATIENCE * seconds)
+        batch = list[tuple[Job, list[Any]]]()
+        count = 0
+        job = self.jobs.get()
+        patience = min(LONGEST_WAIT_SECONDS, PATIENCE * seconds)
         with suppress(Empty):
             while True:
                 if examples := self._read(job):
                     batch.append((job, examples))
-                if not batch or (count := count + len(examples)) >= MOST_EXAMPLES:
+                if not batch or (count := count + len(examples)) >= MAX_EXAMPLES:
                     break
                 job = self.jobs.get(block=len(batch) < clients, timeout=patience)
         started = time.monotonic()
         answers = self._answers(batch)
-        clients, seconds = len(batch) + self.jobs.qsize(), time.monotonic() - started
-        for (job, _), own in zip(batch, answers, strict=True):
-            _settle(job, own)
+        clients = len(batch) + self.jobs.qsize()
+        seconds = time.monotonic() - started
+        for (job, _), answer in zip(batch, answers, strict=True):
+            _settle(job, answer)
         return clients, seconds
 
     def _read(self, job: Job) -> list[Any]:
@@ -147,11 +153,13 @@ class Batcher:
     def _answers(self, batch: list[tuple[Job, list[Any]]]) -> list[Any]:
         """Return each job's answers or its error. One job's fault does not reach the others."""
         if len(batch) > 1:
-            together = _attempt(self.service.answer, [e for _, own in batch for e in own])
+            together = _attempt(
+                self.service.answer, [e for _, request_examples in batch for e in request_examples]
+            )
             if not isinstance(together, Exception):
                 answers = iter(together)
-                return [[next(answers) for _ in own] for _, own in batch]
-        return [_attempt(self.service.answer, own) for _, own in batch]
+                return [[next(answers) for _ in request_examples] for _, request_examples in batch]
+        return [_attempt(self.service.answer, request_examples) for _, request_examples in batch]
 
 
 def _attempt(function: Callable[[Any], Any], argument: Any) -> Any:
@@ -176,7 +184,8 @@ POLICY = (
     "img-src data:; media-src data:; base-uri 'none'; frame-ancestors 'none'"
 )
 NO_TELEMETRY = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
-LONGEST_NAME, SECONDS_TO_FINISH = 255, 20
+LONGEST_NAME = 255
+SECONDS_TO_FINISH = 20
 
 Files = Annotated[list[UploadFile], fastapi.File(description="The examples. It may be repeated.")]
 Targets = Annotated[
@@ -234,8 +243,8 @@ def make_app(service: Service, recipe: str, step: int) -> FastAPI:
 
     @app.post("/cards", include_in_schema=False)
     async def cards(file: Files, target: Targets = None, force: Force = False) -> Response:
-        if len(file) > MOST_SHOWN:
-            raise WrongInput(f"The page takes {MOST_SHOWN} files at a time. The API takes more.")
+        if len(file) > MAX_SHOWN:
+            raise WrongInput(f"The page takes {MAX_SHOWN} files at a time. The API takes more.")
         job = batcher.submit(await _uploads(file, target, force), is_for_page=True)
         text = templates.get_template("cards.html").render(cards=await wrap_future(job))
         return HTMLResponse(text, headers={"Content-Security-Policy": POLICY})

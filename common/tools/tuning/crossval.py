@@ -19,7 +19,7 @@ from common.core.errors import LockstepError, UserError, first_few
 from common.core.outputs import Outputs
 from common.core.storage import expand_home, read_json
 
-USUAL_FOLDS = 5
+DEFAULT_FOLDS = 5
 
 
 def crossval(
@@ -50,7 +50,7 @@ def crossval(
     if fold_column:
         flags += [f"--group-column={fold_column}"]
     else:
-        flags += [f"--folds={USUAL_FOLDS if folds is None else folds}"]
+        flags += [f"--folds={DEFAULT_FOLDS if folds is None else folds}"]
     if not config.wandb_group:
         flags += [f"--wandb-group={output.absolute().name}"]
 
@@ -88,8 +88,8 @@ def _train(recipe: Recipe[Any], file: Path, flags: Sequence[str], run: Path) -> 
 def summarise(results: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """Return each metric's mean, its sample standard deviation, and its value in each run."""
     summary = {}
-    for name in dict.fromkeys(name for own in results for name in own if "/" in name):
-        values = [own.get(name) for own in results]
+    for name in dict.fromkeys(name for result in results for name in result if "/" in name):
+        values = [result.get(name) for result in results]
         if known := [value for value in values if value is not None]:
             std = stdev(known) if len(known) > 1 else None
             summary[name] = {"mean": fmean(known), "std": std, "values": values}
@@ -102,6 +102,6 @@ def _print(results: dict[str, dict[str, Any]], folds: Sequence[dict[str, Any]], 
             print(printable(f"Fold {fold['number']} held out {first_few(groups, 20)}"))
     print(f"Mean and standard deviation of {runs} runs on {len(folds)} folds:")
     width = max(map(len, results), default=0)
-    for name, own in results.items():
-        spread = "" if own["std"] is None else f" ± {own['std']:.2g}"
-        print(printable(f"  {name:<{width}}  {own['mean']:.4g}{spread}"))
+    for name, result in results.items():
+        spread = "" if result["std"] is None else f" ± {result['std']:.2g}"
+        print(printable(f"  {name:<{width}}  {result['mean']:.4g}{spread}"))

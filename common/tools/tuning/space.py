@@ -71,7 +71,8 @@ def read_space(file: Path, settings: type[Config], given: Collection[str]) -> Sp
         raise UserError(f"Cannot read the search space {file}: {first_line(error)}.") from None
     if not (isinstance(sweep, dict) and isinstance(sweep.get("parameters"), dict)):
         raise UserError(f"{file} needs `parameters`, as in the files of `lockstep configs`.")
-    method, metric = sweep.get("method", "bayes"), sweep.get("metric") or {}
+    method = sweep.get("method", "bayes")
+    metric = sweep.get("metric") or {}
     if method not in METHODS:
         raise UserError(f"{file}: method cannot be {method}. Choose from {', '.join(METHODS)}.")
     if not isinstance(metric, dict) or metric.get("goal") not in (None, "minimize", "maximize"):
@@ -143,10 +144,11 @@ def choose_space(
     file: Path | None, recipe: Recipe[Any], flags: Sequence[str], name: str | None
 ) -> tuple[Space, str]:
     """Return the space without what the flags fix, and its name. A resume gives its `name`."""
-    settings, given = recipe.settings, _given(recipe.settings, flags)
+    settings = recipe.settings
+    given = _given(recipe.settings, flags)
     if file:
         return read_space(file, settings, given), settings.recipe
-    if not (file := _usual_file(settings.recipe)):
+    if not (file := _default_file(settings.recipe)):
         raise UserError(
             f"There is no sweeps/{settings.recipe}.yaml. Give --space, a file like those that "
             "`lockstep configs` copies here."
@@ -161,14 +163,14 @@ def choose_space(
         config = recipe.parse([*flags, *(f"{flag(n)}={value}" for n, value in own_data.items())])
         with quietly():
             name = completed(with_reading(config, recipe.script.program)).sweep_name
-    if not (name and _usual_file(name)):
+    if not (name and _default_file(name)):
         name = settings.recipe
-    space = read_space(_usual_file(name) or file, settings, given | {"data"})
+    space = read_space(_default_file(name) or file, settings, given | {"data"})
     space.fixed.update(own_data)
     return space, name
 
 
-def _usual_file(name: str) -> Path | None:
+def _default_file(name: str) -> Path | None:
     places = (folder / f"{name}.yaml" for folder in (Path("sweeps"), shipped("sweeps")))
     return next((path for path in places if path.is_file()), None)
 

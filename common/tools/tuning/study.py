@@ -66,9 +66,12 @@ class Study:
         record: dict[str, Any],
     ) -> None:
         """`identity` holds all that must stay the same. `record` is the rest of trials.json."""
-        self.path, self.space, self.seed = folder / "trials.json", space, seed
+        self.path = folder / "trials.json"
+        self.space = space
+        self.seed = seed
         assert space.metric
-        self.metric, self.record = space.metric, record | {"search": identity}
+        self.metric = space.metric
+        self.record = record | {"search": identity}
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         was = record.get("search", identity)
         if changed := [name for name in identity | was if was.get(name) != identity.get(name)]:
@@ -142,7 +145,8 @@ class Study:
 # Running one trial as an ordinary run, and stopping it if it is going nowhere.
 
 POLL_SECONDS = 0.2
-NO_ROOM, LEAST_FREE_BYTES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), 1 << 20
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+LEAST_FREE_BYTES = 1 << 20
 SAFE_SHARE, LAST_SHARE = 0.2, 0.8
 """A trial is pruned only between these shares of its steps."""
 
@@ -171,7 +175,8 @@ def run_trial(study: Study, trial: Trial, command: Sequence[str], run: Path) -> 
         trial.value = results[metric]
         trial.state = "failed" if trial.value is None else "finished"
     elif is_pruned:
-        trial.state, trial.value = "pruned", trial.curve[-1][1]
+        trial.state = "pruned"
+        trial.value = trial.curve[-1][1]
     elif (number := process.returncode - 128) in (signal.SIGINT, signal.SIGTERM):
         raise Stopped(number, reached_launcher=True)  # the trial is saved, and not at fault
     elif _had_no_room(log):
@@ -204,7 +209,8 @@ def _watch(study: Study, trial: Trial, process: "subprocess.Popen[bytes]", run: 
             process.wait(POLL_SECONDS)
             return False
         with suppress(FileNotFoundError, UserError):  # the run is only beginning
-            before, size = size, (run / "metrics.jsonl").stat().st_size
+            before = size
+            size = (run / "metrics.jsonl").stat().st_size
             if size != before and _follow(trial, run, study.metric):
                 share = trial.curve[-1][0] / read_summary(run).settings["steps"]
                 if SAFE_SHARE <= share <= LAST_SHARE and study.is_hopeless(trial):
@@ -213,6 +219,7 @@ def _watch(study: Study, trial: Trial, process: "subprocess.Popen[bytes]", run: 
 
 def _follow(trial: Trial, run: Path, metric: str) -> bool:
     """Bring the trial's curve up to date, and return whether it has grown."""
-    rows, known = read_history(run / "metrics.jsonl"), len(trial.curve)
+    rows = read_history(run / "metrics.jsonl")
+    known = len(trial.curve)
     trial.curve = [(row["step"], row[metric]) for row in rows if row.get(metric) is not None]
     return len(trial.curve) > known

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from common.tools.tuning.study import Study
     from common.training.task import Evaluation, Task
 
-USUAL_TRIALS = 20
+DEFAULT_TRIALS = 20
 
 
 def tune(
@@ -59,7 +59,8 @@ def tune(
     from common.tools.tuning.space import choose_space
     from common.tools.tuning.study import Study
 
-    flags, output = flags or [], expand_home(output)
+    flags = flags or []
+    output = expand_home(output)
     recipe, file = load_recipe(name)
     recipe.parse(flags, f"lockstep tune {name}")
     if (output / "run.json").exists():
@@ -68,7 +69,7 @@ def tune(
     flags = [*(_as_flag(n, value) for n, value in stored.get("implied", {}).items()), *flags]
     space_file = space_file and expand_home(space_file)
     space, space_name = choose_space(space_file, recipe, flags, stored.get("space"))
-    wanted = (space.trials or USUAL_TRIALS) if trials is None else trials
+    wanted = (space.trials or DEFAULT_TRIALS) if trials is None else trials
     if not isinstance(wanted, int) or wanted < 1:
         raise UserError(f"--trials cannot be {wanted}: it must be at least 1.")
     config = recipe.parse([*flags, *_as_flags(space.fixed)])
@@ -151,14 +152,16 @@ def _identity(config: Config, space: "Space") -> dict[str, Any]:
 def _search(study: "Study", wanted: int, arguments: Sequence[str], outputs: Outputs) -> None:
     from common.tools.tuning.study import last_error, run_trial
 
-    folder, space = study.path.parent, study.space
+    folder = study.path.parent
+    space = study.space
     best = folder / "best.yaml"
     if best.is_file() and best.read_bytes() == _best_settings(study).encode():
         outputs.overwrite = True  # it is unedited, even if it was written on another machine
     outputs.claim(best)
     _write_best(study, outputs)
     while trial := study.next_trial(wanted):
-        values, run = space.flag_values(trial.settings), folder / trial.name
+        values = space.flag_values(trial.settings)
+        run = folder / trial.name
         shown = " ".join(f"{flag(name)} {values[name]}" for name in trial.settings)
         notice(f"Trial {trial.number + 1} of {wanted}: {shown or 'the defaults'}")
         command = [sys.executable, "-m", "common.tools.main", *arguments, *_as_flags(values)]
@@ -188,7 +191,9 @@ def _best_settings(study: "Study") -> str:
 
 
 def _announce(study: "Study", recipe: str) -> None:
-    folder, ranked, space = study.path.parent, study.ranked(), study.space
+    folder = study.path.parent
+    ranked = study.ranked()
+    space = study.space
     table = [["trial", "state", str(space.metric), *space.searched]]
     for trial in (*ranked, *(trial for trial in study.trials if trial not in ranked)):
         values = space.flag_values(trial.settings)

@@ -92,7 +92,7 @@ def test_auto_chooses_fixed_features_stores_that_and_resumes(tmp_path, run, caps
     assert results["test/accuracy"] > 0.9
     assert results["val/accuracy"] == pytest.approx(results["test/accuracy"], abs=0.1)
     train(CLASSIFIER, run, *data, "--stop-at 50")
-    monkeypatch.setattr(auto, "FEWEST_AT_QUICK", 10)  # as if a later release chose otherwise
+    monkeypatch.setattr(auto, "MIN_AT_QUICK", 10)  # as if a later release chose otherwise
     assert_identical(train(CLASSIFIER, run, *data), whole)
     assert call(CLASSIFIER, "evaluate", whole, "--data", data[3]) == 0
     assert json.loads(capsys.readouterr().out)["brier"] == pytest.approx(
@@ -175,7 +175,7 @@ def test_init_from_keeps_the_filters_and_solves_the_head_for_the_new_classes(tmp
 
 @pytest.mark.slow
 def test_with_many_series_a_network_is_trained_beside_the_features(tmp_path, run, monkeypatch):
-    monkeypatch.setattr(auto, "FEWEST_AT_QUICK", 100)
+    monkeypatch.setattr(auto, "MIN_AT_QUICK", 100)
     known, new = waves(tmp_path / "a.npz", 120), waves(tmp_path / "b.npz", 60, 1)
     train(CLASSIFIER, run, "--data", known, "--test-data", new, "--steps 60 --effort quick")
     assert settings(run)["network"] == "blend"

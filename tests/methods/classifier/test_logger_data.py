@@ -9,7 +9,7 @@ from harness import CLASSIFIER, call, distance, exported, read_csv, train, words
 from pyarrow import parquet
 
 from common import UserError
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.methods.classifier import load
 from common.series.inputs import read_series
@@ -40,7 +40,7 @@ def recording(path, values=VALUES, labels=LABELS, channels=CHANNELS):
 
 
 def found(source, **hints):
-    items = read_series(str(source), Hints(Reading(), **hints))["train"]
+    items = read_series(str(source), ReaderOptions(Reading(), **hints))["train"]
     return sorted((*item.label, item.values.tolist()) for item in items)
 
 
@@ -165,7 +165,7 @@ def test_one_new_recording_is_one_prediction(tmp_path, run, form):
 @pytest.mark.slow
 def test_basic_motions_gives_the_same_weights_in_every_form(real_data, tmp_path):
     archive = real_data / "timeseries/BasicMotions/BasicMotions_TRAIN.ts"
-    items = read_series(str(archive), Hints(Reading()))["train"]
+    items = read_series(str(archive), ReaderOptions(Reading()))["train"]
     values, labels = np.stack([i.values for i in items]), [next(iter(i.label)) for i in items]
     names = ("ax", "ay", "az", "gx", "gy", "gz")
     for at, (series, label) in enumerate(zip(values, labels, strict=True)):

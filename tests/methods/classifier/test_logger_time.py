@@ -6,7 +6,7 @@ from harness import CLASSIFIER, build, call, read_csv, train, write_table
 from PIL import Image
 
 from common import UserError, load_predictor
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.series.inputs import read_source_of_series
 
@@ -27,7 +27,9 @@ def logged(folder, columns, name="{}.csv", count=8):
 
 
 def read(source, **hints):
-    parts, found = read_source_of_series(str(source), Hints(Reading(is_training=True), **hints))
+    parts, found = read_source_of_series(
+        str(source), ReaderOptions(Reading(is_training=True), **hints)
+    )
     return parts["train"], found.facts
 
 

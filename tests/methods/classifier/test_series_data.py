@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from common import UserError
-from common.data.reader_options import Hints
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.splits.holding_out import hold_out_groups
 from common.series.inputs import read_series
@@ -18,7 +18,7 @@ NAMES = ["-1", "007", "NA"]
 
 
 def read(path, **hints):
-    (items,) = read_series(str(path), Hints(Reading(), **hints)).values()
+    (items,) = read_series(str(path), ReaderOptions(Reading(), **hints)).values()
     return [item.values.T.tolist() for item in items], [dict(item.label) for item in items]
 
 
@@ -131,7 +131,7 @@ def test_bad_arrays_are_refused(tmp_path, arrays, message):
     ],
 )
 def test_the_real_archives(real_data, name, counts, shape, classes):
-    parts = read_series(str(real_data / "timeseries" / name), Hints(Reading()))
+    parts = read_series(str(real_data / "timeseries" / name), ReaderOptions(Reading()))
     items = parts["train"] + parts["test"]
     assert (len(parts["train"]), len(parts["test"])) == counts
     assert max(item.values.shape for item in items) == shape

@@ -13,14 +13,14 @@ from common import UserError, load_predictor
 from common.data.tables.spellings import spellings
 from common.models.ridge import solve_masked, solve_ridge
 
-MOMENTS = [f"t{n}" for n in range(16)]
+TIME_CELLS = [f"t{n}" for n in range(16)]
 FAST = "--network rocket --steps 20"
 
 
 def table(path, labels, column="label"):
     values = np.random.default_rng(0).normal(size=(len(labels), 16)).round(3).tolist()
     rows = ((label, *own) for label, own in zip(labels, values, strict=True))
-    return write_table(path, (column, *MOMENTS), *rows)
+    return write_table(path, (column, *TIME_CELLS), *rows)
 
 
 def learned(path, labels, *flags, column="label"):
@@ -98,7 +98,7 @@ def test_an_empty_cell_of_several_labels_is_unknown(tmp_path, run, network):
         (a, "" if at // 4 % 10 < 7 else b, *values[at]) for at, (a, b) in enumerate(truth.tolist())
     ]
     data, test = (
-        write_table(tmp_path / name, ("a", "b", *MOMENTS), *own)
+        write_table(tmp_path / name, ("a", "b", *TIME_CELLS), *own)
         for name, own in (("a.csv", rows[:80]), ("b.csv", rows[80:]))
     )
     train(CLASSIFIER, run, "--data", data, "--test-data", test, "--label-key a,b", network)

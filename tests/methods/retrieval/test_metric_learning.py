@@ -133,7 +133,7 @@ def test_metrics_agree_with_pytorch_metric_learning_in_any_chunks(monkeypatch):
     names = "precision_at_1", "mean_average_precision_at_r", "r_precision"
     search = CustomKNN(distances.CosineSimilarity())
     theirs = AccuracyCalculator(names, k="max_bin_count", knn_func=search).get_accuracy(z, labels)
-    monkeypatch.setattr(neighbours, "SIMILARITIES_AT_ONCE", 1000)
+    monkeypatch.setattr(neighbours, "SIMILARITY_BATCH_SIZE", 1000)
     ours = retrieval_metrics(z, plain_keys(labels))
     found = ours["recall_at_1"], ours["map_at_r"], ours["r_precision"]
     assert found == pytest.approx([theirs[name] for name in names])
@@ -144,7 +144,7 @@ def test_metrics_agree_with_pytorch_metric_learning_in_any_chunks(monkeypatch):
 
 
 def test_centring_augmentation_and_expansion_are_their_formulas(monkeypatch):
-    monkeypatch.setattr(neighbours, "SIMILARITIES_AT_ONCE", 50)
+    monkeypatch.setattr(neighbours, "SIMILARITY_BATCH_SIZE", 50)
     queries, gallery = F.normalize(vectors(5).float()), F.normalize(vectors(20).float())
     ours = neighbours.refine(queries, gallery, centre=True, dba=3, qe=2)
     queries, gallery = (F.normalize(z - gallery.mean(0)) for z in (queries, gallery))

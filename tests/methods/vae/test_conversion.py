@@ -12,7 +12,7 @@ from scipy.signal import butter, sosfiltfilt, welch
 
 from common import load_predictor
 from common.audio.speech.f0 import RATE, track_f0
-from common.methods.vae.conversion.speaker_statistics import MOST_STEPS, TargetFrames
+from common.methods.vae.conversion.speaker_statistics import MAX_STEPS, TargetFrames
 from common.methods.vae.data.demo import REFERENCE, SOURCE, VOICES, say
 
 ON_ENCODER = ROOT / "tests/format_1_reading_2/finished/encoder_vae"
@@ -195,6 +195,6 @@ def test_frames_lend_their_own_detail_and_a_long_target_is_sampled_throughout():
     found = TargetFrames.of(keys, detail).detail_for(keys[::-1])
     np.testing.assert_allclose(found[40::80, 0], [2, 1, 0], atol=1e-6)
 
-    places = np.linspace(0, 1, 3 * MOST_STEPS)[:, None]
+    places = np.linspace(0, 1, 3 * MAX_STEPS)[:, None]
     kept = TargetFrames.of(places, places).keys
-    assert len(kept) == MOST_STEPS and kept.min() == 0 and kept.max() > 0.95
+    assert len(kept) == MAX_STEPS and kept.min() == 0 and kept.max() > 0.95

@@ -107,7 +107,7 @@ def test_resemblyzers_weights_are_read_without_importing_it(tmp_path, monkeypatc
     theirs = judges.Ge2eEncoder()
     torch.save({"model_state": theirs.state_dict()}, tmp_path / "resemblyzer/pretrained.pt")
     monkeypatch.syspath_prepend(tmp_path)
-    embed = judges.load_speaker_judge(judges.usual_speaker_judge(), torch.device("cpu"))
+    embed = judges.load_speaker_judge(judges.default_speaker_judge(), torch.device("cpu"))
     wave = say(VOICES["bass"], SOURCE)
     np.testing.assert_allclose(embed(0.1 * wave), theirs.embed(wave), atol=1e-5)
 

@@ -20,7 +20,7 @@ from common import Config, UserError
 from common.audio.files import decode_audio
 from common.audio.spectrogram import LogMel
 from common.data.files.listing import File, list_files
-from common.data.reading import Reading, ReadOptions
+from common.data.reading import Reading, ReadingFlags
 from common.data.tables.formats import read_any_table
 from common.methods.vae.data.speech import SpeechReader, load_speech
 
@@ -259,7 +259,7 @@ def test_real_corpora_have_their_documented_speakers(real_data):
 def test_any_bytes_are_a_table_or_our_own_error(raw):
     try:
         file = File("table.csv", "table.csv", "", lambda: raw)
-        rows = read_any_table(file, ReadOptions(), lambda _: False).rows
+        rows = read_any_table(file, ReadingFlags(), lambda _: False).rows
         assert all(isinstance(cell, str) for row in rows for cell in row.values())
     except UserError as error:
         assert "table.csv" in str(error)

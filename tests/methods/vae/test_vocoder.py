@@ -7,7 +7,7 @@ from scipy.signal import lfilter, welch
 
 from common.audio.speech.f0 import RATE, track_f0
 from common.audio.speech.source_filter import analyse, band_hertz, synthesise
-from common.methods.vae.conversion.envelopes import MOST_CENTRES, Kernel, Regression
+from common.methods.vae.conversion.envelopes import MAX_CENTRES, Kernel, Regression
 from common.methods.vae.conversion.levels import as_loud_as, without_clipping
 from common.methods.vae.conversion.pitch import BINS, transposed
 from common.methods.vae.conversion.utterance import without_long_pauses
@@ -75,7 +75,7 @@ def test_the_sources_loudness_is_kept_without_clipping():
     assert np.abs(output).max() < 1 and np.abs(output[RATE + 200 :]).max() < 1e-6
 
 
-@pytest.mark.parametrize("frames", [50, MOST_CENTRES + 500])
+@pytest.mark.parametrize("frames", [50, MAX_CENTRES + 500])
 def test_the_regression_is_scikit_learns_kernel_ridge_on_all_frames(frames):
     from sklearn.kernel_ridge import KernelRidge
 

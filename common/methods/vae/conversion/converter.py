@@ -71,7 +71,8 @@ class Converter:
         vocoder: Vocoder | None = None,
     ) -> "Converter":
         """Assemble one as an `Architecture` describes it, by default with its best vocoder."""
-        features, model = LogMel(**about["features"]), about["model"]
+        features = LogMel(**about["features"])
+        model = about["model"]
         if "kernel" in about:
             envelopes = PretrainedEnvelopes(networks, Kernel(*about["kernel"]))
             revoice = vocoder and (lambda wave: vocoder(features(wave))[: len(wave)])
@@ -96,10 +97,11 @@ class Converter:
         self, recordings: Iterable[tuple[np.ndarray, int]], name: str = "The target"
     ) -> Voice:
         """Make one voice of the waves of a speaker, each with its rate."""
-        waves, levels = [], []
+        waves = []
+        levels = []
         for wave, rate in recordings:
-            if len(sounding := self.in_band.sounding(resampled(wave, rate, self.rate))):
-                waves.append(sounding)
+            if len(non_silent := self.in_band.sounding(resampled(wave, rate, self.rate))):
+                waves.append(non_silent)
                 if rate > self.rate:
                     levels.append(HighBand(self.rate, rate).levels(wave))
         if not waves:
@@ -136,7 +138,8 @@ class Converter:
             raise WrongInput(
                 "With this model, --vocoder needs the target's recordings as --target."
             )
-        say, high_band = self.in_band.speaker(in_band, control), HighBand(self.rate, rate)
+        say = self.in_band.speaker(in_band, control)
+        high_band = HighBand(self.rate, rate)
 
         def convert(wave: np.ndarray) -> np.ndarray:
             output = say(resampled(wave, rate, self.rate))
@@ -205,7 +208,8 @@ def in_chunks(
         waiting = np.concatenate([waiting, block])
         while len(waiting) > size:
             chunk = joined(function(waiting[:size]))
-            tail, waiting = chunk[-overlap:], waiting[size - overlap :]
+            tail = chunk[-overlap:]
+            waiting = waiting[size - overlap :]
             yield chunk[:-overlap]
     yield joined(function(waiting))
 
@@ -219,7 +223,8 @@ KINDS = {kind.__name__: kind for kind in (AdaptedVoice, MelVoice)}
 
 def encode_voice(voice: Voice, model: str) -> bytes:
     """`model` is the digest of the weights, with which alone a voice has a meaning."""
-    file, kind = io.BytesIO(), type(voice.in_band).__name__
+    file = io.BytesIO()
+    kind = type(voice.in_band).__name__
     np.savez(file, format=FORMAT, model=model, kind=kind, **dict(_flat(voice, "")))
     return file.getvalue()
 
@@ -232,7 +237,8 @@ def is_voice(content: bytes) -> bool:
 def decode_voice(content: bytes, name: str, model: str) -> Voice:
     try:
         arrays = dict(np.load(io.BytesIO(content)))
-        is_newer, is_of_model = arrays["format"] > FORMAT, str(arrays["model"]) == model
+        is_newer = arrays["format"] > FORMAT
+        is_of_model = str(arrays["model"]) == model
         if is_of_model and not is_newer:
             in_band = _nested(KINDS[str(arrays["kind"])], arrays, "in_band.")
             return Voice(in_band, _nested(Levels, arrays, "high_band."))
@@ -251,9 +257,9 @@ def _flat(record: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _nested(kind: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> Any:
-    def field(name: str, own: type) -> Any:
-        if issubclass(own, tuple):
-            return _nested(own, arrays, f"{prefix}{name}.")
-        return float(arrays[prefix + name]) if own is float else arrays[prefix + name]
+    def field(name: str, field_type: type) -> Any:
+        if issubclass(field_type, tuple):
+            return _nested(field_type, arrays, f"{prefix}{name}.")
+        return float(arrays[prefix + name]) if field_type is float else arrays[prefix + name]
 
-    return kind(*(field(name, own) for name, own in get_type_hints(kind).items()))
+    return kind(*(field(name, hint) for name, hint in get_type_hints(kind).items()))

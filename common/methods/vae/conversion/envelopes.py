@@ -24,7 +24,7 @@ from common.models.network import Network
 
 WIDE, NARROW = 3, 15
 """How quickly the two local kernels fall with the distance between keys."""
-MOST_CENTRES = 2000
+MAX_CENTRES = 2000
 """Beyond so many frames, all are still fitted, but through the keys of only this many."""
 
 
@@ -54,13 +54,16 @@ class Regression(NamedTuple):
 
         `ridge` is a factor of the kernel's own.
         """
-        count = min(len(keys), MOST_CENTRES)
-        centres, ridge = keys[np.arange(count) * len(keys) // count], ridge * kernel.ridge
+        count = min(len(keys), MAX_CENTRES)
+        centres = keys[np.arange(count) * len(keys) // count]
+        ridge = ridge * kernel.ridge
         gram = kernel(centres, centres)
         if count == len(keys):
-            normal, right = gram + ridge * np.eye(count), values
+            normal = gram + ridge * np.eye(count)
+            right = values
         else:
-            normal, right = ridge * gram + 1e-4 * np.eye(count), np.zeros((count, values.shape[1]))
+            normal = ridge * gram + 1e-4 * np.eye(count)
+            right = np.zeros((count, values.shape[1]))
             for start in range(0, len(keys), count):
                 similar = kernel(keys[start : start + count], centres)
                 normal += similar.T @ similar
@@ -129,7 +132,7 @@ class PretrainedEnvelopes:
 
     def predict(self, piece: Encoded, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         inputs = piece.content, piece.speech.pack(), summary
-        envelope, keys = self.networks["model"](*(own[None] for own in inputs))
+        envelope, keys = self.networks["model"](*(array[None] for array in inputs))
         return envelope[0], keys[0]
 
     def matching_keys(self, piece: Encoded, keys: np.ndarray) -> np.ndarray:
@@ -157,12 +160,15 @@ class MelEnvelopes:
         return self.converter.voice_of_mels(piece.content for piece in pieces).summary
 
     def predict(self, piece: Encoded, summary: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        features, speech = self.converter.features, piece.speech
+        features = self.converter.features
+        speech = piece.speech
         mels, code = self.converter.smooth_mels(piece.content, summary)
         centres = features.filters.argmax(1) * features.sample_rate / features.fft_size
         columns = np.c_[np.log(10) * mels @ interpolation(centres, band_hertz()), code]
         places = np.arange(len(speech.level)) * features.frames_per_second / FRAMES_PER_SECOND
-        frames = np.column_stack([np.interp(places, range(len(mels)), own) for own in columns.T])
+        frames = np.column_stack(
+            [np.interp(places, range(len(mels)), column) for column in columns.T]
+        )
         envelope, codes = np.split(frames.astype(np.float32), [len(band_hertz())], axis=1)
         spoken = speech.is_speech > 0
         envelope += speech.envelope[spoken].mean() - envelope[spoken].mean()

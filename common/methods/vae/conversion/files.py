@@ -40,7 +40,8 @@ def convert_files(
 ) -> None:
     """Convert every recording of `sources` to the pooled voice of `targets`."""
     check_rate(sample_rate)
-    paths, output = [expand_home(path) for path in sources], expand_home(output)
+    paths = [expand_home(path) for path in sources]
+    output = expand_home(output)
     files = [file for path in dict.fromkeys(paths) for file in _find(path, "--source", reading)]
     voice = _stored_voice(converter, targets)
     references = [] if voice else _references(targets, reading)
@@ -131,12 +132,12 @@ def _claim_destinations(
     return destinations
 
 
-def _problems(files: Sequence[File], most_hours: float) -> dict[str, str]:
+def _problems(files: Sequence[File], max_hours: float) -> dict[str, str]:
     """Find the files that cannot be used."""
     problems = {}
     for file in files:
         try:
-            if not sum(len(block) for block, _ in own_blocks(_content(file), most_hours)):
+            if not sum(len(block) for block, _ in own_blocks(_content(file), max_hours)):
                 raise Unreadable("holds no samples")
         except Unreadable as error:
             problems[file.where] = f"{file.where} {error}"

@@ -17,16 +17,19 @@ from scipy.ndimage import gaussian_filter1d, uniform_filter1d
 from common.audio.spectrogram import hann, hertz_between, istft, stft
 from common.audio.speech.source_filter import interpolation
 
-LOW_BANDS, HIGH_BANDS, HIGHEST_HERTZ = 16, 12, 24_000
+LOW_BANDS = 16
+HIGH_BANDS = 12
+HIGHEST_HERTZ = 24_000
 PASSBAND = 0.91
 """The fraction of its band that the resampler leaves untouched."""
 WINDOW_SECONDS = 0.016
-NEIGHBOURS, MOST_FRAMES = 8, 3000
+NEIGHBOURS = 8
+MAX_FRAMES = 3000
 LEAST_RANGE_DB, EMPTY_DB = 10, -50
 """A band has speech if its level moves this much, and it is not this far below the top band."""
-MOST_BRIGHTER_DB = 6
+MAX_BRIGHTER_DB = 6
 """How far the high band follows a top band that is louder than in the target's like frames."""
-MOST_RISE_DB = 20
+MAX_RISE_DB = 20
 """Above the top band. More is no speech, but a recording with a hole in its spectrum."""
 
 
@@ -41,11 +44,11 @@ class Levels(NamedTuple):
     @classmethod
     def of_voice(cls, recordings: Iterable["Levels"]) -> "Levels":
         """Keep some frames, from the recordings that have sound above the model's band."""
-        useful = [own for own in recordings if np.isfinite(own.high[:, 1:]).any()]
+        useful = [recording for recording in recordings if np.isfinite(recording.high[:, 1:]).any()]
         if not useful:
             return cls(np.zeros((0, LOW_BANDS), np.float32), np.zeros((0, HIGH_BANDS), np.float32))
         low, high = map(np.concatenate, zip(*useful, strict=True))
-        step = -(-len(low) // MOST_FRAMES)
+        step = -(-len(low) // MAX_FRAMES)
         return cls(low[::step], high[::step])
 
     def nearest(self, low: np.ndarray) -> np.ndarray:
@@ -56,7 +59,7 @@ class Levels(NamedTuple):
         known = self.low * scale
         distances = np.square(known).sum(1) - 2 * (low * scale) @ known.T
         nearest = distances.argpartition(count - 1)[:, :count]
-        excess = (low[:, -1:] - self.low[nearest, -1] - MOST_BRIGHTER_DB).clip(min=0)
+        excess = (low[:, -1:] - self.low[nearest, -1] - MAX_BRIGHTER_DB).clip(min=0)
         powers = 10 ** ((self.high[nearest] - excess[..., None]) / 10)
         with np.errstate(divide="ignore", invalid="ignore"):
             return 10 * np.log10(np.nansum(powers, 1) / np.isfinite(powers).sum(1))
@@ -74,7 +77,7 @@ class HighBand:
         quiet, loud = np.quantile(high, (0.05, 0.99), axis=0)
         has_speech = (loud - quiet > LEAST_RANGE_DB) & (self._high_hertz < self.rate / 2)
         has_speech &= loud - np.quantile(low[:, -1], 0.99) > EMPTY_DB
-        relative = (high - low[:, -1:]).clip(max=MOST_RISE_DB)
+        relative = (high - low[:, -1:]).clip(max=MAX_RISE_DB)
         return Levels(_below_loud(low), np.where(has_speech, relative, np.nan))
 
     def filled(self, wave: np.ndarray, source: np.ndarray, target: Levels) -> np.ndarray:

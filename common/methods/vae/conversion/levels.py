@@ -14,7 +14,7 @@ from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 ENVELOPE_SHARE = 0.3
 """The cepstral coefficients that are changed. The higher ones hold the pitch."""
-USUAL_GAIN = 1.2
+TYPICAL_GAIN = 1.2
 """About how much too smooth a model's output is. It stands in where speech is too short."""
 
 
@@ -47,10 +47,11 @@ class Timbre(NamedTuple):
 
 def match_timbre(mels: np.ndarray, target: Timbre, frames_per_second: float) -> np.ndarray:
     """Move the means and deviations of the envelope's cepstra to the target's."""
-    own = Timbre.of(mels)
-    share = trust(min(own.frames, target.frames) / frames_per_second)
-    (mean, std), (wanted_mean, wanted_std) = own.mean_and_std(), target.mean_and_std()
-    gain = share * (wanted_std / std).clip(0.7, 1.6) + (1 - share) * USUAL_GAIN
+    timbre = Timbre.of(mels)
+    share = trust(min(timbre.frames, target.frames) / frames_per_second)
+    (mean, std) = timbre.mean_and_std()
+    (wanted_mean, wanted_std) = target.mean_and_std()
+    gain = share * (wanted_std / std).clip(0.7, 1.6) + (1 - share) * TYPICAL_GAIN
     gain[0] = 1  # the rise and fall of loudness belongs to the words
     change = share * (wanted_mean - mean) + (gain - 1) * (dct(mels, norm="ortho") - mean)
     change[:, round(ENVELOPE_SHARE * mels.shape[1]) :] = 0

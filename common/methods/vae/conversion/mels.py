@@ -22,8 +22,10 @@ def pad_segment(mels: np.ndarray, frames: int, offset: int) -> tuple[np.ndarray,
 
     Against silence, instance norm keeps the clip's average spectrum, which is much of a word.
     """
-    segment, mask = np.full((frames, mels.shape[1]), SILENCE, np.float32), np.zeros(frames, bool)
-    segment[offset : offset + len(mels)], mask[offset : offset + len(mels)] = mels, True
+    segment = np.full((frames, mels.shape[1]), SILENCE, np.float32)
+    mask = np.zeros(frames, bool)
+    segment[offset : offset + len(mels)] = mels
+    mask[offset : offset + len(mels)] = True
     return segment, mask
 
 
@@ -34,7 +36,7 @@ def repeat_to_length(mels: np.ndarray, frames: int) -> np.ndarray:
 
 # Converting a recording of any length, in windows like those that the model was trained on.
 
-WINDOWS_AT_ONCE = 64
+WINDOW_BATCH_SIZE = 64
 WORD_SECONDS = 2.0
 """A shorter recording is a word or two. Between two such, loudness counts as part of the voice."""
 
@@ -71,14 +73,18 @@ class MelConverter:
         )
 
     def voice_of_mels(self, recordings: Iterable[np.ndarray]) -> MelVoice:
-        summaries, pitches, size = [], np.zeros(PITCHES), self.window_frames
-        moments = np.zeros((3, self.features.mels))
+        summaries = []
+        pitches = np.zeros(PITCHES)
+        size = self.window_frames
+        time_steps = np.zeros((3, self.features.mels))
         for mels in recordings:
-            moments += Timbre.of(mels).moments
-            windows = [repeat_to_length(mels[at : at + size], size) for at in self._starts(mels)]
+            time_steps += Timbre.of(mels).moments
+            windows = [repeat_to_length(mels[i : i + size], size) for i in self._starts(mels)]
             summaries.append(self._run("speaker", np.stack(windows))[0])
             pitches += self._pitches(mels)
-        summary, pitch, timbre = np.concatenate(summaries).mean(0), np.nan, Timbre(moments)
+        summary = np.concatenate(summaries).mean(0)
+        pitch = np.nan
+        timbre = Timbre(time_steps)
         if self.takes_pitch:
             pitch = self.networks["usual_pitch"](summary[None])[0].item()
             if (measured := median_pitch(pitches)) is not None:
@@ -107,9 +113,10 @@ class MelConverter:
 
     def mels(self, source: np.ndarray, voice: MelVoice, control: PitchControl) -> np.ndarray:
         """Convert (frames, mels) to `voice`, with the source's melody at the voice's pitch."""
-        steps, own = control.semitones * STEPS_PER_OCTAVE / 12, median_pitch(self._pitches(source))
-        if self.takes_pitch and own is not None and not control.keeps_melody:
-            steps += np.nan_to_num(voice.pitch) - own
+        steps = control.semitones * STEPS_PER_OCTAVE / 12
+        source_pitch = median_pitch(self._pitches(source))
+        if self.takes_pitch and source_pitch is not None and not control.keeps_melody:
+            steps += np.nan_to_num(voice.pitch) - source_pitch
         windows = self._windows(source)
         pitch, voiced = self._run("pitch", windows)
         (codes,) = self._run("content", windows)
@@ -142,20 +149,21 @@ class MelConverter:
         return pitch_histogram(*self.networks["pitch"](mels[None].astype(np.float32)))
 
     def _run(self, name: str, *inputs: np.ndarray) -> list[np.ndarray]:
-        starts = range(0, len(inputs[0]), WINDOWS_AT_ONCE)
-        batches = ([own[at : at + WINDOWS_AT_ONCE] for own in inputs] for at in starts)
+        starts = range(0, len(inputs[0]), WINDOW_BATCH_SIZE)
+        batches = ([array[i : i + WINDOW_BATCH_SIZE] for array in inputs] for i in starts)
         parts = [self.networks[name](*batch) for batch in batches]
         return [np.concatenate(outputs) for outputs in zip(*parts, strict=True)]
 
     def _joined(self, windows: np.ndarray, source: np.ndarray) -> np.ndarray:
         """Fade the results for the source's `_windows` into each other."""
-        size, frames = self.window_frames, len(source)
+        size = self.window_frames
+        frames = len(source)
         fade = np.hanning(size + 2)[1:-1, None] ** 2
         total = np.zeros((max(frames, size), windows.shape[2]))
         weight = np.zeros((len(total), 1))
-        for at, window in zip(self._starts(source), windows, strict=True):
-            total[at : at + size] += fade * window
-            weight[at : at + size] += fade
+        for index, window in zip(self._starts(source), windows, strict=True):
+            total[index : index + size] += fade * window
+            weight[index : index + size] += fade
         return (total / weight)[(len(total) - frames) // 2 :][:frames]
 
     def _starts(self, mels: np.ndarray) -> list[int]:
@@ -166,5 +174,5 @@ class MelConverter:
         """Cut windows that overlap by half. A short clip is centred in one."""
         size = self.window_frames
         offset = max(size - len(mels), 0) // 2
-        pieces = (mels[at : at + size] for at in self._starts(mels))
+        pieces = (mels[i : i + size] for i in self._starts(mels))
         return np.stack([pad_segment(piece, size, offset)[0] for piece in pieces])

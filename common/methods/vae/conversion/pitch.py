@@ -9,12 +9,13 @@ from common.core.errors import WrongInput
 from common.methods.vae.conversion.levels import trust
 from common.methods.vae.conversion.utterance import FRAMES_PER_SECOND, Utterance
 
-QUANTILES, MEDIAN = (0.03, 0.16, 0.5, 0.84, 0.97), 2
+QUANTILES = (0.03, 0.16, 0.5, 0.84, 0.97)
+MEDIAN = 2
 STRETCH_LIMITS = 0.4, 2.5
 """Without a limit, the wobble of a monotone source would become the target's whole range."""
 BINS = np.arange(5.0, 10.5, 1 / 96)
 """In octaves above 1 Hz."""
-MOST_SEMITONES = 24
+MAX_SEMITONES = 24
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,10 @@ class PitchControl:
     """Leave every note as the source has it, as a song needs. `semitones` still transposes."""
 
     def __post_init__(self) -> None:
-        if not abs(self.semitones) <= MOST_SEMITONES:
+        if not abs(self.semitones) <= MAX_SEMITONES:
             raise WrongInput(
                 f"The pitch shift is {self.semitones:g}. Expected semitones from "
-                f"-{MOST_SEMITONES} to {MOST_SEMITONES}."
+                f"-{MAX_SEMITONES} to {MAX_SEMITONES}."
             )
 
 
@@ -46,10 +47,11 @@ def transposed(octaves: np.ndarray, source: np.ndarray, target: np.ndarray) -> T
     """Move a melody to the target's median and towards its quantiles, given both voices' counts."""
     if not (source.any() and target.any()):
         return Transposed(octaves, 0.0)
-    known, wanted = _quantiles(source), _quantiles(target)
+    known = _quantiles(source)
+    wanted = _quantiles(target)
     seconds = min(source.sum(), target.sum()) / FRAMES_PER_SECOND
-    stretch = ((np.diff(wanted) + 0.01) / (np.diff(known) + 0.01)).clip(*STRETCH_LIMITS)
-    moved = np.r_[0, np.cumsum(np.diff(known) * stretch ** (0.85 * trust(seconds)))]
+    segment = ((np.diff(wanted) + 0.01) / (np.diff(known) + 0.01)).clip(*STRETCH_LIMITS)
+    moved = np.r_[0, np.cumsum(np.diff(known) * segment ** (0.85 * trust(seconds)))]
     moved += wanted[MEDIAN] - moved[MEDIAN]
     shifts = np.interp(octaves, known, moved - known).astype(np.float32)
     return Transposed((octaves + shifts).clip(5.6, 9.6), float(wanted[MEDIAN] - known[MEDIAN]))

@@ -26,7 +26,7 @@ from common.methods.vae.conversion.levels import as_loud_as
 from common.methods.vae.conversion.mels import WORD_SECONDS, MelConverter, MelVoice
 from common.methods.vae.conversion.pitch import BINS, PitchControl, count_pitches, transposed
 from common.methods.vae.conversion.speaker_statistics import (
-    Habits,
+    SpeakerStatistics,
     TargetFrames,
     sharpened,
     with_dynamics,
@@ -54,7 +54,7 @@ class AdaptedVoice(NamedTuple):
     correction: Regression
     frames: TargetFrames
     pitches: np.ndarray
-    habits: Habits
+    habits: SpeakerStatistics
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,8 @@ class EnvelopeConverter:
 
     def voice(self, waves: Iterable[np.ndarray]) -> AdaptedVoice | MelVoice:
         """Fit one voice to all frames of several recordings."""
-        waves, first = iter(waves), []
+        waves = iter(waves)
+        first = []
         if self.for_words:
             for wave in waves:
                 first.append(wave)
@@ -91,15 +92,18 @@ class EnvelopeConverter:
         pieces = [piece for piece in pieces if piece.speech.voiced.mean() > 0.05] or pieces
         summary = self.envelopes.summarise(pieces)
         errors, keys = zip(*(self._errors(piece, summary) for piece in pieces), strict=True)
-        errors_by_step, kernel = in_pairs(np.concatenate(errors)), self.envelopes.kernel
+        errors_by_step = in_pairs(np.concatenate(errors))
+        kernel = self.envelopes.kernel
         ridge = self.envelopes.target_ridge
         correction = Regression.fit(kernel, np.concatenate(keys), errors_by_step, ridge)
         frames = TargetFrames.of(
             np.concatenate(list(map(self.envelopes.matching_keys, pieces, keys))),
-            errors_by_step - np.concatenate([correction.predict(kernel, own) for own in keys]),
+            errors_by_step - np.concatenate([correction.predict(kernel, key) for key in keys]),
         )
         whole = joined(pieces)
-        return AdaptedVoice(summary, correction, frames, count_pitches(whole), Habits.of(whole))
+        return AdaptedVoice(
+            summary, correction, frames, count_pitches(whole), SpeakerStatistics.of(whole)
+        )
 
     def speaker(
         self, voice: AdaptedVoice | MelVoice, control: PitchControl
@@ -129,10 +133,13 @@ class EnvelopeConverter:
         self, source: Encoded, pitches: np.ndarray, voice: AdaptedVoice, control: PitchControl
     ) -> Frames:
         """Return what to synthesise. `pitches` are the counts of the source so far."""
-        speech, habits = source.speech, Habits.of(source.speech)
+        speech = source.speech
+        statistics = SpeakerStatistics.of(source.speech)
         octaves, interval = transposed(speech.octaves, pitches, voice.pitches)
         level = (
-            speech.level if control.keeps_melody else with_dynamics(speech, habits, voice.habits)
+            speech.level
+            if control.keeps_melody
+            else with_dynamics(speech, statistics, voice.habits)
         )
         moved = replace(source, speech=speech._replace(octaves=octaves, level=level))
         origins = warp_origins(band_hertz(), 2 ** (FORMANTS_PER_PITCH * interval))
@@ -146,8 +153,9 @@ class EnvelopeConverter:
         envelope = sharpened(envelope, speech.is_speech > 0, voice.habits)
         envelope = _with_quiet_pauses(envelope + (wanted - log_level(envelope))[:, None], speech)
 
-        voiced, breathiness = speech.voiced > 0, voice.habits.breathiness
-        noise = np.where(voiced[:, None], speech.noise - habits.breathiness, 0) + breathiness
+        voiced = speech.voiced > 0
+        breathiness = voice.habits.breathiness
+        noise = np.where(voiced[:, None], speech.noise - statistics.breathiness, 0) + breathiness
         edges = _edges_of_vowels(envelope, voiced)
         noise = gaussian_filter1d(noise, 1.5, axis=0)
         noise[edges] = breathiness * VOICED_AT_EDGES
@@ -165,8 +173,10 @@ class EnvelopeConverter:
         """Return what the model misses in the source, less what its voice accounts for."""
         envelopes = self.envelopes
         errors, keys = self._errors(source, envelopes.summarise([source]))
-        own = Regression.fit(envelopes.kernel, keys, in_pairs(errors), envelopes.source_ridge)
-        return errors - self._for_each_frame(own, keys)
+        regression = Regression.fit(
+            envelopes.kernel, keys, in_pairs(errors), envelopes.source_ridge
+        )
+        return errors - self._for_each_frame(regression, keys)
 
     def _for_each_frame(self, regression: Regression, keys: np.ndarray) -> np.ndarray:
         frames = regression.predict(self.envelopes.kernel, keys).repeat(2, 0)
@@ -189,7 +199,9 @@ def _edges_of_vowels(envelope: np.ndarray, voiced: np.ndarray) -> np.ndarray:
     """Find loud, dark frames beside voiced ones, whose pitch is unclear. As noise they thump."""
     if not voiced.any():
         return voiced
-    hertz, power = band_hertz(), np.exp(2 * envelope)
-    low, high = power[:, (hertz > 80) & (hertz < 900)].mean(1), power[:, hertz > 2000].mean(1)
+    hertz = band_hertz()
+    power = np.exp(2 * envelope)
+    low = power[:, (hertz > 80) & (hertz < 900)].mean(1)
+    high = power[:, hertz > 2000].mean(1)
     is_loud = low > np.median(low[voiced]) / 150
     return ~voiced & maximum_filter1d(voiced, 9) & is_loud & (low > 7 * high)

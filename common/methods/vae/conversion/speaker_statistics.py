@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import gaussian_filter1d, morphological_gradient, uniform_filter1d
 
-from common.methods.vae.conversion.levels import USUAL_GAIN, trust
+from common.methods.vae.conversion.levels import TYPICAL_GAIN, trust
 from common.methods.vae.conversion.utterance import (
     FRAMES_PER_SECOND,
     Utterance,
@@ -16,14 +16,14 @@ from common.methods.vae.conversion.utterance import (
 # A voice's habits as statistics of its frames, and giving them to a conversion.
 
 LEVEL_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9, 0.98)
-FEWEST_FRAMES = 20
+MIN_FRAMES = 20
 LEAST_SYLLABLE_DB, CLEAR_NOTE = 13, -3.5
 """Read speech moves about 40 dB, and 18 in noise that is 10 dB below it. Music moves about 11."""
 FORMANTS = slice(1, 30)
 """The cepstra whose covariance is matched."""
 
 
-class Habits(NamedTuple):
+class SpeakerStatistics(NamedTuple):
     seconds: float
     """Of speech, without the pauses."""
     covariance: np.ndarray
@@ -42,12 +42,15 @@ class Habits(NamedTuple):
         return is_steady and self.breathiness[1:3].mean() > CLEAR_NOTE
 
     @classmethod
-    def of(cls, speech: Utterance) -> "Habits":
+    def of(cls, speech: Utterance) -> "SpeakerStatistics":
         is_speech = speech.is_speech > 0
         levels = np.full((2, len(LEVEL_QUANTILES)), np.nan)
         for voiced in (0, 1):
-            if len(own := speech.level[is_speech & (speech.voiced == voiced)]) > FEWEST_FRAMES:
-                levels[voiced] = np.quantile(own, LEVEL_QUANTILES)
+            if (
+                len(frame_levels := speech.level[is_speech & (speech.voiced == voiced)])
+                > MIN_FRAMES
+            ):
+                levels[voiced] = np.quantile(frame_levels, LEVEL_QUANTILES)
         level = uniform_filter1d(speech.level, 3)
         swings = morphological_gradient(level, FRAMES_PER_SECOND)
         return cls(
@@ -59,18 +62,22 @@ class Habits(NamedTuple):
         )
 
 
-def with_dynamics(speech: Utterance, own: Habits, target: Habits) -> np.ndarray:
+def with_dynamics(
+    speech: Utterance, source: SpeakerStatistics, target: SpeakerStatistics
+) -> np.ndarray:
     """Return the source's levels, moved to the quantiles of the target's. Pauses stay."""
     shifts = np.zeros_like(speech.level)
-    for voiced, (known, wanted) in enumerate(zip(own.levels, target.levels, strict=True)):
+    for voiced, (known, wanted) in enumerate(zip(source.levels, target.levels, strict=True)):
         if np.isfinite(wanted - known).all():
             levels = speech.level[speech.voiced == voiced]
             points = np.r_[known[0] - 1, known], np.r_[0, wanted - known]
             shifts[speech.voiced == voiced] = np.interp(levels, *points)
-    return speech.level + trust(min(own.seconds, target.seconds)) * gaussian_filter1d(shifts, 1.5)
+    return speech.level + trust(min(source.seconds, target.seconds)) * gaussian_filter1d(
+        shifts, 1.5
+    )
 
 
-def sharpened(envelope: np.ndarray, is_speech: np.ndarray, target: Habits) -> np.ndarray:
+def sharpened(envelope: np.ndarray, is_speech: np.ndarray, target: SpeakerStatistics) -> np.ndarray:
     """Give the cepstra the target's covariance, since a predicted envelope is too smooth.
 
     The formants go half of the way by optimal transport, as in MKL-VC (Lobashev et al. 2025).
@@ -79,16 +86,17 @@ def sharpened(envelope: np.ndarray, is_speech: np.ndarray, target: Habits) -> np
     seconds = min(is_speech.sum() / FRAMES_PER_SECOND, target.seconds)
     mean = cepstra[is_speech].mean(0)
     cepstra -= mean
-    own, wanted = (
+    covariance, wanted = (
         c[FORMANTS, FORMANTS] for c in (_covariance(cepstra[is_speech]), target.covariance)
     )
-    root, inverse_root = _power(own, 0.5), _power(own, -0.5)
+    root = _power(covariance, 0.5)
+    inverse_root = _power(covariance, -0.5)
     transport = inverse_root @ _power(root @ wanted @ root, 0.5) @ inverse_root
     cepstra[:, FORMANTS] @= _power(transport, 0.5 * trust(seconds / 2))
 
     ratios = np.sqrt(target.covariance.diagonal() / _covariance(cepstra[is_speech]).diagonal())
     measured = np.exp(gaussian_filter1d(np.log(ratios), 1.5).clip(-0.1, 0.6))
-    gain = trust(seconds) * measured + (1 - trust(seconds)) * USUAL_GAIN
+    gain = trust(seconds) * measured + (1 - trust(seconds)) * TYPICAL_GAIN
     gain[:2] = 1  # the level and the tilt belong to the words
     return (mean + cepstra * gain) @ cepstral_basis().T
 
@@ -109,7 +117,8 @@ def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
 # The model and its regression give the average of a sound. What they miss in the target's nearest
 # frames is how that speaker really said it.
 
-NEIGHBOURS, MOST_STEPS = 4, 15_000
+NEIGHBOURS = 4
+MAX_STEPS = 15_000
 SMOOTHING_FRAMES = 2
 """Neighbours change from step to step, which would sound rough."""
 
@@ -124,8 +133,9 @@ class TargetFrames(NamedTuple):
     def of(cls, keys: np.ndarray, detail: np.ndarray) -> "TargetFrames":
         """Keep runs of ten seconds, spread over all of the target."""
         runs = np.arange(len(keys)) // 500
-        count, most = runs[-1] + 1, MOST_STEPS // 500
-        is_kept = np.isin(runs, np.arange(most) * count // most)
+        count = runs[-1] + 1
+        limit = MAX_STEPS // 500
+        is_kept = np.isin(runs, np.arange(limit) * count // limit)
         return cls(keys[is_kept].astype(np.float16), detail[is_kept].astype(np.float16))
 
     def detail_for(self, keys: np.ndarray) -> np.ndarray:

@@ -70,14 +70,14 @@ def describe(wave: np.ndarray, is_song: bool = False) -> Utterance:
     loud = np.quantile(level[frames.voiced] if frames.voiced.any() else level, 0.9)
     above_noise = min(np.quantile(level, 0.05) + 1, loud - 1)
     is_speech = level > max(loud - SPEECH_RANGE, above_noise)
-    usual = 0.5 * np.log(np.mean(np.exp(2 * level[is_speech])))
+    typical_level = 0.5 * np.log(np.mean(np.exp(2 * level[is_speech])))
     columns = np.column_stack(
         [
-            (frames.envelope - usual).clip(min=QUIETEST_BAND),
+            (frames.envelope - typical_level).clip(min=QUIETEST_BAND),
             frames.noise,
             frames.octaves,
             frames.voiced,
-            (level - usual).clip(min=QUIETEST_FRAME),
+            (level - typical_level).clip(min=QUIETEST_FRAME),
             is_speech,
         ]
     )

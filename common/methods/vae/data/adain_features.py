@@ -32,7 +32,8 @@ from common.data.sources.opening import missing_path_message
 
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
-        self.code, self.order = code, "<"
+        self.code = code
+        self.order = "<"
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.order = state[1]
@@ -111,7 +112,9 @@ THEIR_FEATURES = dict(
 )  # fmt: skip
 FEATURES_STAMP = "features:"
 """How the stamp of a file begins whose bytes are for `decode_features`."""
-RANGE_DB, TOP_DB, PRE_EMPHASIS = 100, 20, 0.97
+RANGE_DB = 100
+TOP_DB = 20
+PRE_EMPHASIS = 0.97
 
 
 def is_features(source: object) -> bool:
@@ -151,13 +154,15 @@ def contents(source: str) -> tuple[list[str], int]:
 
 def feature_rows(source: str, features: LogMel) -> list[Row]:
     """Present each utterance as a file of log-mels. Its name starts with its speaker."""
-    file, (names, mels) = _file(source), contents(source)
+    file = _file(source)
+    (names, mels) = contents(source)
     if mels != features.mels:
         raise UserError(f"{source} has {mels} mels, and the run has --mels {features.mels}.")
     statistics = Path(file.where).with_name("attr.pkl")
     restore, stamp = _restoring(statistics, features)
     stamp = f"{FEATURES_STAMP}{digest_of(file.stamp, stamp)}:"
-    arrays, lock = cache(partial(_load, file)), Lock()
+    arrays = cache(partial(_load, file))
+    lock = Lock()
 
     if not statistics.is_file() and _are_standardised(list(arrays().values())[:50], mels):
         raise UserError(
@@ -186,7 +191,7 @@ def feature_rows(source: str, features: LogMel) -> list[Row]:
 
 def _are_standardised(arrays: list[np.ndarray], mels: int) -> bool:
     """Log-mels of speech have a mean far below 0."""
-    frames = [own for own in arrays if own.shape[1:] == (mels,)]
+    frames = [array for array in arrays if array.shape[1:] == (mels,)]
     return bool(frames) and abs(float(np.concatenate(frames).mean())) < 0.3
 
 

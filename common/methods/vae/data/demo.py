@@ -93,7 +93,8 @@ def speak(voice: Voice, word: str, rng: np.random.Generator) -> np.ndarray:
 
     wave = np.zeros(samples)
     for track, bandwidth, gain in zip(formants, (90, 120, 170), (1.0, -0.9, 0.6), strict=True):
-        radius, state = np.exp(-np.pi * bandwidth / RATE), np.zeros(2)
+        radius = np.exp(-np.pi * bandwidth / RATE)
+        state = np.zeros(2)
         for hop, hertz in enumerate(track):
             span = slice(hop * WORD_HOP, (hop + 1) * WORD_HOP)
             poles = [1, -2 * radius * np.cos(2 * np.pi * hertz / RATE), radius**2]
@@ -195,6 +196,6 @@ def _settled(phones: list[Phone]) -> list[Phone]:
     """Give a pause the formants of the sound before it, and an h those of the sound after it."""
     pairs = zip([phones[1], *phones], phones, [*phones[1:], phones[-1]], strict=False)
     return [
-        before if own is PHONES[","] else after if own is PHONES["h"] else own
-        for before, own, after in pairs
+        before if phone is PHONES[","] else after if phone is PHONES["h"] else phone
+        for before, phone, after in pairs
     ]

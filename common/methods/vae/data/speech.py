@@ -39,7 +39,7 @@ from common.methods.vae.data.demo import generated_rows
 from common.settings.config import Config
 
 SPEAKER_COLUMNS = ("speaker", "speaker_id", "speaker_name", "spk", "spk_id", "client_id")
-MOST_FETCHED = 200
+MAX_FETCHED = 200
 WORDS_COLUMNS = ("word", "words", "keyword", "command", "digit")
 
 
@@ -79,10 +79,10 @@ class Speech(ExampleList[Recording]):
             found.setdefault(recording.speaker or index, []).append(index)
         return list(found.values())
 
-    def sample(self, most: int) -> Self:
+    def sample(self, limit: int) -> Self:
         if self.streamed:
-            return super().sample(min(most, MOST_FETCHED))
-        return self.take(range(0, len(self), -(-len(self) // most)))
+            return super().sample(min(limit, MAX_FETCHED))
+        return self.take(range(0, len(self), -(-len(self) // limit)))
 
     def fingerprint(self) -> str:
         return f"{len(self)} {self.noun}, {digest_of(self.digests(), self.voices)}"
@@ -95,10 +95,12 @@ class Speech(ExampleList[Recording]):
                 )
             ]
 
-        names, digests = [r.name for r in self], [r.digest for r in self]
-        speakers, groups = [(r.speaker,) for r in self], [r.group for r in self]
+        names = [r.name for r in self]
+        digests = [r.digest for r in self]
+        speakers = [(r.speaker,) for r in self]
+        groups = [r.group for r in self]
         summary = self.describe(features) + source
-        return Listing(summary, names, digests, speakers, sizes, groups, lambda at: self[at].values)
+        return Listing(summary, names, digests, speakers, sizes, groups, lambda i: self[i].values)
 
     def describe(self, features: LogMel) -> str:
         minutes = sum(r.length for r in self) / features.frames_per_second / 60
@@ -117,8 +119,8 @@ class SpeechReader:
     reading: Reading
     speaker_column: str | None = None
     words_column: str | None = None
-    usual_speaker_columns: Sequence[str] = SPEAKER_COLUMNS
-    usual_words_columns: Sequence[str] = WORDS_COLUMNS
+    default_speaker_columns: Sequence[str] = SPEAKER_COLUMNS
+    default_words_columns: Sequence[str] = WORDS_COLUMNS
 
     def for_other_data(
         self, speaker_column: str | None, words_column: str | None
@@ -139,11 +141,11 @@ class SpeechReader:
         if is_features(source):
             rows = partial(feature_rows, source, self.features)
             return {"train": self.reading.once(("features", source), rows)}
-        words = (self.words_column,) if self.words_column else self.usual_words_columns
+        words = (self.words_column,) if self.words_column else self.default_words_columns
         target = Target(
             "speaker",
             "--speaker-column",
-            self.usual_speaker_columns,
+            self.default_speaker_columns,
             self.speaker_column,
             also=words,
         )
@@ -156,14 +158,18 @@ class SpeechReader:
     def _decode(self, rows: Sequence[Row]) -> Speech:
         columns = columns_of(rows)
         words = choose_column(
-            columns, "--words-column", self.words_column, self.usual_words_columns
+            columns, "--words-column", self.words_column, self.default_words_columns
         )
         is_made = rows[0].file.stamp.startswith(FEATURES_STAMP)
         decode = decode_features if is_made else partial(log_mels, self.features)
         settings = f"speech 2 {self.features}"
         rows, arrays = decode_usable(rows, lambda row: row.file, decode, settings, self.reading)
         speakers = row_names(
-            rows, self.speaker_column, self.reading, self.usual_speaker_columns, "--speaker-column"
+            rows,
+            self.speaker_column,
+            self.reading,
+            self.default_speaker_columns,
+            "--speaker-column",
         )
         return Speech(
             Recording(

@@ -21,8 +21,8 @@ from common.methods.vae.data.speech import Recording, Speech
 
 CLIP_SECONDS = 3.0
 SAMPLE_SECONDS = 6.0
-MOST_SPEAKERS = 50
-MOST_CLIPS_A_SPEAKER = 100
+MAX_SPEAKERS = 50
+MAX_CLIPS_A_SPEAKER = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +48,9 @@ class Pair(NamedTuple):
 
 def convert_wave(converter: Converter, source: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Convert as the command does, at the converter's rate. A silent target changes nothing."""
-    if not len(sounding := converter.in_band.sounding(target)):
+    if not len(non_silent := converter.in_band.sounding(target)):
         return source
-    voice = Voice(converter.in_band.voice([sounding]), Levels.of_voice([]))
+    voice = Voice(converter.in_band.voice([non_silent]), Levels.of_voice([]))
     return np.concatenate(list(converter.stream([source], converter.rate, voice)))
 
 
@@ -98,7 +98,8 @@ def conversion_metrics(
     converted = evaluator.map(converted_statistics, trials)
     fitted, real = ([_statistics(clip.mels) for clip in clips] for clips in (known, sources))
     codes, source_codes = (evaluator.map(code_statistics, clips) for clips in (known, sources))
-    speaker_judge, probe = _Classifier(fitted, speakers, _VOICE), _Classifier(codes, speakers)
+    speaker_judge = _Classifier(fitted, speakers, _VOICE)
+    probe = _Classifier(codes, speakers)
     source_speakers = [clip.speaker for clip in sources]
     metrics = {
         "target_speaker_accuracy": speaker_judge.score(
@@ -109,7 +110,8 @@ def conversion_metrics(
         "content_speaker_accuracy": probe.score(source_codes, source_speakers),
         "chance_speaker_accuracy": 1 / len(set(speakers)),
     }
-    words, source_words = [clip.words for clip in known], [clip.words for clip in sources]
+    words = [clip.words for clip in known]
+    source_words = [clip.words for clip in sources]
     if all(words + source_words) and 1 < len(set(words)) <= len(words) / 2:
         words_judge = _Classifier(fitted, words)
         metrics["words_accuracy"] = words_judge.score(converted, source_words)
@@ -120,11 +122,11 @@ def conversion_metrics(
 def conversion_samples(converter: Converter, speech: Speech, seed: int) -> dict[str, Sample]:
     """Make a source, a target, the reconstruction and the conversion, of one fixed pair."""
     features = converter.features
-    most = int(SAMPLE_SECONDS * features.frames_per_second)
+    limit = int(SAMPLE_SECONDS * features.frames_per_second)
     clips = [
-        Clip(speech[index].values[:most], speaker, speech[index].words, speech[index])
-        for speaker, voice in enumerate(speech.voices[:MOST_SPEAKERS])
-        for index in voice[:MOST_CLIPS_A_SPEAKER]
+        Clip(speech[index].values[:limit], speaker, speech[index].words, speech[index])
+        for speaker, voice in enumerate(speech.voices[:MAX_SPEAKERS])
+        for index in voice[:MAX_CLIPS_A_SPEAKER]
     ]
     source, target = _pairs(clips, 1, generator(seed, "listening"))[0]
     waves = {
@@ -141,12 +143,12 @@ def conversion_samples(converter: Converter, speech: Speech, seed: int) -> dict[
 def demo_samples(converter: Converter) -> dict[str, Sample]:
     """Make the samples from whole generated sentences, in two of the demo's voices."""
     rate = converter.features.sample_rate
-    source, own, target = (
+    source, same_voice, target = (
         soxr.resample(say(VOICES[voice], sentence), RATE, rate)
         for voice, sentence in (("baritone", SOURCE), ("baritone", REFERENCE), ("alto", REFERENCE))
     )
     waves = {"source": source, "target": target}
-    for name, voice in (("reconstruction", own), ("conversion", target)):
+    for name, voice in (("reconstruction", same_voice), ("conversion", target)):
         waves[name] = convert_wave(converter, source, voice)
     return _as_samples(waves, converter.features)
 
@@ -166,23 +168,29 @@ def _clips(speech: Speech, frames: int, rng: np.random.Generator) -> tuple[list[
     """
     known: list[Clip] = []
     tried: list[Clip] = []
-    for speaker in rng.permutation(len(speech.voices))[:MOST_SPEAKERS]:
+    for speaker in rng.permutation(len(speech.voices))[:MAX_SPEAKERS]:
         recordings = [speech[index] for index in rng.permutation(speech.voices[speaker])]
         recordings.sort(key=lambda recording: recording.words)  # both sides get every word
-        parts = [Clip(own.values, int(speaker), own.words, own) for own in recordings]
+        parts = [
+            Clip(recording.values, int(speaker), recording.words, recording)
+            for recording in recordings
+        ]
         if len(parts) == 1 and len(parts[0].mels) > 1:
             parts = _split(parts[0], 2)
         if len(parts) < 2:
             continue
-        for side, own in ((known, parts[::2]), (tried, parts[1::2])):
-            clips = [clip for part in own for clip in _split(part, -(-len(part.mels) // frames))]
-            side += [clips[at] for at in rng.permutation(len(clips))[:MOST_CLIPS_A_SPEAKER]]
+        for side, side_parts in ((known, parts[::2]), (tried, parts[1::2])):
+            clips = [
+                clip for part in side_parts for clip in _split(part, -(-len(part.mels) // frames))
+            ]
+            side += [clips[i] for i in rng.permutation(len(clips))[:MAX_CLIPS_A_SPEAKER]]
     return known, tried
 
 
 def _split(clip: Clip, count: int) -> list[Clip]:
     """Cut a clip into equal parts, which do not say what the whole says."""
-    parts, start = [], clip.start
+    parts = []
+    start = clip.start
     for mels in np.array_split(clip.mels, count):
         words = clip.words if count == 1 else ""
         parts.append(Clip(mels, clip.speaker, words, clip.recording, start))

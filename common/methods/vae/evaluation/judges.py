@@ -26,7 +26,8 @@ from common.models import pretrained
 
 # Pretrained judges that know nothing of the converter: one for the words, one for the voice.
 
-X_VECTORS, RESEMBLYZER = "microsoft/wavlm-base-plus-sv", "resemblyzer"
+X_VECTORS = "microsoft/wavlm-base-plus-sv"
+RESEMBLYZER = "resemblyzer"
 
 WordJudge = Callable[[np.ndarray], list[str]]
 SpeakerJudge = Callable[[np.ndarray], np.ndarray]
@@ -58,7 +59,7 @@ def load_word_judge(name: str, device: torch.device) -> WordJudge:
     return words_of
 
 
-def usual_speaker_judge() -> str:
+def default_speaker_judge() -> str:
     return RESEMBLYZER if find_spec(RESEMBLYZER) else X_VECTORS
 
 
@@ -88,11 +89,13 @@ class Ge2eEncoder(nn.Module):
     """The speaker encoder of Wan et al. (2018), in the sizes of Resemblyzer's weights."""
 
     FEATURES = LogMel(RATE, 40, 400, 160, 400, 0, RATE / 2)
-    WINDOW, STRIDE = 160, 77
+    WINDOW = 160
+    STRIDE = 77
 
     def __init__(self) -> None:
         super().__init__()
-        self.lstm, self.linear = nn.LSTM(40, 256, 3, batch_first=True), nn.Linear(256, 256)
+        self.lstm = nn.LSTM(40, 256, 3, batch_first=True)
+        self.linear = nn.Linear(256, 256)
 
     @classmethod
     def of_resemblyzer(cls) -> "Ge2eEncoder":
@@ -100,7 +103,8 @@ class Ge2eEncoder(nn.Module):
         spec = find_spec(RESEMBLYZER)
         if not (spec and spec.origin):
             raise UserError("--speaker-judge resemblyzer needs: pip install --no-deps resemblyzer")
-        file, encoder = Path(spec.origin).with_name("pretrained.pt"), cls().float()
+        file = Path(spec.origin).with_name("pretrained.pt")
+        encoder = cls().float()
         weights = torch.load(file, "cpu", weights_only=True)["model_state"]
         encoder.load_state_dict({name: weights[name] for name in encoder.state_dict()})
         return encoder
@@ -133,8 +137,10 @@ def word_errors(said: Sequence[str], heard: Sequence[str]) -> int:
 
 Judge = TypeVar("Judge")
 
-MOST_TRIALS = 24
-SOURCE_SECONDS, REFERENCE_SECONDS, MOST_RECORDINGS = 8, 20, 40
+MAX_TRIALS = 24
+SOURCE_SECONDS = 8
+REFERENCE_SECONDS = 20
+MAX_RECORDINGS = 40
 FAINT_NOISE = 0.03
 """30 dB below the speech. A listener hears the same words through it."""
 
@@ -155,13 +161,13 @@ def judged_metrics(
     speaker_judge: str | None,
 ) -> dict[str, float]:
     """Convert whole sentences, and judge them beside real speech. It needs two speakers."""
-    trials = _trials(speech, min(pairs, MOST_TRIALS), evaluator.seed)
+    trials = _trials(speech, min(pairs, MAX_TRIALS), evaluator.seed)
     if not trials:
         return {}
     if not speech[0].has_sound:
         notice("Words and voices are not judged, since the data has features and no sound.")
         return {}
-    speaker_judge = speaker_judge or usual_speaker_judge()
+    speaker_judge = speaker_judge or default_speaker_judge()
     words_of = _loaded("word", word_judge, load_word_judge, evaluator.device)
     embed = _loaded("speaker", speaker_judge, load_speaker_judge, evaluator.device)
     if not (words_of or embed):
@@ -174,9 +180,11 @@ def judged_metrics(
         converted = convert_wave(
             converter, *(soxr.resample(w, RATE, rate) for w in (source, given))
         )
-        converted, sums = soxr.resample(converted, rate, RATE), {}
+        converted = soxr.resample(converted, rate, RATE)
+        sums = {}
         if words_of:
-            said, noise = words_of(source), np.random.default_rng(0).standard_normal(len(source))
+            said = words_of(source)
+            noise = np.random.default_rng(0).standard_normal(len(source))
             noisy = (source + FAINT_NOISE * source.std() * noise).astype(np.float32)
             sums["words"] = float(len(said))
             for name, wave in (("word_errors", converted), ("real_word_errors", noisy)):
@@ -215,13 +223,15 @@ def _loaded(
 
 def _trials(speech: Speech, count: int, seed: int) -> list[Trial]:
     """Let the speakers take turns as the source, each time to another speaker."""
-    rng, voices, trials = generator(seed, "judges"), speech.voices, []
+    rng = generator(seed, "judges")
+    voices = speech.voices
+    trials = []
     order = rng.permutation(len(voices))
     for turn in range(min(count, 4 * len(speech)) if len(voices) > 1 else 0):
         lap, place = divmod(turn, len(voices))
         target = voices[order[(place + 1 + lap % (len(voices) - 1)) % len(voices)]]
         source = int(rng.choice(voices[order[place]]))
-        trials.append(Trial(source, rng.permutation(target)[:MOST_RECORDINGS].tolist()))
+        trials.append(Trial(source, rng.permutation(target)[:MAX_RECORDINGS].tolist()))
     return trials
 
 
@@ -230,9 +240,9 @@ def _two_parts(speech: Speech, recordings: list[int]) -> list[np.ndarray]:
     if len(recordings) == 1:
         return np.array_split(speech[recordings[0]].wave()[: 2 * REFERENCE_SECONDS * RATE], 2)
     parts = []
-    for own in (recordings[::2], recordings[1::2]):
+    for half in (recordings[::2], recordings[1::2]):
         wave = np.zeros(0, np.float32)
-        while own and len(wave) < REFERENCE_SECONDS * RATE:
-            wave = np.concatenate([wave, speech[own.pop()].wave()])
+        while half and len(wave) < REFERENCE_SECONDS * RATE:
+            wave = np.concatenate([wave, speech[half.pop()].wave()])
         parts.append(wave[: REFERENCE_SECONDS * RATE])
     return parts
