@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from common.core.errors import UserError
     from common.core.evaluation import Evaluator, Report
     from common.core.outputs import Outputs
-    from common.data.plain_data import load_table, load_texts, table_fingerprint
+    from common.data.numbers import load_table, table_fingerprint
     from common.data.reading import Reading
     from common.data.splits import hold_out
+    from common.data.texts import load_texts
     from common.data.torch_datasets import DatasetLoader
     from common.embedding.index import load_index
     from common.folders import load_image_folder, load_sound_folder
@@ -92,10 +93,10 @@ _HOMES = {
     "Evaluator": "core.evaluation",
     "Report": "core.evaluation",
     "Outputs": "core.outputs",
-    "load_texts": "data.plain_data",
+    "load_texts": "data.texts",
     "DatasetLoader": "data.torch_datasets",
-    "load_table": "data.plain_data",
-    "table_fingerprint": "data.plain_data",
+    "load_table": "data.numbers",
+    "table_fingerprint": "data.numbers",
     "Reading": "data.reading",
     "hold_out": "data.splits",
     "load_index": "embedding.index",

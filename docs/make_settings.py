@@ -9,6 +9,7 @@ from common.cli.catalogue import load_recipe
 from common.cli.flags import default_text, metavar_of
 from common.core.console import flag
 from common.core.shipped import recipe_files
+from common.settings.defaults import EffortSettings
 from common.settings.sections import ADJUSTABLE
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -18,6 +19,9 @@ INTRODUCTION = """\
 Every setting is a flag, a key in a `--config` file, and an entry in W&B. A key is the flag's name
 without the leading dashes. [Running and resuming](runs.md#settings) says which value wins. A
 setting marked † may change when a run is resumed.
+
+Each recipe's section starts with its table of defaults, `DEFAULTS` in its script. The column
+"Default" holds where no row of that table does.
 
 `python docs/make_settings.py` writes this page from the code."""
 
@@ -66,12 +70,22 @@ def presets(settings: type[Config]) -> str:
     return table(("Flag", *(f"`{name}`" for name in columns)), rows)
 
 
+def defaults(settings: type[EffortSettings]) -> str:
+    """Tabulate the recipe's table of defaults."""
+    rows = (
+        [case, ", ".join(f"`{flag(name)}` {default_text(v) or 'off'}" for name, v in row.items())]
+        for case, row in settings.defaults.items()
+    )
+    return table(("For", "The defaults are"), rows)
+
+
 def page() -> str:
     blocks = [INTRODUCTION, "## Every recipe", *sections(Config, Config.model_fields)]
     for name in recipe_files():
         settings = load_recipe(name)[0].settings
         own = [setting for setting in settings.model_fields if setting not in Config.model_fields]
-        blocks += [f"## `{name}`", *sections(settings, own), "### Presets", presets(settings)]
+        blocks += [f"## `{name}`", f"### The defaults of `{name}`", defaults(settings)]
+        blocks += [*sections(settings, own), "### Presets", presets(settings)]
     return "\n\n".join(blocks) + "\n"
 
 

@@ -96,12 +96,14 @@ class Settings(captioning.TrainingSettings):
 
 
 def make_model(config: Settings, encoder: Any, decoder: Any) -> captioning.Captioner:
+    """Bridge the encoder and the decoder, and freeze what the settings ask for."""
     model = captioning.Captioner(encoder, decoder, config.bridge_seconds, config.dropout)
     captioning.freeze_parts(config, model)
     return model
 
 
 def build(config: Settings) -> Task:
+    """Read the data, make the model, and say how it trains."""
     encoder = captioning.make_audio_encoder(config)
     data = captioning.load(config, encoder)
     decoder, vocabulary = captioning.make_decoder(config, data.texts)
@@ -137,6 +139,7 @@ def build(config: Settings) -> Task:
 
 
 def restore(saved: Exported[Settings]) -> captioning.Captioner:
+    """Make a trained run's model again, without its data."""
     encoder = captioning.make_audio_encoder(saved.config, saved.assets)
     decoder, _ = captioning.make_decoder(saved.config, assets=saved.assets)
     return saved.load_into(make_model(saved.config, encoder, decoder))

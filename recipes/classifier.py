@@ -31,7 +31,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     # What `auto` takes for each kind of data.
     "photographs": dict(
         backbone=ByEffort("facebook/dinov2-small", best="facebook/dinov2-base"), head="ridge",
-        image_size=FromData("84 to 224"), views=FromData("up to 4"),
+        freeze_backbone=True, image_size=FromData("84 to 224"), views=FromData("up to 4"),
         min_crop=0.3, flip=0.5, jitter=0.15, warp=0,
     ),
     "one photograph of each class": dict(
@@ -39,17 +39,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     ),
     "sounds": dict(
         encoder=ByEffort("openai/whisper-base", best="MIT/ast-finetuned-audioset-10-10-0.4593"),
-        head="ridge",
+        head="ridge", freeze_backbone=True,
     ),
     "series": dict(network="fixed"),
+    "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=3)),
     # What suits each mode.
-    "a linear probe": dict(
-        freeze_backbone=FromData("on"), steps=200, batch_size=64, lr=0.03, warmup_steps=0,
-        log_every=20,
-    ),
-    "1,000 or more photographs or sounds": dict(
-        freeze_backbone=FromData("off"), steps=Length(100, epochs=3),
-    ),
+    "a linear probe": dict(steps=200, batch_size=64, lr=0.03, warmup_steps=0, log_every=20),
     "fine-tuning": dict(
         lr=1.5e-5, layer_decay=0.9, warmup_steps=20, clip_norm=1,
         log_every=10, eval_every=100, save_every=100,
@@ -105,6 +100,7 @@ class Settings(classifier.InputSettings):
 
 
 def make_network(config: Settings, parts: classifier.ModelParts) -> classifier.Classifier:
+    """Return an encoder for the kind of data, with a linear head."""
     standardise, encoder = parts.encoder()
     head = nn.Linear(encoder.features, parts.outputs)
     classifier.freeze_backbone(config, encoder)
@@ -140,6 +136,7 @@ def example_losses(logits: Tensor, batch: TensorDict, labels: str) -> Tensor:
 
 
 def build(config: Settings) -> Task:
+    """Read the data, make the model, and say how it trains."""
     data = classifier.load(config)
     model = make_model(config, data.parts)
 
@@ -186,6 +183,7 @@ def build(config: Settings) -> Task:
 
 
 def restore(saved: Exported[Settings]) -> nn.Module:
+    """Make a trained run's model again, without its data."""
     return saved.load_into(make_model(saved.config, classifier.parts_of(saved)))
 
 

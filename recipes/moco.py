@@ -37,7 +37,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     # What `auto` takes.
     "photographs": dict(
         backbone=ByEffort("facebook/dinov2-small", best="facebook/dinov2-base"),
-        adapter=FromData("on"), image_size=FromData("84 to 224"),
+        adapter=True, image_size=FromData("84 to 224"),
         queue_size=FromData("up to 4,096"), val_fraction=FromData("0.05 to 0.15"),
     ),
     "a student of photographs": dict(backbone="mobilenet"),
@@ -61,7 +61,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "frames": dict(actors=1, passes=8, time_gap=1, view_scale=1, min_crop=1, flip=0, greyscale=0),
     "a pretrained network on frames": dict(steps=Length(300, epochs=0)),
     "a new network on frames": dict(steps=Length(1000, epochs=0)),
-    "a stream": dict(round_size=512),  # the first step waits for a whole round
+    # A stream's first step waits for a whole round, and a frozen backbone encodes each image anew.
+    "a stream": dict(round_size=512),
+    "an adapter on a stream": dict(steps=Length(300, epochs=1)),
+    "a pretrained network as student on a stream": dict(steps=Length(100, epochs=2)),
+    "a new network as student on a stream": dict(steps=Length(2000, epochs=2)),
 }  # fmt: skip
 
 
@@ -179,6 +183,7 @@ def seed_loss(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) 
 
 
 def build(config: Settings) -> Task:
+    """Read the data, make the model, and say how it trains."""
     data = moco.load(config)
     model = make_model(config, make_encoder(config, data.modality.encoder))
     warn_of_collapse = moco.CollapseWatch(config.log_every)
@@ -238,6 +243,7 @@ def build(config: Settings) -> Task:
 
 
 def restore(saved: Exported[Settings]) -> nn.Module:
+    """Make a trained run's encoder again, without its data."""
     return saved.load_into(make_encoder(saved.config, moco.backbone_of(saved)), "encoder.")
 
 

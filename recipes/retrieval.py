@@ -38,10 +38,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     # What `auto` takes.
     "photographs": dict(
         backbone=ByEffort("facebook/dinov2-small", best="facebook/dinov2-base"), pooling="layers",
-        freeze_backbone=FromData("on"), embedding_size=512, image_size=FromData("84 to 224"),
+        freeze_backbone=True, embedding_size=512, image_size=FromData("84 to 224"),
         views=FromData("up to 4"), min_crop=0.3, flip=0.5, jitter=0.15, warp=0,
     ),
-    "1,000 or more photographs": dict(freeze_backbone=FromData("off"), steps=Length(100, epochs=8)),
+    "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=8)),
     # What suits each mode.
     "a pretrained network": dict(
         steps=Length(300, epochs=3), min_crop=0.5, warp=0, lr=1e-4, batch_size=64, warmup_steps=20,
@@ -106,6 +106,7 @@ class Settings(retrieval.EmbeddingSettings):
 
 
 def make_model(config: Settings, encoder: Any) -> retrieval.Embedder:
+    """Put a pooling or a whitening, and then a projection, behind the backbone."""
     model = retrieval.Embedder(encoder, config.embedding_size, config.attention, config.pooling)
     retrieval.freeze_backbone(config, encoder)
     return model
@@ -133,6 +134,7 @@ def metric_loss(config: Settings, z: Tensor, labels: Tensor) -> TensorDict:
 
 
 def build(config: Settings) -> Task:
+    """Read the data, make the model, and say how it trains."""
     data = retrieval.load(config)
     model = make_model(config, data.modality.encoder)
     if config.cross_entropy_weight:
@@ -183,6 +185,7 @@ def build(config: Settings) -> Task:
 
 
 def restore(saved: Exported[Settings]) -> retrieval.Embedder:
+    """Make a trained run's model again, without its data."""
     return saved.load_into(make_model(saved.config, retrieval.modality_of(saved).encoder))
 
 

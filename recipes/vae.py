@@ -117,6 +117,7 @@ class Settings(vae.ConversionSettings):
 
 
 def make_model(config: Settings, assets: Mapping[str, Any] | None = None) -> nn.Module:
+    """Return the model of the settings' mode. With an export's `assets` nothing is downloaded."""
     if config.encoder:
         encoder = vae.make_speech_encoder(config.encoder, assets)
         return vae.EnvelopeVAE(encoder, config.channels, config.code_size)
@@ -213,6 +214,7 @@ def losses(config: Settings, model: nn.Module, batch: TensorDict, step: int) -> 
 
 
 def build(config: Settings) -> Task:
+    """Read the data, make the model, and say how it trains."""
     model = make_model(config)
     train = vae.TrainingSet(config, model)
     return Task(
@@ -230,6 +232,7 @@ def build(config: Settings) -> Task:
 
 
 def restore(saved: Exported[Settings]) -> nn.Module:
+    """Make a trained run's model again, without its data."""
     return saved.load_into(make_model(saved.config, saved.assets))
 
 

@@ -29,6 +29,18 @@ from common.training.task import GROUP_OF
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 RESULTS = ROOT / "docs/results.md"
+# The benchmarks behind each row of the README's results.
+HEADLINES = [
+    ["voice.py target_speech"],
+    ["moco.py unlabelled", "moco.py student"],
+    ["pretrained.py products"],
+    ["retrieval.py market"],
+    ["series.py accuracy"],
+    ["pretrained.py groceries cifar10"],
+    ["moco.py unlabelled"],
+    ["pretrained.py groceries cifar10"],
+    ["captioning.py mixtures"],
+]
 PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatch")
 SHORT = "--steps 2 --batch-size 4"
 HUB = {
@@ -209,7 +221,18 @@ def test_each_result_names_its_benchmark_and_can_be_recorded_again(monkeypatch):
     assert changed.count("<!--") == len(commands)
 
 
-def test_the_readmes_figures_are_those_of_the_results_page():
+def cells_of(command):
+    """The numbers in the tables that a benchmark has recorded."""
+    block = RESULTS.read_text().split(f"<!-- {command} -->")[1].split("*`benchmarks/")[0]
+    return [float(number) for number in re.findall(r"(?<![\w.])\d+\.\d+(?![\w.])", block)]
+
+
+def test_each_figure_of_the_readme_is_in_the_table_of_its_own_benchmark():
     table = (ROOT / "README.md").read_text().split("## Results")[1].split("##")[0]
-    figures = re.findall(r"\d+\.\d+", table)
-    assert figures and [figure for figure in figures if figure not in RESULTS.read_text()] == []
+    rows = [row for row in table.splitlines() if row.startswith("| `")]
+    assert len(rows) == len(HEADLINES)
+    for row, commands in zip(rows, HEADLINES, strict=True):
+        measured = [number for command in commands for number in cells_of(command)]
+        for figure, is_percent in re.findall(r"(\d+\.\d+)( %)?", row.split(" | ")[2]):
+            written = (f"{100 * n:.1f}" if is_percent else f"{n:.3f}" for n in measured)
+            assert figure in written, (figure, commands)

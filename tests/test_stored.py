@@ -60,6 +60,15 @@ def test_a_finished_run_is_known_by_its_first_command(expected, name, capsys):
     assert "is already finished" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("expected", FORMATS[-1:], indirect=True)
+@pytest.mark.parametrize("name", stored_runs(FORMATS[-1]))
+def test_a_new_run_with_the_stored_settings_repeats_the_stored_one(expected, name):
+    settings = Path(shutil.copy(f"finished/{name}/config.yaml", "settings.yaml"))
+    assert call(RUNS[name].split()[0], "--config", settings, "--output again") == 0
+    assert predictions(name, "again") == same(expected[name]["finished"])
+
+
 def test_a_converter_speaks_much_as_it_did(expected):
     """What follows the network may improve. These are the loudnesses of each 50 ms."""
     sounds = sorted(Path("data/sounds").glob("*/*"))

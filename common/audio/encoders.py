@@ -104,10 +104,13 @@ class AudioEncoder(nn.Module):
         return (inputs + stride - 1) // stride
 
     def layers(self) -> list[nn.Module]:
+        """Return the parts from input to output, for `--layer-decay`."""
         raise NotImplementedError
 
 
 class SmallAudioEncoder(AudioEncoder):
+    """A small convolutional encoder that starts from nothing, for the captioner."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.network = SoundEncoder(EVERYDAY_SOUND.mels, width)
@@ -153,6 +156,7 @@ class HubAudioEncoder(AudioEncoder):
 
     @staticmethod
     def remake(assets: Mapping[str, Any]) -> "HubAudioEncoder":
+        """Make the encoder that an export's `assets` describe, with fresh weights."""
         kind = getattr(pretrained.library(), assets["extractor"]["feature_extractor_type"])
         whole = pretrained.remake_model("AutoModel", assets["model"])
         extractor = kind.from_dict(dict(assets["extractor"]))
@@ -296,6 +300,7 @@ class PooledAudioEncoder(nn.Module):
         return pool_over_time(*self.encoder(values, _or_all(mask, values)))
 
     def groups(self, values: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+        """Return named groups of (batch, features), pooled over time from several layers."""
         if not (parts := self._parts(values, mask)):
             return pretrained.pooled_layers(
                 *self.encoder.some_layers(values, _or_all(mask, values))

@@ -44,6 +44,7 @@ UNKNOWN_LENGTH = 2**62
 
 
 def decode_audio(source: bytes | Path, sample_rate: int) -> np.ndarray:
+    """Decode a whole recording as mono float32 at this rate."""
     return np.concatenate(list(stream_audio(source, sample_rate, LONGEST_HOURS)))
 
 

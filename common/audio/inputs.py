@@ -27,6 +27,8 @@ def _is_pair(value: Any) -> bool:
 
 
 def each_sound(inputs: Any) -> list[Any]:
+    """Return one sound or many as a list."""
+
     def is_one(value: Any) -> bool:
         return _is_pair(value) or isinstance(value, np.ndarray | Tensor) or hasattr(value, "read")
 

@@ -35,7 +35,7 @@ from common.data.cache.decoded import Decode
 from common.data.cache.features import Generators
 from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
-from common.data.layout.stretches import BACKGROUND, Segment, are_to_cut, between, seconds_of
+from common.data.layout.segments import BACKGROUND, Segment, are_to_cut, between, seconds_of
 from common.data.reader_options import ReaderOptions, Window, row_segments
 from common.data.reading import Reading
 from common.data.rows import Row
@@ -64,6 +64,8 @@ LONGEST_SECONDS = 60
 
 
 class AudioModality(Modality):
+    """Reads, augments, encodes and shows sounds, as log-mel spectrograms."""
+
     name = "audio"
     noun = "sounds"
     kind = AUDIO
@@ -144,7 +146,7 @@ class AudioModality(Modality):
             )
 
     def examples_of(self, rows: Sequence[Row], options: ReaderOptions) -> ExampleSet:
-        """Decode the recordings, and cut them into any labelled stretches and any windows."""
+        """Decode the recordings, and cut them into any labelled segments and any windows."""
         rows, examples = self._decoded(rows, options)
         segments = row_segments(rows, options)
         rate = self.frames_per_second
@@ -182,7 +184,7 @@ class AudioModality(Modality):
                 end = end + POINT_SECONDS / 2
             if not 0 <= start < min(end, example.length / rate):
                 raise UserError(
-                    f"{example.name} lasts {example.length / rate:.2f} s, and has no stretch from "
+                    f"{example.name} lasts {example.length / rate:.2f} s, and has no segment from "
                     f"{segment.start} to {segment.end}. Give its times in seconds from its start."
                 )
             frames = range(

@@ -16,7 +16,7 @@ from common.core.errors import UserError
 from common.data.cache.decoded import Decode
 from common.data.examples import Example
 from common.data.files.listing import File, Unreadable
-from common.data.layout.stretches import Segment, seconds_of
+from common.data.layout.segments import Segment, seconds_of
 from common.encoding.modality import OUTLINE_POINTS, LongRecording, Scan
 
 STRIDE, BRIDGED, LONGEST_PAUSE, SHORTEST_HEARD, BRIEF = 0.25, 0.25, 0.6, 0.3, 0.8
@@ -91,6 +91,8 @@ def _blocks(file: File, rate: int) -> Iterator[np.ndarray]:
 
 
 class BadRecording(UserError):
+    """A recording cannot be decoded. `--skip-bad-files` goes on without it."""
+
     def __init__(self, where: str, problem: str) -> None:
         super().__init__(problem)
         self.where = where
@@ -112,7 +114,7 @@ def _segments(non_silent: np.ndarray, bridged: float) -> list[range]:
 
 
 def _windows(segment: range, size: int, stride: int) -> list[range]:
-    """Cover a stretch exactly. One that is hardly longer than a window is heard at once."""
+    """Cover a segment exactly. One that is hardly longer than a window is heard at once."""
     if len(segment) <= size + max(stride // 2, 4 * FRAME):
         return [segment]
     count = 1 + math.ceil((len(segment) - size) / stride)

@@ -10,6 +10,8 @@ EDGE_FRAMES = 2
 
 @dataclass(frozen=True)
 class SoundWindow:
+    """A window of a long sound: its frames, and its times as text."""
+
     frames: range
     start: str
     end: str
@@ -17,6 +19,7 @@ class SoundWindow:
 
 
 def check_windows(window: float | None, stride: float | None) -> None:
+    """Refuse a `--window` and a `--stride` that do not go together."""
     if stride is not None and window is None:
         raise UserError("--stride needs a --window.")
     if 0 in (window, stride):

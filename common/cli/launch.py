@@ -36,6 +36,7 @@ def read_config(file: Path | None = None) -> Any:
 
 
 def needs_launcher() -> bool:
+    """Whether an accelerate config, or several GPUs, call for `accelerate launch`."""
     return read_config() is not None or torch.accelerator.device_count() > 1
 
 

@@ -29,6 +29,7 @@ _leasing = threading.Lock()
 
 
 def cache_folder() -> Path:
+    """Return the folder of the cache, which `LOCKSTEP_CACHE` may name."""
     default = Path(os.environ.get("HF_DATASETS_CACHE") or f"{HF_HOME}/datasets", "lockstep")
     return expand_home(os.environ.get("LOCKSTEP_CACHE") or default)
 
@@ -131,6 +132,8 @@ BLOCKS = "blocks"
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """A file or folder of the cache."""
+
     path: Path
     kind: str
     size: int
@@ -141,6 +144,7 @@ class CacheEntry:
         return BLOCKS if ".block" in self.path.name else entry_name(self.path)
 
     def remove(self) -> None:
+        """Delete it from the disk."""
         if self.path.is_dir() and not self.path.is_symlink():
             shutil.rmtree(self.path)
         else:
@@ -148,6 +152,7 @@ class CacheEntry:
 
 
 def entries() -> Iterator[CacheEntry]:
+    """List what the cache holds."""
     folder = cache_folder()
     for path in (*folder.glob("*"), *folder.glob("features/*"), *folder.glob("stream/*")):
         name = UNFINISHED.sub(r"\1\2", path.relative_to(folder).as_posix())

@@ -39,6 +39,7 @@ def flag(name: str) -> str:
 
 
 def shell_command(words: Iterable[object]) -> str:
+    """Join words into a command that a shell reads back as those words."""
     return " ".join(map(shell_word, words))
 
 
@@ -53,6 +54,7 @@ def say(message: str) -> None:
 
 
 def is_first_process() -> bool:
+    """Whether this is the process of rank 0, or the only one."""
     return os.environ.get("RANK", "0") == "0"
 
 

@@ -23,6 +23,7 @@ def unescape_cell(text: str) -> str:
 
 
 def to_csv(header: Cells, rows: Iterable[Cells]) -> str:
+    """Return rows as CSV text, in which a spreadsheet runs no cell as a formula."""
     file = io.StringIO()
     write_rows(file, header, rows)
     return file.getvalue()

@@ -28,6 +28,7 @@ def default_device() -> torch.device:
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """Return the device that a model's weights are on."""
     return next(iter(model.state_dict().values())).device
 
 
@@ -117,6 +118,7 @@ class Deferred:
         return Deferred(self.function, [tensor.pin_memory() for tensor in self.tensors])
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Tensor:
+        """Move the ingredients to the device, and make the tensor there."""
         return self.function(*(t.to(device, non_blocking=non_blocking) for t in self.tensors))
 
 
@@ -156,6 +158,7 @@ Result = TypeVar("Result")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that a device or the host ran out of memory."""
     phrases = ("can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED")
     is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_typed or any(phrase in str(error) for phrase in phrases)

@@ -18,14 +18,17 @@ def is_set(variable: str, default: bool = False) -> bool:
 
 
 def is_compiled() -> bool:
+    """Whether the launcher has asked for `torch.compile`."""
     return os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
 
 
 def is_first_on_its_machine() -> bool:
+    """Whether this process has the local rank 0."""
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def machine_count() -> int:
+    """Return how many machines the launch spans."""
     return int(os.environ.get("GROUP_WORLD_SIZE", 1))
 
 
@@ -36,6 +39,7 @@ def is_launched() -> bool:
 
 
 def launcher_command() -> list[str]:
+    """Return the command line of the process that started this one, where it can be read."""
     with suppress(psutil.Error):
         return psutil.Process(PARENT_PID).cmdline()
     return []

@@ -33,10 +33,12 @@ class Stopped(SystemExit):
 
 
 def unsupported(name: str) -> UserError:
+    """Return the error for a set-up of Accelerate that Lockstep does not support."""
     return UserError(f"{name} is not supported. Start from a file of `lockstep configs`.")
 
 
 def missing_extra(feature: str, library: str, extra: str) -> UserError:
+    """Return the error for a feature whose optional library is not installed."""
     return UserError(f'{feature} needs {library}: pip install "lockstep-recipes[{extra}]"')
 
 

@@ -41,6 +41,7 @@ class Profile:
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
+        """Start or go on tracing, if this step is one of those wanted."""
         if number in self.wanted:
             if not self.steps:
                 self._profiler.start()
@@ -69,6 +70,7 @@ class Profile:
         self._since = now
 
     def report(self, trace: Path) -> None:
+        """Write the trace, and print where the steps' time went."""
         if not self.steps:
             return
         self._profiler.stop()

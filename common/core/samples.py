@@ -33,6 +33,8 @@ class Sample(Protocol):
 
 @dataclass(frozen=True)
 class Sound:
+    """A wave to listen to, which is written as a WAV file."""
+
     wave: np.ndarray
     sample_rate: int
     comment: str = ""
@@ -125,6 +127,7 @@ def _plot_in_time(axes: Any, values: np.ndarray, span: tuple[str, str] | None) -
 
 
 def add_legend(figure: "Figure", keys: Sequence[Any], labels: Sequence[str], columns: int) -> None:
+    """Add a legend whose labels stay plain text."""
     shown = figure.legend(keys, ["?"] * len(keys), loc="upper center", ncols=columns, frameon=False)
     # Set afterwards, since a legend drops labels that start with an underscore.
     for text, label in zip(shown.get_texts(), labels, strict=True):
@@ -189,6 +192,7 @@ def new_figure(width_inches: float, height_inches: float, fit_layout: bool = Tru
 
 
 def to_png(figure: "Figure") -> bytes:
+    """Render a matplotlib figure as a PNG."""
     file = io.BytesIO()
     with warnings.catch_warnings():  # a class name may be in a script that the font lacks
         warnings.filterwarnings("ignore", "Glyph .* missing")

@@ -47,6 +47,7 @@ def remove_partials(folder: Path, name: str = "") -> None:
 
 
 def write_synced(path: Path, content: bytes) -> None:
+    """Write a file, and wait until it is on the disk."""
     with path.open("wb") as file:
         file.write(content)
         file.flush()
@@ -85,10 +86,12 @@ def write_file(path: Path, content: bytes | str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a value as JSON, whole or not at all."""
     write_file(path, json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file, or raise an error that names it."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

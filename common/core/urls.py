@@ -12,12 +12,15 @@ SECRET = re.compile(rf"({SCHEME})(?:[^/@\s:]*:[^@\s]*@|(?<=https://)[^/@\s]+@)|\
 
 
 def is_url(name: str) -> bool:
+    """Whether a name is a URL, and no path."""
     return bool(re.match(SCHEME, name))
 
 
 def holds_secret(name: str) -> bool:
+    """Whether a URL holds a password or a signed query."""
     return "://" in name and bool(SECRET.search(name))
 
 
 def without_secrets(text: str) -> str:
+    """Remove passwords and signatures from the URLs in a text."""
     return SECRET.sub(lambda found: found[1] or "", text)

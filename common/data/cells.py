@@ -27,6 +27,7 @@ class Header(str):
 
     @staticmethod
     def typed(column: str) -> str:
+        """Return a column's name as the table spells it."""
         return column.spelling if isinstance(column, Header) else column
 
 
@@ -37,6 +38,7 @@ class Padded(str):
 
 
 def stripped(cell: str) -> str:
+    """Return a cell without the white space around it."""
     text = cell.strip()
     if not text or len(text) == len(cell):
         return text
@@ -60,6 +62,7 @@ def label_key(name: str) -> str:
 
 
 def find_column(columns: Iterable[str], default_names: Sequence[str]) -> str | None:
+    """Return the first of these names that is a column, or None."""
     present = set(columns)
     return next((name for name in default_names if name in present), None)
 

@@ -29,6 +29,8 @@ Sides = tuple[list[int], list[int]]
 
 @dataclass(frozen=True)
 class DataSplits(Generic[Part]):
+    """A run's training, validation and test data."""
+
     train: Part
     val: Part | None
     test: Part | None

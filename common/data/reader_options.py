@@ -7,7 +7,7 @@ from typing import Any
 
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key, find_column
-from common.data.layout.stretches import Segment, seconds_of, span_of
+from common.data.layout.segments import Segment, seconds_of, span_of
 from common.data.layout.targets import Target
 from common.data.reading import Reading
 from common.data.rows import Row, columns_of
@@ -21,6 +21,8 @@ OPTIONS = {"--label-key": "label_column", "--group-column": "group_column"}
 
 @dataclass(frozen=True)
 class ReaderOptions:
+    """How files become examples: the keys of labels and series, and what a trained model knows."""
+
     reading: Reading = field(repr=False)
     input_key: str | None = None
     label_key: str | None = None
@@ -36,7 +38,7 @@ class ReaderOptions:
     are_numbers: bool = False
     """Whether the labels are measurements, which may be negative."""
     rows: str = "auto"
-    """Whether a row of a table is a whole series or one moment of it."""
+    """Whether a row of a table is a whole series or one time step of it."""
     id_column: str | None = None
     time_column: str | None = None
     window: float | None = None
@@ -59,7 +61,7 @@ class ReaderOptions:
     keeps_recordings: bool = False
     """Whether each window holds on to the recording that it is cut from."""
     background: bool = False
-    """Whether what lies between a recording's labelled stretches is a class."""
+    """Whether what lies between a recording's labelled segments is a class."""
     class_target: Target | None = field(default=None, repr=False)
     """Given where each example has at most one class, by its name, as in retrieval."""
 
@@ -169,7 +171,7 @@ class Window:
     end: str
     """As the user counts time."""
     source: Any = field(default=None, compare=False, repr=False)
-    """The whole `LoggedSeries`, where the hints ask to keep it."""
+    """The whole `LoggedSeries`, where the options ask to keep it."""
 
 
 def row_labels(rows: Sequence[Row], options: ReaderOptions) -> Callable[[Row], tuple[Label, str]]:
@@ -198,7 +200,7 @@ def _audited_label(row: Row) -> Label:
 
 
 def row_segments(rows: Sequence[Row], options: ReaderOptions) -> list[list[Segment]]:
-    """Return the labelled stretches of each file, which are none unless a table gives times."""
+    """Return the labelled segments of each file, which are none unless a table gives times."""
     every = [cells for row in rows for cells in (row.columns, *row.more_columns)]
     if not any(map(span_of, every)):
         return [[] for _ in rows]

@@ -76,6 +76,7 @@ class ReadingFlags:
 
     @classmethod
     def of(cls, config: "Config") -> "ReadingFlags":
+        """Take the readers' flags from a run's settings."""
         names = (option.name for option in fields(cls) if not config.redeclares(option.name))
         return cls(**{name: getattr(config, name) for name in names})
 
@@ -182,6 +183,7 @@ class Reading:
         self._opened.clear()
 
     def note(self, text: str) -> None:
+        """Remember a sentence on how the data was read, to be printed once."""
         if text not in self.notes:
             self.notes.append(text)
 
@@ -190,6 +192,7 @@ class Reading:
         return "\n  " + " ".join(filter(None, [self.command, shell_command(flags)]))
 
     def refuse_unused_options(self) -> None:
+        """Refuse a flag that the data gave no use for, since it may be a mistake."""
         for name, reason in NEEDS.items():
             value = getattr(self.options, name)
             if value and name not in self.used | self.inherited:

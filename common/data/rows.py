@@ -92,6 +92,7 @@ class Source:
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
+    """Return the columns that any of the rows has, in order."""
     return list(dict.fromkeys(column for row in rows for column in row.columns if column))
 
 

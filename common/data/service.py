@@ -35,6 +35,8 @@ class Field:
 
 @dataclass(frozen=True)
 class Medium:
+    """A picture, a sound or a download on a card."""
+
     kind: str
     """Such as image/png."""
     content: bytes
@@ -57,6 +59,8 @@ class Card:
 
 
 class Service(Protocol):
+    """What `lockstep serve` needs of a model."""
+
     @property
     def about(self) -> str: ...
 
@@ -73,6 +77,7 @@ class Service(Protocol):
 
 
 def decoded(file: File, decode: Callable[[bytes], T]) -> T:
+    """Decode an upload, or raise an error that names it."""
     try:
         return decode(file.read())
     except Unreadable as error:

@@ -15,6 +15,7 @@ MAX_NAMED = 20
 
 
 def describe_range(what: str, values: Sequence[float], unit: str = "") -> str:
+    """Describe some values by their least, median and greatest."""
     least, middle, limit = (f"{value:.4g}" for value in np.percentile(values, (0, 50, 100)))
     return f"{what}: " + (
         least + unit if least == limit else f"{least} to {limit}{unit}, median {middle}"

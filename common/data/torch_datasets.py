@@ -54,6 +54,7 @@ class LabelledFiles(Dataset[tuple[Any, int]]):
         return self.transform(example), self.classes.get(self.labels[index], -1)
 
     def with_transform(self, transform: Transform) -> "LabelledFiles":
+        """Return the same files with another transform."""
         return replace(self, transform=transform)
 
     def take(self, indices: Sequence[int]) -> "LabelledFiles":

@@ -33,6 +33,7 @@ M_MMAP_THRESHOLD = -3
 
 
 def wants_sharding() -> bool:
+    """Whether the launcher has asked for FSDP on several processes."""
     return is_set("ACCELERATE_USE_FSDP") and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
@@ -112,6 +113,7 @@ def keep_freed_memory() -> None:
 
 
 def usable_cores() -> int:
+    """Return how many physical cores this process may use."""
     cores = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))

@@ -123,6 +123,7 @@ class Actors:
                 self._replace(number, f"made no progress for {self.timeout_seconds:g} s")
 
     def close(self) -> None:
+        """End the actor processes."""
         for actor in self._actors:
             _end(actor)
         self._actors = []
@@ -272,9 +273,11 @@ class Rounds:
             )
 
     def round_of(self, step: int) -> int:
+        """Return the round that a step belongs to."""
         return (step - 1) // self._steps_a_round
 
     def batch(self, step: int) -> list[int]:
+        """Return a step's examples: slots of its round."""
         # Batches divide a round evenly, so each of these epochs is one pass.
         slots = shuffled_batch(self.size, self.config.batch_size, self.config.seed, step)
         return [self.round_of(step) * self.size + slot for slot in slots]

@@ -141,6 +141,7 @@ class Processes:
         return list(results)
 
     def beat(self) -> None:
+        """Tell the watchdog that this process makes progress."""
         self.watchdog.beats += 1
 
     def configure(self, config: Config) -> None:

@@ -49,6 +49,7 @@ class Watchdog:
 
     @contextmanager
     def during(self, state: State) -> Iterator[None]:
+        """Tell the watchdog what the process is doing, for as long as the block lasts."""
         before = self.state
         self.state = state
         self.beats += 1
@@ -59,6 +60,7 @@ class Watchdog:
             self.beats += 1
 
     def close(self) -> None:
+        """Stop watching."""
         self._done.set()
         self._thread.join(timeout=5)
 

@@ -33,6 +33,8 @@ GroupColumn = Annotated[
 def embed_command(
     make_predictor: Callable[[Exported[Any]], EmbeddingPredictor],
 ) -> Callable[..., None]:
+    """Return the command `embed` of a recipe with this predictor."""
+
     def embed(
         saved: Exported[Any],
         reading: Reading,
@@ -66,6 +68,8 @@ def read_groups(saved: Exported[Any], reading: Reading, column: str | None) -> N
 def index_command(
     make_predictor: Callable[[Exported[Any]], EmbeddingPredictor],
 ) -> Callable[..., None]:
+    """Return the command `index` of a recipe with this predictor."""
+
     def index(
         saved: Exported[Any],
         reading: Reading,
@@ -129,6 +133,7 @@ def write_embeddings(
 
 
 def read_embeddings(path: Path, model: str, size: int) -> tuple[list[str], Tensor]:
+    """Read the names and vectors of an .npz that this `model` has written."""
     remedy = "Write it with this run's `embed`."
     try:
         with np.load(path) as arrays:

@@ -106,7 +106,8 @@ def class_fingerprints(
     """Return a task's fingerprint, by which examples share a class and not by its name."""
 
     def fingerprint(examples: ExampleSet) -> str:
-        return f"{len(examples)} {modality.noun}, {digest_of(examples.digests(), examples.numbers.tolist())}"
+        digest = digest_of(examples.digests(), examples.numbers.tolist())
+        return f"{len(examples)} {modality.noun}, {digest}"
 
     return {"training": fingerprint(train), "validation": fingerprint(val) if val else "none"}
 

@@ -72,6 +72,7 @@ class ApproximateSearch:
         return search, recall(1) if total > 1 else 1.0
 
     def nearest(self, queries: Tensor, vectors: Tensor, top: int) -> tuple[Tensor, Tensor]:
+        """Return each query's `top` scores and indices, from the lists nearest to it."""
         queries = F.normalize(queries)
         top = min(top, len(vectors))
         probed = nearest(queries, self.centres, self.probes)[1]
@@ -110,6 +111,8 @@ INDEX_FORMAT = 2
 
 
 class Hit(NamedTuple):
+    """One result of a search."""
+
     name: str
     score: float
     """The cosine similarity."""
@@ -117,6 +120,8 @@ class Hit(NamedTuple):
 
 
 class IndexEntry(NamedTuple):
+    """What an index holds of one example."""
+
     label: str
     digest: str
     location: str
@@ -166,11 +171,13 @@ class Index:
         ]
 
     def nearest(self, queries: Tensor, top: int, exact: bool = False) -> tuple[Tensor, Tensor]:
+        """Return each query's `top` scores and indices."""
         if self.approximate and not exact:
             return self.approximate.nearest(queries, self.vectors, top)
         return nearest(queries, self.vectors, top)
 
     def thumbnail(self, index: int) -> np.ndarray:
+        """Return an entry's small picture."""
         return np.asarray(Image.open(io.BytesIO(self.entries[self.names[index]].thumbnail)))
 
     def add(
@@ -239,6 +246,7 @@ class Index:
             vars(self).pop(name, None)
 
     def save(self, folder: Path) -> None:
+        """Replace the folder's index file, whole or not at all."""
         entries = self.entries.values()
         arrays: dict[str, Any] = {
             "format": INDEX_FORMAT,
@@ -279,6 +287,7 @@ def _locator() -> Callable[[str, str], str]:
 
 
 def is_index(source: str | Path) -> bool:
+    """Whether a folder holds an index."""
     return (expand_home(source) / FILE).is_file()
 
 
@@ -317,6 +326,7 @@ def load_index(folder: str | Path) -> Index:
 
 
 def index_of_model(folder: str | Path, model: str) -> Index:
+    """Open an index, and refuse it if another model has made it."""
     index = load_index(folder)
     if index.model != model:
         raise UserError(f"{folder} is the index of another model. Make a new one with this run.")

@@ -31,6 +31,8 @@ from common.models.pretrained import merge_adapters
 
 
 class UnitLength(nn.Module):
+    """Scales each vector to a length of 1."""
+
     def forward(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors)
 
@@ -102,6 +104,8 @@ NUMBERS_SHOWN = 8
 
 
 class EmbeddingService:
+    """Serves embeddings and, with a gallery, each upload's nearest pictures."""
+
     def __init__(self, predictor: EmbeddingPredictor, gallery: Index | None = None) -> None:
         self.predictor = predictor
         self.gallery = gallery

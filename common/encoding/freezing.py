@@ -25,7 +25,7 @@ class FreezingSettings(EncoderSettings, EffortSettings):
     tune_blocks: int = Field(0, ge=0)
     """Freeze the backbone but for this many of its last blocks."""
     views: int = Field(0, ge=0, le=64)
-    """Augmented views of each example that a closed-form start learns from, if there is one."""
+    """Augmented views of each example that a linear probe learns from, if there is one."""
 
     @property
     def mode(self) -> Mode:

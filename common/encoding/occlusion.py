@@ -27,6 +27,7 @@ class Grid:
 
     @classmethod
     def over(cls, spans: Iterable[range], cells: tuple[int, int]) -> "Grid":
+        """Divide two spans into at most so many cells."""
         pairs = zip(spans, cells, strict=True)
         edges = (
             np.linspace(span.start, span.stop, 1 + min(n, len(span))).round() for span, n in pairs
@@ -69,6 +70,8 @@ class Occlusion(ABC):
 
 @dataclass(frozen=True)
 class Explanation:
+    """How much each part of one example matters to its prediction."""
+
     name: str
     answer: Occlusion
     importance: np.ndarray

@@ -105,6 +105,7 @@ class Exported(Generic[C]):
 
 
 def read_weights(file: Path) -> dict[str, Tensor]:
+    """Read a safetensors file, or raise an error that names it."""
     try:
         return safetensors.torch.load_file(file)
     except (OSError, safetensors.SafetensorError) as error:
@@ -112,6 +113,7 @@ def read_weights(file: Path) -> dict[str, Tensor]:
 
 
 def refuse_nan(weights: Mapping[str, Tensor], file: Path) -> None:
+    """Refuse weights that hold NaN."""
     if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
         raise UserError(
             f"{file} holds values that are not numbers, in {first_few(broken, 2)}. Delete model/, "

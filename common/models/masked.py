@@ -38,6 +38,7 @@ def pad_batch(sequences: Sequence[np.ndarray], coarsely: bool = False) -> dict[s
 
 
 def unpad_batch(values: Tensor, mask: Tensor | None = None) -> list[np.ndarray]:
+    """Undo `pad_batch`: return each example without its padding."""
     return [(row if mask is None else row[mask[i]]).numpy() for i, row in enumerate(values)]
 
 
@@ -47,10 +48,12 @@ def is_all_real(mask: Tensor) -> bool:
 
 
 def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Set the padding of a batch to 0."""
     return x if mask is None else x * mask[:, None, None]
 
 
 def halve_mask(mask: Tensor | None) -> Tensor | None:
+    """Return the mask after a stride of 2."""
     return None if mask is None else mask[:, ::2]
 
 
@@ -92,6 +95,8 @@ class MaskedNorm(nn.BatchNorm2d):
 
 
 class NormedConv(nn.Module):
+    """A convolution and a norm that padding does not disturb."""
+
     def __init__(self, before: int, after: int, kernel: tuple[int, int], stride: int = 1) -> None:
         super().__init__()
         padding = (kernel[0] // 2, kernel[1] // 2)

@@ -64,6 +64,8 @@ def printing_script(reader: str, describer: str, *packages: str) -> Script:
 
 @dataclass(frozen=True)
 class Portable:
+    """All that `lockstep export` needs of a model."""
+
     graphs: Sequence[Graph]
     script: Script
     about: Mapping[str, Any]

@@ -67,6 +67,7 @@ def content_of(source: Any) -> bytes | None:
 
 
 def name_of(source: Any, number: int) -> str:
+    """Name one of a program's inputs in a message."""
     return str(source) if isinstance(source, str | Path) else f"Input {number}"
 
 

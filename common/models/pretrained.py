@@ -32,6 +32,8 @@ MIN_TOKENS = 32
 
 
 class ConvolvingLinear(nn.Linear):
+    """A linear layer that runs as a convolution."""
+
     def forward(self, x: Tensor) -> Tensor:
         is_plain = is_free_to_read(x) and not torch.is_autocast_enabled("cpu")
         if not is_plain or x.dtype != torch.float32 or x.ndim != 3 or x.shape[1] < MIN_TOKENS:
@@ -57,7 +59,7 @@ def suit_to_cpu(model: nn.Module) -> nn.Module:
 # Loading transformers' models from the Hub or a folder, and making them again offline.
 
 POOLED_LAYERS = 5
-"""A head that is solved in closed form sees so many of an encoder's layers."""
+"""A linear probe sees so many of an encoder's layers."""
 
 
 def library() -> ModuleType:

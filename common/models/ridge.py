@@ -280,6 +280,7 @@ class RidgeSums:
         """Of each feature with each feature, and then with each target."""
 
     def add(self, features: Tensor, targets: Tensor) -> None:
+        """Add some examples to the sums."""
         scaled = F.pad((features.to(self.mean) - self.mean) * self.factors * UNIT, (0, 1), value=1)
         rows = torch.cat([scaled, (targets.to(self.bias) - self.bias) * UNIT], dim=1).round()
         self.products.addmm_(rows[:, : self.size].T, rows)

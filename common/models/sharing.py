@@ -16,6 +16,7 @@ from common.core.storage import expand_home
 
 
 def has_key() -> bool:
+    """Whether W&B has an API key to work with."""
     import wandb
 
     if wandb.run:  # while which the library does not log in
@@ -32,6 +33,7 @@ def release_service(exit_code: int | None = None) -> None:
 
 
 def is_online() -> bool:
+    """Whether W&B's service may be used."""
     return os.environ.get("WANDB_MODE") not in ("offline", "dryrun", "disabled") and has_key()
 
 
@@ -80,6 +82,7 @@ def _asking_hub(action: str) -> Iterator[None]:
 
 @cache
 def download_model(name: str, revision: str | None) -> Path:
+    """Download a model from the Hub, and return its folder."""
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 

@@ -43,9 +43,11 @@ class Progress:
     """The best score of training while the start leads, with higher as better."""
 
     def gives_up(self, config: Config) -> bool:
+        """Whether `--give-up-at` has come, with step 0 still the best."""
         return self.best_step == 0 and self.step >= (config.give_up_at or math.inf)
 
     def is_done(self, config: Config) -> bool:
+        """Whether the run has ended: by its length, its patience, or by giving up."""
         is_out_of_patience = self.validations_since_best >= (config.patience or math.inf)
         is_at_end = self.step >= (config.steps or math.inf)
         return is_at_end or is_out_of_patience or self.gives_up(config)
@@ -64,9 +66,11 @@ class Checkpoints:
         """A step whose checkpoint is never pruned: the end of a run that is being extended."""
 
     def path(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint."""
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, in order."""
         found = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in found if match)
 
@@ -93,6 +97,7 @@ class Checkpoints:
         partial.replace(final / MANIFEST)
 
     def prune(self, keep: int, best_step: int | None) -> None:
+        """Remove all but the newest checkpoints, the best one and any that is pinned."""
         for step in self.steps()[:-keep]:
             if step not in (best_step, self.pinned):
                 # Renamed first, or a kill could leave half a checkpoint.

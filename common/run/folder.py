@@ -175,6 +175,7 @@ class RunFolder:
         )
 
     def is_finished(self, config: Config) -> bool:
+        """Whether the run has already ended, at the length that these settings ask for."""
         same_length = self.stored is not None and self.stored.steps == config.steps
         return same_length and (self.path / "results.json").exists()
 
@@ -262,10 +263,12 @@ class RunFolder:
         notice(f"The model and results of step {step} stay in {kept}.")
 
     def note(self, **entries: Any) -> None:
+        """Add entries to run.json."""
         write_json(self.path / "run.json", self.record | entries)
         self.record |= entries
 
     def store(self, config: Config) -> None:
+        """Write the settings to config.yaml."""
         write_file(self.path / "config.yaml", to_yaml(self.storable(config)))
 
     def storable(self, config: Config) -> Config:

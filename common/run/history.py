@@ -29,7 +29,7 @@ Panels = dict[str, dict[str, Points]]
 
 
 class Curves:
-    """Each metric's points. A long curve is thinned as it grows, so its cost stays the same."""
+    """Each metric's points. A long curve is subsampled as it grows, so its cost stays the same."""
 
     def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self.points: dict[str, Points] = {}
@@ -37,6 +37,7 @@ class Curves:
             self.add(row)
 
     def add(self, row: Mapping[str, Any]) -> None:
+        """Add a row of metrics."""
         for key, value in row.items():
             if key not in NOT_DRAWN and not key.startswith("test/") and value is not None:
                 points = self.points.setdefault(key, [])
@@ -54,10 +55,12 @@ class Curves:
 
 
 def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
+    """Return each metric's steps and values."""
     return Curves(rows).points
 
 
 def panels_by_split(rows: Iterable[Mapping[str, Any]]) -> Panels:
+    """Return the curves as panels, each with a line for every split."""
     return Curves(rows).by_split()
 
 
@@ -105,7 +108,7 @@ def draw(panels: Panels) -> bytes:
 
 
 def _subsampled(points: Points) -> np.ndarray:
-    """Return (points, 2). A long curve keeps the lowest and the highest point of each stretch."""
+    """Return (points, 2). A long curve keeps the lowest and the highest point of each segment."""
     array = np.array(points, float)
     if len(array) <= MAX_POINTS:
         return array
@@ -158,6 +161,7 @@ class History:
             self._untrained = row
 
     def append(self, row: Mapping[str, float]) -> None:
+        """Add a row to metrics.jsonl."""
         with writing(self.path), self.path.open("a") as file:
             file.write(json.dumps(json_numbers(row)) + "\n")
         self._note(json_numbers(row))
@@ -185,6 +189,7 @@ def read_history(path: Path) -> list[dict[str, Any]]:
 
 
 def each_row(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a metrics.jsonl."""
     return (row for _, row in _lines(path))
 
 

@@ -3,7 +3,7 @@
 A record is migrated in memory. It reaches the disk in the new format only when its run goes on.
 
 Format 1 names no script. Its runs come in two kinds: those with `reading: 2` measured the range of
-deep images, and thinned their samples.
+deep images, and subsampled their samples.
 
 Format 2 has no ancestry, and its `model/` holds the user's paths. It took any script in recipes/
 for the shipped one.

@@ -14,11 +14,11 @@ from common.core.shipped import PACKAGE, recipe_files
 from common.settings.config import Config
 
 RELEASED = {
-    "captioning": ("3185321e76fa47bb", "121761a66c76c341", "9a5d6b6503672a7d"),
-    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "59edbf0f7efcb38f"),
-    "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "4397a4265b352141"),
-    "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "3912e4266c4349f3"),
-    "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "da6f5bb6fc70894c"),
+    "captioning": ("3185321e76fa47bb", "121761a66c76c341", "008342a15248be80"),
+    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "501fb299e8d86e03"),
+    "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "97f8b0d1325fd10c"),
+    "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "d09fa78a74a937a9"),
+    "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "ec1005af1dce6a92"),
 }
 """The digests of each shipped script in every release, and today's last.
 

@@ -34,6 +34,7 @@ class Standardiser(nn.Module):
         self.register_buffer("spread", torch.ones(2 * channels))
 
     def fit(self, series: Iterable[np.ndarray]) -> None:
+        """Take each channel's mean and standard deviation from these series."""
         both = torch.cat([_with_slopes(torch.from_numpy(s)[None].double())[0] for s in series])
         mean = both.nanmean(0)
         std = (both - mean).square().nanmean(0).sqrt()
@@ -72,6 +73,8 @@ class SeriesEncoder(nn.Module):
 
 
 class ResidualBlock(nn.Module):
+    """Convolutions over time, beside a shortcut."""
+
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         self.first = NormedConv(before, after, (1, 7))

@@ -154,6 +154,7 @@ class FixedFeatures(nn.Module):
         return dict(zip(VIEWS, both.split(self.channels, dim=2), strict=True)), mask.sum(1)
 
     def groups(self, values: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+        """Return named groups of (batch, features), for a linear probe."""
         # Distances are small differences of large products, which fewer digits would lose.
         with full_precision(values.device):
             views, lengths = self._views(values, mask)

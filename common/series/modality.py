@@ -71,6 +71,8 @@ SERIES_MARGIN = 3.0
 
 
 class SeriesModality(Modality):
+    """Reads, augments, encodes and shows series of (time, channels)."""
+
     name = "series"
     noun = "series"
     kind = SERIES

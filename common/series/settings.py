@@ -22,7 +22,7 @@ class SeriesSettings(SignalSettings):
     network: Annotated[Literal[Network, "rocket", "fixed", "blend"], INHERITED] = "residual"
     """For series: a trained network, `rocket` or all `fixed` features, or a `blend` of both."""
     rows: Annotated[Literal["auto", "series", "moments"], ADJUSTABLE] = "auto"
-    """Whether a row of a table is a whole series, or one moment of a recording."""
+    """Whether a row of a table is a whole series, or one time step of a recording."""
     id_column: Annotated[str | None, ADJUSTABLE] = None
     """The column, or columns A,B, that name a row's recording. By default a usual name."""
     time_column: Annotated[str | None, ADJUSTABLE] = None

@@ -103,6 +103,7 @@ class Choice:
 
     @classmethod
     def small(cls, reason: str) -> "Choice":
+        """Return the choice of the `small` preset, for this reason."""
         return cls({"preset": "small"}, f"the small preset, since {reason}.")
 
 

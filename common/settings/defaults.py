@@ -12,6 +12,8 @@ MIN_TO_VALIDATE = 100
 """Fewer held-out examples cannot show whether fine-tuning has gained anything."""
 VALIDATIONS = 8
 PATIENCE = 4
+MANY_EXAMPLES = "1,000 or more examples"
+"""The row of a table of defaults for data on which `auto` fine-tunes."""
 SAY_WHAT_LEARNS = {"freeze_backbone", "lora_rank", "tune_blocks"}
 
 
@@ -79,7 +81,7 @@ class EffortSettings(Config):
 
     @property
     def reads_only_batches(self) -> bool:
-        """Whether `auto` leaves out a closed form, which would read much of a stream first."""
+        """Whether `auto` leaves out a linear probe, which would read much of a stream first."""
         return self.stream and self.effort == "quick"
 
     def cases(self, given: Collection[str]) -> list[str]:

@@ -48,6 +48,7 @@ def make_config(
 
 
 def takes_list(kind: type[Config], name: str) -> bool:
+    """Whether a setting holds several values."""
     annotation = kind.model_fields[name].annotation
     return any(get_origin(part) in (tuple, list) for part in (annotation, *get_args(annotation)))
 

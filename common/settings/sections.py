@@ -173,6 +173,8 @@ class EncoderSettings(Section):
 
 
 class SignalSettings(EncoderSettings):
+    """The settings that series and sounds share."""
+
     distortion: float = Field(1.0, ge=0, le=10)
     """How strongly series and sounds are augmented. 0 turns it off."""
 
@@ -294,7 +296,7 @@ class RunSettings(Section):
     patience: Annotated[int | None, ADJUSTABLE] = Field(None, gt=0)
     """End the run after this many validations in a row without a gain."""
     give_up_at: Annotated[int | None, ADJUSTABLE] = Field(None, gt=0)
-    """End the run at this step if no validation has beaten a closed-form start by a twentieth."""
+    """End the run at this step if no validation has beaten the probe of step 0 by a twentieth."""
     init_from: str | None = None
     """Start from the weights of this run, model folder, safetensors file or W&B artifact."""
     max_skipped_steps: Annotated[int, ADJUSTABLE] = Field(10, gt=0)

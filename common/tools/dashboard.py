@@ -46,6 +46,7 @@ def dashboard(
 
 
 def layouts() -> dict[str, Sections]:
+    """Return each recipe's sections and panels."""
     views = yaml.safe_load((shipped("configs") / "dashboard.yaml").read_bytes())
     shared = views.pop("every recipe")
 
@@ -57,6 +58,7 @@ def layouts() -> dict[str, Sections]:
 
 
 def workspace(entity: str, project: str, recipe: str, layout: Sections) -> Any:
+    """Make a recipe's W&B workspace."""
     try:
         from wandb_workspaces import workspaces
         from wandb_workspaces.reports import v2 as reports

@@ -53,6 +53,7 @@ TAKE_TRAINING_FLAGS = ("verify", "tune", "crossval")
 
 
 def main() -> None:
+    """Run the recipe or the tool that the first argument names."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback(context_settings={"help_option_names": ["--help", "-h"]})(_lockstep)
     first, *arguments = sys.argv[1:] or ["--help"]

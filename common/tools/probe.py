@@ -14,6 +14,7 @@ from common.settings.config import Config
 
 
 def main() -> None:
+    """Start the processes as a run would, and write down what they got."""
     processes = Processes(Config())
     joined = processes.sum(torch.ones((), device=processes.device))
     backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()

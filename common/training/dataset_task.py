@@ -64,6 +64,7 @@ IGNORED = -100
 
 
 def built_in_loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    """Return the loss that a model of transformers computes by itself."""
     loss = getattr(model(**batch), "loss", None) if isinstance(batch, Mapping) else None
     if loss is None:
         raise UserError(

@@ -31,6 +31,7 @@ class GradientSum:
         self.processes = processes
 
     def clear(self) -> None:
+        """Forget the last step's gradients."""
         for tensor in self.tensors:
             tensor.grad = None
 
@@ -62,12 +63,14 @@ class GradientSum:
 
 
 def flat_gradients(tensors: Sequence[Tensor]) -> Tensor:
+    """Join the tensors' gradients into one vector. A missing one is zeros."""
     return torch.cat(
         [t.new_zeros(t.numel()) if t.grad is None else t.grad.flatten() for t in tensors]
     )
 
 
 def set_gradients(tensors: Sequence[Tensor], flat: Tensor) -> None:
+    """Undo `flat_gradients`."""
     pieces = flat.split([tensor.numel() for tensor in tensors])
     for tensor, piece in zip(tensors, pieces, strict=True):
         shaped = piece.view(tensor.shape)
@@ -217,6 +220,7 @@ def push(stack: list[Subtree], subtree: Subtree) -> None:
 
 
 def merged(subtrees: Iterable[Subtree]) -> list[Subtree]:
+    """Add up the subtrees that are siblings, in the fixed order."""
     stack: list[Subtree] = []
     for subtree in subtrees:
         push(stack, subtree)
@@ -300,6 +304,7 @@ class RunningStatistics:
         self.starts = [value.clone() for value in self._values]
 
     def begin_step(self) -> None:
+        """Remember the statistics from before the step."""
         if self._values:
             torch._foreach_copy_(self.starts, self._values)
             torch._foreach_copy_(self._first_counts, self._counters)
@@ -315,6 +320,7 @@ class RunningStatistics:
         self.undo()
 
     def undo(self) -> None:
+        """Put back the statistics from before the step."""
         if self._values:
             torch._foreach_copy_(self._values, self.starts)
             torch._foreach_copy_(self._counters, self._first_counts)
@@ -323,6 +329,7 @@ class RunningStatistics:
         return [start.grad for start in self.starts if start.grad is not None]
 
     def apply(self) -> None:
+        """Move the statistics by the step's summed changes."""
         if not self._values:
             return
         torch._foreach_add_(self._values, self.changes())

@@ -96,6 +96,7 @@ class Learner:
         ]
 
     def is_last_turn(self, step: int) -> bool:
+        """Whether the active turn is this step's last."""
         return self.active is self.due(step)[-1]
 
     @contextmanager
@@ -207,6 +208,7 @@ class Learner:
         self._whole_optimizer = None
 
     def weights(self) -> dict[str, Tensor]:
+        """Return the weights that a checkpoint holds, on the CPU."""
         tensors = self.task.model.state_dict().items()
         return on_cpu({name: tensor for name, tensor in tensors if name not in self.omitted})
 
@@ -227,6 +229,7 @@ class Learner:
         return state | {"optimizer": tree_map_only(Tensor, _host_copy, optimizers)}
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Take the optimizers' state and any moving average from a checkpoint."""
         optimizer = state["optimizer"]["optimizer"]
         if self.shards:  # whose weights were loaded before they were cut
             optimizer = self.shards.own_state(self.optimizer, optimizer)

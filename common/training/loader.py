@@ -166,6 +166,8 @@ NEGLIGIBLE_FRACTION, SHORTEST_WAIT_SECONDS, MAX_WORKERS = 0.05, 10.0, 12
 
 
 class MicroBatch(NamedTuple):
+    """A loaded micro-batch, with its place in the whole batch."""
+
     number: int
     """Its place among all micro-batches of the step."""
     start: int
@@ -257,6 +259,7 @@ class LocalBatches(Dataset[LocalBatch]):
         return self._loader[step]
 
     def in_workers(self, steps: range, count: int) -> Iterator[LocalBatch]:
+        """Load these steps' batches in so many worker processes."""
         loader = for_helper(self._loader, "--workers", self.task.model)
         return load_in_workers(loader, steps, count, self.config.timeout_seconds, self.processes)
 

@@ -39,6 +39,8 @@ LONG_MINUTES = 30
 
 
 class Forecast:
+    """Tells the user, after a run's first steps, how long it will take."""
+
     def __init__(self, steps: int, config: Config) -> None:
         self.steps = steps
         is_chosen = not {"steps", "epochs"} & config.model_fields_set and config.preset != "paper"
@@ -100,6 +102,7 @@ class Loop:
             self.profile = Profile(self.processes.device, progress.step + 1, last)
 
     def run(self) -> None:
+        """Train until the run ends or pauses."""
         status = 1
         try:
             self.processes.on_main(self._begin)

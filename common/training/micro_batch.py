@@ -55,6 +55,7 @@ def resume_micro_batch_size(progress: Progress, config: Config, process_count: i
 
 
 def halve_micro_batch_size(progress: Progress) -> None:
+    """Halve the micro-batch size, after a step that did not fit in memory."""
     progress.micro_batch_size = math.ceil(progress.micro_batch_size / 2)
 
 

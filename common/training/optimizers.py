@@ -99,6 +99,7 @@ def learning_rate(config: Config, step: int) -> float:
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
+    """Return the class in torch.optim that `--optimizer` names."""
     known = {
         title.lower(): kind
         for title, kind in vars(torch.optim).items()
@@ -177,6 +178,7 @@ class MovingAverage:
         return {n: t for n, t in tensors if t.is_floating_point() and n not in self.omitted}
 
     def update(self, step: int) -> None:
+        """Move the average towards the weights."""
         # Early on this is the plain mean of all steps, so the initial weights leave no trace.
         rate = max(1 - self.decay, 1 / step)
         torch._foreach_lerp_(list(self.values.values()), list(self._live().values()), rate)
@@ -259,6 +261,7 @@ class Optimization:
                 group["lr"] = rate * group["lr_scale"]
 
     def logged_rate(self, step: int) -> float:
+        """Return a step's learning rate, for the log."""
         if not (self._is_own or self._scheduler):
             return learning_rate(self.config, step)
         self.set_rate(step)

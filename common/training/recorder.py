@@ -137,6 +137,7 @@ class Recorder:
         return self.folder.storable(config)
 
     def store_settings(self) -> None:
+        """Write the run's config.yaml."""
         self.folder.store(self._config())
 
     def check_save(self) -> None:
@@ -145,6 +146,7 @@ class Recorder:
             self.wait_for_save()
 
     def log(self, row: Mapping[str, float], samples: Mapping[str, Sample]) -> None:
+        """Record a row of metrics and its samples, in the run folder and in the trackers."""
         files = self._write_samples(samples_folder(self.run, row["step"]), samples)
         if files and not self.folder.record.get("keeps_all_samples"):
             thin_samples(self.run, int(row["step"]), self.progress.best_step)
@@ -163,6 +165,7 @@ class Recorder:
             return {}
 
     def draw(self) -> None:
+        """Draw curves.png."""
         overview = self.learner.task.evaluation.overview
         try:
             self.history.draw(overview)
@@ -240,6 +243,7 @@ class Recorder:
         self.folder.note(card=digest_of(card.encode()))
 
     def export(self, step: int) -> None:
+        """Write `model/`, with the weights of this step."""
         task = self.learner.task
         tensors = task.model.state_dict().items()
         weights = on_cpu({n: tensor for n, tensor in tensors if n.startswith(task.export.exported)})
@@ -272,12 +276,14 @@ class Recorder:
         return False
 
     def announce_pause(self, reason: str) -> None:
+        """Say why the run has paused, and how to resume it."""
         notice(
             f"{reason} at step {self.progress.step} of {self.learner.config.steps}, and saved. "
             f"To go on:\n  {resume_command(self.run)}"
         )
 
     def finish(self, results: dict[str, float], test_samples: Mapping[str, Sample]) -> None:
+        """Write the results and the test samples."""
         self._write_samples(self.run / "samples" / "test", test_samples)
         self.draw()
         results = results | {f"untrained/{n}": v for n, v in self.history.untrained().items()}
@@ -317,6 +323,7 @@ class Recorder:
         note_delivery(self.folder, self.tracker)
 
     def announce_end(self, results: Mapping[str, float], remarks: Sequence[str]) -> None:
+        """Print the closing summary."""
         best = self.progress.best_step
         samples = self.run / "samples" / "test" if best is None else samples_folder(self.run, best)
         places = {name: f"{value:.4g}" for name, value in results.items() if "/" in name}

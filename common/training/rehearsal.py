@@ -77,6 +77,8 @@ BELOW_LOWEST_LOSS = 2.0
 
 @dataclass(frozen=True)
 class RangeTest:
+    """The result of a learning-rate range test."""
+
     rates: np.ndarray
     losses: np.ndarray
 
@@ -110,6 +112,7 @@ class RangeTest:
         return bool(has_fallen and self.rates[self.bottom] < HIGHEST / 2)
 
     def draw(self) -> bytes:
+        """Draw the loss against the learning rate."""
         figure = new_figure(7, 4)
         axes = figure.add_subplot()
         smoothed = self.smoothed

@@ -23,6 +23,8 @@ Names = list[tuple[str, ...]]
 
 @dataclass(frozen=True)
 class StepResult:
+    """What one update gave."""
+
     losses: dict[str, float]
     gradient_norm: float
     """The norm before clipping."""

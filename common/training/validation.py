@@ -152,6 +152,7 @@ class Validator:
 
 
 def prefixed(split: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    """Put a split's name before each metric's."""
     return {f"{split}/{name}": value for name, value in metrics.items()}
 
 

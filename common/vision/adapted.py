@@ -82,9 +82,11 @@ class AdaptedEncoder(ImageEncoder):
         self.backbone.frame(framing)
 
     def projected(self, inputs: Tensor) -> Tensor:
+        """Return the projection of pixels, or of the backbone's cached features."""
         return self.projection.of(self.backbone, inputs)
 
     def features_of(self, projected: Tensor) -> Tensor:
+        """Return the projection beside the adapter's output, each of unit length."""
         both = [F.normalize(projected), F.normalize(self.adapter(projected).to(projected.dtype))]
         return torch.cat(both, dim=1)
 

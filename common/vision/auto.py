@@ -15,10 +15,10 @@ from common.data.stream.examples import sample_files
 from common.data.tables.labels import Label
 from common.models.pretrained import require
 from common.settings.config import Choice
-from common.settings.defaults import EffortSettings
+from common.settings.defaults import MANY_EXAMPLES, EffortSettings
 from common.vision.backbones import load_pretrained, make_image_encoder, size_of_run
 from common.vision.files import open_image
-from common.vision.harmless_views import MAX_IMAGES, OFF, label_changing_views
+from common.vision.label_preserving import MAX_IMAGES, OFF, label_changing_views
 from common.vision.settings import FrameSettings, is_pretrained
 
 DINOV2 = ("facebook/dinov2-small", "facebook/dinov2-base")
@@ -34,7 +34,7 @@ MAX_VIEWS = 4
 MIN_FINE_TUNING_SIZE = 112
 """A backbone that learns gains from this size even on images of 32 pixels."""
 MANY_IMAGES = 2000
-"""From so many, a start that is tuned afterwards gains too little from views."""
+"""From so many, a start that is fine-tuned afterwards gains too little from views."""
 PATCH = 14
 LONG_IMAGE = 0.6
 SMALLEST_SIDE = 24
@@ -69,6 +69,7 @@ class ImageStatistics:
         return BUDGET / (self.count * (size / SIZES[-1]) ** 2)
 
     def views(self, size: int, effort: str) -> int:
+        """Return how many augmented views of each image the effort allows."""
         if effort == "best":
             return MAX_VIEWS
         return int(np.clip(self.passes(size) - 1, 0, MAX_VIEWS))
@@ -82,6 +83,7 @@ def is_drawing(pixels: np.ndarray) -> bool:
 
 
 def image_statistics(files: Sequence[File]) -> ImageStatistics:
+    """Measure a sample of the images."""
     sides = []
     drawings = []
     for file in sample_files(files, IMAGES_LOOKED_AT):
@@ -124,7 +126,7 @@ def frozen_backbone(
     config: FrameSettings, given: Collection[str], images: ImageStatistics
 ) -> dict[str, Any]:
     """Return the settings of a frozen backbone, with as many views as the effort allows."""
-    settings = config.defaults_for(PHOTOGRAPHS) | {"freeze_backbone": True}
+    settings = config.defaults_for(PHOTOGRAPHS)
     size = config.image_size or size_of_run(config.backbone) or SIZES[-1]
     if "backbone" not in given:
         size = config.image_size or images.size(config.effort)
@@ -156,7 +158,7 @@ def fine_tuned_backbone(
     config: FrameSettings, given: Collection[str], images: ImageStatistics
 ) -> dict[str, Any]:
     """Return the settings of a backbone that learns. Long images get a frame of their own shape."""
-    settings = frozen_backbone(config, given, images) | {"freeze_backbone": False}
+    settings = frozen_backbone(config, given, images) | config.defaults_for(MANY_EXAMPLES)
     if images.count >= MANY_IMAGES:
         settings["views"] = 0
     if {"backbone", "image_size", "image_width"} & set(given):

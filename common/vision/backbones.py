@@ -68,6 +68,7 @@ def _with_size(encoder: ImageEncoder, size: int | None) -> ImageEncoder:
 def load_pretrained(
     name: str, size: int | None, follows_processor: bool = True, flag: str = "--backbone"
 ) -> ImageEncoder:
+    """Load a backbone by its name, its Hub id, its folder, or the run that trained it."""
     if folder := run_model(name, flag):
         return _of_run(folder, size, f"{flag} {name}")
     if name == mobilenet.NAME:
@@ -156,6 +157,7 @@ def _backbone(config: ImageSettings, assets: Mapping[str, Any] | None) -> ImageE
 
 
 def make_augmentation(config: ImageSettings, size: int) -> Augmentation:
+    """Return the augmentation that the settings describe, for views of this size."""
     augment = Augmentation(
         size,
         min_crop=config.min_crop,

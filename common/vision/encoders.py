@@ -41,11 +41,12 @@ class ImageEncoder(nn.Module):
         return self.places(self.normalised(pixels))
 
     def normalised(self, pixels: Tensor) -> Tensor:
+        """Return pixels as the network's (batch, 3, height, width) floats."""
         # The permutation leaves the memory channels-last, in which convolutions are fastest.
         return ((pixels - self.mean) / self.spread).permute(0, 3, 1, 2)
 
     def groups(self, pixels: Tensor) -> dict[str, Tensor]:
-        """Return named groups of (batch, features), for a head that is solved in closed form."""
+        """Return named groups of (batch, features), for a linear probe."""
         return pooled_layers({0: self.unpooled(pixels)})
 
     def joined_groups(self, pixels: Tensor) -> Tensor:
@@ -57,20 +58,25 @@ class ImageEncoder(nn.Module):
         return torch.cat(list(self.groups(pixels).values()), dim=1)
 
     def group_sizes(self) -> dict[str, int]:
+        """Return how many features each of `groups` has."""
         blank = torch.zeros(1, *self.framing.shape, dtype=torch.uint8)
         with evaluating(self):
             return {name: group.shape[1] for name, group in self.groups(blank).items()}
 
     def frame(self, framing: Framing) -> None:
+        """Set how pictures are resized and cropped for this encoder."""
         self.framing = framing
 
     def places(self, x: Tensor) -> Tensor:
+        """Return the features of each place of normalised pixels, (batch, places, features)."""
         raise NotImplementedError
 
     def pool(self, places: Tensor) -> Tensor:
+        """Sum up the places as (batch, features)."""
         return places.mean(1)
 
     def layers(self) -> list[nn.Module]:
+        """Return the parts from input to output, for `--layer-decay`."""
         raise NotImplementedError
 
     def adapt(self, pixels: Tensor) -> None:
@@ -152,6 +158,7 @@ class WhitenedConv(nn.Module):
         self.register_buffer("whitening", torch.eye(27))
 
     def fit(self, x: Tensor) -> None:
+        """Solve the whitening on the patches of some images."""
         patches = F.unfold(x, 3, stride=2).transpose(1, 2).flatten(0, 1).double()
         variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
         self.whitening.copy_(axes / (variances + 0.01).sqrt() @ axes.T)
@@ -161,6 +168,8 @@ class WhitenedConv(nn.Module):
 
 
 class Residual(nn.Module):
+    """A branch beside a shortcut."""
+
     def __init__(self, branch: nn.Module, activation: nn.Module, shortcut: nn.Module | None = None):
         super().__init__()
         self.branch = branch

@@ -105,6 +105,7 @@ class Framing:
 
 
 def decode_image(content: bytes, framing: Framing, pixel_range: Range | None = None) -> np.ndarray:
+    """Decode an image file as uint8 RGB, resized for a network."""
     return framing.prepare(
         open_raw_image(content, 4 * max(framing.side, framing.width or 0)), pixel_range
     )

@@ -116,11 +116,13 @@ class Tokens:
 
     @classmethod
     def first_or_mean(cls, network: Any) -> "Tokens":
+        """Tell only whether the network has a class token."""
         names = {name.rpartition(".")[2] for name, _ in network.named_parameters()}
         return cls(1, "class") if {"cls_token", "class_embedding"} & names else cls(0, "mean")
 
     @classmethod
     def of(cls, network: Any) -> "Tokens":
+        """Find out how a network lays out its tokens."""
         plain = cls.first_or_mean(network)
         config = network.config
         if model := getattr(network, "timm_model", None):
@@ -147,6 +149,8 @@ FAMILY_POOLING: dict[str, Callable[[Any, Tensor], Tensor]] = {
 
 
 class HubImageEncoder(ImageEncoder):
+    """A vision model of transformers, or of timm, as an image encoder."""
+
     def __init__(
         self, network: Any, preprocessing: Mapping[str, Any], size: int | None, tokens: Tokens
     ) -> None:
@@ -198,6 +202,7 @@ class HubImageEncoder(ImageEncoder):
 
     @classmethod
     def remake(cls, assets: Mapping[str, Any], size: int | None) -> "HubImageEncoder":
+        """Make the encoder that an export's `assets` describe, with fresh weights."""
         network = pretrained.remake_model("AutoModel", assets["model"])
         stored = assets.get("tokens")
         tokens = Tokens(**stored) if stored else Tokens.first_or_mean(network)

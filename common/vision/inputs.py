@@ -101,15 +101,20 @@ CHANNELS = (1, 3, 4)
 
 @dataclass(frozen=True)
 class ImageInputs:
+    """Decodes a program's pictures as training did its files."""
+
     framing: Framing
     pixel_range: Range | None
 
     @classmethod
     def of(cls, framing: Framing, assets: Mapping[str, Any]) -> "ImageInputs":
+        """Take the range of the pixels from an export's `assets`."""
         stored = assets.get("pixel_range")
         return cls(framing, (stored[0], stored[1]) if stored else None)
 
     def each(self, inputs: Any) -> list[Any]:
+        """Return one picture or many as a list."""
+
         def is_one(value: Any) -> bool:
             shape = getattr(value, "shape", ())
             is_array = isinstance(value, np.ndarray | Tensor) and len(shape) in (2, 3)

@@ -36,6 +36,8 @@ def _normed(
 
 
 class SqueezeExcite(nn.Sequential):
+    """Scales each channel by a function of all channels' means (Hu et al. 2018)."""
+
     def __init__(self, channels: int, squeezed: int) -> None:
         down = nn.Conv2d(channels, squeezed, 1)
         up = nn.Conv2d(squeezed, channels, 1)
@@ -46,6 +48,8 @@ class SqueezeExcite(nn.Sequential):
 
 
 class InvertedResidual(nn.Sequential):
+    """A block that widens, convolves each channel by itself, and narrows again."""
+
     def __init__(self, before: int, shape: tuple[int, ...], activation: type[nn.Module]) -> None:
         kernel, wide, after, stride, squeezed = shape
         layers = [*_normed(before, wide), activation()] if wide != before else []
@@ -59,6 +63,8 @@ class InvertedResidual(nn.Sequential):
 
 
 class MobileNet(ImageEncoder):
+    """MobileNetV3-Large, without its ImageNet head."""
+
     def __init__(self, size: int | None) -> None:
         framing = Framing(size or 224, size or 224)
         super().__init__(framing, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

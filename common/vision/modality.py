@@ -39,6 +39,8 @@ LARGEST_NOISY = 112
 
 
 class ImageModality(Modality):
+    """Reads, augments, encodes and shows pictures."""
+
     name = "images"
     noun = "images"
     kind = IMAGES

@@ -13,6 +13,7 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 def is_pretrained(backbone: object) -> bool:
+    """Whether `--backbone` names pretrained weights, and no built-in network."""
     return backbone is not None and backbone not in BUILT_IN
 
 

@@ -31,6 +31,8 @@ WRONG = "#d73027"
 
 @dataclass(frozen=True)
 class Tile:
+    """One picture of a contact sheet."""
+
     pixels: np.ndarray
     """uint8 (height, width, 3)."""
     right: bool | None = None
@@ -40,6 +42,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Sheet:
+    """A contact sheet: rows of small pictures."""
+
     rows: Sequence[Sequence[Tile]]
     group: int | None = None
     """A wider gap follows each run of this many tiles. By default it follows the first alone."""

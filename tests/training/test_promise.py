@@ -3,6 +3,7 @@
 from itertools import product
 
 import pytest
+from generated import write_waves
 from harness import (
     LIGHTER,
     TOY,
@@ -37,6 +38,11 @@ SUBJECTS = {
         "vae",
         "--encoder {whisper} --channels 8 --data {speech} --pairs 2 --val-fraction 0.2",
     ),
+    "classifier-finetune": (
+        "classifier",
+        "--data {photos} --backbone {dinov2} --no-freeze-backbone --views 1 --val-fraction 0.2",
+    ),
+    "classifier-ensemble": ("classifier", "--data {series} --network blend --width 2"),
     "moco-adapter": ("moco", "--data {photos} --backbone {dinov2} --val-fraction 0.2"),
     "moco-student": (
         "moco",
@@ -77,6 +83,7 @@ def ways(processes):
 def runs(request, tmp_path_factory, tiny_model, recordings, photos):
     """(subject, way, processes) -> run folder. Only what the selected tests compare is trained."""
     folder = tmp_path_factory.mktemp("promise")
+    series = write_waves(folder / "series.csv", ["ab"[number % 2] for number in range(40)])
     is_exhaustive = any(item.get_closest_marker("exhaustive") for item in request.session.items)
     has_others = not all(item.get_closest_marker("exhaustive") for item in request.session.items)
     wanted = dict.fromkeys(TOYS * has_others, "") | dict.fromkeys(IDLE * has_others, OF_IDLE_TOYS)
@@ -91,7 +98,7 @@ def runs(request, tmp_path_factory, tiny_model, recordings, photos):
         for subject, starts in wanted.items():
             file, own = SUBJECTS[subject]
             models = {kind: tiny_model(kind) for kind in ("whisper", "dinov2")}
-            own = own.format(speech=recordings, photos=photos, **models)
+            own = own.format(speech=recordings, photos=photos, series=series, **models)
             jobs += [
                 (file, path(subject, way), f"{flags} {own}", double)
                 for way, flags, double in ways(processes)

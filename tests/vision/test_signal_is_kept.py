@@ -12,7 +12,7 @@ from common import load_predictor
 from common.data.files.listing import File
 from common.vision.encoders import ImageEncoder
 from common.vision.files import Framing, decode_image
-from common.vision.harmless_views import label_changing_views
+from common.vision.label_preserving import label_changing_views
 
 WHOLE = Framing(32, 36, "crop").fitted("whole")
 

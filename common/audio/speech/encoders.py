@@ -40,6 +40,7 @@ class SpeechEncoder(nn.Module):
 
     @classmethod
     def load(cls, name: str) -> "SpeechEncoder":
+        """Load a pretrained encoder by its Hub id or folder."""
         name = pretrained.locate(name, "--encoder", ("small",))
         with pretrained.loading(name, "--encoder") as transformers:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -58,6 +59,7 @@ class SpeechEncoder(nn.Module):
 
     @classmethod
     def remake(cls, assets: Mapping[str, Any]) -> "SpeechEncoder":
+        """Make the encoder that an export's `assets` describe, with fresh weights."""
         if "extractor" in assets:
             return cls(HubAudioEncoder.remake(assets), assets)
         return cls(pretrained.remake_model("AutoModel", assets["model"]), assets)

@@ -21,6 +21,8 @@ TYPICAL_HERTZ = 150.0
 
 
 class Melody(NamedTuple):
+    """Each frame's pitch, and whether it is voiced."""
+
     hertz: np.ndarray
     """Of each frame. Across unvoiced frames it is interpolated."""
     voiced: np.ndarray

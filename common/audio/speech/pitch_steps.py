@@ -10,6 +10,7 @@ PITCHES = 136  # up to 420 Hz
 
 
 def to_hertz(pitch: Any) -> Any:
+    """Convert steps above the lowest pitch to hertz."""
     return LOWEST_HERTZ * 2 ** (pitch / STEPS_PER_OCTAVE)
 
 

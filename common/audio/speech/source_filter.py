@@ -27,6 +27,8 @@ _HERTZ = rfftfreq(FFT_SIZE, 1 / RATE).astype(np.float32)
 
 
 class Frames(NamedTuple):
+    """Speech as the vocoder describes it, frame by frame."""
+
     envelope: np.ndarray
     """(frames, BANDS): the natural logarithm of the amplitude at `band_hertz()`."""
     octaves: np.ndarray

@@ -77,6 +77,7 @@ def digests_in(path: Path) -> list[str]:
 
 
 def changed_in_use(path: Path) -> LocalError:
+    """Return the error for a table of the cache that changed while it was open."""
     return LocalError(
         f"The cache {path} was changed while in use, and the data is no longer what it was made "
         "from. Restore the data, and resume."
@@ -101,6 +102,7 @@ def writing_table(path: Path, like: np.ndarray) -> Iterator[Append]:
 
 
 def is_intact(path: Path) -> bool:
+    """Whether a table of the cache exists and matches its checksum."""
     try:
         with path.open("rb") as file:
             return _checksum(file, path.stat().st_size - CHECKSUM_BYTES) == file.read()

@@ -47,6 +47,7 @@ Decode = Callable[[bytes], np.ndarray]
 
 
 def content_digest(content: bytes) -> str:
+    """Return the digest by which a file's content is known."""
     return sha256(content).hexdigest()[:16]
 
 
@@ -70,6 +71,7 @@ class Decoded(ABC):
 
 
 def extent_of(arrays: Decoded | Sequence[np.ndarray], index: int) -> tuple[int, int]:
+    """Return an array's length and size, without reading it where that can be avoided."""
     if isinstance(arrays, Decoded):
         return arrays.extent(index)
     return len(arrays[index]), arrays[index].size

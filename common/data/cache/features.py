@@ -86,6 +86,7 @@ Result = TypeVar("Result")
 
 
 def digest_of_weights(tensors: Iterable[Tensor]) -> str:
+    """Return a digest of these tensors' bits."""
     digest = sha256()
     for tensor in tensors:
         digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)

@@ -47,6 +47,8 @@ ARRAY_BATCH_SIZE = 64
 
 
 class Catalogue:
+    """The cache's list of the files that were decoded with one set of settings."""
+
     def __init__(self, settings: str) -> None:
         self._folder = cache_folder()
         self._prefix = digest_of(settings)
@@ -55,6 +57,7 @@ class Catalogue:
         self.reload()
 
     def reload(self) -> None:
+        """Read the lists again, with what other commands have added."""
         lists = sorted(self._folder.glob(f"{self._prefix}-*.list"))  # the newest last
         entries = np.concatenate([np.zeros(0, ENTRY), *map(_read_list, lists)])
         gone = [n for n in np.unique(entries["table"]).tolist() if n and not self.path(n).exists()]
@@ -105,6 +108,7 @@ def _read_list(path: Path) -> np.ndarray:
 
 
 def new_entry(stamp: int, digest: int, array: np.ndarray) -> np.ndarray:
+    """Return the catalogue's entry for an array that is not yet in a table."""
     return np.array((stamp, digest, NO_TABLE, 0, len(array), array.size, array.nbytes), ENTRY)
 
 
@@ -144,6 +148,7 @@ class Additions:
         self._waiting = []
 
     def finish(self) -> None:
+        """Write what is still waiting, and add the new entries to the catalogue."""
         self._write_waiting()
         self._stack.close()
         if self._entries:

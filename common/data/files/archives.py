@@ -25,14 +25,17 @@ TAR_ERRORS = (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError)
 
 
 def is_archive_name(name: str) -> bool:
+    """Whether a name is that of a zip or a tar."""
     return name.lower().endswith((".zip", *TAR_SUFFIXES))
 
 
 def archive_stem(name: str) -> str:
+    """Return an archive's name without its suffix."""
     return re.sub(r"\.(zip|tgz|tar(\.\w+)?)$", "", name, flags=re.IGNORECASE)
 
 
 def refuse_other_archive(name: str) -> None:
+    """Refuse an archive of a format that cannot be read, such as RAR."""
     for suffix, kind in OTHER_ARCHIVES.items():
         if re.search(rf"{re.escape(suffix)}(\.\d+)?$", name.lower()):
             raise UserError(
@@ -96,6 +99,7 @@ def _read_range(path: Path, offset: int, size: int) -> bytes:
 
 
 def gunzipped(read: Callable[[], bytes], where: str) -> bytes:
+    """Unpack a gzipped file, up to a limit on its size."""
     packed = read()
     limit = max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * len(packed))
     blocks = []

@@ -148,6 +148,7 @@ def diagnose(start: bytes, wanted: str) -> str:
 
 
 def is_litter(name: str) -> bool:
+    """Whether a name is that of a hidden or a system file, such as `Thumbs.db`."""
     system = ("__macosx", "thumbs.db", "desktop.ini")
     return (name.startswith(".") and name not in (".", "..")) or name.lower() in system
 

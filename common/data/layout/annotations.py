@@ -20,7 +20,7 @@ from common.data.layout.file_tables import (
     NoFiles,
     find_tables,
 )
-from common.data.layout.stretches import span_columns
+from common.data.layout.segments import span_columns
 from common.data.layout.table_labels import FileRecord, find_split_column, name_target, read_entries
 from common.data.layout.targets import Target
 from common.data.reading import Reading
@@ -307,10 +307,10 @@ def add_tracks(
     target: Target,
     reading: Reading,
 ) -> None:
-    """Give each recording the stretches of the table beside it."""
+    """Give each recording the segments of the table beside it."""
     if not (rows := [row for _, track_rows in tracks.values() for row in track_rows]):
         return
-    name_target(rows, span_columns(list(rows[0])), target, reading, (), "the tables of stretches")
+    name_target(rows, span_columns(list(rows[0])), target, reading, (), "the tables of segments")
     for path, (file, (first, *others)) in tracks.items():
         entry = entries.setdefault(path, FileRecord(len(entries), "", {}, file.where))
         entry.cells = entry.cells | first

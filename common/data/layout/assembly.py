@@ -16,7 +16,7 @@ from common.data.cells import column_key
 from common.data.files.listing import File, normalise_path
 from common.data.layout.annotations import add_sidecars, add_tracks, read_tables
 from common.data.layout.folders import Folders, Pattern, Place, are_parts, folders_of, read_folders
-from common.data.layout.stretches import read_tracks
+from common.data.layout.segments import read_tracks
 from common.data.layout.table_labels import FileRecord, name_target, plural, read_splits_of
 from common.data.layout.targets import Target
 from common.data.reading import Reading

@@ -41,6 +41,7 @@ class FileIndex:
         self._folder_names = {part for folder in self.folders for part in folder.split("/")}
 
     def has_suffix(self, name: str) -> bool:
+        """Whether a name ends as some file of the data does."""
         return f".{name.rpartition('.')[2].strip().lower()}" in self.suffixes
 
     def is_file_name(self, cell: str) -> bool:

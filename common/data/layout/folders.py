@@ -22,6 +22,8 @@ SHARD_NUMBER = re.compile(r"(^|[-_.])\d{3,}(-of-\d+)?$")
 
 @dataclass(frozen=True)
 class Place:
+    """What a file's folders say of it."""
+
     split: str = ""
     """Empty where no folder names one. A side part, such as `extra`, has its own name."""
     label: str = ""
@@ -187,6 +189,7 @@ class Pattern:
         self._expression = re.compile(rf"(?:.*?/)??{expression}(?:\.\w+)?", re.DOTALL)
 
     def gives(self, name: str) -> bool:
+        """Whether the pattern has this field."""
         return name in self._fields or (name == "label" and "speaker" in self._fields)
 
     def read(self, path: str) -> dict[str, str] | None:

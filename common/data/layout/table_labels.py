@@ -12,7 +12,7 @@ from common.core.errors import UserError, first_few
 from common.data.cells import Header, column_key, label_key
 from common.data.layout.file_tables import FileTable
 from common.data.layout.folders import Pattern
-from common.data.layout.stretches import span_columns, span_of
+from common.data.layout.segments import span_columns, span_of
 from common.data.layout.targets import (
     SPLIT_COLUMNS,
     Target,
@@ -127,6 +127,7 @@ def name_target(
 
 
 def plural(noun: str) -> str:
+    """Return a noun in the plural, with a capital."""
     return "Classes" if noun == "class" else f"{noun.capitalize()}s"
 
 

@@ -36,6 +36,8 @@ BINARY = {"0", "1", "0.0", "1.0", "true", "false", "yes", "no", ""}
 
 @dataclass(frozen=True)
 class Target:
+    """What a recipe wants to know of each file, and the columns that may say it."""
+
     noun: str = "class"
     """`class`, `speaker` or `caption`."""
     flag: str = "--label-column"

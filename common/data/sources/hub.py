@@ -29,6 +29,7 @@ ACCESS = "Accept its terms on its page, and log in with `hf auth login`."
 
 
 def is_saved_dataset(path: Path) -> bool:
+    """Whether a folder is what a Hugging Face dataset's `save_to_disk` writes."""
     has_splits = (path / "dataset_dict.json").is_file()
     return has_splits or all(
         (path / name).is_file() for name in ("state.json", "dataset_info.json")
@@ -36,6 +37,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 
 def read_saved(path: Path, kind: Kind, reading: Reading) -> Splits:
+    """Read the splits of a saved Hugging Face dataset."""
     import datasets
 
     failure = f"{path} is not a whole saved dataset. Save it again."

@@ -254,6 +254,7 @@ def existing_path(source: str, reading: Reading) -> Path:
 
 
 def missing_path_message(source: str) -> str:
+    """Say that a path does not exist, and suggest a near one that does."""
     path = expand_home(source)
     near = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     return f"{source} does not exist.{suggest(path.name, near) or ' Check the path.'}"

@@ -55,6 +55,7 @@ SIDE_WORDS = {
 
 
 def words_of(name: str) -> list[str]:
+    """Split a name into its words, in lower case."""
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
@@ -137,6 +138,7 @@ def settle_dev(splits: Collection[str]) -> str:
 
 
 def may_be_same_split(first: str, second: str) -> bool:
+    """Whether two names may stand for one split, as `dev` and `val` do."""
     both = {first, second}
     return len(both - {""}) < 2 or both in ({"dev", "val"}, {"dev", "train"})
 
@@ -147,6 +149,7 @@ ENDINGS = ("", "s", "_id", "_ids", "id", "_no", "_nr", "_number", "_name", "_cod
 
 
 def group_columns(reading: Reading) -> list[str]:
+    """Return the names of the columns that give groups without being named."""
     return [word + ending for word in reading.usual_groups for ending in ENDINGS]
 
 

@@ -73,6 +73,7 @@ class BlockCache:
         return missing
 
     def write(self, key: str, contents: Sequence[bytes]) -> None:
+        """Store a block's files."""
         offsets = {}
         size = PLACE.size * len(contents)
         for content in contents:

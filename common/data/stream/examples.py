@@ -34,6 +34,8 @@ class StreamedContent:
 
 
 class StreamedFiles(Decoded):
+    """Files in shards, which are fetched and decoded when they are asked for."""
+
     def __init__(self, shards: Shards, numbers: np.ndarray, decode: Decode, skips: bool) -> None:
         self.shards = shards
         self.numbers = numbers
@@ -85,6 +87,8 @@ class StreamedFiles(Decoded):
 
 
 class BadFile(UserError):
+    """A streamed file cannot be decoded."""
+
     REMEDY = "Pass --skip-bad-files to go on without such files."
 
 
@@ -99,6 +103,7 @@ class StreamedExamples:
         return len(self.indices)
 
     def take(self, examples: Any) -> "StreamedExamples":
+        """Return the examples at these indices."""
         return StreamedExamples(self.files, self.indices[examples])
 
     @cached_property
@@ -106,9 +111,11 @@ class StreamedExamples:
         return self.files.shards.block_of[self.files.numbers[self.indices]]
 
     def is_usable(self, example: int) -> bool:
+        """Whether an example can be decoded, or `--skip-bad-files` is not given."""
         return self.files.is_usable(int(self.indices[example]))
 
     def fetch_ahead(self, examples: Any) -> None:
+        """Start to fetch the blocks of examples that will be needed soon."""
         self.files.shards.fetch_ahead(self.files.numbers[self.indices[examples]])
 
     def sample(self, limit: int) -> list[int]:
@@ -157,6 +164,7 @@ def _numbers(files: Sequence[File]) -> tuple[Shards, np.ndarray] | None:
 
 
 def streamed_files(files: Sequence[File], decode: Decode, skips: bool) -> StreamedFiles | None:
+    """Return these files as decoded arrays if they are streamed, and else None."""
     found = _numbers(files)
     return StreamedFiles(*found, decode, skips) if found else None
 
@@ -177,4 +185,5 @@ def sample_files(files: Sequence[File], limit: int) -> list[File]:
 
 
 def sample_indices(examples: StreamedExamples | None, count: int, limit: int) -> list[int]:
+    """Return up to `limit` evenly spaced indices or, of a stream, some in few downloads."""
     return examples.sample(limit) if examples else evenly_spaced(count, limit)

@@ -38,14 +38,17 @@ Read = Callable[[int, int], bytes]
 
 
 def is_parquet(name: str) -> bool:
+    """Whether a name is that of a Parquet file."""
     return name.lower().endswith(".parquet")
 
 
 def is_tar(name: str) -> bool:
+    """Whether a name is that of a tar, compressed or not."""
     return name.lower().endswith(TAR_SUFFIXES)
 
 
 def is_plain_tar(name: str) -> bool:
+    """Whether a name is that of an uncompressed tar, which can be read in parts."""
     return name.lower().endswith(".tar")
 
 

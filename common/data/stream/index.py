@@ -103,6 +103,7 @@ def _packed(store: Store, files: Sequence[Stored], paths: list[Path]) -> dict[St
 
 
 def packed_index(indexes: Mapping[Stored, pa.Table]) -> bytes:
+    """Join the shards' indexes into the one that `lockstep pack` writes."""
     tables = (
         table.append_column("shard", pa.repeat(shard.name, len(table))).append_column(
             "shard_size", pa.repeat(shard.size, len(table))
@@ -113,6 +114,7 @@ def packed_index(indexes: Mapping[Stored, pa.Table]) -> bytes:
 
 
 def refuse_unfinished(names: Sequence[str], source: str) -> None:
+    """Refuse a folder that `lockstep pack` has not finished."""
     if any(name.rpartition("/")[2] == UNFINISHED for name in names):
         raise UserError(f"`lockstep pack` has not finished writing {source}. Run it again.")
 
@@ -132,6 +134,7 @@ def _kept(path: Path, make: Callable[[], bytes]) -> bytes:
 
 
 def to_bytes(table: pa.Table) -> bytes:
+    """Serialise an index as a compressed Arrow file."""
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression="zstd")
     with pa.ipc.new_file(sink, table.schema, options=options) as writer:
@@ -140,6 +143,7 @@ def to_bytes(table: pa.Table) -> bytes:
 
 
 def from_bytes(content: bytes) -> pa.Table:
+    """Read an index that `to_bytes` has written, and check it."""
     table = pa.ipc.open_file(content).read_all()
     table.validate(full=True)
     return table

@@ -21,9 +21,9 @@ WINDOWS_CHECKED = 8
 class StreamOrder:
     """Shuffled epochs that need only a window of blocks at a time.
 
-    An epoch cuts the stored order into as many stretches as the window has blocks, and takes from
+    An epoch cuts the stored order into as many segments as the window has blocks, and takes from
     all of them in turn. So a batch comes from all over the data, even if that is sorted by class.
-    Within a stretch the downloads come in a random order, and so do the examples within a block.
+    Within a segment the downloads come in a random order, and so do the examples within a block.
     """
 
     def __init__(self, examples: StreamedExamples, config: Config) -> None:
@@ -53,6 +53,7 @@ class StreamOrder:
         return [self._usable(example, start + i) for i, example in enumerate(examples)]
 
     def at(self, start: int, count: int) -> np.ndarray:
+        """Return `count` examples from this position in the endless row of epochs."""
         parts = []
         stop = start + count
         while start < stop:
@@ -102,6 +103,7 @@ class StreamOrder:
         return examples, self.examples.blocks[examples]
 
     def open_at(self, start: int) -> np.ndarray:
+        """Return the examples of the blocks that are open at this position."""
         examples, their_blocks = self._by_block
         coming = self.at(start, max(self.batch_size, 2 * self.window))
         blocks = np.unique(self.examples.blocks[coming])
@@ -146,6 +148,7 @@ class StreamedClassBatches:
 
 
 def stream_order(examples: StreamedExamples | None, config: Config) -> StreamOrder | None:
+    """Return the order of streamed examples, or None for data that is not streamed."""
     return StreamOrder(examples, config) if examples else None
 
 

@@ -32,6 +32,7 @@ SLOWEST_BYTES_A_SECOND = 1 << 22
 
 
 def block_bytes(total_bytes: int) -> int:
+    """Return the size of a block that suits so much data."""
     return int(np.clip(total_bytes // BLOCKS_WANTED, SMALLEST_BLOCK_BYTES, LARGEST_BLOCK_BYTES))
 
 
@@ -123,10 +124,12 @@ class Shards:
         return (needed + self._index_bytes) / SHARE_FOR_BLOCKS / 1e9
 
     def where(self, number: int) -> str:
+        """Name a file for a message, with its shard."""
         shard = self.downloads[self.blocks[self.block_of[number]].download].shard
         return f"{shard.where}/{self.names[number] or f'file {number}'}"
 
     def content(self, number: int) -> bytes:
+        """Return a file's bytes. Its block is fetched if need be."""
         index = int(self.block_of[number])
         block = self.blocks[index]
         read = partial(self.cache.read, block.key, number - block.files.start)

@@ -64,6 +64,8 @@ class Stored:
 
 
 class Store:
+    """A folder behind a URL, whose failures are tried again."""
+
     def __init__(self, url: str, patience_seconds: float) -> None:
         """`url` may be a local path. It may hold a `*`, or a range such as `{000..099}`."""
         if holds_secret(url):
@@ -172,6 +174,7 @@ class Store:
             start += len(piece)
 
     def read(self, file: Stored, start: int = 0, end: int | None = None) -> bytes:
+        """Read a file, or the bytes from `start` to `end`."""
         end = file.size if end is None else min(end, file.size)
         steps = range(start, end, BYTES_IN_A_REQUEST)
         return b"".join(self._piece(file, i, min(i + BYTES_IN_A_REQUEST, end)) for i in steps)
@@ -192,6 +195,7 @@ class Store:
         return self._patiently(attempt, file.where)
 
     def check_unchanged(self, file: Stored, call: Callable[..., Any] | None = None) -> None:
+        """Refuse a file that has changed since it was listed."""
         self._open()[0].invalidate_cache()
         is_local = not is_url(self.url)
         about = (call or self._call)("info", os.path.realpath(file.path) if is_local else file.path)
@@ -199,6 +203,7 @@ class Store:
             raise changed(file)
 
     def write(self, name: str, content: bytes) -> None:
+        """Write a whole file."""
         if not is_url(self.url):
             self._call("makedirs", self.root, exist_ok=True)
         self._call("pipe_file", f"{self.root}/{name}", content, is_long=True)
@@ -291,6 +296,7 @@ def _version(about: Mapping[str, Any]) -> str:
 
 
 def changed(file: Stored) -> StoreError:
+    """Return the error for a shard that is not what its index says."""
     return StoreError(
         f"{file.where} has changed since it was indexed, or is damaged. Restore it, or start a "
         "new run on the data as it is now."

@@ -25,6 +25,8 @@ SPLIT_NAMES = {"val": "validation"}
 
 @dataclass(frozen=True)
 class PackedExample:
+    """A file on its way into a shard, with its cells."""
+
     file: File
     size: int
     cells: Mapping[str, str | list[str]]

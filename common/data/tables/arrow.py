@@ -108,6 +108,7 @@ def text_columns(table: pa.Table, classes_of: Mapping[str, Sequence[str]]) -> di
 
 
 def is_text(of: pa.DataType) -> bool:
+    """Whether an Arrow type is text."""
     return pa.types.is_string(of) or pa.types.is_large_string(of)
 
 

@@ -269,6 +269,7 @@ def rows_under(
 
 
 def json_lines(text: str, where: str) -> list[dict[str, str]]:
+    """Read a file with a JSON object on each line as rows of text."""
     rows: list[dict[str, str]] = []
     for number, line in enumerate(_physical_lines(text), start=1):
         if not line.strip():

@@ -78,7 +78,7 @@ def flat_tasks(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def tidy_export(rows: list[Cells]) -> list[Cells]:
-    """Give an export one row for each task, or for each stretch. Leave other tables alone.
+    """Give an export one row for each task, or for each segment. Leave other tables alone.
 
     Where annotators disagree on one choice, their votes become a distribution.
     """
@@ -143,6 +143,8 @@ CELLS_SAMPLED = 50
 
 @dataclass
 class Table:
+    """A table's rows, in which every cell is text."""
+
     file: File
     rows: list[Cells]
     has_header: bool = True
@@ -155,6 +157,7 @@ class Table:
         return list(dict.fromkeys(chain.from_iterable(self.rows)))
 
     def values(self, column: str) -> list[str]:
+        """Return a column's cells."""
         return [row.get(column, "") for row in self.rows]
 
 

@@ -35,6 +35,7 @@ LEAST_WEIGHT = 0.05
 
 
 def default_labeller_columns(columns: Sequence[str]) -> list[str]:
+    """Return the columns that are named as one person's labels, such as `rater_1`."""
     found = list(filter(DEFAULT_NAME.fullmatch, columns))
     return found if len(found) > 1 else []
 
@@ -259,6 +260,7 @@ class LabelColumns:
                 self._numbers[column] = OTHER[mark], number_reader(mark, reading)
 
     def read(self, row: Mapping[str, str], where: str) -> Label:
+        """Return the label in a row. `where` names that row in an error."""
         if self.are_votes:
             return votes_of(row, self.labellers)
         if self.labellers:

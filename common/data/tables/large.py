@@ -152,6 +152,8 @@ TIME = re.compile(r"(\d{1,4}([-/.])\w{1,3}\2\d{1,4}([ T]|$))?(\d{1,2}:\d\d[\w:.,
 
 
 class Column(Sequence[str]):
+    """One column of a large table, held by Arrow."""
+
     def __init__(self, cells: pa.Array) -> None:
         self.cells = cells
 

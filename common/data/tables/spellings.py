@@ -58,6 +58,7 @@ def _differ_as_letters(names: Sequence[str]) -> bool:
 
 
 def note_spellings(changes: dict[str, str], reading: Reading) -> None:
+    """Tell the user which labels were read as one class, and which as no label."""
     if merged := [
         f"{name!r} as {spelling!r}" for name, spelling in sorted(changes.items()) if spelling
     ]:

@@ -33,6 +33,7 @@ Assets = Mapping[str, Any] | None
 
 
 def make_audio_encoder(config: CaptionerSettings, assets: Assets = None) -> AudioEncoder:
+    """Make the encoder. With an export's `assets` nothing is downloaded."""
     if config.encoder == SMALL:
         return SmallAudioEncoder(config.width)
     if assets:
@@ -57,6 +58,7 @@ def make_decoder(
 
 
 def vocabulary_of(assets: Mapping[str, Any]) -> Vocabulary:
+    """Return the vocabulary that an export's `assets` hold."""
     stored = assets["vocabulary"]
     return Words(stored["words"]) if "words" in stored else Subwords(**stored)
 
@@ -72,6 +74,7 @@ def freeze_parts(config: CaptionerSettings, model: Captioner) -> None:
 def make_clip_reader(
     config: CaptionerSettings, encoder: AudioEncoder, reading: Reading
 ) -> ClipReader:
+    """Return the reader of captioned recordings that the settings describe."""
     return ClipReader(encoder, config.caption_column or config.label_column, reading)
 
 

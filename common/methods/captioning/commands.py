@@ -38,6 +38,7 @@ CANDIDATE_COLUMNS = ("caption_predicted", "candidate", "prediction", "caption")
 def score_files(
     candidates: Path, references: Path, reading: Reading, sentence_model: str = "none"
 ) -> Report:
+    """Score a file of captions against a file of references."""
     hypotheses = _candidates(expand_home(candidates), reading)
     expected = _references(expand_home(references), reading)
     problems = [
@@ -109,7 +110,7 @@ Beams = Annotated[int | None, Option(min=1, help="The beam's width. 1 is greedy 
 NoRepeat = Annotated[int | None, Option(min=0, help="No run of so many tokens is said twice.")]
 Seconds = Annotated[float | None, Option(min=0.1, help="A longer clip is captioned in parts.")]
 WindowSeconds = Annotated[
-    float | None, Option(min=0, help="Caption every stretch of so many seconds.")
+    float | None, Option(min=0, help="Caption every segment of so many seconds.")
 ]
 StrideSeconds = Annotated[float | None, Option(min=0, help="Seconds from one window to the next.")]
 SentenceModel = Annotated[str, Option(help="The model behind sentence_similarity, or none.")]

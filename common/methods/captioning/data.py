@@ -41,6 +41,8 @@ Cells = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Captioned:
+    """A recording's file, with its captions."""
+
     file: File
     name: str
     """As the data's own table names it, else its path relative to the data."""
@@ -135,6 +137,8 @@ MAX_HELD_OUT = 500
 
 @dataclass(frozen=True)
 class Clip(DecodedExample):
+    """A decoded recording or a part of one, with its captions."""
+
     name: str
     captions: Sequence[str]
     file: File
@@ -174,6 +178,8 @@ class Clip(DecodedExample):
 
 
 class Clips(ExampleList[Clip]):
+    """A set of captioned recordings."""
+
     noun = "clips"
 
     def _supervision(self, example: Clip) -> Any:
@@ -189,9 +195,11 @@ class ClipReader:
     reading: Reading
 
     def find(self, source: str) -> dict[str, list[Captioned]]:
+        """List a source's splits, without decoding anything."""
         return read_captioned(source, self.caption_column, self.reading)
 
     def decode(self, found: Sequence[Captioned]) -> Clips:
+        """Decode recordings as the encoder's spectrograms."""
         encoder = self.encoder
         found, arrays = decode_usable(
             found, lambda one: one.file, encoder.spectrogram, encoder.identity, self.reading
@@ -258,6 +266,8 @@ class ClipReader:
         return [one for one in found if one.file.where not in problems]
 
     def listing(self, clips: Clips, kind: str) -> Listing:
+        """List clips, to report them and to look for copies."""
+
         def sizes() -> Iterator[str]:
             rate = self.encoder.inputs_per_second
             yield describe_range("duration", [clip.length / rate for clip in clips], " s")
@@ -274,6 +284,7 @@ class ClipReader:
 
 
 def frames_in(seconds: float, encoder: AudioEncoder) -> int:
+    """Return how many frames of spectrogram so many seconds have."""
     return 1 + round(seconds * encoder.inputs_per_second)
 
 
@@ -284,7 +295,7 @@ def as_trained_on(clips: Clips, max_seconds: float | None, encoder: AudioEncoder
     if too_long and not max_seconds:
         raise UserError(
             f"{len(too_long):,} clips last over {LONGEST_WHOLE_SECONDS} s, too long for one "
-            f"caption: {first_few(too_long)}. Caption shorter stretches, or train on the start of "
+            f"caption: {first_few(too_long)}. Caption shorter segments, or train on the start of "
             "each with --max-seconds 60."
         )
     if too_long:

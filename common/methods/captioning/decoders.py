@@ -24,6 +24,8 @@ class Cache(Protocol):
 
 
 class TextDecoder(nn.Module):
+    """A causal language model that reads vectors."""
+
     width: int
     longest: float = math.inf
     """The most positions that it can read."""
@@ -32,12 +34,15 @@ class TextDecoder(nn.Module):
     assets: dict[str, Any]
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """Return the tokens' vectors, (batch, tokens, width)."""
         raise NotImplementedError
 
     def new_cache(self) -> Cache:
+        """Return an empty key-value cache."""
         raise NotImplementedError
 
     def layers(self) -> list[nn.Module]:
+        """Return the parts from input to output, for `--layer-decay`."""
         raise NotImplementedError
 
     def forward(
@@ -48,6 +53,8 @@ class TextDecoder(nn.Module):
 
 
 class KeysAndValues(dict[nn.Module, tuple[Tensor, Tensor]]):
+    """The small decoder's key-value cache."""
+
     def reorder_cache(self, rows: Tensor) -> None:
         self.update({block: (keys[rows], values[rows]) for block, (keys, values) in self.items()})
 
@@ -115,6 +122,8 @@ class _Block(nn.Module):
 
 
 class HubTextDecoder(TextDecoder):
+    """A pretrained causal language model of transformers."""
+
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
@@ -145,6 +154,7 @@ class HubTextDecoder(TextDecoder):
 
     @classmethod
     def remake(cls, assets: Mapping[str, Any]) -> "HubTextDecoder":
+        """Make the decoder that an export's `assets` describe, with fresh weights."""
         return cls(pretrained.remake_model("AutoModelForCausalLM", assets))
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class Search:
+    """The settings of a beam search."""
+
     beams: int
     max_tokens: int
     no_repeat: int
@@ -155,9 +157,11 @@ class CaptionWriter:
                 )
 
     def captions(self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip]) -> list[str]:
+        """Return a caption for each clip."""
         return self._work(model, evaluator, clips, with_losses=False)[0]
 
     def evaluate(self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip]) -> Report:
+        """Caption the clips, and score that against their references."""
         hypotheses, sums = self._work(model, evaluator, clips, with_losses=True)
         tokens = sum(part["tokens"] for part in sums)
         names = ("loss", "cross_entropy", "token_accuracy")
@@ -240,6 +244,8 @@ class CaptionWriter:
 
 @dataclass(frozen=True)
 class AudioSample:
+    """A recording to listen to beside its caption."""
+
     file: File
     suffix: ClassVar[str] = ".wav"
 

@@ -58,9 +58,11 @@ class CaptionPredictor:
         return captions
 
     def captions_of(self, clips: Sequence[Clip]) -> list[str]:
+        """Return a caption for each clip that is already decoded."""
         return self.writer.captions(self.model, self.evaluator, clips)
 
     def clip(self, source: Any, number: int) -> Clip:
+        """Decode one of a program's inputs."""
         name = name_of(source, number)
         mels = decode_sound(source, number, self.model.encoder.spectrogram)
         return Clip(name, (), File(name, name, "", bytes), [mels], 0)
@@ -96,6 +98,7 @@ class NextToken(nn.Module):
 
 
 def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
+    """Describe a trained captioner for `lockstep export`."""
     predictor = CaptionPredictor(saved, reading)
     model = predictor.model
     reader = predictor.reader
@@ -156,6 +159,8 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
 
 
 class CaptionService:
+    """Serves a caption for each uploaded sound."""
+
     about = "Describes a sound in words."
     fields = (Field("file", "Sounds", is_sound=True),)
 

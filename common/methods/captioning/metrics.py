@@ -185,6 +185,7 @@ class SentenceSimilarity:
     def metrics(
         self, captions: Sequence[str], references: Sequence[Sequence[str]]
     ) -> dict[str, float]:
+        """Return `sentence_similarity`, or nothing where there is no model to measure it by."""
         if self.name.lower() == "none" or not self._parts:
             return {}
         return {"sentence_similarity": fmean(self.each(captions, references))}

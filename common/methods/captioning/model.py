@@ -37,7 +37,7 @@ class Captioner(nn.Module):
         return self.decode(self.bridge(sound), mask, tokens), sound[:, 0]
 
     def encode(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a summary of the whole clip, then one of each stretch of `stride` frames."""
+        """Return a summary of the whole clip, then one of each segment of `stride` frames."""
         frames, real = self.encoder(values, mask)
         longest = self.encoder.frames_in(values.shape[1])
         frames = frames[:, :longest]

@@ -49,7 +49,7 @@ class CaptionerSettings(EffortSettings):
     decoder_layers: Annotated[PositiveInt, INHERITED] = 2
     """The depth of the small decoder."""
     bridge_seconds: Annotated[float, INHERITED] = Field(0.64, gt=0)
-    """The decoder gets one vector for each stretch of this length, and one for the whole clip."""
+    """The decoder gets one vector for each segment of this length, and one for the whole clip."""
     dropout: Fraction = 0.1
     """In the bridge and the small decoder."""
     beams: PositiveInt = 3

@@ -47,6 +47,8 @@ SOUND_SHAPES = 4
 
 @dataclass(frozen=True)
 class CaptionedData:
+    """The splits of captioned recordings."""
+
     splits: DataSplits[Clips]
     texts: list[str]
     """Every training caption."""

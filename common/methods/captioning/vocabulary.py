@@ -16,6 +16,8 @@ IGNORED = -100
 
 
 class Vocabulary(Protocol):
+    """Turns text into tokens, and back."""
+
     start: int
     end: int
     suppressed_tokens: Sequence[int]
@@ -42,6 +44,7 @@ class Words:
 
     @classmethod
     def of(cls, captions: Iterable[str]) -> "Words":
+        """Make a vocabulary of the words in these captions."""
         return cls(sorted({word for caption in captions for word in cls._split(caption)}))
 
     @staticmethod
@@ -81,6 +84,7 @@ class Subwords:
 
     @classmethod
     def load(cls, name: str) -> "Subwords":
+        """Load a pretrained model's tokenizer."""
         with pretrained.loading(name, "--decoder") as transformers:
             found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         start = found.bos_token_id

@@ -74,12 +74,15 @@ WRONG_NUMBERS, WIDER = 0.03, 6
 
 @dataclass(frozen=True)
 class Suspicion:
+    """How likely each label is wrong, and what it may be instead."""
+
     log_odds: np.ndarray
     """That each example's label is wrong."""
     suggested: list[str]
 
 
 def suspect(scheme: LabelScheme, targets: Targets, held_out: Tensor) -> Suspicion:
+    """Judge each label by its example's leave-one-out scores."""
     values = targets.batch(list(range(len(held_out))))["targets"].double()
     if scheme.mode == "regression":
         log_odds = _of_numbers(held_out, values)
@@ -239,7 +242,7 @@ def _leave_out(
 ) -> tuple[Tensor, np.ndarray]:
     """Return each example's scores and novelty, by models that saw neither it nor its relatives.
 
-    More examples than one solve holds are dealt out to several.
+    More examples than one solve holds are divided among several.
     """
     encoder = ProbeEncoder(config, modality, examples)
     strata = np.array(scheme.strata(examples))
@@ -296,6 +299,7 @@ class Review:
     def labels(
         self, log_odds: np.ndarray, suggested: Sequence[str], further: Mapping[str, Sequence[str]]
     ) -> dict[str, Sample]:
+        """Return the table of labels, the most suspect first, and its sheets."""
         order = np.argsort(-log_odds, kind="stable").tolist()
         cells = [(suggested[i], float(expit(log_odds[i])), int(log_odds[i] > 0)) for i in order]
         notes = [f"{self.texts[i]}, or {suggested[i]}?" for i in order]
@@ -319,6 +323,7 @@ class Review:
         )
 
     def outliers(self, novelty: np.ndarray) -> dict[str, Sample]:
+        """Return the table of the examples that are least like the others, and its sheets."""
         order = np.argsort(-novelty, kind="stable").tolist()
         order = order[: max(MIN_OUTLIERS, int(np.sum(novelty > 0)))]
         cells = [(float(novelty[i]),) for i in order]

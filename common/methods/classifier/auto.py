@@ -26,16 +26,15 @@ from common.methods.classifier.splitting import (
 )
 from common.modalities import modality_name, open_modality
 from common.settings.config import Choice
-from common.settings.defaults import SAY_WHAT_LEARNS
+from common.settings.defaults import MANY_EXAMPLES, SAY_WHAT_LEARNS
 from common.vision import auto as vision
 from common.vision.files import IMAGES
-from common.vision.harmless_views import is_one_of_each
+from common.vision.label_preserving import is_one_of_each
 
 MIN_AT_QUICK = vision.MANY_IMAGES
-"""At `quick`, fewer examples get neither a network beside fixed features nor a tuned backbone."""
+"""At `quick`, fewer examples get neither a network beside fixed features nor fine-tuning."""
 PASSES_IN_A_STEP = 3
 """What a forward and a backward pass cost, in forward passes."""
-MANY_EXAMPLES = "1,000 or more photographs or sounds"
 PLAIN_CROPS = {"min_crop": 0.7, "flip": 0, "jitter": 0, "warp": 0}
 """Views that leave nearly any label as it is."""
 MIN_FOR_A_NETWORK = 150
@@ -139,20 +138,22 @@ def _for_photographs(
     if is_one_shot:
         settings |= vision.one_shot_views(config, settings, images)
         return Choice(settings, reason + vision.views_in_words(config, given, settings))
-    tuned = f"{reason}, which is then fine-tuned while that gains on the validation data."
+    fine_tuned = f"{reason}, which is then fine-tuned while that gains on the validation data."
     if config.fine_tunes(given, images.count):
         settings |= vision.fine_tuned_backbone(config, given, images)
-        return Choice(settings | _tuning_schedule(config, images.count), tuned)
+        return Choice(settings | _fine_tuning_schedule(config, images.count), fine_tuned)
     is_many = config.effort == "quick" and images.count >= MIN_AT_QUICK
     if not is_many or SAY_WHAT_LEARNS.intersection(given):
         return Choice(settings, reason + vision.views_in_words(config, given, settings))
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
     examples = images.count * images.passes(size) / PASSES_IN_A_STEP
     steps = max(config.default_steps(MANY_EXAMPLES, 0), round(examples / config.batch_size))
-    return Choice(settings | {"views": 0, "freeze_backbone": False, "steps": steps}, tuned)
+    return Choice(
+        settings | config.defaults_for(MANY_EXAMPLES) | {"views": 0, "steps": steps}, fine_tuned
+    )
 
 
-def _tuning_schedule(config: InputSettings, count: int) -> dict[str, Any]:
+def _fine_tuning_schedule(config: InputSettings, count: int) -> dict[str, Any]:
     return config.fine_tuning_schedule(config.default_steps(MANY_EXAMPLES, count))
 
 
@@ -165,7 +166,6 @@ def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading)
         return choice
     named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
     settings = config.defaults_for("sounds")
-    settings["freeze_backbone"] = True
     if small := small_if_asked(named, given, OF_THE_SOUND_NETWORK, settings["encoder"]):
         return small
     encoder = named or settings["encoder"]
@@ -180,7 +180,7 @@ def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading)
     count = len(training_rows(config, AUDIO, reading, target))
     if not config.fine_tunes(given, count):
         return Choice(settings, f"{reason}.")
-    settings |= {"freeze_backbone": False, **_tuning_schedule(config, count)}
+    settings |= config.defaults_for(MANY_EXAMPLES) | _fine_tuning_schedule(config, count)
     return Choice(settings, f"{reason}, which is then fine-tuned while that gains.")
 
 
@@ -197,5 +197,6 @@ def with_frozen_encoder(config: InputSettings) -> InputSettings:
         target = make_reader_options(config, reading).target
         rows = all_rows(read_source(config.data_sources[0], IMAGES, reading, target))
         images = vision.image_statistics([row.file for row in rows])
-        chosen |= vision.frozen_backbone(config, config.given_values.keys() - {"backbone"}, images)
+        given = config.given_values.keys() - {"backbone"}
+        chosen = vision.frozen_backbone(config, given, images) | chosen
     return config.model_copy(update=chosen | {"views": 0, **PLAIN_CROPS})

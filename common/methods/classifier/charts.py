@@ -38,6 +38,8 @@ def regression_metrics(
 
 @dataclass(frozen=True)
 class PredictedAgainstTrue:
+    """A scatter plot of predicted numbers against the true ones."""
+
     names: Sequence[str]
     truth: np.ndarray
     predicted: np.ndarray
@@ -59,7 +61,7 @@ class PredictedAgainstTrue:
         return to_png(figure)
 
 
-# What a solved head has learned, by its answers for examples that it was solved without.
+# What a linear probe has learned, by its answers for examples that it was solved without.
 
 MAX_CLASSES = 20
 MAX_BINS = 8
@@ -67,6 +69,7 @@ EXAMPLES_IN_A_BIN = 15
 
 
 def overview_of(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray) -> Sample:
+    """Return the chart that sums up these predictions."""
     truth = scheme.truth(examples)
     is_multi = scheme.mode == "multi"
     if scheme.mode == "regression":
@@ -81,6 +84,8 @@ def overview_of(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray
 
 @dataclass(frozen=True)
 class Overview:
+    """Each class's recall, and how well the confidence is calibrated."""
+
     names: Sequence[str]
     found: np.ndarray
     counts: np.ndarray

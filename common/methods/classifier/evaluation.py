@@ -73,13 +73,14 @@ def predict_with_novelty(
 def predict_logits(
     modality: Modality, model: nn.Module, evaluator: Evaluator, examples: ExampleSet
 ) -> Tensor:
+    """Return the logits of all examples, in their order."""
     return _outputs(modality, evaluator, examples, lambda batch, _: model(**batch))
 
 
 def logits_and_features(
     modality: Modality, model: Any, evaluator: Evaluator, examples: ExampleSet
 ) -> tuple[Tensor, Tensor]:
-    """Return the logits, and the thinned features that the model gives its head."""
+    """Return the logits, and the subsampled features that the model gives its head."""
 
     def both(batch: TensorDict, _: list[int]) -> Tensor:
         with head_inputs(model) as features:
@@ -304,6 +305,8 @@ def _confusion(is_true: np.ndarray, is_predicted: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Confusion:
+    """A confusion matrix."""
+
     names: Sequence[str]
     counts: np.ndarray
     suffix: ClassVar[str] = ".png"

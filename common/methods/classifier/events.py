@@ -12,7 +12,7 @@ from common.core.console import quietly
 from common.core.progress import progress
 from common.core.samples import new_figure, to_png
 from common.data.examples import Example, ExampleSet
-from common.data.layout.stretches import BACKGROUND
+from common.data.layout.segments import BACKGROUND
 from common.data.reader_options import ReaderOptions
 from common.encoding.modality import LongRecording, Scan
 from common.methods.classifier.inference import ClassifierPredictor
@@ -24,12 +24,14 @@ CHANGE_COST = 1.5
 """In nats, for windows that do not overlap. A change of label must gain as much."""
 LEAST_PROBABILITY = 1e-3
 UNKNOWN = "unknown"
-"""The label of a stretch that is unlike all that the model has learned."""
+"""The label of a segment that is unlike all that the model has learned."""
 Run = tuple[int, slice, range]
 
 
 @dataclass(frozen=True)
 class Event:
+    """A part of a recording, with its class."""
+
     places: range
     """Its rows or samples."""
     label: str
@@ -147,6 +149,7 @@ class Detected:
     """How much of its length the model has been asked about."""
 
     def times(self, event: Event) -> tuple[str, str]:
+        """Return an event's start and end, as the user counts time."""
         return self.stamp(event.places.start), self.stamp(event.places[-1])
 
     @property
@@ -168,6 +171,8 @@ def coverage(recordings: Sequence[Detected]) -> str:
 
 @dataclass(frozen=True)
 class Timeline:
+    """A picture of recordings and their events."""
+
     recordings: Sequence[Detected]
     unit: str
     suffix: ClassVar[str] = ".png"
@@ -209,6 +214,7 @@ FAR = 1e6
 
 
 def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
+    """Classify a recording's windows, and join them into events."""
     total = sum(map(len, scan.runs))
     examples = iter(scan.examples)
     answers = []
@@ -246,6 +252,7 @@ def _most_familiar(
 
 
 def detected(predictor: ClassifierPredictor, recording: LongRecording) -> Detected:
+    """Scan a recording, and return its events with what it takes to draw them."""
     scan = recording.scan()
     events = find_events(predictor, scan)
     scanned = sum(run[-1].stop - run[0].start for run in scan.runs)
@@ -263,13 +270,14 @@ def labelled_events(predictor: ClassifierPredictor, recording: LongRecording) ->
 
 
 def merged_by_label(events: Sequence[Event]) -> list[Event]:
+    """Join the events of each label that touch."""
     labels = dict.fromkeys(event.label for event in events)
     return [
         event for label in labels for event in merged([e for e in events if e.label == label], 0)
     ]
 
 
-# Event-based precision, recall and F1, for data with labelled stretches.
+# Event-based precision, recall and F1, for data with labelled segments.
 
 LEAST_OVERLAP = 0.5
 """Of two events' intersection over their union."""
@@ -278,7 +286,7 @@ LEAST_OVERLAP = 0.5
 def event_metrics(
     predictor: ClassifierPredictor, source: str, options: ReaderOptions, names: Collection[str]
 ) -> dict[str, float]:
-    """Score the events of the recordings with these names, if any has several stretches."""
+    """Score the events of the recordings with these names, if any has several segments."""
     opened = (
         one for one in predictor.modality.long_recordings(source, options) if one.name in names
     )

@@ -79,6 +79,7 @@ class ClassifierPredictor:
         )
 
     def reader_options(self, reading: Reading, **named: Any) -> ReaderOptions:
+        """Return how to read new data: as training did, but for what is `named`."""
         return reader_options_for_new_data(self.config, self.scheme, reading, named)
 
     def outputs_for(self, inputs: Any, force: bool = True) -> np.ndarray:
@@ -103,6 +104,8 @@ METRICS = ("accuracy", "brier", "mean_average_precision", "mae", "rmse", "r2")
 
 
 class WholeClassifier(nn.Module):
+    """The exported graph: from the raw input to probabilities and any novelty."""
+
     def __init__(self, front: nn.Module, model: nn.Module, scheme: LabelScheme) -> None:
         super().__init__()
         self.front = front

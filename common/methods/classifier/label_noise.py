@@ -1,7 +1,7 @@
 """How many labels are wrong, and which, judged by scores that never saw them.
 
 A label is taken to be right, or with the chance `rate` to be drawn at random from all labels. A
-rare label is then seldom an accident, so a rare class is not explained away. Several people's votes
+rare label is then seldom label noise, so a rare class is not explained away. Several people's votes
 are independent such labels (Dawid and Skene 1979; Raykar et al. 2010).
 """
 
@@ -24,6 +24,8 @@ LEAST_RATE, LEAST_EVIDENCE = 0.06, 4.0
 
 @dataclass(frozen=True)
 class LabelNoise:
+    """An estimate of the label noise."""
+
     scale: float
     """Turns the scores into logits of the true class."""
     rate: float

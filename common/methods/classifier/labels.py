@@ -226,10 +226,12 @@ class LabelScheme:
         return np.array([[name in example.label for name in self.classes] for example in examples])
 
     def unseen(self, examples: ExampleSet) -> list[str]:
+        """Return the labels of these examples that are no classes of the scheme."""
         names = {name for example in examples for name, weight in example.label.items() if weight}
         return sorted(names - set(self.classes), key=natural_key)
 
     def report_unseen(self, examples: ExampleSet, what: str) -> None:
+        """Warn of labels that the model cannot predict."""
         if unseen := self.unseen(examples):
             count = sum(any(example.label.get(name) for name in unseen) for example in examples)
             notice(
@@ -256,6 +258,7 @@ class LabelScheme:
         return table
 
     def sparse_truth(self, examples: ExampleSet, extra: Sequence[str] = ()) -> csr_array:
+        """Return `truth` as a sparse table."""
         truth = self.sparse_weights(examples, extra)
         if self.mode == "multi":
             truth.data = truth.data.clip(max=1)
@@ -264,9 +267,11 @@ class LabelScheme:
         return truth
 
     def targets(self, examples: ExampleSet) -> np.ndarray:
+        """Return what the model should give, (examples, classes)."""
         return self.sparse_targets(examples).toarray()
 
     def sparse_targets(self, examples: ExampleSet) -> csr_array:
+        """Return `targets` as a sparse table."""
         truth = self.sparse_truth(examples)
         count = len(examples)
         if self.mode != "hard":
@@ -315,6 +320,7 @@ class LabelScheme:
         return favoured(probabilities, self.favour, self.mode == "multi")
 
     def probabilities(self, logits: Tensor) -> Tensor:
+        """Turn logits into probabilities."""
         return logits.sigmoid() if self.mode == "multi" else logits.softmax(1)
 
     def answer(self, row: np.ndarray, novelty: float) -> dict[str, Any]:

@@ -91,11 +91,13 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
 
 
 def calibration_bins(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Bin examples by their confidence, and count each bin's right answers."""
     bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
     return np.bincount(bins, confidence - right, BINS)
 
 
 def decisions(values: np.ndarray, independent: bool) -> np.ndarray:
+    """Return which classes these probabilities choose, (examples, classes)."""
     return values >= 0.5 if independent else _top(values)
 
 
@@ -173,6 +175,7 @@ MISTAKES_LISTED = 50
 
 
 def is_too_large(scheme: LabelScheme, examples: ExampleSet) -> bool:
+    """Whether a table of all examples by all classes would take too much memory."""
     classes = len(scheme.classes)
     return scheme.mode != "regression" and max(len(examples), classes) * classes > MAX_CELLS
 

@@ -63,6 +63,8 @@ class Stacking(nn.Module):
 
 @dataclass(frozen=True)
 class BlendShape:
+    """The sizes of a linear probe."""
+
     features: int
     outputs: int
     is_exclusive: bool
@@ -154,6 +156,8 @@ MAX_SOLVED_CLASSES = 2000
 
 @dataclass(frozen=True)
 class ModelParts:
+    """What a model is made from: the settings, the modality and the classes."""
+
     config: InputSettings
     modality: Modality
     scheme: LabelScheme

@@ -38,7 +38,7 @@ def subsampled(features: Tensor) -> Tensor:
 
 
 class Novelty(nn.Module):
-    """Thinned (batch, features) -> (batch,), which is above 0 for an unknown input."""
+    """Subsampled (batch, features) -> (batch,), which is above 0 for an unknown input."""
 
     mean: Tensor
     scale: Tensor
@@ -165,13 +165,14 @@ def add_novelty(config: InputSettings, model: Any) -> Any:
 
 
 def fitted_novelty(model: nn.Module) -> Novelty | None:
+    """Return the model's out-of-distribution detector, or None if it has none that is fitted."""
     novelty = getattr(model, "novelty", None)
     return novelty if novelty and novelty.is_fitted else None
 
 
 @contextmanager
 def head_inputs(model: Any) -> Iterator[list[Tensor]]:
-    """Collect the thinned features that this thread's calls of the model give its head."""
+    """Collect the subsampled features that this thread's calls of the model give its head."""
     found = []
     thread = threading.get_ident()
 

@@ -21,6 +21,7 @@ from common.methods.classifier.settings import InputSettings
 def make_reader_options(
     config: InputSettings, reading: Reading, classes: Sequence[str] = ()
 ) -> ReaderOptions:
+    """Return the readers' options that the settings ask for."""
     return ReaderOptions(
         input_key=config.input_key,
         label_key=config.label_key or config.label_column,
@@ -43,7 +44,7 @@ def make_reader_options(
 def reader_options_for_new_data(
     config: InputSettings, scheme: LabelScheme, reading: Reading, named: Mapping[str, Any]
 ) -> ReaderOptions:
-    """Return a trained run's hints, with the settings that a command has `named` in their place."""
+    """Return a trained run's options, with any settings that a command has `named`."""
     named = {**named, "label_key": named.get("label_key") or reading.options.label_column}
     named = {name: value for name, value in named.items() if value is not None}
     if "window" in named:

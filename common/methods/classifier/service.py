@@ -24,6 +24,8 @@ UNKNOWN = "This is unlike all that the model has learned, so do not trust the an
 
 
 class ClassifierService:
+    """Serves labels, with explanations, and the events of long recordings."""
+
     def __init__(self, predictor: ClassifierPredictor) -> None:
         self.predictor = predictor
         self.modality = predictor.modality

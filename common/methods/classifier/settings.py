@@ -29,7 +29,7 @@ class InputSettings(SeriesSettings, AudioSettings, FrameSettings):
     flag_unknown: bool = True
     """Keep in the model what ordinary inputs are like, for `predict`'s column `unknown`."""
     background: bool = False
-    """Learn the unlabelled stretches of recordings as the class `background`, for `detect`."""
+    """Learn the unlabelled segments of recordings as the class `background`, for `detect`."""
     unlabelled_data: Annotated[str | None, PATH, ADJUSTABLE] = None
     """More examples of the same kind, without labels, for a linear probe to learn from."""
     modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"

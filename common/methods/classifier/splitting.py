@@ -16,7 +16,7 @@ from common.core.storage import expand_home
 from common.data.cells import is_number, to_number
 from common.data.examples import Example, ExampleSet
 from common.data.files.listing import local_file
-from common.data.layout.stretches import BACKGROUND
+from common.data.layout.segments import BACKGROUND
 from common.data.load import DataSplits, load_splits
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Listing, Reading
@@ -141,7 +141,7 @@ def read_labelled(
             raise
     if config.background and not any(BACKGROUND in example.label for example in parts["train"]):
         raise UserError(
-            "--background has no effect: no recording has unlabelled stretches beside labelled "
+            "--background has no effect: no recording has unlabelled segments beside labelled "
             "ones. Leave it out."
         )
     parts = _with_groups_settled(parts, reading)
@@ -216,7 +216,7 @@ def load_labelled(
         if fraction is None and (validates_itself or has_one_of_each_class(examples, scheme)):
             fraction = 0.0
         elif fraction is None and is_cut and not _spans_groups(examples, scheme):
-            notice("A class lies in one recording or stretch alone, so nothing is held out.")
+            notice("A class lies in one recording or segment alone, so nothing is held out.")
             fraction = 0.0
         elif fraction is None:
             fraction = default_val_fraction(len(examples), "examples", "test" in parts)
@@ -258,7 +258,7 @@ def load_labelled(
 
 
 def with_window_groups(examples: ExampleSet) -> ExampleSet:
-    """Give windows their subject or recording as a group, or a stretch of the only recording."""
+    """Give windows their subject or recording as a group, or a segment of the only recording."""
     windows = [example.window for example in examples if example.window]
     if len(windows) < len(examples):
         return examples

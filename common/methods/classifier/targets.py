@@ -119,6 +119,7 @@ def scheme_of(assets: Mapping[str, Any]) -> LabelScheme:
 
 
 def assets_of(scheme: LabelScheme) -> dict[str, Any]:
+    """Return what an export keeps of the labels, for `scheme_of`."""
     assets: dict[str, Any] = {"classes": scheme.classes, "labels": scheme.mode}
     if isinstance(scheme, Regression):
         assets |= {"mean": scheme.mean, "std": scheme.std}
@@ -130,6 +131,8 @@ def assets_of(scheme: LabelScheme) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Targets:
+    """The training examples' targets and weights."""
+
     mode: LabelKind
     values: csr_array
     """(examples, classes)."""
@@ -142,6 +145,7 @@ class Targets:
 
     @classmethod
     def of(cls, train: ExampleSet, scheme: LabelScheme, class_weights: Sequence[str]) -> "Targets":
+        """Make the targets of the training examples."""
         values = scheme.sparse_targets(train)
         dtype = torch.get_default_dtype()
         known = scheme.known(train)
@@ -152,9 +156,11 @@ class Targets:
         return cls(scheme.mode, values, next(tensors), next(tensors), known, votes)
 
     def votes_at(self, rows: list[int]) -> Tensor:
+        """Return how many people chose each class, for these examples."""
         return torch.from_numpy(self.votes[rows].toarray()).to(self.weights.dtype)
 
     def known_at(self, rows: list[int]) -> Tensor | None:
+        """Return which of these examples' targets are filled in, or None if all are."""
         return None if self.known is None else torch.from_numpy(self.known[rows])
 
     def batch(self, rows: list[int], smoothing: float = 0.0) -> dict[str, Tensor]:

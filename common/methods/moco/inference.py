@@ -38,10 +38,12 @@ def _without_adapter(saved: Exported[Any]) -> ImageModality:
 
 
 def make_predictor(saved: Exported[Any]) -> EmbeddingPredictor:
+    """Return the predictor. It gives the features from before any head."""
     return EmbeddingPredictor(saved, _modality_of(saved), has_unit_length=False)
 
 
 def portable(saved: Exported[Any], reading: Reading) -> Portable:
+    """Describe a trained encoder for `lockstep export`."""
     return make_predictor(saved).portable(reading)
 
 

@@ -76,6 +76,7 @@ def allow_groups(model: nn.Module) -> bool:
 
 @contextmanager
 def in_groups(model: nn.Module, groups: int) -> Iterator[None]:
+    """Have the model's BatchNorms treat a batch as so many groups, within this block."""
     norms = [part for part in model.modules() if isinstance(part, GroupedNorm)]
     for norm in norms:
         norm.groups = groups
@@ -100,9 +101,11 @@ class QueueModel(nn.Module):
     """(queue size, key size), the oldest first."""
 
     def add_queue(self, length: int, size: int) -> None:
+        """Give the model a queue of random unit keys."""
         self.register_buffer("queue", F.normalize(torch.randn(length, size)))
 
     def layers(self) -> list[nn.Module]:
+        """Return the parts from input to output, for `--layer-decay`."""
         return self.encoder.layers()
 
     def online_parameters(self) -> list[nn.Parameter]:
@@ -116,10 +119,13 @@ class QueueModel(nn.Module):
         torch._foreach_lerp_(list(self.key.parameters()), online_parameters, 1 - momentum)
 
     def enqueue(self, keys: Tensor) -> None:
+        """Add a batch's keys to the queue, and drop the oldest."""
         self.queue.copy_(torch.cat([self.queue, keys])[-len(self.queue) :])
 
 
 class MoCo(QueueModel):
+    """A query encoder with an MLP head, and a key encoder that follows both."""
+
     def __init__(
         self,
         encoder: ImageEncoder,
@@ -223,6 +229,8 @@ def make_teacher(config: ViewSettings, student: Any) -> Teacher | None:
 
 
 class Distillation(QueueModel):
+    """A student as the query encoder, and a frozen teacher as the key encoder."""
+
     def __init__(self, student: AdaptedEncoder, teacher: Teacher, queue_size: int) -> None:
         super().__init__()
         self.encoder = student

@@ -95,7 +95,7 @@ def choose(config: ViewSettings, given: Collection[str]) -> Choice:
     images = vision.image_statistics([row.file for row in rows])
     fraction = min(0.15, MAX_CHECKED / images.count, max(0.05, ENOUGH_TO_CHECK / images.count))
     queue = min(LONGEST_QUEUE, math.ceil((1 - fraction) * images.count))  # no image twice
-    settings: dict[str, Any] = {"adapter": True, "val_fraction": fraction, "queue_size": queue}
+    settings: dict[str, Any] = {"val_fraction": fraction, "queue_size": queue}
     if images.side < vision.SIZES[0]:  # a small crop of so few pixels shows nothing
         settings["min_crop"] = 0.7
     size = config.image_size or images.size(config.effort)
@@ -112,4 +112,6 @@ def choose(config: ViewSettings, given: Collection[str]) -> Choice:
     if "backbone" not in given:
         settings |= {"backbone": vision.default_backbone(config), "image_size": size}
     backbone = settings.get("backbone", config.backbone)
-    return Choice(settings, f"{images.count:,} photographs train an adapter on {backbone}.")
+    settings["adapter"] = config.defaults_for(vision.PHOTOGRAPHS)["adapter"]
+    learner = f"an adapter on {backbone}" if settings["adapter"] else backbone
+    return Choice(settings, f"{images.count:,} photographs train {learner}.")

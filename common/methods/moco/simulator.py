@@ -27,6 +27,8 @@ MAX_STATE = 32
 
 @dataclass(frozen=True)
 class Simulator:
+    """A Gymnasium environment, and how it is walked."""
+
     name: str
     options: str
     """A JSON object of arguments for `gymnasium.make`."""
@@ -122,6 +124,7 @@ class Walker:
         self.reset(seed)
 
     def reset(self, seed: int | None = None) -> None:
+        """Start a new episode."""
         self.observation, self.info = self.environment.reset(seed=seed)
 
     def act(self) -> bool:

@@ -1,7 +1,6 @@
 """MoCo's data, and the groups of its `Task`. An example is two views, which the actors make."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,7 +41,6 @@ from common.methods.moco.views import (
     pair_rounds,
     show_pairs,
 )
-from common.settings.defaults import Length
 from common.training.task import Evaluation, Export, TrainingData, Weights
 from common.vision.auto import advise_pretrained
 from common.vision.backbones import make_augmentation
@@ -192,10 +190,8 @@ def _default_steps(config: ViewSettings, examples: int) -> int:
         case = f"{network} as student"
     else:
         case = f"{network} on frames" if config.env else network
-    length = config.defaults[case]["steps"]
-    if config.stream and config.mode != "contrast" and isinstance(length, Length):
-        epochs = 1 if config.mode == "adapter" else 2  # the frozen backbone encodes each anew
-        return replace(length, epochs=epochs).steps(examples, config)
+    if config.stream and config.mode != "contrast":
+        case += " on a stream"
     return config.default_steps(case, examples)
 
 

@@ -54,6 +54,7 @@ class ViewSource:
     """The id of `sample` or `val` -> the simulator's records of those frames."""
 
     def images_of(self, examples: Sequence[int]) -> list[int]:
+        """Return the indices of the images that these examples of one round show."""
         assert self.chosen
         return self.chosen(
             examples[0] // self.slots, [example % self.slots for example in examples]
@@ -191,6 +192,7 @@ def deferred_views(
 
 
 def show_pairs(source: ViewSource, rounds: Rounds, examples: Examples) -> Sheet:
+    """Draw both views of each example, for `inspect`."""
     rows = [list(map(Tile, pair)) for pair in rounds.peek(examples.indices)]
     return Sheet(rows, 2, [source.name_of(example) for example in examples.indices])
 

@@ -27,10 +27,12 @@ from common.models.trained_on import not_trained_on
 
 
 def make_predictor(saved: Exported[Any]) -> EmbeddingPredictor:
+    """Return the predictor. Its embeddings have unit length."""
     return EmbeddingPredictor(saved, modality_of(saved), has_unit_length=True)
 
 
 def portable(saved: Exported[Any], reading: Reading) -> Portable:
+    """Describe a trained embedding for `lockstep export`."""
     return make_predictor(saved).portable(reading)
 
 
@@ -43,6 +45,7 @@ Rerank = Annotated[bool, Option("--rerank", help="Rank by shared reciprocal neig
 
 
 def make_searcher(saved: Exported[Any], reading: Reading, column: str | None = None) -> Searcher:
+    """Return what searches with a trained run. `column` names the classes of new data."""
     predictor = make_predictor(saved)
     reader = predictor.reader(reading, column)
     return Searcher(predictor.model, saved.digest, reader, predictor.evaluator)

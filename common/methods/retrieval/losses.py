@@ -18,6 +18,7 @@ from common.core.devices import is_free_to_read
 
 
 def gram(x: Tensor) -> Tensor:
+    """Return `x @ x.T`, with a faster gradient."""
     return _Gram.apply(x)
 
 
@@ -55,6 +56,7 @@ class Positives:
         return terms.sum(1), (a * p).sum(1)
 
     def mean(self, values: Tensor) -> Tensor:
+        """Average the values of the positive pairs."""
         return values.sum() / max(len(values), 1) if self.listed else masked_mean(values, self.mask)
 
 
@@ -79,6 +81,7 @@ def masks(labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def masked_mean(values: Tensor, chosen: Tensor) -> Tensor:
+    """Return the mean of the chosen values, or 0 if there are none."""
     return values.where(chosen, 0).sum() / chosen.sum().clamp(min=1)
 
 

@@ -36,12 +36,15 @@ QUERIES_ON_A_SHEET = 40
 
 @dataclass(frozen=True)
 class Refinement:
+    """What refines a search: centring, database augmentation, query expansion, re-ranking."""
+
     centre: bool = False
     dba: int = 0
     qe: int = 0
     rerank: bool = False
 
     def apply(self, queries: Tensor, gallery: Tensor) -> tuple[Tensor, Tensor, Rescore | None]:
+        """Return the refined queries and gallery, and what re-ranks their scores."""
         queries, gallery = refine(queries, gallery, self.centre, self.dba, self.qe)
         return queries, gallery, reranker(queries, gallery, are_same=False) if self.rerank else None
 
@@ -107,6 +110,7 @@ def evaluate_retrieval(
     images: ExampleSet,
     how: Refinement | None = None,
 ) -> Report:
+    """Embed the examples, and let each search the others."""
     return score_embeddings(
         modality, images, embed_examples(model, modality, images, evaluator), how
     )
@@ -115,6 +119,7 @@ def evaluate_retrieval(
 def score_embeddings(
     modality: Modality, images: ExampleSet, embeddings: Tensor, how: Refinement | None = None
 ) -> Report:
+    """Let each embedding search the others, and return the metrics and a sheet."""
     keys = keys_of(images.labels, images.families, images.groups)
     metrics = retrieval_metrics(embeddings, keys, **vars(how or Refinement()))
     return Report(metrics, {"neighbours": neighbour_sheet(modality, images, embeddings)})
@@ -147,6 +152,8 @@ class Collection:
 
 @dataclass(frozen=True)
 class Searcher:
+    """Searches galleries with one model."""
+
     model: Embedder
     digest: str
     reader: ClassReader

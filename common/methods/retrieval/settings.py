@@ -13,11 +13,12 @@ from common.embedding.examples import class_target
 from common.encoding.freezing import Mode
 from common.methods.retrieval.model import Pooling
 from common.settings.config import Choice, Config
+from common.settings.defaults import MANY_EXAMPLES
 from common.settings.files import make_config
 from common.settings.sections import INHERITED
 from common.vision import auto as vision
 from common.vision.files import IMAGES
-from common.vision.harmless_views import OFF
+from common.vision.label_preserving import OFF
 from common.vision.settings import FrameSettings
 
 # The settings that retrieval's data and its `auto` preset read.
@@ -96,6 +97,6 @@ def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[Fi
     settings |= vision.fine_tuned_backbone(config, given, images)
     chosen = {name: value for name, value in settings.items() if name not in given}
     draft = make_config(type(config), config.given_values, chosen=chosen)  # for its batch size
-    steps = draft.default_steps("1,000 or more photographs", images.count)
+    steps = draft.default_steps(MANY_EXAMPLES, images.count)
     settings |= config.fine_tuning_schedule(steps)
     return Choice(settings, f"{reason}. It is then fine-tuned while that gains.")

@@ -34,6 +34,8 @@ BEST = "auto"
 
 
 class Architecture(ABC):
+    """What differs between the two models, outside the script."""
+
     def __init__(self, config: ConversionSettings) -> None:
         self.config = config
 
@@ -62,6 +64,7 @@ class Architecture(ABC):
         """Give a new model any statistics of the training data. Return its parts and its assets."""
 
     def converter(self, model: Any, vocoder: str = BEST, digest: str = "") -> Converter:
+        """Return what converts recordings with this model."""
         networks = {name: as_network(part) for name, part in self.parts(model).items()}
         chosen = None if vocoder == BEST else load_vocoder(vocoder, self.features)
         return Converter.of(self.about(model) | {"model": digest}, networks, chosen)
@@ -114,10 +117,12 @@ class OnEncoder(Architecture):
 
 
 def architecture(config: ConversionSettings) -> Architecture:
+    """Return the architecture of the settings' mode."""
     return OnEncoder(config) if config.encoder else OnMels(config)
 
 
 def open_converter(saved: Exported[ConversionSettings], vocoder: str = BEST) -> Converter:
+    """Return what converts recordings with a trained run."""
     return architecture(saved.config).converter(saved.model, vocoder, saved.digest)
 
 

@@ -79,6 +79,8 @@ MIDDLE_OCTAVE = 7.2
 
 
 class ContentEncoder(nn.Module):
+    """From a frozen encoder's features to the content code's mean and log-variance."""
+
     def __init__(self, features: int, channels: int, code_size: int) -> None:
         super().__init__()
         self.input = nn.Linear(features, channels)
@@ -199,6 +201,8 @@ class EnvelopeVAE(nn.Module):
 
 
 class Content(nn.Module):
+    """The part of an export that gives a wave's content code."""
+
     def __init__(self, model: EnvelopeVAE) -> None:
         super().__init__()
         self.model = model
@@ -208,6 +212,8 @@ class Content(nn.Module):
 
 
 class Decoder(nn.Module):
+    """The part of an export that gives envelopes."""
+
     def __init__(self, model: EnvelopeVAE) -> None:
         super().__init__()
         self.model = model
@@ -219,6 +225,7 @@ class Decoder(nn.Module):
 
 
 def parts(model: EnvelopeVAE) -> dict[str, nn.Module]:
+    """Return the modules that a conversion calls, by the names of their graphs."""
     return {"content": Content(model), "model": Decoder(model)}
 
 

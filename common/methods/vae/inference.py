@@ -93,6 +93,7 @@ SCRIPT = Script("convert.py", (*SOUND_PACKAGES, "psutil>=6.0", "rich>=13.8", "sc
 
 
 def portable(saved: Exported[ConversionSettings], reading: Reading) -> Portable:
+    """Describe a trained converter for `lockstep export`."""
     config = saved.config
     kind = architecture(saved.config)
     model = saved.model.cpu()
@@ -120,6 +121,8 @@ def portable(saved: Exported[ConversionSettings], reading: Reading) -> Portable:
 
 
 class VoiceService:
+    """Serves each uploaded source in a target's voice."""
+
     about = "Says one recording's words in another voice. Use only voices whose owners agree."
     fields = (
         Field("file", "The source, whose words are said", is_sound=True),

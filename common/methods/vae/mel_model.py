@@ -47,6 +47,7 @@ class FeatureSpace(nn.Module):
         self.register_buffer("inverse", torch.eye(mels))
 
     def fit(self, recordings: Iterable[np.ndarray]) -> None:
+        """Take the mean and the scales from the training log-mels."""
         basis = dct(np.eye(self.size), norm="ortho") if self.cepstra else np.eye(self.size)
         count = 0
         total = np.zeros(self.size)
@@ -71,6 +72,7 @@ class FeatureSpace(nn.Module):
             return (mels - self.mean) @ self.matrix
 
     def to_mels(self, features: Tensor) -> Tensor:
+        """Map features back to log-mels."""
         return features @ self.inverse + self.mean
 
 
@@ -79,6 +81,8 @@ class FeatureSpace(nn.Module):
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of AdaIN-VC's three networks."""
+
     channels: int
     code_size: int
     bank_size: int
@@ -152,9 +156,11 @@ class SpeakerEncoder(nn.Module):
         self.output = nn.Linear(size, size)
 
     def pool(self, mels: Tensor) -> Tensor:
+        """Return a voice as an average over time, (batch, channels)."""
         return self.blocks(self.activate(self.bank(mels))).mean(1)
 
     def embed(self, x: Tensor) -> Tensor:
+        """Refine what `pool` gave into the speaker's embedding."""
         layers = list(self.dense)
         for first, second in zip(layers[::2], layers[1::2], strict=True):
             x = x + self.activate(second(self.activate(first(x))))
@@ -310,27 +316,37 @@ class AdainVC(nn.Module):
 
 
 class Part(nn.Module):
+    """A part of the model that a conversion calls, and that an export writes as a graph."""
+
     def __init__(self, model: AdainVC) -> None:
         super().__init__()
         self.model = model
 
 
 class Content(Part):
+    """From log-mels to the content code."""
+
     def forward(self, windows: Tensor) -> tuple[Tensor]:
         return (self.model.encode(windows)[0],)
 
 
 class Speaker(Part):
+    """From log-mels to a voice's summary."""
+
     def forward(self, windows: Tensor) -> tuple[Tensor]:
         return (self.model.summarise(windows),)
 
 
 class MedianPitch(Part):
+    """From a voice's summary to its median pitch."""
+
     def forward(self, summary: Tensor) -> tuple[Tensor]:
         return (self.model.median_pitch(summary),)
 
 
 class DecoderGraph(Part):
+    """From a content code and a voice to log-mels."""
+
     def forward(
         self,
         code: Tensor,
@@ -346,6 +362,7 @@ class DecoderGraph(Part):
 
 
 def parts(model: AdainVC) -> dict[str, nn.Module]:
+    """Return the modules that a conversion calls, by the names of their graphs."""
     found = {"content": Content(model), "speaker": Speaker(model), "model": DecoderGraph(model)}
     return (
         found

@@ -128,6 +128,7 @@ class ConversionSettings(SpeechSettings):
 
 
 def make_features(config: SpeechSettings) -> LogMel:
+    """Return the log-mel spectrogram that the settings describe."""
     return LogMel(
         sample_rate=config.sample_rate,
         mels=config.mels,
@@ -140,6 +141,7 @@ def make_features(config: SpeechSettings) -> LogMel:
 
 
 def make_speech_reader(config: SpeechSettings, reading: Reading) -> SpeechReader:
+    """Return the reader of recordings that the settings describe."""
     features = make_features(config)
     return SpeechReader(
         features, reading, config.speaker_column or config.label_column, config.words_column

@@ -68,4 +68,5 @@ class TrainingSet:
         )
 
     def load(self, examples: Examples) -> TensorDict:
+        """Return a micro-batch of segments, each with a reference of its speaker."""
         return self.segments.load(examples.indices, examples.generators())

@@ -50,6 +50,7 @@ def write_model(
     assets: Mapping[str, Any],
     notes: Mapping[str, Any],
 ) -> None:
+    """Write the files of `model/` into a folder."""
     write_file(folder / "config.yaml", to_yaml(without_private(config)))
     write_file(folder / WEIGHTS, safetensors.torch.save(weights))
     about = {"format": FORMAT, "recipe": config.recipe, "step": step, "assets": dict(assets)}

@@ -26,6 +26,7 @@ MIN_INPUTS, MIN_WEIGHTS = 64, 1024
 
 
 def require_onnx() -> None:
+    """Refuse an export if the libraries for ONNX are not installed."""
     try:
         import onnx  # noqa: F401
         import onnxruntime  # noqa: F401
@@ -49,6 +50,7 @@ def _without_chatter() -> Iterator[None]:
 
 
 def write_graph(graph: Graph, file: Path) -> None:
+    """Write a module as an ONNX file."""
     graph.module.eval()
     try:
         with _without_chatter():

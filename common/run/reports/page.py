@@ -21,6 +21,8 @@ MEDIA = {".wav": "audio/wav", ".png": "image/png"}
 
 @dataclass(frozen=True)
 class Medium:
+    """A picture or a sound that the page holds."""
+
     title: str
     kind: str
     content: bytes
@@ -32,6 +34,8 @@ class Medium:
 
 @dataclass(frozen=True)
 class Samples:
+    """A run's samples, as the page shows them."""
+
     media: dict[str, Medium]
     """By their files' names, which the tables' cells may hold."""
     tables: dict[str, list[list[str]]]
@@ -49,6 +53,7 @@ class Samples:
 
 
 def report_page(runs: Mapping[str, Summary]) -> str:
+    """Return the HTML page of these runs."""
     title = next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
     ranked = rankings(runs)
     runs = {label: run for ranking in ranked for label, run in ranking.runs.items()}

@@ -43,6 +43,8 @@ PLAIN_METRICS = (
 
 @dataclass(frozen=True)
 class Summary:
+    """What a run folder says of its run."""
+
     settings: dict[str, Any]
     results: dict[str, Any]
     rows: list[dict[str, Any]]
@@ -80,6 +82,7 @@ def is_held(run: Path) -> bool:
 
 
 def read_summary(run: Path) -> Summary:
+    """Read a run folder, without its recipe."""
     if not (run / "run.json").is_file():
         problem = "is not a run folder" if run.exists() else "does not exist"
         raise UserError(f"{run} {problem}. Give the --output of a training run.")
@@ -172,6 +175,7 @@ def read_summaries(paths: Iterable[Path]) -> dict[str, Summary]:
 
 
 def as_cell(value: Any, float_format: str = "{:.4g}") -> str:
+    """Return a value as the text of a table's cell."""
     if isinstance(value, list):
         return ",".join(map(str, value)) or ABSENT
     return (
@@ -188,6 +192,7 @@ def side_by_side(columns: Sequence[Mapping[str, Any]], float_format: str) -> lis
 
 
 def differing_settings(runs: Iterable[Summary]) -> list[list[str]]:
+    """Return a row for each setting in which the runs differ."""
     rows = side_by_side([run.settings for run in runs], "{}")
     return [row for row in rows if len(set(row[1:])) > 1 and row[0] != "output"]
 

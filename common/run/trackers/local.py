@@ -24,6 +24,7 @@ Row = Mapping[str, float | None]
 
 
 def check_installed(config: Config) -> None:
+    """Refuse a `--log-with` whose library is not installed."""
     for name in config.log_with:
         if find_spec(name) is None:
             raise missing_extra(f"--log-with {name}", name, name)
@@ -118,11 +119,13 @@ class LocalTrackers:
             self.log(row)
 
     def log(self, row: Row, samples: Path | None = None) -> None:
+        """Send a row of metrics and its samples to each tracker."""
         step = int(row["step"] or 0)
         values = {n: value for n, value in row.items() if "/" in n and value is not None}
         self._each(lambda copy: copy.log(step, values, samples or samples_folder(self.run, step)))
 
     def finish(self, status: str) -> None:
+        """End each tracker's run with this status."""
         self._each(lambda copy: copy.finish(status))
 
     def _each(self, call: Callable[[TensorBoardCopy | MlflowCopy], None]) -> None:

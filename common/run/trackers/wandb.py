@@ -82,6 +82,7 @@ class Tracker:
         self._submit(send)
 
     def summarise(self, results: Mapping[str, Any]) -> None:
+        """Put results into the W&B run's summary."""
         self._submit(lambda: self._tracker.run.summary.update(dict(results)))
 
     def retire_offline_copies(self, folders: list[Path]) -> None:
@@ -104,6 +105,8 @@ class Tracker:
         self._submit(retire)
 
     def store_model(self, folder: Path, step: int, patience_seconds: float) -> None:
+        """Upload `model/` as an artifact."""
+
         def store() -> None:
             try:
                 reference = log_model(self._tracker.run, folder, step)

@@ -35,6 +35,7 @@ def open_tracker(folder: RunFolder, config: Config, progress: Progress) -> Track
 
 
 def samples_folder(run: Path, step: float) -> Path:
+    """Return the folder of a step's samples."""
     return run / "samples" / f"step-{step:08d}"
 
 
@@ -45,6 +46,7 @@ def send_row(
     progress: Progress,
     config: Config,
 ) -> None:
+    """Send a row of metrics and its samples to W&B."""
     # The last step's row stays open for the test's metrics.
     is_last = progress.is_done(config) and row["step"] == progress.step
     tracker.log(row, {f"samples/{name}": path for name, path in files.items()}, more=is_last)
@@ -54,6 +56,7 @@ def send_row(
 
 
 def send_results(tracker: Tracker, run: Path) -> None:
+    """Send a finished run's results and test samples to W&B."""
     results = _with_nan(read_json(run / "results.json"))
     tested = {name: value for name, value in results.items() if name.startswith("test/")}
     files = _files_in(run / "samples" / "test")

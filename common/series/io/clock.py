@@ -52,6 +52,7 @@ def read_seconds(column: Column) -> np.ndarray:
 
 
 def is_time_of_day(column: Column) -> bool:
+    """Whether a column's cells look like times of day."""
     return all(re.match(r"\d\d?:\d\d", cell) for cell in column.sample)
 
 

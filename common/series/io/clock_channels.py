@@ -28,6 +28,8 @@ EVEN_FRACTION = 0.8
 
 @dataclass(frozen=True)
 class Pace:
+    """How evenly a column rises."""
+
     step: float
     error: float
     """The standard error of the step, which is 0 without jitter."""

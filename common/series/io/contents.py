@@ -16,7 +16,7 @@ import numpy as np
 from common.core.errors import UserError, first_few
 from common.data.cells import column_key
 from common.data.files.listing import File
-from common.data.layout.stretches import Segment
+from common.data.layout.segments import Segment
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.rows import Row
@@ -116,7 +116,7 @@ def _sessions(
 
 
 def _joined(name: str, sensors: Mapping[str, LoggedSeries]) -> LoggedSeries:
-    """Give every sensor's channels a value at each moment of the fastest."""
+    """Give every sensor's channels a value at each time step of the fastest."""
     steps = [typical_step(_times(sensor)) or np.inf for sensor in sensors.values()]
     place = next(i for i, step in enumerate(steps) if step <= RATE_TOLERANCE * min(steps))
     main = list(sensors.values())[place]
@@ -129,8 +129,8 @@ def _joined(name: str, sensors: Mapping[str, LoggedSeries]) -> LoggedSeries:
         overlap = min(times[-1], grid[-1]) - max(times[0], grid[0]) + (typical_step(times) or 0)
         if len(times) > 1 and 2 * overlap < np.ptp(grid):
             raise UserError(
-                f"{recording.where} seems to be a sensor of the same session as {main.where}, but their "
-                "times hardly overlap. Give them one clock, or remove one."
+                f"{recording.where} seems to be a sensor of the same session as {main.where}, but "
+                "their times hardly overlap. Give them one clock, or remove one."
             )
         for channel, values in zip(recording.channels, recording.values.T, strict=True):
             known = ~np.isnan(values)
@@ -168,6 +168,8 @@ S = TypeVar("S", Trace, LoggedSeries)
 
 @dataclass(frozen=True)
 class Contents:
+    """The series or recordings that a source holds, with their channels and their clock."""
+
     traces: dict[int, list[Trace]]
     """A file's number -> its series."""
     are_recordings: bool
@@ -182,7 +184,7 @@ def read_files(
     segments: Sequence[Sequence[Segment]],
     options: ReaderOptions,
 ) -> Contents:
-    """Read every file. `labels` and `stretches` are what their folders or a table say of them."""
+    """Read every file. `labels` and `segments` are what their folders or a table say of them."""
     reading = options.reading
     files = [row.file for row in rows]
     classes = {tuple(label.items()) for label in labels if label}
@@ -220,7 +222,7 @@ def read_files(
     )
     every = list(chain.from_iterable(recordings.values()))
     reading.note(
-        f"Series: {len(every):,} recordings, with a row for each moment and the channels "
+        f"Series: {len(every):,} recordings, with a row for each time step and the channels "
         f"{first_few(every[0].channels or range(1, every[0].values.shape[1] + 1), 12)}"
         + (". If each row is a series, give --rows series." if reading.is_training else ".")
     )
@@ -246,7 +248,7 @@ def _sample_of_grids(files: Sequence[File], options: ReaderOptions) -> dict[int,
 def _have_time_steps(
     grids: Collection[Grid], files: int, classes: int, options: ReaderOptions
 ) -> bool:
-    """Whether most files have a row for each moment. One that is very short has no say."""
+    """Whether most files have a row for each time step. One that is very short has no say."""
     # A folder with a file or two may as well hold all the series of its class.
     are_many = files > 2 * classes or files == classes > MAX_CHANNELS
     filled = [grid for grid in grids if grid.shape[0]]
@@ -322,7 +324,7 @@ def _checked(series: list[S], file: File) -> list[S]:
 def _check_series(
     traces: dict[int, list[Trace]], is_one_example: bool, options: ReaderOptions
 ) -> None:
-    """Refuse flags that are for recordings, and say so where the rows may be moments after all."""
+    """Refuse flags that are for recordings, and say so where the rows may be time steps."""
     reading = options.reading
     if not traces:
         raise UserError("No file has a column of measurements. Name some with --input-key.")
@@ -334,7 +336,7 @@ def _check_series(
     given = [name for name, value in flags.items() if value]
     if given and not options.classes and not options.channels:
         raise UserError(
-            f"{given[0]} is for a table or .npy with a row for each moment. Leave it out."
+            f"{given[0]} is for a table or .npy with a row for each time step. Leave it out."
         )
     if options.rows != "auto" or not reading.is_training:
         return
@@ -345,7 +347,7 @@ def _check_series(
     elif first[0].values.size <= MAX_CHANNELS and len(first) >= LONG_RUN * runs:
         if _follow_each_other(first) and not any(first[0].columns or ()):
             raise UserError(
-                f"{first[0].where} and the rows below it follow each other like the moments of a "
+                f"{first[0].where} and the rows below it follow each other like the steps of a "
                 "recording, but nothing tells their time. If they are, take the first line with a "
                 "number of rows. If each row is an example, take the second:"
                 + reading.advice("--window", "64")

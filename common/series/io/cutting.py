@@ -1,4 +1,4 @@
-"""From recordings to examples: whole, or cut into windows, labelled stretches or pieces."""
+"""From recordings to examples: whole, or cut into windows, labelled segments or pieces."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ import pyarrow as pa
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import to_number
-from common.data.layout.stretches import BACKGROUND, Segment, are_to_cut, between
+from common.data.layout.segments import BACKGROUND, Segment, are_to_cut, between
 from common.data.reader_options import ReaderOptions, Window
 from common.data.tables.labels import Label, are_measurements
 from common.data.tables.large import Column
@@ -28,7 +28,7 @@ def examples_of(
     segments: Sequence[Sequence[Segment]],
     options: ReaderOptions,
 ) -> dict[int, list[Trace]]:
-    """Cut each file's recordings: into windows, into labelled stretches, or at long gaps."""
+    """Cut each file's recordings: into windows, into labelled segments, or at long gaps."""
     every = [recording for found in recordings.values() for recording in found]
     runs = _segments_in_rows(recordings, segments)
     gaps = {
@@ -62,7 +62,7 @@ def examples_of(
                     else [_whole(recording, recording.labels)]
                 )
     if not any(traces.values()):
-        raise UserError(f"No stretch without a gap has --window {options.window:g} rows. Lower it.")
+        raise UserError(f"No segment without a gap has --window {options.window:g} rows. Lower it.")
     return traces
 
 
@@ -93,7 +93,7 @@ def _whole(recording: LoggedSeries, labels: Sequence[Label]) -> Trace:
     found = {tuple(label.items()) for label in _distinct(labels) if label}
     if len(found) > 1:
         raise UserError(
-            f"{recording.where} has a row for each moment, and its label changes on the way. "
+            f"{recording.where} has a row for each time step, and its label changes on the way. "
             "Cut it into examples with --window ROWS, or name the column that tells its "
             "recordings apart with --id-column. If each row is a series, give --rows series."
         )
@@ -185,7 +185,7 @@ def _times(recording: LoggedSeries) -> np.ndarray:
 
 
 def _spans(recording: LoggedSeries, segments: Sequence[Segment]) -> list[tuple[float, float]]:
-    """Count the stretches' times from the recording's start, unless they are counted so already."""
+    """Count the segments' times from the recording's start, unless they are counted so already."""
     if not segments:
         return []
     texts = [
@@ -216,7 +216,7 @@ def _most_common(labels: Sequence[Label]) -> Label:
 
 
 def _mean(labels: Sequence[Label]) -> Label:
-    """Average the numbers of a window's moments. A single one stands as a label's name."""
+    """Average the numbers of a window's time steps. A single one stands as a label's name."""
     labels = [label for label in labels if label]
     if labels and all(list(label.values()) == [1] for label in labels):
         numbers = [to_number(name, "The label column") for label in labels for name in label]

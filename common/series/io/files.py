@@ -12,7 +12,7 @@ from common.core.errors import first_few
 from common.data.files.listing import File, Unreadable
 from common.data.layout.assembly import lay_out
 from common.data.layout.file_tables import TABLE_WORDS, FileIndex, find_tables
-from common.data.layout.stretches import TRACK_ENDING
+from common.data.layout.segments import TRACK_ENDING
 from common.data.layout.targets import Target
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading

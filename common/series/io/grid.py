@@ -1,4 +1,4 @@
-"""A file's cells before they are understood, and whether its rows are series or moments."""
+"""A file's cells before they are understood, and whether its rows are series or time steps."""
 
 import math
 import re
@@ -65,7 +65,7 @@ class Grid:
         if math.prod(self.shape) > MAX_CELLS:
             raise UserError(
                 f"{self.where} has {math.prod(self.shape):,} cells, and a table with a row for "
-                f"each moment may have {MAX_CELLS:,}. Split it into files, or save it as .npy."
+                f"each time step may have {MAX_CELLS:,}. Split it into files, or save it as .npy."
             )
         names = self.header or [str(n + 1) for n in range(self.shape[1])]
         table = Lines.of(self.lines)
@@ -128,6 +128,7 @@ def open_grid(file: File, options: ReaderOptions) -> Grid | None:
 
 
 def starts_with_times(grid: Grid) -> bool:
+    """Whether every line starts with a time."""
     return bool(grid.lines) and all(
         cells[0] and TIME.fullmatch(cells[0]) and not is_number(cells[0])
         for _, cells in grid.lines[:ROWS_SAMPLED]

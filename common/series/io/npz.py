@@ -33,10 +33,12 @@ def read_npz(content: bytes, where: str, options: ReaderOptions) -> Iterator[Tra
 
 
 def read_npy(content: bytes, where: str, options: ReaderOptions) -> Iterator[Trace]:
+    """Read the series in a .npy file."""
     return read_arrays({"x": load_npy(content, where)}, where, options)
 
 
 def load_npy(content: bytes, where: str) -> np.ndarray:
+    """Load a .npy file's array, without running any pickle."""
     with _loading(where, "NPY"):
         return np.lib.format.read_array(io.BytesIO(content))
 

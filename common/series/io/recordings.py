@@ -1,4 +1,4 @@
-"""Series as a logger writes them: a row for each moment, and a column for each channel."""
+"""Series as a logger writes them: a row for each time step, and a column for each channel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class LoggedSeries:
     channels: Sequence[str] = ()
     name: str = ""
     labels: Sequence[Label] = ()
-    """One for each moment, if the file has any."""
+    """One for each time step, if the file has any."""
     times: np.ndarray | None = None
     stamps: Any = ()
     """The times as they are written: a `Column`, or an array."""

@@ -52,8 +52,10 @@ def with_same_channels(
 
 
 def missing_channels(where: str, missing: Sequence[str], options: ReaderOptions) -> UserError:
+    """Return the error for a recording that lacks some channels."""
     if options.wanted_channels:
-        rule = f"The channels are matched by name, and must be {first_few(options.wanted_channels, 12)}"
+        wanted = first_few(options.wanted_channels, 12)
+        rule = f"The channels are matched by name, and must be {wanted}"
         return UserError(f"{where} has no column {first_few(missing)}. {rule}.")
     return UserError(
         f"{where} has no column {first_few(missing)}, as others do. Give all the same channels, or "
@@ -93,7 +95,7 @@ def on_a_grid(
 
 
 def _at_period(recording: LoggedSeries, period: float, window: float | None) -> LoggedSeries:
-    """Interpolate a row every `period`, within each stretch that has no long gap."""
+    """Interpolate a row every `period`, within each segment that has no long gap."""
     times = recording.times
     if times is None or not (step := typical_step(times)):
         return recording

@@ -1,4 +1,4 @@
-"""Series in a table with a row for each: in a column for each moment, or as lists in cells."""
+"""Series in a table with a row for each: in a column for each time step, or as lists in cells."""
 
 import re
 from collections import Counter, defaultdict
@@ -23,12 +23,12 @@ from common.data.tables.large import cells_of, may_hold_comma
 from common.data.tables.numbers import read_cells, reader_for
 from common.series.io.traces import GROUP_KEYS, INPUT_KEYS, LABEL_KEYS, NAME_KEYS, Trace, stacked
 
-# Telling from a header which columns are the moments of a series, and in what order.
+# Telling from a header which columns are the time steps of a series, and in what order.
 
 TIME_STEP_STEMS = ("", "t", "time")
 CHANNEL_STEMS = ("ch", "chan", "channel", "sensor", "eeg", "emg")
 NUMBERED = re.compile(r"(.*?)([+-]?\d+(?:[.,]\d+)?(?:e[+-]?\d+)?)[\s_]*[(\[]?([a-zµ]{0,2})[)\]]?")
-"""A column's stem, moment and unit, as in `t12`, `t-2`, `5e-05` or `0.5 s`."""
+"""A column's stem, time step and unit, as in `t12`, `t-2`, `5e-05` or `0.5 s`."""
 MONTH = (
     "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
     "|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
@@ -77,7 +77,7 @@ def _in_order(run: Sequence[tuple[float | None, str]]) -> list[str]:
     return [run[i][1] for i in order]
 
 
-# Series in a table with a row for each: in a column for each moment, or as lists in cells.
+# Series in a table with a row for each: in a column for each time step, or as lists in cells.
 
 NOT_VALUES = (*NAME_KEYS, *GROUP_KEYS, *LABEL_COLUMNS, "", "unnamed:_0")
 
@@ -96,6 +96,7 @@ class ParquetColumns:
 
     @classmethod
     def of(cls, content: bytes, where: str) -> "ParquetColumns":
+        """Open a Parquet file."""
         from pyarrow import parquet
 
         check_parquet_size(content, where)
@@ -119,6 +120,7 @@ class ParquetColumns:
         return list(self._spelled)
 
     def cells(self, column: str) -> list[Any]:
+        """Return a column's cells as text."""
         name = self._spelled[column]
         cells = self.table[name].to_pylist()
         classes = self._classes.get(name)
@@ -265,7 +267,7 @@ def _items(cell: str) -> list[str]:
 
 
 def _channel(cells: Sequence[Any], where: str, read: Callable[[str, str], float]) -> np.ndarray:
-    """Read one channel from a cell for each moment, or from one cell with a list."""
+    """Read one channel from a cell for each time step, or from one cell with a list."""
     if len(cells) == 1 and not isinstance(cells[0], str):
         cells = cells[0] or []
     elif len(cells) == 1:

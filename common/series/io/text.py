@@ -21,12 +21,14 @@ FIRST, LAST = "first", "last"
 
 
 def read_text(content: bytes, where: str, options: ReaderOptions) -> Iterator[Trace]:
+    """Read the series in a text file."""
     if is_ts(content, where):
         return _ts(decode_text(content, where, options.reading), where, options)
     return read_lines(*header_and_lines(content, where, options), where, options)
 
 
 def is_ts(content: bytes, where: str) -> bool:
+    """Whether a file is in the UEA archive's `.ts` format."""
     if b"@" not in content:
         return False
     text = content.replace(b"\0", b"") + b"\n"
@@ -36,6 +38,7 @@ def is_ts(content: bytes, where: str) -> bool:
 def header_and_lines(
     content: bytes, where: str, options: ReaderOptions
 ) -> tuple[list[str] | None, Sequence[Line]]:
+    """Split a text table into any header and its lines."""
     known = [*LABEL_KEYS[:-1], *NAME_KEYS]
     if options.label_key not in (None, FIRST, LAST):
         known.append(column_key(options.label_key))

@@ -16,6 +16,8 @@ GROUP_KEYS = ("patient", "patient_id", "subject", "subject_id", "cell", "cell_id
 
 @dataclass(frozen=True)
 class Trace:
+    """One series as a file holds it, with its label."""
+
     where: str
     """How a message names it."""
     values: np.ndarray

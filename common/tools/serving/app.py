@@ -35,6 +35,8 @@ from common.models.prediction import silently
 
 @dataclass(frozen=True)
 class Limits:
+    """What the server accepts."""
+
     host: str
     token: str | None
     max_bytes: int
@@ -43,6 +45,8 @@ class Limits:
 
 @dataclass
 class Guard:
+    """Refuses a request before its body is read, by its host, token, size, or a full queue."""
+
     app: ASGIApp
     limits: Limits
     waiting: int = 0
@@ -96,18 +100,23 @@ PATIENCE, LONGEST_WAIT_SECONDS = 0.25, 0.05
 
 @dataclass(frozen=True)
 class Job:
+    """A request that waits for the model."""
+
     uploads: Uploads
     is_for_page: bool
     result: Future[Any] = field(default_factory=Future)
 
 
 class Batcher:
+    """Runs the model in one thread, on the requests that arrive together."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
         self.jobs = SimpleQueue[Job]()
         threading.Thread(target=self._work, name="model", daemon=True).start()
 
     def submit(self, uploads: Uploads, is_for_page: bool = False) -> Future[Any]:
+        """Queue a request, and return its future result."""
         self.jobs.put(job := Job(uploads, is_for_page))
         return job.result
 
@@ -195,6 +204,7 @@ Force = Annotated[bool, Query(description="Take series that are unlike the train
 
 
 def make_server(service: Service, saved: Exported[Any], limits: Limits) -> uvicorn.Server:
+    """Return the guarded server for a model."""
     app = Guard(make_app(service, saved.config.recipe, saved.about["step"]), limits)
     options: dict[str, Any] = {"log_level": "error", "lifespan": "off", "ws": "none"}
     return uvicorn.Server(
@@ -203,6 +213,7 @@ def make_server(service: Service, saved: Exported[Any], limits: Limits) -> uvico
 
 
 def make_app(service: Service, recipe: str, step: int) -> FastAPI:
+    """Return the routes: the page and the HTTP API."""
     app = FastAPIOffline(
         title=f"Lockstep {recipe}",
         redoc_url=None,

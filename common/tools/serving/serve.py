@@ -78,6 +78,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def service_of(predictor: Any, gallery: Path | None = None) -> Service:
+    """Return what serves this predictor."""
     if isinstance(predictor, EmbeddingPredictor):
         digest = vars(predictor)["exported"].digest
         return EmbeddingService(predictor, index_of_model(gallery, digest) if gallery else None)

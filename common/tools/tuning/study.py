@@ -41,6 +41,8 @@ STATES = {
 
 @dataclass
 class Trial:
+    """One run of a hyperparameter search."""
+
     number: int
     settings: dict[str, Any]
     """What was drawn. The first trial draws nothing, and has the defaults."""
@@ -83,6 +85,7 @@ class Study:
         self.trials = [Trial(**trial) for trial in stored]
 
     def save(self) -> None:
+        """Write the search's record."""
         write_json(self.path, self.record | {"trials": list(map(asdict, self.trials))})
 
     def next_trial(self, wanted: int) -> Trial | None:

@@ -122,7 +122,8 @@ def test_a_student_comes_nearer_its_teacher_and_resumes(adapted, photos, tmp_pat
     flags = *flags, "--steps 20 --log-every 10 --val-fraction 0.3", SHORT
     run = train(MOCO, tmp_path / "whole", *flags)
     results = read(run, "results.json")
-    assert results["val/teacher_cosine"] > 0.7
+    assert results["val/teacher_cosine"] > max(0.7, results["untrained/val/teacher_cosine"])
+    assert results["model_step"] > 0
     assert not any(name.startswith("key.backbone") for name in weights(run))
     train(MOCO, tmp_path / "parts", *flags, "--stop-at 7")
     assert_identical(train(MOCO, tmp_path / "parts", *flags), run)

@@ -42,10 +42,13 @@ class Voice(NamedTuple):
 
 
 class Conversion(NamedTuple):
+    """A converted recording, which is computed block by block."""
+
     blocks: Iterator[np.ndarray]
     rate: int
 
     def whole(self) -> tuple[np.ndarray, int]:
+        """Return the whole wave and its rate."""
         return np.concatenate(list(self.blocks)).clip(-1, 1), self.rate
 
     def write(self, file: Path | BinaryIO) -> None:
@@ -58,6 +61,8 @@ class Conversion(NamedTuple):
 
 @dataclass(frozen=True)
 class Converter:
+    """Converts recordings of any rate and length into a prepared voice."""
+
     in_band: EnvelopeConverter | MelConverter
     """Converts at the model's own rate."""
     model: str
@@ -154,6 +159,7 @@ class Converter:
 
 
 def check_rate(sample_rate: int | None) -> None:
+    """Refuse a sample rate that cannot be written."""
     if sample_rate is not None and sample_rate not in range(LOWEST_RATE, HIGHEST_RATE + 1):
         raise WrongInput(
             f"The sample rate is {sample_rate}. Expected one from {LOWEST_RATE} to {HIGHEST_RATE}."
@@ -235,6 +241,7 @@ def is_voice(content: bytes) -> bool:
 
 
 def decode_voice(content: bytes, name: str, model: str) -> Voice:
+    """Read a .voice file, and refuse one that another model has prepared."""
     try:
         arrays = dict(np.load(io.BytesIO(content)))
         is_newer = arrays["format"] > FORMAT

@@ -43,6 +43,8 @@ class Kernel(NamedTuple):
 
 
 class Regression(NamedTuple):
+    """A kernel ridge regression from a frame's key to the model's error there."""
+
     centres: np.ndarray
     weights: np.ndarray
 
@@ -71,6 +73,7 @@ class Regression(NamedTuple):
         return cls(centres, np.linalg.solve(normal, right).astype(np.float32))
 
     def predict(self, kernel: Kernel, keys: np.ndarray) -> np.ndarray:
+        """Return the errors to expect at these keys."""
         return (kernel(keys, self.centres) @ self.weights).astype(np.float32)
 
 
@@ -79,12 +82,16 @@ class Regression(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoded:
+    """A piece of speech, with its content code."""
+
     speech: Utterance
     content: np.ndarray
     """A row for each of the model's own steps."""
 
 
 class Envelopes(Protocol):
+    """What a conversion needs of a model that predicts envelopes."""
+
     kernel: Kernel
     detail_share: float
     """How much of what the model cannot explain in the source is carried over."""
@@ -180,6 +187,7 @@ class MelEnvelopes:
 
 
 def joined(pieces: Sequence[Encoded]) -> Utterance:
+    """Join the speech of some pieces."""
     return Utterance.unpack(np.concatenate([piece.speech.pack() for piece in pieces]))
 
 

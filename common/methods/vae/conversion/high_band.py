@@ -73,6 +73,7 @@ class HighBand:
     rate: int
 
     def levels(self, wave: np.ndarray) -> Levels:
+        """Measure a wave's levels below and above the model's band."""
         low, high = self._decibels(self._power(wave))
         quiet, loud = np.quantile(high, (0.05, 0.99), axis=0)
         has_speech = (loud - quiet > LEAST_RANGE_DB) & (self._high_hertz < self.rate / 2)

@@ -31,6 +31,7 @@ class Timbre(NamedTuple):
 
     @classmethod
     def of(cls, mels: np.ndarray) -> "Timbre":
+        """Measure the long-term spectrum of the speech in some log-mels."""
         level = np.nan_to_num(mels).max(axis=1)
         speech = mels[level > np.quantile(level, 0.95) - 1.5]  # within 30 dB of the loud frames
         cepstra = dct(speech.astype(np.float64), norm="ortho")
@@ -41,6 +42,7 @@ class Timbre(NamedTuple):
         return self.moments[0, 0]
 
     def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each band's mean and standard deviation."""
         _, mean, square = self.moments / self.frames
         return mean, np.sqrt((square - mean**2).clip(min=1e-8))
 

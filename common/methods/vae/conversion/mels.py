@@ -42,6 +42,8 @@ WORD_SECONDS = 2.0
 
 
 class MelVoice(NamedTuple):
+    """A target voice, as the model on log-mels needs it."""
+
     summary: np.ndarray
     pitch: float
     """In steps. It is not a number for a model that takes no pitch."""
@@ -73,6 +75,7 @@ class MelConverter:
         )
 
     def voice_of_mels(self, recordings: Iterable[np.ndarray]) -> MelVoice:
+        """Sum up a voice from its recordings' log-mels."""
         summaries = []
         pitches = np.zeros(PITCHES)
         size = self.window_frames

@@ -20,6 +20,8 @@ MAX_SEMITONES = 24
 
 @dataclass(frozen=True)
 class PitchControl:
+    """How the user wants the pitch: shifted, or with the source's melody kept."""
+
     semitones: float = 0.0
     keeps_melody: bool = False
     """Leave every note as the source has it, as a song needs. `semitones` still transposes."""
@@ -38,6 +40,8 @@ def count_pitches(speech: Utterance) -> np.ndarray:
 
 
 class Transposed(NamedTuple):
+    """A conversion's pitch, and how far it was moved."""
+
     octaves: np.ndarray
     interval: float
     """From the source's median to the target's, in octaves."""

@@ -50,6 +50,8 @@ VOICED_AT_EDGES = np.array([1, 1, 0.7, 0.4, 0.2, 0, 0, 0])
 
 
 class AdaptedVoice(NamedTuple):
+    """A target voice, with what was learned of the model's errors on it."""
+
     summary: np.ndarray
     correction: Regression
     frames: TargetFrames
@@ -73,6 +75,7 @@ class EnvelopeConverter:
         return without_long_pauses(wave)
 
     def encode(self, wave: np.ndarray, is_song: bool = False) -> Encoded:
+        """Analyse a wave, and return it with its content code."""
         return self.envelopes.encode(wave, describe(wave, is_song))
 
     def voice(self, waves: Iterable[np.ndarray]) -> AdaptedVoice | MelVoice:
@@ -89,6 +92,7 @@ class EnvelopeConverter:
         return self.fit([self.encode(p) for wave in chain(first, waves) for p in pieces_of(wave)])
 
     def fit(self, pieces: list[Encoded]) -> AdaptedVoice:
+        """Adapt to a target voice from its encoded pieces."""
         pieces = [piece for piece in pieces if piece.speech.voiced.mean() > 0.05] or pieces
         summary = self.envelopes.summarise(pieces)
         errors, keys = zip(*(self._errors(piece, summary) for piece in pieces), strict=True)

@@ -24,6 +24,8 @@ FORMANTS = slice(1, 30)
 
 
 class SpeakerStatistics(NamedTuple):
+    """What is typical of a speaker's frames: their covariance, levels and breathiness."""
+
     seconds: float
     """Of speech, without the pauses."""
     covariance: np.ndarray
@@ -43,6 +45,7 @@ class SpeakerStatistics(NamedTuple):
 
     @classmethod
     def of(cls, speech: Utterance) -> "SpeakerStatistics":
+        """Measure them on some speech."""
         is_speech = speech.is_speech > 0
         levels = np.full((2, len(LEVEL_QUANTILES)), np.nan)
         for voiced in (0, 1):

@@ -1,4 +1,4 @@
-"""A stretch of speech as the source-filter vocoder sees it, apart from its loudness."""
+"""A segment of speech as the source-filter vocoder sees it, apart from its loudness."""
 
 from functools import cache
 from math import ceil
@@ -37,6 +37,7 @@ class Utterance(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: Array) -> "Utterance":
+        """Undo `pack`."""
         columns = (packed[..., column] for column in range(-4, 0))
         return cls(packed[..., :BANDS], packed[..., BANDS:-4], *columns)
 
@@ -54,6 +55,7 @@ class Summary(NamedTuple):
 
     @classmethod
     def of(cls, speech: Utterance, mask: Array = 1.0) -> "Summary":
+        """Sum up the real frames of some speech."""
         weights = speech.is_speech * mask
         voiced = speech.voiced * weights
         return cls(
@@ -93,6 +95,7 @@ def for_encoder(wave: np.ndarray, speech: Utterance) -> tuple[np.ndarray, np.nda
 
 
 def pieces_of(wave: np.ndarray) -> list[np.ndarray]:
+    """Cut a long wave into even pieces."""
     return np.array_split(wave, max(1, ceil(len(wave) / (PIECE_SECONDS * RATE))))
 
 

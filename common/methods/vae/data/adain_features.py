@@ -118,6 +118,7 @@ PRE_EMPHASIS = 0.97
 
 
 def is_features(source: object) -> bool:
+    """Whether a source is a pickle of AdaIN-VC's features, and no recordings."""
     return str(source).lower().endswith((".pkl", ".pickle"))
 
 
@@ -196,6 +197,7 @@ def _are_standardised(arrays: list[np.ndarray], mels: int) -> bool:
 
 
 def decode_features(content: bytes) -> np.ndarray:
+    """Read one recording's stored features."""
     return np.load(io.BytesIO(content))
 
 

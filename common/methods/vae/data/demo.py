@@ -34,6 +34,8 @@ WORDS = ("sai", "xou", "uia", "esa", "oxi", "aus", "iox", "eue")
 
 @dataclass(frozen=True)
 class Voice:
+    """A generated speaker."""
+
     pitch_hertz: float
     formant_scale: float
     """A shorter vocal tract raises all formants."""
@@ -111,6 +113,8 @@ def speak(voice: Voice, word: str, rng: np.random.Generator) -> np.ndarray:
 
 
 class Phone(NamedTuple):
+    """A sound of generated speech."""
+
     formants: tuple[int, int, int]
     frames: int
     """Of 10 ms."""
@@ -159,6 +163,7 @@ REFERENCE = (
 
 
 def say(voice: Voice, sentence: str) -> np.ndarray:
+    """Synthesise a sentence of phonetic symbols in this voice."""
     symbols = [",", *sentence.split(), ","]
     phones = [PHONES[symbol[-1]] for symbol in symbols]
     is_stressed = [len(symbol) > 1 for symbol in symbols]

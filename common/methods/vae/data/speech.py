@@ -69,6 +69,8 @@ class Recording(DecodedExample):
 
 
 class Speech(ExampleList[Recording]):
+    """A set of recordings with their speakers."""
+
     noun = "recordings"
 
     @cached_property
@@ -138,6 +140,7 @@ class SpeechReader:
         return self.decode(choose_split(self.find(source), "test", source))
 
     def find(self, source: str) -> Splits:
+        """List a source's splits, without decoding anything."""
         if is_features(source):
             rows = partial(feature_rows, source, self.features)
             return {"train": self.reading.once(("features", source), rows)}
@@ -152,6 +155,7 @@ class SpeechReader:
         return read_source(source, AUDIO, self.reading, target)
 
     def decode(self, rows: Sequence[Row]) -> Speech:
+        """Decode recordings as log-mels, or find them in the cache."""
         key = "speech", self.features, id(rows)  # which stays theirs while they are held beside it
         return self.reading.once(key, lambda: (rows, self._decode(rows)))[1]
 
@@ -186,6 +190,7 @@ class SpeechReader:
 
 
 def find_speech(config: Config, reader: SpeechReader) -> Splits:
+    """List the splits that the settings name, once for a whole run."""
     key = "splits", config.data_sources, config.val_data, config.test_data, config.val_fraction
     return reader.reading.once(key, lambda: read_splits(config, reader.find, generated_rows))
 

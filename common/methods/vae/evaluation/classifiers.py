@@ -27,6 +27,8 @@ MAX_CLIPS_A_SPEAKER = 100
 
 @dataclass(frozen=True, eq=False)
 class Clip:
+    """A piece of a recording, as the judging classifiers take it."""
+
     mels: np.ndarray
     speaker: int
     words: str
@@ -35,6 +37,7 @@ class Clip:
     """Its first frame in that recording."""
 
     def wave(self, features: LogMel) -> np.ndarray:
+        """Decode this piece's samples."""
         assert self.recording
         wave = self.recording.wave(features.sample_rate)
         start = min(self.start * features.hop_size, len(wave) - 1)
@@ -42,6 +45,8 @@ class Clip:
 
 
 class Pair(NamedTuple):
+    """A source and a target, for one conversion."""
+
     source: Clip
     target: Clip
 

@@ -60,6 +60,7 @@ def load_word_judge(name: str, device: torch.device) -> WordJudge:
 
 
 def default_speaker_judge() -> str:
+    """Return the speaker judge: Resemblyzer where it is installed, and else an x-vector model."""
     return RESEMBLYZER if find_spec(RESEMBLYZER) else X_VECTORS
 
 
@@ -146,6 +147,8 @@ FAINT_NOISE = 0.03
 
 
 class Trial(NamedTuple):
+    """One conversion to judge."""
+
     source: int
     """A recording."""
     target: list[int]

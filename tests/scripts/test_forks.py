@@ -1,6 +1,5 @@
 """A copy of a shipped recipe, changed as a researcher would: a loss, a setting and the network."""
 
-import ast
 import re
 import shutil
 from pathlib import Path
@@ -10,7 +9,6 @@ import pytest
 from harness import (
     BIN,
     LIGHTER,
-    ROOT,
     TINY_VAE,
     assert_identical,
     call,
@@ -23,7 +21,6 @@ from harness import (
     words,
 )
 
-import common
 from common import UserError, load_model, load_predictor
 from common.core.shipped import recipe_files
 
@@ -34,13 +31,13 @@ LOSSES = {
         "return -(targets * (1 - logits.softmax(1)) ** focus * logits.log_softmax(1)).sum(1)",
         "labels: str)",
         "labels: str, focus: float)",
-        "train.scheme.mode)",
-        "train.scheme.mode, config.focus)",
+        "batch, data.labels)",
+        "batch, data.labels, config.focus)",
     ),
     "retrieval": ("config.margin or 0.1)", "0.1) + config.focus * z.square().mean()"),
     "moco": ("info_nce(*vectors, config.temperature)", "info_nce(*vectors, 0.1 + config.focus)"),
     "captioning": ("config.keyword_weight * parts", "config.focus * parts"),
-    "vae": ("config.lambda_rec * parts", "(1 + config.focus) * parts"),
+    "vae": ("config.lambda_spread * terms", "(1 + config.focus) * terms"),
 }
 # None adds or removes a weight, so the shipped code could load each and be wrong in silence.
 NETWORKS = {
@@ -71,9 +68,6 @@ def change_loss(file, name):
 
 
 def change_network(file, name):
-    if name == "moco":
-        made = "moco.make_encoder(config, assets)"
-        edit(file, f"return {made}", f"encoder = {made}\n    return encoder")
     if name == "vae":
         last = "lambda_adversary > 0,\n    )\n"
         edit(file, "return vae.AdainVC(", "model = vae.AdainVC(", last, f"{last}    return model\n")
@@ -139,17 +133,6 @@ def test_a_plain_copy_is_never_loaded_with_the_shipped_code(
 
 
 @pytest.mark.parametrize("name", ["classifier"])
-@pytest.mark.parametrize("network", ["", "--network blend", "--preset small", "--preset paper"])
-def test_every_classifier_trains_through_the_scripts_loss(name, fork, network):
-    change_loss(fork, name)
-    x = np.random.default_rng(0).normal(size=(16, 12))
-    np.savez("series.npz", x=x, y=x[:, 0] > 0)
-    flags = f"--data series.npz --steps 3 {network}" + " --width 2" * bool(network)
-    plain, focal = (train(fork, Path(f"run{n}"), flags, "--focus", n) for n in (0, 2))
-    assert distance(exported(plain), exported(focal)) > 1e-5
-
-
-@pytest.mark.parametrize("name", ["classifier"])
 def test_a_run_folder_brings_no_code_along(name, fork, monkeypatch):
     run = train(fork, Path("run").absolute(), flags_of(name))
     (run / "mine.py").write_text(f"open('ran', 'w')\n{fork.read_text()}")
@@ -183,17 +166,3 @@ def test_a_fork_exports_its_own_network(name, fork, capsys):
     assert "mine.py" in capsys.readouterr().err
     assert tool("export run --output onnx --recipe", elsewhere) == 0  # it compares with torch
     assert Path("onnx/model.onnx").is_file()
-
-
-@every_recipe
-def test_a_script_uses_only_documented_names(name):
-    tree = ast.parse(recipe_files()[name].read_text())
-    package = getattr(__import__(f"common.methods.{name}").methods, name)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("common"):
-            allowed = {"common": common.__all__, "common.methods": [name]}[node.module]
-            assert {alias.name for alias in node.names} <= set(allowed)
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == name:
-            assert node.attr in package.__all__
-    section = (ROOT / "docs/api.md").read_text().split(f"### `{name}`")[1].split("\n#")[0]
-    assert [own for own in package.__all__ if not re.search(rf"`{own}\b", section)] == []

@@ -15,7 +15,7 @@ from PIL import Image
 from common import UserError, load_model
 from common.cli.catalogue import load_recipe
 from common.core.shipped import recipe_files
-from common.data.plain_data import read_numbers
+from common.data.numbers import read_numbers
 from common.data.reading import Reading
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from common.audio.spectrogram import LogMel
 from common.core.errors import UserError
-from common.data.plain_data import read_numbers
+from common.data.numbers import read_numbers
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading, ReadingFlags
 from common.data.tables.dialect import decode

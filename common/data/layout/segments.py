@@ -1,4 +1,4 @@
-"""Labelled stretches of long recordings: in a table, Raven's selections or Audacity's tracks."""
+"""Labelled segments of long recordings: in a table, Raven's selections or Audacity's tracks."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,11 +21,13 @@ TRACK_ENDING = re.compile(r"(?i)(\.table\.\d+)?[._ -](labels?|selections|annotat
 FILES_PROBED = 20
 WHOLE_FRACTION = 0.9
 BACKGROUND = "background"
-"""The class of what lies between the labelled stretches."""
+"""The class of what lies between the labelled segments."""
 
 
 @dataclass(frozen=True)
 class Segment:
+    """A labelled part of a long recording, with its times as they are written."""
+
     start: str
     end: str
     """As they are written: in seconds, or as the recording's own clock has them."""
@@ -49,7 +51,7 @@ def span_of(cells: Mapping[str, str]) -> tuple[str, str] | None:
 
 
 def span_columns(columns: Sequence[str]) -> list[str]:
-    """Return the columns that place a stretch, and so are no labels."""
+    """Return the columns that place a segment, and so are no labels."""
     if not all(any(map(pattern.fullmatch, columns)) for pattern in (START, END)):
         return []
     return [c for c in columns if START.fullmatch(c) or END.fullmatch(c) or OF_RAVEN.fullmatch(c)]
@@ -65,7 +67,7 @@ def seconds_of(text: str) -> float:
 
 
 def are_to_cut(spans: Sequence[Sequence[tuple[float, float]]], lengths: Sequence[float]) -> bool:
-    """Whether times are those of stretches within the files, and not where clips were cut from."""
+    """Whether times are those of segments within the files, and not where clips were cut from."""
     if any(len(span) > 1 for span in spans):
         return True
     pairs = [(*span[0], length) for span, length in zip(spans, lengths, strict=True) if span]
@@ -77,7 +79,7 @@ def are_to_cut(spans: Sequence[Sequence[tuple[float, float]]], lengths: Sequence
 
 
 def between(segments: Sequence[range], length: int) -> list[range]:
-    """Return pieces of what the stretches leave out: of their usual length, and no more of them."""
+    """Return pieces of what the segments leave out: of their usual length, and no more of them."""
     if not segments:
         return []
     size = sorted(map(len, segments))[len(segments) // 2]
@@ -93,7 +95,7 @@ def between(segments: Sequence[range], length: int) -> list[range]:
 def read_tracks(
     everything: Sequence[File], files: Mapping[str, File], reading: Reading
 ) -> dict[str, tuple[File, list[Cells]]]:
-    """Return for each recording the table of stretches that lies beside it, under its name."""
+    """Return for each recording the table of segments that lies beside it, under its name."""
     by_stem = {path.rpartition(".")[0]: path for path in files} | {path: path for path in files}
     tracks: dict[str, tuple[File, list[Cells]]] = {}
     misses = 0
