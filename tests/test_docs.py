@@ -32,7 +32,7 @@ RESULTS = ROOT / "docs/results.md"
 # The benchmarks behind each row of the README's results.
 HEADLINES = [
     ["voice.py target_speech"],
-    ["moco.py unlabelled", "moco.py student"],
+    ["moco.py adapted cifar10 groceries", "moco.py student"],
     ["pretrained.py products"],
     ["retrieval.py market"],
     ["series.py accuracy"],
@@ -224,7 +224,8 @@ def test_each_result_names_its_benchmark_and_can_be_recorded_again(monkeypatch):
 def cells_of(command):
     """The numbers in the tables that a benchmark has recorded."""
     block = RESULTS.read_text().split(f"<!-- {command} -->")[1].split("*`benchmarks/")[0]
-    return [float(number) for number in re.findall(r"(?<![\w.])\d+\.\d+(?![\w.])", block)]
+    found = re.findall(r"(?<![\w.])(\d+\.\d+)(?![\w.])( %)?", block)
+    return [float(number) / (100 if is_percent else 1) for number, is_percent in found]
 
 
 def test_each_figure_of_the_readme_is_in_the_table_of_its_own_benchmark():

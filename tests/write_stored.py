@@ -136,6 +136,9 @@ def write_runs():
         expected[name] = {"losses": [row["train/loss"] for row in rows if "train/loss" in row]}
         for state in ("paused", "finished"):
             expected[name][state] = predictions(name, f"{state}/{name}")
+    sounds = sorted(Path("data/sounds").glob("*/*"))
+    wave, _ = load_predictor("finished/encoder_vae").convert(sounds[0], sounds[2:])
+    expected["encoder_vae"]["loudness"] = wave.reshape(8, -1).std(1).tolist()
     lockstep("retrieval index finished/layers --data data/photos --output index")
     vectors = load_predictor("finished/layers").embed("data/photos/red/0.png")
     expected["index"] = [[hit.name, hit.score] for hit in load_index("index").search(vectors, 3)[0]]

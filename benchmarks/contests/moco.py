@@ -160,7 +160,7 @@ def check(size: int) -> None:
     ours.key.load_state_dict(nn.Sequential(ours.encoder, ours.head).state_dict())
     first, second = torch.from_numpy(np.array(generated_images(size)[: 2 * BATCH])).chunk(2)
     order = torch.randperm(BATCH)
-    outputs = task.forward(ours, {"query": first, "key": second[order], "owner": order}, 1)
+    outputs = task.forward(ours, {"query": first, "key": second[order], "key_index": order}, 1)
     views = standardised(first), standardised(second)
     their_loss, _ = plain_loss(theirs, theirs, ours.queue, *views, order)
     require_same(

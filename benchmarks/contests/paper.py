@@ -64,7 +64,7 @@ def one_batch(config: Any, task: Task) -> Any:
     if rounds := task.data.rounds:  # only on a CPU
         views = rounds.peek(indices)
         query, key = (torch.stack([torch.tensor(pair[at]) for pair in views]) for at in (0, 1))
-        return {"query": query, "key": key, "owner": torch.arange(len(indices))}
+        return {"query": query, "key": key, "key_index": torch.arange(len(indices))}
     return DeviceTransfer(device)(task.load(examples))
 
 

@@ -1,12 +1,14 @@
 """Examples of any kind and sets of them, whether they lie in the cache or are streamed."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+import torch
 
 from common.core.cache_folder import digest_of
 from common.core.errors import UserError
@@ -139,8 +141,11 @@ class ExampleList(list[E]):
     def stacked(self, indices: Iterable[int] | None = None) -> np.ndarray:
         """Stack the values of these examples, or of all. They must have one shape."""
         examples = self if indices is None else [self[index] for index in indices]
-        is_streamed = isinstance(self[0]._arrays, stream.StreamedFiles)
-        return stream.stack_decoded(lambda example: example.values, examples, is_streamed)
+        threads = torch.get_num_threads()
+        if threads == 1 or not isinstance(self[0]._arrays, stream.StreamedFiles):
+            return np.stack([example.values for example in examples])
+        with ThreadPoolExecutor(threads) as pool:  # a stream is decoded now, while torch waits
+            return np.stack(list(pool.map(lambda example: example.values, examples)))
 
     def digests(self) -> list[str]:
         """Return the digest of each example's content."""

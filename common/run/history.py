@@ -180,7 +180,7 @@ class History:
         """Draw a panel for each metric, with training and validation together, or the overview."""
         if panels := self._curves.by_split():
             picture = overview().render() if overview else draw(panels)
-            write_file(self.run / "samples" / "png", picture)
+            write_file(self.run / "samples" / "curves.png", picture)
 
 
 def read_history(path: Path) -> list[dict[str, Any]]:

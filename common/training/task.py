@@ -235,8 +235,8 @@ class Task:
         train_size = groups["data"].train_size if train_size is None else train_size
         load = groups["data"].load if load is None else load
         steps = steps or groups["data"].steps
-        if train_size is None or load is None:
-            raise TypeError("A Task needs `train_size` and `load`, or a `data` that has them.")
+        if train_size is None:
+            raise UserError("A Task needs `train_size`, or a `data` that has it.")
         if turns := groups["objective"].turns:
             _check_turns(model, groups["objective"], forward)
             forward = turns[0].forward

@@ -51,7 +51,7 @@ EXAMPLES = Examples(list(range(8)), range(8), 1, 0)
 def first_batch(task, **changes):
     if task.rounds:  # the recipe's own load needs running actors
         views = torch.from_numpy(np.stack(task.rounds.peek(range(8))))
-        return {"query": views[:, 0], "key": views[:, 1], "owner": torch.arange(8)}
+        return {"query": views[:, 0], "key": views[:, 1], "key_index": torch.arange(8)}
     return task.load(replace(EXAMPLES, **changes))
 
 

@@ -192,7 +192,7 @@ def test_another_recipes_run_and_a_newer_format_are_refused(unbroken, run, capsy
     )
     shutil.copytree(unbroken, run)
     (run / "run.json").write_text(json.dumps(read(run, "run.json") | {"format": 4}))
-    with pytest.raises(UserError, match="format 3"):
+    with pytest.raises(UserError, match="format 4"):
         train(TOY, run)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import yaml
 from generated import write_waves
-from harness import ROOT, call, read, train
+from harness import ROOT, call, history, read, train
 
 from common import load_predictor
 from common.core.shipped import recipe_files
@@ -62,11 +62,14 @@ EDITS = [
         ("masked_l1(output @", "masked_l1(-output @"),
     ),
 ]
-MIXUP = """\
-        mixed = batch["inputs"]["values"] * 0.6 + batch["inputs"]["values"].roll(1, 0) * 0.4
-        targets = batch["targets"] * 0.6 + batch["targets"].roll(1, 0) * 0.4
-        batch = batch | {"inputs": batch["inputs"] | {"values": mixed}, "targets": targets}
-"""
+# What the manual shows.
+MIXUP = (
+    (ROOT / "docs/forking.md")
+    .read_text()
+    .split("**Mixup**")[1]
+    .split("```")[1]
+    .removeprefix("text\n")
+)
 
 
 @pytest.fixture
@@ -122,7 +125,9 @@ def test_an_edit_of_the_loss_that_the_manual_names_changes_a_prediction(
 
 def with_mixup():
     line = '        if config.mode == "probe":  #'
-    return edited("classifier", line, MIXUP + line)
+    script = edited("classifier", line, MIXUP + line)
+    script.write_text(script.read_text().replace("from pydantic", "import torch\nfrom pydantic"))
+    return script
 
 
 @pytest.mark.parametrize(
@@ -140,7 +145,7 @@ def test_mixup_works_wherever_the_backbone_learns(flags, filled):
         train(script, Path(name), SHORT, "--log-every 1", filled(flags))
         for name, script in (("plain", "classifier"), ("mixed", with_mixup()))
     )
-    plain, mixed = (read(run, "results.json")["train/loss"] for run in runs)
+    plain, mixed = (history(run)[-1]["train/loss"] for run in runs)
     assert np.isfinite(mixed) and mixed != plain
 
 
@@ -172,7 +177,7 @@ def test_the_help_the_first_line_and_the_run_follow_the_table_of_defaults(filled
     script = edited("classifier", "steps=200, batch_size=64, lr=0.03", "steps=7, lr=0.0123")
     assert call(script, "--help") == 0
     said = " ".join(re.sub(r"[^\w.,;:/ -]", " ", capsys.readouterr().out).split())
-    assert "Default: 7 for a linear probe;" in said and "0.0123 for a linear probe;" in said
+    assert "; 7 for a linear probe;" in said and "0.0123 for a linear probe;" in said
     assert "Default: facebook/dinov2-small" in said
     run = train(script, Path("run"), filled(PHOTOS))
     stored = yaml.safe_load((run / "config.yaml").read_text())

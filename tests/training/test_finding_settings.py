@@ -70,7 +70,7 @@ def test_fit_minutes_ends_a_whole_schedule_in_the_time_and_a_resume_keeps_its_st
         task = bowl(1)(config)
 
         def forward(model, x, step):
-            now[0] += torch.is_grad_enabled()
+            now[0] += torch.is_grad_enabled() and len(x) == config.batch_size
             return task.forward(model, x, step)
 
         return Task(

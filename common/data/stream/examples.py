@@ -1,13 +1,11 @@
 """Streamed files as decoded arrays, and choosing examples that lie in few blocks."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 
 from common.core.batches import evenly_spaced
 from common.core.console import say
@@ -15,8 +13,6 @@ from common.core.errors import UserError
 from common.data.cache.decoded import Decode, Decoded, Texts
 from common.data.files.listing import File, Unreadable
 from common.data.stream.shards import Shards
-
-T = TypeVar("T")
 
 DECODED_HELD = 32
 MIN_BLOCKS_SAMPLED = 8
@@ -122,14 +118,6 @@ class StreamedExamples:
         """Return examples from all over the data, at the cost of few downloads."""
         some = _sample(self.files.shards, self.files.numbers[self.indices], limit)
         return [example for example in some if self.is_usable(example)]
-
-
-def stack_decoded(read: Callable[[T], np.ndarray], items: Sequence[T], is_slow: bool) -> np.ndarray:
-    """Stack a batch. A stream's is decoded on as many threads as torch has, which wait for it."""
-    if not is_slow or torch.get_num_threads() == 1:
-        return np.stack([read(item) for item in items])
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return np.stack(list(pool.map(read, items)))
 
 
 def spread_blocks(shards: Shards, blocks: np.ndarray, count: int, turn: float = 0.0) -> np.ndarray:

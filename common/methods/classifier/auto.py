@@ -143,6 +143,8 @@ def _for_photographs(
         settings |= vision.fine_tuned_backbone(config, given, images)
         return Choice(settings | _fine_tuning_schedule(config, images.count), fine_tuned)
     is_many = config.effort == "quick" and images.count >= MIN_AT_QUICK
+    if SAY_WHAT_LEARNS.intersection(given) and config.trains_backbone:
+        return Choice(settings, f"{reason}, which is then fine-tuned.")
     if not is_many or SAY_WHAT_LEARNS.intersection(given):
         return Choice(settings, reason + vision.views_in_words(config, given, settings))
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
@@ -179,7 +181,10 @@ def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading)
     target = replace(make_reader_options(config, reading).target, takes_segments=True)
     count = len(training_rows(config, AUDIO, reading, target))
     if not config.fine_tunes(given, count):
-        return Choice(settings, f"{reason}.")
+        is_asked = SAY_WHAT_LEARNS.intersection(given) and config.trains_backbone
+        return Choice(
+            settings, f"{reason}, which is then fine-tuned." if is_asked else f"{reason}."
+        )
     settings |= config.defaults_for(MANY_EXAMPLES) | _fine_tuning_schedule(config, count)
     return Choice(settings, f"{reason}, which is then fine-tuned while that gains.")
 

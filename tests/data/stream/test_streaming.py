@@ -257,7 +257,7 @@ def test_decoding_on_threads_changes_no_weight(forms, tmp_path, monkeypatch):
     runs = []
     for count in (1, 4):
         threads = SimpleNamespace(get_num_threads=lambda count=count: count)
-        monkeypatch.setattr("common.data.stream.examples.torch", threads)
+        monkeypatch.setattr("common.data.examples.torch", threads)
         runs.append(train(CLASSIFIER, tmp_path / str(count), *flags))
     assert_identical(*runs)
 

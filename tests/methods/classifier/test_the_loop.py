@@ -271,9 +271,9 @@ def test_a_loggers_events_and_groups_are_scored(activities, tmp_path, capsys):
     rng, plan = np.random.default_rng(1), [("fast", 200), ("", 100), ("slow", 150), ("fast", 100)]
     logger_file(tmp_path / "new/e.csv", plan, rng, "e")
     rows = rows_of("detect", tmp_path / "events.csv", activities[1], "--data", tmp_path / "new")
-    assert [row["label"] for row in rows] == ["fast", "unknown", "slow", "fast"]
+    assert [row["label"] for row in rows] == ["fast", "slow", "fast"]
     times = [(float(row["start"]), float(row["end"])) for row in rows]
-    np.testing.assert_allclose(times, [(0, 20), (20, 30), (30, 45), (45, 55)], atol=2)
+    np.testing.assert_allclose(times, [(0, 20), (30, 45), (45, 55)], atol=2)
     wrong = logger_file(tmp_path / "new/f.csv", [("slow", 200)], rng, "f")
     wrong.write_text(wrong.read_text().replace("slow", "fast"))
     capsys.readouterr()

@@ -27,7 +27,7 @@ def accuracies(pool_kinds, seed, labels=None):
     taught, _ = self_trained(plain, features, drawn(pool_kinds, 50), targets, np.arange(20), "hard")
     scores = [(drawn(new, 99) - own.mean) @ own.weight.T + own.bias for own in (plain, taught)]
     found = [(own.argmax(1) == new).float().mean() for own in scores]
-    return [*found, (taught.held_out.argmax(1) == targets.argmax(1)).float().mean()]
+    return [*found, (taught.loo_scores.argmax(1) == targets.argmax(1)).float().mean()]
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_a_masked_ridge_is_that_of_the_known_rows():
     alone = solve_ridge(features[10:].clone(), [8], [1], targets[10:, 1:], folds[:20])
     scores = [(features - own.mean) @ own.weight.T + own.bias for own in (masked, alone)]
     torch.testing.assert_close(scores[0][:, 1:], scores[1])
-    torch.testing.assert_close(masked.held_out[10:, 1:], alone.held_out)
+    torch.testing.assert_close(masked.loo_scores[10:, 1:], alone.loo_scores)
 
 
 def pictures_in(folder, names):

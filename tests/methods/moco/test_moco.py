@@ -57,7 +57,11 @@ def test_keys_are_regrouped_and_come_back_in_batch_order(pictures):
     assert set(halves[0]["key"].tolist()) != set(halves[0]["query"].tolist())
     joined = {name: torch.cat([half[name] for half in halves]) for name in halves[0]}
     z = F.normalize(torch.randn(48, 128))
-    outputs = {"query": z[joined["query"]], "key": z[joined["key"]], "owner": joined["owner"]}
+    outputs = {
+        "query": z[joined["query"]],
+        "key": z[joined["key"]],
+        "key_index": joined["key_index"],
+    }
     looped = [
         math.log(1 + sum(math.exp((q @ negative - 1) / 0.1) for negative in task.model.queue))
         for q in z[batch]
@@ -85,7 +89,7 @@ def test_the_export_is_the_query_encoder_and_embed_gives_its_features(trained, p
     assert call(MOCO, "embed", model, "--data", pictures, "--output", file) == 0
     task = build(MOCO, *scored_on_itself(pictures), TINY)
     task.model.load_state_dict(exported(trained), strict=False)
-    features = task.model.encoder.eval()(torch.from_numpy(task.test.plain(range(120))))
+    features = task.model.encoder.eval()(torch.from_numpy(task.test.stacked()))
     with np.load(file) as arrays:
         assert arrays["names"].tolist() == task.test.names
         np.testing.assert_allclose(arrays["embeddings"], features.detach(), atol=1e-5)
