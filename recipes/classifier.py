@@ -114,9 +114,7 @@ def make_model(config: Settings, parts: classifier.ModelParts) -> nn.Module:
     network = make_network(config, parts) if config.mode == "ensemble" else None
     features = parts.fixed_features()
     blend = classifier.Blend(features, parts.ridge_shape(features), network)
-    if (
-        config.mode == "finetune"
-    ):  # examples that the head has learned would mislead its temperature
+    if config.mode == "finetune":  # examples that the head has learned would mislead the mixer
         blend.mixer.requires_grad_(False)
     return classifier.add_novelty(config, blend)
 

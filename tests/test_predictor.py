@@ -57,7 +57,10 @@ def test_captions_are_the_commands_for_every_form_of_sound(tmp_path):
     predictor, rows = load_predictor(run), read_csv(output)
     files = [STORED / "data/sounds" / row["file_name"] for row in rows]
     assert predictor.caption(files) == [row["caption_predicted"] for row in rows]
-    first, *others = (predictor.clip(form, 0).values for form in sound_forms(files[0]))
+    first, *others = (
+        example.values
+        for example in next(predictor.modality.read_inputs(sound_forms(files[0]), None))
+    )
     assert all(np.array_equal(first, other) for other in others)
 
 

@@ -74,11 +74,17 @@ class AudioModality(Modality):
     examples_on_a_sheet = 6
     is_sound = True
 
-    def __init__(self, config: AudioSettings, assets: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self,
+        config: AudioSettings,
+        assets: Mapping[str, Any] | None,
+        encoder: HubAudioEncoder | None = None,
+    ) -> None:
+        """`encoder` is a pretrained one that is already loaded, in place of the settings'."""
         self.config = config
         self.assets = {"modality": self.name}
         self.augmentation_identity = repr([config.distortion, config.crop_seconds])
-        self.encoder: HubAudioEncoder | None = None
+        self.encoder = encoder
         self._spectrogram: Callable[..., np.ndarray] = partial(log_mels, EVERYDAY_SOUND)
         self._identity = EVERYDAY_IDENTITY
         self._frame_rate = EVERYDAY_SOUND.frames_per_second
@@ -87,6 +93,7 @@ class AudioModality(Modality):
                 self.encoder = HubAudioEncoder.remake(assets["encoder"])
             else:
                 self.encoder = HubAudioEncoder.load(locate(name, "--encoder", ("small",)))
+        if self.encoder:
             self.assets["encoder"] = self.encoder.assets
             self._spectrogram = self.encoder.spectrogram
             self._identity = self.encoder.identity
@@ -96,6 +103,12 @@ class AudioModality(Modality):
         self._slow(assets.get("slow_down", 1) if assets else config.slow_down or 1)
         if assets and "window_frames" in assets:
             self._limit_window(assets["window_frames"], assets["shortest_frames"])
+
+    @classmethod
+    def of_encoder(cls, encoder: nn.Module) -> "AudioModality":
+        """Return the modality of an encoder that hears each sound whole, and at its real speed."""
+        pretrained = (part for part in encoder.modules() if isinstance(part, HubAudioEncoder))
+        return cls(AudioSettings(slow_down=1, match_length=False), None, next(pretrained, None))
 
     def _limit_window(self, frames: int, shortest: int) -> None:
         assert isinstance(self.encoder, WhisperAudioEncoder)

@@ -104,8 +104,13 @@ def _problem_of_loss(
     before = _random_state(device)
     whole = summed(indices)
     if _random_state(device) != before:  # with noise, only a gross difference can be told
-        few = [indices[i : i + 2] for i in range(0, len(indices), 2)][:TRIALS]
-        ratios = [summed(micro_batch * 4) / summed(micro_batch) for micro_batch in few]
+
+        def with_noise(some: Sequence[int], trial: int) -> float:
+            seed_everything(device, config.seed, "dry run", trial)  # so that mixup mixes alike
+            return summed(some)
+
+        pairs = [indices[i : i + 2] for i in range(0, len(indices), 2)] * TRIALS
+        ratios = [with_noise(pair * 4, i) / with_noise(pair, i) for i, pair in enumerate(pairs)]
         return MEAN if all(0.5 < ratio < 2 for ratio in ratios) else None
     singles = [summed([index], i) for i, index in enumerate(indices)]
     if not abs(whole - sum(singles)) > TOLERANCE * sum(map(abs, singles)):

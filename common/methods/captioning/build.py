@@ -12,6 +12,7 @@ from common.audio.encoders import (
     LayeredAudioEncoder,
     SmallAudioEncoder,
 )
+from common.audio.modality import AudioModality
 from common.core.errors import UserError
 from common.data.cache.features import FrozenEncoder
 from common.data.reading import Reading
@@ -75,7 +76,9 @@ def make_clip_reader(
     config: CaptionerSettings, encoder: AudioEncoder, reading: Reading
 ) -> ClipReader:
     """Return the reader of captioned recordings that the settings describe."""
-    return ClipReader(encoder, config.caption_column or config.label_column, reading)
+    return ClipReader(
+        AudioModality.of_encoder(encoder), config.caption_column or config.label_column, reading
+    )
 
 
 def make_writer(

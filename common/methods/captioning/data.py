@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from common.audio.encoders import AudioEncoder
 from common.audio.files import AUDIO
+from common.audio.modality import AudioModality
 from common.audio.windows import SoundWindow, even_parts, sound_windows
 from common.core.batches import TensorDict
 from common.core.console import notice
@@ -20,7 +21,7 @@ from common.core.randomness import generator
 from common.core.samples import Sound
 from common.data.cache.decoded import Decoded, extent_of
 from common.data.cells import as_list
-from common.data.examples import DecodedExample, ExampleList, decode_usable
+from common.data.examples import DecodedExample, Example, ExampleList, decode_usable
 from common.data.files.listing import File
 from common.data.layout.targets import Target, caption_columns
 from common.data.load import DataSplits, load_splits
@@ -149,6 +150,12 @@ class Clip(DecodedExample):
     frames: slice = field(default_factory=lambda: slice(None))
     """The part of the recording that this clip is."""
 
+    @classmethod
+    def of(cls, example: Example) -> "Clip":
+        """Return an example that a modality has decoded as a clip without captions."""
+        file = example.file or File(example.name, example.name, "", bytes)
+        return cls(example.name, (), file, [example.values], 0)
+
     @property
     def values(self) -> np.ndarray:
         """(time, mels)."""
@@ -190,7 +197,7 @@ class Clips(ExampleList[Clip]):
 class ClipReader:
     """Finds captioned recordings, and decodes them for one encoder."""
 
-    encoder: AudioEncoder
+    modality: AudioModality
     caption_column: str | None
     reading: Reading
 
@@ -200,10 +207,8 @@ class ClipReader:
 
     def decode(self, found: Sequence[Captioned]) -> Clips:
         """Decode recordings as the encoder's spectrograms."""
-        encoder = self.encoder
-        found, arrays = decode_usable(
-            found, lambda one: one.file, encoder.spectrogram, encoder.identity, self.reading
-        )
+        decode, identity = self.modality.decoder((), self.reading)
+        found, arrays = decode_usable(found, lambda one: one.file, decode, identity, self.reading)
         return Clips(
             Clip(
                 one.name,
@@ -225,7 +230,7 @@ class ClipReader:
 
     def windows(self, source: str, seconds: float, stride: float | None) -> Clips:
         """Read whole recordings, however long, and cut each into windows."""
-        rate = self.encoder.inputs_per_second
+        rate = self.modality.frames_per_second
         return Clips(
             replace(clip, window=window, frames=slice(window.frames.start, window.frames.stop))
             for clip in self.each_once(source)
@@ -269,7 +274,7 @@ class ClipReader:
         """List clips, to report them and to look for copies."""
 
         def sizes() -> Iterator[str]:
-            rate = self.encoder.inputs_per_second
+            rate = self.modality.frames_per_second
             yield describe_range("duration", [clip.length / rate for clip in clips], " s")
             yield describe_range("captions of a clip", [len(clip.captions) for clip in clips])
             yield describe_range(

@@ -8,17 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.audio.encoders import HubAudioEncoder
 from common.audio.energy import silent_level
 from common.audio.files import decode_audio
-from common.audio.graph import SpectrogramLayer
-from common.audio.inputs import decode_sound, each_sound, sample_waves
-from common.audio.playing import playable
-from common.core.batches import chunks
 from common.core.devices import device_of
-from common.data.files.listing import File
+from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
-from common.data.service import Answer, Card, Field, Uploads, decoded
+from common.data.service import Answer, Card, Field, Uploads
 from common.data.sources.rows_by_split import choose_split
 from common.methods.captioning.build import make_clip_reader, make_writer, vocabulary_of
 from common.methods.captioning.data import Clip, sound_batch
@@ -27,7 +22,7 @@ from common.methods.captioning.model import Captioner
 from common.methods.captioning.settings import TrainingSettings
 from common.models.exported import Exported
 from common.models.portable import Graph, Portable, printing_script
-from common.models.prediction import INPUT_BATCH_SIZE, Inference, name_of, silently
+from common.models.prediction import Inference, silently
 from common.models.pretrained import merge_adapters
 
 # A trained captioner, ready for use.
@@ -46,26 +41,20 @@ class CaptionPredictor:
         vocabulary = vocabulary_of(saved.assets)
         self.writer = make_writer(config, vocabulary, self.model.encoder, saved.assets["search"])
         self.reader = make_clip_reader(config, self.model.encoder, reading or Reading())
+        self.modality = self.reader.modality
         self.evaluator = Inference(device_of(self.model))
 
     def caption(self, inputs: Any) -> list[str]:
         """Return a sentence for each of one sound or many: paths, bytes or `(wave, rate)`."""
-        sources = each_sound(inputs)
         captions = []
         with silently():
-            for run in chunks(len(sources), INPUT_BATCH_SIZE):
-                captions += self.captions_of([self.clip(sources[i], i) for i in run])
+            for examples in self.modality.read_inputs(inputs, ReaderOptions(Reading())):
+                captions += self.captions_of(list(map(Clip.of, examples)))
         return captions
 
     def captions_of(self, clips: Sequence[Clip]) -> list[str]:
         """Return a caption for each clip that is already decoded."""
         return self.writer.captions(self.model, self.evaluator, clips)
-
-    def clip(self, source: Any, number: int) -> Clip:
-        """Decode one of a program's inputs."""
-        name = name_of(source, number)
-        mels = decode_sound(source, number, self.model.encoder.spectrogram)
-        return Clip(name, (), File(name, name, "", bytes), [mels], 0)
 
 
 # A captioner as two graphs, for greedy search.
@@ -74,7 +63,7 @@ class CaptionPredictor:
 class Listener(nn.Module):
     """(batch, samples) -> the prefix that the decoder reads, (batch, places, width)."""
 
-    def __init__(self, front: SpectrogramLayer, model: Captioner) -> None:
+    def __init__(self, front: nn.Module, model: Captioner) -> None:
         super().__init__()
         self.front = front
         self.model = model
@@ -103,37 +92,40 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
     model = predictor.model
     reader = predictor.reader
     writer = predictor.writer
-    pretrained = (part for part in model.encoder.modules() if isinstance(part, HubAudioEncoder))
-    front = SpectrogramLayer(next(pretrained, None))
+    modality = predictor.modality
+    options = ReaderOptions(reading)
+    inputs = modality.graph_input(model, options)
     vocabulary = writer.vocabulary
-    waves = sample_waves(front.rate)
 
     def prefix_of(batch: Tensor) -> np.ndarray:
-        sounds = [decode_sound((wave, front.rate), 0, model.encoder.spectrogram) for wave in batch]
-        return model.bridge(model.encode(*sound_batch(sounds).values())[0]).numpy()
+        assert inputs.as_inputs
+        (examples,) = modality.read_inputs(inputs.as_inputs(batch), options)
+        sounds = sound_batch([example.values for example in examples])
+        return model.bridge(model.encode(*sounds.values())[0]).numpy()
 
     model.cpu()
     generator = torch.Generator().manual_seed(0)
     texts = []
-    for (batch,), length in zip(waves, (3, 1, 4), strict=False):
+    for (batch,), length in zip(inputs.samples, (3, 1, 4), strict=False):
         tokens = torch.randint(len(vocabulary), (len(batch), length), generator=generator)
         texts.append([torch.from_numpy(prefix_of(batch)), tokens])
     free = {"prefix": {0: "batch", 1: "places"}, "tokens": {0: "batch", 1: "length"}}
     graphs = [
         Graph(
             "model",
-            Listener(front, model),
-            {"waves": {0: "batch", 1: "samples"}},
+            Listener(inputs.front, model),
+            {inputs.name: inputs.free_axes},
             "prefix",
-            waves,
+            inputs.samples,
             prefix_of,
             further_outputs=["loudest"],
         ),
         Graph("decoder", NextToken(model), free, "probabilities", texts),
     ]
-    about = front.about | {
+    about = {
+        **inputs.about,
         "most_frames": writer.max_frames,
-        "silence": silent_level(model.encoder.spectrogram),
+        "silence": silent_level(modality.decode),
         **vocabulary.assets,
         "start": vocabulary.start,
         "end": vocabulary.end,
@@ -144,15 +136,15 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
 
     def score(script: ModuleType, data: str) -> dict[str, float]:
         clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
-        waves = (decode_audio(clip.file.content(), front.rate) for clip in clips)
+        waves = (decode_audio(clip.file.content(), about["sample_rate"]) for clip in clips)
         outputs = (script.outputs_for(script.parts_of(wave)) for wave in waves)
         found = [script.describe_caption(*output)["caption"] for output in outputs]
         metrics = caption_metrics(found, [clip.captions for clip in clips])
         return {name: metrics[name] for name in ("cider_d", "rouge_l")}
 
     packages = ["tokenizers"] if "tokenizer" in about else []
-    script = printing_script("read_sound", "describe_caption", *packages)
-    return Portable(graphs, script, about, score, [front.basis, front.filters])
+    script = printing_script(inputs.reader, "describe_caption", *packages)
+    return Portable(graphs, script, about, score, inputs.precise)
 
 
 # A captioner as `lockstep serve` offers it.
@@ -162,16 +154,16 @@ class CaptionService:
     """Serves a caption for each uploaded sound."""
 
     about = "Describes a sound in words."
-    fields = (Field("file", "Sounds", is_sound=True),)
 
     def __init__(self, predictor: CaptionPredictor) -> None:
         self.predictor = predictor
+        self.modality = predictor.modality
+        self.fields = (Field("file", self.modality.upload_title, self.modality.is_sound),)
 
     def read(self, uploads: Uploads) -> list[Clip]:
-        spectrogram = self.predictor.model.encoder.spectrogram
-        return [
-            Clip(file.name, (), file, [decoded(file, spectrogram)], 0) for file in uploads.files
-        ]
+        options = ReaderOptions(Reading())
+        found = (self.modality.read_upload(file, options) for file in uploads.files)
+        return [Clip.of(example) for examples in found for example in examples]
 
     def answer(self, examples: Sequence[Clip]) -> list[Answer]:
         pairs = zip(examples, self.predictor.captions_of(examples), strict=True)
@@ -180,6 +172,8 @@ class CaptionService:
     def show(self, uploads: Uploads) -> list[Card]:
         pairs = zip(uploads.files, self.answer(self.read(uploads)), strict=True)
         return [
-            Card(file.name, answer["caption"] or "Nothing is heard.", media=[playable(file)])
+            Card(
+                file.name, answer["caption"] or "Nothing is heard.", media=self.modality.media(file)
+            )
             for file, answer in pairs
         ]
