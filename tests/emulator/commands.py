@@ -16,6 +16,7 @@ cuda.install()
 import torch
 
 from common.cli.catalogue import load_recipe
+from common.core.outputs import Outputs
 from common.methods.captioning import decoding as evaluation
 from common.methods.captioning.model import Captioner
 from common.tools.export import export
@@ -23,7 +24,7 @@ from common.training import loader as workers
 from common.training import recorder
 from common.training import step as turns
 
-recorder.History.draw = lambda history: None
+recorder.History.draw = lambda history, overview: None
 workers.PINS_IN_A_THREAD = False  # torch's thread for that would ask the driver
 costs = []
 
@@ -70,7 +71,7 @@ for command in json.loads(Path(sys.argv[1]).read_text()):
     torch.set_float32_matmul_precision("highest")  # as in a new process
     torch.use_deterministic_algorithms(False)
     if recipe == "export":
-        export(Path(arguments[0]), Path(arguments[1]))
+        export(Path(arguments[0]), Path(arguments[1]), Outputs())
     else:
         load_recipe(recipe)[0].main(arguments, "lockstep")
     costs[-1]["notes"] = dict(+cuda.notes)
