@@ -13,7 +13,7 @@ from write_stored import RUNS, SEARCH, predictions
 
 from common import load_index, load_predictor
 
-FORMATS = ("format_1_reading_2", "format_2")
+FORMATS = ("format_1_reading_2", "format_2", "format_3")
 
 
 def stored_runs(folder):

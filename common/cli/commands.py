@@ -5,7 +5,7 @@ Its `Exported` becomes RUN, its `Reading` the readers' flags, and its `Outputs` 
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -52,13 +52,12 @@ def as_command(
             saved = arguments[run] = open_run(path)
             outputs.protect(saved.config.input_paths, "the run's training data")
             data = reading_like_run(options, saved.config, saved.assets)
-        data.results = outputs.named
         if writer:
             arguments[writer] = outputs
         elif isinstance(arguments.get("output"), Path):  # a user's command that writes by itself
             outputs.refuse_input(expand_home(arguments["output"]), "--output")
         if reading:
-            arguments[reading] = data
+            arguments[reading] = replace(data, results=outputs.named)
         function(**arguments)
 
     command.__signature__ = inspect.Signature([*parameters, *flags])  # type: ignore[attr-defined]

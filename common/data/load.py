@@ -103,15 +103,15 @@ def load_splits(
             by_group = has_groups and holds_out != "classes"
             kept = unrelated(listings[name], train, name, by_group, reading)
             if len(kept) < len(parts[name]):
-                reading.left_out[name] = len(parts[name]) - len(kept)
+                reading.report.left_out[name] = len(parts[name]) - len(kept)
                 parts[name] = take(parts[name], list(kept))
     if test := listings.get("test"):
         labels = [list(classes) for classes in test.classes]
-        reading.test_fingerprint = digest_of(test.summary, list(test.digests), labels)
-    reading.trained_on = train.digests
-    reading.data_digest = digest_of_set(listing.digests)
+        reading.report.test_fingerprint = digest_of(test.summary, list(test.digests), labels)
+    reading.report.trained_on = train.digests
+    reading.report.data_digest = digest_of_set(listing.digests)
     scored_on = (listings[name].digests for name in ("val", "test") if name in listings)
-    reading.held_out = [digest for digests in scored_on for digest in digests]
+    reading.report.held_out = [digest for digests in scored_on for digest in digests]
     announce(listings, bool(config.data), reading)
     val, scored = (parts[name] if len(parts.get(name, ())) else None for name in ("val", "test"))
     return DataSplits(parts["train"], val, scored, reading)
@@ -144,7 +144,9 @@ def _decoded(
 
 def _note_groups(reading: Reading, groups: Sequence[str], is_search: bool) -> None:
     source = (
-        "--pattern" if reading.group_name == PATTERN_GROUP else Header.typed(reading.group_name)
+        "--pattern"
+        if reading.report.group_name == PATTERN_GROUP
+        else Header.typed(reading.report.group_name)
     )
     outcome = "No hit in a query's own counts" if is_search else "Each stays on one side of a split"
     reading.note(f"Groups: {len(set(groups)):,}, by {source}. {outcome}.")

@@ -116,8 +116,8 @@ class ReaderOptions:
         labels = find(self.label_key)
         if not labels.used:
             labels = find(self.key("--label-key", self.label_key, columns, default_keys, where))
-        self.reading.label_name = self.reading.label_name or labels.column or ""
-        self.reading.has_labellers |= labels.are_votes
+        self.reading.report.label_name = self.reading.report.label_name or labels.column or ""
+        self.reading.report.has_labellers |= labels.are_votes
         if is_whole and "," not in self.certain_separators:
             labels.find_thousands(rows, where, self.reading)
         return labels
@@ -131,7 +131,7 @@ class ReaderOptions:
     ) -> str | None:
         """Return the key of the groups: the named one, else a usual one that is not `taken`."""
         if named := self.key("--group-column", self.group_column, keys, (), where):
-            self.reading.group_name = named
+            self.reading.report.group_name = named
             return named
         return default_group_column(
             self.reading, [key for key in keys if key not in taken], values_of
@@ -147,7 +147,7 @@ class ReaderOptions:
     ) -> str | None:
         """Return the key that `flag` names, else the first of the usual ones."""
         if named and column_key(named) in keys:
-            self.reading.used.add(OPTIONS.get(flag, ""))
+            self.reading.report.used.add(OPTIONS.get(flag, ""))
             return column_key(named)
         if named and (named in self.required or not self.classes):
             flag = (
@@ -180,7 +180,7 @@ def row_labels(rows: Sequence[Row], options: ReaderOptions) -> Callable[[Row], t
     cells = [row.columns for row in rows]
     options.key("--group-column", options.group_column, columns, (), "the data")
     if is_audit_table(columns):
-        options.reading.has_labellers |= VOTES in columns
+        options.reading.report.has_labellers |= VOTES in columns
         return lambda row: (_audited_label(row), row.group)
     labels = options.label_columns(columns, cells, (), "the data")
 

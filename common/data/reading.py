@@ -1,4 +1,4 @@
-"""What readers are told, and the record that they keep of what they found and left out."""
+"""What readers are told, and the report that they make of what they found and left out."""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -107,23 +107,8 @@ class ReadingFlags:
 
 
 @dataclass(eq=False)
-class Reading:
-    """One reading of data. Every reader takes it, obeys its options and adds to its record."""
-
-    options: ReadingFlags = field(default_factory=ReadingFlags)
-    is_inspected: bool = False
-    """Whether this is for `inspect`, which prints the long report itself."""
-    results: dict[Path, str] = field(default_factory=dict)
-    """A file that the command will write -> its flag. It must not be read as data."""
-    ignored: dict[str, str] = field(default_factory=dict)
-    """Where a file is -> why it is no part of the data."""
-    skipped: dict[str, str] = field(default_factory=dict)
-    """Where a file is -> a sentence on why it cannot be used."""
-    listings: dict[str, Listing] = field(default_factory=dict)
-    """A split's name -> what it holds. It is filled only for `inspect`."""
-
-    test_fingerprint: str | None = None
-    """A digest of the test data, by which a finished run knows whether it has evaluated it."""
+class ReadingReport:
+    """What the readers have found in the data so far, and what they have left out."""
 
     notes: list[str] = field(default_factory=list)
     """What was understood: where labels and splits came from."""
@@ -131,24 +116,28 @@ class Reading:
     """What kept the readers from finding labels, with the flags that would settle it."""
     used: set[str] = field(default_factory=set)
     """The options that have had an effect."""
-    inherited: set[str] = field(default_factory=set)
-    """The options that come from a trained run, and apply only where they fit."""
-    is_training: bool = False
-    """Whether the data is trained on. Side parts are then left out, and doubts are errors."""
-    command: str = ""
-    """The start of the command, for advice on further flags."""
+    ignored: dict[str, str] = field(default_factory=dict)
+    """Where a file is -> why it is no part of the data."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Where a file is -> a sentence on why it cannot be used."""
+
     known_classes: set[str] = field(default_factory=set)
     """The classes of the training data, by which other data's folders are recognised."""
-    usual_groups: Sequence[str] = ()
-    """The names of the columns that give groups unasked, such as `patient`."""
-    tidies_labels: bool = True
-    finds_augmented_copies: bool = True
     label_name: str = ""
     """The column of the labels, once one is found."""
     has_labellers: bool = False
     """Whether the labels come from a column for each of several people."""
+    has_corrections: bool = False
+    """Whether `--table` is `audit`'s for series. It names examples, and is matched to no file."""
     group_name: str = ""
     """The column of the groups, once one is found."""
+    pixel_range: tuple[float, float] | None = None
+    """The values that are black and white in images of more than 8 bits, if training had any."""
+    may_measure_pixels: bool = False
+    """Whether the next images are the training data, which alone settle `pixel_range`."""
+
+    listings: dict[str, Listing] = field(default_factory=dict)
+    """A split's name -> what it holds. It is filled only for `inspect`."""
     left_out: dict[str, int] = field(default_factory=dict)
     """A split's name -> how many of its examples are not scored, as training has their like."""
     trained_on: Sequence[str] = ()
@@ -156,17 +145,40 @@ class Reading:
     """The digests of the training examples, and of those that validate or test."""
     data_digest: str = ""
     """A digest of all of `--data`, before any of it is held out."""
+    test_fingerprint: str | None = None
+    """A digest of the test data, by which a finished run knows whether it has evaluated it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """How to read data. Every reader takes it, obeys it and adds to its `report`.
+
+    A copy made by `dataclasses.replace` shares the report, and what `once` holds.
+    """
+
+    options: ReadingFlags = field(default_factory=ReadingFlags)
+    inherited: frozenset[str] = frozenset()
+    """The options that come from a trained run, and apply only where they fit."""
+    is_training: bool = False
+    """Whether the data is trained on. Side parts are then left out, and doubts are errors."""
+    is_inspected: bool = False
+    """Whether this is for `inspect`, which prints the long report itself."""
+    results: Mapping[Path, str] = field(default_factory=dict)
+    """A file that the command will write -> its flag. It must not be read as data."""
+    command: str = ""
+    """The start of the command, for advice on further flags."""
+    usual_groups: Sequence[str] = ()
+    """The names of the columns that give groups unasked, such as `patient`."""
+    tidies_labels: bool = True
+    finds_augmented_copies: bool = True
     ancestry: Any = None
     """The `Ancestry` of the run: what the runs that it starts from have learned."""
-    source_flags: dict[str, str] = field(default_factory=dict)
+    source_flags: Mapping[str, str] = field(default_factory=dict)
     """A source of validation or test data -> its flag, such as `test-data`."""
-    pixel_range: tuple[float, float] | None = None
-    """The values that are black and white in images of more than 8 bits, if training had any."""
-    may_measure_pixels: bool = False
-    """Whether the next images are the training data, which alone settle `pixel_range`."""
     patience_seconds: float = 60.0
     """How long a store that fails is tried again."""
 
+    report: ReadingReport = field(default_factory=ReadingReport)
     _opened: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, read: Callable[[], T]) -> T:
@@ -184,8 +196,8 @@ class Reading:
 
     def note(self, text: str) -> None:
         """Remember a sentence on how the data was read, to be printed once."""
-        if text not in self.notes:
-            self.notes.append(text)
+        if text not in self.report.notes:
+            self.report.notes.append(text)
 
     def advice(self, *flags: str) -> str:
         """Return a line of flags to try, after the command where that is known."""
@@ -195,7 +207,7 @@ class Reading:
         """Refuse a flag that the data gave no use for, since it may be a mistake."""
         for name, reason in NEEDS.items():
             value = getattr(self.options, name)
-            if value and name not in self.used | self.inherited:
+            if value and name not in self.report.used | self.inherited:
                 given = flag(name) if value is True else f"{flag(name)} {value}"
                 raise UserError(f"{given} has no effect: {reason}. Leave it out.")
 
@@ -208,7 +220,7 @@ class Reading:
             lines.append(f"and {len(problems) - MAX_LISTED:,} more")
         listing = "\n  ".join(lines)
         if self.options.skip_bad_files and has_others:
-            self.skipped |= problems
+            self.report.skipped |= problems
             notice(f"Warning: skipping {len(problems):,} files that cannot be used:\n  {listing}")
             return
         skip = ", or pass --skip-bad-files" if has_others else ""
@@ -219,27 +231,41 @@ class Reading:
         )
 
 
-def with_reading(config: C, program: str | None = None, **entries: Any) -> C:
+def with_reading(
+    config: C, program: str | None = None, found: Mapping[str, Any] | None = None, **entries: Any
+) -> C:
     """Return the settings with a new `Reading` of their data, which `training_reading` gives.
 
-    `program` is the recipe as the user would type it after `lockstep`.
+    `program` is the recipe as the user would type it after `lockstep`. `found` has the fields of
+    the report that a stored run has settled, and `entries` further fields of the `Reading`.
     """
-    reading = Reading(ReadingFlags.of(config), is_training=True, **entries)
-    reading.may_measure_pixels = True
-    reading.tidies_labels = config.tidy_labels
-    reading.finds_augmented_copies = config.augmented_copies
-    reading.usual_groups = config.usual_groups if config.group_related else ()
     sources = [word for source in config.data_sources for word in ("--data", source)]
-    reading.command = shell_command(["lockstep", program or config.recipe, *sources])
     flagged = {config.val_data: "val-data", config.test_data: "test-data"}
-    reading.source_flags = {
-        source: name
-        for source, name in flagged.items()
-        if source and source not in config.data_sources
-    }
-    reading.patience_seconds = min(reading.patience_seconds, config.timeout_seconds / 3)
+    reading = Reading(
+        ReadingFlags.of(config),
+        is_training=True,
+        command=shell_command(["lockstep", program or config.recipe, *sources]),
+        usual_groups=config.usual_groups if config.group_related else (),
+        tidies_labels=config.tidy_labels,
+        finds_augmented_copies=config.augmented_copies,
+        source_flags={
+            source: name
+            for source, name in flagged.items()
+            if source and source not in config.data_sources
+        },
+        patience_seconds=min(Reading.patience_seconds, config.timeout_seconds / 3),
+        report=ReadingReport(may_measure_pixels=True, **(found or {})),
+        **entries,
+    )
     config = config.model_copy()
     config._reading = reading
+    return config
+
+
+def with_changed_reading(config: C, **changes: Any) -> C:
+    """Return the settings with these fields of their `Reading` changed."""
+    config = config.model_copy()
+    config._reading = replace(training_reading(config), **changes)
     return config
 
 
@@ -256,10 +282,14 @@ def reading_like_run(options: ReadingFlags, config: "Config", assets: Mapping[st
         for name in ("file_column", "split_column", "pattern")
         if getattr(trained, name) and not getattr(options, name)
     }
-    reading = Reading(replace(options, **inherited), inherited=set(inherited))
-    reading.tidies_labels = config.tidy_labels
+    report = ReadingReport()
     if isinstance(classes := assets.get("classes"), list):
-        reading.known_classes = set(map(str, classes))
+        report.known_classes = set(map(str, classes))
     if pixel_range := assets.get("pixel_range"):
-        reading.pixel_range = pixel_range[0], pixel_range[1]
-    return reading
+        report.pixel_range = pixel_range[0], pixel_range[1]
+    return Reading(
+        replace(options, **inherited),
+        inherited=frozenset(inherited),
+        tidies_labels=config.tidy_labels,
+        report=report,
+    )

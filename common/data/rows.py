@@ -108,5 +108,5 @@ def files_of_kind(path: Path, files: Sequence[File], kind: Kind, reading: Readin
             f"as {', '.join(list(kind.suffixes)[:3])}."
         )
     others = (file.where for file in files if file.suffix not in kind.suffixes)
-    reading.ignored |= dict.fromkeys(others, f"files that are not {kind.name} files")
+    reading.report.ignored |= dict.fromkeys(others, f"files that are not {kind.name} files")
     return wanted

@@ -26,39 +26,41 @@ def announce(listings: Mapping[str, Listing], is_users: bool, reading: Reading) 
     """Print the short form, or keep the listings for `inspect`."""
     listings = {name: listings[name] for name in ORDER if name in listings}
     if is_users:
-        for note in reading.notes:
+        for note in reading.report.notes:
             notice(note)
     if reading.is_inspected:
-        reading.listings.update(listings)
+        reading.report.listings.update(listings)
         return
     for split, listing in listings.items():
         notice(f"{split}: {listing.summary}")
-    for reason, places in _by_reason(reading.ignored).items():
+    for reason, places in _by_reason(reading.report.ignored).items():
         notice(f"Ignored {reason} ({len(places):,}): {first_few(places, 3)}.")
     if not is_users:
         return
     for title, pairs in _repeats(listings):
-        if any(title.startswith(f"examples of {split}") for split in reading.left_out):
+        if any(title.startswith(f"examples of {split}") for split in reading.report.left_out):
             continue  # which has been said
         notice(f"Found {title} ({len(pairs):,}): {first_few(pairs, 2)}. `inspect` lists more.")
 
 
 def report(reading: Reading) -> Iterator[str]:
     """Yield the lines of `inspect`'s report."""
-    for split, listing in reading.listings.items():
+    for split, listing in reading.report.listings.items():
         yield f"{split}: {listing.summary}"
         yield from (f"  {line}" for line in listing.sizes())
-    yield from _counts(reading.listings)
-    sections = [(f"ignored {why}", places) for why, places in _by_reason(reading.ignored).items()]
-    if reading.skipped:
-        sections.append(("files that cannot be used", list(reading.skipped.values())))
-    repeats = list(_repeats(reading.listings))
+    yield from _counts(reading.report.listings)
+    sections = [
+        (f"ignored {why}", places) for why, places in _by_reason(reading.report.ignored).items()
+    ]
+    if reading.report.skipped:
+        sections.append(("files that cannot be used", list(reading.report.skipped.values())))
+    repeats = list(_repeats(reading.report.listings))
     for title, lines in (*sections, *repeats):
         yield f"\n{title.capitalize()} ({len(lines):,}):"
         yield from (f"  {line}" for line in lines[:MAX_NAMED])
         if len(lines) > MAX_NAMED:
             yield f"  and {len(lines) - MAX_NAMED:,} more"
-    if reading.listings and not repeats:
+    if reading.report.listings and not repeats:
         yield "\nNo example occurs twice, within a split or across them."
 
 

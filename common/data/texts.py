@@ -36,7 +36,7 @@ def read_texts(source: str, reading: Reading) -> list[str]:
         raise UserError(f"{source} is a folder. Give a .txt with an example a line, or a table.")
     file = opened_if_gzipped(local_file(path, path.name, reading.results))
     if file.suffix in TABLES:
-        reading.used |= {"encoding", "delimiter", "label_column"}
+        reading.report.used |= {"encoding", "delimiter", "label_column"}
         rows = read_any_table(file, _table_options(file, reading.options), lambda _: False).rows
         columns = list(dict.fromkeys(column for row in rows for column in row))
         column = choose_column(

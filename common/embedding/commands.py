@@ -57,12 +57,14 @@ def embed_command(
     return embed
 
 
-def read_groups(saved: Exported[Any], reading: Reading, column: str | None) -> None:
+def with_groups(saved: Exported[Any], reading: Reading, column: str | None) -> Reading:
     """Read each image's group: in the named column, else in the run's, else in a usual one."""
-    reading.options = replace(reading.options, group_column=column or saved.config.group_column)
-    reading.usual_groups = saved.config.usual_groups
-    if not column:
-        reading.inherited.add("group_column")
+    return replace(
+        reading,
+        options=replace(reading.options, group_column=column or saved.config.group_column),
+        usual_groups=saved.config.usual_groups,
+        inherited=reading.inherited if column else reading.inherited | {"group_column"},
+    )
 
 
 def index_command(
@@ -93,7 +95,7 @@ def index_command(
             raise UserError(
                 f"{output} is not an index yet. Give the images to start it with as --data."
             )
-        read_groups(saved, reading, group_column)
+        reading = with_groups(saved, reading, group_column)
         predictor = make_predictor(saved)
         reader = predictor.reader(reading)
         sources = {str(Path(source)): reader.read_all(source) for source in data or ()}

@@ -9,7 +9,7 @@ Format 2 has no ancestry, and its `model/` holds the user's paths. It took any s
 for the shipped one.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -112,6 +112,11 @@ def _run_of_format_1(record: dict[str, Any]) -> dict[str, Any]:
     if record.pop("reading", 1) == 1:
         record |= {"keeps_all_samples": True, "pixel_range": SIXTEEN_BITS}
     return record | {"earlier_readers": True}
+
+
+def settled_reading(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a run of format 1 took as given about its data, and a new run measures."""
+    return {"pixel_range": tuple(record["pixel_range"])} if "pixel_range" in record else {}
 
 
 def _model_of_format_1(record: dict[str, Any]) -> dict[str, Any]:

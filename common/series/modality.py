@@ -216,7 +216,9 @@ class SeriesModality(Modality):
             reader="read_series",
             about={
                 "reader_options": replace(self.informed(options), keeps_order=True).about,
-                "options": {name: getattr(reading.options, name) for name in reading.inherited},
+                "options": {
+                    name: getattr(reading.options, name) for name in sorted(reading.inherited)
+                },
                 "profile": self.assets.get("profile"),
                 "suffixes": list(SERIES.suffixes),
             },

@@ -51,8 +51,8 @@ def pack(
     outputs: Outputs,
 ) -> None:
     """Write data as shuffled Parquet shards with an index. The files' bytes stay as they are."""
-    reading.is_training = True
-    reading.command = shell_command(["lockstep", "pack", "--data", data, "--output", output])
+    command = shell_command(["lockstep", "pack", "--data", data, "--output", output])
+    reading = replace(reading, is_training=True, command=command)
     store = Store(output, reading.patience_seconds)
     if outputs.overwrite and store.url == Store(data, 0).url:
         raise UserError(f"--output {output} is the data itself. Give a new folder.")
@@ -65,7 +65,7 @@ def pack(
         if source:
             splits[name] = choose_split(read_source(source, kind, reading, target), name, source)
     reading.refuse_unused_options()
-    for note in reading.notes:
+    for note in reading.report.notes:
         notice(note)
     examples = {name: _examples(rows, kind, target, reading) for name, rows in splits.items()}
     shard_bytes = round(shard_mb * 1e6) if shard_mb else None

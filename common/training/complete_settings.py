@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from common.core.console import notice
-from common.data.reading import training_reading
+from common.data.reading import with_changed_reading
 from common.data.splits.holding_out import folding
 from common.models.trained_on import Ancestry
 from common.run.earlier_run import inherited_settings, resumed_settings
@@ -45,8 +45,7 @@ def with_layers(config: C, layers: Mapping[str, Values]) -> C:
 def completed(config: C) -> C:
     """Return the settings of a new run, for a command that has no run folder."""
     config = with_layers(config, open_layers(config))
-    training_reading(config).ancestry = Ancestry.of(config)
-    return config
+    return with_changed_reading(config, ancestry=Ancestry.of(config))
 
 
 def with_changes(config: C, changes: Values) -> C:

@@ -119,6 +119,6 @@ def _build(
             with quietly():
                 task = build_task(config, build, processes)
     reading.close()
-    folder.skipped_files = reading.skipped
+    folder.skipped_files = reading.report.skipped
     folder.fold = fold.summary() if fold else None
     return with_steps(config, task), task

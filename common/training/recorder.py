@@ -204,7 +204,7 @@ class Recorder:
             "exported": list(task.export.exported),
             "chooses_best": bool(task.evaluation.best_by),
             "learns_labels": config.learns_labels,
-            "data_digest": task.data.reading.data_digest if task.data.reading else "",
+            "data_digest": task.data.reading.report.data_digest if task.data.reading else "",
             "has_init_from": bool(config.init_from),
             **ancestry.record,
             "pretrained": pretrained_parts(dict(config), task.export.assets, ancestry),
@@ -215,9 +215,13 @@ class Recorder:
         if any((self.run / name / "model.json").is_file() for name in ("model", UNFINISHED)):
             return
         task = self.learner.task
-        if task.data.reading and task.data.reading.trained_on:
-            trained_on.write_digests(self.run / trained_on.FILE, task.data.reading.trained_on)
-            trained_on.write_digests(self.run / trained_on.HELD_OUT, task.data.reading.held_out)
+        if task.data.reading and task.data.reading.report.trained_on:
+            trained_on.write_digests(
+                self.run / trained_on.FILE, task.data.reading.report.trained_on
+            )
+            trained_on.write_digests(
+                self.run / trained_on.HELD_OUT, task.data.reading.report.held_out
+            )
         tensors = task.model.state_dict()
         frozen = {n: tensors[n] for n in self.learner.omitted if n.startswith(task.export.exported)}
         write_model(

@@ -19,11 +19,12 @@ from common.core.errors import UserError
 from common.core.evaluation import Evaluator
 from common.core.randomness import seed_everything
 from common.data.cache.features import digest_of_weights
-from common.data.reading import training_reading, with_reading
+from common.data.reading import training_reading, with_changed_reading, with_reading
 from common.distributed.processes import Processes
 from common.run.checkpoint import Checkpoints, Progress
 from common.run.earlier_run import initialise_from
 from common.run.folder import RunFolder
+from common.run.migrations import settled_reading
 from common.settings.config import Config
 from common.training.complete_settings import open_layers, with_changes, with_layers
 from common.training.dataset_task import fingerprint_of_files
@@ -63,11 +64,9 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
     processes.on_main(lambda: folder.check_settings(config))
     processes.configure(config)
     if record := processes.on_main(lambda: folder.record):  # its settings say how to read
-        pixel_range = tuple(record.get("pixel_range", ())) or None
-        config = with_reading(config, folder.script.program, pixel_range=pixel_range)
+        config = with_reading(config, folder.script.program, settled_reading(record))
     folder.ancestry = processes.on_main(lambda: folder.find_ancestry(config))
-    training_reading(config).ancestry = folder.ancestry
-    return config
+    return with_changed_reading(config, ancestry=folder.ancestry)
 
 
 def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> Task:
@@ -260,8 +259,8 @@ def fingerprint_of_test(task: Task, config: Config) -> str | None:
     """Identify the test data: by its content where the readers know it, else by its file."""
     if task.evaluation.test is None:
         return None
-    if task.data.reading and task.data.reading.test_fingerprint:
-        return task.data.reading.test_fingerprint
+    if task.data.reading and task.data.reading.report.test_fingerprint:
+        return task.data.reading.report.test_fingerprint
     path = Path(config.test_data or "")
     if config.test_data and path.is_file():
         with path.open("rb") as file:

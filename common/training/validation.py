@@ -127,7 +127,9 @@ class Validator:
         )
         results |= prefixed("test", test.metrics)
         if task.data.reading:
-            results |= {f"{name}/left_out": n for name, n in task.data.reading.left_out.items()}
+            results |= {
+                f"{name}/left_out": n for name, n in task.data.reading.report.left_out.items()
+            }
         if task.evaluation.evaluate_at_end:
             results |= self._metrics(task.evaluation.evaluate_at_end, self.splits)
         remarks = test.remarks if "test" in self.splits else progress.best_remarks

@@ -43,14 +43,14 @@ def image_decoder(framing: Framing, files: Sequence[File], reading: Reading) -> 
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit
     bits = reading.options.pixel_bits
     named = (0.0, 2.0**bits - 1) if bits else None
-    if reading.may_measure_pixels and not reading.pixel_range:
-        reading.pixel_range = found = named or measure_range(files)
+    if reading.report.may_measure_pixels and not reading.report.pixel_range:
+        reading.report.pixel_range = found = named or measure_range(files)
         if found:
             reading.note(f"Pixels: values from {found[0]:g} to {found[1]:g} become black to white.")
-    if reading.may_measure_pixels and any(map(_has_pages, sample_files(files, PROBED))):
+    if reading.report.may_measure_pixels and any(map(_has_pages, sample_files(files, PROBED))):
         reading.note("Pixels: the pages of a TIFF are its red, green and blue.")
-    reading.may_measure_pixels = False
-    pixel_range = named or reading.pixel_range
+    reading.report.may_measure_pixels = False
+    pixel_range = named or reading.report.pixel_range
     identity = f"{framing.identity} {pixel_range}"
     return partial(decode_image, framing=framing, pixel_range=pixel_range), identity
 

@@ -25,5 +25,5 @@ def test_a_reader_obeys_its_own_options_and_returns_what_it_left_out(pictures, t
         load()
     data = load(skip_bad_files=True)
     assert (len(data.train), len(data.val), data.test) == (90, 30, None)
-    assert list(data.reading.skipped) == [str(folder / "3/broken.png")]
-    assert list(data.reading.ignored) == [str(folder / "notes.pdf")]
+    assert list(data.reading.report.skipped) == [str(folder / "3/broken.png")]
+    assert list(data.reading.report.ignored) == [str(folder / "notes.pdf")]

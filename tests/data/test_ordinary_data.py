@@ -112,7 +112,7 @@ def test_bad_files_are_listed_together_or_skipped(tmp_path, capsys, recipe, suff
     assert all(words in message for words in (*bad, "2 files cannot be used", "--skip-bad-files"))
     assert not (tmp_path / "run").exists()
     assert seen(recipe, data, "--skip-bad-files") == expected
-    skipped = build(recipe, "--data", data, "--skip-bad-files").reading.skipped
+    skipped = build(recipe, "--data", data, "--skip-bad-files").reading.report.skipped
     assert set(skipped) == {str(data / name) for name in bad}
 
 

@@ -152,7 +152,7 @@ def test_a_fork_passes_verify(name, fork, tmp_path):
     status, output = finish(command, tmp_path, 400)
     assert status == 0, output
     assert "1 process against 2" in output
-    assert output.endswith("The promise holds.\n")
+    assert "The promise holds.\nThat is for one micro-batch size." in output  # BatchNorm
     assert not (tmp_path / "runs").exists()
 
 

@@ -95,7 +95,7 @@ def opened_if_gzipped(file: File) -> File:
 def _tar_files(path: Path, reading: Reading) -> Iterator[File]:
     for name, stamp, read in tar_members(path, local_file(path, path.name, reading.results).stamp):
         if any(map(is_litter, name.split("/"))):
-            reading.ignored[f"{path}/{name}"] = LITTER
+            reading.report.ignored[f"{path}/{name}"] = LITTER
         else:
             yield File(name, f"{path}/{name}", stamp, partial(_read, read))
 
@@ -169,7 +169,7 @@ def _is_our_output(path: PurePath) -> bool:
 def _walk(folder: Path, root: Path, above: frozenset[Path], reading: Reading) -> Iterator[File]:
     real = folder.resolve()
     if real in above:  # a link back to a folder that we are inside
-        reading.ignored[str(folder)] = "links that lead in a circle"
+        reading.report.ignored[str(folder)] = "links that lead in a circle"
         return
     try:
         entries = list(os.scandir(folder))
@@ -178,14 +178,14 @@ def _walk(folder: Path, root: Path, above: frozenset[Path], reading: Reading) ->
     if _holds_a_run({entry.name for entry in entries}):
         if folder == root:
             raise UserError(f"{folder} is a run folder, and not data. Give the data's folder.")
-        reading.ignored[str(folder)] = OUR_OUTPUT
+        reading.report.ignored[str(folder)] = OUR_OUTPUT
         return
     for entry in entries:
         path = Path(entry.path)
         if is_litter(entry.name):
-            reading.ignored[str(path)] = LITTER
+            reading.report.ignored[str(path)] = LITTER
         elif _is_our_output(path):
-            reading.ignored[str(path)] = OUR_OUTPUT
+            reading.report.ignored[str(path)] = OUR_OUTPUT
         elif path.is_dir():
             yield from _walk(path, root, above | {real}, reading)
         else:
@@ -204,12 +204,12 @@ def _members(path: Path, reading: Reading) -> Iterator[File]:
         for name in names
         if name.endswith("/run.json") and name.removesuffix("run.json") + "config.yaml" in names
     )
-    reading.ignored |= {f"{path}/{run}": OUR_OUTPUT for run in runs}
+    reading.report.ignored |= {f"{path}/{run}": OUR_OUTPUT for run in runs}
     for member in archive.infolist():
         if (name := _name_of(member)).endswith("/") or name.startswith(runs):
             continue
         if any(map(is_litter, name.split("/"))):
-            reading.ignored[f"{path}/{name}"] = LITTER
+            reading.report.ignored[f"{path}/{name}"] = LITTER
         else:
             read = partial(_read, partial(_unpack, archive, member))
             yield File(name, f"{path}/{name}", f"{member.file_size}:{member.CRC}", read)

@@ -148,7 +148,7 @@ def read_tables(
 
     chosen = source.table or _named_table(source, reading)
     if chosen:
-        is_main = "table" not in reading.used
+        is_main = "table" not in reading.report.used
         try:
             tables = find_tables([chosen], index, reading, is_named=True, source=source.name)
         except NoFiles:
@@ -163,7 +163,7 @@ def read_tables(
             ]
         if tables or source.table:
             if not source.table:
-                reading.used.add("table")
+                reading.report.used.add("table")
             return entries_of(tables, is_chosen=True), ""
     stems = {
         path.rpartition(".")[0]
@@ -206,7 +206,7 @@ def _unclaimed(table: FileTable, source: Source, target: Target, reading: Readin
 
 
 def _named_table(source: Source, reading: Reading) -> File | None:
-    if not reading.options.table:
+    if not reading.options.table or reading.report.has_corrections:
         return None
     path = expand_home(reading.options.table)
     for file in source.files:  # its path may also be given from the data, even inside an archive
@@ -250,7 +250,7 @@ def _read_tables_beside(
         elif fits and _is_named_after(table.table.file.name, folder.name):
             kept.append(replace(table, lost=[]))
         elif fits and reading.is_training:
-            reading.doubts.append(
+            reading.report.doubts.append(
                 f"{path} has no labels. {table.where} names its files, but lies outside it. If "
                 f"that holds the labels, give it:{reading.advice('--table', table.where)}"
             )
@@ -292,7 +292,7 @@ def add_sidecars(
             elif text.strip():
                 with suppress(UserError):
                     found[path] |= json_lines(" ".join(text.splitlines()), file.where)[0]
-            reading.ignored.pop(file.where, None)
+            reading.report.ignored.pop(file.where, None)
     if found:
         name_target(
             list(found.values()), [], target, reading, classes, "the files beside each example"

@@ -39,7 +39,7 @@ def warn_of_other_readings(
     if not classes:
         last = sorted({folders[-1] for folders in training if folders})
         if are_parts(last):
-            reading.doubts.append(
+            reading.report.doubts.append(
                 f"The folders {first_few(last, 3)} look like folds or shards, and not like "
                 f"{nouns}. Name the table of labels with --table. If they are, say so:"
                 + reading.advice("--pattern", f"{field}/*")
@@ -95,7 +95,10 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
 
     def places_given(has_labels: bool) -> dict[Folders, Place]:
         return read_folders(
-            counts, reading.known_classes, target.noun == "class" and target.is_needed, has_labels
+            counts,
+            reading.report.known_classes,
+            target.noun == "class" and target.is_needed,
+            has_labels,
         )
 
     places = places_given(has_labels=False)
@@ -123,7 +126,7 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
         place = places[homes[path]]
         fields = {} if matches is None else matches.get(path)
         if fields is None or (source.is_table and not entry):
-            reading.ignored[file.where] = (
+            reading.report.ignored[file.where] = (
                 "files that the pattern does not fit"
                 if fields is None
                 else "files that the table does not name"
@@ -205,11 +208,11 @@ def _read_pattern(files: Mapping[str, File], reading: Reading) -> dict[str, dict
     matches = {path: found for path in files if (found := pattern.read(path)) is not None}
     if "pattern" in reading.inherited:
         return matches if len(matches) == len(files) else None
-    if not matches and "pattern" in reading.used:
+    if not matches and "pattern" in reading.report.used:
         return None  # it is for the training data, and this is laid out otherwise
     if not matches:
         raise UserError(f"--pattern {pattern.text} fits no file, such as {next(iter(files))}.")
-    reading.used.add("pattern")
+    reading.report.used.add("pattern")
     for name in dict.fromkeys(chain.from_iterable(matches.values())):
         values = list(dict.fromkeys(found[name] for found in matches.values()))
         reading.note(f"{name.capitalize()}s: by --pattern ({first_few(values, 3)}).")
@@ -271,12 +274,12 @@ def finish_splits(splits: Splits, target: Target, reading: Reading) -> Splits:
         return _has_target(row.columns, target) or (target.noun != "caption" and bool(row.folder))
 
     first = "train" if "train" in splits else next(iter(splits))
-    if reading.doubts and not any(map(is_labelled, splits[first])):
+    if reading.report.doubts and not any(map(is_labelled, splits[first])):
         if target.is_needed:
-            raise UserError(reading.doubts[0])
-        notice(f"Warning: {reading.doubts[0]}")
-    reading.doubts.clear()
-    reading.known_classes |= {row.folder for row in splits[first]} - {""}
+            raise UserError(reading.report.doubts[0])
+        notice(f"Warning: {reading.report.doubts[0]}")
+    reading.report.doubts.clear()
+    reading.report.known_classes |= {row.folder for row in splits[first]} - {""}
     kept = {}
     for name, rows in splits.items():
         names = first_few([row.file.name for row in rows], 2)
@@ -301,8 +304,8 @@ def _with_groups(splits: Splits, target: Target, reading: Reading) -> Splits:
     columns = list(dict.fromkeys(chain.from_iterable(cells)))
     column: str | None = column_key(reading.options.group_column or PATTERN_GROUP)
     if column and column in columns:
-        reading.used.add("group_column")
-        reading.group_name = column
+        reading.report.used.add("group_column")
+        reading.report.group_name = column
     else:
         free = set(columns) - set(target.columns_in(columns))
         column = default_group_column(

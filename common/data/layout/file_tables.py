@@ -175,7 +175,7 @@ def find_tables(
 
 def _audit_rows(table: Table, source: str, reading: Reading) -> Table:
     """Return one source's part of `audit`'s table, whose columns stand for those of the flags."""
-    reading.used |= {"file_column", "label_column", "split_column"}
+    reading.report.used |= {"file_column", "label_column", "split_column"}
     rows = rows_of_source(table.rows, source, reading)
     group_column = Header(reading.options.group_column or "group")
     for row in rows:
@@ -282,7 +282,7 @@ def _match(table: Table, index: FileIndex, reading: Reading, is_named: bool) -> 
 
     column = max(found, key=rank)
     if column == named:
-        reading.used.add("file_column")
+        reading.report.used.add("file_column")
     rows = []
     lost = []
     for row in table.rows:

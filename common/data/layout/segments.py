@@ -105,7 +105,7 @@ def read_tracks(
         if file.suffix in (".txt", ".tsv", ".csv") and stem in by_stem and str(name) not in files:
             if rows := _track_rows(file, reading):
                 tracks.setdefault(by_stem[stem], (file, []))[1].extend(rows)
-                reading.ignored.pop(file.where, None)
+                reading.report.ignored.pop(file.where, None)
             elif (misses := misses + 1) > FILES_PROBED and not tracks:
                 break  # they are transcripts or the like
     return tracks

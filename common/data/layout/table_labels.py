@@ -105,7 +105,7 @@ def name_target(
         and not (rows and is_audit_table(rows[0]))
     )
     if columns and not is_overruled:
-        reading.used.add("label_column")
+        reading.report.used.add("label_column")
     elif target.named or is_overruled:
         return False
     else:
@@ -116,7 +116,7 @@ def name_target(
             )
         columns = list(names)
     if columns:
-        reading.label_name = reading.label_name or columns[0]
+        reading.report.label_name = reading.report.label_name or columns[0]
         spelled = first_few([Header.typed(column) for column in columns], 3)
         kind = "column" if len(columns) == 1 else "columns"
         reading.note(
@@ -144,13 +144,13 @@ def _unusual_columns(
     candidates = candidate_columns(rows, taken, target.noun)
     if target.may_be_number and not candidates:
         candidates = measured_columns(rows, taken)
-    known = {*classes, *reading.known_classes}
+    known = {*classes, *reading.report.known_classes}
     if names := guess_columns(rows, [] if classes else candidates, target, known):
         return names
     if candidates and reading.is_training and not classes:
         lines = "".join(reading.advice(target.flag, Header.typed(c)) for c in candidates[:5])
         text = f"{where} does not show which column is the {target.noun}. Choose one:{lines}"
-        reading.doubts.append(text)
+        reading.report.doubts.append(text)
     return {}
 
 
@@ -169,7 +169,7 @@ def read_splits_of(
     if not column:
         return []
     if column == column_key(reading.options.split_column or ""):
-        reading.used.add("split_column")
+        reading.report.used.add("split_column")
     told = [f"{value} is {split}" for value, split in meanings.items() if value.isdecimal()]
     reading.note(
         f"Splits: the column {Header.typed(column)} of {where} "
@@ -224,15 +224,15 @@ def _first_fold(tables: Sequence[FileTable], reading: Reading) -> Sequence[FileT
         if files & paths[0]
         for t in fold_tables
     ]
-    reading.ignored |= {table.where: "lists of further folds" for table in later}
+    reading.report.ignored |= {table.where: "lists of further folds" for table in later}
     return [table for table in tables if not any(table is other for other in later)]
 
 
 def _note_use(table: FileTable, reading: Reading) -> None:
     for file in (table.table.file, *table.joined.values()):
-        reading.ignored.pop(file.where, None)
+        reading.report.ignored.pop(file.where, None)
     if table.table.file.suffix not in (".parquet", ".xlsx"):
-        reading.used |= {"encoding", "delimiter"}
+        reading.report.used |= {"encoding", "delimiter"}
     if table.table.guess:
         notice(table.table.guess)
     if table.lost:
@@ -252,7 +252,7 @@ def _note_unused_columns(
         *map(column_key, taken),
         *target.columns_in(columns),
         *SPLIT_COLUMNS,
-        reading.label_name,
+        reading.report.label_name,
     }
     if unused := [Header.typed(column) for column in columns if column and column not in used]:
         reading.note(f"Not used: the columns {first_few(unused, 12)}.")
@@ -294,7 +294,7 @@ def _warn_of_unused(table: FileTable, target: Target, reading: Reading) -> None:
     rows = [row for _, row in table.rows]
     flags = [(target.flag, c) for c in candidate_columns(rows, [table.file_column], target.noun)]
     flags = [("--split-column", c) if "split" in c else (flag, c) for flag, c in flags]
-    if flags and not reading.doubts:
+    if flags and not reading.report.doubts:
         lines = "".join(
             reading.advice("--table", table.where, flag, Header.typed(column))
             if column not in table.joined

@@ -92,7 +92,7 @@ def read_hub(name: str, kind: Kind, missing: str, reading: Reading) -> Splits | 
     if not config and len(configs) > 1 and not has_default:
         lines = "".join(reading.advice("--data-config", key) for key in list(configs)[:20])
         raise UserError(f"{name} has {len(configs)} configurations. Choose one:{lines}")
-    reading.used.add("data_config")
+    reading.report.used.add("data_config")
     if not _are_loose(names, kind):
         loaded = _load(lambda: datasets.load_dataset(repository, config, **choice), failure)
         return _splits(loaded, kind, name, Path(), "", reading)
@@ -152,7 +152,7 @@ def _downloaded_before(name: str, kind: Kind, reading: Reading) -> Splits | Path
     repository, _, revision = name.partition("@")
     config = reading.options.data_config
     choice: dict[str, Any] = {"revision": revision or None}
-    reading.used.add("data_config")
+    reading.report.used.add("data_config")
     with suppress(OSError):
         folder = Path(
             snapshot_download(repository, repo_type="dataset", local_files_only=True, **choice),
@@ -235,7 +235,7 @@ def _rows(
         names, file_columns(reading, (kind.name, *FILE_COLUMNS))
     )
     if key and key == column_key(reading.options.file_column or ""):
-        reading.used.add("file_column")
+        reading.report.used.add("file_column")
     column = table[names[key]] if key else None
     if column is None or not (key in embedded or is_text(column.type)):
         raise UserError(

@@ -121,7 +121,7 @@ def _open(name: str, kind: Kind, reading: Reading) -> Source:
             return Source(name, path, dataset=found)
         path = found
     elif reading.options.data_config and (path / reading.options.data_config).is_dir():
-        reading.used.add("data_config")  # a clone of a Hub data set
+        reading.report.used.add("data_config")  # a clone of a Hub data set
         path /= reading.options.data_config
     if kind.is_on_hub and hub.is_saved_dataset(path):
         return Source(name, path, dataset=once(hub.read_saved, path, kind, reading))

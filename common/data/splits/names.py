@@ -159,12 +159,12 @@ def default_group_column(
     values_of: Callable[[str], Iterable[Hashable]],
 ) -> str | None:
     """Return the column of groups: that of the data read so far, else one of a usual name."""
-    if reading.group_name:
-        return reading.group_name if reading.group_name in columns else None
+    if reading.report.group_name:
+        return reading.report.group_name if reading.report.group_name in columns else None
     found = [name for name in group_columns(reading) if name in columns]
     varying = (name for name in found if len(set(values_of(name))) > 1)
-    reading.group_name = next(varying, found[0] if found else "")
-    return reading.group_name or None
+    reading.report.group_name = next(varying, found[0] if found else "")
+    return reading.report.group_name or None
 
 
 def are_groups(reading: Reading, groups: Sequence[str], labels: Sequence[Collection[str]]) -> bool:
@@ -181,5 +181,5 @@ def are_groups(reading: Reading, groups: Sequence[str], labels: Sequence[Collect
     pairs = set(zip(groups, classes, strict=False))
     is_one_to_one = len(pairs) == len(distinct) == len(set(classes))
     is_spelled_alike = all((group,) == label for group, label in pairs)
-    may_name_classes = len(distinct) > 2 or is_spelled_alike or reading.group_name == "group"
+    may_name_classes = len(distinct) > 2 or is_spelled_alike or reading.report.group_name == "group"
     return len(distinct) > 1 and not (is_one_to_one and may_name_classes)

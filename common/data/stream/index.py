@@ -170,7 +170,7 @@ def open_shards(source: str, kind: Kind, reading: Reading) -> tuple[list[File], 
             f"--stream needs Parquet or WebDataset shards, and {source} holds {holds}. Write them "
             "with `lockstep pack --data DATA --output SHARDS`, or leave --stream out."
         )
-    reading.used.add("stream")
+    reading.report.used.add("stream")
     shards_of = partial(
         Shards, store, cache_bytes=reading.options.cache_bytes, index_bytes=index_bytes
     )
@@ -190,7 +190,7 @@ def _rows(shards: Shards, indexes: Mapping[Stored, pa.Table], reading: Reading) 
     numbers = count()
     for shard, table in indexes.items():
         if column_key(table["column"][0].as_py()) == column_key(reading.options.file_column or ""):
-            reading.used.add("file_column")
+            reading.report.used.add("file_column")
         rows = splits.setdefault(split_in_path(shard.name) or "train", [])
         cells = json.loads(b"[%b]" % b",".join(table["about"].to_pylist()))
         listed = find_column(map(header, cells[0]), file_columns(reading)) or ""

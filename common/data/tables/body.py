@@ -47,7 +47,7 @@ def header_and_body(
     inside = dict.fromkeys(_repeats(body, table, head[:first], typical_kinds), "repeated headers")
     inside |= dict.fromkeys(_summaries(body, table), "rows of totals")
     for index, why in (dropped | {first + i: why for i, why in inside.items()}).items():
-        reading.ignored[f"{where}, line {lines[index][0]}"] = why
+        reading.report.ignored[f"{where}, line {lines[index][0]}"] = why
     return header, _without(body, inside)
 
 

@@ -65,7 +65,7 @@ def decode(content: bytes, where: str, encoding: str | None = None) -> tuple[str
 def decode_text(content: bytes, where: str, reading: Reading) -> str:
     """Return the text of a file that is certain to be used."""
     text, guess = decode(content, where, reading.options.encoding)
-    reading.used.add("encoding")
+    reading.report.used.add("encoding")
     if guess:
         notice(guess)
     return text

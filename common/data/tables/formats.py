@@ -236,9 +236,11 @@ def lines_of(content: bytes, where: str, reading: Reading) -> Sequence[Line]:
     """Return the lines of a text or Excel file of numbers that is certain to be used."""
     if where.lower().endswith(".xlsx"):
         lines, others = excel_lines(content, where)
-        reading.ignored |= {f"{where}, sheet {name}": "sheets after the first" for name in others}
+        reading.report.ignored |= {
+            f"{where}, sheet {name}": "sheets after the first" for name in others
+        }
         return lines
-    reading.used.add("delimiter")
+    reading.report.used.add("delimiter")
     text = decode_text(content, where, reading)
     return split_lines(text, where, reading.options.delimiter, is_numbers=True)
 

@@ -48,7 +48,7 @@ def decimal_mark(
 
     `of_file` is what the other columns show. Beside whole hundreds, 1,250 is a whole number too.
     """
-    reading.used.add("decimal")
+    reading.report.used.add("decimal")
     if mark := reading.options.decimal or shown_mark(cells) or of_file:
         return mark
     with_comma = next((cell for cell in cells if THOUSANDS[","].fullmatch(cell)), None)

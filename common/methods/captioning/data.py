@@ -253,7 +253,7 @@ class ClipReader:
         for clip in self.decode([one for one, has in zip(found, has_words, strict=True) if has]):
             if (first := merged.setdefault(clip.digest, clip)) is not clip:
                 merged[clip.digest] = replace(first, captions=[*first.captions, *clip.captions])
-                ignored = self.reading.ignored
+                ignored = self.reading.report.ignored
                 ignored[clip.file.where] = "copies of a clip, which gets their captions"
         return Clips(merged.values())
 

@@ -17,7 +17,7 @@ from common.core.errors import UserError
 from common.core.outputs import Outputs
 from common.core.samples import Message, Sample, Table
 from common.data.examples import Example, ExampleSet
-from common.data.reading import training_reading
+from common.data.reading import training_reading, with_changed_reading
 from common.data.splits.copies import first_alike
 from common.data.tables.corrections import (
     AUDIT_COLUMNS,
@@ -149,8 +149,8 @@ def audit(config: InputSettings, outputs: Outputs) -> None:
     if not (config.data and config.output):
         raise UserError("audit needs --data, and --output for a folder of results.")
     output = outputs.folder(Path(config.output), names=FILES, data=config.data_sources)
+    config = with_changed_reading(config, is_inspected=True)  # sounds keep their files, to play
     reading = training_reading(config)
-    reading.is_inspected = True  # so that sounds keep their files, to be played
     config = with_frozen_encoder(config)
     modality = open_modality(config)
     parts, scheme = read_labelled(config, modality, reading)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -123,7 +124,7 @@ def evaluate(
     scheme = predictor.scheme
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     named = filter(None, [column_key(saved.config.group_column or "")])
-    reading.usual_groups = (*named, *saved.config.usual_groups)
+    reading = replace(reading, usual_groups=(*named, *saved.config.usual_groups))
     options = predictor.reader_options(reading, input_key=input_key, label_key=label_key, **cutting)
     found = choose_split(modality.read(data, options), "test", data)
     examples = scheme.usable(found, f"the examples of {data}")

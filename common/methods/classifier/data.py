@@ -45,10 +45,13 @@ def read_pool(
         )
     unset: dict[str, Any] = dict.fromkeys(OF_THE_LABELLED)
     options = replace(splits.reading.options, **unset, stream=False)
-    assets = {"classes": scheme.classes, "pixel_range": splits.reading.pixel_range}
+    assets = {"classes": scheme.classes, "pixel_range": splits.reading.report.pixel_range}
     reading = reading_like_run(options, config, assets)
-    reading.usual_groups = splits.reading.usual_groups
-    reading.inherited.add("group_column")
+    reading = replace(
+        reading,
+        usual_groups=splits.reading.usual_groups,
+        inherited=reading.inherited | {"group_column"},
+    )
     reader_options = replace(
         reader_options_for_new_data(config, scheme, reading, {}), keeps_order=True
     )
@@ -85,7 +88,7 @@ def _unrelated(
         return pool
     groups = (
         {example.group for example in scored if example.group}
-        if splits.reading.group_name
+        if splits.reading.report.group_name
         else set()
     )
     is_related = np.array([example.group in groups for example in pool])

@@ -49,7 +49,7 @@ def explain(
     """Show what decided each prediction: a region, a time and band, or a channel and moment."""
     output = outputs.folder(output, names=["importance.csv"], data=data)
     predictor = ClassifierPredictor(saved)
-    reading.is_inspected = True  # so that an image keeps its file, which has its size
+    reading = replace(reading, is_inspected=True)  # an image keeps its file, which has its size
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     options = predictor.reader_options(reading, input_key=input_key, **cutting)
     examples = read_in_order(predictor.modality, data, replace(options, keeps_recordings=True))

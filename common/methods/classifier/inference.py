@@ -142,8 +142,8 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
         return predictor.outputs_for(inputs.as_inputs(sample))
 
     def score(script: ModuleType, data: str) -> dict[str, float]:
-        reading.is_inspected = True  # so that the examples keep their files
-        parts = modality.read(data, predictor.reader_options(reading))
+        keeping_files = replace(reading, is_inspected=True)
+        parts = modality.read(data, predictor.reader_options(keeping_files))
         examples = scheme.usable(choose_split(parts, "test", data), f"the examples of {data}")
         outputs = np.concatenate(
             [script.all_outputs(inputs.of_example(example))[0] for example in examples]

@@ -72,10 +72,14 @@ def check_are_classes(labels: Sequence[Label], reading: Reading) -> None:
 
 
 def _name_classes(counts: dict[str, int], reading: Reading) -> bool:
-    if OF_CLASSES.fullmatch(reading.label_name) or any(re.match(r"0\d", name) for name in counts):
+    if OF_CLASSES.fullmatch(reading.report.label_name) or any(
+        re.match(r"0\d", name) for name in counts
+    ):
         return True
     values = sorted(to_number(name, "") for name in counts)
-    if reading.label_name not in OF_ANYTHING or not all(value.is_integer() for value in values):
+    if reading.report.label_name not in OF_ANYTHING or not all(
+        value.is_integer() for value in values
+    ):
         return False
     step = math.gcd(*(int(value - values[0]) for value in values))
     filled = len(values) / (1 + (values[-1] - values[0]) / step)
@@ -170,7 +174,7 @@ class LabelScheme:
         if asked == "auto" and reading.tidies_labels and not is_catalogue:
             check_are_classes(labels, reading)
         found = _kind(labels)
-        if reading.has_labellers and found != ONE:
+        if reading.report.has_labellers and found != ONE:
             found = VOTES
         default_kinds: dict[str, LabelKind] = {
             ONE: "hard",

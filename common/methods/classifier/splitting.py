@@ -57,7 +57,8 @@ def take_corrections(reading: Reading) -> Table | None:
             return None
         if "label" not in columns:
             raise UserError(f"{table.file.where} is from `audit`, but has lost its column label.")
-        reading.options = replace(reading.options, table=None)
+        reading.report.has_corrections = True
+        reading.report.used.add("table")
         return table
 
     return reading.once("corrections", take)
@@ -72,9 +73,9 @@ def corrected(
     """
     reading = options.reading
     reading.note(f"Labels: the column label of {table.file.where}.")
-    reading.has_labellers |= VOTES in table.columns
+    reading.report.has_labellers |= VOTES in table.columns
     if "group" in table.columns:
-        reading.group_name = reading.group_name or "group"
+        reading.report.group_name = reading.report.group_name or "group"
     result = dict(parts)
     for split in flagged:
         if rows := [row for row in table.rows if row.get(SOURCE) == f"{split}-data"]:
@@ -151,7 +152,7 @@ def read_labelled(
 def _with_groups_settled(parts: dict[str, ExampleSet], reading: Reading) -> dict[str, ExampleSet]:
     """Forget a usual column that holds no groups. Where it is empty, an example stands alone."""
     train = parts["train"]
-    if not reading.group_name or reading.options.group_column or train[0].window:
+    if not reading.report.group_name or reading.options.group_column or train[0].window:
         return parts
     is_kept = are_groups(reading, [i.group for i in train], [_main_classes(i.label) for i in train])
     settled = (replace(i, group=(i.group or i.digest) if is_kept else "") for i in train)
@@ -164,7 +165,7 @@ def _scheme_for(config: InputSettings, train: ExampleSet, reading: Reading) -> L
         config.tidy_labels and are_mostly_different(labels, reading) and not lie_in_folders(train)
     )
     if config.labels == "regression" or (
-        config.labels == "auto" and are_numbers and not reading.has_labellers
+        config.labels == "auto" and are_numbers and not reading.report.has_labellers
     ):
         return Regression.of(train)
     return LabelScheme.choose(train, config.labels, reading, "," in config.label_separators)
@@ -203,7 +204,7 @@ def load_labelled(
         any(groups) and (is_named or len(set(groups)) < len(groups))
     )
 
-    has_groups = len(set(groups)) > 1 and bool(reading.group_name)
+    has_groups = len(set(groups)) > 1 and bool(reading.report.group_name)
 
     def decode(examples: ExampleSet, name: str) -> ExampleSet:
         usable = scheme.usable(examples, f"the {name} examples")
@@ -251,7 +252,7 @@ def load_labelled(
         holds_out="groups" if by_group else "examples",
     )
     if data.test and scheme.mode == "regression":  # whose listing holds no labels
-        data.reading.test_fingerprint = data.test.fingerprint()
+        data.reading.report.test_fingerprint = data.test.fingerprint()
     if data.val and len(data.val) < MIN_TO_CHOOSE_BY and not may_leave_one_out:
         notice("That is too few to choose a checkpoint by, so the last weights are exported.")
     return data

@@ -153,7 +153,7 @@ def _settings(
     given = {name: value for name, value in named.items() if value is not None}
     config = make_config(settings, {"data": data[0], **given})
     config._reading = reading
-    reading.may_measure_pixels = True
+    reading.report.may_measure_pixels = True
     return with_frozen_encoder(config)
 
 

@@ -226,7 +226,7 @@ def _overview(data: ClassifierData, plan: ProbePlan, model: Blend) -> Sample:
 
 def make_export(data: ClassifierData, model: Any) -> Export:
     """Return what goes into `model/`. Nothing of a training example does."""
-    assets = data.modality.assets | {"pixel_range": data.splits.reading.pixel_range}
+    assets = data.modality.assets | {"pixel_range": data.splits.reading.report.pixel_range}
     assets |= assets_of(data.scheme)
     exported: tuple[str, ...] = ("",)
     if data.plan:

@@ -358,7 +358,7 @@ def make_export(data: ViewData, model: Any) -> Export:
         next_command = "lockstep classifier --backbone {run} --data LABELLED/"
     if not (config.data or config.env):
         next_command = "lockstep {recipe} --data IMAGES/  # no labels needed"
-    assets = {"backbone": model.encoder.assets, "pixel_range": data.reading.pixel_range}
+    assets = {"backbone": model.encoder.assets, "pixel_range": data.reading.report.pixel_range}
     return Export(
         exported=("encoder.",), assets=data.modality.assets | assets, next_command=next_command
     )

@@ -14,7 +14,7 @@ from common.embedding.commands import (
     ImageSource,
     embed_command,
     index_command,
-    read_groups,
+    with_groups,
 )
 from common.embedding.inference import EmbeddingPredictor
 from common.methods.retrieval.search import Refinement, Searcher, evaluate_retrieval, searchable
@@ -92,7 +92,7 @@ def evaluate(
     group_column: GroupColumn = None,
 ) -> None:
     """Let every image search the others, or a gallery, and print recall and MAP@R as JSON."""
-    read_groups(saved, reading, group_column)
+    reading = with_groups(saved, reading, group_column)
     opened = make_searcher(saved, reading, label_column)
     images = opened.reader.read(data)
     images = images.take(not_trained_on(saved, images.digests()))

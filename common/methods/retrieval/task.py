@@ -230,6 +230,6 @@ def make_export(data: RetrievalData, model: Embedder) -> Export:
         next_command = "lockstep {recipe} --data IMAGES/  # a folder for each class"
     return Export(
         exported=tuple(f"{name}." for name, _ in model.named_children() if name != "classes"),
-        assets=data.modality.assets | {"pixel_range": data.reading.pixel_range},
+        assets=data.modality.assets | {"pixel_range": data.reading.report.pixel_range},
         next_command=next_command,
     )

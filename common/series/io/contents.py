@@ -265,7 +265,7 @@ def _set_aside_without_channels(grid: Grid, files: Sequence[File], options: Read
     folder = Path(grid.where).parent
     others = [Path(file.where).stem for file in files if Path(file.where).parent == folder]
     if len(others) > 1 and not any(re.search(r"\d", stem) for stem in others):
-        options.reading.ignored[grid.where] = "files without a channel"
+        options.reading.report.ignored[grid.where] = "files without a channel"
     elif options.wanted_channels:
         raise missing_channels(grid.where, options.wanted_channels, options)
     else:
@@ -292,7 +292,9 @@ def _without_stubs(recordings: Recordings, reading: Reading) -> Recordings:
         for i, recording in recordings.items()
         if sum(len(r.values) for r in recording) < MIN_TIME_STEPS
     }
-    reading.ignored |= {stub.where: "recordings of hardly any rows" for stub in stubs.values()}
+    reading.report.ignored |= {
+        stub.where: "recordings of hardly any rows" for stub in stubs.values()
+    }
     return {i: recording for i, recording in recordings.items() if i not in stubs}
 
 

@@ -130,7 +130,9 @@ def _pieces(
         if len(rows) >= SHORTEST_PIECE * max(map(len, runs)):
             yield piece
         else:
-            options.reading.ignored[piece.where.removesuffix(",")] = "short pieces beside a gap"
+            options.reading.report.ignored[piece.where.removesuffix(",")] = (
+                "short pieces beside a gap"
+            )
 
 
 def _windows(

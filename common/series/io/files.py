@@ -127,7 +127,7 @@ def _with_arrays_joined(files: list[File]) -> list[File]:
 
 def _series_files(source: Source, reading: Reading) -> list[File]:
     files = files_of_kind(source.path, source.files, SERIES, reading)
-    ignored = reading.ignored
+    ignored = reading.report.ignored
     if len(files) == 1:
         return files
     folders = {PurePosixPath(file.name).parent for file in files}

@@ -103,7 +103,7 @@ def _traces(arrays: NamedArrays, where: str, options: ReaderOptions, split: str)
     if unused := [key for key in keys if key not in (signal, label, group, name, naming)]:
         options.reading.note(f"Not used: the arrays {first_few(unused, 12)}.")
     if label:
-        options.reading.label_name = options.reading.label_name or label
+        options.reading.report.label_name = options.reading.report.label_name or label
         options.reading.note(f"Classes: the array {label}; series: the array {signal}.")
     is_single = x.ndim == 1 or bool(label and x.ndim == 2 and not arrays[label].ndim)
     count = 1 if is_single else len(x)

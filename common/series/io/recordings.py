@@ -217,7 +217,7 @@ def _label_columns(
         reading = options.reading
         sample = [{name: cell} for name in labels.used for cell in grid.columns[name].sample]
         labels.find_thousands(sample, grid.where, reading)
-        reading.used.add("label_column")
+        reading.report.used.add("label_column")
         reading.note(f"Labels: the column {first_few(list(map(Header.typed, labels.used)), 3)}.")
     return labels
 

@@ -146,7 +146,7 @@ def series_of_rows(
     labels = options.label_columns(columns, cells, LABEL_KEYS, where)
     reading = options.reading
     if labels.used:
-        reading.used.add("label_column")
+        reading.report.used.add("label_column")
         reading.note(
             f"Classes: the column {first_few(list(map(Header.typed, labels.used)), 3)} of {where}."
         )

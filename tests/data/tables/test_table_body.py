@@ -25,7 +25,9 @@ def total(name, rows):
 def read(path, **hints):
     reading = Reading()
     items = read_series(str(path), ReaderOptions(reading, **hints))["train"]
-    return [(item.label, item.values.tolist()) for item in items], set(reading.ignored.values())
+    return [(item.label, item.values.tolist()) for item in items], set(
+        reading.report.ignored.values()
+    )
 
 
 @pytest.fixture(params=["small", "large"])
