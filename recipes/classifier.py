@@ -36,6 +36,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     ),
     "one photograph of each class": dict(
         views=FromData("up to 8"), min_crop=0.15, jitter=0.3, warp=1.0, blur=0.25,
+        image_fit=FromData("backbone, for square ones"),
     ),
     "sounds": dict(
         encoder=ByEffort("openai/whisper-base", best="MIT/ast-finetuned-audioset-10-10-0.4593"),

@@ -222,9 +222,10 @@ def test_each_result_names_its_benchmark_and_can_be_recorded_again(monkeypatch):
 
 
 def cells_of(command):
-    """The numbers in the tables that a benchmark has recorded."""
-    block = RESULTS.read_text().split(f"<!-- {command} -->")[1].split("*`benchmarks/")[0]
-    found = re.findall(r"(?<![\w.])(\d+\.\d+)(?![\w.])( %)?", block)
+    """The numbers in a benchmark's tables, and in the paragraph above, which has the peers'."""
+    before, after = RESULTS.read_text().split(f"<!-- {command} -->")
+    block = before.strip().rpartition("\n\n")[2] + after.split("*`benchmarks/")[0]
+    found = re.findall(r"(?<![\w.])(\d+\.\d+)(?!\w|\.\d)( %)?", block)
     return [float(number) / (100 if is_percent else 1) for number, is_percent in found]
 
 

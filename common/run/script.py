@@ -15,7 +15,7 @@ from common.settings.config import Config
 
 RELEASED = {
     "captioning": ("3185321e76fa47bb", "121761a66c76c341", "008342a15248be80"),
-    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "2e12a6f83c0eb431"),
+    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "839e063d470a633b"),
     "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "97f8b0d1325fd10c"),
     "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "d09fa78a74a937a9"),
     "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "ec1005af1dce6a92"),

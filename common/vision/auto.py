@@ -37,6 +37,7 @@ MANY_IMAGES = 2000
 """From so many, a start that is fine-tuned afterwards gains too little from views."""
 PATCH = 14
 LONG_IMAGE = 0.6
+NEARLY_SQUARE = 0.9
 SMALLEST_SIDE = 24
 IMAGES_LOOKED_AT = 48
 MIN_TO_RIVAL = 1_000_000
@@ -143,7 +144,12 @@ def one_shot_views(
 ) -> dict[str, Any]:
     """Return what changes in a frozen backbone's settings for one picture of each class."""
     changes = config.defaults_for("one photograph of each class") | {"views": 2 * settings["views"]}
-    return changes if images.side >= SIZES[0] else changes | {"min_crop": settings["min_crop"]}
+    if images.side < SIZES[0]:
+        return changes | {"min_crop": settings["min_crop"], "image_fit": "whole"}
+    # The views are close-ups, so a new picture's centre crop is more like them than the whole
+    # picture is (Touvron et al. 2019). Of a long picture, that crop would lose too much.
+    is_square = min(images.aspect, 1 / images.aspect) >= NEARLY_SQUARE
+    return changes | {"image_fit": "backbone" if is_square else "whole"}
 
 
 def views_in_words(

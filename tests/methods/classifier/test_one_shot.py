@@ -41,3 +41,14 @@ def test_mirroring_is_off_where_it_gives_another_class(tmp_path, run, tiny_model
             picture.save(folder / "0.png")
     train("classifier", run, "--data", tmp_path / "signs", "--backbone", tiny_model("dinov2"))
     assert load_predictor(run).exported.config.flip == 0
+
+
+@pytest.mark.parametrize(("size", "image_fit"), [((96, 96), "backbone"), ((96, 160), "whole")])
+def test_only_square_pictures_are_cropped(tmp_path, run, tiny_model, size, image_fit):
+    rng = np.random.default_rng(0)
+    for number in range(4):
+        (folder := tmp_path / "catalogue" / f"tea {number}").mkdir(parents=True)
+        blotches(rng).resize(size).save(folder / "0.png")
+    flags = "--views 1 --steps 2 --backbone", tiny_model("dinov2")
+    train("classifier", run, "--data", tmp_path / "catalogue", *flags)
+    assert load_predictor(run).exported.config.image_fit == image_fit
