@@ -163,7 +163,7 @@ def catalogue() -> None:
     print_row("The defaults", results["test/accuracy"], results["test/calibration_error"])
     config = load_model(run).exported.config
     for image_fit, pixels in (
-        ("whole", "the same pixels"),
+        ("whole", "the whole picture"),
         ("backbone", "the backbone's centre crop"),
     ):
         (known, names), (new, truth) = image_features(config, *sources, image_fit=image_fit)
