@@ -199,14 +199,18 @@ def test_a_network_that_does_not_gain_is_given_up_and_all_examples_validate(tmp_
 
 
 @pytest.mark.exhaustive
-def test_200_traces_with_brief_events_get_the_network_that_finds_them(tmp_path, run):
+def test_200_traces_with_brief_events_get_the_network_that_finds_them(tmp_path):
     traces = generated_traces(500)
     x = stacked([item.values[:, 0] for item in traces])
     x += np.random.default_rng(0).normal(0, 0.25, x.shape)
     y = np.array([next(iter(item.label)) for item in traces])
     np.savez(tmp_path / "a.npz", x_train=x[:200], y_train=y[:200], x_test=x[200:], y_test=y[200:])
-    train(CLASSIFIER, run, "--data", tmp_path / "a.npz", "--steps 200")
-    assert read(run, "results.json")["test/accuracy"] > 0.82  # the fixed features have 0.73
+    accuracies = []
+    for seed in range(3):  # which differ by up to 0.04
+        flags = "--data", tmp_path / "a.npz", f"--steps 200 --seed {seed}"
+        run = train(CLASSIFIER, tmp_path / f"seed-{seed}", *flags)
+        accuracies.append(read(run, "results.json")["test/accuracy"])
+    assert np.mean(accuracies) > 0.82  # the fixed features have 0.73
 
 
 def test_the_network_never_sees_a_group_that_validates(tmp_path):
