@@ -77,7 +77,9 @@ class Ancestry:
             settings.get("lora_rank") or settings.get("tune_blocks")
         )
         has_labels = about.get("learns_labels", about.get("recipe") != "moco")
-        if not has_labels or (keeps_encoder and setting != "init_from"):
+        # Fixed features of series know no label, and a later run solves its own head on them.
+        has_fixed_features = settings.get("network") == "fixed"
+        if not has_labels or has_fixed_features or (keeps_encoder and setting != "init_from"):
             return ancestry
         has_record = in_run and (run / FILE).is_file()
         examples = _load(run / FILE) if has_record else _numbers([])

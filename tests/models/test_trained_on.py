@@ -109,3 +109,14 @@ def test_no_shapelet_is_a_window_of_a_training_series(tmp_path):
     shapelets = np.concatenate([(bank[:11] / -bank[11]).T for bank in banks])
     correlations = np.corrcoef(series, shapelets)[:20, 20:]
     assert len(shapelets) > 4000 and np.abs(correlations).max() < 0.995
+
+
+def test_fixed_features_pass_on_no_label_so_their_examples_still_validate(tmp_path):
+    noise = np.random.default_rng(0).normal(size=(60, 16))
+    np.savez(tmp_path / "noise.npz", x=noise, y=np.arange(60) % 2)
+    flags = "--data", tmp_path / "noise.npz", "--network fixed --steps 20"
+    first = train("classifier", tmp_path / "first", *flags)
+    second = train("classifier", tmp_path / "second", *flags, "--init-from", first)
+    accuracy = read(second, "results.json")["val/accuracy"]
+    assert accuracy == read(first, "results.json")["val/accuracy"]
+    assert accuracy < 0.75
