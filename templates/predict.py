@@ -8,6 +8,7 @@ script, as about.json says. --force takes series that are unlike the training da
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -68,10 +69,10 @@ def each_decoded(argument: str, decode: Callable[[bytes], Any]) -> Iterator[tupl
 
 
 def read_image(argument: str) -> Examples:
-    """Yield uint8 (size, size, 3)."""
+    """Yield uint8 (size, size, 3), or as many channels as the model has bands for."""
     from common.vision.files import Framing, decode_image
 
-    framing = Framing(*(ABOUT[name] for name in ("size", "side", "fit", "resample", "width")))
+    framing = Framing.of(ABOUT)
     black_and_white = ABOUT["pixel_range"] and tuple(ABOUT["pixel_range"])
     for name, stored in each_decoded(argument, lambda c: decode_image(c, framing, black_and_white)):
         yield {"name": name}, [framing.middle(stored[None])[0]]
@@ -168,7 +169,8 @@ def sentence(prefix: np.ndarray) -> str:
             break
         tokens.append(best)
     if "words" in ABOUT:  # which follow the two special tokens
-        return " ".join(ABOUT["words"][token - 2] for token in tokens)
+        text = " ".join(ABOUT["words"][token - 2] for token in tokens)
+        return re.sub(ABOUT.get("needless_space", "^$"), "", text)
     if "decode" not in ABOUT:
         from tokenizers import Tokenizer
 

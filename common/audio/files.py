@@ -3,9 +3,11 @@
 import io
 import math
 import re
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -34,6 +36,8 @@ BLOCK_FRAMES = 1 << 16
 FRAME_BATCH_SIZE = 30_000
 MARGIN_FRAMES = 16
 LONGEST_HOURS = 6
+MAX_PADDING = 1 << 15
+"""Some recorders fill a WAV up to a whole block of their card."""
 OPPOSITE = -0.5
 """Channels that correlate below this are wired against each other, and would cancel."""
 LOWEST_RATE = 100
@@ -119,10 +123,11 @@ def in_pieces(
 
 def _blocks(raw: io.BufferedIOBase) -> Iterator[tuple[np.ndarray, int, int]]:
     """Yield (frames, channels) blocks, with the rate and any length that the file announces."""
-    start = raw.read(64)
+    start = raw.read(512)
+    unclosed_size = _unclosed_size(raw) if start[:4] + start[8:12] == b"RIFFWAVE" else None
     raw.seek(0)
     try:
-        file = _Stream(_Nameless(raw))
+        file = _Stream(_Nameless(raw, unclosed_size))
     except soundfile.LibsndfileError:
         raw.seek(0)
         yield from _blocks_by_ffmpeg(raw, start)
@@ -165,9 +170,37 @@ class _Stream(soundfile.SoundFile):
 
 
 class _Nameless:
-    """Hides a file's name, so that its content decides the format and not its suffix."""
+    """Hides a file's name, so that its content decides the format and not its suffix.
 
-    def __init__(self, raw: io.BufferedIOBase) -> None:
-        self.readinto = raw.readinto
+    A WAV's size at the place `unclosed_size` reads as the largest, so its samples go to the end.
+    """
+
+    def __init__(self, raw: io.BufferedIOBase, unclosed_size: int | None) -> None:
+        self._raw = raw
+        self._unclosed_size = unclosed_size
         self.seek = raw.seek
         self.tell = raw.tell
+
+    def readinto(self, buffer: Any) -> int:
+        first = self.tell()
+        count = self._raw.readinto(buffer)
+        if place := self._unclosed_size:
+            for index in range(max(first, place), min(first + count, place + 4)):
+                buffer[index - first] = b"\xff"
+        return count
+
+
+def _unclosed_size(raw: io.BufferedIOBase) -> int | None:
+    """Return where a WAV has its samples' size, if the recorder died before it could write that."""
+    length = raw.seek(0, io.SEEK_END)
+    place = 12
+    while place + 8 <= length:
+        raw.seek(place)
+        name, size = struct.unpack("<4sI", raw.read(8))
+        if name == b"data":
+            raw.seek(end := place + 8 + size + size % 2)
+            follows_chunk = re.match(rb"[\w ]{4}|ID3|TAG", raw.read(4))
+            is_padding = size > 0 and length - end <= MAX_PADDING
+            return None if end >= length or follows_chunk or is_padding else place + 4
+        place += 8 + size + size % 2
+    return None

@@ -35,7 +35,14 @@ from common.data.cache.decoded import Decode
 from common.data.cache.features import Generators
 from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
-from common.data.layout.segments import BACKGROUND, Segment, are_to_cut, between, seconds_of
+from common.data.layout.segments import (
+    BACKGROUND,
+    Segment,
+    are_to_cut,
+    between,
+    seconds_of,
+    typical_of,
+)
 from common.data.reader_options import ReaderOptions, Window, row_segments
 from common.data.reading import Reading
 from common.data.rows import Row
@@ -168,7 +175,14 @@ class AudioModality(Modality):
         ]
         is_scanned = options.window and options.keeps_order  # from end to end, as by `predict`
         if not is_scanned and are_to_cut(spans, [example.length / rate for example in examples]):
-            cut = partial(self._segments, with_background=options.background)
+            typical: list[range] = []
+            if options.background and options.reading.checks_labels:
+                middle = typical_of(spans)
+                typical = [
+                    range(round(rate * (end - start if end > start else POINT_SECONDS)))
+                    for start, end in middle
+                ]
+            cut = partial(self._segments, with_background=options.background, typical=typical)
             examples = ExampleSet(chain.from_iterable(map(cut, examples, segments)))
         return self.windows(examples, options)
 
@@ -183,11 +197,18 @@ class AudioModality(Modality):
         )
 
     def _segments(
-        self, example: Example, segments: Sequence[Segment], with_background: bool
+        self,
+        example: Example,
+        segments: Sequence[Segment],
+        with_background: bool,
+        typical: Sequence[range],
     ) -> Iterator[Example]:
+        """Cut a recording. One without a label is background, in pieces like `typical` ones."""
         rate = self.frames_per_second
         taken = []
-        if not segments:
+        if example.label:
+            typical = ()
+        if not (segments or typical):
             yield self._part(example, range(example.length), example.label)
         for segment in segments:
             start = seconds_of(segment.start)
@@ -205,7 +226,7 @@ class AudioModality(Modality):
             )
             taken.append(frames)
             yield self._part(example, frames, segment.label).corrected(segment.correction)
-        for frames in between(taken, example.length) if with_background else ():
+        for frames in between(taken, example.length, typical) if with_background else ():
             yield self._part(example, frames, {BACKGROUND: 1.0})
 
     def _part(self, example: Example, frames: range, label: Label) -> Example:

@@ -15,6 +15,13 @@ GROUPED = re.compile(r"([+-]?\d{1,3}([,.'\s])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?"
 """A number with thousands, as `3,120.5`: its whole part, the separator, and any decimals."""
 
 
+UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
+    "\uff66-\uff9f\U00020000-\U0003ffff"
+)
+"""The scripts that put no spaces between words: Thai, Lao, Burmese, Khmer, Japanese and Chinese."""
+
+
 class Header(str):
     """A column's key, which remembers how the table spells it."""
 

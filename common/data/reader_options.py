@@ -14,6 +14,7 @@ from common.data.rows import Row, columns_of
 from common.data.splits.names import default_group_column
 from common.data.tables.corrections import VOTES, is_audit_table, read_correction
 from common.data.tables.labels import Label, LabelColumns
+from common.data.tables.votes import NOT_AVAILABLE
 
 DEFAULT_SEPARATORS = ";|,"
 OPTIONS = {"--label-key": "label_column", "--group-column": "group_column"}
@@ -37,6 +38,8 @@ class ReaderOptions:
     """The length of the series that a trained model has seen, if they all had one."""
     are_numbers: bool = False
     """Whether the labels are measurements, which may be negative."""
+    are_several: bool = False
+    """Whether the user says that an example may have several classes."""
     rows: str = "auto"
     """Whether a row of a table is a whole series or one time step of it."""
     id_column: str | None = None
@@ -92,7 +95,9 @@ class ReaderOptions:
 
     @property
     def target(self) -> Target:
-        return self.class_target or Target(named=self.label_key, is_needed=True, may_be_number=True)
+        return self.class_target or Target(
+            named=self.label_key, is_needed=True, may_be_number=True, are_several=self.are_several
+        )
 
     def label_columns(
         self,
@@ -112,6 +117,7 @@ class ReaderOptions:
             separators=self.certain_separators,
             rows=rows,
             signed=self.are_numbers,
+            skipped=NOT_AVAILABLE if self.reading.checks_labels else (),
         )
         labels = find(self.label_key)
         if not labels.used:

@@ -170,6 +170,7 @@ class Reading:
     usual_groups: Sequence[str] = ()
     """The names of the columns that give groups unasked, such as `patient`."""
     tidies_labels: bool = True
+    checks_labels: bool = True
     finds_augmented_copies: bool = True
     ancestry: Any = None
     """The `Ancestry` of the run: what the runs that it starts from have learned."""
@@ -247,6 +248,7 @@ def with_reading(
         command=shell_command(["lockstep", program or config.recipe, *sources]),
         usual_groups=config.usual_groups if config.group_related else (),
         tidies_labels=config.tidy_labels,
+        checks_labels=config.check_labels,
         finds_augmented_copies=config.augmented_copies,
         source_flags={
             source: name

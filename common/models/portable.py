@@ -10,9 +10,15 @@ from torch import Tensor, nn
 
 SOUND_PACKAGES = ("soundfile>=0.13", "soxr>=0.5")
 PACKAGES = {
-    "read_image": ("pillow>=11.1", "pi-heif>=1.4"),
+    "read_image": ("imagecodecs>=2026.3.6", "pillow>=11.1", "pi-heif>=1.4", "tifffile>=2026.3.3"),
     "read_sound": SOUND_PACKAGES,
-    "read_series": ("charset-normalizer>=3.4", "openpyxl>=3.1", "pandas>=2.2.2", "pyarrow>=21.0"),
+    "read_series": (
+        "charset-normalizer>=3.4",
+        "openpyxl>=3.1",
+        "pandas>=2.2.2",
+        "praatio>=6.2.2",
+        "pyarrow>=21.0",
+    ),
 }
 PRINTING_USAGE = """It prints one JSON object for each example.
 

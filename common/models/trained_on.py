@@ -159,8 +159,8 @@ def pretrained_parts(
         name = str(settings.get(setting) or "")
         stored = assets.get(setting)
         stored = stored if isinstance(stored, dict) else {}
-        while "adapted" in stored:
-            stored = stored["adapted"]
+        while inner := stored.get("adapted") or stored.get("banded"):
+            stored = inner
         model = stored.get("model")
         if stored.get("built_in") == "mobilenet":
             parts.append(MOBILENET)

@@ -59,6 +59,9 @@ SETTINGS_BEFORE_FORMAT_3 = {
     "augmented_copies": False,
     "match_length": False,
     "true_class_probabilities": True,
+    "check_labels": False,
+    "bands": "rgb",
+    "split_characters": False,
 }
 ADDED_SETTINGS = SETTINGS_BEFORE_FORMAT_2 | SETTINGS_BEFORE_FORMAT_3
 """What a run did before these settings existed. Their defaults would make it another experiment."""

@@ -154,6 +154,8 @@ class ReadingSettings(Section):
     """A table's decimal mark: `.` or `,`. The other then separates thousands."""
     tidy_labels: bool = True
     """Read `Cat` and `cat` as one class, and `NaN` or an empty cell as unknown."""
+    check_labels: bool = True
+    """Read annotation tools' files anywhere in the data, and stop at labels that stay unread."""
     image_fit: Literal["whole", "backbone"] = "whole"
     """Pad an image to a square; or crop or squeeze it, as the backbone's own processor does."""
     pixel_bits: int | None = Field(None, ge=8, le=32)

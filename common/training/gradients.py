@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.batchnorm import _NormBase
 
 from common.core.batches import shard
+from common.core.errors import UserError
 from common.core.profiling import phase
 from common.distributed.processes import Processes
 from common.training.loader import LocalBatch
@@ -60,6 +61,26 @@ class GradientSum:
         if self.processes.count > 1 and any(used):
             tensors = [tensor for tensor, flag in zip(self.tensors, used, strict=True) if flag]
             set_gradients(tensors, self.processes.sum(flat_gradients(tensors), in_place=True))
+
+
+def make_gradients_dense(model: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    """Have sparse embeddings give the same gradient as a dense one, which processes can sum."""
+    if any(isinstance(optimizer, torch.optim.SparseAdam) for optimizer in optimizers):
+        raise UserError(
+            "SparseAdam needs sparse gradients, and Lockstep sums dense ones. Use Adam or AdamW."
+        )
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False
+        elif not type(module).__module__.startswith("torch.nn."):
+            for parameter in module.parameters(recurse=False):
+                if parameter.ndim == 2 and parameter.requires_grad:
+                    parameter.register_hook(_refuse_sparse)
+
+
+def _refuse_sparse(gradient: Tensor | None) -> None:
+    if gradient is not None and gradient.is_sparse:
+        raise UserError("A weight got a sparse gradient. Leave out sparse=True where it is used.")
 
 
 def flat_gradients(tensors: Sequence[Tensor]) -> Tensor:
@@ -161,6 +182,10 @@ class OverlappedGradientSum(GradientSum):
     def backward(
         self, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], is_last: bool
     ) -> None:
+        # With layer drop, a part that was unused so far may be the first to be checkpointed.
+        is_new = self._may_overlap is None or (self._may_overlap and self._unused)
+        if is_new and _has_reentrant_checkpoint(outputs):
+            self._may_overlap = False
         self._is_sending = is_last and bool(self._may_overlap)
         self._arrivals.clear()
         with nullcontext() if self._is_sending else self.processes.accelerator.no_sync(self._ddp):
@@ -170,7 +195,7 @@ class OverlappedGradientSum(GradientSum):
             gradients = [*gradients, None]
         torch.autograd.backward(outputs, gradients)
         if self._may_overlap is None:
-            # Reentrant checkpointing gives a shared weight its gradient in parts. DDP refuses that.
+            # DDP refuses a gradient that comes in parts.
             self._may_overlap = len(set(self._arrivals)) == len(self._arrivals)
 
     def finish(self, local_batch: LocalBatch) -> None:
@@ -192,6 +217,20 @@ class OverlappedGradientSum(GradientSum):
         for parameter in (*self._unused, last):
             parameter.grad = None
         self._statistics.combine(local_batch, used[len(parameters) :])
+
+
+def _has_reentrant_checkpoint(outputs: Sequence[Tensor]) -> bool:
+    """Whether the backward pass starts others, in which DDP would get a gradient a second time."""
+    waiting = [output.grad_fn for output in outputs if output.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if "CheckpointFunction" in node.name():
+            return True
+        following = {after for after, _ in node.next_functions if after} - seen
+        seen |= following
+        waiting += following
+    return False
 
 
 def _note(arrivals: list[int], number: int, *_: object) -> None:

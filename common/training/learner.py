@@ -22,6 +22,7 @@ from common.training.gradients import (
     GradientSum,
     OverlappedGradientSum,
     RunningStatistics,
+    make_gradients_dense,
 )
 from common.training.loader import MicroBatch
 from common.training.optimizers import MovingAverage, Optimization
@@ -47,6 +48,7 @@ class Learner:
         self.model = accelerator.prepare_model(task.model.train(), evaluation_mode=True)
         turns = task.objective.turns or [Turn(name="", trains=task.model, forward=task.forward)]
         self.optimizations = [Optimization(config, turn, task.weights) for turn in turns]
+        make_gradients_dense(task.model, (o.optimizer for o in self.optimizations))
         self.active = self.optimizations[0]
         """The optimization that `train_step` makes an update of."""
         self.average = MovingAverage(task.model, config.ema, omitted) if config.ema else None

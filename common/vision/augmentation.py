@@ -76,7 +76,8 @@ class Augmentation:
         x = images.permute(0, 3, 1, 2).float()
         x = _resample(x, maps.float(), self.size, self.width or self.size)
         if self.jitter or self.greyscale:
-            x = _recolour(x, colours.float(), pull)
+            threes = [_recolour(three, colours.float(), pull) for three in x.split(3, dim=1)]
+            x = threes[0] if len(threes) == 1 else torch.cat(threes, dim=1)
         if len(blurred):
             x[blurred] = _blur(x[blurred], taps.float())
         if boxes:

@@ -8,6 +8,10 @@ from typing import Any
 import yaml
 
 from common.core.errors import UserError, first_line
+from common.data.reading import training_reading
+from common.data.sources.opening import open_source
+from common.data.sources.rows_by_split import all_rows
+from common.data.splits.names import split_of_path
 from common.models import pretrained
 from common.models.exported import (
     WEIGHTS,
@@ -19,11 +23,15 @@ from common.models.exported import (
 )
 from common.models.pretrained import add_adapters, merge_adapters
 from common.models.sharing import local_path
+from common.settings.config import Config
 from common.vision import mobilenet
 from common.vision.adapted import ADAPTED, AdaptedEncoder
 from common.vision.augmentation import Augmentation
+from common.vision.banded import BANDED, BandedEncoder
 from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
+from common.vision.files import IMAGES, Bands
 from common.vision.hub_encoder import HubImageEncoder, locate_backbone
+from common.vision.inputs import measure_bands
 from common.vision.settings import BUILT_IN, FrameSettings, ImageSettings
 
 # Making a backbone: from its name, from a trained run, or again from its description.
@@ -43,6 +51,8 @@ def remade(described: Mapping[str, Any], size: int | None) -> ImageEncoder:
     encoder: ImageEncoder
     if ADAPTED in described:
         encoder = AdaptedEncoder(remade(described[ADAPTED], size), described["adapter_size"])
+    elif BANDED in described:
+        encoder = BandedEncoder(remade(described[BANDED], size), Bands(**described["bands"]))
     elif name == mobilenet.NAME:
         encoder = mobilenet.MobileNet(size)
     elif name:
@@ -133,7 +143,10 @@ def make_image_encoder(
     """Make the backbone. With an export's `assets` nothing is downloaded, and it has no weights."""
     encoder = _backbone(config, assets)
     width = config.image_width if isinstance(config, FrameSettings) else None
-    encoder.frame(encoder.framing.fitted(config.image_fit, width))
+    if not (assets or encoder.framing.bands) and (bands := _bands_of_data(config)):
+        encoder = BandedEncoder(encoder, bands)
+    framing = encoder.framing.fitted(config.image_fit, width)
+    encoder.frame(replace(framing, drops_bands=config.bands == "rgb"))
     if width:
         try:
             encoder.measure()
@@ -143,6 +156,24 @@ def make_image_encoder(
                 f"{first_line(error)}. Leave that out."
             ) from None
     return encoder
+
+
+def _bands_of_data(config: ImageSettings) -> Bands | None:
+    """Measure the bands on the first `--data`, without its validation and test folders."""
+    if config.bands == "rgb" or not (isinstance(config, Config) and config.data):
+        return None
+    reading = training_reading(config)
+
+    def measure() -> Bands | None:
+        source = open_source(config.data_sources[0], IMAGES, reading)
+        if source.dataset:
+            files = [row.file for row in source.dataset.get("train") or all_rows(source.dataset)]
+        else:
+            files = [file for file in source.files if file.suffix in IMAGES.suffixes]
+            files = [f for f in files if split_of_path(f.name) not in ("val", "test")] or files
+        return measure_bands(config.bands, files, reading)
+
+    return reading.once(("bands", config.bands), measure)
 
 
 def _backbone(config: ImageSettings, assets: Mapping[str, Any] | None) -> ImageEncoder:

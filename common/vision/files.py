@@ -1,35 +1,73 @@
 """Image files of any size and mode, as upright RGB pictures of one shape."""
 
 import io
+import math
 import re
 import sys
 import threading
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from common.core.errors import first_line
 from common.data.files.listing import Unreadable, diagnose
 from common.data.reading import FULL_RANGE
 from common.data.rows import Kind
 from common.data.tables.numbers import ABSURD
+from common.vision.tiff import MAX_PIXELS, PREMULTIPLIED, STRAIGHT, Raster, read_tiff
 
 READABLE = (".jpg", ".png", ".webp", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 PORTABLE = (".ppm", ".pgm", ".pbm")
 IMAGES = Kind("image", (*READABLE, *PORTABLE, ".heic", ".heif"))
 # Pillow would also hand PostScript to another program, whatever the file is called.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "HEIF")
-MAX_PIXELS = 250_000_000
 NEARLY_WHITE = 200
 MAX_CLIPPED = 0.25
 """An image is refused if more of it lies a whole range's width outside the range."""
+FAR_OUTSIDE = 20
+"""A band's range is narrow, so a brighter scene may lie several of its widths from the middle."""
 BANDS = "bands"
 _raising_limit = threading.Lock()
 
 Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Bands:
+    """Which bands of its pictures a model takes, and each one's black and white."""
+
+    count: int
+    """How many bands the files have."""
+    numbers: Sequence[int]
+    """From 1, as GDAL counts them."""
+    ranges: Sequence[Sequence[float]]
+
+    @property
+    def channels(self) -> int:
+        """The bands are encoded in threes, and the last one is repeated to fill them."""
+        return 3 * math.ceil(len(self.numbers) / 3)
+
+    def pictures(self, raster: Raster) -> list[Image.Image]:
+        """Return an RGB picture for each three bands. What is missing is black."""
+        if self.count not in (raster.band_count, raster.values.shape[2]):
+            raise Unreadable(
+                f"has {raster.band_count} bands, and the training images have {self.count}"
+            )
+        picked = replace(raster, values=raster.values[..., [n - 1 for n in self.numbers]])
+        low, high = np.array(self.ranges, np.float32).T
+        values = np.where(picked.is_missing, low, picked.values).astype(np.float32)
+        shares = (values - low) / (high - low)
+        if np.mean(np.abs(shares - 0.5) > FAR_OUTSIDE) > 2 * MAX_CLIPPED:
+            raise Unreadable(
+                f"has values up to {values.max():.5g}, far outside the training images'"
+            )
+        pixels = (255 * shares.clip(0, 1)).round().astype(np.uint8)
+        pixels = np.pad(pixels, ((0, 0), (0, 0), (0, self.channels - len(low))), "edge")
+        return [Image.fromarray(three) for three in np.split(pixels, self.channels // 3, axis=2)]
 
 
 @dataclass(frozen=True)
@@ -42,16 +80,26 @@ class Framing:
     resample: int = Image.Resampling.BICUBIC.value
     width: int | None = None
     """For a frame that is no square. `size` and `side` are then both its height."""
+    bands: Bands | None = None
+    """For pictures that are more than red, green and blue."""
+    drops_bands: bool = False
+    """Whether every TIFF is taken for a photograph, as with `--bands rgb`."""
+
+    @classmethod
+    def of(cls, about: Mapping[str, Any]) -> "Framing":
+        """Undo `dataclasses.asdict`. Other entries are ignored."""
+        values = {field.name: about[field.name] for field in fields(cls)}
+        return cls(**values | {"bands": about["bands"] and Bands(**about["bands"])})
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The shape of what a network sees."""
-        return self.size, self.width or self.size, 3
+        return self.size, self.width or self.size, self.bands.channels if self.bands else 3
 
     @property
     def identity(self) -> str:
         """For the cache: all that `decode_image` depends on, its version included."""
-        return f"images 3 {self}"
+        return f"images 4 {self}"
 
     def fitted(self, image_fit: str, width: int | None = None) -> "Framing":
         """Return the framing for `--image-fit`, where this one is the backbone's own."""
@@ -62,6 +110,11 @@ class Framing:
     def prepare(self, image: Image.Image, pixel_range: Range | None) -> np.ndarray:
         """Bring an image of any mode to uint8 (side, side, 3)."""
         return self.store(as_rgb(image, pixel_range, shows_white=self.fit == "whole"))
+
+    def prepare_bands(self, raster: Raster) -> np.ndarray:
+        """Bring a picture's bands to uint8 (side, side, channels)."""
+        assert self.bands
+        return np.concatenate(list(map(self.store, self.bands.pictures(raster))), axis=2)
 
     def store(self, image: Image.Image) -> np.ndarray:
         """Resize an RGB image to uint8 (side, side, 3)."""
@@ -87,7 +140,7 @@ class Framing:
         if (width, height) == frame:
             return pixels
         edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-        padded = np.full(self.shape, np.median(edge, axis=0), np.uint8)
+        padded = np.full((*self.shape[:2], 3), np.median(edge, axis=0), np.uint8)
         top = (frame[1] - height) // 2
         left = (frame[0] - width) // 2
         padded[top : top + height, left : left + width] = pixels
@@ -106,9 +159,63 @@ class Framing:
 
 def decode_image(content: bytes, framing: Framing, pixel_range: Range | None = None) -> np.ndarray:
     """Decode an image file as uint8 RGB, resized for a network."""
-    return framing.prepare(
-        open_raw_image(content, 4 * max(framing.side, framing.width or 0)), pixel_range
-    )
+    at_least = 4 * max(framing.side, framing.width or 0)
+    if framing.bands:
+        return framing.prepare_bands(open_raster(content, at_least))
+    as_photograph = first_colours if framing.drops_bands else _all_colours
+    return framing.prepare(open_raw_image(content, at_least, as_photograph), pixel_range)
+
+
+def open_raster(content: bytes, at_least: int | None = None) -> Raster:
+    """Decode any image as its bands."""
+    with _explaining_errors(content):
+        if raster := read_tiff(content):
+            return raster
+    return raster_of(open_raw_image(content, at_least))
+
+
+def raster_of(image: Image.Image) -> Raster:
+    """Return the bands of one of Pillow's images."""
+    if is_deep(image):
+        return Raster(np.atleast_3d(deep_values(image)))
+    if image.mode not in ("L", "LA", "RGB", "RGBA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return Raster(np.atleast_3d(np.asarray(image)), alpha=STRAIGHT * ("A" in image.mode))
+
+
+def measured_colours(raster: Raster) -> Image.Image:
+    """Take the first three bands. Where a deep picture has no data, it is 0."""
+    values = raster.values
+    if values.dtype != np.uint8:
+        values = np.where(raster.is_missing, 0, values)
+    return first_colours(replace(raster, values=values, alpha=raster.alpha * raster.has_mask))
+
+
+def _all_colours(raster: Raster) -> Image.Image:
+    if raster.band_count > 3:
+        raise Unreadable(
+            f"has {raster.band_count} bands, and the training images have three at most (to take "
+            "its first three, train with --bands rgb)"
+        )
+    return measured_colours(raster)
+
+
+def first_colours(raster: Raster) -> Image.Image:
+    """Take the first three bands, and any that is called alpha."""
+    values = raster.values
+    has_alpha = bool(raster.alpha) and values.shape[2] in (2, 4)
+    if has_alpha and values.dtype == np.uint8:
+        mode = "LA" if values.shape[2] == 2 else "RGBA"
+        stored = mode[:-1] + "a" if raster.alpha == PREMULTIPLIED else mode
+        return Image.frombytes(stored, values.shape[1::-1], values.tobytes()).convert(mode)
+    values = values[..., : min(3, values.shape[2] - has_alpha)]
+    if values.dtype != np.uint8:
+        is_whole = values.dtype.kind in "ui" and np.abs(values).max() < 2**31
+        values = values.astype(np.int32 if is_whole else np.float32)
+    bands = [Image.fromarray(np.ascontiguousarray(band)) for band in values.transpose(2, 0, 1)]
+    if len(bands) == 1:
+        return bands[0]
+    return _merged([*bands, Image.new(bands[0].mode, bands[0].size)][:3])
 
 
 def open_image(content: bytes, at_least: int | None = None) -> Image.Image:
@@ -123,46 +230,42 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def open_raw_image(content: bytes, at_least: int | None = None) -> Image.Image:
+def open_raw_image(
+    content: bytes,
+    at_least: int | None = None,
+    as_photograph: Callable[[Raster], Image.Image] = measured_colours,
+) -> Image.Image:
     """Decode the first frame. A large JPEG is decoded at a fraction that keeps `at_least`."""
     Image.init()
     if content[4:8] == b"ftyp":
         import pi_heif
 
         pi_heif.register_heif_opener()
-    try:
+    with _explaining_errors(content):
+        if raster := read_tiff(content):
+            return as_photograph(raster)
         image = _open_of_any_size(content)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if at_least:
             image.draft(None, (at_least, at_least))
-        if bands := _pages(image) or _deep_colours(image, content):
+        if bands := _deep_colours(image, content):
             return _merged([ImageOps.exif_transpose(band) for band in bands])
         return ImageOps.exif_transpose(image)
+
+
+@contextmanager
+def _explaining_errors(content: bytes) -> Iterator[None]:
+    try:
+        yield
     except Unreadable:
         raise
     except UnidentifiedImageError:
-        raise Unreadable(diagnose(content[:64], "an image")) from None
+        raise Unreadable(diagnose(content[:512], "an image")) from None
     except Image.DecompressionBombError:
         raise Unreadable(f"has more than {MAX_PIXELS // 10**6} million pixels") from None
-    except Exception as error:  # Pillow's decoders raise errors of many kinds
+    except Exception as error:  # the decoders raise errors of many kinds
         raise Unreadable(f"is damaged or cut short ({first_line(error)})") from None
-
-
-def _pages(image: Image.Image) -> list[Image.Image]:
-    """Return a TIFF's pages as its colours, if it has several. Smaller ones are previews."""
-    if image.format != "TIFF" or not getattr(image, "is_animated", False):
-        return []
-    size = image.size
-    same = (page for page in ImageSequence.Iterator(image) if page.size == size)
-    pages = [page.copy() for page in islice(same, 4)]
-    image.seek(0)
-    if len(pages) > 3 or (len(pages) > 1 and any(len(page.getbands()) > 1 for page in pages)):
-        raise Unreadable(
-            "has several pages, and only two or three grey ones can be an image's colours (save "
-            "each page as a file, or the three that matter, or their projection)"
-        )
-    return [*pages, Image.new(pages[0].mode, size)][:3] if len(pages) > 1 else []
 
 
 def _deep_colours(image: Image.Image, content: bytes) -> list[Image.Image]:

@@ -1,10 +1,11 @@
 """Bringing pictures to one range of values: a set's files, and what a program gives."""
 
-import io
+import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from common.core.errors import WrongInput
+from common.core.errors import UserError, WrongInput
 from common.data.cache.decoded import Decode
 from common.data.files.listing import File, Unreadable
 from common.data.reading import FULL_RANGE, Reading
@@ -21,13 +22,19 @@ from common.data.stream.examples import sample_files
 from common.models.prediction import as_array, as_list, content_of, name_of
 from common.vision.files import (
     IMAGES,
+    Bands,
     Framing,
     Range,
     decode_image,
     deep_values,
+    first_colours,
     is_deep,
+    measured_colours,
+    open_raster,
     open_raw_image,
+    raster_of,
 )
+from common.vision.tiff import Raster
 
 # One range for all of a set's images of more than 8 bits, such as a 12-bit camera's.
 
@@ -43,8 +50,10 @@ def image_decoder(framing: Framing, files: Sequence[File], reading: Reading) -> 
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit
     bits = reading.options.pixel_bits
     named = (0.0, 2.0**bits - 1) if bits else None
+    if framing.bands:
+        reading.report.may_measure_pixels = False  # each band has a range of its own
     if reading.report.may_measure_pixels and not reading.report.pixel_range:
-        reading.report.pixel_range = found = named or measure_range(files)
+        reading.report.pixel_range = found = named or measure_range(files, framing.drops_bands)
         if found:
             reading.note(f"Pixels: values from {found[0]:g} to {found[1]:g} become black to white.")
     if reading.report.may_measure_pixels and any(map(_has_pages, sample_files(files, PROBED))):
@@ -55,11 +64,12 @@ def image_decoder(framing: Framing, files: Sequence[File], reading: Reading) -> 
     return partial(decode_image, framing=framing, pixel_range=pixel_range), identity
 
 
-def measure_range(files: Sequence[File]) -> Range | None:
+def measure_range(files: Sequence[File], drops_bands: bool = False) -> Range | None:
     """Return the range of the deep images among evenly spaced files, or None if there are none."""
-    if not any(map(_extremes, sample_files(files, PROBED))):
+    extremes_of = partial(_extremes, drops_bands=drops_bands)
+    if not any(map(extremes_of, sample_files(files, PROBED))):
         return None
-    found = [extremes for file in sample_files(files, MEASURED) if (extremes := _extremes(file))]
+    found = list(filter(None, map(extremes_of, sample_files(files, MEASURED))))
     if not found:
         return None
     lows, highs, are_whole = zip(*found, strict=True)
@@ -70,12 +80,13 @@ def measure_range(files: Sequence[File]) -> Range | None:
     return low, high
 
 
-def _extremes(file: File) -> tuple[float, float, bool] | None:
+def _extremes(file: File, drops_bands: bool) -> tuple[float, float, bool] | None:
     """Return a deep image's lowest and highest values, without hot pixels, and if all are whole."""
     if file.suffix in (".jpg", ".jpeg", ".webp", ".gif"):
         return None
     try:
-        if not is_deep(image := open_raw_image(file.read())):
+        as_photograph = first_colours if drops_bands else measured_colours
+        if not is_deep(image := open_raw_image(file.read(), None, as_photograph)):
             return None
         values = deep_values(image)
     except Unreadable:
@@ -85,12 +96,70 @@ def _extremes(file: File) -> tuple[float, float, bool] | None:
 
 
 def _has_pages(file: File) -> bool:
-    with suppress(Unreadable, OSError, Image.DecompressionBombError):
+    raster = _tiff_raster(file)
+    return bool(raster and raster.has_pages)
+
+
+def _tiff_raster(file: File) -> Raster | None:
+    with suppress(Unreadable):  # training reports it
         if file.suffix in (".tif", ".tiff"):
-            return getattr(
-                Image.open(io.BytesIO(file.read()), formats=["TIFF"]), "is_animated", False
-            )
-    return False
+            return open_raster(file.read())
+    return None
+
+
+# Pictures with more bands than red, green and blue, such as a satellite's or a microscope's.
+
+MAX_BANDS = 24
+VALUES_OF_A_FILE = 4096
+CLIPPED = 0.001
+"""The share of a band's values that lie beyond its black, and beyond its white."""
+
+
+def measure_bands(asked: str, files: Sequence[File], reading: Reading) -> Bands | None:
+    """Return the bands that `--bands` means in these files, or None if they are photographs."""
+    if asked == "all":
+        counts = [
+            raster.band_count for f in sample_files(files, PROBED) if (raster := _tiff_raster(f))
+        ]
+        if 2 * sum(count > 3 for count in counts) <= min(len(files), PROBED):
+            return None
+    samples = defaultdict(list)
+    for file in sample_files(files, MEASURED):
+        with suppress(Unreadable):  # training reports it
+            raster = open_raster(file.read())
+            step = math.ceil(math.sqrt(raster.values[..., 0].size / VALUES_OF_A_FILE))
+            some = replace(raster, values=raster.values[::step, ::step])
+            values = np.where(some.is_missing, np.nan, some.values).astype(np.float32)
+            samples[values.shape[2]].append(values.reshape(-1, values.shape[2]))
+    if not samples:
+        return None
+    count = max(samples, key=lambda count: len(samples[count]))
+    numbers = list(range(1, count + 1)) if asked == "all" else list(map(int, asked.split(",")))
+    if max(numbers) > count:
+        raise UserError(f"--bands cannot be {asked}: the images have the bands 1 to {count}.")
+    if len(numbers) > MAX_BANDS:
+        raise UserError(
+            f"The images have {count} bands or pages, and at most {MAX_BANDS} are learned from. "
+            "Pick those that matter with --bands, such as 4,3,2."
+        )
+    values = np.concatenate(samples[count])
+    ranges = [_band_range(values[:, number - 1]) for number in numbers]
+    taken = f"all {count}" if asked == "all" else f"{asked} of {count}"
+    reading.note(
+        f"Bands: {taken} are learned from, in threes, each in its own range. Sheets show the first "
+        "three. --bands picks others."
+    )
+    return Bands(count, numbers, ranges)
+
+
+def _band_range(values: np.ndarray) -> list[float]:
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return [0.0, 1.0]
+    low, high = np.quantile(values, (CLIPPED, 1 - CLIPPED), method="nearest").tolist()
+    if low == high:  # a band that is empty but for a few spots
+        low, high = float(values.min()), float(values.max())
+    return [low, high if high > low else low + max(1.0, abs(low))]
 
 
 # Images as a program has them, brought to exactly what training would make of their files.
@@ -128,6 +197,8 @@ class ImageInputs:
         try:
             if (content := content_of(source)) is not None:
                 return decode_image(content, self.framing, self.pixel_range)
+            if self.framing.bands:
+                return self.framing.prepare_bands(self._raster(source, name))
             if isinstance(source, Image.Image):
                 image = ImageOps.exif_transpose(source)
             else:
@@ -135,6 +206,14 @@ class ImageInputs:
             return self.framing.prepare(image, self.pixel_range)
         except Unreadable as error:
             raise WrongInput(f"{name} {error}. Expected {EXPECTED}.") from None
+
+    def _raster(self, source: Any, name: str) -> Raster:
+        if isinstance(source, Image.Image):
+            return raster_of(ImageOps.exif_transpose(source))
+        array = as_array(source)
+        if not (isinstance(array, np.ndarray) and array.ndim in (2, 3) and array.size):
+            raise WrongInput(f"{name} is no file, and no array of (height, width, bands).")
+        return Raster(np.atleast_3d(array))
 
     def _from_array(self, array: Any, name: str) -> Image.Image:
         if not isinstance(array, np.ndarray):
@@ -172,4 +251,6 @@ class ImageInputs:
         rng = np.random.default_rng(0)
         coarse = rng.integers(256, size=(6, 6, 6, 3), dtype=np.uint8)
         stored = np.stack([self.framing.store(Image.fromarray(blotches)) for blotches in coarse])
+        threes = range(self.framing.shape[2] // 3)
+        stored = np.concatenate([np.roll(stored, shift, axis=0) for shift in threes], axis=3)
         return [[part] for part in torch.from_numpy(self.framing.middle(stored)).split([2, 1, 3])]

@@ -24,7 +24,7 @@ from common.data.tables.labels import Label, are_measurements
 from common.models.ridge import solve_ridge
 from common.vision.augmentation import Augmentation
 from common.vision.encoders import ImageEncoder
-from common.vision.files import Framing, open_image
+from common.vision.files import Framing, decode_image, open_image
 
 OFF = {"flip": 0.0, "jitter": 0.0, "min_crop": 1.0, "warp": 0.0}
 MIN_IMAGES = 160
@@ -53,7 +53,11 @@ def label_changing_views(
     pictures = {}
     for index in evenly_spaced(len(labels), MAX_IMAGES) if is_one_shot else _sample(labels):
         with suppress(Unreadable):  # training reports it
-            pictures[index] = framing.store(open_image(files[index].read(), 4 * framing.side))
+            content = files[index].read()
+            if framing.bands:
+                pictures[index] = decode_image(content, framing)
+            else:
+                pictures[index] = framing.store(open_image(content, 4 * framing.side))
     if is_one_shot and pictures:
         return _confusing_views(views, np.stack(list(pictures.values())))
     targets = _targets([labels[i] for i in pictures])

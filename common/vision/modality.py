@@ -117,14 +117,14 @@ class ImageModality(Modality):
             reader="read_image",
             about=self.inputs.about,
             samples=self.inputs.samples(),
-            of_example=lambda example: self.thumbnail(example)[None],
+            of_example=lambda example: self.framing.middle(example.values[None]),
         )
 
     def show(self, examples: Sequence[Example], titles: Sequence[str]) -> Sample:
         return Sheet([[Tile(example.values)] for example in examples], notes=titles)
 
     def thumbnail(self, example: Example) -> np.ndarray:
-        return self.framing.middle(example.values[None])[0]
+        return self.framing.middle(example.values[None, ..., :3])[0]
 
     def sizes(self, examples: ExampleSet) -> list[str]:
         """Describe the sizes of the pictures on disk. The cache has only the training size."""
@@ -164,7 +164,7 @@ class ImageModality(Modality):
         def draw(figure: Any) -> None:
             extent = across[0], across[-1], down[-1], down[0]
             for axes in (panels := figure.subplots(1, 2)):
-                axes.imshow(shown, extent=extent)
+                axes.imshow(shown[..., :3], extent=extent)
                 axes.set_axis_off()
             veil_unimportant(panels[1], importance, extent, "upper")
 

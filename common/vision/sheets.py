@@ -34,7 +34,7 @@ class Tile:
     """One picture of a contact sheet."""
 
     pixels: np.ndarray
-    """uint8 (height, width, 3)."""
+    """uint8 (height, width, channels), of which the first three are drawn."""
     right: bool | None = None
     lines: Sequence[str] = ()
     """Text below it."""
@@ -102,7 +102,7 @@ class Sheet:
 
 
 def _drawn(tile: Tile, side: int = TILE) -> Image.Image:
-    picture = ImageOps.pad(Image.fromarray(tile.pixels), (side, side), color=BACKGROUND)
+    picture = ImageOps.pad(Image.fromarray(tile.pixels[..., :3]), (side, side), color=BACKGROUND)
     if tile.right is not None:
         pen = ImageDraw.Draw(picture)
         pen.rectangle((0, 0, side - 1, side - 1), None, RIGHT if tile.right else WRONG, FRAME)

@@ -1,6 +1,7 @@
 """No sound is lost on the way in: at block ends, between channels, above the band, or by length."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -104,3 +105,18 @@ def test_a_long_recording_in_parts_is_the_recording_at_once(tiny_model, monkeypa
     ):
         monkeypatch.setattr(owner, name, value)
     torch.testing.assert_close(everything(), at_once, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("riff", "data"), [(0, 0), (36, 0), (2**32 - 1, 2**32 - 1), (4036, 4000)])
+def test_a_wav_whose_header_was_never_closed_holds_its_samples(riff, data):
+    file = io.BytesIO()
+    soundfile.write(file, np.sin(np.arange(48_000) / 9) / 2, 16_000, "PCM_16", format="WAV")
+    whole = file.getvalue()
+    unclosed = whole[:4] + struct.pack("<I", riff) + whole[8:40] + struct.pack("<I", data)
+    assert np.array_equal(decode_audio(unclosed + whole[44:], 16_000), decode_audio(whole, 16_000))
+
+
+def test_a_tag_after_the_samples_is_no_sound():
+    file = io.BytesIO()
+    soundfile.write(file, np.ones(1000) / 2, 16_000, "PCM_16", format="WAV")
+    assert len(decode_audio(file.getvalue() + b"ID3\x03" + bytes(100_000), 16_000)) == 1000

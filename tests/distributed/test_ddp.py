@@ -38,6 +38,8 @@ def runs(tmp_path_factory):
         (AWKWARD, "resumed", "--stop-at 3"),
         (AWKWARD, "resumed", ""),
         (AWKWARD, "reentrant", "--kind reentrant"),
+        (AWKWARD, "layer-drop", "--kind layer-drop"),
+        (AWKWARD, "sparse", "--kind sparse"),
     ]
     output = launch_many(3, [(file, folder / n, flags, False) for file, n, flags in jobs], folder)
     return folder, output
@@ -55,9 +57,14 @@ def test_three_processes_resume_to_the_bit(runs):
     assert_identical(runs[0] / "resumed", runs[0] / "whole")
 
 
-@pytest.mark.parametrize("name", ["whole", "reentrant"])
+@pytest.mark.parametrize("name", ["whole", "reentrant", "sparse"])
 def test_layers_that_are_shared_or_unused_by_turns_train_as_on_one_process(runs, name, run):
     assert distance(weights(runs[0] / name), weights(train(AWKWARD, run))) <= 1e-6
+
+
+def test_layer_drop_with_reentrant_checkpoints_trains_as_on_one_process(runs, run):
+    alone = train(AWKWARD, run, "--kind layer-drop")
+    assert distance(weights(runs[0] / "layer-drop"), weights(alone)) <= 1e-6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's scheduler.")

@@ -13,7 +13,7 @@ from common.settings.sections import ADJUSTABLE
 class Settings(Config):
     recipe = "awkward"
 
-    kind: Literal["plain", "reentrant"] = "plain"
+    kind: Literal["plain", "reentrant", "layer-drop", "sparse"] = "plain"
     steps: int | None = 6
     batch_size: int = 6
     micro_batch_size: Annotated[int | None, ADJUSTABLE] = 2
@@ -23,10 +23,15 @@ class Settings(Config):
 def build(config):
     model = nn.ModuleList(nn.Linear(512, 512) for _ in range(5))
     rows = torch.randn(20, 512)
+    model.append(nn.Embedding(9, 512, sparse=config.kind == "sparse"))
 
     def forward(model, x, step):
-        for number in (3, 0, 2, 0, 1) if step % 2 else (0, 1, 2, 4):  # not in their own order
-            if config.kind == "reentrant":
+        x = x + model[5](x.argmax(1) % 9)
+        order = (3, 0, 2, 0, 1) if step % 2 else (0, 1, 2, 4)  # not their own
+        if config.kind == "layer-drop":  # each layer once at most, and at first none
+            order = [number for number in range(5) if step > 1 and (step + number) % 3]
+        for number in order:
+            if config.kind in ("reentrant", "layer-drop"):
                 x = checkpoint(model[number], x.requires_grad_(), use_reentrant=True).tanh()
             else:
                 x = model[number](x).tanh()

@@ -60,9 +60,9 @@ def test_twelve_bit_colour_fills_the_range(content):
     ).all()
 
 
-def test_a_stack_is_refused_and_a_preview_is_no_page():
+def test_a_stack_is_refused_among_photographs_and_a_preview_is_no_page():
     page = (VALUES[..., 0] // 16).astype(np.uint8)
-    with pytest.raises(Unreadable, match="several pages"):
+    with pytest.raises(Unreadable, match="has 5 bands"):
         decode_image(tiff_of_pages([page] * 5), Framing(8, 8))
     assert (
         decode_image(tiff_of_pages([page, page[::2, ::2]]), Framing(8, 8)) == page[..., None]

@@ -20,6 +20,7 @@ from common.data.files.archives import (
     refuse_other_archive,
     tar_members,
 )
+from common.data.files.other_formats import format_of_content
 from common.data.reading import Reading
 
 NO_RESULTS: Mapping[Path, str] = {}
@@ -140,6 +141,8 @@ class Unreadable(Exception):
 
 def diagnose(start: bytes, wanted: str) -> str:
     """Say why a file that begins with these bytes is not `wanted`, such as audio."""
+    if other := format_of_content(start):
+        return other.explained
     if start.startswith(b"version https://git-lfs"):
         return f"is not {wanted} (it is a Git LFS pointer; `git lfs pull` fetches the file)"
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):

@@ -2,24 +2,25 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from common.core.errors import UserError, first_few
+from common.core.errors import UserError
 from common.core.storage import expand_home
 from common.data.files.archives import is_archive_name
 from common.data.files.listing import File, local_file, normalise_path, opened_if_gzipped
 from common.data.layout.file_tables import (
     MAX_ALIKE,
-    ROWS_SAMPLED,
     TABLE_WORDS,
     FileIndex,
     FileTable,
     NoFiles,
     find_tables,
 )
+from common.data.layout.label_files import Track
+from common.data.layout.pairs import read_pairs
 from common.data.layout.segments import span_columns
 from common.data.layout.table_labels import FileRecord, find_split_column, name_target, read_entries
 from common.data.layout.targets import Target
@@ -28,104 +29,8 @@ from common.data.rows import Source
 from common.data.splits.names import may_be_same_split, split_of_name
 from common.data.tables.corrections import ORIGINAL, is_audit_table
 from common.data.tables.dialect import decode_text, json_lines
-from common.data.tables.formats import TABLE_SUFFIXES, Cells, Table
-
-# Tables of matching pairs or of triplets. Files that matches connect are one class.
-
-YES = {"1", "1.0", "true", "yes", "same"}
-NO = {"0", "0.0", "-1", "false", "no", "different"}
-MATCH_COLUMNS = ("match", "matches", "is_match", "same", "is_same", "similar", "label", "target")
-
-
-def read_pairs(
-    tables: Sequence[FileTable], index: FileIndex, target: Target, reading: Reading
-) -> dict[str, FileRecord]:
-    """Return each file's class by any tables of pairs or triplets. Other tables give nothing."""
-    from scipy.cluster.hierarchy import DisjointSet  # which an export's readers do without
-
-    classes = DisjointSet()
-    apart = []
-    records: dict[str, FileRecord] = {}
-    for found in tables:
-        table = found.table
-        columns = _file_columns(found.table, index)
-        if len(columns) not in (2, 3) or target.named or _has_classes(table, target):
-            continue
-        verdict = _verdict_column(table, columns)
-        folder = normalise_path(table.file.name).rpartition("/")[0]
-        for row in table.rows:
-            first, *others = paths = [_path(row.get(c, ""), index, folder, found) for c in columns]
-            for path in paths:
-                classes.add(path)
-                records.setdefault(
-                    path, FileRecord(len(records), "", {}, found.where, [], found.split)
-                )
-            if not verdict or row[verdict].strip().lower() in YES:
-                classes.merge(first, others.pop(0))
-            apart += [(first, other, found.where) for other in others]
-        kind = "pairs" if len(columns) == 2 else "triplets"
-        reading.note(
-            f"Classes: the files that the {len(table.rows):,} {kind} of {found.where} connect."
-        )
-    for first, other, where in apart:
-        if classes.connected(first, other):
-            raise UserError(
-                f"{where} says that {first} and {other} differ, and yet matches connect them. "
-                "Correct the table, or give each file a class."
-            )
-    for members in classes.subsets():
-        name = f"like {min(members)}"
-        for path in members:
-            records[path].cells = {target.usual[0]: name}
-    return records
-
-
-def _file_columns(table: Table, index: FileIndex) -> list[str]:
-    """Return the columns that name files, with any negatives last."""
-
-    def names_files(column: str) -> bool:
-        cells = table.values(column)[:ROWS_SAMPLED]
-        are_names = (not cell.isdecimal() and index.is_file_name(cell) for cell in cells)
-        return 2 * sum(are_names) > len(cells)
-
-    return sorted(filter(names_files, table.columns), key=lambda column: "neg" in column)
-
-
-def _is_yes_or_no(table: Table, column: str) -> bool:
-    return {cell.strip().lower() for cell in table.values(column)} <= YES | NO
-
-
-def _has_classes(table: Table, target: Target) -> bool:
-    return not all(_is_yes_or_no(table, column) for column in target.columns_in(table.columns))
-
-
-def _verdict_column(table: Table, files: Sequence[str]) -> str | None:
-    """Return the column that says whether a pair matches. Without other columns, all do."""
-    others = [c for c in table.columns if c not in files and not _is_id(c)]
-    if not others or len(files) == 3:
-        return None
-    for column in others:
-        if (column in MATCH_COLUMNS or not table.has_header) and _is_yes_or_no(table, column):
-            return column
-    raise UserError(
-        f"{table.file.where} names pairs, and {first_few(others)} may say which of them match. "
-        "Give it a column `match` with 1 or 0 in every row, or no columns but the files'."
-    )
-
-
-def _is_id(column: str) -> bool:
-    return column in ("", "id", "index", "pair", "pair_id") or column.startswith("unnamed")
-
-
-def _path(name: str, index: FileIndex, folder: str, table: FileTable) -> str:
-    found = index.candidates(name, folder, table.split) or index.candidates(name, folder)
-    if len(found) != 1:
-        problem = f"which may be {first_few(found, 3)}" if found else "and there is no such file"
-        raise UserError(f"{table.where} names {name!r}, {problem}. Correct that row.")
-    return found[0]
-
-
-# Where a data set keeps what it says of its files: in tables near them, or beside each one.
+from common.data.tables.formats import TABLE_SUFFIXES
+from common.data.tables.tool_exports import Cells
 
 TABLE_FOLDERS = re.compile(r"meta|annot|label|csv|list|split", re.IGNORECASE)
 
@@ -142,6 +47,7 @@ def read_tables(
     index = FileIndex(list(files.values()), suffixes)
 
     def entries_of(tables: list[FileTable], is_chosen: bool) -> dict[str, FileRecord]:
+        tables = [t for t in tables if reading.checks_labels or is_chosen or not t.table.is_of_tool]
         takes_pairs = target.holds_out_classes and (is_chosen or not classes)
         pairs = read_pairs(tables, index, target, reading) if takes_pairs else {}
         return pairs or read_entries(tables, target, reading, classes, is_chosen)
@@ -173,7 +79,7 @@ def read_tables(
     candidates = [
         file
         for file in source.files
-        if file.suffix in TABLE_SUFFIXES
+        if file.suffix in (*TABLE_SUFFIXES, ".xml")
         and normalise_path(file.name) not in files
         and normalise_path(file.name).rpartition(".")[0] not in stems
     ]
@@ -302,16 +208,17 @@ def add_sidecars(
 
 
 def add_tracks(
-    tracks: Mapping[str, tuple[File, list[Cells]]],
-    entries: dict[str, FileRecord],
-    target: Target,
-    reading: Reading,
+    tracks: Mapping[str, Track], entries: dict[str, FileRecord], target: Target, reading: Reading
 ) -> None:
-    """Give each recording the segments of the table beside it."""
-    if not (rows := [row for _, track_rows in tracks.values() for row in track_rows]):
+    """Give each recording the segments of its track."""
+    if not (rows := [row for track in tracks.values() for row in track.rows]):
         return
-    name_target(rows, span_columns(list(rows[0])), target, reading, (), "the tables of segments")
-    for path, (file, (first, *others)) in tracks.items():
-        entry = entries.setdefault(path, FileRecord(len(entries), "", {}, file.where))
+    taken = span_columns(list(rows[0]))
+    is_found = name_target(rows, taken, target, reading, (), "the tables of segments")
+    if not is_found and reading.checks_labels and reading.report.doubts:
+        raise UserError(reading.report.doubts[0])  # or the folders would be taken for labels
+    for path, track in tracks.items():
+        first, *others = track.rows or [dict.fromkeys(rows[0], "")]
+        entry = entries.setdefault(path, FileRecord(len(entries), "", {}, track.files[0].where))
         entry.cells = entry.cells | first
         entry.more_cells = others

@@ -16,7 +16,7 @@ from common.data.cells import column_key
 from common.data.files.listing import File, normalise_path
 from common.data.layout.annotations import add_sidecars, add_tracks, read_tables
 from common.data.layout.folders import Folders, Pattern, Place, are_parts, folders_of, read_folders
-from common.data.layout.segments import read_tracks
+from common.data.layout.label_files import check_unread_labels, read_tracks
 from common.data.layout.table_labels import FileRecord, name_target, plural, read_splits_of
 from common.data.layout.targets import Target
 from common.data.reading import Reading
@@ -105,15 +105,17 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
     classes = {place.label for place in places.values()} - {""}
     if target.noun == "caption" or len(classes) < 2:
         classes = set()
-    tracks = read_tracks(source.files, files, reading) if target.takes_segments else {}
-    taken = {file.where for file, _ in tracks.values()}
+    tracks = read_tracks(source.files, files, target, reading) if target.takes_segments else {}
+    taken = {file.where for track in tracks.values() for file in track.files}
     rest = replace(source, files=[file for file in source.files if file.where not in taken])
     entries, own_split = read_tables(rest, files, target, reading, classes)
     add_tracks(tracks, entries, target, reading)
+    _check_unread_labels(rest, entries, bool(tracks), target, reading)
     add_sidecars(source, files, entries, target, reading, classes)
     has_labels = any(_has_target(entry.cells, target) for entry in entries.values())
     if has_labels:
-        places = _beside_table(places_given(has_labels=True), homes, entries, target)
+        is_partial = 2 * len(entries) < len(homes) and not (tracks and reading.checks_labels)
+        places = _beside_table(places_given(has_labels=True), homes, entries, target, is_partial)
     matches = _read_pattern(files, reading)
     if matches is None:
         _describe_folders(places, homes, entries, target, reading)
@@ -144,6 +146,23 @@ def lay_out(source: Source, wanted: Sequence[File], target: Target, reading: Rea
         if has_labels and 0 < len(bare) < len(split_rows) and target.noun != "caption":
             notice(f"{len(bare):,} files have no row in a table: {first_few(bare)}.")
     return finish_splits(splits, target, reading)
+
+
+def _check_unread_labels(
+    source: Source,
+    entries: Mapping[str, FileRecord],
+    has_tracks: bool,
+    target: Target,
+    reading: Reading,
+) -> None:
+    options = reading.options
+    if not (reading.checks_labels and reading.is_training and target.is_needed):
+        return
+    is_told = bool(options.table or (options.pattern and Pattern(options.pattern).gives("label")))
+    has_labels = is_told or any(_has_target(entry.cells, target) for entry in entries.values())
+    unread = [file for file in source.files if file.where in reading.report.ignored]
+    if not reading.report.doubts:  # which name a table that lacks only a flag
+        check_unread_labels(unread, target, reading, has_labels, has_tracks)
 
 
 def _row(
@@ -178,14 +197,15 @@ def _beside_table(
     homes: Mapping[str, Folders],
     entries: Mapping[str, FileRecord],
     target: Target,
+    is_partial: bool,
 ) -> dict[Folders, Place]:
-    """Keep the folders as labels of files without a row, unless the table disagrees with them."""
+    """Keep the folders as labels of files without a row, unless a whole table disagrees."""
     columns = target.columns_in(list(next(iter(entries.values())).cells))[:1]
     agreeing = sum(
         any(entry.cells.get(column) == places[homes[path]].label for column in columns)
         for path, entry in entries.items()
     )
-    if 2 * agreeing >= len(entries) or 2 * len(entries) < len(homes):
+    if 2 * agreeing >= len(entries) or is_partial:
         return places
     return {folders: Place(place.split) for folders, place in places.items()}
 

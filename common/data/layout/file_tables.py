@@ -17,7 +17,8 @@ from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS
 from common.data.splits.names import may_be_same_split, split_folders, split_of_path, split_of_word
 from common.data.tables.corrections import is_audit_table, rows_of_source
-from common.data.tables.formats import Cells, Table, read_any_table
+from common.data.tables.formats import Table, read_any_table
+from common.data.tables.tool_exports import Cells
 
 # Finding the file that a table's cell names.
 

@@ -12,7 +12,13 @@ from common.core.errors import UserError, first_few
 from common.data.cells import Header, column_key, label_key
 from common.data.layout.file_tables import FileTable
 from common.data.layout.folders import Pattern
-from common.data.layout.segments import span_columns, span_of
+from common.data.layout.repeated_rows import (
+    list_class_numbers,
+    person_column,
+    with_one_row_each,
+    without_rejected,
+)
+from common.data.layout.segments import name_times, span_columns, span_of
 from common.data.layout.targets import (
     SPLIT_COLUMNS,
     Target,
@@ -24,7 +30,7 @@ from common.data.layout.targets import (
 from common.data.reading import Reading
 from common.data.splits.names import are_split_names, group_columns, split_of_name, splits_of_column
 from common.data.tables.corrections import is_audit_table
-from common.data.tables.formats import Cells
+from common.data.tables.tool_exports import Cells
 
 SPLIT_RANK = {"": 0, "train": 1, "dev": 2, "val": 2, "test": 3}
 """A file that several lists name goes to the highest, so test data is never trained on."""
@@ -56,12 +62,15 @@ def read_entries(
     entries: dict[str, FileRecord] = {}
     unused = []
     tables = _first_fold(tables, reading)
+    if reading.checks_labels:
+        tables = [_tidied(table, target) for table in tables]
     labelled = [table for table in tables if target.columns_in(table.table.columns)]
     covered = {(path, table.split) for table in labelled for path, _ in table.rows}
     for table in tables:
         rows = [row for _, row in table.rows]
         taken = [table.file_column, *table.joined, column_key(reading.options.group_column or "")]
         taken += span_columns(list(rows[0])) if target.takes_segments else []
+        taken += filter(None, [person_column(table)])
         labels = False
         if not labelled or target.columns_in(table.table.columns):
             labels = name_target(rows, taken, target, reading, classes, table.where)
@@ -79,13 +88,27 @@ def read_entries(
         _note_unused_columns(table, [*taken, *filter(None, wanted)], target, reading)
         if is_list and not splits:
             reading.note(f"Splits: {table.where} lists {_split_name(table.split)}.")
-        for number, (path, row) in enumerate(table.rows):
+        for path, row in with_one_row_each(table, target, reading):
+            _add(entries, path, row, table, target)
+        for number, (path, _) in enumerate(table.rows):
             split = (splits[number] if splits else "") or (table.split if is_list else "")
-            _add(entries, path, row, split, table, target)
+            if SPLIT_RANK.get(split, 1) > SPLIT_RANK.get(entries[path].split, 1):
+                entries[path].split = split
     if reading.is_training and not entries:
         for table in unused[:3]:
             _warn_of_unused(table, target, reading)
     return entries
+
+
+def _tidied(table: FileTable, target: Target) -> FileTable:
+    """Give a table's segments and lists of classes the one form that the readers know."""
+    if not table.rows or is_audit_table(table.table.columns):
+        return table
+    if target.takes_segments:
+        name_times(table.table, table.file_column)
+    if target.may_be_number:
+        list_class_numbers(table, target)
+    return without_rejected(table)
 
 
 def name_target(
@@ -259,18 +282,11 @@ def _note_unused_columns(
 
 
 def _add(
-    entries: dict[str, FileRecord],
-    path: str,
-    row: Cells,
-    split: str,
-    table: FileTable,
-    target: Target,
+    entries: dict[str, FileRecord], path: str, row: Cells, table: FileTable, target: Target
 ) -> None:
     entry = entries.setdefault(
         path, FileRecord(len(entries), row[table.file_column], row, table.where)
     )
-    if SPLIT_RANK.get(split, 1) > SPLIT_RANK.get(entry.split, 1):
-        entry.split = split
     if entry.cells is row:
         return
     if target.noun == "caption" or (target.takes_segments and span_of(row)):
@@ -280,9 +296,7 @@ def _add(
     for column in target.columns_in(list(row)):
         if len({label_key(cells.get(column, "")) for cells in (entry.cells, row)} - {""}) > 1:
             if entry.table == table.where:
-                raise UserError(
-                    f"{table.where} has two different rows for {entry.name}. Remove one."
-                )
+                raise UserError(f"{table.where} gives {entry.name} two labels. Correct one.")
             raise UserError(
                 f"{entry.table} and {table.where} disagree on the {target.noun} of {entry.name}. "
                 "Choose one with --table."

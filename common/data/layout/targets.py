@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
 
-from common.data.cells import Header, column_key, find_column, is_number
+from common.data.cells import UNSPACED, Header, column_key, find_column, is_number
 from common.data.splits.names import are_split_names
 from common.data.tables.corrections import is_audit_table
 from common.data.tables.labels import LABEL_COLUMNS, LabelColumns
 
-CAPTION_COLUMNS = ("captions?", "text", "sentence", "description")
+CAPTION_COLUMNS = ("captions?", "text", "sentences?", "description")
 ID_COLUMNS = ("class_id", "classid", "label_id", "category_id", "product_id", "item_id")
+OF_TOOLS = re.compile(r"answer\..*|output:.*|common_name|annotation")
+"""The label's column as Mechanical Turk, Toloka, BirdNET and Raven name it."""
 SPLIT_COLUMNS = (
     "split",
     "subset",
@@ -55,6 +57,8 @@ class Target:
     """Whether a column of measurements will do, as for regression."""
     takes_segments: bool = False
     """Whether rows with a start and an end label parts of a file."""
+    are_several: bool = False
+    """Whether several rows for one file give it several classes."""
 
     def columns_in(self, columns: Sequence[str]) -> list[str]:
         """Return the columns that hold the target under a name that was given or is usual."""
@@ -93,7 +97,8 @@ def candidate_columns(
         ):
             continue
         if noun == "caption":
-            fits = fmean(len(re.findall(r"[^\W\d_]+ ", f"{value} ")) for value in values) >= 2
+            words = rf"[^\W\d_]+ |[{UNSPACED}]{{2}}"
+            fits = fmean(len(re.findall(words, f"{value} ")) for value in values) >= 2
         else:
             distinct = set(values)
             is_measured = any(
@@ -125,6 +130,8 @@ def guess_columns(
             return {numbered: target.usual[0]}
     if len(candidates) == 1 and (target.noun != "speaker" or columns == ["1", "2"]):
         return {candidates[0]: target.usual[0]}
+    if target.noun == "class" and len(named := list(filter(OF_TOOLS.fullmatch, candidates))) == 1:
+        return {named[0]: target.usual[0]}
     return {}
 
 

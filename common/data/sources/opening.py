@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from common.core.batches import chunks
@@ -21,6 +21,7 @@ from common.core.urls import is_url
 from common.data.cells import is_number
 from common.data.files.archives import is_archive_name, refuse_other_archive
 from common.data.files.listing import File, list_files, local_file
+from common.data.files.other_formats import format_of_content, format_of_suffix
 from common.data.layout.file_tables import ROWS_SAMPLED, FileIndex, NoFiles, find_tables
 from common.data.reading import Reading
 from common.data.rows import Kind, Source
@@ -28,7 +29,7 @@ from common.data.sources import hub
 from common.data.stream.formats import is_parquet, is_tar
 from common.data.stream.index import open_shards, refuse_unfinished
 from common.data.stream.store import BYTES_IN_A_REQUEST, Store, Stored
-from common.data.tables.formats import TABLE_SUFFIXES, Table, read_any_table
+from common.data.tables.formats import TABLE_SUFFIXES, TEXT_SUFFIXES, Table, read_any_table
 
 # A local copy of what a URL holds, for data that is not streamed.
 
@@ -130,6 +131,7 @@ def _open(name: str, kind: Kind, reading: Reading) -> Source:
     refuse_unfinished([file.name for file in files], name)
     if not _has_examples(files, kind):
         files = _with_archives_opened(files, reading)
+    _refuse_other_formats(files, kind)
     if _has_examples(files, kind):
         return Source(name, path, files, suffixes=kind.suffixes)
     if not kind.is_on_hub:
@@ -143,6 +145,27 @@ def _open(name: str, kind: Kind, reading: Reading) -> Source:
     if is_one_table:
         return _around_table(name, path, files[0], kind, reading)
     return _without_examples(name, path, files, kind)
+
+
+def _refuse_other_formats(files: Sequence[File], kind: Kind) -> None:
+    """Refuse data in DICOM or the like. Any tables beside it only name or describe its files."""
+    examples = [file for file in files if file.suffix in (*kind.suffixes, ".parquet")]
+    others = [(file, found) for file in files if (found := format_of_suffix(file.suffix))]
+    if not (others or examples):  # a scanner's files often have no suffix
+        bare = [file for file in files if not file.suffix[1:].isalpha()][:FILE_BATCH_SIZE]
+        others = [(file, found) for file in bare if (found := format_of_content(file.content()))]
+    if len(others) <= len(examples):
+        return
+    stems = [PurePosixPath(file.name).stem.encode(errors="replace") for file, _ in others[:3]]
+
+    def is_about_them(file: File) -> bool:
+        if PurePosixPath(file.name).stem.lower() in ("readme", "license", "labels", "metadata"):
+            return True
+        is_text = file.suffix in TEXT_SUFFIXES
+        return is_text and all(len(stem) > 3 and stem in file.content() for stem in stems)
+
+    if all(map(is_about_them, examples)):
+        raise UserError(f"{others[0][0].where} {others[0][1].explained}.")
 
 
 def _may_be_shards(path: Path) -> bool:

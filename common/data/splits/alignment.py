@@ -52,7 +52,8 @@ class PictureAligner:
     def __init__(self, pictures: Iterable[np.ndarray]) -> None:
         size = SIDE, SIDE
         small = [
-            np.asarray(Image.fromarray(p).resize(size, Image.Resampling.BOX)) for p in pictures
+            np.asarray(Image.fromarray(p[..., :3]).resize(size, Image.Resampling.BOX))
+            for p in pictures
         ]
         self.thumbnails = np.stack(small).transpose(0, 3, 1, 2)  # (pictures, 3, side, side)
         self._middle = VIEWS.index((0, 0, 1.0))

@@ -9,8 +9,8 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice, repeat
-from pathlib import PurePosixPath
+from contextlib import suppress
+from itertools import chain, repeat
 
 import numpy as np
 from charset_normalizer import from_bytes
@@ -30,6 +30,7 @@ from common.data.tables.large import Line, Lines, WideLine, WideRow
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITERS = "\t;|, "
+QUOTED_CELL = re.compile(r'(?<![^\t;|,\n])"(?:[^"\t]|"")*+"(?![^\t;|,\r\n])')
 LINES_SAMPLED = 200
 LARGE_TABLE, WIDE_TABLE = 1_000_000, 16
 """In characters, and in columns."""
@@ -96,7 +97,8 @@ def split_lines(
 
 def find_delimiter(text: str) -> str:
     """Choose the delimiter that gives every line as many cells, and else the most numbers."""
-    lines = [line.strip(" ") for line in _physical_lines(text[:1_000_000]) if line.strip()]
+    start = QUOTED_CELL.sub(lambda cell: " ".join(cell[0].splitlines()), text[:1_000_000])
+    lines = [line.strip(" ") for line in _physical_lines(start) if line.strip()]
     digits = [sum(map(str.isdigit, line[:80])) / len(line[:80]) for line in lines[:LINES_SAMPLED]]
     first = next((i for i in range(len(digits)) if min(digits[i:]) > 0.5), 0)
     if len(digits) - first > 3:  # a block of text above the numbers has no say, but for its header
@@ -122,30 +124,31 @@ def find_delimiter(text: str) -> str:
 
 
 def read_lines(text: str, delimiter: str, where: str) -> Iterator[Line]:
-    """Yield the number and the cells of each line that is not empty."""
+    """Yield the number and the cells of each row that is not empty, as RFC 4180 defines them.
+
+    Where a quote breaks that standard, it is a plain character, and its row ends with its line.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text) + 2, 2**31 - 1)))
     physical = _physical_lines(text)
     spaced = f'{delimiter} "' in text
     start = 0
     while start < len(physical):
-        # The last line is there to be swallowed by a quote that never closes.
-        rest = (f"{line}\n" for line in chain(islice(physical, start, None), [""]))
-        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced)
+        rest = (f"{physical[index]}\n" for index in range(start, len(physical)))
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         first = start
-        try:
+        with suppress(csv.Error):
             for cells in reader:
-                taken = physical[start : first + reader.line_num]
-                is_open = first + reader.line_num > len(physical) and bool(cells)
-                is_runaway = is_open or (len(taken) > 1 and _is_runaway(taken, delimiter))
-                if is_runaway:
-                    cells = _unquoted(physical[start], delimiter)
+                is_several_lines = first + reader.line_num > start + 1
+                if is_several_lines and delimiter == "\t" and any("\t" in cell for cell in cells):
+                    break  # no cell of a TSV holds a tab
                 if any(cells := [stripped(cell) for cell in cells]):
                     yield start + 1, cells
-                start = start + 1 if is_runaway else first + reader.line_num
-                if is_runaway:
-                    break
-        except csv.Error as error:
-            raise UserError(f"{where}, line {start + 1}, is not CSV: {error}.") from None
+                start = first + reader.line_num
+        if start < len(physical):
+            cells = [stripped(cell) for cell in _unquoted(physical[start], delimiter)]
+            start += 1
+            if any(cells):
+                yield start, cells
 
 
 def _physical_lines(text: str) -> list[str]:
@@ -154,23 +157,9 @@ def _physical_lines(text: str) -> list[str]:
     return text.split("\n")
 
 
-def _is_runaway(lines: Sequence[str], delimiter: str) -> bool:
-    """Whether a cell over several lines is really a stray quote that has swallowed whole rows."""
-    try:
-        (cells,) = csv.reader(
-            [f"{line}\n" for line in lines], delimiter=delimiter, strict=True, skipinitialspace=True
-        )
-    except (csv.Error, ValueError):
-        return True
-    counts = {line.count(delimiter) for line in lines if line}
-    endings = {PurePosixPath(line.partition(delimiter)[0]).suffix for line in lines if line}
-    starts_alike = len(endings) == 1 and endings != {""}
-    return counts == {len(cells) - 1} and (len(cells) > 2 or starts_alike)
-
-
 def _unquoted(line: str, delimiter: str) -> list[str]:
     """Split a line in which one quote is a plain character. Quotes that pair up still count."""
-    cell = rf'"((?:[^"]|"")*)"(?={re.escape(delimiter)})|([^{re.escape(delimiter)}]*)'
+    cell = rf' *"((?:[^"]|"")*)" *(?={re.escape(delimiter)})|([^{re.escape(delimiter)}]*)'
     found = re.findall(rf"(?:{cell}){re.escape(delimiter)}", line + delimiter)
     return [quoted.replace('""', '"') or plain for quoted, plain in found]
 

@@ -2,12 +2,11 @@
 
 import io
 import json
+import re
 import warnings
 import zipfile
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,7 +15,7 @@ import pyarrow as pa
 
 from common.core.csv_output import unescape_cell
 from common.core.errors import UserError, first_line
-from common.data.cells import Header, as_list, as_text, column_key, find_column
+from common.data.cells import Header, as_text, column_key, find_column
 from common.data.files.archives import check_unpacked_size
 from common.data.files.listing import File
 from common.data.reading import Reading, ReadingFlags
@@ -35,106 +34,14 @@ from common.data.tables.dialect import (
 )
 from common.data.tables.labels import LABEL_COLUMNS
 from common.data.tables.large import Line
-
-# Label Studio's CSV and JSON exports, as plain tables of files and their labels.
-
-Cells = dict[str, str]
-ABOUT_THE_WORK = (
-    "annotation_id",
-    "annotator",
-    "created_at",
-    "updated_at",
-    "lead_time",
-    "agreement",
+from common.data.tables.tool_exports import (
+    Cells,
+    coco_rows,
+    cvat_rows,
+    flat_tasks,
+    is_coco,
+    tidy_export,
 )
-
-
-def flat_tasks(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Give a JSON export a row for each annotation, as the CSV export has. Leave others alone."""
-    if not all(isinstance(t.get("data"), dict) and "annotations" in t for t in tasks):
-        return tasks
-    rows = []
-    for number, task in enumerate(tasks):
-        done = [
-            annotation
-            for annotation in task["annotations"] or ()
-            if not annotation.get("was_cancelled")
-        ]
-        for annotation in done or [{}]:
-            row = task["data"] | {
-                "id": task.get("id", number),
-                "annotation_id": "",
-                "annotator": "",
-            }
-            for result in annotation.get("result", ()):
-                value = result.get("value", {})
-                name = result.get("from_name", "label")
-                if "start" in value:
-                    row.setdefault(name, []).append(value)
-                else:
-                    row[name] = value.get("rating", value.get("number", value))
-            rows.append(row)
-    return rows
-
-
-def tidy_export(rows: list[Cells]) -> list[Cells]:
-    """Give an export one row for each task, or for each segment. Leave other tables alone.
-
-    Where annotators disagree on one choice, their votes become a distribution.
-    """
-    if not (rows and {"annotation_id", "annotator", "id"} <= rows[0].keys()):
-        return rows
-    tasks: dict[str, list[Cells]] = defaultdict(list)
-    for row in rows:
-        cells = {name: _answer(cell) for name, cell in row.items() if name not in ABOUT_THE_WORK}
-        tasks[row["id"]] += _segments(cells)
-    rows = [row for task in tasks.values() for row in task]
-    disputed = {n for task in tasks.values() for n in task[0] if len({r.get(n) for r in task}) > 1}
-    if len(disputed) != 1 or "start" in rows[0]:
-        return rows
-    (column,) = disputed
-    classes = sorted({name for row in rows for name in _names(row.get(column, ""))})
-    voted = []
-    for task in tasks.values():
-        answers = [names for row in task if (names := _names(row.get(column, "")))]
-        votes = Counter(name for names in answers for name in names)
-        shares = {
-            Header(f"p_{c}"): f"{votes[c] / len(answers):.6g}" if answers else "" for c in classes
-        }
-        voted.append({name: cell for name, cell in task[0].items() if name != column} | shares)
-    return voted
-
-
-def _names(cell: str) -> list[str]:
-    return as_list(cell) or list(filter(None, [cell]))
-
-
-def _answer(cell: str) -> str:
-    """Unwrap `{"choices": ["a", "b"]}` and `{"text": ["a"]}`."""
-    with suppress(ValueError, TypeError):
-        value = json.loads(cell) if cell.startswith("{") else {}
-        if names := value.get("choices") or value.get("text"):
-            return as_text(names[0] if len(names) == 1 else names)
-    return cell
-
-
-def _segments(cells: Cells) -> Iterator[Cells]:
-    """Yield a row for each region that a cell lists, or the row as it is."""
-    for name, cell in cells.items():
-        with suppress(ValueError, TypeError, KeyError):
-            if regions := json.loads(cell) if cell.startswith("[{") else ():
-                spans = [
-                    (r["start"], r["end"], r.get("labels") or r["timeserieslabels"])
-                    for r in regions
-                ]
-                for start, end, names in spans:
-                    label = as_text(names[0] if len(names) == 1 else names)
-                    yield cells | {name: label, "start": str(start), "end": str(end)}
-                return
-    yield cells
-
-
-# Reading a table of any format into rows of text: delimited text, JSON, Parquet or Excel.
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".psv", ".lst", ".list")
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -151,6 +58,16 @@ class Table:
     """Without one, the columns are named 1, 2, 3 and so on."""
     guess: str = ""
     """A notice about its encoding, to be given if the table is used."""
+    line_numbers: Sequence[int] = ()
+    """Where each row starts in the file, if it has lines."""
+    is_of_tool: bool = False
+    """Whether it is COCO's JSON or CVAT's XML."""
+
+    def row_name(self, index: int) -> str:
+        """Name a row for a message."""
+        if len(self.line_numbers) == len(self.rows):
+            return f"{self.file.where}, line {self.line_numbers[index]},"
+        return f"{self.file.where}, entry {index + 1},"
 
     @property
     def columns(self) -> list[str]:
@@ -166,6 +83,8 @@ def read_any_table(file: File, options: ReadingFlags, is_file_name: Callable[[st
     content = file.content()
     if file.suffix == ".parquet":
         return Table(file, _parquet_rows(content, file.where))
+    if file.suffix == ".xml":
+        return Table(file, cvat_rows(content, file.where), is_of_tool=True)
     guess = ""
     lines: Sequence[Line]
     if file.suffix == ".xlsx":
@@ -173,8 +92,10 @@ def read_any_table(file: File, options: ReadingFlags, is_file_name: Callable[[st
     else:
         text, guess = decode(content, file.where, options.encoding)
         if file.suffix in (".json", ".jsonl", ".ndjson"):
-            return Table(file, tidy_export(_json_rows(text, file)), guess=guess)
+            return replace(_json_table(text, file), guess=guess)
         lines = _text_lines(text, file, options.delimiter, is_file_name)
+        if '"' in text:
+            _refuse_swallowed_rows(lines, file, is_file_name)
     if file.suffix == ".xlsx" or "'" in text:
         lines = [(number, list(map(unescape_cell, cells))) for number, cells in lines]
     known = (*FILE_COLUMNS, *LABEL_COLUMNS, column_key(options.file_column or "file"))
@@ -185,14 +106,28 @@ def read_any_table(file: File, options: ReadingFlags, is_file_name: Callable[[st
 
     header, body = find_header(lines, known, is_data)
     if header and _is_like_its_rows(header, body, known):
-        body.insert(0, (0, header))
+        body.insert(0, (body[0][0] - 1 if body else 1, header))
         header = None
     if header is None:
         rows = [{str(n): cell for n, cell in enumerate(cells, start=1)} for _, cells in body]
-        return Table(file, rows, has_header=False, guess=guess)
+        return Table(file, rows, False, guess, [number for number, _ in body])
     body = [line for line in body if [c.lstrip("\ufeff") for c in line[1]] != header]
     rows = [row for _, row in under_header(header, body, "", file.where)]
-    return Table(file, tidy_export(rows), guess=guess)
+    return Table(file, tidy_export(rows), True, guess, [number for number, _ in body])
+
+
+def _refuse_swallowed_rows(
+    lines: Sequence[Line], file: File, is_file_name: Callable[[str], bool]
+) -> None:
+    """Refuse a cell of several lines if those are whole rows, which two stray quotes enclose."""
+    for number, cells in lines:
+        later = [line for cell in cells if "\n" in cell for line in cell.split("\n")[1:]]
+        starts = [re.split("[,;|]", line, maxsplit=1) for line in later if line]
+        if starts and all(len(start) > 1 and is_file_name(start[0]) for start in starts):
+            raise UserError(
+                f"{file.where}, line {number}, opens a quote that takes in the row of "
+                f'{starts[0][0]}. Close the quote on its line, or write it twice, as "".'
+            )
 
 
 def _is_like_its_rows(first: Sequence[str], body: Sequence[Line], known: Sequence[str]) -> bool:
@@ -287,14 +222,19 @@ def _parquet_rows(content: bytes, where: str) -> list[Cells]:
     return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
 
 
-def _json_rows(text: str, file: File) -> list[Cells]:
+def _json_table(text: str, file: File) -> Table:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
-        return json_lines(text, file.where)
+        return Table(file, tidy_export(json_lines(text, file.where)))
+    if is_coco(value):
+        return Table(file, coco_rows(value, file.where), is_of_tool=True)
     is_one_line = file.suffix != ".json" and isinstance(value, dict)
     records = [value] if is_one_line else _records(value)
-    return [{Header(name): as_text(cell) for name, cell in record.items()} for record in records]
+    rows: list[Cells] = [
+        {Header(name): as_text(cell) for name, cell in record.items()} for record in records
+    ]
+    return Table(file, tidy_export(rows))
 
 
 def _records(value: Any) -> list[dict[str, Any]]:

@@ -22,71 +22,15 @@ from common.data.cells import (
 )
 from common.data.reading import Reading
 from common.data.tables.numbers import OTHER, THOUSANDS, Read, decimal_mark, number_reader
-
-# A column of labels for each of several people, read as votes.
-
-DEFAULT_NAME = re.compile(
-    r"(labell?er|annotator|rater|worker|coder|judge)(_?\d+|_(?!id$)[a-z]{1,2})"
+from common.data.tables.votes import (
+    NO_VOTE,
+    NOT_AVAILABLE,
+    Answers,
+    answers_of,
+    default_labeller_columns,
+    reliabilities,
+    votes_of,
 )
-MISSING = ("", "nan", "n/a", "#n/a", "null", "-", "?")
-MAX_ROWS = 20_000
-ROUNDS = 10
-LEAST_WEIGHT = 0.05
-
-
-def default_labeller_columns(columns: Sequence[str]) -> list[str]:
-    """Return the columns that are named as one person's labels, such as `rater_1`."""
-    found = list(filter(DEFAULT_NAME.fullmatch, columns))
-    return found if len(found) > 1 else []
-
-
-def _vote(row: Mapping[str, Any], column: str) -> str:
-    return unicodedata.normalize("NFC", as_text(row.get(column)))
-
-
-def answers_of(row: Mapping[str, Any], columns: Sequence[str]) -> list[str]:
-    """Return the cells that these people have filled in."""
-    cells = (_vote(row, column) for column in columns)
-    return [cell for cell in cells if cell.casefold() not in MISSING]
-
-
-def votes_of(row: Mapping[str, Any], weights: Mapping[str, float]) -> dict[str, float]:
-    """Add up the weights of those who chose each class, however they spelled it."""
-    spelled: dict[str, str] = {}
-    votes: dict[str, float] = {}
-    for column, weight in weights.items():
-        name = _vote(row, column)
-        if name.casefold() not in MISSING:
-            name = spelled.setdefault(label_key(name), name)
-            votes[name] = round(votes.get(name, 0) + weight, 2)
-    return votes
-
-
-def reliabilities(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """Return what each person's vote counts, with a mean of 1.
-
-    That is the log-odds of being right, found from how far they agree: the model of Dawid and Skene
-    (1979), with one accuracy for each person.
-    """
-    some = [rows[i] for i in range(0, len(rows), 1 + len(rows) // MAX_ROWS)]
-    texts = np.array([[label_key(_vote(row, c)) for c in columns] for row in some])
-    texts = texts.reshape(-1, len(columns))
-    has_voted = ~np.isin(texts, MISSING)
-    others = max(1, len(np.unique(texts[has_voted])) - 1)
-    agree = (texts[:, :, None] == texts[:, None]) & has_voted[:, None]  # (rows, person, person)
-    alike = agree.sum(2).clip(min=1)
-    weights = np.full(len(columns), np.log(4 * others))
-    unchosen = (others + 1 - (has_voted / alike).sum(1, keepdims=True)).clip(min=0)
-    for _ in range(ROUNDS):
-        odds = np.exp((agree @ weights).clip(max=500)) * has_voted
-        is_right = odds / ((odds / alike).sum(1, keepdims=True) + unchosen)
-        accuracy = (is_right.sum(0) + 8) / (has_voted.sum(0) + 10)
-        weights = np.log(others * accuracy / (1 - accuracy)).clip(min=0.01)
-    weights = (weights / weights.mean()).clip(min=LEAST_WEIGHT).round(2)
-    return dict(zip(columns, weights.tolist(), strict=True))
-
-
-# Labels as people write them: one class, a distribution, or several classes.
 
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "target")
 
@@ -170,8 +114,13 @@ class LabelColumns:
         rows: Sequence[Mapping[str, Any]] = (),
         default_columns: Sequence[str] = LABEL_COLUMNS,
         signed: bool = False,
+        skipped: Collection[str] = NOT_AVAILABLE,
     ) -> None:
-        """`rows` settle whether `p_` columns are classes, and what lists stand for."""
+        """`rows` settle whether `p_` columns are classes, and what lists stand for.
+
+        `skipped` are further ways to write that one of several people gave no answer.
+        """
+        self._skipped = skipped
         self.separators = separators
         self.signed = signed
         self.weights: dict[str, str] = {}
@@ -187,8 +136,8 @@ class LabelColumns:
         if named and column_key(named) in columns:
             self.column = column_key(named)
         elif named and all(name in columns for name in several):
-            cells = {as_text(row.get(name)).strip().lower() for row in rows for name in several}
-            has_names = any(not is_number(c) and c not in (*TRUTHS, *MISSING) for c in cells)
+            texts = {as_text(row.get(name)).strip().lower() for row in rows for name in several}
+            has_names = any(not is_number(c) and c not in (*TRUTHS, *NO_VOTE) for c in texts)
             if (has_names and not signed) or default_labeller_columns(several) == several:
                 self._take_labellers(several, rows)
                 self.holds_vectors = False
@@ -210,12 +159,16 @@ class LabelColumns:
                 self.column = None
             elif not self.column and (people := default_labeller_columns(columns)):
                 self._take_labellers(people, rows)
+        cells = [row.get(self.column or "") for row in rows]
+        if crowd := {name for c in cells if isinstance(c, Answers) for name in c.by_person}:
+            self._take_labellers(sorted(crowd | {""}), rows)
         lists = (as_list(cell) for row in rows if (cell := as_text(row.get(self.column or ""))))
         self.holds_vectors = _are_vectors(lists)
 
     def _take_labellers(self, columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
         """Tell votes from measurements, lists of classes and distributions."""
-        answers = [answers_of(row, columns) for row in rows]
+        rows = [self._by_person(row) for row in rows]
+        answers = [answers_of(row, list(filter(row.__contains__, columns))) for row in rows]
         cells = {cell for row in answers for cell in row}
         self._are_measured = bool(cells) and all(map(is_number, cells))
         self._are_measured &= self.signed or _disagree_as_measurements(answers)
@@ -228,6 +181,13 @@ class LabelColumns:
         self.labellers = dict.fromkeys(columns, 1.0)
         if self.are_votes:
             self.labellers = reliabilities(columns, rows)
+
+    def _by_person(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a row with a column for each person, whether they had a column or a row each."""
+        if self.column:
+            cell = row.get(self.column, "")
+            row = cell.by_person if isinstance(cell, Answers) else {"": cell}
+        return {name: cell for name, cell in row.items() if as_text(cell) not in self._skipped}
 
     def _mean_answer(self, answers: Sequence[str], where: str) -> Label:
         """Return the mean of the numbers, or for each class the share of people who named it."""
@@ -262,9 +222,9 @@ class LabelColumns:
     def read(self, row: Mapping[str, str], where: str) -> Label:
         """Return the label in a row. `where` names that row in an error."""
         if self.are_votes:
-            return votes_of(row, self.labellers)
+            return votes_of(self._by_person(row), self.labellers)
         if self.labellers:
-            return self._mean_answer(answers_of(row, list(self.labellers)), where)
+            return self._mean_answer(answers_of(self._by_person(row), list(self.labellers)), where)
         for column, (separator, read) in self._numbers.items():
             if THOUSANDS[separator].fullmatch(row.get(column, "")):
                 row = {**row, column: f"{read(row[column], where):.15g}"}

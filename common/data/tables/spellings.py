@@ -10,6 +10,10 @@ from common.data.reading import Reading
 from common.data.tables.labels import MAX_CLASSES
 
 NO_LABEL = re.compile(r"#N/A|[Nn]/[Aa]|NaN|nan|NAN|<NA>|#(VALUE!|REF!|DIV/0!|NAME\?|NUM!)")
+UNLABELLED = re.compile(
+    r"(?i)_*(no[ _-]?labels?|(un|not[ _-]?)(labell?ed|annotated)|unsorted|to[ _-]?label)_*"
+)
+"""Where labelling tools put what has no label yet."""
 NO_NUMBER = (*MISSING, "-", "unknown", "missing")
 """Among numbers, these are no label either, unless they are as common as one of a few classes."""
 SHORT_WORDS = ("ok", "no", "ng", "on", "up", "go", "in")
@@ -17,7 +21,9 @@ RAREST_CASE = 0.2
 """A letter in its other case is a slip, if it is rarer than this beside the usual one."""
 
 
-def spellings(names: Iterable[str], known: Collection[str] = ()) -> dict[str, str]:
+def spellings(
+    names: Iterable[str], known: Collection[str] = (), finds_unlabelled: bool = True
+) -> dict[str, str]:
     """Return the names that stand for another: for one of `known`, else the commonest spelling.
 
     One that is no label stands for the empty name.
@@ -27,7 +33,12 @@ def spellings(names: Iterable[str], known: Collection[str] = ()) -> dict[str, st
     are_numbers = len(others) > 1 and all(map(is_number, others))
     are_many = len(others) > MAX_CLASSES
 
+    # Beside `torn_label`, `no_label` is one of a bottle's faults.
+    is_about_labels = any("label" in n.lower() and not UNLABELLED.fullmatch(n) for n in others)
+
     def is_no_label(name: str) -> bool:
+        if UNLABELLED.fullmatch(name):
+            return finds_unlabelled and not is_about_labels
         if not (are_numbers and name.lower() in NO_NUMBER):
             return bool(NO_LABEL.fullmatch(name))
         is_rare = 2 * counts[name] < counts.total() / len(counts)
@@ -64,11 +75,11 @@ def note_spellings(changes: dict[str, str], reading: Reading) -> None:
     ]:
         reading.note(f"Labels: read {first_few(merged)}. --no-tidy-labels keeps them apart.")
     if missing := [repr(name) for name, spelling in sorted(changes.items()) if not spelling]:
-        reading.note(f"Labels: {first_few(missing)} is no label.")
+        reading.note(f"Labels: {first_few(missing)} is no label. --no-tidy-labels keeps it.")
 
 
 def tidy_names(names: Sequence[str], reading: Reading, known: Collection[str] = ()) -> list[str]:
     """Return each example's class or speaker in one spelling, which is empty where it has none."""
-    changes = spellings(names, known) if reading.tidies_labels else {}
+    changes = spellings(names, known, reading.checks_labels) if reading.tidies_labels else {}
     note_spellings(changes, reading)
     return [changes.get(name, name) for name in names]

@@ -49,7 +49,7 @@ def make_decoder(
 ) -> tuple[TextDecoder, Vocabulary]:
     """Make the language model. A small one's vocabulary is the words of `captions`."""
     if config.decoder == SMALL:
-        words = vocabulary_of(assets) if assets else Words.of(captions)
+        words = vocabulary_of(assets) if assets else Words.of(captions, config.split_characters)
         sizes = config.decoder_width, config.decoder_layers
         return SmallTextDecoder(len(words), *sizes, config.dropout), words
     if assets:
@@ -61,7 +61,9 @@ def make_decoder(
 def vocabulary_of(assets: Mapping[str, Any]) -> Vocabulary:
     """Return the vocabulary that an export's `assets` hold."""
     stored = assets["vocabulary"]
-    return Words(stored["words"]) if "words" in stored else Subwords(**stored)
+    if "words" in stored:
+        return Words(stored["words"], split_characters="needless_space" in stored)
+    return Subwords(**stored)
 
 
 def freeze_parts(config: CaptionerSettings, model: Captioner) -> None:

@@ -1,5 +1,6 @@
 """Captioned recordings as an encoder's spectrograms: found or generated, split and batched."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from common.core.errors import UserError, first_few
 from common.core.randomness import generator
 from common.core.samples import Sound
 from common.data.cache.decoded import Decoded, extent_of
-from common.data.cells import as_list
+from common.data.cells import as_list, as_text, column_key
 from common.data.examples import DecodedExample, Example, ExampleList, decode_usable
 from common.data.files.listing import File
 from common.data.layout.targets import Target, caption_columns
@@ -56,8 +57,25 @@ def captions_in(cells: Cells, columns: Sequence[str]) -> list[str]:
     texts = []
     for cell in (cells.get(column, "") for column in columns):
         listed = as_list(cell)
-        texts += [cell] if listed is None else listed
+        for text in [cell] if listed is None else listed:
+            texts += _texts_of(text)
     return [" ".join(text.split()) for text in texts if text.strip()]
+
+
+def _texts_of(cell: str) -> list[str]:
+    """Return a caption as it is or, where it is a JSON object, the text that this holds."""
+    if not (cell.startswith("{") and (listed := as_list(f"[{cell}]"))):
+        return [cell]
+    try:
+        fields = {column_key(name): as_text(value) for name, value in json.loads(listed[0]).items()}
+    except (ValueError, AttributeError):
+        return [cell]
+    if columns := caption_columns(fields) or caption_columns(fields, "raw"):
+        return captions_in(fields, columns)
+    raise UserError(
+        f"A caption is an object with the keys {first_few(list(fields))}, of which none is "
+        "`caption` or `text`. Give its text one of those."
+    )
 
 
 def read_captioned(source: str, column: str | None, reading: Reading) -> dict[str, list[Captioned]]:
@@ -260,7 +278,9 @@ class ClipReader:
     def _without_overlong(self, found: Sequence[Captioned]) -> Sequence[Captioned]:
         """Refuse a caption that is an essay: it would set the cost of every search and batch."""
         reading = self.reading
-        longest = [max((len(text.split()) for text in one.captions), default=0) for one in found]
+        longest = [
+            max((len(split_words(text)) for text in one.captions), default=0) for one in found
+        ]
         problems = {
             one.file.where: f"{one.name} has a caption of {words:,} words, and the limit is "
             f"{MAX_WORDS} (a stray quote may have joined rows)"

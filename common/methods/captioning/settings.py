@@ -32,6 +32,8 @@ class CaptionerSettings(EffortSettings):
 
     caption_column: Annotated[str | None, ADJUSTABLE] = None
     """The captions' column, or the name before their numbers. By default a usual name."""
+    split_characters: Annotated[bool, INHERITED] = True
+    """The small decoder takes scripts without spaces, such as Chinese, character by character."""
     max_seconds: float | None = Field(None, gt=0)
     """Train on so much of each clip, and caption longer ones in parts. By default it hears all."""
     encoder: Annotated[str, INHERITED] = SMALL

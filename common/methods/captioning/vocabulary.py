@@ -1,5 +1,6 @@
 """Between text and tokens: the training captions' words, or a pretrained model's tokenizer."""
 
+import re
 import string
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,12 @@ import torch
 
 from common.core.batches import TensorDict
 from common.core.errors import UserError
+from common.data.cells import UNSPACED
 from common.models import pretrained
 
 IGNORED = -100
+CHARACTER = re.compile(f"([{UNSPACED}])")
+NEEDLESS_SPACE = f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])"
 
 
 class Vocabulary(Protocol):
@@ -31,25 +35,34 @@ class Vocabulary(Protocol):
 
 
 class Words:
-    """Lower-case words, without the punctuation around them. `it's` and `hi-hat` stay whole."""
+    """Lower-case words, without the punctuation around them. `it's` and `hi-hat` stay whole.
+
+    With `split_characters`, each character of a script without spaces is a word.
+    """
 
     start = end = 0
     UNKNOWN = 1
     suppressed_tokens: Sequence[int] = (UNKNOWN,)
 
-    def __init__(self, known: Sequence[str]) -> None:
+    def __init__(self, known: Sequence[str], split_characters: bool = False) -> None:
         self.words = ["", "", *known]
-        self.assets = {"words": list(known)}
+        self.split_characters = split_characters
+        self.assets: dict[str, Any] = {"words": list(known)}
+        if split_characters:
+            self.assets["needless_space"] = NEEDLESS_SPACE
         self._tokens = {word: token for token, word in enumerate(self.words)}
 
     @classmethod
-    def of(cls, captions: Iterable[str]) -> "Words":
+    def of(cls, captions: Iterable[str], split_characters: bool = True) -> "Words":
         """Make a vocabulary of the words in these captions."""
-        return cls(sorted({word for caption in captions for word in cls._split(caption)}))
+        split = cls([], split_characters)._split
+        words = sorted({word for caption in captions for word in split(caption)})
+        return cls(words, split_characters and any(map(CHARACTER.match, words)))
 
-    @staticmethod
-    def _split(text: str) -> list[str]:
+    def _split(self, text: str) -> list[str]:
         text = unicodedata.normalize("NFC", text).lower()
+        if self.split_characters:
+            text = CHARACTER.sub(r" \1 ", text)
         marks = "".join(letter for letter in set(text) if not split_words(letter))
         return [bare for word in text.split() if (bare := word.strip(marks))]
 
@@ -60,7 +73,8 @@ class Words:
         return [self._tokens.get(word, self.UNKNOWN) for word in self._split(text)]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return " ".join(self.words[token] for token in tokens)
+        text = " ".join(self.words[token] for token in tokens)
+        return re.sub(NEEDLESS_SPACE, "", text) if self.split_characters else text
 
 
 class Subwords:
@@ -121,7 +135,10 @@ def teacher_forced(vocabulary: Vocabulary, captions: Sequence[Sequence[int]]) ->
 
 
 def split_words(text: str) -> tuple[str, ...]:
-    """Split a text into lower-case words, with punctuation deleted."""
-    text = unicodedata.normalize("NFC", text).lower()
+    """Split a text into lower-case words, with punctuation deleted.
+
+    In a script without spaces, such as Chinese or Japanese, each character counts as a word.
+    """
+    text = CHARACTER.sub(r" \1 ", unicodedata.normalize("NFC", text).lower())
     marks = (c for c in set(text) if c in string.punctuation or unicodedata.category(c)[0] == "P")
     return tuple(text.translate(dict.fromkeys(map(ord, marks))).split())

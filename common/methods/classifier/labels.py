@@ -351,7 +351,8 @@ def _name_products(examples: ExampleSet, classes: Sequence[str], asked: str) -> 
 
 def tidied(labels: Sequence[Label], reading: Reading) -> list[Label]:
     """Give each class of the training labels one spelling, and drop what is no label."""
-    changes = spellings(chain.from_iterable(labels)) if reading.tidies_labels else {}
+    names = chain.from_iterable(labels)
+    changes = spellings(names, (), reading.checks_labels) if reading.tidies_labels else {}
     note_spellings(changes, reading)
     return respelled(labels, changes)
 

@@ -31,6 +31,7 @@ def make_reader_options(
         classes=classes,
         reading=reading,
         are_numbers=config.labels == "regression",
+        are_several=config.labels == "multi",
         rows=config.rows,
         id_column=config.id_column,
         time_column=config.time_column,
@@ -53,7 +54,12 @@ def reader_options_for_new_data(
     keys = [value for value in named.values() if isinstance(value, str)]
     options = make_reader_options(config.model_copy(update=named), reading, scheme.classes)
     required = [*keys, *(part for key in keys for part in key.split(","))]
-    return replace(options, required=required, are_numbers=scheme.mode == "regression")
+    return replace(
+        options,
+        required=required,
+        are_numbers=scheme.mode == "regression",
+        are_several=scheme.mode == "multi",
+    )
 
 
 # The flags that the classifier's commands share, and the reading of new data by them.

@@ -161,7 +161,9 @@ def from_simulator(
     )
 
 
-def pair_rounds(config: ActorConfig, source: ViewSource, augment: Augmentation) -> Rounds:
+def pair_rounds(
+    config: ActorConfig, source: ViewSource, augment: Augmentation, channels: int = 3
+) -> Rounds:
     """Make rounds whose slots each hold two views of one image."""
 
     def fill(round_: int, slots: range) -> Iterator[np.ndarray]:
@@ -171,7 +173,7 @@ def pair_rounds(config: ActorConfig, source: ViewSource, augment: Augmentation) 
             generators = [generator(config.seed, "views", round_, slot) for slot in these]
             yield two_views(augment, stored[:, 0], generators, stored[:, -1])
 
-    return Rounds(config, fill, (2, augment.size, augment.size, 3), source.piece_size)
+    return Rounds(config, fill, (2, augment.size, augment.size, channels), source.piece_size)
 
 
 def deferred_views(

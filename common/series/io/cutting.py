@@ -11,7 +11,7 @@ import pyarrow as pa
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.data.cells import to_number
-from common.data.layout.segments import BACKGROUND, Segment, are_to_cut, between
+from common.data.layout.segments import BACKGROUND, Segment, are_to_cut, between, typical_of
 from common.data.reader_options import ReaderOptions, Window
 from common.data.tables.labels import Label, are_measurements
 from common.data.tables.large import Column
@@ -38,15 +38,26 @@ def examples_of(
     }
     _report(every, gaps, options)
     is_split = options.is_gridded and any(gaps.values())
+    takes_eventless = options.background and options.reading.checks_labels
     traces: dict[int, list[Trace]] = {}
     for index, found in recordings.items():
         examples = traces[index] = []
         for recording in found:
             ends = [0, *gaps.get(id(recording), ()), len(recording.values)]
+            is_eventless = takes_eventless and (
+                not runs[index] if runs else bool(recording.labels) and not any(recording.labels)
+            )
             if options.window:
                 examples += _windows(
-                    _labelled(recording, runs[index]) if runs else recording, ends, options
+                    _labelled(recording, runs[index]) if runs else recording,
+                    ends,
+                    options,
+                    is_eventless,
                 )
+            elif runs and is_eventless:
+                typical = [rows for rows, _ in typical_of(runs.values())]
+                rest = between([], ends[-1], typical)
+                examples += [_part(recording, rows, {BACKGROUND: 1.0}) for rows in rest]
             elif runs:
                 examples += [
                     _part(recording, rows, label)
@@ -136,7 +147,7 @@ def _pieces(
 
 
 def _windows(
-    recording: LoggedSeries, ends: Sequence[int], options: ReaderOptions
+    recording: LoggedSeries, ends: Sequence[int], options: ReaderOptions, is_eventless: bool
 ) -> Iterator[Trace]:
     assert options.window
     size = options.window
@@ -145,7 +156,8 @@ def _windows(
         raise UserError("For series, --window and --stride count rows. Give whole numbers.")
     sample = [*_distinct(recording.labels), *recording.labels[:: 1 + len(recording.labels) // 1000]]
     summary = _mean if options.are_numbers or are_measurements(sample) else _most_common
-    unlabelled = {BACKGROUND: 1.0} if options.background and any(recording.labels) else {}
+    has_background = is_eventless or (options.background and any(recording.labels))
+    unlabelled = {BACKGROUND: 1.0} if has_background else {}
     for first, end in pairwise(ends):
         for start in range(first, end - int(size) + 1, int(stride)):
             rows = range(start, start + int(size))

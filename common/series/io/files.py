@@ -12,7 +12,7 @@ from common.core.errors import first_few
 from common.data.files.listing import File, Unreadable
 from common.data.layout.assembly import lay_out
 from common.data.layout.file_tables import TABLE_WORDS, FileIndex, find_tables
-from common.data.layout.segments import TRACK_ENDING
+from common.data.layout.label_files import TRACK_ENDING
 from common.data.layout.targets import Target
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
@@ -52,7 +52,12 @@ def find_rows(source: Source, options: ReaderOptions) -> Splits:
             table.where for table in find_tables(_unlike_series(files, index), index, reading)
         }
         files = [file for file in files if file.where not in tables]
-    target = Target(named=options.label_key, may_be_number=True, takes_segments=True)
+    target = Target(
+        named=options.label_key,
+        may_be_number=True,
+        takes_segments=True,
+        are_several=options.are_several,
+    )
     splits = lay_out(source, files, target, reading)
     return _by_file_names(
         {name: sorted(split, key=lambda row: row.place) for name, split in splits.items()}, reading

@@ -58,3 +58,64 @@ def test_a_table_that_leaves_doubt_is_refused(folder, rows, message):
     write_table(folder / "labels.csv", *rows)
     with pytest.raises(UserError, match=message):
         classes_in(folder)
+
+
+def with_verdicts(column, match, other, pairs=(MATCHES, OTHERS)):
+    rows = [
+        (*pair, cell) for some, cell in zip(pairs, (match, other), strict=True) for pair in some
+    ]
+    return [("a", "b", column), *rows]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        with_verdicts("different", 0, 1),
+        with_verdicts("label", "same", "different"),
+        with_verdicts("label", 1, -1),
+        # Read the other way round, the third of these pairs would contradict the first two.
+        with_verdicts(
+            "label", 0, 1, (MATCHES, [("red0.png", "blue0.png"), ("red1.png", "blue0.png")])
+        ),
+        [
+            ("reference", "left", "right", "left_vote", "right_vote"),
+            *(
+                (a, b, MATCHES[at - 2][0], 3, 1) if at % 2 else (a, MATCHES[at - 2][0], b, 0, 2)
+                for at, (a, b) in enumerate(MATCHES)
+            ),
+        ],
+        [
+            ("left", "query", "right", "label"),
+            *(
+                (b, a, MATCHES[at - 2][0], "left")
+                if at % 2
+                else (MATCHES[at - 2][0], a, b, "Right")
+                for at, (a, b) in enumerate(MATCHES)
+            ),
+        ],
+    ],
+)
+def test_a_verdict_decides_which_files_match(folder, rows):
+    write_table(folder / "labels.csv", *rows)
+    assert classes_in(folder) == sorted(CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (with_verdicts("label", 0, 1), "whether 1 or 0 means"),
+        (with_verdicts("label", 0.9, 0.2), "line 2, has '0.9'"),
+        ([*with_verdicts("match", 1, 0), ("red0.png", "gold0.png", "?")], "line 10, has '\\?'"),
+        (
+            [
+                ("a", "b", "c", "answer"),
+                *((*p, MATCHES[n - 2][0], n % 2) for n, p in enumerate(MATCHES)),
+            ],
+            "answer may say which file matches",
+        ),
+    ],
+)
+def test_a_verdict_that_cannot_be_read_stops_the_run(folder, rows, message):
+    write_table(folder / "labels.csv", *rows)
+    with pytest.raises(UserError, match=message):
+        classes_in(folder)

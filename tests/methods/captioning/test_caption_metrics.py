@@ -7,7 +7,7 @@ import pytest
 from harness import CAPTIONING, call, read_csv, write_table
 
 from common.methods.captioning.metrics import caption_metrics
-from common.methods.captioning.vocabulary import split_words
+from common.methods.captioning.vocabulary import Words, split_words
 
 
 def score(candidates, references):
@@ -67,3 +67,13 @@ def test_two_candidates_for_one_clip_are_refused(tmp_path, capsys):
     file = write_table(tmp_path / "c.csv", ("file_name", "caption"), ("a", "x"), ("a", "y"))
     assert score(file, file) == 2
     assert "several captions for a" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["一只狗在院子里叫", "犬が庭でワンと吠える"])
+def test_a_script_without_spaces_is_learned_and_scored_by_characters(text):
+    words = Words.of([f"{text}。", "a dog"])
+    assert len(words.encode(text)) == len(text)
+    assert words.decode(words.encode(f"{text}。")) == text
+    assert words.decode(words.encode("A dog")) == "a dog"
+    scores = caption_metrics([text[:-1]], [[text]])
+    assert scores["bleu_1"] == pytest.approx(math.exp(1 - len(text) / (len(text) - 1)))

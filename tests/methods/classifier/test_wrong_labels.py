@@ -8,7 +8,7 @@ import torch
 from harness import CLASSIFIER, assert_identical, build, read, train, weights, write_table
 from torch.nn import functional as F
 
-from common.data.tables.labels import reliabilities
+from common.data.tables.votes import reliabilities
 from common.methods.classifier.label_noise import LabelNoise
 
 NAMES = np.array(["ant", "bee", "cat", "dog"])

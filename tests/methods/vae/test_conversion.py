@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from scipy.signal import butter, sosfiltfilt, welch
 
 from common import load_predictor
 from common.audio.speech.f0 import RATE, track_f0
+from common.methods.vae.conversion.high_band import band_edge
 from common.methods.vae.conversion.speaker_statistics import MAX_STEPS, TargetFrames
 from common.methods.vae.data.demo import REFERENCE, SOURCE, VOICES, say
 
@@ -198,3 +200,32 @@ def test_frames_lend_their_own_detail_and_a_long_target_is_sampled_throughout():
     places = np.linspace(0, 1, 3 * MAX_STEPS)[:, None]
     kept = TargetFrames.of(places, places).keys
     assert len(kept) == MAX_STEPS and kept.min() == 0 and kept.max() > 0.95
+
+
+@pytest.mark.parametrize("hertz", [440, 880, 1047])
+def test_a_high_note_stays_a_note_in_a_deep_voice(predictor, hertz):
+    time = np.arange(RATE) / RATE
+    note = sum(np.sin(2 * np.pi * k * hertz * time) / k**1.3 for k in range(1, 7500 // hertz))
+    song = np.pad(0.2 * note, 3200) + 2e-4 * NOISE[: RATE + 6400]
+    deep = ALTO + 20 * sosfiltfilt(butter(2, 300, fs=RATE, output="sos"), ALTO)
+    target = (0.5 * deep / np.abs(deep).max()).astype(np.float32), RATE
+    wave, _ = predictor.convert((song.astype(np.float32), RATE), target, keep_melody=True)
+    assert decibels(wave[6400:16_000], RATE, 0, 0.7 * hertz) < -10
+
+
+@pytest.mark.parametrize("rate", [8000, 16_000, 44_100])
+def test_a_target_from_a_telephone_leaves_the_source_its_treble(predictor, rate):
+    source = bright(BASS, RATE, 4500, 7500)
+    telephone = soxr.resample(soxr.resample(ALTO, RATE, 8000), 8000, rate)
+    wave, _ = predictor.convert(source, (telephone, rate))
+    assert decibels(wave, RATE, 4500, 7500) == pytest.approx(decibels(*source, 4500, 7500), abs=3)
+    assert median_pitch(wave) > 1.3 * median_pitch(BASS)
+
+
+def test_real_speech_has_no_band_edge_until_it_is_resampled(real_data):
+    with zipfile.ZipFile(real_data / "librispeech/test.zip") as archive:
+        names = [name for name in archive.namelist() if name.endswith(".flac")][::6]
+        waves = [soundfile.read(io.BytesIO(archive.read(n)), dtype="float32")[0] for n in names]
+    assert {band_edge(wave, RATE) for wave in waves} == {RATE / 2}
+    narrow = [soxr.resample(soxr.resample(wave, RATE, 8000), 8000, RATE) for wave in waves]
+    assert all(3000 <= band_edge(wave, RATE) < 4000 for wave in narrow)

@@ -1,6 +1,7 @@
 """A whole conversion, at any sample rate and of any length. It needs no torch."""
 
 import io
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +19,7 @@ from common.audio.speech.f0 import RATE
 from common.audio.speech.griffin_lim import Vocoder, griffin_lim
 from common.core.errors import LockstepError, WrongInput
 from common.methods.vae.conversion.envelopes import Kernel, MelEnvelopes, PretrainedEnvelopes
-from common.methods.vae.conversion.high_band import HighBand, Levels
+from common.methods.vae.conversion.high_band import HighBand, Levels, band_edge, with_source_above
 from common.methods.vae.conversion.levels import without_clipping
 from common.methods.vae.conversion.mels import MelConverter, MelVoice
 from common.methods.vae.conversion.pitch import PitchControl
@@ -39,6 +40,8 @@ class Voice(NamedTuple):
 
     in_band: AdaptedVoice | MelVoice
     high_band: Levels
+    band_edge: float = math.inf
+    """In hertz: where the target's recordings end, if that is within the model's band."""
 
 
 class Conversion(NamedTuple):
@@ -104,9 +107,11 @@ class Converter:
         """Make one voice of the waves of a speaker, each with its rate."""
         waves = []
         levels = []
+        edges = []
         for wave, rate in recordings:
             if len(non_silent := self.in_band.sounding(resampled(wave, rate, self.rate))):
                 waves.append(non_silent)
+                edges.append(band_edge(non_silent, self.rate))
                 if rate > self.rate:
                     levels.append(HighBand(self.rate, rate).levels(wave))
         if not waves:
@@ -117,7 +122,8 @@ class Converter:
                 f"{name} sounds like music or noise, not like speech. Give a recording of the "
                 "speaker alone."
             )
-        return Voice(voice, Levels.of_voice(levels))
+        edge = max(edges) if max(edges) < self.rate / 2 else math.inf
+        return Voice(voice, Levels.of_voice(levels), edge)
 
     def convert(
         self,
@@ -147,9 +153,13 @@ class Converter:
         high_band = HighBand(self.rate, rate)
 
         def convert(wave: np.ndarray) -> np.ndarray:
-            output = say(resampled(wave, rate, self.rate))
+            source = resampled(wave, rate, self.rate)
+            output = say(source)
             if not np.isfinite(output).all():
                 raise LockstepError("The model's output is not finite. Check the recordings.")
+            if voice.band_edge < self.rate / 2:
+                output = resampled(output, self.rate, self.rate, len(source))
+                output = with_source_above(output, source, self.rate, voice.band_edge)
             output = resampled(output, self.rate, rate, len(wave))
             if rate > self.rate:
                 output = high_band.filled(output, wave, voice.high_band)
@@ -248,7 +258,8 @@ def decode_voice(content: bytes, name: str, model: str) -> Voice:
         is_of_model = str(arrays["model"]) == model
         if is_of_model and not is_newer:
             in_band = _nested(KINDS[str(arrays["kind"])], arrays, "in_band.")
-            return Voice(in_band, _nested(Levels, arrays, "high_band."))
+            edge = float(arrays.get("band_edge", math.inf))
+            return Voice(in_band, _nested(Levels, arrays, "high_band."), edge)
     except (BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError):
         raise WrongInput(f"{name} is no prepared voice, or is damaged. Prepare it again.") from None
     cause = "by a newer Lockstep" if is_newer else "for another model"

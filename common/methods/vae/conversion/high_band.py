@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import next_fast_len, rfftfreq
+from scipy.fft import irfft, next_fast_len, rfft, rfftfreq
 from scipy.ndimage import gaussian_filter1d, uniform_filter1d
 
 from common.audio.spectrogram import hann, hertz_between, istft, stft
@@ -147,3 +147,33 @@ class HighBand:
 
 def _below_loud(low: np.ndarray) -> np.ndarray:
     return (low - np.quantile(low.max(1), 0.95)).clip(min=-90).astype(np.float32)
+
+
+# A target that was recorded in a narrower band than the model's, as by a telephone.
+
+NARROWEST_HERTZ = 3000
+CLIFF_DB, CLIFF_HERTZ = 25, 600
+"""A recording's band ends where its spectrum falls so far within so many hertz, for good."""
+
+
+def band_edge(wave: np.ndarray, rate: int) -> float:
+    """Return the frequency at which a recording's sound is cut off, or half its rate."""
+    window = hann(512, 512)
+    power = np.square(np.abs(stft(np.pad(wave, 512), window, 256))).mean(0)
+    decibels = uniform_filter1d(10 * np.log10(power + 1e-20), 3)
+    hertz = rfftfreq(len(window), 1 / rate)
+    loudest_above = np.maximum.accumulate(decibels[::-1])[::-1]
+    step = hertz.searchsorted(CLIFF_HERTZ)
+    is_cliff = (decibels[:-step] - loudest_above[step:] > CLIFF_DB) & (
+        hertz[:-step] >= NARROWEST_HERTZ
+    )
+    edge = hertz[is_cliff.argmax()]
+    return float(edge) if is_cliff.any() and edge < 0.4 * rate else rate / 2
+
+
+def with_source_above(output: np.ndarray, source: np.ndarray, rate: int, edge: float) -> np.ndarray:
+    """Give a conversion the source's own sound above `edge`, where the target shows nothing."""
+    size = next_fast_len(len(output) + 512, real=True)
+    is_above = np.interp(rfftfreq(size, 1 / rate), (edge, edge + CLIFF_HERTZ / 2), (0, 1))
+    change = irfft(rfft(source - output, size) * is_above, size)[: len(output)]
+    return output + change.astype(output.dtype)

@@ -45,6 +45,8 @@ FORMANTS_PER_PITCH = 0.2
 """A voice that is an octave higher has formants about this many octaves higher."""
 PAUSE_FREEDOM = 0.5
 """How far a quiet frame's level may part from the source's: 4 dB."""
+HIGH_NOTES = (400, 550)
+"""In hertz: where a pitch begins to be high, and where it is wholly so."""
 VOICED_AT_EDGES = np.array([1, 1, 0.7, 0.4, 0.2, 0, 0, 0])
 """At each of `NOISE_HERTZ`, how much of its voice a vowel has while it starts or fades."""
 
@@ -155,6 +157,8 @@ class EnvelopeConverter:
         wanted = log_level(envelope).clip(level - freedom, level + freedom)
         wanted += _of_phrases(speech.level) - _of_phrases(wanted)
         envelope = sharpened(envelope, speech.is_speech > 0, voice.habits)
+        pitch = speech.octaves if control.keeps_melody else octaves
+        envelope = _flat_below_high_notes(envelope, 2 ** (pitch + control.semitones / 12), speech)
         envelope = _with_quiet_pauses(envelope + (wanted - log_level(envelope))[:, None], speech)
 
         voiced = speech.voiced > 0
@@ -190,6 +194,22 @@ class EnvelopeConverter:
 def _of_phrases(level: np.ndarray) -> np.ndarray:
     """Return the level over a few seconds, which belongs to what is said and not to the voice."""
     return 0.5 * np.log(gaussian_filter1d(np.exp(2 * level), FRAMES_PER_SECOND))
+
+
+def _flat_below_high_notes(
+    envelope: np.ndarray, hertz: np.ndarray, source: Utterance
+) -> np.ndarray:
+    """Keep what lies below a high note no louder than the note.
+
+    A speaking voice has most of its power there. No harmonic would carry that, only noise.
+    """
+    bands = band_hertz()
+    at_pitch = envelope[
+        np.arange(len(envelope)), bands.searchsorted(hertz).clip(max=len(bands) - 1)
+    ]
+    excess = (envelope - at_pitch[:, None]).clip(min=0) * (bands < hertz[:, None])
+    is_high = np.interp(hertz, HIGH_NOTES, (0, 1)) * maximum_filter1d(source.voiced, 9)
+    return envelope - is_high[:, None] * excess
 
 
 def _with_quiet_pauses(envelope: np.ndarray, source: Utterance) -> np.ndarray:
