@@ -59,6 +59,11 @@ def _refuse_flags_of_other_kinds(config: Any, name: str) -> None:
     is_for_sound = name == "audio" and is_pretrained(config.backbone)
     if name != "images" and config.backbone != "small" and not is_for_sound:
         raise UserError(f"--backbone is for images, and this data is {name}. Leave it out.")
+    for setting in ("second_backbone", "classes", "teacher") if name != "images" else ():
+        if getattr(config, setting):
+            raise UserError(
+                f"{flag(setting)} is for images, and this data is {name}. Leave it out."
+            )
     if name != "audio" and config.encoder != "small":
         raise UserError(f"--encoder is for sounds, and this data is {name}. Leave it out.")
     if name == "series" and config.head == "ridge":

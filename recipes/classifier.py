@@ -7,6 +7,8 @@ An encoder sums an example up, and a linear head scores each class. `config.mode
 - `finetune`: `fit_probe` is the start, and the steps train the encoder beneath that head.
 - `ensemble`: for series, the steps train a network beside the probe, and how to weigh the two.
 - `gradient`: there is no probe, and the steps train the encoder and the head.
+
+With `--teacher`, the targets are that classifier's soft labels, and all else is the same.
 """
 
 from collections.abc import Collection
@@ -16,7 +18,17 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common import ByEffort, Choice, Exported, FromData, Length, Recipe, Task, TensorDict
+from common import (
+    ByEffort,
+    Choice,
+    Exported,
+    FromData,
+    Length,
+    Recipe,
+    Task,
+    TensorDict,
+    load_predictor,
+)
 from common.methods import classifier
 
 DEMO = dict(width=16, steps=800, val_fraction=0.2, eval_every=200)
@@ -33,6 +45,15 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         backbone=ByEffort("facebook/dinov2-small", best="facebook/dinov2-base"), head="ridge",
         freeze_backbone=True, image_size=FromData("84 to 224"), views=FromData("up to 4"),
         min_crop=0.3, flip=0.5, jitter=0.15, warp=0,
+    ),
+    "photographs, where that gains": dict(  # in its place or beside it, by leave-one-out scores
+        second_backbone=ByEffort(
+            "google/siglip2-base-patch16-224", best="google/siglip2-large-patch16-256"
+        ),
+    ),
+    "a student of a classifier": dict(
+        backbone="mobilenet", freeze_backbone=False, doubt_labels=False,
+        steps=Length(500, epochs=6), lr=1e-4,
     ),
     "one photograph of each class": dict(
         views=FromData("up to 8"), min_crop=0.15, jitter=0.3, warp=1.0, blur=0.25,
@@ -136,7 +157,7 @@ def example_losses(logits: Tensor, batch: TensorDict, labels: str) -> Tensor:
 
 def build(config: Settings) -> Task:
     """Read the data, make the model, and say how it trains."""
-    data = classifier.load(config)
+    data = classifier.load(config, load_predictor(config.teacher) if config.teacher else None)
     model = make_model(config, data.parts)
 
     def loss(logits: Tensor, batch: TensorDict) -> Tensor:
@@ -147,12 +168,18 @@ def build(config: Settings) -> Task:
     def fit_probe(features: classifier.ProbeFeatures) -> classifier.LinearProbe:
         """Solve the head on frozen features. Its leave-one-out scores stand in for validation."""
         probe = classifier.LinearProbe(features, features.targets)  # by squared error
+        if features.is_zero_shot:  # Radford et al. (2021), and then self-training on the pool
+            probe.learn_from_names()
+            probe.set_head(model, data, loss)
+            return probe
         if config.doubt_labels:  # Dawid and Skene (1979)
             probe.correct_label_noise(data)
         if features.is_one_shot:  # Snell et al. (2017)
             probe.add_prototypes()
         if features.unlabelled is not None:  # Iscen et al. (2019)
             probe.self_train(features.unlabelled, data.labels)
+        if features.names is not None:  # as a prior, weighed by the leave-one-out loss
+            probe.add_names(data.labels)
         probe.set_head(model, data, loss)  # the loss chooses only the temperature
         return probe
 

@@ -9,6 +9,8 @@ loss draws a class together and pushes the others away. Classes never seen then 
   train a linear layer behind that. They see features, and no pixels. Small sets get this.
 - `finetune`: the same start, and the steps train the backbone too.
 - `gradient`: there is no whitening, and the steps train whatever is not frozen.
+
+With `--captions`, which `auto` takes where a table has some, `build_on_captions` is the recipe.
 """
 
 from collections.abc import Collection
@@ -40,6 +42,16 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         backbone=ByEffort("facebook/dinov2-small", best="facebook/dinov2-base"), pooling="layers",
         freeze_backbone=True, embedding_size=512, image_size=FromData("84 to 224"),
         views=FromData("up to 4"), min_crop=0.3, flip=0.5, jitter=0.15, warp=0,
+    ),
+    "photographs, where that gains": dict(  # in its place or beside it, by leave-one-out scores
+        second_backbone=ByEffort(
+            "google/siglip2-base-patch16-224", best="google/siglip2-large-patch16-256"
+        ),
+    ),
+    "a frozen SigLIP": dict(embedding_size=1280),  # whose own 768 numbers are the last
+    "captions, or no labels": dict(
+        captions=True, freeze_backbone=True, steps=Length(600, epochs=20), batch_size=256, lr=1e-3,
+        eval_every=100,
     ),
     "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=8)),
     # What suits each mode.
@@ -77,6 +89,8 @@ class Settings(retrieval.EmbeddingSettings):
     """By default 0.2 for triplet, 0.8 for contrastive, and 0.1 for multi-similarity's mining."""
     cross_entropy_weight: float = Field(0.0, ge=0, le=1)
     """The fraction of the loss that goes to a classification head. 0.3 is customary."""
+    caption_temperature: float = Field(0.05, gt=0)
+    """The cosines of pictures and captions are divided by this."""
     neck: bool = False
     """Standardise a batch's embeddings before that head, which then has no bias."""
 
@@ -93,7 +107,7 @@ class Settings(retrieval.EmbeddingSettings):
 
     def cases(self, given: Collection[str]) -> list[str]:
         """Name the rows of `DEFAULTS` that suit how much of a pretrained backbone learns."""
-        if not self.pretrained_part or self.preset == "paper":
+        if not self.pretrained_part or self.preset == "paper" or self.captions:
             return []
         if self.mode == "finetune" and not self.lora_rank:
             return ["a pretrained network", "fine-tuning"]
@@ -105,9 +119,14 @@ class Settings(retrieval.EmbeddingSettings):
         return retrieval.choose(self, given)
 
 
-def make_model(config: Settings, encoder: Any) -> retrieval.Embedder:
+def make_model(config: Settings, encoder: Any, text_space: Any = None) -> Any:
     """Put a pooling or a whitening, and then a projection, behind the backbone."""
-    model = retrieval.Embedder(encoder, config.embedding_size, config.attention, config.pooling)
+    model: nn.Module
+    if config.captions:
+        model = retrieval.CaptionEmbedder(encoder)
+    else:
+        size = config.embedding_size
+        model = retrieval.Embedder(encoder, size, config.attention, config.pooling, text_space)
     retrieval.freeze_backbone(config, encoder)
     return model
 
@@ -133,10 +152,42 @@ def metric_loss(config: Settings, z: Tensor, labels: Tensor) -> TensorDict:
     return {"loss": total, config.loss.replace("-", "_"): total}
 
 
+def build_on_captions(config: Settings) -> Task:
+    """Draw each picture and its caption together, against all others in the batch."""
+    data = retrieval.load_captioned(config)
+    model = make_model(config, data.modality.encoder)
+
+    def forward(model: Any, batch: TensorDict, step: int) -> TensorDict:
+        pictures = F.normalize(model(features=batch["pictures"]))
+        texts = F.normalize(model.text(batch["texts"]))
+        return {"pictures": pictures, "texts": texts, "captions": batch["captions"]}
+
+    def contrastive_loss(outputs: TensorDict, step: int) -> TensorDict:
+        """InfoNCE in both directions (Radford et al. 2021), over the whole batch."""
+        logits = outputs["pictures"] @ outputs["texts"].T / config.caption_temperature
+        is_match = (outputs["captions"][:, None] == outputs["captions"]).to(logits)
+        targets = is_match / is_match.sum(1, keepdim=True)
+        loss = (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
+        return {"loss": loss if data.captions else 0 * loss}
+
+    return Task(
+        model=model,
+        data=retrieval.caption_batches(data, model),
+        forward=forward,
+        batch_loss=contrastive_loss,
+        weights=retrieval.caption_weights(data, model),
+        evaluation=retrieval.caption_evaluation(data),
+        export=retrieval.caption_export(data),
+        description=data.description,
+    )
+
+
 def build(config: Settings) -> Task:
     """Read the data, make the model, and say how it trains."""
+    if config.captions:
+        return build_on_captions(config)
     data = retrieval.load(config)
-    model = make_model(config, data.modality.encoder)
+    model = make_model(config, data.modality.encoder, data.text_space)
     if config.cross_entropy_weight:
         head = nn.Linear(config.embedding_size, len(data.classes), bias=not config.neck)
         model.add_module("classes", head)
@@ -147,11 +198,12 @@ def build(config: Settings) -> Task:
         mean, scale = retrieval.mean_and_scale(features)
         standardised = (features - mean) * scale  # (rows, features)
         whiten = retrieval.within_class_whitening(standardised, labels, shrinkage=0.3)
-        weight = whiten(retrieval.principal_axes(whiten(standardised), config.embedding_size))
+        axes = retrieval.principal_axes(whiten(standardised), len(model.whitening.weight))
+        weight = whiten(axes)
         length = (standardised @ weight.T).norm(dim=1).mean().clamp(min=1e-6)
         model.whitening.assign(mean, weight * scale / length)
         if config.cross_entropy_weight and config.neck:
-            embeddings = model.whitening(features.to(model.whitening.mean.device))
+            embeddings = model(features=features.to(model.whitening.mean.device))
             retrieval.start_at_class_means(head, embeddings, labels)
 
     def forward(model: nn.Module, batch: dict[str, Any], step: int) -> TensorDict:
@@ -184,9 +236,11 @@ def build(config: Settings) -> Task:
     )
 
 
-def restore(saved: Exported[Settings]) -> retrieval.Embedder:
+def restore(saved: Exported[Settings]) -> nn.Module:
     """Make a trained run's model again, without its data."""
-    return saved.load_into(make_model(saved.config, retrieval.modality_of(saved).encoder))
+    modality = retrieval.modality_of(saved)
+    text_space = retrieval.text_space(saved.config, modality, saved.assets)
+    return saved.load_into(make_model(saved.config, modality.encoder, text_space))
 
 
 recipe = Recipe(

@@ -176,6 +176,8 @@ def toys(tiny_model, monkeypatch):
     dinov2, whisper, ast = (str(tiny_model(kind)) for kind in ("dinov2", "whisper", "ast"))
     changes = {
         ("photographs", "backbone"): dinov2,
+        ("photographs, where that gains", "second_backbone"): None,
+        ("a student of a classifier", "backbone"): str(tiny_model("resnet")),
         ("sounds", "encoder"): ByEffort(whisper, ast),
         ("sounds at --effort best", "decoder"): str(tiny_model("gpt2")),
         ("sentences", "encoder"): whisper,
@@ -186,6 +188,18 @@ def toys(tiny_model, monkeypatch):
         for (case, name), value in changes.items():
             if case in table:
                 monkeypatch.setitem(table[case], name, value)
+
+
+@pytest.fixture
+def toy_rival(toys, tiny_model, monkeypatch):
+    """A tiny random SigLIP as the backbone that `auto` compares its usual one with."""
+    from common.cli.catalogue import load_recipe
+
+    siglip = str(tiny_model("siglip"))
+    for recipe in ("classifier", "retrieval"):
+        table = load_recipe(recipe)[0].settings.defaults
+        monkeypatch.setitem(table["photographs, where that gains"], "second_backbone", siglip)
+    return siglip
 
 
 @pytest.fixture(scope="session")

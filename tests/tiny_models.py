@@ -36,6 +36,25 @@ def dinov2():
     return hf.Dinov2Model(config), {"do_center_crop": True, **sizes}
 
 
+def siglip():
+    tokenizer = _tokenizer()
+    tokenizer.pad_token = "<end>"
+    text = {
+        **LAYERS,
+        **TOKENS,
+        "max_position_embeddings": 16,
+        "projection_size": LAYERS["hidden_size"],
+    }
+    vision = {**LAYERS, "image_size": 32, "patch_size": 8}
+    model = hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=vision))
+    torch.nn.init.constant_(model.logit_scale, 4.0)
+    processor = {
+        "image_processor_type": "SiglipImageProcessor",
+        "size": {"height": 32, "width": 32},
+    }
+    return model, tokenizer, processor
+
+
 def whisper():
     """Its window is two seconds."""
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}

@@ -74,10 +74,17 @@ def _kind(annotation: Any) -> Any:
 
 
 def takes_settings(function: Callable[..., None]) -> bool:
-    """Whether a command takes a `Config` and at most an `Outputs`, and so training's flags."""
+    """Whether a command takes training's flags: a `Config`, at most an `Outputs`, and options."""
     parameters = inspect.signature(function, eval_str=True).parameters.values()
-    kinds = [p.annotation for p in parameters if p.annotation is not Outputs]
+    options = own_options(function)
+    kinds = [p.annotation for p in parameters if p.annotation is not Outputs and p not in options]
     return len(kinds) == 1 and isinstance(kinds[0], type) and issubclass(kinds[0], Config)
+
+
+def own_options(function: Callable[..., None]) -> list[inspect.Parameter]:
+    """Return the flags that such a command adds to training's: its keyword-only parameters."""
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    return [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
 def _input_paths(arguments: Mapping[str, Any]) -> Iterator[str | Path]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from common.cli.commands import as_command, takes_settings
+from common.cli.commands import as_command, own_options, takes_settings
 from common.cli.exit_status import bypass_launchers_pipe, exit_status
 from common.cli.flags import invoke, normalise_flags, parse_settings, signature_of, with_dashes
 from common.core.console import is_first_process
@@ -95,11 +95,14 @@ class Recipe(Generic[C]):
         elif is_first_process() and name in self.commands:
             function = self.commands[name]
             if takes_settings(function):
-                writes = len(inspect.signature(function).parameters) > 1
+                options = own_options(function)
+                writes = len(inspect.signature(function).parameters) - len(options) > 1
                 about = function.__doc__ or ""
-                config = self.parse(arguments, program, about, outputs if writes else None)
+                config, values = self._parse(
+                    arguments, program, about, outputs if writes else None, options
+                )
                 config = with_reading(config, self.script.program, results=outputs.named)
-                function(config, outputs) if writes else function(config)
+                function(config, outputs, **values) if writes else function(config, **values)
             else:
                 invoke(as_command(function, self.open), with_dashes(arguments), program)
         elif is_first_process():
@@ -128,18 +131,31 @@ class Recipe(Generic[C]):
 
         Any `outputs` are told of `--overwrite`, and of the data that they must not replace.
         """
+        return self._parse(arguments, program, about, outputs, ())[0]
 
-        def train(config: Path | None, **flags: Any) -> C:
+    def _parse(
+        self,
+        arguments: Sequence[str],
+        program: str,
+        about: str,
+        outputs: Outputs | None,
+        options: Sequence[inspect.Parameter],
+    ) -> tuple[C, dict[str, Any]]:
+        """Return the settings, and the values of a command's own `options`."""
+
+        def train(config: Path | None, **flags: Any) -> tuple[C, dict[str, Any]]:
+            values = {option.name: flags.pop(option.name) for option in options}
             if outputs and "overwrite" not in self.settings.model_fields:
                 outputs.overwrite = flags.pop("overwrite")
             given = {name: value for name, value in flags.items() if value is not None}
             settings = parse_settings(self.settings, given, config)
             if outputs:
                 outputs.protect(settings.input_paths)
-            return settings
+            return settings, values
 
         example = f"Example: {program} {self.settings.help_example}"
-        train.__signature__ = signature_of(self.settings, bool(outputs))  # type: ignore[attr-defined]
+        parameters = [*signature_of(self.settings, bool(outputs)).parameters.values(), *options]
+        train.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         train.__annotations__ = {}
         train.__doc__ = about or f"{inspect.cleandoc(self.settings.__doc__ or '')}\n\n{example}"
         others = {name: function.__doc__ or "" for name, function in self.commands.items()}

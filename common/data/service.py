@@ -22,15 +22,17 @@ class Uploads:
     files: Sequence[File]
     targets: Sequence[File] = ()
     force: bool = False
+    texts: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Field:
-    """A place on the page to drop files into."""
+    """A place on the page to drop files into, or to type in."""
 
     name: str
     title: str
     is_sound: bool = False
+    is_text: bool = False
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class FreezingSettings(EncoderSettings, EffortSettings):
     @property
     def encoder_in_words(self) -> str:
         """Name the encoder, and say if it is frozen."""
-        name = name_in_words(self.pretrained_part)
+        name = " and ".join(map(name_in_words, self.pretrained_parts))
         return name if self.trains_backbone else f"frozen {name}"
 
 

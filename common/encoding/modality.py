@@ -116,6 +116,9 @@ class Modality(ABC):
     augmentation_identity = ""
     """Names all that an augmented batch depends on, besides that."""
 
+    text_model: str | None = None
+    """The pretrained model whose text tower shares a space with the encoder, if there is one."""
+
     # Reading
 
     def find(self, source: str, options: ReaderOptions) -> Mapping[str, Any]:

@@ -25,7 +25,7 @@ from common.models.sharing import local_path
 FILE = "trained_on.npy"
 HELD_OUT = "held_out.npy"
 INHERITED_FILE = "inherited.npy"
-PRETRAINED_PARTS = ("backbone", "encoder", "decoder", "model", "base_model")
+PRETRAINED_PARTS = ("backbone", "second_backbone", "encoder", "decoder", "model", "base_model")
 LOCAL = "local/"
 """With a setting's name, this stands for a model that lay in a folder of the user's."""
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
@@ -52,14 +52,18 @@ class Ancestry:
         """Read the runs that some settings name. A wrong name is reported where it is loaded."""
         values = dict(settings)
         ancestry = cls()
-        for name in ("init_from", "backbone", "teacher"):
+        for name in ("init_from", "backbone", "second_backbone", "teacher"):
             folder = model_of_run(values.get(name))
             if folder and folder not in seen:
-                ancestry |= cls._through(folder, name, seen | {folder})
+                # A classifier learns its teacher's answers, and MoCo only its encoder's features.
+                uses_head = name == "init_from" or (name == "teacher" and "labels" in values)
+                ancestry |= cls._through(folder, name, uses_head, seen | {folder})
         return ancestry
 
     @classmethod
-    def _through(cls, folder: Path, setting: str, seen: frozenset[Path]) -> "Ancestry":
+    def _through(
+        cls, folder: Path, setting: str, uses_head: bool, seen: frozenset[Path]
+    ) -> "Ancestry":
         """Return what a model gets from the one in `folder`, which this setting names."""
         about = read_json(folder / "model.json")
         run = folder.parent
@@ -78,8 +82,8 @@ class Ancestry:
         )
         has_labels = about.get("learns_labels", about.get("recipe") != "moco")
         # Fixed features of series know no label, and a later run solves its own head on them.
-        has_fixed_features = settings.get("network") == "fixed"
-        if not has_labels or has_fixed_features or (keeps_encoder and setting != "init_from"):
+        has_fixed_features = settings.get("network") in ("fixed", "rocket")
+        if not has_labels or has_fixed_features or (keeps_encoder and not uses_head):
             return ancestry
         has_record = in_run and (run / FILE).is_file()
         examples = _load(run / FILE) if has_record else _numbers([])
@@ -161,6 +165,7 @@ def pretrained_parts(
         stored = stored if isinstance(stored, dict) else {}
         while inner := stored.get("adapted") or stored.get("banded"):
             stored = inner
+        stored = stored["joined"][0] if "joined" in stored else stored
         model = stored.get("model")
         if stored.get("built_in") == "mobilenet":
             parts.append(MOBILENET)

@@ -62,6 +62,12 @@ SETTINGS_BEFORE_FORMAT_3 = {
     "check_labels": False,
     "bands": "rgb",
     "split_characters": False,
+    "second_backbone": None,
+    "classes": None,
+    "use_names": False,
+    "captions": False,
+    "text_encoder": None,
+    "caption_temperature": 0.05,
 }
 ADDED_SETTINGS = SETTINGS_BEFORE_FORMAT_2 | SETTINGS_BEFORE_FORMAT_3
 """What a run did before these settings existed. Their defaults would make it another experiment."""

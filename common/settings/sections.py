@@ -173,6 +173,11 @@ class EncoderSettings(Section):
         """The name of the pretrained encoder, if there is one."""
         return None
 
+    @property
+    def pretrained_parts(self) -> list[str | None]:
+        """That name, and those of any encoders beside it."""
+        return [self.pretrained_part]
+
 
 class SignalSettings(EncoderSettings):
     """The settings that series and sounds share."""

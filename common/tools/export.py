@@ -21,6 +21,7 @@ from common.run.export.model_folder import card_of
 from common.run.export.onnx import (
     largest_difference,
     load_script,
+    milliseconds,
     quantise,
     require_onnx,
     script_files,
@@ -106,6 +107,12 @@ def _measure(portable: Portable, folder: Path, data: str | None, int8_bound: flo
         if data and int8_bound is not None
         else {}
     )
+    for graph in portable.graphs:
+        file = folder / f"{graph.name}.onnx"
+        print(
+            f"{file.name}: {file.stat().st_size / 1e6:.1f} MB, and {milliseconds(graph, file):.3g} "
+            "ms for one input on one thread"
+        )
     for name, value in before.items():
         cost = f", in int8 {after[name]:.4g} ({after[name] - value:+.2g})" if after else ""
         print(f"{name}: {value:.4g}{cost}")

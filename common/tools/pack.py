@@ -17,6 +17,7 @@ from common.core.outputs import Outputs
 from common.core.progress import progress
 from common.data.cells import Header, column_key, find_column
 from common.data.files.listing import File, Unreadable
+from common.data.layout.captions import caption_target, captions_in
 from common.data.layout.targets import SPLIT_COLUMNS, Target, caption_columns
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS, Kind, Row, columns_of
@@ -24,7 +25,6 @@ from common.data.sources.opening import open_source
 from common.data.sources.rows_by_split import all_rows, choose_split, read_source
 from common.data.stream.store import Store
 from common.data.stream.writing import PackedExample, check_empty, write_shards
-from common.methods.captioning.data import captions_in
 from common.methods.vae.data.speech import SPEAKER_COLUMNS, WORDS_COLUMNS
 from common.vision.files import IMAGES, open_image
 
@@ -89,7 +89,7 @@ def _kind_of(data: str, reading: Reading) -> Kind:
 
 def _target_of(data: str, kind: Kind, caption_column: str | None, reading: Reading) -> Target:
     """Read sounds for their captions if they have any: those tables have their own rules."""
-    captions = Target("caption", "--caption-column", ("caption",), caption_column, is_needed=True)
+    captions = caption_target(caption_column, "--caption-column")
     if caption_column:
         return captions
     if kind is AUDIO and not reading.options.label_column:

@@ -77,6 +77,10 @@ class AdaptedEncoder(ImageEncoder):
         self.place_count = 1
         self.features = PROJECTED + self.size
 
+    @property
+    def text_group(self) -> str | None:
+        return self.backbone.text_group
+
     def frame(self, framing: Framing) -> None:
         self.framing = framing
         self.backbone.frame(framing)

@@ -19,12 +19,15 @@ from common.settings.defaults import MANY_EXAMPLES, EffortSettings
 from common.vision.backbones import load_pretrained, make_image_encoder, size_of_run
 from common.vision.files import open_image
 from common.vision.label_preserving import MAX_IMAGES, OFF, label_changing_views
-from common.vision.settings import FrameSettings, is_pretrained
+from common.vision.settings import FrameSettings, ImageSettings, is_pretrained
 
 DINOV2 = ("facebook/dinov2-small", "facebook/dinov2-base")
 """Backbones that take any of `SIZES`."""
 PHOTOGRAPHS = "photographs"
 """The row of a recipe's defaults that has its backbone, and how its pictures are augmented."""
+WITH_A_RIVAL = "photographs, where that gains"
+"""The row of a recipe's defaults whose `second_backbone` is the rival of its usual one."""
+LARGE_CLASS = 300
 SIZES = (84, 112, 168, 224)
 """Whole numbers of the backbone's patches. Images of 32 pixels gain nothing beyond the first."""
 ENLARGEMENT = 2.5
@@ -102,6 +105,30 @@ def image_statistics(files: Sequence[File]) -> ImageStatistics:
 def default_backbone(config: EffortSettings) -> str:
     """Return the backbone that the recipe's table gives photographs."""
     return config.defaults_for(PHOTOGRAPHS)["backbone"]
+
+
+def rival_of(config: EffortSettings) -> str | None:
+    """Return the backbone that the recipe's table compares its usual one with."""
+    if WITH_A_RIVAL not in config.defaults:
+        return None
+    return config.defaults_for(WITH_A_RIVAL)["second_backbone"]
+
+
+def backbones_in_words(config: ImageSettings, settings: Mapping[str, Any]) -> str:
+    """Name the backbone that `auto` has chosen or the user has given, and any second one."""
+    names = (settings.get(name, getattr(config, name)) for name in ("backbone", "second_backbone"))
+    return " and ".join(filter(None, names))
+
+
+def may_gain_from_a_rival(images: ImageStatistics, classes: int) -> bool:
+    """Whether a larger frozen backbone may beat fine-tuning the usual one.
+
+    Fine-tuning wins on small pictures, which no backbone has been trained on, and on large classes.
+    """
+    return (
+        images.side * images.longer_side >= SIZES[-1] ** 2 / 2
+        and images.count < LARGE_CLASS * classes
+    )
 
 
 def small_if_better(config: Any, given: Collection[str], images: ImageStatistics) -> Choice | None:
@@ -206,9 +233,12 @@ def with_label_preserving_views(
         return choice
     encoder = None
     if is_pretrained(draft.backbone):
-        size = SIZES[0] if draft.backbone in DINOV2 else draft.image_size
-        square = {"image_size": size, "image_width": None}
-        encoder = make_image_encoder(draft.model_copy(update=square))
+        # Where `auto` has taken a dearer backbone, the usual one answers this sooner.
+        is_dearer = "backbone" not in given and draft.backbone == rival_of(config)
+        backbone = default_backbone(config) if is_dearer else draft.backbone
+        size = SIZES[0] if backbone in DINOV2 else draft.image_size
+        judge = {"backbone": backbone, "second_backbone": None, "image_size": size}
+        encoder = make_image_encoder(draft.model_copy(update=judge | {"image_width": None}))
     if getattr(config, "stream", False):  # of which only a few blocks are fetched
         near = set(map(id, sample_files(files, MAX_IMAGES)))
         labels = [

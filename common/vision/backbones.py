@@ -32,6 +32,7 @@ from common.vision.encoders import ImageEncoder, ResNet, SmallResNet
 from common.vision.files import IMAGES, Bands
 from common.vision.hub_encoder import HubImageEncoder, locate_backbone
 from common.vision.inputs import measure_bands
+from common.vision.joined import JOINED, JoinedEncoder
 from common.vision.settings import BUILT_IN, FrameSettings, ImageSettings
 
 # Making a backbone: from its name, from a trained run, or again from its description.
@@ -51,6 +52,9 @@ def remade(described: Mapping[str, Any], size: int | None) -> ImageEncoder:
     encoder: ImageEncoder
     if ADAPTED in described:
         encoder = AdaptedEncoder(remade(described[ADAPTED], size), described["adapter_size"])
+    elif JOINED in described:
+        first, second = described[JOINED]
+        encoder = JoinedEncoder(remade(first, size), remade(second, None))
     elif BANDED in described:
         encoder = BandedEncoder(remade(described[BANDED], size), Bands(**described["bands"]))
     elif name == mobilenet.NAME:
@@ -143,7 +147,7 @@ def make_image_encoder(
     """Make the backbone. With an export's `assets` nothing is downloaded, and it has no weights."""
     encoder = _backbone(config, assets)
     width = config.image_width if isinstance(config, FrameSettings) else None
-    if not (assets or encoder.framing.bands) and (bands := _bands_of_data(config)):
+    if not (assets or encoder.framing.bands) and (bands := bands_of_data(config)):
         encoder = BandedEncoder(encoder, bands)
     framing = encoder.framing.fitted(config.image_fit, width)
     encoder.frame(replace(framing, drops_bands=config.bands == "rgb"))
@@ -158,7 +162,7 @@ def make_image_encoder(
     return encoder
 
 
-def _bands_of_data(config: ImageSettings) -> Bands | None:
+def bands_of_data(config: ImageSettings) -> Bands | None:
     """Measure the bands on the first `--data`, without its validation and test folders."""
     if config.bands == "rgb" or not (isinstance(config, Config) and config.data):
         return None
@@ -180,8 +184,12 @@ def _backbone(config: ImageSettings, assets: Mapping[str, Any] | None) -> ImageE
     if described := assets and assets.get("backbone"):
         return remade(described, config.image_size)
     if config.backbone in BUILT_IN:
+        if config.second_backbone:
+            raise UserError("--second-backbone needs a pretrained --backbone beside it.")
         return remade(built_in(config.backbone, config.image_size, config.width), None)
     encoder = load_pretrained(config.backbone, config.image_size, config.follow_processor)
+    if name := config.second_backbone:
+        encoder = JoinedEncoder(encoder, load_pretrained(name, None, flag="--second-backbone"))
     if config.keep_statistics:
         pretrained.freeze_statistics(encoder)
     return encoder

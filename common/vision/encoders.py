@@ -51,11 +51,25 @@ class ImageEncoder(nn.Module):
 
     def joined_groups(self, pixels: Tensor) -> Tensor:
         """Return `groups` side by side. Pixels of another size are resized first."""
-        if pixels.shape[1:] != self.framing.shape:
-            x = pixels.permute(0, 3, 1, 2).float()
-            shape = self.framing.shape[:2]
-            pixels = F.interpolate(x, shape, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
-        return torch.cat(list(self.groups(pixels).values()), dim=1)
+        return torch.cat(list(self.groups(self.resized(pixels)).values()), dim=1)
+
+    def resized(self, pixels: Tensor) -> Tensor:
+        """Return the pixels at this encoder's own size."""
+        if pixels.shape[1:] == self.framing.shape:
+            return pixels
+        x = pixels.permute(0, 3, 1, 2).float()
+        shape = self.framing.shape[:2]
+        return F.interpolate(x, shape, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+
+    @property
+    def members(self) -> list["ImageEncoder"]:
+        """The backbones whose `groups` are this one's, in turn."""
+        return [self]
+
+    @property
+    def text_group(self) -> str | None:
+        """Which of `groups` lies in one space with a text encoder's output, if any does."""
+        return None
 
     def group_sizes(self) -> dict[str, int]:
         """Return how many features each of `groups` has."""

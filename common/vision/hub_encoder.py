@@ -218,6 +218,10 @@ class HubImageEncoder(ImageEncoder):
         if not torch.allclose(first, second, rtol=1e-3, atol=1e-5):
             raise UserError(f"--backbone {name} gives random features. Choose another.")
 
+    @property
+    def text_group(self) -> str | None:
+        return "output" if self.tokens.pooling == "siglip" else None
+
     def normalised(self, pixels: Tensor) -> Tensor:
         return super().normalised(pixels if self._order == RGB else pixels[..., self._order])
 

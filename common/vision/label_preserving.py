@@ -51,7 +51,11 @@ def label_changing_views(
     is_one_shot = is_one_of_each(labels)
     framing = encoder.framing.fitted("whole") if encoder and not is_one_shot else Framing(16, 16)
     pictures = {}
-    for index in evenly_spaced(len(labels), MAX_IMAGES) if is_one_shot else _sample(labels):
+    for index in (
+        evenly_spaced(len(labels), MAX_IMAGES)
+        if is_one_shot
+        else labelled_sample(labels, MAX_IMAGES, MIN_IMAGES)
+    ):
         with suppress(Unreadable):  # training reports it
             content = files[index].read()
             if framing.bands:
@@ -60,7 +64,7 @@ def label_changing_views(
                 pictures[index] = framing.store(open_image(content, 4 * framing.side))
     if is_one_shot and pictures:
         return _confusing_views(views, np.stack(list(pictures.values())))
-    targets = _targets([labels[i] for i in pictures])
+    targets = varying_targets([labels[i] for i in pictures])
     if len(pictures) < 4 or not targets.shape[1]:
         return list(views) if encoder else []
     stored = np.stack(list(pictures.values()))
@@ -110,21 +114,22 @@ def _confusing_views(views: Mapping[str, float], stored: np.ndarray) -> list[str
     return confusing
 
 
-def _sample(labels: Sequence[Label]) -> list[int]:
-    """Take as many images of each class as there is room for, or of many classes only some."""
+def labelled_sample(labels: Sequence[Label], limit: int, enough: int | None = None) -> list[int]:
+    """Take a few images of each class, or of many classes only some. Few classes get `enough`."""
+    enough = enough or limit
     known = [i for i, label in enumerate(labels) if label]
     members = defaultdict(list)
     for index in known:
         members[max(labels[index], key=labels[index].__getitem__)].append(index)
     classes = [member for member in members.values() if len(member) > 1]
     if not classes or are_measurements(labels):
-        return [known[i] for i in evenly_spaced(len(known), MIN_IMAGES)] if known else []
-    each = max(OF_A_CLASS, MIN_IMAGES // len(classes))
+        return [known[i] for i in evenly_spaced(len(known), enough)] if known else []
+    each = max(OF_A_CLASS, enough // len(classes))
     taken = ([members[i] for i in evenly_spaced(len(members), each)] for members in classes)
-    return list(islice(chain.from_iterable(taken), MAX_IMAGES))
+    return list(islice(chain.from_iterable(taken), limit))
 
 
-def _targets(labels: Sequence[Label]) -> Tensor:
+def varying_targets(labels: Sequence[Label]) -> Tensor:
     """Return (images, classes or numbers), without the columns that never vary."""
     if are_measurements(labels) and all(len(label) == 1 for label in labels):
         labels = [{"": to_number(name, "")} for label in labels for name in label]

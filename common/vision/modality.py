@@ -1,6 +1,7 @@
 """Pictures as a kind of data."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import ceil
@@ -14,7 +15,7 @@ from common.core.batches import TensorDict
 from common.core.errors import UserError
 from common.core.samples import Sample
 from common.data.cache.decoded import Decode
-from common.data.cache.features import Generators
+from common.data.cache.features import FrozenEncoder, Generators
 from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
 from common.data.reader_options import ReaderOptions
@@ -26,10 +27,12 @@ from common.data.summary import describe_range
 from common.encoding.modality import GraphInput, Modality, decoded_in_parts
 from common.encoding.occlusion import Explanation, Grid, Occlusion, veil_unimportant
 from common.vision.backbones import make_augmentation, make_image_encoder
+from common.vision.encoders import ImageEncoder
 from common.vision.files import IMAGES, decode_image, open_image
 from common.vision.inputs import ImageInputs, image_decoder
 from common.vision.settings import ImageSettings
 from common.vision.sheets import Sheet, Tile
+from common.vision.text import text_model_of
 
 PIXELS_IN_A_SAMPLE = 1 << 19
 MAX_MEASURED = 100
@@ -55,8 +58,9 @@ class ImageModality(Modality):
         self.framing = self.encoder.framing
         self.augment = make_augmentation(config, self.framing.size)
         self.assets = {"modality": self.name, "backbone": self.encoder.assets}
-        self.identity = repr([self.framing.identity, self.encoder.assets])
+        self._name_pixels(self.framing.identity)
         self.augmentation_identity = repr(self.augment)
+        self.text_model = text_model_of(config, self.encoder)
 
     def find(self, source: str, options: ReaderOptions) -> Mapping[str, Any]:
         if options.window:
@@ -65,8 +69,27 @@ class ImageModality(Modality):
 
     def decoder(self, rows: Sequence[Row], reading: Reading) -> tuple[Decode, str]:
         decode, identity = image_decoder(self.framing, [row.file for row in rows], reading)
-        self.identity = repr([identity, self.encoder.assets])
+        self._name_pixels(identity)
         return decode, identity
+
+    def _name_pixels(self, identity: str) -> None:
+        self._pixels_identity = identity
+        self.identity = repr([identity, self.encoder.assets])
+
+    def frozen_encoder(
+        self, module: nn.Module, features_of: Callable[..., Tensor] | None = None, name: str = ""
+    ) -> FrozenEncoder:
+        """Cache the groups of each backbone by themselves, so that either can be used alone."""
+        if name or not isinstance(module, ImageEncoder):
+            return super().frozen_encoder(module, features_of, name)
+        parts = [
+            replace(
+                Modality.frozen_encoder(self, member, member.joined_groups),
+                key=repr(["groups", self._pixels_identity, member.assets, member.framing.shape]),
+            )
+            for member in module.members
+        ]
+        return replace(super().frozen_encoder(module), parts=parts)
 
     @property
     def inputs(self) -> ImageInputs:

@@ -22,6 +22,8 @@ class ImageSettings(EncoderSettings, ReadingSettings):
 
     backbone: Annotated[str, INHERITED] = "small"
     """small, resnet18 or resnet50, from nothing; or mobilenet, a Hub id, a folder or a run."""
+    second_backbone: Annotated[str | None, INHERITED] = None
+    """A second pretrained backbone, at its own size, whose features stand beside the first's."""
     keep_statistics: bool = True
     """A pretrained backbone's BatchNorm keeps its own. Those of other images spoil its features."""
     follow_processor: Annotated[bool, INHERITED] = True
@@ -46,6 +48,10 @@ class ImageSettings(EncoderSettings, ReadingSettings):
     @property
     def pretrained_part(self) -> str | None:
         return self.backbone if is_pretrained(self.backbone) else None
+
+    @property
+    def pretrained_parts(self) -> list[str | None]:
+        return [self.pretrained_part, *filter(None, [self.second_backbone])]
 
 
 class FrameSettings(ImageSettings, FreezingSettings):

@@ -110,6 +110,8 @@ class FrozenEncoder:
     """What the features are stored as. By default, as the weights are."""
     is_cached: bool = True
     """Whether features go to the disk. Some are quicker to compute again."""
+    parts: Sequence["FrozenEncoder"] = ()
+    """Encoders whose features, side by side, are this one's. Each has a cache of its own."""
 
 
 class FrozenFeatures:
@@ -119,44 +121,54 @@ class FrozenFeatures:
     """
 
     def __init__(self, encoder: FrozenEncoder, examples: Any, views: int = 0) -> None:
-        self._views = [_ViewCache(encoder, examples, view) for view in range(1 + views)]
+        self._parts = [
+            [_ViewCache(part, examples, view) for view in range(1 + views)]
+            for part in encoder.parts or [encoder]
+        ]
+        self._view_count = 1 + views
 
     @property
     def is_filled(self) -> bool:
-        return self._views[-1].is_filled
+        return self._parts[-1][-1].is_filled
 
     def fill(self, evaluator: Evaluator) -> None:
         """Encode what the cache lacks, with the weights as they are. Every process calls this."""
-        _fill(self._views, evaluator)
+        for views in self._parts:
+            _fill(views, evaluator)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return self._views[0][index]
+        return self._of_view(index, 0)
+
+    def _of_view(self, index: int, view: int) -> np.ndarray:
+        return _side_by_side([views[view][index] for views in self._parts])
 
     def stacked(self, indices: Iterable[int] | None = None, view: int = 0) -> Tensor:
         """Return the features of these examples, or of all. View 0 is the plain example."""
-        return self._views[view].stacked(indices)
+        indices = range(len(self._parts[0][0].digests)) if indices is None else indices
+        return torch.from_numpy(np.stack([self._of_view(index, view) for index in indices]))
 
     def draw(self, index: int, rng: np.random.Generator) -> np.ndarray:
         """Return the features of one of an example's views."""
-        return self._views[rng.integers(len(self._views))][index]
+        return self._of_view(index, int(rng.integers(self._view_count)))
 
     def batch(self, examples: Examples) -> Tensor:
         """Return a micro-batch's features, each of a random view."""
-        if len(self._views) == 1:
+        if self._view_count == 1:
             return self.stacked(examples.indices)
         views = map(self.draw, examples.indices, examples.generators())
         return torch.from_numpy(np.stack(list(views)))
 
     def gather(self, evaluator: Evaluator) -> Tensor:
         """Return each view's features in turn. All processes encode, and the main one gets them."""
-        plain = self._views[0]
-        with evaluating(plain.encoder.module.to(evaluator.device)):
+        plain = self._parts[0][0]
+        networks = nn.ModuleList(views[0].encoder.module for views in self._parts)
+        with evaluating(networks.to(evaluator.device)):
             if not plain.encoder.is_cached:
                 return plain.computed(evaluator)
             self.fill(evaluator)
         if not evaluator.is_main:
             return torch.empty(0)
-        return torch.cat([view.stacked() for view in self._views])
+        return torch.cat([self.stacked(view=view) for view in range(self._view_count)])
 
     def solve(self, evaluator: Evaluator, fit: Callable[[Tensor], Result]) -> Result:
         """Call `fit` with what `gather` gives, in the main process. All get its result."""
@@ -173,7 +185,13 @@ class FrozenFeatures:
         self, rows: list[int], device: torch.device, tell: Callable[[int], None]
     ) -> list[np.ndarray]:
         """Return plain examples' features, and store nothing. `tell` hears how many are done."""
-        return self._views[0].encoded(rows, device, tell)
+        *others, last = (views[0] for views in self._parts)
+        found = [other.encoded(rows, device, lambda _: None) for other in others]
+        return list(map(_side_by_side, zip(*found, last.encoded(rows, device, tell), strict=True)))
+
+
+def _side_by_side(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 class _ViewCache:
@@ -202,10 +220,6 @@ class _ViewCache:
     def __getitem__(self, index: int) -> np.ndarray:
         table, row = self._places[index].tolist()
         return self._tables[table][row]
-
-    def stacked(self, indices: Iterable[int] | None = None) -> Tensor:
-        indices = range(len(self.digests)) if indices is None else indices
-        return torch.from_numpy(np.stack([self[index] for index in indices]))
 
     def _encode(self, rows: list[int], device: torch.device) -> Any:
         """Draw a view by the example's content and not by the seed, so that all runs share it."""

@@ -16,7 +16,7 @@ from common.data.files.listing import File, Unreadable, local_file, normalise_pa
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS
 from common.data.splits.names import may_be_same_split, split_folders, split_of_path, split_of_word
-from common.data.tables.corrections import is_audit_table, rows_of_source
+from common.data.tables.corrections import SUGGEST_COLUMNS, is_audit_table, rows_of_source
 from common.data.tables.formats import Table, read_any_table
 from common.data.tables.tool_exports import Cells
 
@@ -232,6 +232,7 @@ def _is_prediction(table: Table) -> bool:
         or "caption_predicted" in columns
         or (columns in (["name"], ["name", "start", "end"]) and not split_of_path(name))
         or columns == ["name", "start", "end", "label", "confidence"]
+        or (tuple(columns[:4]) == SUGGEST_COLUMNS and not any(table.values("label")))
         or (
             columns[:2] == ["name", "label"]
             and len(columns) > 3

@@ -73,7 +73,11 @@ def read_entries(
         taken += filter(None, [person_column(table)])
         labels = False
         if not labelled or target.columns_in(table.table.columns):
-            labels = name_target(rows, taken, target, reading, classes, table.where)
+            is_segments = reading.checks_labels and _has_segments(table, target)
+            of_folders = () if is_segments else classes  # which are then sites or days
+            labels = name_target(rows, taken, target, reading, of_folders, table.where)
+            if is_segments and not labels and reading.report.doubts:
+                raise UserError(reading.report.doubts[0])
         splits = read_splits_of(rows, table.joined, target, reading, table.where)
         wanted = (reading.options.group_column, *group_columns(reading), *target.also)
         has_other = any(column_key(name) in rows[0] for name in wanted if name)
@@ -98,6 +102,11 @@ def read_entries(
         for table in unused[:3]:
             _warn_of_unused(table, target, reading)
     return entries
+
+
+def _has_segments(table: FileTable, target: Target) -> bool:
+    timed = [path for path, row in table.rows if target.takes_segments and span_of(row)]
+    return len(set(timed)) < len(timed)
 
 
 def _tidied(table: FileTable, target: Target) -> FileTable:

@@ -15,6 +15,7 @@ from common.data.reading import Reading
 from common.data.tables.labels import Label, from_cell
 
 AUDIT_COLUMNS = ("name", "label", "suggested", "score", "is_flagged")
+SUGGEST_COLUMNS = ("name", "label", "guess", "confidence")
 ORIGINAL = "original"
 FIRST_LABEL = "first_label"
 SOURCE = "source"

@@ -161,7 +161,8 @@ class LabelColumns:
                 self._take_labellers(people, rows)
         cells = [row.get(self.column or "") for row in rows]
         if crowd := {name for c in cells if isinstance(c, Answers) for name in c.by_person}:
-            self._take_labellers(sorted(crowd | {""}), rows)
+            has_plain_cells = not all(isinstance(cell, Answers) for cell in cells)
+            self._take_labellers(sorted(crowd | {""} if has_plain_cells else crowd), rows)
         lists = (as_list(cell) for row in rows if (cell := as_text(row.get(self.column or ""))))
         self.holds_vectors = _are_vectors(lists)
 

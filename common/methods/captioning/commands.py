@@ -16,13 +16,13 @@ from common.core.samples import write_samples
 from common.core.storage import expand_home
 from common.data.cells import find_column
 from common.data.files.listing import local_file, normalise_path
+from common.data.layout.captions import captions_in
 from common.data.layout.targets import caption_columns
 from common.data.reading import Reading
 from common.data.rows import FILE_COLUMNS, file_columns
 from common.data.sources.opening import missing_path_message
 from common.data.sources.rows_by_split import choose_split, each_source
 from common.data.tables.formats import read_any_table
-from common.methods.captioning.data import captions_in
 from common.methods.captioning.decoding import CLIPS_PLAYED
 from common.methods.captioning.inference import CaptionPredictor
 from common.methods.captioning.metrics import SENTENCE_MODEL, SentenceSimilarity, caption_metrics

@@ -1,8 +1,7 @@
 """Captioned recordings as an encoder's spectrograms: found or generated, split and batched."""
 
-import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,10 +20,9 @@ from common.core.errors import UserError, first_few
 from common.core.randomness import generator
 from common.core.samples import Sound
 from common.data.cache.decoded import Decoded, extent_of
-from common.data.cells import as_list, as_text, column_key
 from common.data.examples import DecodedExample, Example, ExampleList, decode_usable
 from common.data.files.listing import File
-from common.data.layout.targets import Target, caption_columns
+from common.data.layout.captions import caption_target, captions_of
 from common.data.load import DataSplits, load_splits
 from common.data.reading import Listing, Reading
 from common.data.sources.rows_by_split import read_source, read_splits
@@ -38,8 +36,6 @@ from common.settings.config import Config
 
 # Recordings with their captions, from any layout that `--data` takes.
 
-Cells = Mapping[str, str]
-
 
 @dataclass(frozen=True)
 class Captioned:
@@ -52,44 +48,14 @@ class Captioned:
     group: str = ""
 
 
-def captions_in(cells: Cells, columns: Sequence[str]) -> list[str]:
-    """Return a row's captions. A cell holds one caption, a list of them, or nothing."""
-    texts = []
-    for cell in (cells.get(column, "") for column in columns):
-        listed = as_list(cell)
-        for text in [cell] if listed is None else listed:
-            texts += _texts_of(text)
-    return [" ".join(text.split()) for text in texts if text.strip()]
-
-
-def _texts_of(cell: str) -> list[str]:
-    """Return a caption as it is or, where it is a JSON object, the text that this holds."""
-    if not (cell.startswith("{") and (listed := as_list(f"[{cell}]"))):
-        return [cell]
-    try:
-        fields = {column_key(name): as_text(value) for name, value in json.loads(listed[0]).items()}
-    except (ValueError, AttributeError):
-        return [cell]
-    if columns := caption_columns(fields) or caption_columns(fields, "raw"):
-        return captions_in(fields, columns)
-    raise UserError(
-        f"A caption is an object with the keys {first_few(list(fields))}, of which none is "
-        "`caption` or `text`. Give its text one of those."
-    )
-
-
 def read_captioned(source: str, column: str | None, reading: Reading) -> dict[str, list[Captioned]]:
     """Return each split's recordings, in their tables' order. Some may have no caption."""
-    target = Target("caption", "--caption-column", ("caption",), column, is_needed=True)
+    target = caption_target(column, "--caption-column")
     splits: dict[str, list[Captioned]] = {}
     for split, rows in read_source(source, AUDIO, reading, target).items():
         clips = splits.setdefault(split_of_word(split) or split, [])
         for row in sorted(rows, key=lambda row: row.place):
-            captions = [
-                caption
-                for cells in (row.columns, *row.more_columns)
-                for caption in captions_in(cells, caption_columns(cells, column))
-            ]
+            captions = captions_of(row, column)
             clips.append(Captioned(row.file, row.listed_name, captions, row.group))
     return splits
 

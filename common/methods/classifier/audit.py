@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.core.console import notice, quietly
+from common.core.devices import default_device
 from common.core.errors import UserError
+from common.core.evaluation import Evaluator
 from common.core.outputs import Outputs
 from common.core.samples import Message, Sample, Table
 from common.data.examples import Example, ExampleSet
@@ -32,7 +34,14 @@ from common.data.tables.corrections import (
 from common.data.tables.labels import Label, from_cell
 from common.encoding.modality import Modality
 from common.methods.classifier.auto import with_frozen_encoder
+from common.methods.classifier.class_names import embed_classes, name_scores
 from common.methods.classifier.label_noise import LabelNoise
+from common.methods.classifier.label_studio import (
+    LabelStudioFile,
+    check_has_files,
+    tasks_file,
+    tasks_of,
+)
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.linear_probe import LinearProbe, ProbeFeatures
 from common.methods.classifier.model import ProbeEncoder
@@ -41,6 +50,7 @@ from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     families_of_items,
     leave_out_folds,
+    named_classes,
     read_labelled,
     with_window_groups,
 )
@@ -48,8 +58,16 @@ from common.methods.classifier.targets import VALUE, Targets
 from common.modalities import open_modality
 from common.models.ridge import prior_shifts
 from common.models.trained_on import Ancestry
+from common.vision.text import text_columns_of
 
 # A list of examples as something to look at or, for sounds, to hear.
+
+
+def sheet_of(modality: Modality, examples: Sequence[Example], notes: Sequence[str]) -> Sample:
+    """Draw the first examples, each with its number, its note and its name."""
+    shown = zip(examples[: modality.examples_on_a_sheet], notes, strict=False)
+    titles = [f"{n}. {note} ({example.title})" for n, (example, note) in enumerate(shown, start=1)]
+    return modality.show(examples[: len(titles)], titles)
 
 
 def sheets_of(
@@ -58,9 +76,7 @@ def sheets_of(
     """Return the first examples' picture and, if they are sounds, all of those in a row."""
     if not examples:
         return {f"{name}.png": Message("None were found.")}
-    shown = zip(examples[: modality.examples_on_a_sheet], notes, strict=False)
-    titles = [f"{n}. {note} ({example.title})" for n, (example, note) in enumerate(shown, start=1)]
-    sheets = {f"{name}.png": modality.show(examples[: len(titles)], titles)}
+    sheets = {f"{name}.png": sheet_of(modality, examples, notes)}
     if sound := modality.play(examples):
         sheets[f"{name}.wav"] = sound
     return sheets
@@ -141,7 +157,7 @@ VIEWS = 2
 """The features of enlarged images are noisy, and cheap, so they are averaged over more views."""
 
 
-def audit(config: InputSettings, outputs: Outputs) -> None:
+def audit(config: InputSettings, outputs: Outputs, *, label_studio: LabelStudioFile = None) -> None:
     """Rank the labels by how likely they are wrong, and list near-copies and outliers.
 
     It takes training's flags. --output names a folder.
@@ -149,10 +165,13 @@ def audit(config: InputSettings, outputs: Outputs) -> None:
     if not (config.data and config.output):
         raise UserError("audit needs --data, and --output for a folder of results.")
     output = outputs.folder(Path(config.output), names=FILES, data=config.data_sources)
+    label_studio = tasks_file(label_studio, outputs)
     config = with_changed_reading(config, is_inspected=True)  # sounds keep their files, to play
     reading = training_reading(config)
     config = with_frozen_encoder(config)
     modality = open_modality(config)
+    if label_studio:
+        check_has_files(modality)
     parts, scheme = read_labelled(config, modality, reading)
     reading.refuse_unused_options()
     parts = {
@@ -182,6 +201,12 @@ def audit(config: InputSettings, outputs: Outputs) -> None:
     labels = review.labels(suspicion.log_odds, suspicion.suggested, further)
     for name, sample in (labels | files).items():
         outputs.write(output / name, sample.render())
+    if label_studio:
+        order = np.argsort(-suspicion.log_odds, kind="stable")
+        flagged = order[suspicion.log_odds[order] > 0].tolist()
+        guesses = [suspicion.suggested[row] for row in flagged]
+        chances = expit(suspicion.log_odds[flagged]).tolist()
+        outputs.write(label_studio, tasks_of(modality, examples.take(flagged), guesses, chances))
     notice(
         f"{np.sum(suspicion.log_odds > 0):,} of {len(examples):,} labels are likely wrong. "
         f"Wrote labels, copies and outliers to {output}, each as a table and a sheet.\n"
@@ -257,6 +282,11 @@ def _leave_out(
     has_views = modality.has_noisy_features or (
         config.effort == "best" and modality.caches_features
     )
+    embedded = None
+    if modality.text_model and config.use_names and scheme.mode != "regression":
+        descriptions = named_classes(config, training_reading(config))
+        evaluator = Evaluator(default_device(), config.seed)
+        embedded = embed_classes(modality.text_model, scheme.classes, descriptions, evaluator)
     views = VIEWS if has_views else 0
     for part in np.unique(parts):
         rows = np.flatnonzero(parts == part).tolist()
@@ -266,9 +296,15 @@ def _leave_out(
         novelty[rows] = teller.fit(subsampled(features), strata[rows].tolist(), folds[rows])
         labels = values, folds[rows], targets.known_at(rows)
         problem = ProbeFeatures.of(encoder.model, modality, examples, features, *labels)
+        if embedded is not None and problem.known is None:
+            problem.names = name_scores(
+                embedded, features, text_columns_of(encoder.model.cpu().encoder)
+            )
         with quietly():
-            ridge = LinearProbe(problem, values).ridge
-        held_out[rows] = ridge.loo_scores
+            probe = LinearProbe(problem, values)
+            if problem.names:
+                probe.add_names(scheme.mode)
+            held_out[rows] = probe.ridge.loo_scores
         if scheme.is_exclusive:
             held_out[rows] += prior_shifts(values, torch.from_numpy(folds[rows]))
     return held_out, novelty

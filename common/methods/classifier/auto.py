@@ -6,30 +6,36 @@ from typing import Any
 
 from common.audio.files import AUDIO
 from common.audio.settings import small_if_asked
-from common.core.console import flag, quietly
+from common.core.console import flag, notice, quietly
 from common.core.evaluation import MIN_TO_CHOOSE_BY
 from common.data.cells import is_number
 from common.data.examples import ExampleSet
-from common.data.reader_options import row_labels
+from common.data.reader_options import ReaderOptions, row_labels
 from common.data.reading import Reading, training_reading
 from common.data.rows import Row
+from common.data.sources.opening import open_source
 from common.data.sources.rows_by_split import all_rows, read_source, training_rows
-from common.data.tables.labels import NoWeight
+from common.data.tables.labels import Label, NoWeight
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.model import MAX_SOLVED_CLASSES
 from common.methods.classifier.options import make_reader_options
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     can_leave_one_out,
+    lacks_labels,
     read_labelled,
     with_window_groups,
 )
 from common.modalities import modality_name, open_modality
+from common.models.pretrained import require
 from common.settings.config import Choice
 from common.settings.defaults import MANY_EXAMPLES, SAY_WHAT_LEARNS
 from common.vision import auto as vision
+from common.vision.backbones import load_pretrained
+from common.vision.comparison import Backbones, choose_backbones
 from common.vision.files import IMAGES
 from common.vision.label_preserving import is_one_of_each
+from common.vision.settings import is_pretrained
 
 MIN_AT_QUICK = vision.MANY_IMAGES
 """At `quick`, fewer examples get neither a network beside fixed features nor fine-tuning."""
@@ -37,6 +43,8 @@ PASSES_IN_A_STEP = 3
 """What a forward and a backward pass cost, in forward passes."""
 PLAIN_CROPS = {"min_crop": 0.7, "flip": 0, "jitter": 0, "warp": 0}
 """Views that leave nearly any label as it is."""
+STUDENT = "a student of a classifier"
+MIN_TO_DISTIL = 400
 MIN_FOR_A_NETWORK = 150
 SHORT_TRY = {"give_up_at": 100, "eval_every": 100, "patience": 4}
 """A network that suits a small set better than fixed features do shows that within seconds."""
@@ -54,18 +62,18 @@ def choose(config: InputSettings, given: Collection[str]) -> Choice:
 def _for_images(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
     options = make_reader_options(config, reading)
     rows = training_rows(config, IMAGES, reading, options.target)
-    try:
-        labels = [label for label, _ in map(row_labels(rows, options), rows)]
-    except NoWeight:
-        labels = [
-            label for label, _ in map(row_labels(rows, replace(options, are_numbers=True)), rows)
-        ]
-    choice = _as_given(config, given) or _for_photographs(
-        config, given, rows, is_one_of_each(labels)
-    )
+    labels = _labels_of(rows, options)
+    choice = _as_given(config, given) or _for_photographs(config, given, rows, labels, reading)
     return vision.with_label_preserving_views(
         choice, config, given, [row.file for row in rows], labels
     )
+
+
+def _labels_of(rows: Sequence[Row], options: ReaderOptions) -> list[Label]:
+    try:
+        return [label for label, _ in map(row_labels(rows, options), rows)]
+    except NoWeight:
+        return _labels_of(rows, replace(options, are_numbers=True))
 
 
 def _as_given(config: InputSettings, given: Collection[str]) -> Choice | None:
@@ -121,32 +129,91 @@ def _can_judge_a_network(
         return can_leave_one_out(with_window_groups(scheme.usable(train, "them")), scheme)
 
 
-def _for_photographs(
-    config: InputSettings, given: Collection[str], rows: Sequence[Row], is_one_shot: bool
+def _for_student(
+    config: InputSettings, given: Collection[str], images: vision.ImageStatistics
 ) -> Choice:
-    images = vision.image_statistics([row.file for row in rows])
-    if small := vision.small_if_better(config, given, images):
+    """A few pictures cannot show whether fine-tuning gains, and get only the probe."""
+    count = images.count + _pool_size(config)
+    settings = vision.frozen_backbone(config, given, images) | config.defaults_for(STUDENT)
+    if "backbone" in given:
+        del settings["backbone"]
+    if not is_pretrained(student := settings.get("backbone", config.backbone)):
+        return Choice.small(f"--backbone is {student}")
+    require(lambda: load_pretrained(student, None))
+    reason = f"{count:,} photographs teach {student} what {config.teacher} says of them."
+    if count < MIN_TO_DISTIL or config.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
+        kept = ("backbone", "doubt_labels")
+        frozen = vision.frozen_backbone(config, given, images)
+        return Choice(frozen | {name: settings[name] for name in kept if name in settings}, reason)
+    settings["views"] = replace(images, count=count).views(vision.SIZES[-1], "standard")
+    schedule = config.fine_tuning_schedule(config.default_steps(STUDENT, count))
+    return Choice(settings | schedule, reason)
+
+
+def _pool_size(config: InputSettings) -> int:
+    if not config.unlabelled_data:
+        return 0
+    source = open_source(config.unlabelled_data, IMAGES, Reading())
+    return len(all_rows(source.dataset) if source.dataset else source.files)
+
+
+def _for_photographs(
+    config: InputSettings,
+    given: Collection[str],
+    rows: Sequence[Row],
+    labels: Sequence[Label],
+    reading: Reading,
+) -> Choice:
+    files = [row.file for row in rows]
+    images = vision.image_statistics(files)
+    if config.teacher:
+        return _for_student(config, given, images)
+    if not config.classes and (small := vision.small_if_better(config, given, images)):
         return small
     classes = {row.columns.get("label", row.folder) for row in rows}
     are_too_many = len(classes) > MAX_SOLVED_CLASSES and not _are_measured(classes)
     if are_too_many or config.reads_only_batches:
         return vision.without_features_kept(config, given, images)
     settings: dict[str, Any] = vision.frozen_backbone(config, given, images)
-    backbone = settings.get("backbone", config.backbone)
+    is_zero_shot = lacks_labels(config, labels, reading)
+    is_one_shot = is_one_of_each(labels) and not is_zero_shot
+    labelled = sum(map(bool, labels)) if config.classes else images.count
+    fine_tunes = config.fine_tunes(given, labelled) and not (is_one_shot or is_zero_shot)
+    is_asked = bool(SAY_WHAT_LEARNS.intersection(given)) and config.trains_backbone
+    backbones = Backbones({})
+    may_gain = not fine_tunes or vision.may_gain_from_a_rival(images, len(classes))
+    if config.classes or (not is_asked and (may_gain or config.effort == "best")):
+        backbones = choose_backbones(
+            config,
+            given,
+            replace(images, count=images.count + _pool_size(config)),
+            files,
+            [{}] * len(labels) if is_zero_shot else labels,
+            needs_text=bool(config.classes),
+            would_fine_tune=fine_tunes,
+        )
+    settings |= backbones.settings
+    names = vision.backbones_in_words(config, settings)
     photographs = f"{images.count:,} photographs of about {images.side} pixels"
-    reason = f"{photographs} get a linear probe, a ridge head on {backbone}"
+    reason = f"{photographs} get a linear probe, a ridge head on {names}"
+    if is_zero_shot:
+        reason = f"{photographs} are classified by their classes' names, on {names}."
+        return Choice(settings | {"views": 0}, reason)
     if is_one_shot:
         settings |= vision.one_shot_views(config, settings, images)
-        return Choice(settings, reason + vision.views_in_words(config, given, settings))
+    frozen = reason + vision.views_in_words(config, given, settings) + backbones.remark
+    if is_one_shot or (backbones.settings and config.effort != "best"):
+        return Choice(settings, frozen)
     fine_tuned = f"{reason}, which is then fine-tuned while that gains on the validation data."
-    if config.fine_tunes(given, images.count):
+    if fine_tunes:
         settings |= vision.fine_tuned_backbone(config, given, images)
-        return Choice(settings | _fine_tuning_schedule(config, images.count), fine_tuned)
+        schedule = _fine_tuning_schedule(config, images.count)
+        return Choice(settings | schedule, fine_tuned + backbones.remark)
     is_many = config.effort == "quick" and images.count >= MIN_AT_QUICK
-    if SAY_WHAT_LEARNS.intersection(given) and config.trains_backbone:
+    if is_asked:
         return Choice(settings, f"{reason}, which is then fine-tuned.")
     if not is_many or SAY_WHAT_LEARNS.intersection(given):
-        return Choice(settings, reason + vision.views_in_words(config, given, settings))
+        return Choice(settings, frozen)
     size = settings.get("image_size") or config.image_size or vision.SIZES[-1]
     examples = images.count * images.passes(size) / PASSES_IN_A_STEP
     steps = max(config.default_steps(MANY_EXAMPLES, 0), round(examples / config.batch_size))
@@ -199,9 +266,17 @@ def with_frozen_encoder(config: InputSettings) -> InputSettings:
         chosen["encoder"] = config.defaults_for("sounds")["encoder"]
     elif not config.pretrained_part:
         reading = training_reading(config)
-        target = make_reader_options(config, reading).target
-        rows = all_rows(read_source(config.data_sources[0], IMAGES, reading, target))
-        images = vision.image_statistics([row.file for row in rows])
+        options = make_reader_options(config, reading)
+        rows = all_rows(read_source(config.data_sources[0], IMAGES, reading, options.target))
+        files = [row.file for row in rows]
+        images = vision.image_statistics(files)
         given = config.given_values.keys() - {"backbone"}
-        chosen = vision.frozen_backbone(config, given, images) | chosen
+        labels = _labels_of(rows, options)
+        backbones = choose_backbones(
+            config, given, images, files, labels, needs_text=bool(config.classes)
+        )
+        chosen = vision.frozen_backbone(config, given, images) | dict(backbones.settings) | chosen
+        notice(
+            f"auto: the encoder is {vision.backbones_in_words(config, chosen)}.{backbones.remark}"
+        )
     return config.model_copy(update=chosen | {"views": 0, **PLAIN_CROPS})

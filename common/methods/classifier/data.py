@@ -1,24 +1,31 @@
 """From the settings to the classifier's data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from common.core.batches import evenly_spaced
 from common.core.console import notice
-from common.core.errors import UserError
+from common.core.errors import UserError, first_few
 from common.data.examples import Example, ExampleSet
 from common.data.load import DataSplits
-from common.data.reading import reading_like_run, training_reading
+from common.data.reading import Reading, reading_like_run, training_reading
 from common.encoding.modality import Modality
+from common.methods.classifier.distillation import Teacher, hold_out_for_agreement
 from common.methods.classifier.labels import LabelKind, LabelScheme
 from common.methods.classifier.model import ModelParts
 from common.methods.classifier.options import reader_options_for_new_data
 from common.methods.classifier.probe_plan import ProbePlan, in_fixed_order
 from common.methods.classifier.settings import InputSettings
-from common.methods.classifier.splitting import families_of_items, load_labelled, read_labelled
+from common.methods.classifier.splitting import (
+    families_of_items,
+    lacks_labels,
+    load_labelled,
+    named_classes,
+    read_labelled,
+)
 from common.methods.classifier.targets import Targets
 from common.modalities import open_modality
 from common.series.settings import FIXED_NETWORKS
@@ -26,6 +33,7 @@ from common.series.settings import FIXED_NETWORKS
 # The examples of `--unlabelled-data`.
 
 MIN_EXAMPLES = 20
+MAX_POOL = 1_000_000
 OF_THE_LABELLED = ("table", "label_column", "split_column", "pattern", "data_config")
 
 
@@ -118,6 +126,22 @@ class ClassifierData:
     unlabelled: ExampleSet | None
     withheld: Sequence[Example]
     """Examples that `audit` flagged and the user left out. Leave-one-out figures count them."""
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    """What `--classes` says of each class."""
+    teacher: Teacher | None = None
+
+    @property
+    def is_zero_shot(self) -> bool:
+        """Whether the classes' names stand in for labels."""
+        return bool(self.plan and self.plan.is_zero_shot)
+
+    @property
+    def text_model(self) -> str | None:
+        """The model whose text tower scores the classes' names, if they count."""
+        config = self.config
+        if not (self.plan and config.use_names) or self.labels == "regression" or self.teacher:
+            return None
+        return self.modality.text_model
 
     @property
     def train(self) -> ExampleSet:
@@ -163,16 +187,35 @@ class ClassifierData:
             "finetune": f"Linear probe, then fine-tuning of {encoder}",
             "ensemble": f"Ensemble of a linear probe on {encoder} and a new network",
         }[config.mode]
+        if self.is_zero_shot:
+            method = f"Zero-shot classification and self-training on {encoder}"
+        if config.teacher:
+            method = f"Distillation of {config.teacher}: {method[0].lower()}{method[1:]}"
         if self.labels == "regression":
             return f"{method}, {count:,} number{'s' * (count > 1)}"
         return f"{method}, {count:,} classes"
 
 
-def load(config: InputSettings) -> ClassifierData:
-    """Read the examples, and find out what kind they and their labels are."""
+def load(config: InputSettings, teacher: Any = None) -> ClassifierData:
+    """Read the examples, and find out what kind they and their labels are.
+
+    `teacher` is the predictor of any `--teacher`.
+    """
     reading = training_reading(config)
     modality = open_modality(config)
     found, scheme = read_labelled(config, modality, reading)
+    if config.teacher:
+        assert teacher, "--teacher needs `classifier.load` to be given its predictor"
+        return _load_for_student(config, modality, found, scheme, reading, teacher)
+    if config.classes and not (
+        config.mode != "gradient" and config.use_names and modality.text_model
+    ):
+        raise UserError(
+            "--classes needs a linear probe on a SigLIP backbone, which `auto` takes for "
+            "photographs. Leave out the flags that choose another model, or --classes."
+        )
+    if lacks_labels(config, [example.label for example in found["train"]], reading):
+        return _load_without_labels(config, modality, found, scheme, reading)
     splits = load_labelled(
         config, modality, found, scheme, reading, _may_leave_out(config, modality, found["train"])
     )
@@ -192,6 +235,12 @@ def load(config: InputSettings) -> ClassifierData:
         pool = read_pool(config, modality, scheme, splits, modality.max_probe_rows(config.effort))
     targets = Targets.of(splits.train, scheme, config.class_weights)
     plan = ProbePlan(config, modality, scheme, splits, withheld) if has_probe else None
+    if config.classes and not (pool or (plan and plan.is_one_shot) or targets.known is not None):
+        rest = _unrelated(ExampleSet(e for e in found["train"] if not e.label), splits, config)
+        if len(rest) >= MIN_EXAMPLES:
+            notice(f"The {len(rest):,} pictures without a label serve as unlabelled data.")
+            limit = modality.max_probe_rows(config.effort)
+            pool = in_fixed_order(rest).take(evenly_spaced(len(rest), limit))
     if pool and plan and plan.is_one_shot:
         raise UserError(
             "--unlabelled-data needs two examples of most classes, to tell whether it helps. "
@@ -199,7 +248,70 @@ def load(config: InputSettings) -> ClassifierData:
         )
     if pool and targets.known is not None:
         raise UserError("--unlabelled-data needs labels without empty cells. Fill them in.")
-    return ClassifierData(config, modality, scheme, splits, targets, plan, pool, withheld)
+    named = named_classes(config, reading)
+    return ClassifierData(config, modality, scheme, splits, targets, plan, pool, withheld, named)
+
+
+def _load_with_pool(
+    config: InputSettings,
+    modality: Modality,
+    found: dict[str, ExampleSet],
+    scheme: LabelScheme,
+    reading: Reading,
+) -> DataSplits[ExampleSet]:
+    """Return splits whose training examples need no label, and include `--unlabelled-data`."""
+    if config.stream:
+        raise UserError("--stream needs labels, and no --teacher. Leave it out.")
+    splits = load_labelled(config, modality, found, scheme, reading, keeps_pool=True)
+    train = ExampleSet(splits.train)
+    if config.unlabelled_data:
+        train += read_pool(config, modality, scheme, splits, MAX_POOL)
+    reading.report.trained_on = [example.digest for example in train if example.label]
+    return replace(splits, train=in_fixed_order(train))
+
+
+def _load_without_labels(
+    config: InputSettings,
+    modality: Modality,
+    found: dict[str, ExampleSet],
+    scheme: LabelScheme,
+    reading: Reading,
+) -> ClassifierData:
+    """The steps only keep the head's temperature, for which any even labels will do."""
+    if config.mode != "probe":
+        raise UserError("Without labels, the backbone cannot learn. Give --freeze-backbone.")
+    splits = _load_with_pool(config, modality, found, scheme, reading)
+    classes = scheme.classes
+    stand_ins = ExampleSet(
+        replace(example, label={classes[index % len(classes)]: 1.0})
+        for index, example in enumerate(splits.train)
+    )
+    plan = ProbePlan(config, modality, scheme, splits, (), is_zero_shot=True)
+    targets = Targets.of(stand_ins, scheme, ())
+    named = named_classes(config, reading)
+    return ClassifierData(config, modality, scheme, splits, targets, plan, None, (), named)
+
+
+def _load_for_student(
+    config: InputSettings,
+    modality: Modality,
+    found: dict[str, ExampleSet],
+    scheme: LabelScheme,
+    reading: Reading,
+    predictor: Any,
+) -> ClassifierData:
+    """The targets are the teacher's soft labels, and validation asks how well it is followed."""
+    splits = _load_with_pool(config, modality, found, scheme, reading)
+    if unseen := scheme.unseen(splits.train):
+        raise UserError(f"--teacher does not know the classes {first_few(unseen)}. Leave them out.")
+    teacher = Teacher(predictor, config, reading)
+    if not splits.val and config.mode != "probe" and config.val_fraction != 0:
+        splits = hold_out_for_agreement(splits, scheme, config)
+    plan = None
+    if config.mode != "gradient":
+        plan = ProbePlan(config, modality, scheme, splits, ())
+    targets = teacher.targets(splits.train, scheme)
+    return ClassifierData(config, modality, scheme, splits, targets, plan, None, (), {}, teacher)
 
 
 def _may_leave_out(config: InputSettings, modality: Modality, train: ExampleSet) -> bool:

@@ -5,18 +5,25 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from common.core.batches import chunks
 from common.core.devices import device_of
 from common.core.errors import WrongInput
+from common.data.cache.features import FrozenFeatures
 from common.data.examples import ExampleSet
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
-from common.methods.classifier.evaluation import predict_with_novelty, score_predictions
+from common.methods.classifier.evaluation import (
+    logits_and_features,
+    predict_with_novelty,
+    score_predictions,
+)
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.model import Blend, parts_of
-from common.methods.classifier.novelty import fitted_novelty, head_inputs
+from common.methods.classifier.novelty import fitted_novelty, head_inputs, subsampled
 from common.methods.classifier.options import reader_options_for_new_data
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
@@ -26,6 +33,7 @@ from common.models.pretrained import merge_adapters
 
 # A trained classifier, ready for use.
 
+SCORED_BATCH_SIZE = 1024
 CANNOT_TELL_UNKNOWN = (
     "cannot tell unknown inputs: its run is unfinished, had too few examples, had "
     "--no-flag-unknown, or is of an earlier release."
@@ -71,6 +79,21 @@ class ClassifierPredictor:
     def unknown(self, inputs: Any, force: bool = False) -> np.ndarray:
         """Return for each input whether it is unlike all that was learned."""
         return self.novelty(inputs, force) > 0
+
+    def cached_logits(self, examples: ExampleSet) -> tuple[Tensor, Tensor]:
+        """Return the logits and the subsampled features. A probe's go through the cache."""
+        model = self.model
+        evaluator = self.evaluator
+        if self.config.head != "ridge":
+            return logits_and_features(self.modality, model, evaluator, examples)
+        cache = FrozenFeatures(self.modality.frozen_encoder(model.encoder), examples)
+        cache.fill(evaluator)
+        logits = []
+        features = []
+        for rows in map(cache.stacked, chunks(len(examples), SCORED_BATCH_SIZE)):
+            logits.append(model(scores=model.head(rows.to(evaluator.device))).cpu())
+            features.append(subsampled(rows).clone())
+        return torch.cat(logits), torch.cat(features)
 
     def answers_of(self, examples: ExampleSet) -> tuple[np.ndarray, np.ndarray]:
         """Return the probabilities or numbers of examples that are read, and their novelty."""

@@ -158,6 +158,14 @@ class LabelScheme:
             folders = {example.name.rpartition("/")[0] for example in train}
             if not classes and len(folders) == 1 and (folder := folders.pop()):
                 has = f"only the folder {folder}, which is one class at most"
+            if not classes and train[0].values.ndim == 3:
+                raise UserError(
+                    f"The training data has {has}. Give a folder for each class, or name a table's "
+                    "column with --label-column or a part of the paths with --pattern. Without "
+                    f"labels, start from names:{reading.advice('--classes', 'cat,dog')}"
+                    "\nOr have `classifier suggest` name the pictures most worth labelling, or "
+                    "search them by text with `retrieval`."
+                )
             raise UserError(
                 f"The training data has {has}. Give two or more classes, and name their column or "
                 "array with --label-column, or the part of their paths with --pattern. In a table "

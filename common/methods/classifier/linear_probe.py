@@ -19,6 +19,15 @@ from common.core.progress import progress
 from common.data.cache.features import FrozenFeatures
 from common.data.examples import ExampleSet
 from common.encoding.modality import Modality
+from common.methods.classifier.class_names import (
+    ONE_SHOT_SHARE,
+    NameScores,
+    embed_classes,
+    name_scores,
+    scale_of_names,
+    self_trained_on_names,
+    share_of_names,
+)
 from common.methods.classifier.data import ClassifierData
 from common.methods.classifier.label_noise import SCALES, LabelNoise
 from common.methods.classifier.labels import LabelScheme
@@ -35,6 +44,7 @@ from common.models.ridge import (
     prior_shifts,
     solve_masked,
 )
+from common.vision.text import text_columns_of
 
 # A head for one example of each class, where no example can be left out to guide or calibrate it.
 #
@@ -60,10 +70,10 @@ def with_prototypes(
 
     weight = with_unit_margin(ridge.weight)
     bias = torch.zeros_like(ridge.bias)
-    summaries = [name for name in sizes if name == "output" or name.endswith("/class")]
-    if summaries:
+    outputs = [name for name in sizes if name.endswith("output")]
+    if summaries := outputs or [name for name in sizes if name.endswith("/class")]:
         groups = torch.arange(features.shape[1]).split(list(sizes.values()))
-        columns = groups[list(sizes).index("output" if "output" in sizes else summaries[-1])]
+        columns = groups[list(sizes).index(summaries[-1])]
         origin = ridge.mean[columns] / 2  # other photographs share little of these ones' mean
         prototypes = torch.zeros_like(weight)
         prototypes[:, columns] = F.normalize(targets.T @ (features[:, columns] - origin))
@@ -74,13 +84,17 @@ def with_prototypes(
 
 
 def assumed_scores(targets: Tensor, smoothed: Tensor) -> Tensor:
-    """Return stand-ins for leave-one-out scores, on which calibration ends at a usual scale.
-
-    That scale grows with the classes. It was measured on products, satellite images and CIFAR-10.
-    """
-    scale = 4 + 2.2 * math.log(targets.shape[1])
+    """Return stand-ins for leave-one-out scores, on which calibration ends at `assumed_scale`."""
     margin = math.log(float(smoothed.max()) / max(float(smoothed.min()), 1e-4))
-    return targets.double() * margin / scale
+    return targets.double() * margin / assumed_scale(targets.shape[1])
+
+
+def assumed_scale(classes: int) -> float:
+    """Return what makes logits of such a head's scores.
+
+    It was measured on products, satellite images and CIFAR-10.
+    """
+    return 4 + 2.2 * math.log(classes)
 
 
 # The linear probe: ridge regression on frozen features, and the steps that improve on it.
@@ -115,6 +129,10 @@ class ProbeFeatures:
     """Whether most classes have one example. One view of all is then left out at a time."""
     is_sample: bool = False
     """Whether the head is afterwards solved again, on more examples than these."""
+    names: NameScores | None = None
+    """The classes' names as a zero-shot classifier, where the backbone has a text tower."""
+    is_zero_shot: bool = False
+    """Whether the names must stand in for labels. The targets of most examples are then zeros."""
 
     @classmethod
     def of(
@@ -148,6 +166,11 @@ class LinearProbe:
         self._find_noise: Callable[[Tensor], LabelNoise | None] = lambda _: None
         self._solver: RidgeSolver | None = None
         self._ridge: Ridge | None = None
+        if not features.is_zero_shot:
+            self._start_solving(targets)
+
+    def _start_solving(self, targets: Tensor) -> None:
+        features = self.features
         device = features.device
         values = features.train.to(device)
         is_reused = features.is_one_shot or features.unlabelled is not None
@@ -223,6 +246,39 @@ class LinearProbe:
             self.ridge, features.train, features.group_sizes, self.targets
         )
 
+    def add_names(self, labels: str) -> None:
+        """Add the scores of the classes' names, as far as the labels bear them out.
+
+        `labels` is the kind of label.
+        """
+        features = self.features
+        names = features.names
+        assert names
+        ridge = self.ridge
+        scores = (names.scores - ridge.mean[names.columns] @ names.weight.T).double()
+        if features.is_one_shot:  # the names have seen no label, so all examples test them
+            share = ONE_SHOT_SHARE * scale_of_names(scores, self.targets)
+            share /= assumed_scale(scores.shape[1])
+        else:
+            held_out = ridge.loo_scores + prior_shifts(
+                self.targets, torch.from_numpy(features.folds)
+            )
+            share = share_of_names(held_out, scores, self.targets, labels != "multi")
+        weight = ridge.weight.clone()
+        weight[:, names.columns] += share * names.weight
+        self._ridge = replace(ridge, weight=weight, loo_scores=ridge.loo_scores + share * scores)
+        outcome = "add to the head" if share else "bring no clear gain, so they are left out"
+        notice(f"The classes' names {outcome}.")
+
+    def learn_from_names(self) -> None:
+        """Take the head from the classes' names and any labels, and self-train it on the pool."""
+        features = self.features
+        assert features.names
+        plain = features.train[: len(self.targets)]
+        ridge = self_trained_on_names(plain, features.group_sizes, features.names, self.targets)
+        scale = assumed_scale(self.targets.shape[1])
+        self._ridge = replace(ridge, weight=ridge.weight / scale, bias=ridge.bias / scale)
+
     def self_train(self, unlabelled: Tensor, labels: str) -> None:
         """Learn from pseudo-labels too, as far as that lowers the leave-one-out error.
 
@@ -251,7 +307,8 @@ class LinearProbe:
         noise = self._find_noise(model.held_out) if hasattr(model, "trust") else None
         batch = data.targets.batch(data.plan.rows, data.smoothing)
         if self.features.is_one_shot:
-            model.held_out.copy_(assumed_scores(self.targets, batch["targets"]))
+            stand_ins = data.targets.batch(data.plan.rows)["targets"]
+            model.held_out.copy_(assumed_scores(stand_ins, batch["targets"]))
         elif scheme.mode != "regression":
             bias = ridge.bias.to(self.targets)
             targets = self.targets if known is None else torch.where(known, self.targets, bias)
@@ -315,6 +372,10 @@ def _start(
         modality.check(data.unlabelled)
         unlabelled = FrozenFeatures(encoder, data.unlabelled).gather(evaluator)
 
+    embedded = None
+    if data.text_model:
+        embedded = embed_classes(data.text_model, data.scheme.classes, data.descriptions, evaluator)
+
     def solve() -> Ridge | None:
         folds = leave_out_folds(examples, data.scheme, config)
         if (novelty := getattr(model, "novelty", None)) and config.mode != "finetune":
@@ -325,8 +386,15 @@ def _start(
         features.unlabelled = unlabelled
         features.is_one_shot = plan.is_one_shot
         has_more = config.effort != "quick" and len(examples) < len(data.train)
+        has_more &= not data.is_zero_shot
         can_sum = known is None and unlabelled is None and values.shape[1] <= MAX_FEATURES
         features.is_sample = has_more and can_sum and encoder.is_cached
+        features.is_zero_shot = data.is_zero_shot
+        if data.is_zero_shot:
+            features.targets = torch.from_numpy(data.scheme.truth(examples)).to(targets)
+        if embedded is not None and not features.is_sample and known is None:
+            columns = text_columns_of(model.cpu().encoder)
+            features.names = name_scores(embedded, values[: len(examples)], columns)
         probe = fit_probe(features)
         return probe.ridge if features.is_sample else None
 

@@ -35,12 +35,16 @@ class ProbePlan:
         scheme: LabelScheme,
         splits: DataSplits[ExampleSet],
         withheld: Sequence[Example],
+        is_zero_shot: bool = False,
     ) -> None:
         self._config = config
         self._scheme = scheme
         self._splits = splits
         train = splits.train
-        self.is_one_shot = has_one_of_each_class(train, scheme)
+        self.is_zero_shot = is_zero_shot
+        self.is_one_shot = is_zero_shot or (
+            not config.teacher and has_one_of_each_class(train, scheme)
+        )
         self.rows = self._rows_to_solve(modality)
         self.index_among_rows = torch.zeros(len(train), dtype=torch.long)
         self.index_among_rows[self.rows] = torch.arange(len(self.rows))
@@ -75,9 +79,20 @@ class ProbePlan:
         if stream := self._splits.train.streamed:
             return stream.sample(MAX_SOLVED_OF_A_STREAM // views)
         limit = modality.max_probe_rows(self._config.effort) // views
-        return rows_to_solve(self._scheme.strata(self._splits.train), limit)
+        rows = rows_to_solve(self._scheme.strata(self._splits.train), limit)
+        if self.is_zero_shot:
+            return sorted({*rows, *(i for i, e in enumerate(self._splits.train) if e.label)})
+        return rows
 
     def _honest_rows(self) -> list[int]:
+        if self._config.teacher:  # whose soft labels have seen every example's own
+            return []
+        if self.is_zero_shot:
+            notice(
+                "The classes' names stand in for labels, so there is no figure until there are "
+                "some. `suggest` writes the pictures most worth labelling, with its guesses."
+            )
+            return []
         if self.is_one_shot:
             notice("Most classes have one example, so none can be left out to validate.")
             return []

@@ -32,6 +32,12 @@ class InputSettings(SeriesSettings, AudioSettings, FrameSettings):
     """Learn the unlabelled segments of recordings as the class `background`, for `detect`."""
     unlabelled_data: Annotated[str | None, PATH, ADJUSTABLE] = None
     """More examples of the same kind, without labels, for a linear probe to learn from."""
+    classes: str | None = None
+    """The classes' names: A,B,C, or a file with `name` or `name: description` in each line."""
+    use_names: bool = True
+    """With a SigLIP backbone, let the classes' names count as far as the labels bear them out."""
+    teacher: str | None = None
+    """Distil this run's classifier into --backbone, which by default is then a small, fast one."""
     modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"
     """What the data holds. By default its files decide."""
     label_key: Annotated[str | None, ADJUSTABLE] = None

@@ -13,7 +13,7 @@ from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.core.evaluation import MIN_TO_CHOOSE_BY
 from common.core.storage import expand_home
-from common.data.cells import is_number, to_number
+from common.data.cells import is_number, label_key, to_number
 from common.data.examples import Example, ExampleSet
 from common.data.files.listing import local_file
 from common.data.layout.segments import BACKGROUND
@@ -25,10 +25,17 @@ from common.data.splits.copies import first_alike, united
 from common.data.splits.holding_out import default_val_fraction, hold_out, hold_out_groups
 from common.data.splits.names import are_groups
 from common.data.splits.related import near_copy_families
-from common.data.tables.corrections import SOURCE, VOTES, is_audit_table, read_correction
+from common.data.tables.corrections import (
+    SOURCE,
+    SUGGEST_COLUMNS,
+    VOTES,
+    is_audit_table,
+    read_correction,
+)
 from common.data.tables.formats import Table, read_any_table
 from common.data.tables.labels import Label, NoWeight, are_measurements
 from common.encoding.modality import Modality
+from common.methods.classifier.class_names import read_classes
 from common.methods.classifier.labels import (
     LabelScheme,
     are_mostly_different,
@@ -37,15 +44,17 @@ from common.methods.classifier.labels import (
 )
 from common.methods.classifier.options import make_reader_options
 from common.methods.classifier.settings import InputSettings
-from common.methods.classifier.targets import Regression
+from common.methods.classifier.targets import Regression, scheme_of
+from common.models.exported import read_known_format
 from common.series.demo import generated_traces
 from common.settings.config import Config
+from common.vision.backbones import run_model
 
 # `audit`'s table as the labels of series, whose names are not those of files.
 
 
 def take_corrections(reading: Reading) -> Table | None:
-    """Return `--table` if it is `audit`'s, and then keep it from the readers of files."""
+    """Return `--table` if `audit` or `suggest` wrote it, and keep it from the other readers."""
 
     def take() -> Table | None:
         path = expand_home(reading.options.table or "")
@@ -53,7 +62,7 @@ def take_corrections(reading: Reading) -> Table | None:
             return None
         table = read_any_table(local_file(path, path.name), reading.options, lambda _: False)
         columns = set(table.columns)
-        if not is_audit_table(columns):
+        if not (is_audit_table(columns) or columns >= set(SUGGEST_COLUMNS)):
             return None
         if "label" not in columns:
             raise UserError(f"{table.file.where} is from `audit`, but has lost its column label.")
@@ -124,6 +133,7 @@ def _with_rows(
 
 MIN_TO_LEAVE_OUT = 4
 SEGMENTS = 20
+WELL_LABELLED = 0.9
 
 
 def read_labelled(
@@ -145,6 +155,8 @@ def read_labelled(
             "--background has no effect: no recording has unlabelled segments beside labelled "
             "ones. Leave it out."
         )
+    if config.classes or config.teacher:
+        parts["train"] = _without_other_folders(parts["train"], config, reading)
     parts = _with_groups_settled(parts, reading)
     return parts, reading.once("label scheme", lambda: _scheme_for(config, parts["train"], reading))
 
@@ -159,7 +171,78 @@ def _with_groups_settled(parts: dict[str, ExampleSet], reading: Reading) -> dict
     return parts | {"train": ExampleSet(settled)}
 
 
+def teacher_scheme(config: InputSettings) -> LabelScheme:
+    """Return the classes of `--teacher`, which its student takes over."""
+    folder = run_model(config.teacher or "", "--teacher")
+    about = (
+        read_known_format(folder / "model.json", f"--teacher {config.teacher}") if folder else {}
+    )
+    assets = about.get("assets", {})
+    scheme = scheme_of(assets) if "classes" in assets else None
+    if not scheme or scheme.mode == "regression" or assets.get("modality") != "images":
+        raise UserError(f"--teacher {config.teacher} must be a run that sorts images into classes.")
+    return replace(scheme, are_votes=False)
+
+
+def named_classes(config: InputSettings, reading: Reading) -> dict[str, str]:
+    """Return the classes of `--teacher` or of `--classes`, with any descriptions."""
+    if config.teacher:
+        return dict.fromkeys(teacher_scheme(config).classes, "")
+    return read_classes(config.classes, reading) if config.classes else {}
+
+
+def _without_other_folders(
+    train: ExampleSet, config: InputSettings, reading: Reading
+) -> ExampleSet:
+    """Take a pool's folders for no labels, if none of them is one of the named classes."""
+    named = set(map(label_key, named_classes(config, reading)))
+    found = sorted({name for example in train for name in example.label if name})
+    if not found or named.intersection(map(label_key, found)):
+        return train
+    is_from_folders = all(example.label.keys() <= set(example.name.split("/")) for example in train)
+    if not is_from_folders or len(found) == len(named):
+        remedy = "Write each line as `label: description`"
+        if config.teacher:
+            remedy = "Give data of the teacher's classes"
+        source = "--teacher" if config.teacher else "--classes"
+        raise UserError(f"The labels {first_few(found, 3)} are no classes of {source}. {remedy}.")
+    notice(f"The folders {first_few(found, 3)} are none of the classes, so they are no labels.")
+    return ExampleSet(replace(example, label={}) for example in train)
+
+
+def lacks_labels(config: InputSettings, labels: Sequence[Label], reading: Reading) -> bool:
+    """Whether the names of `--classes` must stand in for labels.
+
+    They must where most pictures have no label, and many classes have fewer than two.
+    """
+    if not config.classes or config.teacher:
+        return False
+    sizes = Counter(label_key(name) for label in labels for name in label)
+    named = set(map(label_key, named_classes(config, reading)))
+    if named.isdisjoint(sizes):
+        return True
+    is_pool = 2 * sum(map(bool, labels)) < len(labels) and all(len(label) < 2 for label in labels)
+    return is_pool and sum(sizes[key] > 1 for key in named) < WELL_LABELLED * len(named)
+
+
 def _scheme_for(config: InputSettings, train: ExampleSet, reading: Reading) -> LabelScheme:
+    """Find the classes in the labels, and add those of `--classes` that have no example."""
+    if config.teacher:
+        return teacher_scheme(config)
+    named = named_classes(config, reading)
+    if lacks_labels(config, [example.label for example in train], reading):
+        scheme = LabelScheme(list(named), "hard")
+        return replace(scheme, classes=[*named, *scheme.unseen(scheme.spelled(train))])
+    scheme = _scheme_of_labels(config, train, reading)
+    if named and scheme.mode == "regression":
+        raise UserError("--classes has no effect, since these labels are numbers. Leave it out.")
+    found = set(map(label_key, scheme.classes))
+    if absent := [name for name in named if label_key(name) not in found]:
+        notice(f"These classes have no example, and are known by name alone: {first_few(absent)}.")
+    return replace(scheme, classes=[*scheme.classes, *absent]) if absent else scheme
+
+
+def _scheme_of_labels(config: InputSettings, train: ExampleSet, reading: Reading) -> LabelScheme:
     labels = tidied([example.label for example in train], Reading(tidies_labels=config.tidy_labels))
     are_numbers = are_measurements(labels) or (
         config.tidy_labels and are_mostly_different(labels, reading) and not lie_in_folders(train)
@@ -193,10 +276,12 @@ def load_labelled(
     scheme: LabelScheme,
     reading: Reading,
     may_leave_one_out: bool = False,
+    keeps_pool: bool = False,
 ) -> DataSplits[ExampleSet]:
     """Keep the examples that have a label, and hold out some of each class where need be.
 
     With `may_leave_one_out`, nothing is held out unasked if the model can estimate its own error.
+    With `keeps_pool`, none is, and the training examples need no label.
     """
     groups = [example.group for example in parts["train"]]
     is_named = bool(config.group_column or config.pattern)
@@ -207,10 +292,14 @@ def load_labelled(
     has_groups = len(set(groups)) > 1 and bool(reading.report.group_name)
 
     def decode(examples: ExampleSet, name: str) -> ExampleSet:
+        if keeps_pool and name == "train":
+            return scheme.spelled(examples)
         usable = scheme.usable(examples, f"the {name} examples")
         return with_window_groups(usable) if name == "train" else usable
 
     def hold_out_examples(examples: ExampleSet) -> tuple[list[int], list[int]]:
+        if keeps_pool:
+            return list(range(len(examples))), []
         fraction = config.val_fraction
         is_cut = bool(examples[0].window)
         validates_itself = may_leave_one_out and can_leave_one_out(examples, scheme)

@@ -1,8 +1,8 @@
 """The command `suggest`: active learning, which names the examples most worth labelling."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,14 +15,30 @@ from typer import Option
 from common.audio.windows import check_windows
 from common.core.batches import chunks, evenly_spaced
 from common.core.console import notice
+from common.core.devices import default_device
 from common.core.errors import UserError
+from common.core.evaluation import Evaluator
 from common.core.outputs import Outputs
-from common.data.cache.features import FrozenFeatures
 from common.data.examples import ExampleSet
 from common.data.reading import Reading
+from common.data.tables.corrections import SUGGEST_COLUMNS
+from common.encoding.modality import Modality
+from common.methods.classifier.audit import sheet_of
 from common.methods.classifier.auto import with_frozen_encoder
-from common.methods.classifier.evaluation import logits_and_features
+from common.methods.classifier.class_names import (
+    embed_classes,
+    name_scores,
+    read_classes,
+    self_trained_on_names,
+)
 from common.methods.classifier.inference import ClassifierPredictor
+from common.methods.classifier.label_studio import (
+    LabelStudioFile,
+    check_has_files,
+    tasks_file,
+    tasks_of,
+)
+from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.model import ProbeEncoder
 from common.methods.classifier.novelty import fitted_novelty, subsampled
 from common.methods.classifier.options import (
@@ -39,6 +55,7 @@ from common.modalities import open_modality
 from common.models.exported import Exported
 from common.models.trained_on import are_seen
 from common.settings.files import make_config
+from common.vision.text import text_columns_of
 
 # Which examples of a pool are most worth labelling: each stands for a cluster of the others.
 #
@@ -100,6 +117,10 @@ def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
         backbone: Annotated[
             str | None, Option(help="Without RUN, an encoder other than auto's.")
         ] = None,
+        classes: Annotated[
+            str | None, Option(help="Without RUN, the classes' names to guess by: A,B,C or a file.")
+        ] = None,
+        label_studio: LabelStudioFile = None,
         seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Fixes the clustering.")] = 0,
         input_key: InputKey = None,
         id_column: IdColumn = None,
@@ -107,14 +128,19 @@ def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
         window: WindowSize = None,
         stride: Stride = None,
     ) -> None:
-        """Name the examples most worth labelling (active learning), with or without a RUN."""
+        """Name the examples most worth labelling (active learning), with or without a RUN.
+
+        The table has a guess beside each empty label, and a sheet of the same name shows the first.
+        """
+        outputs.protect([classes])
         output = outputs.file(output, ".csv", is_editable=True)
+        sheet = outputs.claim(output.with_suffix(".png"))
+        label_studio = tasks_file(label_studio, outputs)
         named = dict(input_key=input_key, id_column=id_column, time_column=time_column)
         cutting = {"window": window, "stride": stride}
-        if saved and backbone:
-            raise UserError(
-                "--backbone has no effect with RUN, whose own features count. Leave it out."
-            )
+        if saved and (backbone or classes):
+            name = "--backbone" if backbone else "--classes"
+            raise UserError(f"{name} has no effect with RUN, which has its own. Leave it out.")
         if saved:
             predictor = ClassifierPredictor(saved)
             examples = read_in_order(
@@ -122,27 +148,38 @@ def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
             )
             seen = are_seen(saved.folder, [example.digest for example in examples])
             pool = _open_examples(examples, seen, count)
-            predictor.modality.check(pool)
-            features, doubt = _by_model(predictor, pool)
+            modality = predictor.modality
+            modality.check(pool)
+            opinion = _by_model(predictor, pool)
         else:
-            config = _settings(settings, data, reading, {**named, "backbone": backbone})
+            config = _settings(
+                settings, data, reading, {**named, "backbone": backbone, "classes": classes}
+            )
             modality = open_modality(config)
             options = replace(make_reader_options(config, reading), window=window, stride=stride)
             check_windows(window, stride)
             examples = read_in_order(modality, data, options)
             pool = _open_examples(examples, np.zeros(len(examples), bool), count)
-            encode = ProbeEncoder(config, modality, pool)
-            doubt = None
-            runs = chunks(len(pool), len(pool) if modality.caches_features else SERIES_BATCH_SIZE)
-            features = torch.cat([subsampled(encode(pool.take(run))).clone() for run in runs])
-        picked = pool.take(pick(features.float(), min(count, len(pool)), doubt, seed))
-        header = ("name", "start", "end") if pool[0].window else ("name",)
-        outputs.write_csv(
-            output,
-            header,
-            ((i.name, i.window.start, i.window.end) if i.window else (i.name,) for i in picked),
+            opinion = _by_encoder(config, modality, pool, reading)
+        if label_studio:
+            check_has_files(modality)
+        rows = pick(opinion.features.float(), min(count, len(pool)), opinion.doubt, seed)
+        picked = pool.take(rows)
+        guesses, confidences = opinion.guesses(rows)
+        times = ("start", "end") if pool[0].window else ()
+        cells = (
+            (e.name, "", guess, confidence, *((e.window.start, e.window.end) if e.window else ()))
+            for e, guess, confidence in zip(picked, guesses, confidences, strict=True)
         )
-        notice(f"Wrote the names of {len(picked):,} examples to {output}, the most useful first.")
+        outputs.write_csv(output, (*SUGGEST_COLUMNS, *times), cells)
+        notes = [f"{guess}?" if guess else "To label" for guess in guesses]
+        outputs.write(sheet, sheet_of(modality, picked, notes).render())
+        if label_studio:
+            outputs.write(label_studio, tasks_of(modality, picked, guesses, confidences))
+        notice(
+            f"Wrote {len(picked):,} examples to {output}, the most useful first, and drew some in "
+            f"{sheet}.\nFill in the column label, and give the table to training as --table."
+        )
 
     return suggest
 
@@ -185,22 +222,56 @@ def _open_examples(examples: ExampleSet, seen: np.ndarray, count: int) -> Exampl
     return pool.take(evenly_spaced(len(pool), MAX_CONSIDERED))
 
 
-def _by_model(predictor: ClassifierPredictor, pool: ExampleSet) -> tuple[Tensor, np.ndarray]:
-    """Return the pool's features, and how far the model is in doubt of each example."""
-    model = predictor.model
+@dataclass(frozen=True)
+class Opinion:
+    """What is known of a pool without labels."""
+
+    features: Tensor
+    doubt: np.ndarray | None = None
+    scheme: LabelScheme | None = None
+    outputs: np.ndarray | None = None
+    """(examples, classes) probabilities, or for regression the numbers."""
+
+    def guesses(self, rows: Sequence[int]) -> tuple[list[str], list[float | str]]:
+        """Return these examples' likeliest labels and their confidence. Either may be empty."""
+        if self.scheme is None or self.outputs is None:
+            return [""] * len(rows), [""] * len(rows)
+        outputs = self.outputs[list(rows)]
+        guesses = [self.scheme.named(row) for row in self.scheme.favoured(outputs)]
+        return guesses, [self.scheme.answer(row, np.nan).get("confidence", "") for row in outputs]
+
+
+def _by_model(predictor: ClassifierPredictor, pool: ExampleSet) -> Opinion:
     scheme = predictor.scheme
-    evaluator = predictor.evaluator
-    if predictor.config.head == "ridge":  # by the cache, so that a later round encodes nothing
-        cache = FrozenFeatures(predictor.modality.frozen_encoder(model.encoder), pool)
-        cache.fill(evaluator)
-        whole = cache.stacked()
-        scores = torch.cat([model.head(rows.to(evaluator.device)) for rows in whole.split(1024)])
-        logits = model(scores=scores).cpu()
-        features = subsampled(whole)
-    else:
-        logits, features = logits_and_features(predictor.modality, model, evaluator, pool)
-    if scheme.mode == "regression":  # which has no doubt, so the unfamiliar counts
-        novelty = fitted_novelty(model)
-        unlike = novelty(features.to(evaluator.device)).cpu() if novelty else torch.zeros(len(pool))
-        return features, unlike.sigmoid().numpy()
-    return features, doubt_of(scheme.probabilities(logits).numpy(), scheme.is_exclusive)
+    logits, features = predictor.cached_logits(pool)
+    outputs = scheme.probabilities(logits).numpy()
+    if scheme.mode != "regression":
+        return Opinion(features, doubt_of(outputs, scheme.is_exclusive), scheme, outputs)
+    novelty = fitted_novelty(predictor.model)  # numbers have no doubt, so the unfamiliar counts
+    device = predictor.evaluator.device
+    unlike = novelty(features.to(device)).cpu() if novelty else torch.zeros(len(pool))
+    return Opinion(features, unlike.sigmoid().numpy(), scheme, outputs)
+
+
+def _by_encoder(
+    config: InputSettings, modality: Modality, pool: ExampleSet, reading: Reading
+) -> Opinion:
+    """Encode the pool, and guess by the names of any `--classes`."""
+    encode = ProbeEncoder(config, modality, pool)
+    if not config.classes:
+        runs = chunks(len(pool), len(pool) if modality.caches_features else SERIES_BATCH_SIZE)
+        return Opinion(torch.cat([subsampled(encode(pool.take(run))).clone() for run in runs]))
+    if not modality.text_model:
+        raise UserError("--classes needs a SigLIP backbone. Leave out --backbone.")
+    described = read_classes(config.classes, reading)
+    scheme = LabelScheme(list(described), "hard")
+    evaluator = Evaluator(default_device(), config.seed)
+    embedded = embed_classes(modality.text_model, scheme.classes, described, evaluator)
+    features = encode(pool)
+    encoder = encode.model.cpu().encoder
+    names = name_scores(embedded, features, text_columns_of(encoder))
+    head = self_trained_on_names(
+        features, encoder.group_sizes(), names, torch.zeros_like(names.scores)
+    )
+    outputs = head.loo_scores.softmax(1).numpy()
+    return Opinion(subsampled(features), doubt_of(outputs, True), scheme, outputs)

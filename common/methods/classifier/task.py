@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from common.core.batches import Examples
+from common.core.cache_folder import digest_of
+from common.core.console import shell_word
 from common.core.evaluation import MIN_TO_CHOOSE_BY, Evaluator, Report, evaluating
 from common.core.samples import Sample
 from common.data.cache.features import FrozenFeatures
@@ -49,6 +51,10 @@ def make_batches(data: ClassifierData, model: Any) -> TrainingData:
     fingerprint = fingerprints(batches.examples, data.splits.val)
     if data.unlabelled:
         fingerprint["unlabelled"] = data.unlabelled.fingerprint()
+    if data.descriptions:
+        fingerprint["classes"] = digest_of(list(data.descriptions.items()))
+    if data.teacher:
+        fingerprint["teacher"] = data.teacher.digest
     length = f"a new network on {data.modality.noun}"
     absent = {}
     if config.mode == "probe" or batches.features:
@@ -116,7 +122,11 @@ class _Batches:
 
     def preview(self, examples: Examples) -> Sample:
         example_set = self.examples.take(examples.indices)
-        labels = map(self.data.scheme.named, self.data.scheme.truth(example_set))
+        truth = self.data.scheme.truth(example_set)
+        labels = [
+            self.data.scheme.named(row) if example.label else "no label"
+            for example, row in zip(example_set, truth, strict=True)
+        ]
         titles = [
             f"{number}. {example.title}: {label}"
             for number, (example, label) in enumerate(
@@ -186,6 +196,13 @@ def make_evaluation(data: ClassifierData, model: Any) -> Evaluation:
     """Return how the model is scored. Leave-one-out scores may stand in for validation data."""
     config = data.config
     plan = data.plan
+    if data.teacher:
+        return Evaluation(
+            evaluate=partial(data.teacher.evaluate, data.modality, data.scheme),
+            val=data.splits.val,
+            test=data.splits.test,
+            best_by=None if config.mode == "probe" else "teacher_brier",
+        )
     metric = "rmse" if data.labels == "regression" else "brier"
     evaluation = Evaluation(
         evaluate=partial(evaluate_classifier, data.modality, data.scheme),
@@ -233,6 +250,11 @@ def make_export(data: ClassifierData, model: Any) -> Export:
         assets["features"] = len(model.head.mean)
         exported = tuple(f"{name}." for name, _ in model.named_children())
     next_command = "lockstep {recipe} predict {run} --data NEW_DATA --output predictions.csv"
+    if data.is_zero_shot:
+        pool = shell_word(data.config.data_sources[0]).replace("{", "{{").replace("}", "}}")
+        next_command = (
+            f"lockstep {{recipe}} suggest {{run}} --data {pool} --count 100 --output labels.csv"
+        )
     if not data.config.data:
         next_command = "lockstep {recipe} --data traces.npz  # arrays x and y"
     return Export(exported=exported, assets=assets, next_command=next_command)

@@ -73,7 +73,7 @@ class ViewData:
             advise_pretrained(pixels.numpy(), self.source.size)
         size = round(config.view_scale * self.modality.framing.size)
         self.augment = make_augmentation(config, size)
-        self.rounds = pair_rounds(config, self.source, self.augment)
+        self.rounds = pair_rounds(config, self.source, self.augment, self.modality.framing.shape[2])
         # A GPU makes views of images faster than any number of actors, so it needs no rounds.
         self.views_on_device = self.source.stored is not None and default_device().type == "cuda"
         self.fitted = self.source.sample.take(evenly_spaced(len(self.source.sample), MAX_FITTED))

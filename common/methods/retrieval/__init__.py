@@ -4,6 +4,13 @@ These are the names that its script uses. docs/api.md describes them.
 """
 
 from common.encoding.freezing import freeze_backbone
+from common.methods.retrieval.captions import (
+    caption_batches,
+    caption_evaluation,
+    caption_export,
+    caption_weights,
+    load_captioned,
+)
 from common.methods.retrieval.inference import COMMANDS, make_predictor, portable
 from common.methods.retrieval.losses import (
     angular,
@@ -14,6 +21,7 @@ from common.methods.retrieval.losses import (
     triplet,
 )
 from common.methods.retrieval.model import (
+    CaptionEmbedder,
     Embedder,
     mean_and_scale,
     principal_axes,
@@ -30,19 +38,26 @@ from common.methods.retrieval.task import (
     make_weights,
     on_frozen_features,
 )
+from common.methods.retrieval.text_search import text_space
 from common.modalities import modality_of
 
 __all__ = [
     "COMMANDS",
+    "CaptionEmbedder",
     "Embedder",
     "EmbeddingSettings",
     "angular",
+    "caption_batches",
+    "caption_evaluation",
+    "caption_export",
+    "caption_weights",
     "choose",
     "class_sampler",
     "contrastive",
     "freeze_backbone",
     "l2_penalty",
     "load",
+    "load_captioned",
     "make_batches",
     "make_evaluation",
     "make_export",
@@ -56,6 +71,7 @@ __all__ = [
     "portable",
     "principal_axes",
     "start_at_class_means",
+    "text_space",
     "triplet",
     "within_class_whitening",
 ]

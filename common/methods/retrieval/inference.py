@@ -1,13 +1,21 @@
 """A trained embedding in use: its predictor, its export and its commands."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
+import torch
 from typer import Option
 
-from common.core.evaluation import print_metrics
+from common.core.console import notice
+from common.core.devices import default_device
+from common.core.errors import UserError
+from common.core.evaluation import Report, print_metrics
 from common.core.outputs import Outputs
+from common.data.layout.captions import caption_target, captions_of
 from common.data.reading import Reading
+from common.data.sources.rows_by_split import choose_split, read_source
 from common.embedding.commands import (
     ClassColumn,
     GroupColumn,
@@ -16,12 +24,25 @@ from common.embedding.commands import (
     index_command,
     with_groups,
 )
+from common.embedding.index import is_index
 from common.embedding.inference import EmbeddingPredictor
-from common.methods.retrieval.search import Refinement, Searcher, evaluate_retrieval, searchable
+from common.methods.retrieval.captions import caption_recalls, read_captioned
+from common.methods.retrieval.model import CaptionEmbedder
+from common.methods.retrieval.search import (
+    Collection,
+    Refinement,
+    Searcher,
+    evaluate_retrieval,
+    searchable,
+)
 from common.modalities import modality_of
 from common.models.exported import Exported
 from common.models.portable import Portable
 from common.models.trained_on import not_trained_on
+from common.vision.auto import rival_of
+from common.vision.files import IMAGES
+from common.vision.modality import ImageModality
+from common.vision.settings import ImageSettings
 
 # A trained embedding, ready for use or for export.
 
@@ -59,10 +80,13 @@ def search(
         list[str],
         Option(help="The images to search, their index, or their .npz. It may be repeated."),
     ],
-    query: Annotated[
-        list[str], Option(help="An image, several, or their .npz. It may be repeated.")
-    ],
     output: Annotated[Path, Option(help="A .csv file.")],
+    query: Annotated[
+        list[str] | None, Option(help="An image, several, or their .npz. It may be repeated.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, Option(help="A description to search by. It may be repeated.")
+    ] = None,
     top: Annotated[int, Option(min=1, help="Hits for each query.")] = 10,
     centre: Centre = False,
     dba: Dba = 0,
@@ -70,11 +94,44 @@ def search(
     rerank: Rerank = False,
     sheet: Annotated[Path | None, Option(help="A .png file to show the hits in.")] = None,
 ) -> None:
-    """Find each query's nearest images in a gallery."""
+    """Find the images in a gallery that are nearest to an image, or to a text."""
+    if bool(query) == bool(text):
+        raise UserError("Give either images as --query, or descriptions as --text.")
+    if text and (centre or qe or rerank):
+        raise UserError("--centre, --qe and --rerank compare images with images. Leave them out.")
     output = outputs.file(output, ".csv")
     sheet = sheet and outputs.file(sheet, ".png", "--sheet")
     refinement = Refinement(centre, dba, qe, rerank)
-    make_searcher(saved, reading).search(gallery, query, top, refinement, outputs, output, sheet)
+    if not text:
+        searcher = make_searcher(saved, reading)
+        return searcher.search(
+            gallery, searcher.open(query or ()), top, refinement, outputs, output, sheet
+        )
+    predictor = make_predictor(saved)
+    if not predictor.takes_text and not any(
+        is_index(g) or g.lower().endswith(".npz") for g in gallery
+    ):
+        predictor = _pretrained_predictor(saved)
+    searcher = Searcher(
+        predictor.model, saved.digest, predictor.reader(reading), predictor.evaluator
+    )
+    vectors = torch.from_numpy(predictor.embed_text(text))
+    blank = np.full((8, 8, 3), 255, np.uint8)
+    asked = Collection(text, [""] * len(text), lambda: vectors, lambda _: blank)
+    searcher.search(gallery, asked, top, refinement, outputs, output, sheet)
+
+
+def _pretrained_predictor(saved: Exported[Any]) -> EmbeddingPredictor:
+    """Return plain SigLIP, for a run that has no map from texts."""
+    config = saved.config
+    name = rival_of(config.model_copy(update={"effort": "standard"}))
+    if not name or modality_of(saved).framing.bands:
+        return make_predictor(saved)
+    notice(f"This run has no map from texts, so the pretrained {name} searches.")
+    modality = ImageModality(ImageSettings(backbone=name))
+    model = CaptionEmbedder(modality.encoder).requires_grad_(False).eval().to(default_device())
+    plain = replace(saved, restore=lambda _: model, _parts={})
+    return EmbeddingPredictor(plain, modality, has_unit_length=True)
 
 
 def evaluate(
@@ -93,6 +150,20 @@ def evaluate(
 ) -> None:
     """Let every image search the others, or a gallery, and print recall and MAP@R as JSON."""
     reading = with_groups(saved, reading, group_column)
+    if saved.config.captions and not gallery:
+        predictor = make_predictor(saved)
+        column = label_column or saved.config.label_column
+        target = caption_target(column, "--label-column", is_needed=False)
+        rows = choose_split(read_source(data, IMAGES, reading, target), "test", data)
+        if any(captions_of(row, column) for row in rows):
+            examples = read_captioned(modality_of(saved), rows, column, reading).labelled()
+            examples = examples.take(not_trained_on(saved, examples.digests()))
+            recalls = caption_recalls(
+                examples,
+                predictor.embed_examples(examples),
+                lambda texts: torch.from_numpy(predictor.embed_text(texts)),
+            )
+            return print_metrics(Report(recalls))
     opened = make_searcher(saved, reading, label_column)
     images = opened.reader.read(data)
     images = images.take(not_trained_on(saved, images.digests()))

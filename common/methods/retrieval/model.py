@@ -1,30 +1,62 @@
 """An encoder with what retrieval puts behind it: a pooling or a whitening, and a projection."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.core.errors import UserError
 from common.models.linear_maps import AffineMap, exact_main_axes
 from common.vision.encoders import ImageEncoder
+from common.vision.text import text_columns_of
 
 # An image encoder with what retrieval puts behind it.
 
 Pooling = Literal["backbone", "flatten", "layers"]
 
 
-class Embedder(nn.Module):
-    """Embeds uint8 (batch, height, width, 3) as (batch, size), not yet of unit length."""
+KEPT_LENGTH = 1.0
+CORRECTED_FROM = 256
 
-    def __init__(self, encoder: ImageEncoder, size: int, attention: bool, pooling: Pooling) -> None:
+
+class TextSpace(NamedTuple):
+    """The text tower that a model's embeddings can be searched by."""
+
+    features: int
+    is_backbones: bool
+    """Whether it belongs to the model's own backbone, and that is frozen."""
+
+
+class Embedder(nn.Module):
+    """Embeds uint8 (batch, height, width, 3) as (batch, size), not yet of unit length.
+
+    On a frozen SigLIP, that backbone's own embedding is the last part, so any text can find it.
+    """
+
+    def __init__(
+        self,
+        encoder: ImageEncoder,
+        size: int,
+        attention: bool,
+        pooling: Pooling,
+        text: TextSpace | None = None,
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         self.attends = attention
         self.flattens = pooling == "flatten"
         self.attention = SelfAttention(encoder.features) if attention else nn.Identity()
         self.size = size
+        self.text = AffineMap(text.features, size) if text else None
+        """Maps a text tower's output to a query."""
+        self.kept: slice | None = None
+        """The backbone's own output among its features, where the embedding ends with that."""
+        if self.text and text and text.is_backbones and size > text.features:
+            self.kept = text_columns_of(encoder)
+            size -= text.features
+            self.text.weight[size:] = torch.eye(text.features)
         places = encoder.place_count if self.flattens else 1
         self.whitening = None
         if pooling == "layers":
@@ -37,6 +69,11 @@ class Embedder(nn.Module):
     def forward(self, values: Tensor | None = None, *, features: Tensor | None = None) -> Tensor:
         """Embed a batch of pixels, or the `features` that `encode` has made of them."""
         x = self.encode(values) if features is None else features
+        if self.whitening and self.kept:
+            learned = F.normalize(self.projection(self.whitening(x)))
+            return torch.cat(
+                [learned, KEPT_LENGTH * F.normalize(x[:, self.kept]).to(learned)], dim=1
+            )
         if self.whitening:
             return self.projection(self.whitening(x))
         return self.projection(self._pool(self.attention(x)) if self.attends else x)
@@ -50,6 +87,46 @@ class Embedder(nn.Module):
 
     def _pool(self, places: Tensor) -> Tensor:
         return places.flatten(1) if self.flattens else self.encoder.pool(places)
+
+
+class CaptionEmbedder(nn.Module):
+    """A frozen SigLIP's embeddings of pictures and of texts, each with a linear correction."""
+
+    def __init__(self, encoder: ImageEncoder) -> None:
+        super().__init__()
+        if not encoder.text_group:
+            raise UserError("--captions needs a SigLIP backbone. Leave out --backbone.")
+        self.encoder = encoder
+        self.kept = text_columns_of(encoder)
+        self.size = self.kept.stop - self.kept.start
+        features = sum(encoder.group_sizes().values())
+        self.whitening = AffineMap(features, CORRECTED_FROM)
+        """The main axes of all layers' features, which the pictures' correction reads."""
+        self.projection = nn.Linear(CORRECTED_FROM, self.size)
+        self.text = Corrected(self.size)
+        nn.init.zeros_(self.projection.weight)
+        nn.init.zeros_(self.projection.bias)
+
+    def forward(self, values: Tensor | None = None, *, features: Tensor | None = None) -> Tensor:
+        """Embed a batch of pixels, or the `features` that `encode` has made of them."""
+        x = self.encode(values) if features is None else features
+        return F.normalize(x[:, self.kept]) + self.projection(self.whitening(x))
+
+    def encode(self, pixels: Any) -> Tensor:
+        """Compute all that depends on the backbone's weights alone."""
+        return self.encoder.joined_groups(pixels)
+
+
+class Corrected(nn.Linear):
+    """A linear layer beside a shortcut, which starts as the identity."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__(features, features)
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
 
 
 class SelfAttention(nn.Module):

@@ -162,7 +162,7 @@ class Searcher:
     def search(
         self,
         gallery: str | Sequence[str],
-        query: str | Sequence[str],
+        asked: Collection,
         top: int,
         how: Refinement,
         outputs: Outputs,
@@ -171,8 +171,7 @@ class Searcher:
     ) -> None:
         """Write each query's `top` hits in the gallery as CSV, and draw them in any `sheet`."""
         reading = self.reader.reading
-        asked = self._open(query)
-        known = self._open(gallery)
+        known = self.open(gallery)
         reading.refuse_unused_options()
         if sheet and not (asked.picture and known.picture):
             raise UserError("--sheet needs the images. Give them in place of the .npz file.")
@@ -208,7 +207,7 @@ class Searcher:
         self, asked: ExampleSet, data: str, gallery: str | Sequence[str], how: Refinement
     ) -> Report:
         """Score the queries, which come from `data`, against a separate gallery."""
-        known = self._open(gallery)
+        known = self.open(gallery)
         self.reader.reading.refuse_unused_options()
         classes = set(known.labels) - {""}
         spelled = zip(asked, tidy_names(asked.labels, self.reader.reading, classes), strict=True)
@@ -234,7 +233,7 @@ class Searcher:
         count = len(asked)
         return Report(gallery_metrics(queries, keys[:count], vectors, keys[count:], rescore))
 
-    def _open(self, sources: str | Sequence[str]) -> Collection:
+    def open(self, sources: str | Sequence[str]) -> Collection:
         """Open each source, and join them. Vectors are computed only when they are asked for."""
         parts = [(self._open_one(source), prefix) for source, prefix in each_source(sources)]
         if len(parts) == 1:

@@ -1,22 +1,31 @@
 """Retrieval's settings, and what `auto` chooses for them."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from common.core.console import flag
+from common.core.console import flag, quietly
+from common.data.cells import find_column
 from common.data.files.listing import File
-from common.data.reading import training_reading
+from common.data.layout.captions import caption_target, captions_of
+from common.data.layout.targets import caption_columns
+from common.data.reading import Reading, ReadingReport, training_reading
+from common.data.rows import columns_of
 from common.data.sources.rows_by_split import row_names, training_rows
+from common.data.tables.labels import LABEL_COLUMNS, Label
 from common.embedding.examples import class_target
 from common.encoding.freezing import Mode
 from common.methods.retrieval.model import Pooling
+from common.models.pretrained import require
 from common.settings.config import Choice, Config
-from common.settings.defaults import MANY_EXAMPLES
+from common.settings.defaults import MANY_EXAMPLES, SAY_WHAT_LEARNS
 from common.settings.files import make_config
 from common.settings.sections import INHERITED
 from common.vision import auto as vision
+from common.vision.backbones import bands_of_data, load_pretrained
+from common.vision.comparison import Backbones, choose_backbones
 from common.vision.files import IMAGES
 from common.vision.label_preserving import OFF
 from common.vision.settings import FrameSettings
@@ -34,6 +43,10 @@ class EmbeddingSettings(FrameSettings):
     """Put a self-attention block before the pooling."""
     pooling: Annotated[Pooling, INHERITED] = "backbone"
     """`backbone` forgets where things are, `flatten` keeps it, `layers` whitens several layers."""
+    captions: Annotated[bool, INHERITED] = False
+    """Learn from a table of captions, on a SigLIP backbone. Without any, export it as it is."""
+    text_encoder: Annotated[str | None, INHERITED] = None
+    """The SigLIP model whose text tower `search --text` uses. `auto` takes one for photographs."""
     per_class: int = Field(4, ge=2)
     """Images of each class in a batch."""
 
@@ -43,6 +56,8 @@ class EmbeddingSettings(FrameSettings):
 
     @property
     def mode(self) -> Mode:
+        if self.captions:
+            return "probe"
         if self.pooling != "layers":
             return "gradient"
         return "finetune" if self.trains_backbone else "probe"
@@ -53,27 +68,73 @@ class EmbeddingSettings(FrameSettings):
             raise ValueError("--batch-size must be at least 4: two images of two classes")
         if self.attention and self.pooling == "layers":
             raise ValueError("Give either --attention or --pooling layers")
+        if self.captions and self.trains_backbone:
+            raise ValueError("--captions learns on a frozen backbone. Give --freeze-backbone")
         return self
 
 
 # What the retrieval recipe's `auto` preset chooses.
 
+CAPTIONS = "captions, or no labels"
+WITH_TEXT_SPACE = "a frozen SigLIP"
 SHAPE_THE_HEAD = ("pooling", "attention", "init_from")
 
 
 def choose(config: EmbeddingSettings, given: Collection[str]) -> Choice:
     """Look at the pictures, and pick the rows of the recipe's defaults that suit them."""
-    target = class_target(config.label_column, needs_classes=True)
     reading = training_reading(config)
+    if choice := _without_classes(config, given, reading):
+        return choice
+    target = class_target(config.label_column, needs_classes=True)
     rows = training_rows(config, IMAGES, reading, target)
     files = [row.file for row in rows]
     labels = [{name: 1.0} if name else {} for name in row_names(rows, config.label_column, reading)]
     return vision.with_label_preserving_views(
-        _model(config, given, files), config, given, files, labels
+        _model(config, given, files, labels), config, given, files, labels
     )
 
 
-def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[File]) -> Choice:
+def _without_classes(
+    config: EmbeddingSettings, given: Collection[str], reading: Reading
+) -> Choice | None:
+    """Return the choice for pictures that have captions, or that have nothing at all."""
+    rival = vision.rival_of(config)
+    if not rival or config.stream or ("captions" in given and not config.captions):
+        return None
+    if not config.captions and {"label_column", "pattern", "backbone", "init_from"} & set(given):
+        return None
+    with quietly():  # this is only a look, and training reports what it reads
+        look = replace(reading, report=ReadingReport(), is_training=False)
+        target = caption_target(config.label_column, "--label-column", is_needed=False)
+        rows = training_rows(config, IMAGES, look, target)
+    has_captions = any(captions_of(row, config.label_column) for row in rows)
+    if not config.captions:
+        rows_by_class = training_rows(
+            config, IMAGES, reading, class_target(None, needs_classes=True)
+        )
+        has_classes = len(set(row_names(rows_by_class, None, reading)) - {""}) > 1
+        columns = columns_of(rows)
+        is_for_captions = caption_columns(columns, "caption") or caption_columns(
+            columns, "captions"
+        )
+        if has_classes and (not is_for_captions or find_column(columns, LABEL_COLUMNS)):
+            return None
+    settings = config.defaults_for(CAPTIONS) | {"backbone": rival}
+    model = config.backbone if "backbone" in given else rival
+    require(lambda: load_pretrained(model, None))
+    if has_captions:
+        reason = f"{len(rows):,} pictures and their captions adapt {model}."
+        return Choice(settings, f"{reason} To learn from classes, give --no-captions.")
+    reason = f"{len(rows):,} pictures have no classes or captions, so {model} stays as it is."
+    return Choice(settings | {"steps": 1}, reason)
+
+
+def _model(
+    config: EmbeddingSettings,
+    given: Collection[str],
+    files: Sequence[File],
+    labels: Sequence[Label],
+) -> Choice:
     if "init_from" in given and config.pooling == "layers":
         views = {
             name: value
@@ -90,13 +151,28 @@ def _model(config: EmbeddingSettings, given: Collection[str], files: Sequence[Fi
     if config.reads_only_batches:
         return vision.without_features_kept(config, given, images)
     settings = vision.frozen_backbone(config, given, images)
-    backbone = settings.get("backbone", config.backbone)
-    reason = f"{images.count:,} photographs get several layers of {backbone}, whitened by class"
-    if not config.fine_tunes(given, images.count):
-        return Choice(settings, reason + vision.views_in_words(config, given, settings))
+    if config.effort != "quick" and not config.stream and not bands_of_data(config):
+        settings["text_encoder"] = vision.rival_of(config)
+    fine_tunes = config.fine_tunes(given, images.count)
+    is_asked = bool(SAY_WHAT_LEARNS.intersection(given)) and config.trains_backbone
+    classes = len({name for label in labels for name in label})
+    may_gain = not fine_tunes or vision.may_gain_from_a_rival(images, classes)
+    backbones = Backbones({})
+    if not is_asked and (may_gain or config.effort == "best"):
+        backbones = choose_backbones(
+            config, given, images, files, labels, would_fine_tune=fine_tunes
+        )
+    settings |= backbones.settings
+    names = vision.backbones_in_words(config, settings)
+    reason = f"{images.count:,} photographs get several layers of {names}, whitened by class"
+    if not fine_tunes or (backbones.settings and config.effort != "best"):
+        if backbones.settings:
+            settings |= config.defaults_for(WITH_TEXT_SPACE)
+        views = vision.views_in_words(config, given, settings)
+        return Choice(settings, reason + views + backbones.remark)
     settings |= vision.fine_tuned_backbone(config, given, images)
     chosen = {name: value for name, value in settings.items() if name not in given}
     draft = make_config(type(config), config.given_values, chosen=chosen)  # for its batch size
     steps = draft.default_steps(MANY_EXAMPLES, images.count)
     settings |= config.fine_tuning_schedule(steps)
-    return Choice(settings, f"{reason}. It is then fine-tuned while that gains.")
+    return Choice(settings, f"{reason}. It is then fine-tuned while that gains.{backbones.remark}")

@@ -20,7 +20,7 @@ from common.data.splits.holding_out import hold_out_classes
 from common.data.stream.order import StreamedClassBatches, stream_order
 from common.embedding.examples import ClassReader, class_fingerprints
 from common.encoding.freezing import frozen_prefixes, omitted_weights
-from common.methods.retrieval.model import Embedder
+from common.methods.retrieval.model import Embedder, TextSpace
 from common.methods.retrieval.search import (
     evaluate_retrieval,
     few_enough,
@@ -29,6 +29,7 @@ from common.methods.retrieval.search import (
     searchable_split,
 )
 from common.methods.retrieval.settings import EmbeddingSettings
+from common.methods.retrieval.text_search import fit_text_map, text_space
 from common.models.masked import unpad_batch
 from common.training.task import Evaluation, Export, TrainingData, Weights
 from common.vision.demo import number_rows
@@ -50,6 +51,7 @@ class RetrievalData:
     test: ExampleSet | None
     fingerprint: Mapping[str, str]
     reading: Reading
+    text_space: TextSpace | None
 
     @property
     def classes(self) -> list[str]:
@@ -83,7 +85,9 @@ def load(config: EmbeddingSettings) -> RetrievalData:
     test = searchable_split(splits.test, "the test data", noun, bool(config.test_data))
     modality.encoder.adapt(modality.sample_pixels(train))
     fingerprint = class_fingerprints(modality, train, held_out)
-    return RetrievalData(config, modality, train, val, test, fingerprint, reading)
+    return RetrievalData(
+        config, modality, train, val, test, fingerprint, reading, text_space(config, modality)
+    )
 
 
 def class_sampler(data: RetrievalData, per_class: int) -> Callable[[int], list[int]]:
@@ -193,7 +197,9 @@ def _rows_to_fit(data: RetrievalData) -> list[int]:
 
 def make_weights(data: RetrievalData, model: Embedder) -> Weights:
     """Return the model's layers, and which weights are frozen."""
+    fit_text = partial(fit_text_map, data.config, data.modality, data.train, model)
     return Weights(
+        finish=fit_text if model.text and not model.kept else None,
         layers=[*model.encoder.layers(), nn.ModuleList([model.attention, model.projection])],
         required_keys=frozen_prefixes(data.config),
         frozen=omitted_weights(data.config, model),
@@ -228,8 +234,11 @@ def make_export(data: RetrievalData, model: Embedder) -> Export:
     )
     if not data.config.data:
         next_command = "lockstep {recipe} --data IMAGES/  # a folder for each class"
+    assets = data.modality.assets | {"pixel_range": data.reading.report.pixel_range}
+    if data.text_space:
+        assets["text_space"] = list(data.text_space)
     return Export(
         exported=tuple(f"{name}." for name, _ in model.named_children() if name != "classes"),
-        assets=data.modality.assets | {"pixel_range": data.reading.report.pixel_range},
+        assets=assets,
         next_command=next_command,
     )

@@ -20,7 +20,14 @@ C = TypeVar("C", bound=Config)
 
 CARD = "README.md"
 NEW_CARD = "README.new.md"
-MODEL_SETTINGS = (*PRETRAINED_PARTS, "teacher", "sentence_model", "word_judge", "speaker_judge")
+MODEL_SETTINGS = (
+    *PRETRAINED_PARTS,
+    "teacher",
+    "text_encoder",
+    "sentence_model",
+    "word_judge",
+    "speaker_judge",
+)
 """Settings that may name a Hub model, a folder or a run."""
 MAX_CLASSES = 200
 INPUT_FACTS = (

@@ -4,6 +4,7 @@ import ast
 import io
 import logging
 import re
+import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -20,6 +21,7 @@ from common.models.portable import Graph, Portable
 
 # Writing a module as an ONNX graph, checking it against torch, and quantising it.
 
+MAX_TIMINGS = 30
 OPSET = 18
 MIN_INPUTS, MIN_WEIGHTS = 64, 1024
 """A smaller layer stays as it is: it would gain nothing from 8 bits, and may lose much."""
@@ -120,8 +122,28 @@ def largest_difference(graph: Graph, file: Path) -> float:
     return worst
 
 
+def milliseconds(graph: Graph, file: Path) -> float:
+    """Return the median time of the file's smallest sample, for each input of it, on one thread."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(file, options)
+    sample = min(graph.samples, key=lambda tensors: len(tensors[0]))
+    feed = {name: tensor.numpy() for name, tensor in zip(graph.free_axes, sample, strict=True)}
+    seconds: list[float] = []
+    while len(seconds) < 3 or (len(seconds) < MAX_TIMINGS and sum(seconds) < 1):
+        started = time.perf_counter()
+        session.run(None, feed)
+        seconds.append(time.perf_counter() - started)
+    return 1000 * float(np.median(seconds)) / len(sample[0])
+
+
 def quantise(file: Path, precise: Sequence[Tensor]) -> None:
-    """Store large layers' weights in 8 bits, apart from those shaped like the `precise` ones."""
+    """Store large layers' weights in 8 bits, apart from those shaped like the `precise` ones.
+
+    Convolutions stay as they are, since ONNX Runtime's in 8 bits are up to six times slower.
+    """
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -131,7 +153,7 @@ def quantise(file: Path, precise: Sequence[Tensor]) -> None:
     spared = [sorted(tensor.shape) for tensor in precise]
     chosen = []
     for node in model.graph.node:
-        if node.op_type in ("MatMul", "Gemm", "Conv") and (shape := shapes.get(node.input[1])):
+        if node.op_type in ("MatMul", "Gemm") and (shape := shapes.get(node.input[1])):
             inputs = shape[0] if node.op_type == "MatMul" else np.prod(shape[1:])
             is_large = inputs >= MIN_INPUTS and np.prod(shape) >= MIN_WEIGHTS
             if is_large and sorted(shape) not in spared:

@@ -7,7 +7,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -200,6 +200,10 @@ Files = Annotated[list[UploadFile], fastapi.File(description="The examples. It m
 Targets = Annotated[
     list[UploadFile] | None, fastapi.File(description="For `vae`: recordings of the target voice.")
 ]
+AnyFiles = Annotated[list[UploadFile] | None, fastapi.File(description="Pictures to search by.")]
+Texts = Annotated[
+    list[str] | None, fastapi.Form(description="A description to search by. It may be repeated.")
+]
 Force = Annotated[bool, Query(description="Take series that are unlike the training data too.")]
 
 
@@ -238,10 +242,21 @@ def make_app(service: Service, recipe: str, step: int) -> FastAPI:
         """Say that the model is loaded, and which it is."""
         return {"status": "ok", "recipe": recipe, "step": step}
 
+    async def of_files(file: Files, target: Targets = None, force: Force = False) -> Uploads:
+        return await _uploads(file, target, force)
+
+    async def of_queries(file: AnyFiles = None, text: Texts = None) -> Uploads:
+        texts = [words for words in text or () if words.strip()]
+        if not (file or texts) or len(texts) > MAX_EXAMPLES:
+            raise WrongInput(f"Give a picture as `file`, or up to {MAX_EXAMPLES} texts as `text`.")
+        return replace(await _uploads(file or (), None, False), texts=texts)
+
+    given = fastapi.Depends(of_queries if getattr(service, "takes_text", False) else of_files)
+
     @app.post("/predict")
-    async def predict(file: Files, target: Targets = None, force: Force = False) -> Response:
+    async def predict(uploads: Uploads = given) -> Response:
         """Answer with a list that has an object for each example, as an export prints them."""
-        return JSONResponse(await wrap_future(batcher.submit(await _uploads(file, target, force))))
+        return JSONResponse(await wrap_future(batcher.submit(uploads)))
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
@@ -253,10 +268,10 @@ def make_app(service: Service, recipe: str, step: int) -> FastAPI:
         return Response((HERE / "page.js").read_bytes(), media_type="text/javascript")
 
     @app.post("/cards", include_in_schema=False)
-    async def cards(file: Files, target: Targets = None, force: Force = False) -> Response:
-        if len(file) > MAX_SHOWN:
+    async def cards(uploads: Uploads = given) -> Response:
+        if len(uploads.files) + len(uploads.texts) > MAX_SHOWN:
             raise WrongInput(f"The page takes {MAX_SHOWN} files at a time. The API takes more.")
-        job = batcher.submit(await _uploads(file, target, force), is_for_page=True)
+        job = batcher.submit(uploads, is_for_page=True)
         text = templates.get_template("cards.html").render(cards=await wrap_future(job))
         return HTMLResponse(text, headers={"Content-Security-Policy": POLICY})
 

@@ -9,13 +9,13 @@ function say(text, isError = false) {
   statusLine.className = isError ? "error" : "";
 }
 
-async function send() {
+async function send(fields) {
   const turn = ++latest;
   cards.replaceChildren();
   say("Working...");
   try {
     const address = new URL(`cards${location.search}`, location.origin + location.pathname);
-    const response = await fetch(address, { method: "POST", body: new FormData(form) });
+    const response = await fetch(address, { method: "POST", body: new FormData(fields) });
     const text = await response.text();
     if (turn !== latest) return;
     if (response.ok) {
@@ -33,7 +33,12 @@ async function send() {
 form.addEventListener("change", ({ target }) => {
   const names = [...target.files].map((file) => file.name).join(", ");
   target.parentElement.querySelector(".hint").textContent = names || "Drop files here";
-  if (form.checkValidity()) send();
+  if (form.checkValidity()) send(form);
+});
+
+document.querySelector("[role=search]")?.addEventListener("submit", (event) => {
+  event.preventDefault();
+  send(event.target);
 });
 
 // Browsers record in formats of their own, so the page decodes that and sends a WAV.

@@ -11,8 +11,8 @@ from layouts import picture, table, text
 
 from common import UserError
 from common.cli.catalogue import load_recipe
+from common.data.layout.captions import captions_in
 from common.methods import classifier
-from common.methods.captioning.data import captions_in
 
 NAMES = [f"img{number}.png" for number in range(8)]
 CLASSES = ["oak", "elm"] * 4
@@ -257,7 +257,7 @@ def test_several_rows_without_a_person_are_asked_about(pictures):
     write_table(
         pictures / "a.csv", ("file", "label"), *zip(NAMES, CLASSES, strict=True), (NAMES[0], "ivy")
     )
-    with pytest.raises(UserError, match="annotator.*--labels multi"):
+    with pytest.raises(UserError, match=r"annotator.*--labels multi"):
         labels(pictures)
     assert labels(pictures, "--labels", "multi") == PLAIN | {NAMES[0]: {"oak": 1, "ivy": 1}}
 
