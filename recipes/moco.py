@@ -40,6 +40,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         adapter=True, image_size=FromData("84 to 224"),
         queue_size=FromData("up to 4,096"), val_fraction=FromData("0.05 to 0.15"),
     ),
+    "photographs, where that gains": dict(  # in its place or beside it, if the pool has classes
+        second_backbone=ByEffort(
+            "google/siglip2-base-patch16-224", best="google/siglip2-large-patch16-256"
+        ),
+    ),
     "a student of photographs": dict(backbone="mobilenet"),
     # What suits each mode.
     "an adapter": dict(

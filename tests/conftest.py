@@ -196,7 +196,7 @@ def toy_rival(toys, tiny_model, monkeypatch):
     from common.cli.catalogue import load_recipe
 
     siglip = str(tiny_model("siglip"))
-    for recipe in ("classifier", "retrieval"):
+    for recipe in ("classifier", "retrieval", "moco"):
         table = load_recipe(recipe)[0].settings.defaults
         monkeypatch.setitem(table["photographs, where that gains"], "second_backbone", siglip)
     return siglip

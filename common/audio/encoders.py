@@ -160,7 +160,12 @@ class HubAudioEncoder(AudioEncoder):
         kind = getattr(pretrained.library(), assets["extractor"]["feature_extractor_type"])
         whole = pretrained.remake_model("AutoModel", assets["model"])
         extractor = kind.from_dict(dict(assets["extractor"]))
-        return KINDS[assets["model"]["model_type"]](whole, extractor)
+        encoder = KINDS[assets["model"]["model_type"]](whole, extractor)
+        return encoder.padded_to(assets.get("pad_seconds", 0))
+
+    def padded_to(self, seconds: float) -> "HubAudioEncoder":
+        """Have a shorter sound heard with silence after it, if this encoder has no padding yet."""
+        return self
 
     def hidden_states(self, values: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
         """Return the frames before the first layer and after each, and their mask."""
@@ -192,6 +197,10 @@ class HubAudioEncoder(AudioEncoder):
         return pretrained.layers_of(self.network)
 
 
+SILENCE, DYNAMIC_RANGE = -1.5, 2.0
+"""In Whisper's log-mels: the lowest value, and how far below its peak a recording's floor lies."""
+
+
 class WhisperAudioEncoder(HubAudioEncoder):
     """Whisper's encoder (Radford et al. 2023), with only as many positions as the clip needs."""
 
@@ -203,6 +212,26 @@ class WhisperAudioEncoder(HubAudioEncoder):
         self.features = whole.config.d_model
         self.network.embed_positions.requires_grad_(False)
         self.window_frames = 2 * len(self.network.embed_positions.weight)
+        self.padded_frames = 0
+
+    def padded_to(self, seconds: float) -> "HubAudioEncoder":
+        """Whisper was trained on padded windows, and hears a single word poorly without one."""
+        positions = len(self.network.embed_positions.weight)
+        self.padded_frames = 2 * min(positions, round(seconds * self.frames_per_second))
+        if seconds:
+            self.assets["pad_seconds"] = seconds
+        return self
+
+    def _with_silence(self, values: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill each window up to `padded_frames`. Return it, and which of its frames are heard."""
+        length = torch.sym_max(values.shape[1], self.padded_frames)
+        extra = length - values.shape[1]
+        loudest = values.masked_fill(~real[..., None], SILENCE).amax((1, 2), keepdim=True)
+        real = F.pad(real, (0, extra))
+        floor = (loudest - DYNAMIC_RANGE).clamp(min=SILENCE)
+        values = torch.where(real[..., None], F.pad(values, (0, 0, 0, extra)), floor)
+        is_heard = real | (torch.arange(length, device=real.device) < self.padded_frames)
+        return values * is_heard[..., None], is_heard
 
     def limit_window(self, frames: int) -> None:
         """Hear at most so many frames at once. Features depend on the position within those."""
@@ -211,7 +240,7 @@ class WhisperAudioEncoder(HubAudioEncoder):
     def spectrogram(self, content: bytes, slow_down: int = 1) -> np.ndarray:
         mels = super().spectrogram(content, slow_down)
         if len(mels) > FRAME_BATCH_SIZE:  # each piece has had a floor by its own peak
-            np.maximum(mels, mels.max() - 2, out=mels)
+            np.maximum(mels, mels.max() - DYNAMIC_RANGE, out=mels)
         return mels
 
     def _mels(self, wave: np.ndarray) -> np.ndarray:
@@ -224,16 +253,22 @@ class WhisperAudioEncoder(HubAudioEncoder):
         clips = values.shape[0]
         positions = network.embed_positions.weight
         values, real = _windows(values, mask, min(values.shape[1], self.window_frames), 0.0)
-        x = F.gelu(network.conv1(values.to(positions.dtype).transpose(1, 2))) * real[:, None]
+        heard = real
+        if self.padded_frames:
+            values, heard = self._with_silence(values, real)
+        x = F.gelu(network.conv1(values.to(positions.dtype).transpose(1, 2))) * heard[:, None]
         x = F.gelu(network.conv2(x)).transpose(1, 2)
         real = real[:, ::2]
+        heard = heard[:, ::2]
         x = x + positions[: x.shape[1]]
-        barred = None if is_all_real(real) else -1e4 * (~real[:, None, None]).to(x.dtype)
+        barred = None if is_all_real(heard) else -1e4 * (~heard[:, None, None]).to(x.dtype)
         states = [x]
         for layer in network.layers:
             output = layer(states[-1], barred)
             states.append(output[0] if isinstance(output, tuple) else output)
         states[-1] = network.layer_norm(states[-1])
+        if self.padded_frames:
+            states = [x[:, : real.shape[1]] for x in states]
         return [x.reshape(clips, -1, self.features) for x in states], real.reshape(clips, -1)
 
 

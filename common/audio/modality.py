@@ -100,6 +100,7 @@ class AudioModality(Modality):
                 self.encoder = HubAudioEncoder.remake(assets["encoder"])
             else:
                 self.encoder = HubAudioEncoder.load(locate(name, "--encoder", ("small",)))
+                self.encoder.padded_to(config.pad_seconds)
         if self.encoder:
             self.assets["encoder"] = self.encoder.assets
             self._spectrogram = self.encoder.spectrogram
@@ -122,7 +123,11 @@ class AudioModality(Modality):
         self.encoder.limit_window(frames)
         frames = self.encoder.window_frames
         self.assets |= {"window_frames": frames, "shortest_frames": min(frames, shortest)}
-        self.identity = f"{self._decoder_identity} looped in windows of {shortest} to {frames}"
+        self.identity = f"{self._encoder_identity} looped in windows of {shortest} to {frames}"
+
+    @property
+    def _encoder_identity(self) -> str:
+        return repr([self._decoder_identity, self.assets.get("encoder", {}).get("pad_seconds")])
 
     def _looped(self, mels: np.ndarray) -> np.ndarray:
         """Repeat a sound that is shorter than training's, or whose last window would be."""
@@ -136,7 +141,8 @@ class AudioModality(Modality):
         self.slow_down = factor
         self.frames_per_second = self._frame_rate * factor
         self.decode: Decode = partial(self._spectrogram, slow_down=factor)
-        self.identity = self._decoder_identity = f"{self._identity} {factor}"
+        self._decoder_identity = f"{self._identity} {factor}"
+        self.identity = self._encoder_identity
         if factor > 1:
             self.assets["slow_down"] = factor
 

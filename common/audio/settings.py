@@ -9,10 +9,17 @@ from common.audio.encoders import HubAudioEncoder
 from common.core.console import flag
 from common.models.pretrained import require
 from common.settings.config import Choice
-from common.settings.sections import INHERITED, SignalSettings
+from common.settings.sections import INHERITED, Section, SignalSettings
 
 
-class AudioSettings(SignalSettings):
+class PaddingSettings(Section):
+    title = "Sounds"
+
+    pad_seconds: Annotated[float, INHERITED] = Field(3.0, ge=0, le=30)
+    """Whisper hears a shorter sound with silence after it, up to this length."""
+
+
+class AudioSettings(SignalSettings, PaddingSettings):
     title = "Sounds"
 
     crop_seconds: float = Field(5.0, gt=0)

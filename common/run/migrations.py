@@ -66,6 +66,7 @@ SETTINGS_BEFORE_FORMAT_3 = {
     "classes": None,
     "use_names": False,
     "captions": False,
+    "pad_seconds": 0.0,
     "text_encoder": None,
     "caption_temperature": 0.05,
 }

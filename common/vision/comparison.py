@@ -80,7 +80,11 @@ def choose_backbones(
         return _taken("rival", rival, images, config.effort) if needs_text else Backbones({})
     if config.effort == "best" or len(rows) < MIN_COMPARED or is_one_of_each(labels):
         why = "" if config.effort == "best" else " Too few can be left out to compare the two."
-        return replace(_taken("both", rival, images, config.effort), remark=why)
+        # Unseen, the usual backbone is worth having only where it costs little beside the rival.
+        takes_both = config.effort == "best" or images.size(config.effort) < SIZES[-1]
+        return replace(
+            _taken("both" if takes_both else "rival", rival, images, config.effort), remark=why
+        )
     usual = default_backbone(config)
     size = images.size(config.effort)
     pair = config.model_copy(

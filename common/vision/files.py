@@ -89,7 +89,8 @@ class Framing:
     def of(cls, about: Mapping[str, Any]) -> "Framing":
         """Undo `dataclasses.asdict`. Other entries are ignored."""
         values = {field.name: about[field.name] for field in fields(cls)}
-        return cls(**values | {"bands": about["bands"] and Bands(**about["bands"])})
+        values["bands"] = about["bands"] and Bands(**about["bands"])
+        return cls(**values)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -54,4 +54,5 @@ class JoinedEncoder(ImageEncoder):
     def layers(self) -> list[nn.Module]:
         """Pair the layers from the output backwards, so that both have the same rates there."""
         pairs = zip_longest(*(member.layers()[::-1] for member in self.members))
-        return [nn.ModuleList(layer for layer in pair if layer is not None) for pair in pairs][::-1]
+        present = ([layer for layer in pair if layer is not None] for pair in reversed(list(pairs)))
+        return [nn.ModuleList(layers) for layers in present]

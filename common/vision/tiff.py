@@ -67,9 +67,10 @@ def read_tiff(content: bytes) -> Raster | None:
 
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its errors are raised too
     with tifffile.TiffFile(io.BytesIO(content)) as file:
-        first: Any = file.pages[0]
+        every: Any = file.pages
+        first = every[0]
         pages: list[Any] = [
-            page for page in file.pages if page.shape == first.shape and not page.keyframe.is_mask
+            page for page in every if page.shape == first.shape and not page.keyframe.is_mask
         ]
         if len(pages) > 1 and first.samplesperpixel > 1:
             raise Unreadable("has several pages in colour (save each page as a file)")

@@ -5,7 +5,7 @@ import pytest
 import torch
 import yaml
 from generated import write_blotches
-from harness import CLASSIFIER, exported, read, tool, train
+from harness import CLASSIFIER, MOCO, exported, read, tool, train
 
 from common import load_predictor
 from common.data.cache import features
@@ -108,3 +108,11 @@ def test_a_model_of_both_exports_and_says_its_size_and_time(
     assert tool("export", run, "--output", tmp_path / "onnx") == 0
     size = (tmp_path / "onnx/model.onnx").stat().st_size / 1e6
     assert f"model.onnx: {size:.1f} MB, and " in capsys.readouterr().out
+
+
+def test_mocos_adapter_and_its_student_take_both(photos, tmp_path, toy_rival):
+    adapted = train(MOCO, tmp_path / "a", "--data", photos, "--steps 2 --batch-size 8")
+    assert len(chosen(adapted)) == 2
+    flags = "--teacher", adapted, "--backbone small --width 4 --steps 2 --batch-size 8"
+    student = train(MOCO, tmp_path / "b", "--data", photos, *flags)
+    assert np.isfinite(load_predictor(student).embed(photos / "red/0.png")).all()

@@ -72,6 +72,9 @@ def with_one_row_each(
     if len(columns) > 1 and person:
         reading.note(f"Votes: a row for each {Header.typed(person)}, in {table.where}.")
         return [(path, _averaged(rows, columns, person)) for path, rows in by_file.items()]
+    if not (target.is_needed or target.named or target.may_be_number):  # as for an embedding
+        reading.note(f"Not used: {table.where}, whose rows for one file differ.")
+        return [(path, rows[0] | dict.fromkeys(columns, "")) for path, rows in by_file.items()]
     name = by_file[disputed[0]][0][table.file_column]
     meanings = ["If they are votes, add a column `annotator` that tells them apart."]
     if target.may_be_number:

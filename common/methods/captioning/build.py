@@ -41,6 +41,7 @@ def make_audio_encoder(config: CaptionerSettings, assets: Assets = None) -> Audi
         encoder = HubAudioEncoder.remake(assets["encoder"])
     else:
         encoder = HubAudioEncoder.load(pretrained.locate(config.encoder, "--encoder", (SMALL,)))
+        encoder.padded_to(config.pad_seconds)
     return LayeredAudioEncoder(encoder) if config.encoder_layers == "several" else encoder
 
 

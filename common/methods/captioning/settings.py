@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from common.audio.settings import small_if_asked
+from common.audio.settings import PaddingSettings, small_if_asked
 from common.methods.captioning.decoders import HEAD_SIZE
 from common.settings.config import Choice
 from common.settings.defaults import EffortSettings, Length
@@ -27,7 +27,7 @@ class CaptionLength(Length):
         return round(min(4 * self.min_steps, steps))
 
 
-class CaptionerSettings(EffortSettings):
+class CaptionerSettings(PaddingSettings, EffortSettings):
     title = "Model"
 
     caption_column: Annotated[str | None, ADJUSTABLE] = None

@@ -201,6 +201,8 @@ def _for_photographs(
         return Choice(settings | {"views": 0}, reason)
     if is_one_shot:
         settings |= vision.one_shot_views(config, settings, images)
+        if backbones.settings:  # SigLIP's own framing has no centre crop
+            del settings["image_fit"]
     frozen = reason + vision.views_in_words(config, given, settings) + backbones.remark
     if is_one_shot or (backbones.settings and config.effort != "best"):
         return Choice(settings, frozen)

@@ -92,7 +92,7 @@ def name_scores(embedded: Tensor, plain_features: Tensor, columns: slice) -> Nam
 # How much the names count beside a linear probe.
 
 SHARES = [0.0, *(2 ** (power / 2) for power in range(-14, 1))]
-ONE_SHOT_SHARE = 0.5
+ONE_SHOT_SHARE = 0.4
 
 
 def share_of_names(held_out: Tensor, names: Tensor, targets: Tensor, is_exclusive: bool) -> float:
@@ -138,7 +138,7 @@ BALANCE = 0.7
 PROBE_WEIGHT = 15.0
 PENALTY = 1.0
 LABELLED_WEIGHT = 5.0
-TEMPERATURE = 1.5
+TEMPERATURE = 2.0
 
 
 def self_trained_on_names(

@@ -53,6 +53,8 @@ from common.vision.text import text_columns_of
 # 2017) in the encoder's own summary of a picture.
 
 PROTOTYPE_SHARE = 0.55
+SHARE_OF_AN_OUTPUT = 0.8
+"""A pooled output, such as SigLIP's, was trained to be compared by its cosine."""
 
 
 def with_prototypes(
@@ -77,8 +79,9 @@ def with_prototypes(
         origin = ridge.mean[columns] / 2  # other photographs share little of these ones' mean
         prototypes = torch.zeros_like(weight)
         prototypes[:, columns] = F.normalize(targets.T @ (features[:, columns] - origin))
-        prototypes = PROTOTYPE_SHARE * with_unit_margin(prototypes)
-        weight = (1 - PROTOTYPE_SHARE) * weight + prototypes
+        share = SHARE_OF_AN_OUTPUT if outputs else PROTOTYPE_SHARE
+        prototypes = share * with_unit_margin(prototypes)
+        weight = (1 - share) * weight + prototypes
         bias = (prototypes[:, columns] @ origin).to(bias)
     return replace(ridge, weight=weight, bias=bias - bias.mean())
 

@@ -4,12 +4,13 @@ import json
 import math
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from common.data.reading import training_reading
-from common.data.sources.rows_by_split import training_rows
+from common.data.sources.rows_by_split import row_names, training_rows
 from common.distributed.actors import ActorConfig
 from common.embedding.examples import class_target
 from common.models.pretrained import require
@@ -18,6 +19,7 @@ from common.settings.defaults import EffortSettings
 from common.settings.sections import INHERITED
 from common.vision import auto as vision
 from common.vision.backbones import load_pretrained, size_of_run
+from common.vision.comparison import choose_backbones
 from common.vision.files import IMAGES
 from common.vision.settings import ImageSettings, is_pretrained
 
@@ -82,6 +84,8 @@ class ViewSettings(ImageSettings, ActorConfig, EffortSettings):
 LONGEST_QUEUE = 4096
 ENOUGH_TO_CHECK = 200
 MAX_CHECKED = 1000
+ENCODINGS = 3
+"""About how often an adapter's backbone encodes each picture, with its views."""
 
 
 def choose(config: ViewSettings, given: Collection[str]) -> Choice:
@@ -111,7 +115,15 @@ def choose(config: ViewSettings, given: Collection[str]) -> Choice:
         return small
     if "backbone" not in given:
         settings |= {"backbone": vision.default_backbone(config), "image_size": size}
-    backbone = settings.get("backbone", config.backbone)
     settings["adapter"] = config.defaults_for(vision.PHOTOGRAPHS)["adapter"]
+    remark = ""
+    if settings["adapter"]:  # any classes tell which frozen backbone finds the better neighbours
+        names = row_names(rows, config.label_column, training_reading(config))
+        labels = [{name: 1.0} if name else {} for name in names]
+        encoded = replace(images, count=ENCODINGS * images.count)
+        backbones = choose_backbones(config, given, encoded, [row.file for row in rows], labels)
+        settings |= {name: value for name, value in backbones.settings.items() if name != "views"}
+        remark = backbones.remark
+    backbone = vision.backbones_in_words(config, settings)
     learner = f"an adapter on {backbone}" if settings["adapter"] else backbone
-    return Choice(settings, f"{images.count:,} photographs train {learner}.")
+    return Choice(settings, f"{images.count:,} photographs train {learner}.{remark}")

@@ -17,7 +17,8 @@ from common.vision.text import text_columns_of
 Pooling = Literal["backbone", "flatten", "layers"]
 
 
-KEPT_LENGTH = 1.0
+KEPT_LENGTH = 1.5
+"""Of the backbone's own embedding, beside the learned one of length 1."""
 CORRECTED_FROM = 256
 
 

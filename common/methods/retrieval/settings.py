@@ -108,16 +108,12 @@ def _without_classes(
         target = caption_target(config.label_column, "--label-column", is_needed=False)
         rows = training_rows(config, IMAGES, look, target)
     has_captions = any(captions_of(row, config.label_column) for row in rows)
-    if not config.captions:
-        rows_by_class = training_rows(
-            config, IMAGES, reading, class_target(None, needs_classes=True)
-        )
-        has_classes = len(set(row_names(rows_by_class, None, reading)) - {""}) > 1
-        columns = columns_of(rows)
-        is_for_captions = caption_columns(columns, "caption") or caption_columns(
-            columns, "captions"
-        )
-        if has_classes and (not is_for_captions or find_column(columns, LABEL_COLUMNS)):
+    columns = columns_of(rows)
+    is_named = caption_columns(columns, "caption") or caption_columns(columns, "captions")
+    are_captions = has_captions and (is_named or any(row.more_columns for row in rows))
+    if not (config.captions or (are_captions and not find_column(columns, LABEL_COLUMNS))):
+        by_class = training_rows(config, IMAGES, reading, class_target(None, needs_classes=True))
+        if len(set(row_names(by_class, None, reading)) - {""}) > 1:
             return None
     settings = config.defaults_for(CAPTIONS) | {"backbone": rival}
     model = config.backbone if "backbone" in given else rival
@@ -168,8 +164,8 @@ def _model(
     if not fine_tunes or (backbones.settings and config.effort != "best"):
         if backbones.settings:
             settings |= config.defaults_for(WITH_TEXT_SPACE)
-        views = vision.views_in_words(config, given, settings)
-        return Choice(settings, reason + views + backbones.remark)
+        ending = vision.views_in_words(config, given, settings)
+        return Choice(settings, reason + ending + backbones.remark)
     settings |= vision.fine_tuned_backbone(config, given, images)
     chosen = {name: value for name, value in settings.items() if name not in given}
     draft = make_config(type(config), config.given_values, chosen=chosen)  # for its batch size
