@@ -1,6 +1,6 @@
 """The commands around the classifier, on public sets.
 
-python benchmarks/loop.py audit|wrong_labels|soft|suggest|unknown|field|activities
+python benchmarks/loop.py audit|audit_fifth|wrong_labels|soft|suggest|unknown|field|activities
 
 `audit` needs cleanlab, of the extra `bench`.
 """
@@ -72,20 +72,29 @@ def unpacked(archive: Path) -> Path:
     return folder
 
 
-def cifar10n(*columns: str) -> list[object]:
+def cifar10n(*columns: str, stride: int = 1) -> list[object]:
     """Return the flags for CIFAR-10 with these labellers' labels, or with their majority."""
-    votes = read_rows(data("cifar10n", "votes.csv"))
+    votes = read_rows(data("cifar10n", "votes.csv"))[::stride]
+    pictures = data("cifar10", "train.zip")
+    if stride > 1:
+        with zipfile.ZipFile(pictures) as archive:
+            archive.extractall(pictures := new_folder(), [row["file_name"] for row in votes])
     for row in votes:
         row["majority"] = Counter(row[name] for name in LABELLERS).most_common(1)[0][0]
     header = ["file_name", *(columns if len(columns) > 1 else ["label"])]
     table = new_table(header, ([row[name] for name in ("file_name", *columns)] for row in votes))
-    return ["--data", data("cifar10", "train.zip"), "--table", table]
+    return ["--data", pictures, "--table", table]
 
 
-def audit() -> None:
+def audit_fifth() -> None:
+    """On every fifth picture, which takes a fifth of the hour and more that all take."""
+    audit(stride=5)
+
+
+def audit(stride: int = 1) -> None:
     from cleanlab.rank import get_label_quality_scores  # type: ignore[import-not-found]
 
-    flags, output = cifar10n("labeller_1"), new_folder()
+    flags, output = cifar10n("labeller_1", stride=stride), new_folder()
     call("audit", *flags, "--output", output)
     rows = read_rows(output / "labels.csv")
     ours = np.array([not row["name"].startswith(f"{row['label']}/") for row in rows])
@@ -95,7 +104,8 @@ def audit() -> None:
     config = with_frozen_encoder(recipe.parse(list(map(str, flags))))
     modality = open_modality(config)
     items = read_labelled(config, modality, training_reading(config))[0]["train"]
-    features = StandardScaler().fit_transform(ProbeEncoder(config, modality, items)(items, VIEWS))
+    views = VIEWS if modality.has_noisy_features else 0
+    features = StandardScaler().fit_transform(ProbeEncoder(config, modality, items)(items, views))
     given = [next(iter(item.label)) for item in items]
     is_wrong = np.array([not i.name.startswith(f"{g}/") for i, g in zip(items, given, strict=True)])
     labels = np.unique(given, return_inverse=True)[1]
@@ -274,4 +284,4 @@ def labelled_stretches(file: Path) -> list[Event]:
 
 
 if __name__ == "__main__":
-    choose(audit, wrong_labels, soft, suggest, unknown, field, activities)
+    choose(audit, audit_fifth, wrong_labels, soft, suggest, unknown, field, activities)

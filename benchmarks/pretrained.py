@@ -1,9 +1,8 @@
 """The defaults on photographs and sounds, beside a probe on the same pretrained encoder.
 
-python benchmarks/pretrained.py groceries|cifar10|eurosat|efforts|esc10|products|catalogue
+python benchmarks/pretrained.py groceries|cifar10|eurosat|efforts|esc10|short_sounds
 """
 
-import json
 import tempfile
 import time
 import zipfile
@@ -14,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import patch_environment
-from running import choose, command, data, print_row, train, zips
+from running import choose, data, print_row, train, zips
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler, normalize
+from sklearn.preprocessing import StandardScaler
 
 from common import load_model
 from common.audio.encoders import PooledAudioEncoder
@@ -30,6 +29,7 @@ from common.models.pretrained import pooled_layers
 from common.vision.modality import ImageModality
 from common.vision.settings import ImageSettings
 
+DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 ExampleSet = tuple[np.ndarray, np.ndarray]
 
 
@@ -133,43 +133,29 @@ def esc10() -> None:
     classify("esc10", sound_features)
 
 
-def products() -> None:
-    """Retrieval learns every second product. The others' test photographs search for theirs."""
-    folder = Path("runs/products")
-    for part in ("train", "test", "catalogue"):
-        with zipfile.ZipFile(data("groceries", f"{part}.zip")) as archive:
-            files = [name for name in archive.namelist() if name.endswith(".jpg")]
-            seen = sorted({name.split("/")[0] for name in files})[::2]
-            for name in files:
-                archive.extract(
-                    name, folder / ("seen" if name.split("/")[0] in seen else "new") / part
-                )
-    run, results = train("retrieval", "products", "--data", folder / "seen/train")
-    sources = [folder / "new" / part for part in ("test", "train", "catalogue")]
-    evaluate = "retrieval", "evaluate", run, "--data", sources[0], "--gallery"
-    ours = [json.loads(command(*evaluate, gallery))["recall_at_1"] for gallery in sources[1:]]
-    print_row("Recall@1", "Photographs", "Catalogue", "Seconds")
-    print_row("Lockstep", *ours, results["seconds"])
-    (queries, truth), *galleries = image_features(load_model(run).exported.config, *sources)
-    hits = (labels[(queries @ normalize(x).T).argmax(1)] == truth for x, labels in galleries)
-    print_row("The untrained backbone", *(float(own.mean()) for own in hits), "")
-
-
-def catalogue() -> None:
-    """One studio picture of each grocery, tested on photographs from shops."""
-    sources = data("groceries", "catalogue.zip"), data("groceries", "test.zip")
-    run, results = train("classifier", "catalogue", "--data", sources[0], "--test-data", sources[1])
-    print_row("Method", "Accuracy", "Calibration error")
-    print_row("The defaults", results["test/accuracy"], results["test/calibration_error"])
-    config = load_model(run).exported.config
-    for image_fit, pixels in (
-        ("whole", "the whole picture"),
-        ("backbone", "the backbone's centre crop"),
-    ):
-        (known, names), (new, truth) = image_features(config, *sources, image_fit=image_fit)
-        nearest = names[(normalize(new) @ normalize(known).T).argmax(1)]
-        print_row(f"The nearest neighbour, on {pixels}", float(np.mean(nearest == truth)), "")
+def short_sounds() -> None:
+    """Spoken digits: one speaker's first ten of each train, and the others' test split tests."""
+    folder = Path("runs/digits")
+    for part in ("train", "test"):
+        with zipfile.ZipFile(data("fsdd", f"{part}.zip")) as archive:
+            rows = ["file,label,caption"]
+            for name in (name for name in archive.namelist() if name.endswith(".wav")):
+                digit, speaker, take = Path(name).stem.split("_")
+                if (
+                    (speaker == "george" and int(take) < 15)
+                    if part == "train"
+                    else speaker != "george"
+                ):
+                    archive.extract(name, folder / part)
+                    rows.append(f"{name},{digit},{DIGITS[int(digit)]}")
+        (folder / part / "labels.csv").write_text("\n".join(rows))
+    sources = "--data", folder / "train", "--test-data", folder / "test"
+    print_row("`--pad-seconds`", "Classifier's accuracy", "Captioner's ROUGE-L")
+    for seconds in (0, 3):
+        _, classified = train("classifier", "digits", *sources, "--pad-seconds", seconds)
+        _, captioned = train("captioning", "spoken", *sources, "--pad-seconds", seconds)
+        print_row(seconds, classified["test/accuracy"], captioned["test/rouge_l"])
 
 
 if __name__ == "__main__":
-    choose(groceries, cifar10, eurosat, efforts, esc10, products, catalogue)
+    choose(groceries, cifar10, eurosat, efforts, esc10, short_sounds)

@@ -33,7 +33,7 @@ RESULTS = ROOT / "docs/results.md"
 HEADLINES = [
     ["voice.py target_speech"],
     ["moco.py adapted cifar10 groceries", "moco.py student"],
-    ["pretrained.py products"],
+    ["photographs.py products"],
     ["retrieval.py market"],
     ["series.py accuracy"],
     ["pretrained.py groceries cifar10"],
