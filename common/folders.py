@@ -1,6 +1,7 @@
 """Pictures and sounds as torch data sets, read as the shipped recipes read them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,12 +10,14 @@ from PIL import Image
 from torch import Tensor
 
 from common.audio.files import AUDIO, decode_audio
+from common.core.errors import UserError
 from common.data.cache.decoded import Decode
 from common.data.load import DataSplits
 from common.data.reading import Reading
 from common.data.rows import Row
 from common.data.torch_datasets import LabelledFiles, Transform, load_labelled_files
 from common.settings.config import Config
+from common.vision.backbones import bands_of_data
 from common.vision.demo import digit_rows
 from common.vision.files import IMAGES, Framing
 from common.vision.inputs import image_decoder
@@ -37,6 +40,14 @@ def load_image_folder(
 
     def decoder(rows: Sequence[Row], reading: Reading) -> tuple[Decode, str]:
         framing = Framing(size, size, "crop").fitted(config.image_fit)
+        if not config.redeclares("bands"):
+            framing = replace(
+                framing, bands=bands_of_data(config), drops_bands=config.bands == "rgb"
+            )
+        if framing.shape[2] > 3:
+            raise UserError(
+                "The images have more than three bands. Pick three, as in --bands 4,3,2."
+            )
         return image_decoder(framing, [row.file for row in rows], reading)
 
     return load_labelled_files(config, IMAGES, decoder, digit_rows, Image.fromarray, transform)

@@ -199,7 +199,9 @@ def _unclosed_size(raw: io.BufferedIOBase) -> int | None:
         name, size = struct.unpack("<4sI", raw.read(8))
         if name == b"data":
             raw.seek(end := place + 8 + size + size % 2)
-            follows_chunk = re.match(rb"[\w ]{4}|ID3|TAG", raw.read(4))
+            after = raw.read(8)
+            fits = int.from_bytes(after[4:], "little") <= length - end
+            follows_chunk = re.match(rb"[\w ]{4}|ID3|TAG" if fits else rb"ID3|TAG", after)
             is_padding = size > 0 and length - end <= MAX_PADDING
             return None if end >= length or follows_chunk or is_padding else place + 4
         place += 8 + size + size % 2

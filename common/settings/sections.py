@@ -158,6 +158,8 @@ class ReadingSettings(Section):
     """Read annotation tools' files anywhere in the data, and stop at labels that stay unread."""
     image_fit: Literal["whole", "backbone"] = "whole"
     """Pad an image to a square; or crop or squeeze it, as the backbone's own processor does."""
+    bands: Annotated[str, INHERITED] = Field("all", pattern=r"^(all|rgb|[1-9]\d*(,[1-9]\d*)*)$")
+    """The bands of a TIFF to learn from: all, or some such as 4,3,2; or rgb, as a photograph."""
     pixel_bits: int | None = Field(None, ge=8, le=32)
     """The bits that images of more than 8 really use, such as 12. By default they are measured."""
 

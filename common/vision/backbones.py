@@ -24,6 +24,7 @@ from common.models.exported import (
 from common.models.pretrained import add_adapters, merge_adapters
 from common.models.sharing import local_path
 from common.settings.config import Config
+from common.settings.sections import ReadingSettings
 from common.vision import mobilenet
 from common.vision.adapted import ADAPTED, AdaptedEncoder
 from common.vision.augmentation import Augmentation
@@ -147,8 +148,11 @@ def make_image_encoder(
     """Make the backbone. With an export's `assets` nothing is downloaded, and it has no weights."""
     encoder = _backbone(config, assets)
     width = config.image_width if isinstance(config, FrameSettings) else None
-    if not (assets or encoder.framing.bands) and (bands := bands_of_data(config)):
-        encoder = BandedEncoder(encoder, bands)
+    if not assets and (bands := bands_of_data(config)):
+        if not (known := encoder.framing.bands):
+            encoder = BandedEncoder(encoder, bands)
+        elif config.bands != "all" and list(known.numbers) != bands.numbers:
+            raise UserError(f"--backbone {config.backbone} has its own bands. Leave out --bands.")
     framing = encoder.framing.fitted(config.image_fit, width)
     encoder.frame(replace(framing, drops_bands=config.bands == "rgb"))
     if width:
@@ -162,7 +166,7 @@ def make_image_encoder(
     return encoder
 
 
-def bands_of_data(config: ImageSettings) -> Bands | None:
+def bands_of_data(config: ReadingSettings) -> Bands | None:
     """Measure the bands on the first `--data`, without its validation and test folders."""
     if config.bands == "rgb" or not (isinstance(config, Config) and config.data):
         return None

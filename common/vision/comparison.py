@@ -67,17 +67,15 @@ def choose_backbones(
     for its text tower.
     """
     rival = rival_of(config)
-    is_settled = SETTLE_THE_BACKBONE.intersection(given) or bands_of_data(config)
-    if (
-        not rival
-        or is_settled
-        or not (needs_text or (config.effort != "quick" and not config.stream))
-    ):
+    can_compare = config.effort != "quick" and not config.stream and any(labels)
+    if not rival or not (can_compare or needs_text):
+        return Backbones({})
+    if SETTLE_THE_BACKBONE.intersection(given) or bands_of_data(config):
         return Backbones({})
     require(lambda: load_pretrained(rival, None))
+    if not can_compare:
+        return _taken("rival", rival, images, config.effort)
     rows = labelled_sample(labels, MAX_COMPARED)
-    if config.effort == "quick" or not any(labels):
-        return _taken("rival", rival, images, config.effort) if needs_text else Backbones({})
     if config.effort == "best" or len(rows) < MIN_COMPARED or is_one_of_each(labels):
         why = "" if config.effort == "best" else " Too few can be left out to compare the two."
         # Unseen, the usual backbone is worth having only where it costs little beside the rival.

@@ -30,8 +30,6 @@ class ImageSettings(EncoderSettings, ReadingSettings):
     """Give a pretrained backbone its own processor's pixels, and pool its tokens as it does."""
     image_size: Annotated[int | None, INHERITED] = Field(None, ge=16, le=4096)
     """Images become squares of this side. By default 32 for `small`, else the backbone's own."""
-    bands: Annotated[str, INHERITED] = Field("all", pattern=r"^(all|rgb|[1-9]\d*(,[1-9]\d*)*)$")
-    """The bands of a TIFF to learn from: all, or some such as 4,3,2; or rgb, as a photograph."""
     min_crop: float = Field(1.0, gt=0, le=1)
     """The smallest fraction of an image's area that a random crop keeps."""
     flip: Probability = 0.0

@@ -12,7 +12,9 @@ from harness import (
     history,
     launch_many,
     process_counts,
+    train,
     weights,
+    write_table,
 )
 
 from common.core.shipped import recipe_files
@@ -43,6 +45,15 @@ SUBJECTS = {
         "--data {photos} --backbone {dinov2} --no-freeze-backbone --views 1 --val-fraction 0.2",
     ),
     "classifier-ensemble": ("classifier", "--data {series} --network blend --width 2"),
+    "classifier-student": (
+        "classifier",
+        "--data {photos} --teacher {teacher} --backbone {dinov2} --second-backbone {siglip} "
+        "--no-freeze-backbone --views 1",
+    ),
+    "retrieval-captions": (
+        "retrieval",
+        "--data {photos} --table {captions} --captions --backbone {siglip} --val-fraction 0.45",
+    ),
     "moco-adapter": ("moco", "--data {photos} --backbone {dinov2} --val-fraction 0.2"),
     "moco-student": (
         "moco",
@@ -84,6 +95,24 @@ def runs(request, tmp_path_factory, tiny_model, recordings, photos):
     """(subject, way, processes) -> run folder. Only what the selected tests compare is trained."""
     folder = tmp_path_factory.mktemp("promise")
     series = write_waves(folder / "series.csv", ["ab"[number % 2] for number in range(40)])
+    models = {kind: tiny_model(kind) for kind in ("whisper", "dinov2", "siglip")}
+    teacher = train(
+        "classifier",
+        folder / "teacher",
+        "--data",
+        photos,
+        "--backbone",
+        models["siglip"],
+        "--views 0",
+    )
+    rows = [
+        (f"{f.parent.name}/{f.name}", f"{f.parent.name} {n % 3}")
+        for n, f in enumerate(sorted(photos.glob("*/*")))
+    ]
+    captions = write_table(folder / "captions.csv", ("file", "caption"), *rows)
+    paths = dict(
+        speech=recordings, photos=photos, series=series, teacher=teacher, captions=captions
+    )
     is_exhaustive = any(item.get_closest_marker("exhaustive") for item in request.session.items)
     has_others = not all(item.get_closest_marker("exhaustive") for item in request.session.items)
     wanted = dict.fromkeys(TOYS * has_others, "") | dict.fromkeys(IDLE * has_others, OF_IDLE_TOYS)
@@ -97,8 +126,7 @@ def runs(request, tmp_path_factory, tiny_model, recordings, photos):
         jobs = []
         for subject, starts in wanted.items():
             file, own = SUBJECTS[subject]
-            models = {kind: tiny_model(kind) for kind in ("whisper", "dinov2")}
-            own = own.format(speech=recordings, photos=photos, series=series, **models)
+            own = own.format(**paths, **models)
             jobs += [
                 (file, path(subject, way), f"{flags} {own}", double)
                 for way, flags, double in ways(processes)

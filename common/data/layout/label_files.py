@@ -188,7 +188,10 @@ FORMATS = (
         True,
     ),
     LabelFormat(
-        "a YOLO label file", [".txt"], rb"\A\d+( [01](\.[\de-]+)?){4,}\s*(\n|\Z)", FOR_PICTURES
+        "a YOLO label file",
+        [".txt"],
+        rb"\A(?=.* 0\.\d*[1-9])\d+( [01](\.[\de-]+)?){4,}\s*(\n|\Z)",
+        FOR_PICTURES,
     ),
     LabelFormat("a Pascal VOC file", [".xml"], rb"<annotation[ >]", FOR_PICTURES),
     LabelFormat("CVAT's XML", [".xml"], rb"<annotations>", LOST_PICTURES),

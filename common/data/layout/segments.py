@@ -150,7 +150,7 @@ def _refuse_bad_times(
             problem = f"has no {'end' if span[0] else 'start'}"
         elif are_seconds and math.isnan(start + end):
             problem = f"has {span[not math.isnan(start)][:40]!r} where a time belongs"
-        elif end < start:
+        elif end < start and ":" not in span[1]:  # a clock may have passed midnight
             problem = "ends before it starts"
         else:
             continue

@@ -17,7 +17,7 @@ from common.methods.classifier.distillation import Teacher, hold_out_for_agreeme
 from common.methods.classifier.labels import LabelKind, LabelScheme
 from common.methods.classifier.model import ModelParts
 from common.methods.classifier.options import reader_options_for_new_data
-from common.methods.classifier.probe_plan import ProbePlan, in_fixed_order
+from common.methods.classifier.probe_plan import ProbePlan, in_fixed_order, pool_limit
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
     families_of_items,
@@ -238,9 +238,9 @@ def load(config: InputSettings, teacher: Any = None) -> ClassifierData:
     if config.classes and not (pool or (plan and plan.is_one_shot) or targets.known is not None):
         rest = _unrelated(ExampleSet(e for e in found["train"] if not e.label), splits, config)
         if len(rest) >= MIN_EXAMPLES:
-            notice(f"The {len(rest):,} pictures without a label serve as unlabelled data.")
-            limit = modality.max_probe_rows(config.effort)
+            limit = min(modality.max_probe_rows(config.effort), pool_limit(config, scheme))
             pool = in_fixed_order(rest).take(evenly_spaced(len(rest), limit))
+            notice(f"{len(pool):,} of the pictures without a label serve as unlabelled data.")
     if pool and plan and plan.is_one_shot:
         raise UserError(
             "--unlabelled-data needs two examples of most classes, to tell whether it helps. "

@@ -19,8 +19,10 @@ from common.methods.classifier.splitting import (
     has_one_of_each_class,
     leave_out_folds,
 )
+from common.settings.defaults import TIMES_LONGER_AT_BEST
 
 MAX_SOLVED_OF_A_STREAM = 4000
+POOL_SIZE, POOL_OF_A_CLASS = 3000, 30
 STACKING_STRIDE, VALIDATING_STRIDE = 8, 5
 """One example in so many is kept from the network: for the stacking, or to validate as well."""
 
@@ -79,6 +81,8 @@ class ProbePlan:
         if stream := self._splits.train.streamed:
             return stream.sample(MAX_SOLVED_OF_A_STREAM // views)
         limit = modality.max_probe_rows(self._config.effort) // views
+        if self.is_zero_shot:
+            limit = min(limit, pool_limit(self._config, self._scheme))
         rows = rows_to_solve(self._scheme.strata(self._splits.train), limit)
         if self.is_zero_shot:
             return sorted({*rows, *(i for i, e in enumerate(self._splits.train) if e.label)})
@@ -126,6 +130,12 @@ class ProbePlan:
         stride = VALIDATING_STRIDE if validates else STACKING_STRIDE
         parts = stratified_group_folds(folds, self._scheme.strata(solved), stride)
         return [row for row, part in zip(self.rows, parts, strict=True) if not part]
+
+
+def pool_limit(config: InputSettings, scheme: LabelScheme) -> int:
+    """Return how many pictures without a label are worth encoding, to learn from the names."""
+    factor = TIMES_LONGER_AT_BEST if config.effort == "best" else 1
+    return factor * max(POOL_SIZE, POOL_OF_A_CLASS * len(scheme.classes))
 
 
 def in_fixed_order(examples: ExampleSet) -> ExampleSet:

@@ -15,6 +15,7 @@ from common.models.pretrained import freeze
 from common.vision import auto as vision
 from common.vision.adapted import PROJECTED, AdaptedEncoder, Projection
 from common.vision.backbones import load_pretrained
+from common.vision.banded import BandedEncoder
 from common.vision.encoders import ImageEncoder
 
 # BatchNorm over several groups of a batch in one pass, which a GPU needs to stay busy.
@@ -225,7 +226,10 @@ def make_teacher(config: ViewSettings, student: Any) -> Teacher | None:
     size = None
     if config.teacher in vision.DINOV2:
         size = next((size for size in vision.SIZES if size >= student.framing.size), None)
-    return Teacher(load_pretrained(config.teacher, size, flag="--teacher"))
+    teacher = load_pretrained(config.teacher, size, flag="--teacher")
+    if student.framing.bands and not teacher.framing.bands:
+        teacher = BandedEncoder(teacher, student.framing.bands)
+    return Teacher(teacher)
 
 
 class Distillation(QueueModel):

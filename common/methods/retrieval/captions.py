@@ -147,6 +147,9 @@ def caption_batches(data: CaptionData, model: CaptionEmbedder) -> TrainingData:
     pictures = data.features(model, train)
     texts = data.text_encoder.cached(data.captions) if data.captions else None
 
+    picture_features = len(model.whitening.mean)
+    text_features = model.size
+
     def prepare(evaluator: Evaluator) -> None:
         pictures.fill(evaluator)
         if texts:
@@ -162,12 +165,12 @@ def caption_batches(data: CaptionData, model: CaptionEmbedder) -> TrainingData:
         ]
         batch = {"captions": torch.tensor(chosen)}
         if not pictures.is_filled:  # as in a look at the first batch
-            batch["pictures"] = torch.zeros(len(chosen), len(model.whitening.mean))
+            batch["pictures"] = torch.zeros(len(chosen), picture_features)
         else:
             batch["pictures"] = pictures.stacked(examples.indices)
         has_texts = texts and texts.is_filled
         batch["texts"] = (
-            texts.stacked(chosen) if texts and has_texts else torch.ones(len(chosen), model.size)
+            texts.stacked(chosen) if texts and has_texts else torch.ones(len(chosen), text_features)
         )
         return batch
 

@@ -162,7 +162,7 @@ def _model(
     names = vision.backbones_in_words(config, settings)
     reason = f"{images.count:,} photographs get several layers of {names}, whitened by class"
     if not fine_tunes or (backbones.settings and config.effort != "best"):
-        if backbones.settings:
+        if backbones.settings or config.backbone == settings.get("text_encoder"):
             settings |= config.defaults_for(WITH_TEXT_SPACE)
         ending = vision.views_in_words(config, given, settings)
         return Choice(settings, reason + ending + backbones.remark)
