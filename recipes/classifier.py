@@ -52,8 +52,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         ),
     ),
     "a student of a classifier": dict(
-        backbone="mobilenet", freeze_backbone=False, doubt_labels=False,
-        steps=Length(500, epochs=6), lr=1e-4,
+        backbone="mobilenet", image_size=FromData("84 to 288"), doubt_labels=False,
+    ),
+    "a student with many pictures": dict(
+        freeze_backbone=False, steps=Length(300, epochs=6), lr=1e-4,
     ),
     "one photograph of each class": dict(
         views=FromData("up to 8"), min_crop=0.15, jitter=0.3, warp=1.0, blur=0.25,

@@ -50,7 +50,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     ),
     "a frozen SigLIP": dict(embedding_size=1280),  # whose own 768 numbers are the last
     "captions, or no labels": dict(
-        captions=True, freeze_backbone=True, steps=Length(600, epochs=20), batch_size=256, lr=1e-3,
+        captions=True, freeze_backbone=True, steps=Length(600, epochs=20), batch_size=256, lr=2e-4,
         eval_every=100,
     ),
     "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=8)),

@@ -44,7 +44,10 @@ PASSES_IN_A_STEP = 3
 PLAIN_CROPS = {"min_crop": 0.7, "flip": 0, "jitter": 0, "warp": 0}
 """Views that leave nearly any label as it is."""
 STUDENT = "a student of a classifier"
-MIN_TO_DISTIL = 400
+TAUGHT_MUCH = "a student with many pictures"
+MIN_UNLABELLED = 400
+STUDENT_SIZE = 288
+"""MobileNet gains from this even on pictures of 224 pixels, and is still fast."""
 MIN_FOR_A_NETWORK = 150
 SHORT_TRY = {"give_up_at": 100, "eval_every": 100, "patience": 4}
 """A network that suits a small set better than fixed features do shows that within seconds."""
@@ -130,24 +133,26 @@ def _can_judge_a_network(
 
 
 def _for_student(
-    config: InputSettings, given: Collection[str], images: vision.ImageStatistics
+    config: InputSettings, given: Collection[str], images: vision.ImageStatistics, labelled: int
 ) -> Choice:
-    """A few pictures cannot show whether fine-tuning gains, and get only the probe."""
+    """Fine-tune where the teacher has much to tell. A probe fits a few labelled pictures."""
     count = images.count + _pool_size(config)
-    settings = vision.frozen_backbone(config, given, images) | config.defaults_for(STUDENT)
+    settings: dict[str, Any] = vision.frozen_backbone(config, given, replace(images, count=count))
+    settings |= config.defaults_for(STUDENT)
     if "backbone" in given:
         del settings["backbone"]
+    elif images.side >= vision.SIZES[-1] and "image_size" not in given:
+        settings["image_size"] = STUDENT_SIZE
     if not is_pretrained(student := settings.get("backbone", config.backbone)):
         return Choice.small(f"--backbone is {student}")
     require(lambda: load_pretrained(student, None))
-    reason = f"{count:,} photographs teach {student} what {config.teacher} says of them."
-    if count < MIN_TO_DISTIL or config.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
-        kept = ("backbone", "doubt_labels")
-        frozen = vision.frozen_backbone(config, given, images)
-        return Choice(frozen | {name: settings[name] for name in kept if name in settings}, reason)
-    settings["views"] = replace(images, count=count).views(vision.SIZES[-1], "standard")
-    schedule = config.fine_tuning_schedule(config.default_steps(STUDENT, count))
-    return Choice(settings | schedule, reason)
+    reason = f"{count:,} photographs teach {student} what {config.teacher} says of them"
+    has_much = count - labelled >= MIN_UNLABELLED or config.fine_tunes(given, count)
+    if not has_much or config.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
+        return Choice(settings, reason + vision.views_in_words(config, given, settings))
+    settings |= config.defaults_for(TAUGHT_MUCH)
+    settings |= config.fine_tuning_schedule(config.default_steps(TAUGHT_MUCH, count))
+    return Choice(settings, f"{reason}. It is fine-tuned while it follows that better.")
 
 
 def _pool_size(config: InputSettings) -> int:
@@ -167,7 +172,7 @@ def _for_photographs(
     files = [row.file for row in rows]
     images = vision.image_statistics(files)
     if config.teacher:
-        return _for_student(config, given, images)
+        return _for_student(config, given, images, sum(map(bool, labels)))
     if not config.classes and (small := vision.small_if_better(config, given, images)):
         return small
     classes = {row.columns.get("label", row.folder) for row in rows}

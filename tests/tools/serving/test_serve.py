@@ -296,3 +296,15 @@ def test_the_page_records_a_source_and_offers_its_conversion(browser, runs, reco
         with page.expect_download() as download:
             card.get_by_text("Download").click()
         assert soundfile.info(download.value.path()).duration > 0.5
+
+
+def test_the_page_searches_a_gallery_by_text(browser, photos, tmp_path, run, toy_rival):
+    train("retrieval", run, "--data", photos, "--steps 2 --views 0")
+    assert call("retrieval", "index", run, "--data", photos, "--output", tmp_path / "index") == 0
+    with page_of(browser, run, tmp_path / "index") as page:
+        page.fill("input[name=text]", MARKUP)
+        page.keyboard.press("Enter")
+        card = cards_for(page)
+        assert card.locator(".name").inner_text() == MARKUP and card.locator("img").count() == 10
+        card = cards_for(page, file=photos / "red/0.png")
+        expect(card.locator("h2")).to_have_text("Nearest: red")
