@@ -107,7 +107,9 @@ class Settings(retrieval.EmbeddingSettings):
 
     def cases(self, given: Collection[str]) -> list[str]:
         """Name the rows of `DEFAULTS` that suit how much of a pretrained backbone learns."""
-        if not self.pretrained_part or self.preset == "paper" or self.captions:
+        if self.captions:
+            return ["captions, or no labels"]
+        if not self.pretrained_part or self.preset == "paper":
             return []
         if self.mode == "finetune" and not self.lora_rank:
             return ["a pretrained network", "fine-tuning"]

@@ -36,6 +36,12 @@ def dinov2():
     return hf.Dinov2Model(config), {"do_center_crop": True, **sizes}
 
 
+def wide_dinov2():
+    """Its linear layers are large enough to be quantised."""
+    config = hf.Dinov2Config(image_size=28, patch_size=7, **LAYERS | {"hidden_size": 192})
+    return hf.Dinov2Model(config), dinov2()[1]
+
+
 def siglip():
     tokenizer = _tokenizer()
     tokenizer.pad_token = "<end>"

@@ -25,6 +25,8 @@ class are one event across `LONGEST_PAUSE`."""
 SOUND_MARGIN, SILENCE_PENALTY, UNMATCHED_MARGIN = 0.75, 1.35, 3.0
 """Of novelty. The last is for a model without `--match-length`, to which other lengths are new."""
 CORE_POWER = 0.01
+OVERHANG = 3 * FRAME
+"""How far a sound's first or last window may reach into the silence beside it."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ class SoundScanner:
         def ways(wave: np.ndarray) -> list[tuple[Example, float]]:
             """A brief sound's clips may be cut close, or filled up with silence. Try those too."""
             waves = [(wave, margin)]
-            if len(core := _core(wave)) < len(wave) != window and self.is_looped:
+            faint = len(wave) - len(core := _core(wave))
+            if faint and (len(wave) != window or faint <= OVERHANG) and self.is_looped:
                 waves.append((core, margin))
             if len(wave) < BRIEF * window:  # silence alone makes it look more familiar
                 waves.append((np.pad(wave, (0, window - len(wave))), margin - SILENCE_PENALTY))

@@ -191,6 +191,10 @@ class Reading:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": {}}
 
+    def for_a_look(self) -> "Reading":
+        """Return a copy that has what is open, and whose findings are not reported or kept."""
+        return replace(self, report=ReadingReport(), is_training=False, _opened=dict(self._opened))
+
     def close(self) -> None:
         """Let go of what `once` holds, such as a million files' names."""
         self._opened.clear()

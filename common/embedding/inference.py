@@ -90,8 +90,8 @@ class EmbeddingPredictor:
     def _text_encoder(self) -> TextEncoder:
         if not (self.takes_text and self._text_model):
             raise WrongInput(
-                "This model has no map from texts. `retrieval` gives one to photographs, unless it "
-                "has --effort quick or --preset small. Train it again, or with --text-encoder."
+                "This model has no map from texts. `retrieval` gives one to photographs by "
+                "default. Train it again, with --text-encoder google/siglip2-base-patch16-224."
             )
         return TextEncoder(self._text_model, "--text-encoder").to(self.evaluator.device)
 

@@ -33,6 +33,7 @@ MAX_COMPARED = 256
 MIN_COMPARED = 40
 LEAST_GAIN, GAIN_PER_DOUBLING = 0.02, 0.04
 """A dearer choice must cut the squared error by so much, and more the longer it takes."""
+NEGLIGIBLE_COST = 0.1
 GAIN_OF_FINE_TUNING = 0.08
 """What is put down to the usual backbone, where that would be fine-tuned."""
 MAX_VIEWS = 2
@@ -101,6 +102,10 @@ def choose_backbones(
         extra_passes = images.count * (costs[other] - costs[winner])
         if _gains_clearly(errors[winner], errors[other], extra_passes):
             winner = other
+    # On small pictures the usual backbone adds a tenth to the time, and as a rule gains a little.
+    is_cheap = costs["usual"] < RIVAL_COST * NEGLIGIBLE_COST
+    if winner == "rival" and is_cheap and not _gains_clearly(errors["both"], errors["rival"], 0):
+        winner = "both"
     names = name_in_words(usual), name_in_words(rival), "both"
     found = (f"{n} {_figure(s, targets)}" for n, s in zip(names, scores.values(), strict=True))
     remark = f" Leave-one-out on {len(targets):,} of them: {', '.join(found)}."

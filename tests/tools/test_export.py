@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 import soundfile
@@ -169,8 +170,9 @@ def test_captions_are_those_of_one_beam(sounds, tiny_model, run, is_pretrained):
     assert {row["name"]: row["caption"] for row in predicted(run, sounds)} == expected
 
 
-def test_int8_is_smaller_and_its_cost_is_reported(photos, run, capsys):
-    train(CLASSIFIER, run, "--data", photos, "--width 32 --steps 40 --batch-size 8")
+def test_int8_is_smaller_and_its_cost_is_reported(photos, run, tiny_model, capsys):
+    backbone = "--backbone", tiny_model("wide_dinov2")
+    train(CLASSIFIER, run, "--data", photos, *backbone, "--views 0 --steps 40 --batch-size 8")
     rows = predicted(run, photos, flags=f"--int8 --data {photos}")
     output = capsys.readouterr().out
     right = np.mean([row["label"] == row["name"].split("/")[0] for row in rows])
@@ -180,6 +182,8 @@ def test_int8_is_smaller_and_its_cost_is_reported(photos, run, capsys):
     assert (run.parent / "export/model.onnx").stat().st_size < (
         run / "model/model.safetensors"
     ).stat().st_size / 2
+    operations = {node.op_type for node in onnx.load(run.parent / "export/model.onnx").graph.node}
+    assert {"MatMulInteger", "Conv"} <= operations and "ConvInteger" not in operations
 
 
 def test_a_graph_that_differs_from_torch_is_not_exported(tmp_path, monkeypatch, capsys):

@@ -32,7 +32,8 @@ def data(tmp_path):
     [
         ((0.3, 0.3, 0.299), ["dinov2"]),
         ((0.3, 0.4, 0.3), ["dinov2"]),
-        ((0.3, 0.2, 0.2), ["siglip"]),
+        ((0.3, 0.2, 0.25), ["siglip"]),
+        ((0.3, 0.2, 0.2), ["dinov2", "siglip"]),  # on pictures so small that it costs nothing
         ((0.3, 0.35, 0.2), ["dinov2", "siglip"]),
     ],
 )

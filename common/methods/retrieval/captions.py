@@ -93,8 +93,8 @@ class CaptionData:
 def load_captioned(config: EmbeddingSettings) -> CaptionData:
     """Read the pictures and any captions, and hold some out."""
     modality = ImageModality(config)
-    if not modality.text_model:
-        raise UserError("--captions needs a SigLIP backbone. Leave out --backbone.")
+    if not modality.text_model or config.trains_backbone:
+        raise UserError("--captions needs a frozen SigLIP. Leave out the flags of the backbone.")
     reading = training_reading(config)
     column = config.label_column
     target = caption_target(column, "--label-column", is_needed=False)

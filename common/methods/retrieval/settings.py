@@ -1,7 +1,6 @@
 """Retrieval's settings, and what `auto` chooses for them."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -11,8 +10,9 @@ from common.data.cells import find_column
 from common.data.files.listing import File
 from common.data.layout.captions import caption_target, captions_of
 from common.data.layout.targets import caption_columns
-from common.data.reading import Reading, ReadingReport, training_reading
+from common.data.reading import Reading, training_reading
 from common.data.rows import columns_of
+from common.data.sources.opening import open_source
 from common.data.sources.rows_by_split import row_names, training_rows
 from common.data.tables.labels import LABEL_COLUMNS, Label
 from common.embedding.examples import class_target
@@ -24,11 +24,12 @@ from common.settings.defaults import MANY_EXAMPLES, SAY_WHAT_LEARNS
 from common.settings.files import make_config
 from common.settings.sections import INHERITED
 from common.vision import auto as vision
-from common.vision.backbones import bands_of_data, load_pretrained
+from common.vision.backbones import bands_of_data, load_pretrained, make_image_encoder
 from common.vision.comparison import Backbones, choose_backbones
 from common.vision.files import IMAGES
 from common.vision.label_preserving import OFF
 from common.vision.settings import FrameSettings
+from common.vision.text import text_model_of
 
 # The settings that retrieval's data and its `auto` preset read.
 
@@ -68,8 +69,6 @@ class EmbeddingSettings(FrameSettings):
             raise ValueError("--batch-size must be at least 4: two images of two classes")
         if self.attention and self.pooling == "layers":
             raise ValueError("Give either --attention or --pooling layers")
-        if self.captions and self.trains_backbone:
-            raise ValueError("--captions learns on a frozen backbone. Give --freeze-backbone")
         return self
 
 
@@ -103,8 +102,10 @@ def _without_classes(
         return None
     if not config.captions and {"label_column", "pattern", "backbone", "init_from"} & set(given):
         return None
-    with quietly():  # this is only a look, and training reports what it reads
-        look = replace(reading, report=ReadingReport(), is_training=False)
+    for source in config.data_sources:
+        open_source(source, IMAGES, reading)
+    with quietly():
+        look = reading.for_a_look()
         target = caption_target(config.label_column, "--label-column", is_needed=False)
         rows = training_rows(config, IMAGES, look, target)
     has_captions = any(captions_of(row, config.label_column) for row in rows)
@@ -123,6 +124,15 @@ def _without_classes(
         return Choice(settings, f"{reason} To learn from classes, give --no-captions.")
     reason = f"{len(rows):,} pictures have no classes or captions, so {model} stays as it is."
     return Choice(settings | {"steps": 1}, reason)
+
+
+def _text_encoder(config: EmbeddingSettings, given: Collection[str]) -> str | None:
+    """Whoever names a backbone may have no network, so nothing else is downloaded for them."""
+    if config.effort == "quick" or config.stream or bands_of_data(config):
+        return None
+    if "backbone" not in given:
+        return vision.rival_of(config)
+    return text_model_of(config, make_image_encoder(config))
 
 
 def _model(
@@ -147,8 +157,7 @@ def _model(
     if config.reads_only_batches:
         return vision.without_features_kept(config, given, images)
     settings = vision.frozen_backbone(config, given, images)
-    if config.effort != "quick" and not config.stream and not bands_of_data(config):
-        settings["text_encoder"] = vision.rival_of(config)
+    settings["text_encoder"] = _text_encoder(config, given)
     fine_tunes = config.fine_tunes(given, images.count)
     is_asked = bool(SAY_WHAT_LEARNS.intersection(given)) and config.trains_backbone
     classes = len({name for label in labels for name in label})

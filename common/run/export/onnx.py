@@ -154,7 +154,7 @@ def quantise(file: Path, precise: Sequence[Tensor]) -> None:
     chosen = []
     for node in model.graph.node:
         if node.op_type in ("MatMul", "Gemm") and (shape := shapes.get(node.input[1])):
-            inputs = shape[0] if node.op_type == "MatMul" else np.prod(shape[1:])
+            inputs = shape[0] if node.op_type == "MatMul" else shape[1]
             is_large = inputs >= MIN_INPUTS and np.prod(shape) >= MIN_WEIGHTS
             if is_large and sorted(shape) not in spared:
                 chosen += [node.name, f"{node.name}_MatMul"]  # as the quantiser renames a Gemm

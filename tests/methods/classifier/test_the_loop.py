@@ -143,7 +143,8 @@ def test_suggest_covers_a_pool_and_skips_what_is_labelled(spots, photos, tiny_mo
         shutil.copy(file, pool / f"{file.parent.name}-{file.name}")
     flags = "--data", pool, "--backbone", tiny_model("dinov2"), "--count"
     rows = rows_of("suggest", output, *flags, 4)
-    assert list(rows[0]) == ["name"] and len({row["name"].split("-")[0] for row in rows}) == 4
+    assert list(rows[0]) == ["name", "label", "guess", "confidence"]
+    assert len({row["name"].split("-")[0] for row in rows}) == 4
     labelled = [(file.name, "red" if "red" in file.name else "") for file in pool.iterdir()]
     write_table(pool / "metadata.csv", ("file_name", "label"), *labelled)
     names = {row["name"] for row in rows_of("suggest", output, *flags, 99)}
