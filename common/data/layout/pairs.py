@@ -1,5 +1,6 @@
 """Tables of pairs or of triplets. Files that matches connect are one class."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,7 +19,7 @@ from common.data.tables.formats import Table
 
 SAME = {"true", "yes", "y", "same", "match", "similar", "positive", "genuine"}
 DIFFERENT = {"false", "no", "n", "different", "mismatch", "dissimilar", "negative", "impostor"}
-ONES, ZEROS = {"1", "1.0"}, {"0", "0.0", "-1", "-1.0"}
+ONES, ZEROS = {"1"}, {"0", "-1"}
 SAYS_SAME = re.compile(r"(is_|are_)?(match(es|ing)?|same|similar|duplicate)(_[a-z]+)?")
 SAYS_DIFFERENT = re.compile(
     r"(is_|are_)?(diff(ers?|erent)?|dissimilar|mismatch|not_same)(_[a-z]+)?"
@@ -100,7 +101,7 @@ def _pair_links(
     if not others:
         return [Link(a, b, True, row) for (a, b), row in zip(paths, rows, strict=True)]
     column = _verdict_column(table, others)
-    cells = [cell.lower() for cell in table.values(column)]
+    cells = list(map(_verdict, table.values(column)))
     for cell, row in zip(cells, rows, strict=True):
         if cell not in SAME | DIFFERENT | ONES | ZEROS:
             raise UserError(
@@ -114,7 +115,7 @@ def _pair_links(
     opposite = [link._replace(is_match=not link.is_match) for link in links]
     if SAYS_DIFFERENT.fullmatch(column):
         return opposite
-    is_open = not SAYS_SAME.fullmatch(column) and set(cells) <= ONES | {"0", "0.0"}
+    is_open = not SAYS_SAME.fullmatch(column) and set(cells) <= ONES | {"0"}
     if not (is_open and reading.checks_labels):
         return links
     plausible = [way for way in (links, opposite) if _is_plausible(way)]
@@ -226,8 +227,14 @@ def _file_columns(table: Table, index: FileIndex) -> list[str]:
     return sorted(filter(names_files, table.columns), key=lambda column: "neg" in column)
 
 
+def _verdict(cell: str) -> str:
+    """Spell a verdict in one way, since `1`, `1.0` and `1e+00` are the same."""
+    number = to_number(cell, "") if is_number(cell) else math.nan
+    return f"{number:g}" if math.isfinite(number) else cell.lower()
+
+
 def _is_yes_or_no(table: Table, column: str) -> bool:
-    return {cell.lower() for cell in table.values(column)} <= SAME | DIFFERENT | ONES | ZEROS
+    return set(map(_verdict, table.values(column))) <= SAME | DIFFERENT | ONES | ZEROS
 
 
 def _has_classes(table: Table, target: Target) -> bool:

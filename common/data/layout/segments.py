@@ -148,8 +148,8 @@ def _refuse_bad_times(
             continue
         if not all(span):
             problem = f"has no {'end' if span[0] else 'start'}"
-        elif are_seconds and math.isnan(start + end):
-            problem = f"has {span[not math.isnan(start)][:40]!r} where a time belongs"
+        elif are_seconds and not math.isfinite(start + end):
+            problem = f"has {span[math.isfinite(start)][:40]!r} where a time belongs"
         elif end < start and ":" not in span[1]:  # a clock may have passed midnight
             problem = "ends before it starts"
         else:

@@ -216,6 +216,7 @@ def test_segments_in_any_form_are_the_same(takes, header, times, form):
         (("", ""), "no start"),
         ((2, 1), "ends before"),
         (("x", 2), "'x'"),
+        ((1, "inf"), "'inf'"),
     ],
 )
 def test_a_bad_segment_is_named_by_its_row(takes, times, problem):

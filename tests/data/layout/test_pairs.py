@@ -71,6 +71,7 @@ def with_verdicts(column, match, other, pairs=(MATCHES, OTHERS)):
     "rows",
     [
         with_verdicts("different", 0, 1),
+        with_verdicts("match", "1.0e+00", "0,0"),
         with_verdicts("label", "same", "different"),
         with_verdicts("label", 1, -1),
         # Read the other way round, the third of these pairs would contradict the first two.
