@@ -36,9 +36,9 @@ HEADLINES = [
     ["photographs.py products"],
     ["retrieval.py market"],
     ["series.py accuracy"],
-    ["pretrained.py groceries cifar10"],
+    ["pretrained.py groceries", "photographs.py names"],
     ["moco.py unlabelled"],
-    ["pretrained.py groceries cifar10"],
+    ["pretrained.py cifar10"],
     ["captioning.py mixtures"],
 ]
 PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatch")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import zipfile
 
 import numpy as np
 import pytest
@@ -178,18 +177,3 @@ def test_audit_writes_its_flagged_labels_as_tasks(photos, tmp_path, toy_rival):
     first = json.loads((tmp_path / "a.json").read_text())[0]
     assert first["data"]["image"].endswith("blue/stray.png")
     assert first["predictions"][0]["result"][0]["value"] == {"choices": ["red"]}
-
-
-@pytest.mark.exhaustive
-def test_siglip_sorts_real_photographs_by_name_alone(real_data, tmp_path, run):
-    names = ["Banana", "Cucumber", "Garlic"]
-    with zipfile.ZipFile(real_data / "groceries/train.zip") as archive:
-        for name in names:
-            for number, member in enumerate(
-                [n for n in archive.namelist() if n.startswith(name) and n.endswith(".jpg")][:3]
-            ):
-                (tmp_path / "pool").mkdir(exist_ok=True)
-                (tmp_path / f"pool/{name} {number}.jpg").write_bytes(archive.read(member))
-    train(CLASSIFIER, run, "--data", tmp_path / "pool", "--classes", ",".join(names))
-    files = sorted((tmp_path / "pool").iterdir())
-    assert load_predictor(run).predict(files) == [file.name.split()[0] for file in files]
