@@ -1,6 +1,7 @@
 """The defaults on small sets of photographs, beside plain SigLIP 2 and the Hugging Face Trainer.
 
-python benchmarks/photographs.py few_labels|catalogue|names|products|student|captions|trainer
+python benchmarks/photographs.py few_labels|catalogue|names|other_names
+python benchmarks/photographs.py products|student|captions|trainer
 
 `captions` needs UCM-Captions in the folder that UCM_CAPTIONS names: `train/` and `test/`, each with
 its pictures and a captions.csv of `file,caption`.
@@ -29,12 +30,16 @@ from common.core.evaluation import Evaluator
 from common.data.cache.features import FrozenFeatures
 from common.data.reading import Reading
 from common.embedding.examples import ClassReader
-from common.methods.classifier.class_names import embed_classes
+from common.methods.classifier.class_names import embed_classes, in_words
 from common.vision.modality import ImageModality
 from common.vision.settings import ImageSettings
 from common.vision.text import text_columns_of
 
 SIGLIP = "google/siglip2-base-patch16-224"
+FINNISH = (
+    "viljapelto", "metsä", "ruohokasvillisuus", "moottoritie", "teollisuusalue", "laidun",
+    "monivuotinen viljelmä", "asuinalue", "joki", "meri tai järvi",
+)  # fmt: skip
 EVALUATOR = Evaluator(default_device(), 0)
 
 
@@ -91,6 +96,28 @@ def names() -> None:
     print_row("The defaults", results["test/accuracy"], results["test/calibration_error"])
     guesses = (embeddings @ embed_classes(SIGLIP, classes, {}, EVALUATOR).T).argmax(1)
     print_row("Zero-shot, by SigLIP 2", float(np.mean(np.array(classes)[guesses] == truth)), "")
+
+
+def other_names() -> None:
+    """EuroSAT with two labels of each class, under names that are true, foreign, empty or wrong."""
+    folder = Path("runs/eurosat-20")
+    with zipfile.ZipFile(data("eurosat", "train.zip")) as archive:
+        files = sorted(name for name in archive.namelist() if name.endswith(".jpg"))
+        archive.extractall(folder, files[::5])
+    classes = sorted(path.name for path in folder.iterdir())
+    descriptions = {
+        "The folders' names": classes,
+        "In Finnish": FINNISH,
+        "`c0` to `c9`": [f"c{number}" for number in range(len(classes))],
+        "Shuffled": [*classes[3:], *classes[:3]],
+    }
+    flags = "--data", folder, *zips("eurosat")[2:], "--backbone", SIGLIP, "--views", 0
+    print_row("Names", "Test accuracy")
+    print_row("None", train("classifier", "unnamed", *flags, "--no-use-names")[1]["test/accuracy"])
+    for title, texts in descriptions.items():
+        lines = (f"{name}: {in_words(text)}" for name, text in zip(classes, texts, strict=True))
+        _, results = train("classifier", "named", *flags, "--classes", ",".join(lines))
+        print_row(title, results["test/accuracy"])
 
 
 def products() -> None:
@@ -214,4 +241,4 @@ def random_resized_crop(picture: Image.Image, rng: np.random.Generator) -> Image
 
 
 if __name__ == "__main__":
-    choose(few_labels, catalogue, names, products, student, captions, trainer)
+    choose(few_labels, catalogue, names, other_names, products, student, captions, trainer)

@@ -37,6 +37,8 @@ NEGLIGIBLE_COST = 0.1
 GAIN_OF_FINE_TUNING = 0.08
 """What is put down to the usual backbone, where that would be fine-tuned."""
 MAX_VIEWS = 2
+BUDGET_WITH_VIEWS = 900
+"""The passes that the rival may take, for a set to get views: about a hundred pictures."""
 SETTLE_THE_BACKBONE = {"backbone", "second_backbone", "image_size", "image_width", "init_from"}
 
 Winner = Literal["usual", "rival", "both"]
@@ -118,7 +120,7 @@ def _taken(winner: Winner, rival: str, images: ImageStatistics, effort: str) -> 
         return Backbones({})
     size = images.size(effort)
     cost = RIVAL_COST + (winner == "both") * (size / SIZES[-1]) ** 2
-    views = min(MAX_VIEWS, max(0, int(BUDGET / (images.count * cost)) - 1))
+    views = min(MAX_VIEWS, max(0, int(BUDGET_WITH_VIEWS / (images.count * cost)) - 1))
     settings = {"views": images.views(size, effort) if effort == "best" else views}
     if winner == "both":
         return Backbones(settings | {"second_backbone": rival})

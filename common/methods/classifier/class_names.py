@@ -102,7 +102,10 @@ def share_of_names(held_out: Tensor, names: Tensor, targets: Tensor, is_exclusiv
     """
     losses = [_calibrated(held_out + share * names, targets, is_exclusive)[1] for share in SHARES]
     best = min(range(len(SHARES)), key=lambda index: float(losses[index].mean()))
-    return SHARES[best] if _is_clear(losses[0] - losses[best]) else 0.0
+    # With an example left out, its class has one fewer than the head will, which favours the names.
+    class_size = max(2.0, float(targets.sum() / targets.any(0).sum()))
+    discount = (1 - 1 / class_size) ** 2
+    return discount * SHARES[best] if _is_clear(losses[0] - losses[best]) else 0.0
 
 
 def scale_of_names(names: Tensor, targets: Tensor) -> float:
