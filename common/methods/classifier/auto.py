@@ -76,7 +76,8 @@ def _labels_of(rows: Sequence[Row], options: ReaderOptions) -> list[Label]:
     try:
         return [label for label, _ in map(row_labels(rows, options), rows)]
     except NoWeight:
-        return _labels_of(rows, replace(options, are_numbers=True))
+        read = row_labels(rows, replace(options, are_numbers=True))
+        return [label for label, _ in map(read, rows)]
 
 
 def _as_given(config: InputSettings, given: Collection[str]) -> Choice | None:
