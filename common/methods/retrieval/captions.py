@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from common.core.batches import Examples
 from common.core.console import notice
@@ -246,14 +247,21 @@ def caption_recalls(
         for _ in range(int(n))
     ]
     distinct = {text: index for index, text in enumerate(sorted({text for text, _ in pairs}))}
-    order = np.random.default_rng(0).permutation(len(pairs))  # which breaks ties of like captions
-    texts = embed_texts(list(distinct))[[distinct[pairs[index][0]] for index in order]].cpu()
-    owners = torch.tensor([pairs[index][1] for index in order])
-    pictures = pictures.cpu()
+    pairs = [pairs[index] for index in np.random.default_rng(0).permutation(len(pairs))]
+    text_of = torch.tensor([distinct[text] for text, _ in pairs])
+    owners = torch.tensor([row for _, row in pairs])
+    texts, pictures = F.normalize(embed_texts(list(distinct))).cpu(), pictures.cpu()
+
+    def nearest_captions(picture: Tensor) -> Tensor:
+        """Like captions tie exactly, so that their shuffled order ranks them, and not rounding."""
+        similarities = (texts @ picture)[text_of]
+        return similarities.argsort(descending=True, stable=True)[: RANKS[-1]]
+
     hits = {
-        "text_to_image": nearest(texts, pictures, RANKS[-1])[1] == owners[:, None],
-        "image_to_text": owners[nearest(pictures, texts, RANKS[-1])[1]]
-        == torch.arange(len(pictures))[:, None],
+        "text_to_image": nearest(texts, pictures, RANKS[-1])[1][text_of] == owners[:, None],
+        "image_to_text": torch.stack(
+            [owners[nearest_captions(picture)] == row for row, picture in enumerate(pictures)]
+        ),
     }
     recalls = {
         f"{direction}_recall_at_{rank}": float(found[:, :rank].any(1).double().mean())
