@@ -92,7 +92,7 @@ def audit_fifth() -> None:
 
 
 def audit(stride: int = 1) -> None:
-    from cleanlab.rank import get_label_quality_scores  # type: ignore[import-not-found]
+    from cleanlab.rank import get_label_quality_scores
 
     flags, output = cifar10n("labeller_1", stride=stride), new_folder()
     call("audit", *flags, "--output", output)

@@ -204,7 +204,7 @@ def fine_tuned_by_trainer(train_folder: Path, test_folder: Path) -> list[tuple[f
     earlier_evaluations = 0.0
 
     class Timer(transformers.TrainerCallback):
-        def on_evaluate(self, *_: Any, **given: Any) -> None:  # type: ignore[override]
+        def on_evaluate(self, *_: Any, **given: Any) -> None:
             nonlocal earlier_evaluations
             seconds = time.monotonic() - started - earlier_evaluations
             epochs.append((given["metrics"]["eval_accuracy"], round(seconds)))
@@ -220,7 +220,7 @@ def fine_tuned_by_trainer(train_folder: Path, test_folder: Path) -> list[tuple[f
         arguments,
         collate,
         train_dataset=sorted(train_folder.glob("*/*")),
-        eval_dataset=sorted(test_folder.glob("*/*")),  # type: ignore[arg-type]
+        eval_dataset=sorted(test_folder.glob("*/*")),
         compute_metrics=lambda p: {
             "accuracy": float(np.mean(np.argmax(p.predictions, 1) == p.label_ids))
         },

@@ -48,6 +48,7 @@ HUB = {
     "openai/whisper-base": "whisper",
     "distilbert/distilgpt2": "gpt2",
     "facebook/dinov2-small": "dinov2",
+    "google/siglip2-base-patch16-224": "siglip",
 }
 
 
