@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
 
 from common.audio.files import AUDIO
 from common.audio.modality import AudioModality
+from common.audio.settings import AudioSettings
 from common.core.console import flag
 from common.core.errors import UserError
 from common.core.storage import expand_home
@@ -24,15 +25,28 @@ from common.encoding.modality import Modality
 from common.models.exported import Exported
 from common.series.io.files import SERIES
 from common.series.modality import SeriesModality
-from common.series.settings import FIXED_NETWORKS
+from common.series.settings import FIXED_NETWORKS, SeriesSettings
+from common.settings.sections import ADJUSTABLE
 from common.vision.files import IMAGES, open_image
 from common.vision.modality import ImageModality
-from common.vision.settings import is_pretrained
+from common.vision.settings import FrameSettings, is_pretrained
 
 LONGEST_TABLE_OF_NUMBERED_FILES = 10_000_000
+OF_IMAGES = ("second_backbone", "classes", "teacher", "captions", "text_encoder", "attention")
 MODALITIES: dict[str, Callable[..., Modality]] = {
     kind.name: kind for kind in (SeriesModality, ImageModality, AudioModality)
 }
+
+
+class ModalitySettings(SeriesSettings, AudioSettings, FrameSettings):
+    """The settings of a recipe that takes any kind of data."""
+
+    title = "Data"
+    default_modality: ClassVar[str] = "series"
+    """That of the demo, and of data whose files do not tell."""
+
+    modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"
+    """What the data holds. By default its files decide."""
 
 
 def open_modality(config: Any) -> Modality:
@@ -59,14 +73,14 @@ def _refuse_flags_of_other_kinds(config: Any, name: str) -> None:
     is_for_sound = name == "audio" and is_pretrained(config.backbone)
     if name != "images" and config.backbone != "small" and not is_for_sound:
         raise UserError(f"--backbone is for images, and this data is {name}. Leave it out.")
-    for setting in ("second_backbone", "classes", "teacher") if name != "images" else ():
-        if getattr(config, setting):
+    for setting in OF_IMAGES if name != "images" else ():
+        if getattr(config, setting, None):
             raise UserError(
                 f"{flag(setting)} is for images, and this data is {name}. Leave it out."
             )
     if name != "audio" and config.encoder != "small":
         raise UserError(f"--encoder is for sounds, and this data is {name}. Leave it out.")
-    if name == "series" and config.head == "ridge":
+    if name == "series" and getattr(config, "head", None) == "ridge":
         raise UserError("--head is for images and sounds. For series, give --network fixed.")
     if name != "series":
         for setting in ("window", "id_column", "time_column"):
@@ -79,13 +93,14 @@ def _refuse_flags_of_other_kinds(config: Any, name: str) -> None:
 
 
 def modality_name(config: Any) -> str:
-    """Return `--modality`, or else what the data holds. The demo is of series."""
+    """Return `--modality`, or else what the data holds."""
     if config.modality != "auto":
         return config.modality
-    return _detect(config.data, training_reading(config)) if config.data else "series"
+    found = _detect(config.data, training_reading(config)) if config.data else None
+    return found or config.default_modality
 
 
-def _detect(source: str, reading: Reading) -> str:
+def _detect(source: str, reading: Reading) -> str | None:
     """Tell the modality by the kind of most files, or by the first row of a dataset."""
     media = Kind("image", (*IMAGES.suffixes, *AUDIO.suffixes))
     is_downloaded = is_url(source) and not reading.options.stream
@@ -109,12 +124,12 @@ def _detect(source: str, reading: Reading) -> str:
         suffixes = Counter(file.suffix for file in files)  # without a text beside each picture
         kinds = {"images": IMAGES, "audio": AUDIO, "series": SERIES}
         counts = {name: sum(suffixes[s] for s in kind.suffixes) for name, kind in kinds.items()}
-        return max(counts, key=counts.__getitem__) if any(counts.values()) else "series"
+        return max(counts, key=counts.__getitem__) if any(counts.values()) else None
     file = all_rows(opened.dataset)[0].file
     try:
         content = file.read()
     except Unreadable:
-        return "series"
+        return None
     with suppress(Unreadable):
         open_image(content)
         return "images"

@@ -1,7 +1,7 @@
-"""Image retrieval by metric learning.
+"""Retrieval of pictures, sounds or series, by metric learning.
 
-A network maps images to vectors. Each batch holds a few images of each of many classes, and the
-loss draws a class together and pushes the others away. Classes never seen then lie apart too.
+A network maps examples to vectors. Each batch holds a few examples of each of many classes, and
+the loss draws a class together and pushes the others away. Unseen classes then lie apart too.
 
 `config.mode` says what learns:
 
@@ -53,6 +53,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         captions=True, freeze_backbone=True, steps=Length(600, epochs=20), batch_size=256, lr=2e-4,
         eval_every=100,
     ),
+    "sounds": dict(
+        encoder=ByEffort("openai/whisper-base", best="MIT/ast-finetuned-audioset-10-10-0.4593"),
+        pooling="layers", freeze_backbone=True, embedding_size=256,
+    ),
+    "series": dict(network="fixed", pooling="layers", freeze_backbone=True, embedding_size=128),
     "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=8)),
     # What suits each mode.
     "a pretrained network": dict(
@@ -69,15 +74,15 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class Settings(retrieval.EmbeddingSettings):
-    """Train an embedding in which pictures of the same thing lie close."""
+    """Train an embedding in which examples of the same thing lie close."""
 
     title = "Loss"
     recipe = "retrieval"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
     defaults = DEFAULTS
     help_example = "--data products/ --output runs/products"
-    help_settings = ("backbone", "image_size", "loss")
-    card_example = 'embeddings = predictor.embed(["photo.jpg"])'
+    help_settings = ("backbone", "encoder", "loss")
+    card_example = 'embeddings = predictor.embed(["FILE"])'
 
     loss: Loss = "multi-similarity"
     """How embeddings are compared."""
@@ -89,10 +94,10 @@ class Settings(retrieval.EmbeddingSettings):
     """By default 0.2 for triplet, 0.8 for contrastive, and 0.1 for multi-similarity's mining."""
     cross_entropy_weight: float = Field(0.0, ge=0, le=1)
     """The fraction of the loss that goes to a classification head. 0.3 is customary."""
-    caption_temperature: float = Field(0.05, gt=0)
-    """The cosines of pictures and captions are divided by this."""
     neck: bool = False
     """Standardise a batch's embeddings before that head, which then has no bias."""
+    caption_temperature: float = Field(0.05, gt=0)
+    """The cosines of pictures and captions are divided by this."""
 
     warp: float = 0.7
     jitter: float = 0.1
@@ -109,7 +114,7 @@ class Settings(retrieval.EmbeddingSettings):
         """Name the rows of `DEFAULTS` that suit how much of a pretrained backbone learns."""
         if self.captions:
             return ["captions, or no labels"]
-        if not self.pretrained_part or self.preset == "paper":
+        if not (self.pretrained_part or self.mode == "probe") or self.preset == "paper":
             return []
         if self.mode == "finetune" and not self.lora_rank:
             return ["a pretrained network", "fine-tuning"]
@@ -170,7 +175,7 @@ def build_on_captions(config: Settings) -> Task:
         is_match = (outputs["captions"][:, None] == outputs["captions"]).to(logits)
         targets = is_match / is_match.sum(1, keepdim=True)
         loss = (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
-        return {"loss": loss if data.captions else 0 * loss}
+        return {"loss": loss if data.captions else 0 * loss}  # no captions leave SigLIP as it is
 
     return Task(
         model=model,
@@ -189,7 +194,7 @@ def build(config: Settings) -> Task:
     if config.captions:
         return build_on_captions(config)
     data = retrieval.load(config)
-    model = make_model(config, data.modality.encoder, data.text_space)
+    model = make_model(config, data.encoder, data.text_space)
     if config.cross_entropy_weight:
         head = nn.Linear(config.embedding_size, len(data.classes), bias=not config.neck)
         model.add_module("classes", head)
@@ -209,7 +214,7 @@ def build(config: Settings) -> Task:
             retrieval.start_at_class_means(head, embeddings, labels)
 
     def forward(model: nn.Module, batch: dict[str, Any], step: int) -> TensorDict:
-        # The inputs are pixels as `values`, or a frozen backbone's `features` of them.
+        # `values` are pixels, log-mels or series. A frozen encoder gives its `features` instead.
         return {"z": model(**batch["inputs"]), "labels": batch["labels"]}
 
     def batch_loss(outputs: TensorDict, step: int) -> TensorDict:
@@ -241,8 +246,9 @@ def build(config: Settings) -> Task:
 def restore(saved: Exported[Settings]) -> nn.Module:
     """Make a trained run's model again, without its data."""
     modality = retrieval.modality_of(saved)
+    encoder = retrieval.make_encoder(saved.config, modality)
     text_space = retrieval.text_space(saved.config, modality, saved.assets)
-    return saved.load_into(make_model(saved.config, modality.encoder, text_space))
+    return saved.load_into(make_model(saved.config, encoder, text_space))
 
 
 recipe = Recipe(

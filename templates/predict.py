@@ -127,7 +127,7 @@ def read_series(argument: str) -> Examples:
     source = open_files(argument)
     options = ABOUT["options"]
     reading = Reading(ReadingFlags(**options), inherited=frozenset(options))
-    reading.report.known_classes = set(ABOUT["classes"])
+    reading.report.known_classes = set(ABOUT.get("classes", ()))
     found = read_examples(source, ReaderOptions(reading, **ABOUT["reader_options"])).series
     if ABOUT["profile"] and "--force" not in sys.argv:
         SeriesProfile(**ABOUT["profile"]).check([s.values for s in found], [s.name for s in found])

@@ -353,6 +353,12 @@ class PooledAudioEncoder(nn.Module):
             joined[f"{name}std"] = (variances @ means.new_tensor(shares)).sqrt()
         return joined
 
+    def group_sizes(self) -> dict[str, int]:
+        """Return how many features each of `groups` has."""
+        blank = torch.from_numpy(self.encoder._mels(np.zeros(4 * WINDOW, np.float32)))
+        with evaluating(self):
+            return {name: group.shape[1] for name, group in self.groups(blank[None]).items()}
+
     def _parts(self, values: Tensor, mask: Tensor | None) -> Sequence[Tensor]:
         """Cut a long recording between its windows, which the encoder hears apart anyway."""
         size = WINDOW_BATCH_SIZE * self.encoder.window_frames

@@ -52,6 +52,18 @@ def decode_audio(source: bytes | Path, sample_rate: int) -> np.ndarray:
     return np.concatenate(list(stream_audio(source, sample_rate, LONGEST_HOURS)))
 
 
+def cut_stream(blocks: Iterator[np.ndarray], wanted: Iterable[range]) -> Iterator[np.ndarray]:
+    """Yield these samples, which start in order, and hold little more than one of them."""
+    held = np.zeros(0, np.float32)
+    first = 0
+    for places in wanted:
+        while first + len(held) < places.stop and (block := next(blocks, None)) is not None:
+            spent = int(np.clip(places.start - first, 0, len(held)))
+            held = np.concatenate([held[spent:], block])
+            first = first + spent
+        yield held[max(0, places.start - first) : places.stop - first]
+
+
 def stream_audio(
     source: bytes | Path, sample_rate: int, max_hours: float = math.inf
 ) -> Iterator[np.ndarray]:

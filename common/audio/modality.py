@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, pairwise
@@ -22,7 +22,7 @@ from common.audio.energy import BAND_HERTZ, needed_slow_down
 from common.audio.files import AUDIO, decode_audio
 from common.audio.graph import Looping, SpectrogramLayer
 from common.audio.inputs import decode_sound, each_sound, sample_waves
-from common.audio.playing import in_a_row, playable
+from common.audio.playing import compressed_excerpts, in_a_row, playable
 from common.audio.scanning import SoundScanner
 from common.audio.settings import AudioSettings
 from common.audio.spectrogram import EVERYDAY_IDENTITY, EVERYDAY_SOUND, hertz_between, log_mels
@@ -75,6 +75,7 @@ class AudioModality(Modality):
 
     name = "audio"
     noun = "sounds"
+    singular = "sound"
     kind = AUDIO
     upload_title = "Sounds"
     place_columns = ("start", "end", "low_hz", "high_hz")
@@ -202,6 +203,17 @@ class AudioModality(Modality):
             for window in sound_windows(example.length, rate, options.window, options.stride)
         )
 
+    def read_in_windows(self, source: str, options: ReaderOptions) -> ExampleSet:
+        examples = self.read_all(source, options)
+        typical = replace(options, window=self.typical_seconds, stride=self.typical_seconds / 2)
+        wholes = (ExampleSet([example]) for example in examples)
+        return ExampleSet(
+            chain.from_iterable(
+                self.windows(one, typical) if not one[0].window and self.is_long(one) else one
+                for one in wholes
+            )
+        )
+
     def _segments(
         self,
         example: Example,
@@ -287,7 +299,7 @@ class AudioModality(Modality):
 
     def fixed_features(self, train: ExampleSet | None, seed: int) -> nn.Module:
         if not self.encoder:
-            raise UserError("For sounds, --head ridge needs a pretrained --encoder.")
+            raise UserError("For sounds, fixed features need a pretrained --encoder.")
         return super().fixed_features(train, seed)
 
     def batch(
@@ -332,6 +344,9 @@ class AudioModality(Modality):
 
     def play(self, examples: Sequence[Example]) -> Sample:
         return in_a_row(examples)
+
+    def excerpts(self, examples: Sequence[Example]) -> Iterable[bytes]:
+        return compressed_excerpts(examples, self.slow_down)
 
     def media(self, file: File) -> list[Medium]:
         return [playable(file)]

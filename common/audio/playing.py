@@ -1,10 +1,13 @@
-"""Sounds to listen to: an upload as every browser plays it, and examples in a row."""
+"""Sounds to listen to: an upload as every browser plays it, examples in a row, and excerpts."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
+import soundfile
 
-from common.audio.files import decode_audio, stream_audio
+from common.audio.files import cut_stream, decode_audio, stream_audio
 from common.core.samples import Sound
 from common.data.examples import Example
 from common.data.files.listing import File
@@ -12,6 +15,10 @@ from common.data.service import Medium, decoded
 
 RATE = 22_050
 MAX_SECONDS = 180
+EXCERPT_RATE = 16_000
+EXCERPT_SECONDS = 10
+EXCERPT_COMPRESSION = 0.97
+"""Of libsndfile's scale. It gives about 1.7 kB a second."""
 
 
 def playable(file: File, title: str = "") -> Medium:
@@ -43,3 +50,30 @@ def in_a_row(examples: Sequence[Example]) -> Sound:
             wave = wave[round(float(window.start) * rate) : round(float(window.end) * rate)]
         parts += [wave[: 10 * rate], np.zeros(rate, np.float32)]
     return Sound(np.concatenate(parts), rate)
+
+
+def compressed_excerpts(examples: Sequence[Example], slow_down: int) -> Iterator[bytes]:
+    """Yield the start of each example, which has kept its file, as Opus and as it is heard."""
+    rate = EXCERPT_RATE * slow_down
+    longest = EXCERPT_SECONDS * EXCERPT_RATE
+
+    def samples_of(example: Example) -> range:
+        if not (window := example.window):
+            return range(longest)
+        return range(round(float(window.start) * rate), round(float(window.end) * rate))[:longest]
+
+    for _, of_one_file in groupby(examples, lambda example: id(example.file)):
+        parts = list(of_one_file)
+        assert parts[0].file
+        spans = list(map(samples_of, parts))
+        in_order = sorted(set(spans), key=lambda span: span.start)
+        waves = cut_stream(stream_audio(parts[0].file.content(), rate), in_order)
+        excerpts = dict(zip(in_order, map(_as_opus, waves), strict=True))
+        yield from (excerpts[span] for span in spans)
+
+
+def _as_opus(wave: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    options = {"format": "OGG", "compression_level": EXCERPT_COMPRESSION}
+    soundfile.write(file, wave.clip(-1, 1), EXCERPT_RATE, "OPUS", **options)
+    return file.getvalue()

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from common.audio.energy import FRAME, band_powers, is_above_silence
-from common.audio.files import stream_audio
+from common.audio.files import cut_stream, stream_audio
 from common.audio.inputs import decode_sound
 from common.core.errors import UserError
 from common.data.cache.decoded import Decode
@@ -77,7 +77,7 @@ class SoundScanner:
             decoded = ((decode_sound((w.clip(-1, 1), rate), 0, self.decode), m) for w, m in waves)
             return [(Example(file.name, {}, "", [mels], 0), margin) for mels, margin in decoded]
 
-        examples = map(ways, _cut(_blocks(file, rate), heard))
+        examples = map(ways, cut_stream(_blocks(file, rate), heard))
         whole = powers.sum(1)
         peaks = np.maximum.reduceat(
             whole, np.arange(0, len(whole), 1 + len(whole) // OUTLINE_POINTS)
@@ -128,15 +128,3 @@ def _windows(segment: range, size: int, stride: int) -> list[range]:
 def _widened(places: range, least: int, length: int) -> range:
     spare = max(0, least - len(places)) // 2
     return range(max(0, places.start - spare), min(length, places.stop + spare))
-
-
-def _cut(blocks: Iterator[np.ndarray], wanted: Sequence[range]) -> Iterator[np.ndarray]:
-    """Yield these samples, which start in order, and hold little more than one of them."""
-    held = np.zeros(0, np.float32)
-    first = 0
-    for places in wanted:
-        while first + len(held) < places.stop:
-            spent = int(np.clip(places.start - first, 0, len(held)))
-            held = np.concatenate([held[spent:], next(blocks)])
-            first = first + spent
-        yield held[max(0, places.start - first) : places.stop - first]

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
+from itertools import pairwise
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -15,8 +16,9 @@ from common.core.errors import UserError
 from common.data.cache.decoded import Decode, Decoded, extent_of
 from common.data.cache.files import cached_files
 from common.data.files.listing import File
-from common.data.reader_options import Window
+from common.data.reader_options import Window, title_of
 from common.data.reading import Listing, Reading
+from common.data.splits.copies import united
 from common.data.splits.related import families_of
 from common.data.stream import examples as stream
 from common.data.stream.examples import streamed_files
@@ -116,9 +118,7 @@ class Example(DecodedExample):
     @property
     def title(self) -> str:
         """Its name and, for a part of a recording, its start and end."""
-        return (
-            f"{self.name} ({self.window.start} to {self.window.end})" if self.window else self.name
-        )
+        return title_of(self.name, self.window)
 
 
 E = TypeVar("E", bound=DecodedExample)
@@ -205,8 +205,22 @@ class ExampleSet(ExampleList[Example]):
 
     @cached_property
     def families(self) -> np.ndarray:
-        """A number for each example, which its copies and near-copies share."""
-        return families_of(self.listing())
+        """A number for each example, which its copies and near-copies share.
+
+        Windows of one class that touch or overlap show one event, and so count as copies.
+        """
+        families = families_of(self.listing())
+        events = np.arange(len(self))
+        for index, (before, example) in enumerate(pairwise(self), start=1):
+            if before.window and example.window and before.label == example.label:
+                is_next = before.window.recording == example.window.recording
+                if is_next and example.window.places.start <= before.window.places.stop:
+                    events[index] = events[index - 1]
+        return united(families, events) if any(self.windows) else families
+
+    @property
+    def windows(self) -> list[Window | None]:
+        return [example.window for example in self]
 
     def labelled(self) -> "ExampleSet":
         """Return the examples that have a class."""
@@ -215,8 +229,15 @@ class ExampleSet(ExampleList[Example]):
     def listing(self) -> Listing:
         """List examples of one class each, to look for copies and groups among them."""
         classes = [(label,) for label in self.labels]
-        values = None if self.streamed else lambda index: self[index].values
-        return Listing("", self.names, self.digests(), classes, groups=self.groups, values=values)
+        values = None if self.streamed or any(self.windows) else lambda index: self[index].values
+        return Listing(
+            "",
+            [example.title for example in self],
+            self.digests(),
+            classes,
+            groups=self.groups,
+            values=values,
+        )
 
     def describe(self, noun: str) -> str:
         """Count the examples, which are called `noun`, and their classes."""

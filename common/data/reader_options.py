@@ -31,7 +31,9 @@ class ReaderOptions:
     separators: str = DEFAULT_SEPARATORS
     channel_axis: str = "auto"
     classes: Sequence[str] = ()
-    """A trained model's classes. Where they are given, a file need not have the keys above."""
+    """A trained model's classes, if it has any."""
+    is_trained: bool = False
+    """Whether this reads for a trained model. A file then need not have the keys above."""
     required: Sequence[str] = ()
     """The keys that a file must have even so, because the command names them."""
     length: int | None = None
@@ -75,7 +77,7 @@ class ReaderOptions:
 
     @property
     def is_gridded(self) -> bool:
-        return self.resamples or bool(self.classes)
+        return self.resamples or self.is_trained
 
     @property
     def wanted_channels(self) -> Sequence[str]:
@@ -155,7 +157,7 @@ class ReaderOptions:
         if named and column_key(named) in keys:
             self.reading.report.used.add(OPTIONS.get(flag, ""))
             return column_key(named)
-        if named and (named in self.required or not self.classes):
+        if named and (named in self.required or not self.is_trained):
             flag = (
                 "--label-column"
                 if flag == "--label-key" and self.reading.options.label_column
@@ -178,6 +180,17 @@ class Window:
     """As the user counts time."""
     source: Any = field(default=None, compare=False, repr=False)
     """The whole `LoggedSeries`, where the options ask to keep it."""
+
+    def overlaps(self, other: "Window") -> bool:
+        """Whether the two share a part of one recording."""
+        first = max(self.places.start, other.places.start)
+        stop = min(self.places.stop, other.places.stop)
+        return self.recording == other.recording and first < stop
+
+
+def title_of(name: str, window: Window | None) -> str:
+    """Name an example or, with its start and end, a part of a recording."""
+    return f"{name} ({window.start} to {window.end})" if window else name
 
 
 def row_labels(rows: Sequence[Row], options: ReaderOptions) -> Callable[[Row], tuple[Label, str]]:

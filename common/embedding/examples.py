@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.core.batches import chunks, evenly_spaced
+from common.core.batches import batches_by_size, evenly_spaced
 from common.core.cache_folder import digest_of
 from common.core.devices import batch_factor, on_device
 from common.core.evaluation import Evaluator
@@ -29,6 +29,7 @@ from common.vision.sheets import Sheet, Tile
 HoldOut = Callable[[Sequence[str]], tuple[list[int], list[int]]]
 """Each example's class -> the indices for training, and those for validation."""
 VALUE_BATCH_SIZE = 3 << 16
+MAX_VALUES = 1 << 21
 ROWS = 10
 NEIGHBOURS = 8
 
@@ -43,6 +44,9 @@ class ClassReader:
     default_columns: Sequence[str] = LABEL_COLUMNS
     needs_classes: bool = False
     """Whether examples without a class are of no use, as in retrieval."""
+    window: float | None = None
+    stride: float | None = None
+    """How a command asks for recordings to be cut, in place of the run's own way."""
 
     def for_other_data(self, label_column: str | None = None) -> "ClassReader":
         """Return a reader that prefers this one's label column, but does not need it."""
@@ -53,7 +57,9 @@ class ClassReader:
     @property
     def reader_options(self) -> ReaderOptions:
         target = class_target(self.label_column, self.needs_classes, self.default_columns)
-        return ReaderOptions(self.reading, label_key=self.label_column, class_target=target)
+        options = self.modality.reader_options(self.reading)
+        options = replace(options, label_key=self.label_column, class_target=target)
+        return replace(options, window=self.window, stride=self.stride) if self.window else options
 
     def read(self, source: str, split: str = "test") -> ExampleSet:
         """Read that split, or the only one."""
@@ -63,6 +69,10 @@ class ClassReader:
     def read_all(self, source: str) -> ExampleSet:
         """Read a source as one set, whatever its splits."""
         return self.modality.read_all(source, self.reader_options)
+
+    def read_gallery(self, source: str) -> ExampleSet:
+        """Like `read_all`, with long recordings in windows, so that a hit has a time."""
+        return self.modality.read_in_windows(source, self.reader_options)
 
     def load(
         self, config: Config, demo: Callable[[], list[Row]], hold_out: HoldOut
@@ -117,12 +127,16 @@ def embed_examples(
 ) -> Tensor:
     """Return the network's output for plain examples, (examples, features), on the CPU."""
 
-    def embed(indices: range) -> np.ndarray:
+    def embed(indices: Sequence[int]) -> np.ndarray:
         batch = on_device(modality.batch(examples.take(indices), None), evaluator.device)
         return network(batch.pop("values"), **batch).cpu().numpy()
 
-    size = max(8, VALUE_BATCH_SIZE // examples[0].size) * batch_factor(evaluator.device)
-    features = np.concatenate(evaluator.map_batches(embed, chunks(len(examples), size)))
+    sizes = [example.size for example in examples]
+    factor = batch_factor(evaluator.device)
+    count = factor * max(8, VALUE_BATCH_SIZE // min(sizes))
+    batches = batches_by_size(sizes, count, factor * MAX_VALUES)
+    features = np.concatenate(evaluator.map_batches(embed, batches))
+    features = features[np.concatenate(batches).argsort()]
     evaluator.check_finite(features, examples.names)
     return torch.from_numpy(features)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +27,10 @@ from common.core.batches import evenly_spaced
 from common.core.cache_folder import digest_of
 from common.core.errors import UserError, WrongInput, first_line
 from common.core.storage import expand_home, remove_partials, replacing, sync_folder, writing
-from common.data.examples import Example, ExampleSet
+from common.data.examples import ExampleSet
+from common.data.reader_options import Window, title_of
+from common.embedding.windows import NO_HIT, distinct_hits, stored_windows, window_arrays
+from common.encoding.modality import Modality
 from common.models.neighbours import nearest
 from common.models.prediction import as_array
 from common.vision.sheets import TILE
@@ -130,6 +133,10 @@ class IndexEntry(NamedTuple):
     """A small JPEG, so that hits can be drawn without the gallery's files."""
     vector: np.ndarray
     group: str = ""
+    window: Window | None = None
+    """Where it lies in a longer recording."""
+    sound: bytes = b""
+    """A small Opus file, so that hits can be heard."""
 
 
 @dataclass
@@ -146,6 +153,10 @@ class Index:
     @cached_property
     def names(self) -> list[str]:
         return list(self.entries)
+
+    @cached_property
+    def windows(self) -> list[Window | None]:
+        return [entry.window for entry in self.entries.values()]
 
     @cached_property
     def vectors(self) -> Tensor:
@@ -166,15 +177,15 @@ class Index:
             [
                 Hit(self.names[i], score, self.entries[self.names[i]].label)
                 for i, score in zip(*hits, strict=True)
+                if i != NO_HIT
             ]
             for hits in zip(found.tolist(), scores.tolist(), strict=True)
         ]
 
     def nearest(self, queries: Tensor, top: int, exact: bool = False) -> tuple[Tensor, Tensor]:
         """Return each query's `top` scores and indices."""
-        if self.approximate and not exact:
-            return self.approximate.nearest(queries, self.vectors, top)
-        return nearest(queries, self.vectors, top)
+        search = self.approximate.nearest if self.approximate and not exact else nearest
+        return distinct_hits(partial(search, queries, self.vectors), self.windows, top)
 
     def thumbnail(self, index: int) -> np.ndarray:
         """Return an entry's small picture."""
@@ -182,47 +193,64 @@ class Index:
 
     def add(
         self,
-        images: ExampleSet,
+        examples: ExampleSet,
         source: str,
         embed: Callable[[ExampleSet], Tensor],
-        draw: Callable[[Example], np.ndarray],
+        modality: Modality,
     ) -> tuple[int, int]:
-        """Add or update images. Return how many were, and how many of those had to be embedded."""
+        """Add or update examples. Return how many were, and how many had to be embedded."""
         known = {entry.digest: entry for entry in self.entries.values()}
-        digests = images.digests()
-        fresh = list({d: i for i, d in enumerate(digests) if d not in known}.values())
-        for index, vector in zip(fresh, embed(images.take(fresh)) if fresh else (), strict=True):
-            known[digests[index]] = IndexEntry(
-                "", digests[index], "", _thumbnail(draw(images[index])), vector.numpy()
-            )
-        changed = 0
-        name_at = {entry.location: name for name, entry in self.entries.items()}
+        digests = examples.digests()
+        fresh = examples.take({d: i for i, d in enumerate(digests) if d not in known}.values())
+        vectors = embed(fresh) if fresh else ()
+        for example, vector, sound in zip(fresh, vectors, modality.excerpts(fresh), strict=True):
+            picture = _thumbnail(modality.thumbnail(example))
+            entry = IndexEntry("", example.digest, "", picture, vector.numpy(), sound=sound)
+            known[entry.digest] = entry
         locate = _locator()
-        about = images.names, images.labels, digests, images.groups or [""] * len(images)
-        for name, label, digest, group in zip(*about, strict=True):
-            location = locate(name, source)
+        locations = [title_of(locate(e.name, source), e.window) for e in examples]
+        self._remove_earlier_windows(set(locations))
+        name_at = {entry.location: name for name, entry in self.entries.items()}
+        changed = 0
+        about = examples, examples.labels, digests, locations
+        for example, label, digest, location in zip(*about, strict=True):
+            name = example.title
             if same_file := name_at.get(location):
                 name = same_file
             elif name in self.entries and self.entries[name].digest != digest:
                 name = self._free_name(name, source)
             earlier = self.entries.get(name)
+            group = example.group
             is_same = earlier and label in ("", earlier.label) and group in ("", earlier.group)
             if not (earlier and is_same and earlier.digest == digest):
+                window = example.window
+                if window:  # which names its recording by a path
+                    recording = name.removesuffix(title_of("", window))
+                    window = replace(window, recording=recording, source=None)
                 self.entries[name] = known[digest]._replace(
-                    label=label, location=location, group=group
+                    label=label, location=location, group=group, window=window
                 )
                 changed += 1
         self._forget_arrays()
         return changed, len(fresh)
 
+    def _remove_earlier_windows(self, locations: set[str]) -> None:
+        """Forget the parts of these files that they no longer have, or are no longer cut into."""
+        files = {location.partition(" ")[0] for location in locations}
+        self.entries = {
+            name: entry
+            for name, entry in self.entries.items()
+            if entry.location in locations or entry.location.partition(" ")[0] not in files
+        }
+
     def _free_name(self, name: str, source: str) -> str:
-        """Name a picture whose own name another has, by the last part of its source."""
+        """Name an example whose own name another has, by the last part of its source."""
         prefix = Path(source).name or "more"
         names = (f"{prefix}{f' {turn}' * (turn > 1)}: {name}" for turn in count(1))
         return next(name for name in names if name not in self.entries)
 
     def remove(self, pattern: str) -> int:
-        """Remove an image by its name, a folder or class, or all that fit a pattern with `*`."""
+        """Remove an example by its name, a folder or class, or all that fit a pattern with `*`."""
         if pattern in self.entries:
             names = [pattern]
         else:
@@ -230,7 +258,11 @@ class Index:
             names = [
                 name
                 for name, entry in self.entries.items()
-                if name.startswith(folder) or entry.label == pattern or fnmatchcase(name, pattern)
+                if name.startswith(folder)
+                or entry.label == pattern
+                or fnmatchcase(name, pattern)
+                or (entry.window and fnmatchcase(entry.window.recording, pattern))
+                or (entry.window and entry.window.recording == pattern)
             ]
         if not (names and pattern):
             raise UserError(
@@ -242,7 +274,7 @@ class Index:
         return len(names)
 
     def _forget_arrays(self) -> None:
-        for name in ("names", "vectors"):
+        for name in ("names", "vectors", "windows"):
             vars(self).pop(name, None)
 
     def save(self, folder: Path) -> None:
@@ -261,10 +293,14 @@ class Index:
         }
         if any(groups := [entry.group for entry in entries]):
             arrays["groups"] = np.array(groups)
+        arrays |= window_arrays(self.windows)
+        if any(sounds := [entry.sound for entry in entries]):
+            arrays["sounds"] = _as_bytes(b"".join(sounds))
+            arrays["sound_sizes"] = list(map(len, sounds))
         if self.approximate:
             search = self.approximate
             arrays |= {"centres": search.centres, "lists": search.lists, "probes": search.probes}
-        with replacing(folder / FILE, UserError) as partial, partial.open("wb") as file:
+        with replacing(folder / FILE, UserError) as unfinished, unfinished.open("wb") as file:
             np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())
@@ -306,12 +342,18 @@ def load_index(folder: str | Path) -> Index:
             groups = arrays["groups"].tolist() if "groups" in arrays else [""] * len(rows)
             holds_paths = arrays["format"] == 1  # which stored each picture's source
             locate = _locator()
-            for row, vector, group in zip(rows, vectors, groups, strict=True):
+            windows = stored_windows(arrays, len(rows))
+            sounds = io.BytesIO(arrays.get("sounds", b""))
+            sound_sizes = arrays.get("sound_sizes", [0] * len(rows))
+            columns = rows, vectors, groups, windows, map(sounds.read, sound_sizes)
+            for row, vector, group, window, sound in zip(*columns, strict=True):
                 name, label, digest, location, size = row
                 if holds_paths:
                     location = locate(name, location)
                 thumbnail = thumbnails.read(size)
-                index.entries[name] = IndexEntry(label, digest, location, thumbnail, vector, group)
+                index.entries[name] = IndexEntry(
+                    label, digest, location, thumbnail, vector, group, window, sound
+                )
             index.vectors = torch.from_numpy(vectors)
             if "centres" in arrays:
                 centres, lists = (torch.from_numpy(arrays[name]) for name in ("centres", "lists"))

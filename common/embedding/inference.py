@@ -1,27 +1,24 @@
 """A trained encoder in use: its predictor, its export, and what `lockstep serve` offers."""
 
-import io
-import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from common.audio.windows import check_windows
 from common.core.batches import chunks
 from common.core.devices import device_of
 from common.core.errors import UserError, WrongInput
-from common.data.examples import Example, ExampleSet
+from common.data.examples import ExampleSet
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
-from common.data.service import Answer, Card, Field, Medium, Uploads
 from common.embedding.examples import ClassReader, embed_examples
-from common.embedding.index import Index
 from common.encoding.modality import Modality
 from common.models.exported import Exported
 from common.models.neighbours import nearest
@@ -37,10 +34,14 @@ TEXT_BATCH_SIZE = 32
 
 
 class UnitLength(nn.Module):
-    """Scales each vector to a length of 1."""
+    """A model whose outputs are scaled to a length of 1."""
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        return F.normalize(vectors)
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, values: Tensor, **mask: Tensor) -> Tensor:
+        return F.normalize(self.model(values, **mask))
 
 
 class EmbeddingPredictor:
@@ -53,20 +54,24 @@ class EmbeddingPredictor:
         self.modality = modality
         self._label_column = saved.config.label_column
         self._text_model = getattr(saved.config, "text_encoder", None) or modality.text_model
-        self.network = nn.Sequential(model, UnitLength()) if has_unit_length else model
+        self.network = UnitLength(model) if has_unit_length else model
         self.evaluator = Inference(device_of(model))
 
     def embed(self, inputs: Any) -> np.ndarray:
-        """Return (inputs, features) for one image or many: paths, bytes, PIL images or arrays."""
+        """Return (inputs, features) for one input or many, of the kind that it was trained on."""
         with silently():
-            found = self.modality.read_inputs(inputs, ReaderOptions(Reading()))
-            parts = [self.embed_examples(examples) for examples in found]
+            found = self.modality.read_inputs(inputs, self.options_for_inputs)
+            parts = [self.embed_examples(examples) for examples in found if examples]
             if not parts:
-                sample = self.modality.graph_input(self.model, ReaderOptions(Reading())).samples[0][
-                    0
-                ]
-                return self.network(sample.to(self.evaluator.device)).cpu().numpy()[:0]
+                graph = self.modality.graph_input(self.model, self.options_for_inputs)
+                values = graph.front(graph.samples[0][0].cpu())
+                return self.network(values.to(self.evaluator.device)).cpu().numpy()[:0]
         return torch.cat(parts).numpy()
+
+    @property
+    def options_for_inputs(self) -> ReaderOptions:
+        """How a program's inputs and the server's uploads are read."""
+        return replace(self.modality.reader_options(Reading()), keeps_order=True)
 
     def embed_text(self, texts: str | Sequence[str]) -> np.ndarray:
         """Return (texts, features): queries that find the pictures which the texts describe."""
@@ -95,9 +100,18 @@ class EmbeddingPredictor:
             )
         return TextEncoder(self._text_model, "--text-encoder").to(self.evaluator.device)
 
-    def reader(self, reading: Reading, label_column: str | None = None) -> ClassReader:
+    def reader(
+        self,
+        reading: Reading,
+        label_column: str | None = None,
+        window: float | None = None,
+        stride: float | None = None,
+    ) -> ClassReader:
         """Return a reader of new data, which prefers the training data's column of classes."""
-        reader = ClassReader(self.modality, reading, self._label_column)
+        check_windows(window, stride)
+        reader = ClassReader(
+            self.modality, reading, self._label_column, window=window, stride=stride
+        )
         return reader.for_other_data(label_column)
 
     def embed_examples(self, examples: ExampleSet) -> Tensor:
@@ -106,106 +120,35 @@ class EmbeddingPredictor:
 
     def portable(self, reading: Reading) -> Portable:
         """Describe the model for `lockstep export`."""
-        inputs = self.modality.graph_input(self.model, ReaderOptions(reading))
+        inputs = self.modality.graph_input(self.model, self.modality.reader_options(reading))
 
         def score(script: ModuleType, data: str) -> dict[str, float]:
-            images = self.reader(reading).read(data).labelled()
-            if len(images) < 2:
+            examples = self.reader(replace(reading, is_inspected=True)).read(data).labelled()
+            if len(examples) < 2:
                 raise UserError(
                     f"--data {data} has no classes to measure by. Give a folder for each."
                 )
-            plain = map(inputs.of_example, images)
+            plain = map(inputs.of_example, examples)
             vectors = torch.from_numpy(
                 np.concatenate([script.all_outputs(batch)[0] for batch in plain])
             )
-            found = nearest(vectors, vectors, 1, torch.arange(len(images)))[1][:, 0].numpy()
-            return {"recall_at_1": float(np.mean(images.numbers[found] == images.numbers))}
+            found = nearest(vectors, vectors, 1, torch.arange(len(examples)))[1][:, 0].numpy()
+            return {"recall_at_1": float(np.mean(examples.numbers[found] == examples.numbers))}
+
+        def expected(sample: Tensor) -> np.ndarray:
+            assert inputs.as_inputs
+            return self.embed(inputs.as_inputs(sample))
 
         graph = Graph(
-            "model", self.network, {inputs.name: inputs.free_axes}, "embeddings", inputs.samples
+            name="model",
+            module=nn.Sequential(inputs.front, self.network),
+            free_axes={inputs.name: inputs.free_axes},
+            output="embeddings",
+            samples=inputs.samples,
+            expected=expected if inputs.as_inputs else None,
+            is_traced=inputs.has_many_operations,
         )
         whitening = getattr(self.model, "whitening", None)
-        precise = [whitening.weight] if whitening else []
+        precise = [*inputs.precise, *([whitening.weight] if whitening else [])]
         script = printing_script(inputs.reader, "describe_embedding")
         return Portable([graph], script, inputs.about, score, precise)
-
-
-# An encoder as `lockstep serve` offers it: embeddings, and a gallery's nearest pictures.
-
-HITS = 10
-SHOWN_SIDE = 160
-NUMBERS_SHOWN = 8
-
-
-class EmbeddingService:
-    """Serves embeddings and, with a gallery, each upload's nearest pictures."""
-
-    def __init__(self, predictor: EmbeddingPredictor, gallery: Index | None = None) -> None:
-        self.predictor = predictor
-        self.takes_text = predictor.takes_text
-        self.gallery = gallery
-        self.modality = predictor.modality
-        self.fields: tuple[Field, ...] = (
-            Field("file", self.modality.upload_title, self.modality.is_sound),
-        )
-        self.about = "Turns a picture into a vector. Similar pictures get similar vectors."
-        if gallery is not None:
-            self.about = f"Finds the nearest of {len(gallery):,} pictures."
-        if gallery is not None and predictor.takes_text:
-            self.fields += (Field("text", "Or describe what to find", is_text=True),)
-
-    def read(self, uploads: Uploads) -> list[Example | str]:
-        options = ReaderOptions(Reading())
-        read = (self.modality.read_upload(file, options) for file in uploads.files)
-        return [*(example for examples in read for example in examples), *uploads.texts]
-
-    def answer(self, examples: Sequence[Example | str]) -> list[Answer]:
-        pictures = ExampleSet(example for example in examples if not isinstance(example, str))
-        texts = [example for example in examples if isinstance(example, str)]
-        of_pictures = iter(self.predictor.embed_examples(pictures).tolist() if pictures else ())
-        of_texts = iter(self.predictor.embed_text(texts).tolist() if texts else ())
-        answers: list[Answer] = [
-            {"name": example, "embedding": next(of_texts)}
-            if isinstance(example, str)
-            else {"name": example.name, "embedding": next(of_pictures)}
-            for example in examples
-        ]
-        vectors = [answer["embedding"] for answer in answers]
-        if self.gallery is not None:
-            for answer, hits in zip(answers, self.gallery.search(vectors, HITS), strict=True):
-                answer["hits"] = [hit._asdict() for hit in hits]
-        return answers
-
-    def show(self, uploads: Uploads) -> list[Card]:
-        examples = self.read(uploads)
-        return list(map(self._card, examples, self.answer(examples)))
-
-    def _shown(self, query: Example | str) -> list[Medium]:
-        if isinstance(query, str):
-            return []
-        picture = Image.fromarray(self.modality.thumbnail(query))
-        file = io.BytesIO()
-        picture.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
-        picture.save(file, "PNG")
-        return [Medium("image/png", file.getvalue(), "Your picture")]
-
-    def _card(self, example: Example | str, answer: Answer) -> Card:
-        query = self._shown(example)
-        if not self.gallery:
-            vector = answer["embedding"]
-            download = Medium("application/json", json.dumps(vector).encode(), "", "embedding.json")
-            start = ", ".join(f"{number:.3f}" for number in vector[:NUMBERS_SHOWN])
-            headline = f"An embedding of {len(vector):,} numbers"
-            return Card(answer["name"], headline, media=[*query, download], text=f"{start}, ...")
-        hits = [
-            Medium(
-                "image/jpeg",
-                self.gallery.entries[hit["name"]].thumbnail,
-                f"{hit['score']:.2f} {hit['name']}",
-            )
-            for hit in answer["hits"]
-        ]
-        best = answer["hits"][0]
-        return Card(
-            answer["name"], f"Nearest: {best['label'] or best['name']}", media=[*query, *hits]
-        )

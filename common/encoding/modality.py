@@ -94,6 +94,7 @@ class Modality(ABC):
     """As `--modality` and an export have it."""
     noun: ClassVar[str]
     """What its examples are called."""
+    singular: ClassVar[str]
     kind: ClassVar[Kind]
     upload_title: ClassVar[str]
     place_columns: ClassVar[tuple[str, ...]]
@@ -101,6 +102,7 @@ class Modality(ABC):
     examples_on_a_sheet: ClassVar[int]
     saliency_legend: ClassVar[str] = "What decided is left clear"
     is_sound: ClassVar[bool] = False
+    thumbnails_show_copies: ClassVar[bool] = False
     has_events: ClassVar[bool] = True
     names_are_files: ClassVar[bool] = True
     caches_features: ClassVar[bool] = True
@@ -121,6 +123,10 @@ class Modality(ABC):
 
     # Reading
 
+    def reader_options(self, reading: Reading) -> ReaderOptions:
+        """Return what the settings say about reading this kind of data."""
+        return ReaderOptions(reading)
+
     def find(self, source: str, options: ReaderOptions) -> Mapping[str, Any]:
         """List a source's splits, for `examples_of` to decode."""
         return read_source(source, self.kind, options.reading, options.target)
@@ -138,6 +144,10 @@ class Modality(ABC):
     def read_all(self, source: str, options: ReaderOptions) -> ExampleSet:
         """Read a source as one set, whatever its splits."""
         return self.examples_of(all_rows(dict(self.find(source, options))), options)
+
+    def read_in_windows(self, source: str, options: ReaderOptions) -> ExampleSet:
+        """Like `read_all`. Without a window in `options`, long recordings get the typical one."""
+        return self.read_all(source, options)
 
     def decoder(self, rows: Sequence[Row], reading: Reading) -> tuple[Decode, str]:
         """Return what decodes a file, and its identity. The first rows settle what is open."""
@@ -251,6 +261,10 @@ class Modality(ABC):
     def play(self, examples: Sequence[Example]) -> Sample | None:
         """Return the first examples in a row to listen to, if they are sounds."""
         return None
+
+    def excerpts(self, examples: Sequence[Example]) -> Iterable[bytes]:
+        """Return each example as a small file to listen to, if they are sounds."""
+        return [b""] * len(examples)
 
     def media(self, file: File) -> list[Medium]:
         """Return an upload as the server's page plays it, if it is a sound."""

@@ -90,7 +90,7 @@ def stored_config(kind: type[C], file: Path) -> C:
 def given_config(kind: type[Config], file: Path) -> dict[str, Any]:
     """Return the values of `--config`. A run's own file, which has them all, repeats that run."""
     values = read_config_file(kind, file)
-    is_whole = kind.model_fields.keys() - ADDED_SETTINGS.keys() <= values.keys()
+    is_whole = Config.model_fields.keys() - ADDED_SETTINGS.keys() <= values.keys()
     return values | earlier_defaults(kind, values) if is_whole else values
 
 

@@ -153,6 +153,14 @@ class FixedFeatures(nn.Module):
         both = self.standardise(values) * mask[..., None]
         return dict(zip(VIEWS, both.split(self.channels, dim=2), strict=True)), mask.sum(1)
 
+    def group_sizes(self) -> dict[str, int]:
+        """Return how many features each of `groups` has."""
+        groups = self.groups(self.standardise.mean.new_zeros(1, self.length, self.channels))
+        return {name: group.shape[1] for name, group in groups.items()}
+
+    def layers(self) -> list[nn.Module]:
+        return []
+
     def groups(self, values: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
         """Return named groups of (batch, features), for a linear probe."""
         # Distances are small differences of large products, which fewer digits would lose.

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
 from common.core.batches import TensorDict, evenly_spaced
+from common.core.console import quietly
 from common.core.environment import is_compiled
 from common.core.errors import UserError, WrongInput
 from common.core.samples import Sample, Traces
@@ -18,7 +20,9 @@ from common.data.cache.features import Generators
 from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
 from common.data.reader_options import ReaderOptions
+from common.data.reading import Reading
 from common.data.summary import describe_range
+from common.data.tables.spellings import tidy_names
 from common.encoding.modality import (
     LONG_RECORDING,
     OUTLINE_POINTS,
@@ -66,6 +70,7 @@ EXAMPLES_TO_DRAW_FROM = 512
 TIME_CELLS = 24
 MAX_SERIES_CELLS = 240
 CHANNELS_DRAWN = 8
+THUMBNAIL_SIDE = 96
 SERIES_MARGIN = 3.0
 """The out-of-distribution score up to which a window of a long recording is known."""
 
@@ -75,6 +80,7 @@ class SeriesModality(Modality):
 
     name = "series"
     noun = "series"
+    singular = "series"
     kind = SERIES
     upload_title = "Tables of series"
     place_columns = ("start", "end", "channel")
@@ -88,6 +94,14 @@ class SeriesModality(Modality):
         self.config = config
         self.assets = dict(assets or {"modality": "series"})
         self.identity = f"series {config.standardise}"
+        self._is_trained = bool(assets)
+
+    def reader_options(self, reading: Reading) -> ReaderOptions:
+        return replace(
+            self.config.series_options(reading),
+            group_column=reading.options.group_column,
+            is_trained=self._is_trained,
+        )
 
     def informed(self, options: ReaderOptions) -> ReaderOptions:
         """Add what is known of the training series."""
@@ -103,10 +117,28 @@ class SeriesModality(Modality):
         return self.read(source, options)  # a file's splits are known only once it is read
 
     def examples_of(self, rows: Any, options: ReaderOptions) -> ExampleSet:
-        return rows
+        if not options.class_target:
+            return rows
+        names = tidy_names(rows.labels, options.reading)
+        return ExampleSet(
+            replace(example, label={name: 1.0} if name else {})
+            for example, name in zip(rows, names, strict=True)
+        )
 
     def read_all(self, source: str, options: ReaderOptions) -> ExampleSet:
-        return self.read(source, replace(options, keeps_order=True))["train"]
+        examples = self.read(source, replace(options, keeps_order=True))["train"]
+        return self.examples_of(examples, options)
+
+    def read_in_windows(self, source: str, options: ReaderOptions) -> ExampleSet:
+        examples = self.read_all(source, options)
+        length = self.assets["usual_length"]
+        long = {example.name for example in examples if example.length >= LONG_RECORDING * length}
+        if options.window or not long:
+            return examples
+        with quietly():  # of the short ones, which are kept whole
+            cut = self.read_all(source, replace(options, window=length, stride=-(-length // 2)))
+        whole = (example for example in examples if example.name not in long)
+        return ExampleSet([*whole, *(example for example in cut if example.name in long)])
 
     def read_inputs(self, inputs: Any, options: ReaderOptions) -> Iterator[ExampleSet]:
         yield series_items(inputs, partial(self.read, options=options), self.assets)
@@ -193,6 +225,16 @@ class SeriesModality(Modality):
                 spans[title] = "0", str(period * (example.length - 1))
         channels = self.channel_names if self.assets.get("channels", 1) > 1 else ()
         return Traces({title: example.values for title, example in titled.items()}, channels, spans)
+
+    def thumbnail(self, example: Example) -> np.ndarray:
+        picture = Image.new("RGB", (THUMBNAIL_SIDE, THUMBNAIL_SIDE), "white")
+        values = example.values[evenly_spaced(example.length, 4 * THUMBNAIL_SIDE), :CHANNELS_DRAWN]
+        heights = (values.max(0) - values) / np.ptp(values, axis=0).clip(min=1e-12)
+        across = np.linspace(0, THUMBNAIL_SIDE - 1, len(values))
+        for lane, channel in enumerate(np.nan_to_num(heights).T):
+            down = (lane + 0.1 + 0.8 * channel) * THUMBNAIL_SIDE / values.shape[1]
+            ImageDraw.Draw(picture).line(list(zip(across, down, strict=True)), "navy")
+        return np.asarray(picture)
 
     @property
     def channel_names(self) -> list[str]:

@@ -4,6 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
+from common.data.reader_options import ReaderOptions
+from common.data.reading import Reading
 from common.series.encoders import Network
 from common.settings.sections import ADJUSTABLE, INHERITED, SignalSettings
 
@@ -34,8 +36,22 @@ class SeriesSettings(SignalSettings):
     stride: PositiveInt | None = None
     """Rows from one window's start to the next. By default --window."""
 
+    def series_options(self, reading: Reading) -> ReaderOptions:
+        """Return how these settings ask for series to be read."""
+        return ReaderOptions(
+            reading,
+            input_key=self.input_key,
+            channel_axis=self.channel_axis,
+            rows=self.rows,
+            id_column=self.id_column,
+            time_column=self.time_column,
+            window=self.window,
+            stride=self.stride,
+            resamples=self.resample,
+        )
+
     @model_validator(mode="after")
-    def _options_fit(self) -> Self:
+    def _stride_has_a_window(self) -> Self:
         if self.stride and not self.window:
             raise ValueError("--stride needs a --window")
         return self

@@ -46,10 +46,12 @@ class ImageModality(Modality):
 
     name = "images"
     noun = "images"
+    singular = "picture"
     kind = IMAGES
     upload_title = "Pictures"
     place_columns = ("top", "bottom", "left", "right")
     examples_on_a_sheet = 32
+    thumbnails_show_copies = True
     has_events = False
     feature_batch_size = 4
 

@@ -16,6 +16,7 @@ from common.data.cells import column_key
 from common.data.examples import ExampleSet
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
+from common.embedding.commands import Stride, WindowSize
 from common.methods.classifier.audit import audit
 from common.methods.classifier.detect import detect
 from common.methods.classifier.evaluation import evaluate_classifier
@@ -31,9 +32,7 @@ from common.methods.classifier.options import (
     IdColumn,
     InputKey,
     LabelKey,
-    Stride,
     TimeColumn,
-    WindowSize,
     read_in_order,
 )
 from common.methods.classifier.settings import InputSettings

@@ -15,6 +15,7 @@ from common.core.errors import UserError
 from common.core.outputs import Outputs
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
+from common.embedding.commands import Stride, WindowSize
 from common.encoding.modality import LongRecording
 from common.methods.classifier.events import Detected, Timeline, coverage, detected
 from common.methods.classifier.inference import ClassifierPredictor
@@ -23,9 +24,7 @@ from common.methods.classifier.options import (
     Force,
     IdColumn,
     InputKey,
-    Stride,
     TimeColumn,
-    WindowSize,
 )
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported

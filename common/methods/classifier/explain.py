@@ -16,6 +16,7 @@ from common.core.outputs import Outputs
 from common.core.progress import progress
 from common.data.examples import Example, ExampleSet
 from common.data.reading import Reading
+from common.embedding.commands import Stride, WindowSize
 from common.encoding.occlusion import Explanation, Occlusion
 from common.methods.classifier.evaluation import predict_logits
 from common.methods.classifier.inference import ClassifierPredictor
@@ -24,9 +25,7 @@ from common.methods.classifier.options import (
     Force,
     IdColumn,
     InputKey,
-    Stride,
     TimeColumn,
-    WindowSize,
     read_in_order,
 )
 from common.methods.classifier.settings import InputSettings

@@ -22,22 +22,14 @@ def make_reader_options(
     config: InputSettings, reading: Reading, classes: Sequence[str] = ()
 ) -> ReaderOptions:
     """Return the readers' options that the settings ask for."""
-    return ReaderOptions(
-        input_key=config.input_key,
+    return replace(
+        config.series_options(reading),
         label_key=config.label_key or config.label_column,
         group_column=config.group_column,
         separators=config.label_separators,
-        channel_axis=config.channel_axis,
         classes=classes,
-        reading=reading,
         are_numbers=config.labels == "regression",
         are_several=config.labels == "multi",
-        rows=config.rows,
-        id_column=config.id_column,
-        time_column=config.time_column,
-        window=config.window,
-        stride=config.stride,
-        resamples=config.resample,
         background=config.background,
     )
 
@@ -57,6 +49,7 @@ def reader_options_for_new_data(
     return replace(
         options,
         required=required,
+        is_trained=True,
         are_numbers=scheme.mode == "regression",
         are_several=scheme.mode == "multi",
     )
@@ -72,10 +65,6 @@ InputKey = Annotated[str | None, Option(help="The array or columns that hold the
 LabelKey = Annotated[str | None, Option(help="The array or column of the labels.")]
 IdColumn = Annotated[str | None, Option(help="The column that names a row's recording.")]
 TimeColumn = Annotated[str | None, Option(help="The column that puts a recording's rows in order.")]
-WindowSize = Annotated[
-    float | None, Option(min=0, help="Cut recordings into so many rows, or sounds into seconds.")
-]
-Stride = Annotated[float | None, Option(min=0, help="From one window's start to the next.")]
 
 Force = Annotated[bool, Option("--force", help="Take input that is unlike the training data too.")]
 

@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from common.audio.settings import AudioSettings
 from common.encoding.freezing import Mode
-from common.series.settings import FIXED_NETWORKS, SeriesSettings
+from common.modalities import ModalitySettings
+from common.series.settings import FIXED_NETWORKS
 from common.settings.sections import ADJUSTABLE, INHERITED, PATH
-from common.vision.settings import FrameSettings, is_pretrained
+from common.vision.settings import is_pretrained
 
 
-class InputSettings(SeriesSettings, AudioSettings, FrameSettings):
+class InputSettings(ModalitySettings):
     title = "Inputs and labels"
 
     labels: Literal["auto", "hard", "soft", "multi", "regression"] = "auto"
@@ -38,8 +38,6 @@ class InputSettings(SeriesSettings, AudioSettings, FrameSettings):
     """With a SigLIP backbone, let the classes' names count as far as the labels bear them out."""
     teacher: str | None = None
     """Distil this run's classifier into --backbone, which by default is then a small, fast one."""
-    modality: Annotated[Literal["auto", "series", "images", "audio"], ADJUSTABLE] = "auto"
-    """What the data holds. By default its files decide."""
     label_key: Annotated[str | None, ADJUSTABLE] = None
     """The array or column of the labels; or A,B,C, a column for each class; or `first` or `last`.
     """

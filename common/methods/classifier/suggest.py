@@ -22,6 +22,7 @@ from common.core.outputs import Outputs
 from common.data.examples import ExampleSet
 from common.data.reading import Reading
 from common.data.tables.corrections import SUGGEST_COLUMNS
+from common.embedding.commands import Stride, WindowSize
 from common.encoding.modality import Modality
 from common.methods.classifier.audit import sheet_of
 from common.methods.classifier.auto import with_frozen_encoder
@@ -44,9 +45,7 @@ from common.methods.classifier.novelty import fitted_novelty, subsampled
 from common.methods.classifier.options import (
     IdColumn,
     InputKey,
-    Stride,
     TimeColumn,
-    WindowSize,
     make_reader_options,
     read_in_order,
 )

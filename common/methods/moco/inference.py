@@ -9,7 +9,7 @@ from common.core.errors import UserError
 from common.core.evaluation import print_metrics
 from common.data.reading import Reading
 from common.data.splits.holding_out import hold_out
-from common.embedding.commands import ClassColumn, ImageSource, embed_command, index_command
+from common.embedding.commands import ClassColumn, DataSource, embed_command, index_command
 from common.embedding.inference import EmbeddingPredictor
 from common.methods.moco.evaluation import KNN, LINEAR, known_images, probe
 from common.modalities import modality_of
@@ -53,7 +53,7 @@ def portable(saved: Exported[Any], reading: Reading) -> Portable:
 def evaluate(
     saved: Exported[Any],
     reading: Reading,
-    data: ImageSource,
+    data: DataSource,
     known: Annotated[
         str | None, Option(help="Labelled images to classify from. By default, half of --data.")
     ] = None,

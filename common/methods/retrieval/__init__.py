@@ -1,4 +1,4 @@
-"""Image retrieval by metric learning.
+"""Retrieval of pictures, sounds and series, by metric learning.
 
 These are the names that its script uses. docs/api.md describes them.
 """
@@ -23,6 +23,7 @@ from common.methods.retrieval.losses import (
 from common.methods.retrieval.model import (
     CaptionEmbedder,
     Embedder,
+    make_encoder,
     mean_and_scale,
     principal_axes,
     start_at_class_means,
@@ -59,6 +60,7 @@ __all__ = [
     "load",
     "load_captioned",
     "make_batches",
+    "make_encoder",
     "make_evaluation",
     "make_export",
     "make_predictor",

@@ -18,9 +18,12 @@ from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split, read_source
 from common.embedding.commands import (
     ClassColumn,
+    DataSource,
     GroupColumn,
-    ImageSource,
+    Stride,
+    WindowSize,
     embed_command,
+    holds_embeddings,
     index_command,
     with_groups,
 )
@@ -65,10 +68,11 @@ Qe = Annotated[int, Option(min=0, help="Average each query with this many hits, 
 Rerank = Annotated[bool, Option("--rerank", help="Rank by shared reciprocal neighbours too.")]
 
 
-def make_searcher(saved: Exported[Any], reading: Reading, column: str | None = None) -> Searcher:
-    """Return what searches with a trained run. `column` names the classes of new data."""
-    predictor = make_predictor(saved)
-    reader = predictor.reader(reading, column)
+def make_searcher(
+    saved: Exported[Any], predictor: EmbeddingPredictor, reading: Reading, **options: Any
+) -> Searcher:
+    """Return what searches with a trained run. `options` are those of its `reader`."""
+    reader = predictor.reader(reading, **options)
     return Searcher(predictor.model, saved.digest, reader, predictor.evaluator)
 
 
@@ -78,11 +82,11 @@ def search(
     outputs: Outputs,
     gallery: Annotated[
         list[str],
-        Option(help="The images to search, their index, or their .npz. It may be repeated."),
+        Option(help="The data to search, its index, or its .npz. It may be repeated."),
     ],
     output: Annotated[Path, Option(help="A .csv file.")],
     query: Annotated[
-        list[str] | None, Option(help="An image, several, or their .npz. It may be repeated.")
+        list[str] | None, Option(help="A file, several, or their .npz. It may be repeated.")
     ] = None,
     text: Annotated[
         list[str] | None, Option(help="A description to search by. It may be repeated.")
@@ -93,28 +97,25 @@ def search(
     qe: Qe = 0,
     rerank: Rerank = False,
     sheet: Annotated[Path | None, Option(help="A .png file to show the hits in.")] = None,
+    window: WindowSize = None,
+    stride: Stride = None,
 ) -> None:
-    """Find the images in a gallery that are nearest to an image, or to a text."""
+    """Find what is nearest in a gallery: to a picture, a sound or a series, or to a text."""
     if bool(query) == bool(text):
-        raise UserError("Give either images as --query, or descriptions as --text.")
+        raise UserError("Give either files as --query, or descriptions as --text.")
     if text and (centre or qe or rerank):
         raise UserError("--centre, --qe and --rerank compare images with images. Leave them out.")
     output = outputs.file(output, ".csv")
     sheet = sheet and outputs.file(sheet, ".png", "--sheet")
     refinement = Refinement(centre, dba, qe, rerank)
-    if not text:
-        searcher = make_searcher(saved, reading)
-        return searcher.search(
-            gallery, searcher.open(query or ()), top, refinement, outputs, output, sheet
-        )
     predictor = make_predictor(saved)
-    if not predictor.takes_text and not any(
-        is_index(g) or g.lower().endswith(".npz") for g in gallery
-    ):
+    is_embedded = any(is_index(g) or holds_embeddings(g, predictor.modality) for g in gallery)
+    if text and not (predictor.takes_text or is_embedded):
         predictor = _pretrained_predictor(saved)
-    searcher = Searcher(
-        predictor.model, saved.digest, predictor.reader(reading), predictor.evaluator
-    )
+    searcher = make_searcher(saved, predictor, reading, window=window, stride=stride)
+    if not text:
+        asked = searcher.open(query or ())
+        return searcher.search(gallery, asked, top, refinement, outputs, output, sheet)
     vectors = torch.from_numpy(predictor.embed_text(text))
     blank = np.full((8, 8, 3), 255, np.uint8)
     asked = Collection(text, [""] * len(text), lambda: vectors, lambda _: blank)
@@ -125,7 +126,10 @@ def _pretrained_predictor(saved: Exported[Any]) -> EmbeddingPredictor:
     """Return plain SigLIP, for a run that has no map from texts."""
     config = saved.config
     name = rival_of(config.model_copy(update={"effort": "standard"}))
-    if not name or modality_of(saved).framing.bands:
+    trained_on = modality_of(saved)
+    if not isinstance(trained_on, ImageModality):
+        raise UserError(f"--text finds only pictures, and this run knows {trained_on.noun}.")
+    if not name or trained_on.framing.bands:
         return make_predictor(saved)
     notice(f"This run has no map from texts, so the pretrained {name} searches.")
     modality = ImageModality(ImageSettings(backbone=name))
@@ -137,18 +141,18 @@ def _pretrained_predictor(saved: Exported[Any]) -> EmbeddingPredictor:
 def evaluate(
     saved: Exported[Any],
     reading: Reading,
-    data: ImageSource,
+    data: DataSource,
     label_column: ClassColumn = None,
     centre: Centre = False,
     dba: Dba = 0,
     qe: Qe = 0,
     rerank: Rerank = False,
     gallery: Annotated[
-        list[str] | None, Option(help="Images or an index to search, in place of --data itself.")
+        list[str] | None, Option(help="Data or an index to search, in place of --data itself.")
     ] = None,
     group_column: GroupColumn = None,
 ) -> None:
-    """Let every image search the others, or a gallery, and print recall and MAP@R as JSON."""
+    """Let every example search the others, or a gallery, and print recall and MAP@R as JSON."""
     reading = with_groups(saved, reading, group_column)
     if saved.config.captions and not gallery:
         predictor = make_predictor(saved)
@@ -164,16 +168,16 @@ def evaluate(
                 lambda texts: torch.from_numpy(predictor.embed_text(texts)),
             )
             return print_metrics(Report(recalls))
-    opened = make_searcher(saved, reading, label_column)
-    images = opened.reader.read(data)
-    images = images.take(not_trained_on(saved, images.digests()))
+    opened = make_searcher(saved, make_predictor(saved), reading, label_column=label_column)
+    examples = opened.reader.read(data)
+    examples = examples.take(not_trained_on(saved, examples.digests()))
     how = Refinement(centre, dba, qe, rerank)
     if gallery:
-        return print_metrics(opened.evaluate(images, data, gallery, how))
-    images = searchable(images, data, opened.reader.modality.noun)
+        return print_metrics(opened.evaluate(examples, data, gallery, how))
+    examples = searchable(examples, data, opened.reader.modality.noun)
     reading.refuse_unused_options()
     print_metrics(
-        evaluate_retrieval(opened.reader.modality, opened.model, opened.evaluator, images, how)
+        evaluate_retrieval(opened.reader.modality, opened.model, opened.evaluator, examples, how)
     )
 
 

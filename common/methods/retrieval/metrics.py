@@ -69,8 +69,8 @@ def gallery_metrics(
     relevant = right_answers(asked, known)
     if not relevant.any():
         raise UserError(
-            "No query has an image of its class to find, other than its own copies and those of "
-            "its own group. Give other pictures of the same things."
+            "No query has an example of its class to find, other than its own copies and those of "
+            "its own group. Give other examples of the same things."
         )
     sums: dict[str, float] = defaultdict(float)
     for rows, _, found in nearest_in_chunks(queries, gallery, len(gallery), rescore=rescore):

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.core.errors import UserError
+from common.data.examples import ExampleSet
+from common.encoding.modality import Modality, joined_groups
 from common.models.linear_maps import AffineMap, exact_main_axes
 from common.vision.encoders import ImageEncoder
 from common.vision.text import text_columns_of
 
-# An image encoder with what retrieval puts behind it.
+# An encoder with what retrieval puts behind it.
 
 Pooling = Literal["backbone", "flatten", "layers"]
 
@@ -31,14 +33,14 @@ class TextSpace(NamedTuple):
 
 
 class Embedder(nn.Module):
-    """Embeds uint8 (batch, height, width, 3) as (batch, size), not yet of unit length.
+    """Embeds a batch of pixels, log-mels or series as (batch, size), not yet of unit length.
 
     On a frozen SigLIP, that backbone's own embedding is the last part, so any text can find it.
     """
 
     def __init__(
         self,
-        encoder: ImageEncoder,
+        encoder: Any,
         size: int,
         attention: bool,
         pooling: Pooling,
@@ -67,9 +69,11 @@ class Embedder(nn.Module):
             nn.init.eye_(self.projection.weight)
             nn.init.zeros_(self.projection.bias)
 
-    def forward(self, values: Tensor | None = None, *, features: Tensor | None = None) -> Tensor:
-        """Embed a batch of pixels, or the `features` that `encode` has made of them."""
-        x = self.encode(values) if features is None else features
+    def forward(
+        self, values: Tensor | None = None, *, features: Tensor | None = None, **mask: Tensor
+    ) -> Tensor:
+        """Embed a batch of `values`, or the `features` that `encode` has made of them."""
+        x = self.encode(values, **mask) if features is None else features
         if self.whitening and self.kept:
             learned = F.normalize(self.projection(self.whitening(x)))
             return torch.cat(
@@ -79,15 +83,43 @@ class Embedder(nn.Module):
             return self.projection(self.whitening(x))
         return self.projection(self._pool(self.attention(x)) if self.attends else x)
 
-    def encode(self, pixels: Any) -> Tensor:
+    def encode(self, values: Tensor | None, **mask: Tensor) -> Tensor:
         """Compute all that depends on the backbone's weights alone."""
         if self.whitening:
-            return self.encoder.joined_groups(pixels)
-        places = self.encoder.unpooled(pixels)
+            return joined_groups(self.encoder, values, **mask)
+        if not (self.attends or self.flattens):
+            return self.encoder(values, **mask)
+        places = self.encoder.unpooled(values)
         return places if self.attends else self._pool(places)
 
     def _pool(self, places: Tensor) -> Tensor:
         return places.flatten(1) if self.flattens else self.encoder.pool(places)
+
+
+class Standardised(nn.Module):
+    """An encoder behind the layer that brings its inputs to one scale."""
+
+    def __init__(self, standardise: nn.Module, network: Any) -> None:
+        super().__init__()
+        self.standardise = standardise
+        self.network = network
+        self.features = network.features
+
+    def forward(self, values: Tensor, **mask: Tensor) -> Tensor:
+        return self.network(self.standardise(values), **mask)
+
+    def layers(self) -> list[nn.Module]:
+        return self.network.layers()
+
+
+def make_encoder(config: Any, modality: Modality, train: ExampleSet | None = None) -> Any:
+    """Return the modality's encoder. A new one takes its statistics from `train`."""
+    if config.pooling == "layers" or config.captions:
+        return modality.fixed_features(train, config.seed)
+    standardise, network = modality.networks(train)
+    if config.pooling == "flatten" and not isinstance(network, ImageEncoder):
+        raise UserError(f"--pooling flatten is for images, and this data is {modality.noun}.")
+    return network if isinstance(standardise, nn.Identity) else Standardised(standardise, network)
 
 
 class CaptionEmbedder(nn.Module):

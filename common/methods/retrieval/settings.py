@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from common.audio.settings import small_if_asked
 from common.core.console import flag, quietly
 from common.data.cells import find_column
 from common.data.files.listing import File
@@ -18,7 +19,9 @@ from common.data.tables.labels import LABEL_COLUMNS, Label
 from common.embedding.examples import class_target
 from common.encoding.freezing import Mode
 from common.methods.retrieval.model import Pooling
+from common.modalities import ModalitySettings, modality_name
 from common.models.pretrained import require
+from common.series.settings import FIXED_NETWORKS
 from common.settings.config import Choice, Config
 from common.settings.defaults import MANY_EXAMPLES, SAY_WHAT_LEARNS
 from common.settings.files import make_config
@@ -28,14 +31,14 @@ from common.vision.backbones import bands_of_data, load_pretrained, make_image_e
 from common.vision.comparison import Backbones, choose_backbones
 from common.vision.files import IMAGES
 from common.vision.label_preserving import OFF
-from common.vision.settings import FrameSettings
 from common.vision.text import text_model_of
 
 # The settings that retrieval's data and its `auto` preset read.
 
 
-class EmbeddingSettings(FrameSettings):
+class EmbeddingSettings(ModalitySettings):
     title = "Embedding"
+    default_modality = "images"
     usual_groups = ("camera", "cam", *Config.usual_groups)
 
     embedding_size: Annotated[PositiveInt, INHERITED] = 128
@@ -49,11 +52,19 @@ class EmbeddingSettings(FrameSettings):
     text_encoder: Annotated[str | None, INHERITED] = None
     """The SigLIP model whose text tower `search --text` uses. `auto` takes one for photographs."""
     per_class: int = Field(4, ge=2)
-    """Images of each class in a batch."""
+    """Examples of each class in a batch."""
 
     @property
     def sweep_name(self) -> str:
         return f"{self.recipe}-pretrained" if self.pretrained_part else self.recipe
+
+    @property
+    def trains_backbone(self) -> bool:
+        return self.network not in FIXED_NETWORKS and super().trains_backbone
+
+    @property
+    def encoder_in_words(self) -> str:
+        return "fixed features" if self.network in FIXED_NETWORKS else super().encoder_in_words
 
     @property
     def mode(self) -> Mode:
@@ -66,7 +77,11 @@ class EmbeddingSettings(FrameSettings):
     @model_validator(mode="after")
     def _options_fit(self) -> Self:
         if self.batch_size < 4:
-            raise ValueError("--batch-size must be at least 4: two images of two classes")
+            raise ValueError("--batch-size must be at least 4: two examples of two classes")
+        if self.network == "blend":
+            raise ValueError("--network blend is the classifier's. Give fixed, or residual")
+        if self.network in FIXED_NETWORKS and self.pooling != "layers":
+            raise ValueError(f"--network {self.network} needs --pooling layers")
         if self.attention and self.pooling == "layers":
             raise ValueError("Give either --attention or --pooling layers")
         return self
@@ -76,11 +91,38 @@ class EmbeddingSettings(FrameSettings):
 
 CAPTIONS = "captions, or no labels"
 WITH_TEXT_SPACE = "a frozen SigLIP"
+OF_A_NEW_NETWORK = ("width", "init_from")
 SHAPE_THE_HEAD = ("pooling", "attention", "init_from")
 
 
 def choose(config: EmbeddingSettings, given: Collection[str]) -> Choice:
-    """Look at the pictures, and pick the rows of the recipe's defaults that suit them."""
+    """Look at the data, and pick the rows of the recipe's defaults that suit it."""
+    for_kind = {"series": _for_series, "audio": _for_sounds, "images": _for_images}
+    return for_kind[modality_name(config)](config, given)
+
+
+def _for_series(config: EmbeddingSettings, given: Collection[str]) -> Choice:
+    if "network" in given and config.network not in FIXED_NETWORKS:
+        return Choice.small(f"--network is {config.network}")
+    if "network" not in given and (named := [n for n in OF_A_NEW_NETWORK if n in given]):
+        return Choice.small(f"{flag(named[0])} is given")
+    return Choice(config.defaults_for("series"), "series get fixed features, whitened by class.")
+
+
+def _for_sounds(config: EmbeddingSettings, given: Collection[str]) -> Choice:
+    if "init_from" in given and config.pooling == "layers":
+        return Choice({"freeze_backbone": True}, "the network of --init-from.")
+    named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
+    settings = config.defaults_for("sounds")
+    if small := small_if_asked(named, given, OF_A_NEW_NETWORK, settings["encoder"]):
+        return small
+    encoder = named or settings["encoder"]
+    if named:
+        del settings["encoder"]
+    return Choice(settings, f"sounds get several layers of {encoder}, whitened by class.")
+
+
+def _for_images(config: EmbeddingSettings, given: Collection[str]) -> Choice:
     reading = training_reading(config)
     if choice := _without_classes(config, given, reading):
         return choice

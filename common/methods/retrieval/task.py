@@ -20,7 +20,8 @@ from common.data.splits.holding_out import hold_out_classes
 from common.data.stream.order import StreamedClassBatches, stream_order
 from common.embedding.examples import ClassReader, class_fingerprints
 from common.encoding.freezing import frozen_prefixes, omitted_weights
-from common.methods.retrieval.model import Embedder, TextSpace
+from common.encoding.modality import Modality
+from common.methods.retrieval.model import Embedder, TextSpace, make_encoder
 from common.methods.retrieval.search import (
     evaluate_retrieval,
     few_enough,
@@ -30,10 +31,10 @@ from common.methods.retrieval.search import (
 )
 from common.methods.retrieval.settings import EmbeddingSettings
 from common.methods.retrieval.text_search import fit_text_map, text_space
+from common.modalities import open_modality
 from common.models.masked import unpad_batch
 from common.training.task import Evaluation, Export, TrainingData, Weights
 from common.vision.demo import number_rows
-from common.vision.modality import ImageModality
 
 EMBEDDING_BATCH_SIZE = 256
 MAX_ROWS = 4000
@@ -45,7 +46,8 @@ class RetrievalData:
     """The examples that have a class."""
 
     config: EmbeddingSettings
-    modality: ImageModality
+    modality: Modality
+    encoder: Any
     train: ExampleSet
     val: ExampleSet | None
     test: ExampleSet | None
@@ -71,7 +73,7 @@ class RetrievalData:
 
 def load(config: EmbeddingSettings) -> RetrievalData:
     """Read the examples, and give the backbone any statistics that it needs."""
-    modality = ImageModality(config)
+    modality = open_modality(config)
     reading = training_reading(config)
     noun = modality.noun
     reader = ClassReader(modality, reading, config.label_column, needs_classes=True)
@@ -83,11 +85,10 @@ def load(config: EmbeddingSettings) -> RetrievalData:
     held_out = splits.val and few_enough(splits.val, noun)
     val = searchable_split(held_out, "the validation data", noun, bool(config.val_data))
     test = searchable_split(splits.test, "the test data", noun, bool(config.test_data))
-    modality.encoder.adapt(modality.sample_pixels(train))
+    encoder = make_encoder(config, modality, train)
     fingerprint = class_fingerprints(modality, train, held_out)
-    return RetrievalData(
-        config, modality, train, val, test, fingerprint, reading, text_space(config, modality)
-    )
+    text = text_space(config, modality)
+    return RetrievalData(config, modality, encoder, train, val, test, fingerprint, reading, text)
 
 
 def class_sampler(data: RetrievalData, per_class: int) -> Callable[[int], list[int]]:
@@ -117,7 +118,7 @@ def _has_fixed_features(data: RetrievalData) -> bool:
 def make_batches(data: RetrievalData, model: Embedder) -> TrainingData:
     """Return the micro-batches: the model's `inputs`, and each class as a number in `labels`.
 
-    The inputs are pixels as `values`, or a frozen backbone's `features` of them.
+    The inputs are `values` with any `mask`, or a frozen backbone's `features` of them.
     """
     config = data.config
     modality = data.modality
@@ -126,7 +127,9 @@ def make_batches(data: RetrievalData, model: Embedder) -> TrainingData:
     absent = {}
     if _has_fixed_features(data):
         features = FrozenFeatures(_frozen_encoder(data, model), train, config.views)
-        reason = "The backbone is frozen, so its inputs are `features`. Give --no-freeze-backbone."
+        reason = (
+            f"The encoder is frozen, so its inputs are `features`. Give {modality.unfreezing_flag}."
+        )
         absent = dict.fromkeys(("values", "pixels"), reason)
 
     def load_batch(examples: Examples) -> dict[str, Any]:
@@ -146,12 +149,13 @@ def make_batches(data: RetrievalData, model: Embedder) -> TrainingData:
             views, [f"{n}\n{c}" for n, c in zip(example_set.names, example_set.labels, strict=True)]
         )
 
-    length = "a pretrained network" if config.pretrained_part else "a new network"
+    is_new = config.mode == "gradient" and not config.pretrained_part
+    length = "a new network" if is_new else "a pretrained network"
     return TrainingData(
         train_size=len(train),
         load=load_batch,
         steps=config.default_steps(length, len(train)),
-        name_of=lambda index: train[index].name,
+        name_of=lambda index: train[index].title,
         preview=preview,
         fingerprint=data.fingerprint,
         reading=data.reading,
@@ -230,7 +234,7 @@ def make_evaluation(data: RetrievalData) -> Evaluation:
 def make_export(data: RetrievalData, model: Embedder) -> Export:
     """Return what goes into `model/`: all but the head `classes`, which only training needs."""
     next_command = (
-        "lockstep {recipe} search {run} --gallery GALLERY/ --query a.jpg --output hits.csv"
+        "lockstep {recipe} search {run} --gallery GALLERY/ --query FILE --output hits.csv"
     )
     if not data.config.data:
         next_command = "lockstep {recipe} --data IMAGES/  # a folder for each class"

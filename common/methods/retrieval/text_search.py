@@ -16,14 +16,13 @@ from common.methods.retrieval.settings import EmbeddingSettings
 from common.models.ridge import solve_ridge
 from common.vision.backbones import load_pretrained
 from common.vision.encoders import ImageEncoder
-from common.vision.modality import ImageModality
 from common.vision.text import text_columns_of
 
 MAX_PICTURES = 384
 
 
 def text_space(
-    config: EmbeddingSettings, modality: ImageModality, assets: Mapping[str, Any] | None = None
+    config: EmbeddingSettings, modality: Any, assets: Mapping[str, Any] | None = None
 ) -> TextSpace | None:
     """Describe the text tower of `--text-encoder`. A trained run's `assets` need no download."""
     if assets:
@@ -47,7 +46,7 @@ def _picture_tower(config: EmbeddingSettings) -> ImageEncoder:
 
 def fit_text_map(
     config: EmbeddingSettings,
-    modality: ImageModality,
+    modality: Any,
     train: ExampleSet,
     model: Embedder,
     evaluator: Evaluator,

@@ -336,7 +336,7 @@ def _check_series(
         "--time-column": options.time_column,
     }
     given = [name for name, value in flags.items() if value]
-    if given and not options.classes and not options.channels:
+    if given and not options.is_trained and not options.channels:
         raise UserError(
             f"{given[0]} is for a table or .npy with a row for each time step. Leave it out."
         )

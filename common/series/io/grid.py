@@ -192,9 +192,9 @@ def id_columns(grid: Grid, options: ReaderOptions) -> list[str]:
 
 def is_long_format(grid: Grid, options: ReaderOptions, is_one_example: bool) -> bool:
     """Whether a file is as a logger writes it. `is_one_example`: its path or a table labels it."""
-    if options.rows != "auto" and not options.classes:
+    if options.rows != "auto" and not options.is_trained:
         return options.rows == "moments"
-    if (options.window or options.id_column or options.time_column) and not options.classes:
+    if (options.window or options.id_column or options.time_column) and not options.is_trained:
         return True
     if grid.header is None:
         return _is_one_recording(grid, options, is_one_example)
@@ -217,7 +217,7 @@ def is_long_format(grid: Grid, options: ReaderOptions, is_one_example: bool) -> 
     has_one_label = is_one_example and (not labels or labels.distinct < 2)
     is_steady = any(_is_steady(grid.columns[column]) for column in time_columns(grid, options))
     is_steady = is_steady or any(starmap(_may_be_clock, grid.columns.items()))
-    fits_model = bool(options.classes) and not labels and len(columns) == options.channels
+    fits_model = options.is_trained and not labels and len(columns) == options.channels
     return bool(has_one_label or id_columns(grid, options) or is_steady or fits_model)
 
 

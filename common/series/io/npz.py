@@ -97,7 +97,7 @@ def _traces(arrays: NamedArrays, where: str, options: ReaderOptions, split: str)
             "(series, time) or (series, channels, time). Check --input-key."
         )
     beside = [key for key in rest if key != signal and arrays[key].shape[:1] == x.shape[:1]]
-    if not label and not options.classes and x.ndim > 1 and len(beside) == 1:
+    if not label and not options.is_trained and x.ndim > 1 and len(beside) == 1:
         label = beside[0]
 
     if unused := [key for key in keys if key not in (signal, label, group, name, naming)]:

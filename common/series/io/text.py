@@ -85,7 +85,7 @@ def _bare_rows(lines: Sequence[Line], where: str, options: ReaderOptions) -> Ite
         lines = [(number, cells[:-1]) for number, cells in lines]
     rows = [cells for _, cells in lines]
     side = options.key("--label-key", options.label_key, [FIRST, LAST], (), where)
-    if side is None or (options.classes and options.label_key not in options.required):
+    if side is None or (options.is_trained and options.label_key not in options.required):
         side = _label_side(rows, options)
     if side:
         other = LAST if side == FIRST else FIRST
@@ -120,10 +120,10 @@ def _label_side(rows: Sequence[Sequence[str]], options: ReaderOptions) -> str | 
     for side, cells in ends.items():
         if 2 * sum(not is_number(cell) for cell in cells) > len(cells):
             return side
+    widths = set(map(len, rows))
+    if options.is_trained and widths == {options.length}:
+        return None
     if options.classes:
-        widths = set(map(len, rows))
-        if widths == {options.length}:
-            return None
         known = {
             side: sum(cell in options.classes for cell in cells) for side, cells in ends.items()
         }

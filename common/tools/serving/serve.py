@@ -15,7 +15,8 @@ from common.core.console import notice
 from common.core.errors import UserError, missing_extra
 from common.data.service import Service
 from common.embedding.index import index_of_model
-from common.embedding.inference import EmbeddingPredictor, EmbeddingService
+from common.embedding.inference import EmbeddingPredictor
+from common.embedding.service import EmbeddingService
 from common.methods.captioning.inference import CaptionPredictor, CaptionService
 from common.methods.classifier.inference import ClassifierPredictor
 from common.methods.classifier.service import ClassifierService
