@@ -83,8 +83,9 @@ def _refuse_flags_of_other_kinds(config: Any, name: str) -> None:
     if name == "series" and getattr(config, "head", None) == "ridge":
         raise UserError("--head is for images and sounds. For series, give --network fixed.")
     if name != "series":
+        cuts_sounds = name == "audio" and getattr(config, "labels", None) == "normal"
         for setting in ("window", "id_column", "time_column"):
-            if getattr(config, setting):
+            if getattr(config, setting) and not (cuts_sounds and setting == "window"):
                 raise UserError(
                     f"{flag(setting)} is for series, and this data is {name}. Leave it out."
                 )

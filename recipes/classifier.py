@@ -9,6 +9,7 @@ An encoder sums an example up, and a linear head scores each class. `config.mode
 - `gradient`: there is no probe, and the steps train the encoder and the head.
 
 With `--teacher`, the targets are that classifier's soft labels, and all else is the same.
+With `--labels normal` there are no classes, and `build_on_normal` learns what is usual instead.
 """
 
 from collections.abc import Collection
@@ -69,6 +70,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=3)),
     # What suits each mode.
     "a linear probe": dict(steps=200, batch_size=64, lr=0.03, warmup_steps=0, log_every=20),
+    "normal examples alone": dict(freeze_backbone=True, image_size=FromData("about 336")),
     "fine-tuning": dict(
         lr=1.5e-5, layer_decay=0.9, warmup_steps=20, clip_norm=1,
         log_every=10, eval_every=100, save_every=100,
@@ -109,6 +111,8 @@ class Settings(classifier.InputSettings):
 
     def cases(self, given: Collection[str]) -> list[str]:
         """Name the rows of `DEFAULTS` that suit what learns."""
+        if self.labels == "normal":
+            return ["a linear probe", "normal examples alone"]
         if self.mode == "probe":
             return ["a linear probe"]
         if self.mode == "finetune":
@@ -133,6 +137,8 @@ def make_network(config: Settings, parts: classifier.ModelParts) -> classifier.C
 
 def make_model(config: Settings, parts: classifier.ModelParts) -> nn.Module:
     """Return the network; or a linear probe, with the network beside it only in an ensemble."""
+    if config.labels == "normal":
+        return classifier.AnomalyDetector(parts)
     if config.mode == "gradient":
         return classifier.add_novelty(config, make_network(config, parts))
     network = make_network(config, parts) if config.mode == "ensemble" else None
@@ -157,8 +163,36 @@ def example_losses(logits: Tensor, batch: TensorDict, labels: str) -> Tensor:
     return F.kl_div(logits.log_softmax(1), targets, reduction="none").sum(1)
 
 
+def build_on_normal(config: Settings) -> Task:
+    """Score an example by its distance from prototypes of the normal ones, on frozen features."""
+    data = classifier.NormalData(config)
+    model: Any = make_model(config, data.parts)
+
+    def fit(features: classifier.NormalFeatures) -> None:
+        trusted = features.without_suspects(model.prototypes)  # a few faults must not blind it
+        model.calibrate(features.held_out_distances(model.prototypes, trusted))  # 5 % false alarms
+        model.prototypes.learn(features.values, trusted)  # by k-means
+
+    def forward(model: Any, batch: TensorDict, step: int) -> TensorDict:
+        """The steps only set the scores' unit, by the spread of the held-out ones."""
+        return {"loss": classifier.logistic_loss(model, model(probe_rows=batch["probe_rows"]))}
+
+    return Task(
+        model=model,
+        data=data.batches,
+        forward=forward,
+        reduction="sum",
+        weights=data.weights(model, fit),
+        evaluation=data.evaluation(model),
+        export=data.export(model),
+        description=data.description,
+    )
+
+
 def build(config: Settings) -> Task:
     """Read the data, make the model, and say how it trains."""
+    if config.labels == "normal":
+        return build_on_normal(config)
     data = classifier.load(config, load_predictor(config.teacher) if config.teacher else None)
     model = make_model(config, data.parts)
 

@@ -144,6 +144,12 @@ def describe_classes(outputs: np.ndarray, novelty: float = np.nan) -> dict[str, 
     return answer_of(outputs, novelty, ABOUT["classes"], ABOUT["labels"], ABOUT["favour"])
 
 
+def describe_anomaly(score: float) -> dict[str, Any]:
+    from common.models.answers import familiarity
+
+    return familiarity(score)
+
+
 def describe_embedding(embedding: np.ndarray) -> dict[str, Any]:
     return {"embedding": embedding.tolist()}
 

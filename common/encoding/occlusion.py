@@ -46,6 +46,8 @@ class Occlusion(ABC):
     values: np.ndarray
     label: str
     title: str
+    cells: tuple[int, int] | None = None
+    """The rows and columns that a picture is explained in, where the model has its own."""
 
     @abstractmethod
     def falls(self, examples: Sequence[np.ndarray]) -> np.ndarray:

@@ -28,10 +28,11 @@ def answer_of(
 
     The confidence is the label's probability or, of several labels, the least sure answer's.
     """
+    if labels == "normal":
+        return familiarity(novelty)
     by_class = dict(zip(classes, row.tolist(), strict=True))
-    unknown = None if np.isnan(novelty) else int(novelty > 0)
     if labels == "regression":
-        return {"value": row.item() if len(classes) == 1 else by_class, "unknown": unknown}
+        return {"value": row.item() if len(classes) == 1 else by_class, **familiarity(novelty)}
     is_multi = labels == "multi"
     chosen = chosen_classes(favoured(row, favour, is_multi), is_multi)
     if is_multi:
@@ -42,8 +43,15 @@ def answer_of(
         "label": ";".join(classes[index] for index in chosen),
         "probabilities": by_class,
         "confidence": float(confidence),
-        "unknown": unknown,
+        **familiarity(novelty),
     }
+
+
+def familiarity(score: float) -> dict[str, Any]:
+    """Describe an anomaly score, which is NaN where the model cannot give one."""
+    if np.isnan(score):
+        return {"unknown": None, "anomaly_score": None}
+    return {"unknown": int(score > 0), "anomaly_score": float(score)}
 
 
 def time_as_number(time: str) -> Any:

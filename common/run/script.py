@@ -15,7 +15,7 @@ from common.settings.config import Config
 
 RELEASED = {
     "captioning": ("3185321e76fa47bb", "121761a66c76c341", "008342a15248be80"),
-    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "0df907009151a0cd"),
+    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "a01d4e7f1f8c869a"),
     "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "55444b9e338dbd46"),
     "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "e4bd364463cecf5f"),
     "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "ec1005af1dce6a92"),

@@ -32,7 +32,7 @@ class SeriesSettings(SignalSettings):
     resample: bool = True
     """Put training recordings on one grid: at one rate, short gaps filled, split at long ones."""
     window: PositiveInt | None = None
-    """Cut recordings into examples of this many rows."""
+    """Cut recordings into examples of this many rows, or normal sounds into so many seconds."""
     stride: PositiveInt | None = None
     """Rows from one window's start to the next. By default --window."""
 

@@ -35,6 +35,11 @@ class BandedEncoder(ImageEncoder):
         groups = self.backbone.groups(self._as_batch(pixels))
         return {name: self._side_by_side(group) for name, group in groups.items()}
 
+    def whole_and_patches(self, pixels: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        groups, patches = self.backbone.whole_and_patches(self._as_batch(pixels))
+        patches = patches.unflatten(0, (-1, self.framing.shape[2] // 3)).transpose(1, 2).flatten(2)
+        return {name: self._side_by_side(group) for name, group in groups.items()}, patches
+
     def layers(self) -> list[nn.Module]:
         return self.backbone.layers()
 

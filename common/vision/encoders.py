@@ -49,6 +49,11 @@ class ImageEncoder(nn.Module):
         """Return named groups of (batch, features), for a linear probe."""
         return pooled_layers({0: self.unpooled(pixels)})
 
+    def whole_and_patches(self, pixels: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Return groups that sum a picture up, and its (batch, patches, features) row by row."""
+        patches = F.layer_norm(places := self.unpooled(pixels), [int(places.shape[2])])
+        return {"mean": patches.mean(1)}, patches
+
     def joined_groups(self, pixels: Tensor) -> Tensor:
         """Return `groups` side by side. Pixels of another size are resized first."""
         return torch.cat(list(self.groups(self.resized(pixels)).values()), dim=1)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from common.core.devices import InterpolatingOnCpu
 from common.core.errors import UserError, first_line, suggest
@@ -98,6 +99,7 @@ def framing_of(preprocessing: Mapping[str, Any], size: int | None) -> Framing:
 # A vision model of transformers as an image encoder, with its own preprocessing.
 
 RGB = [0, 1, 2]
+PATCH_DEPTHS = (1 / 3, 2 / 3, 1)
 
 
 @dataclass(frozen=True)
@@ -257,6 +259,17 @@ class HubImageEncoder(ImageEncoder):
         groups |= {f"layer {depth}/class": state[:, 0] for depth, state in states.items()}
         patches = {depth: state[:, leading:] for depth, state in states.items()}
         return groups | self._pooled(patches)
+
+    def whole_and_patches(self, pixels: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Put several layers side by side. Early ones see a scratch, and late ones a wrong part."""
+        leading = self.tokens.leading
+        if not leading or self.tokens.leads_only_last:
+            return super().whole_and_patches(pixels)
+        states = self._outputs(self.normalised(pixels), output_hidden_states=True).hidden_states
+        depths = [round(share * (len(states) - 1)) for share in PATCH_DEPTHS]
+        layers = [F.layer_norm(states[depth].float(), [self.features]) for depth in depths]
+        tokens = torch.cat(layers, dim=2).to(self.mean.dtype)
+        return {"class": tokens[:, 0]}, tokens[:, leading:]
 
     def _pooled(self, patches: Mapping[int, Tensor]) -> dict[str, Tensor]:
         groups = pretrained.pooled_layers(patches)

@@ -171,7 +171,7 @@ class ImageModality(Modality):
         scales = frame / size if fit == "squash" else {"whole": min, "crop": max}[fit](frame / size)
         margins = (frame - size * scales) / 2
         seen = np.maximum(margins, (frame - self.framing.shape[:2]) // 2).astype(int)
-        grid = Grid.over(map(range, seen, frame - seen), IMAGE_CELLS)
+        grid = Grid.over(map(range, seen, frame - seen), answer.cells or IMAGE_CELLS)
         shown = example.values[grid.down[0] : grid.down[-1], grid.across[0] : grid.across[-1]]
         colour = np.median(shown, axis=(0, 1))
 

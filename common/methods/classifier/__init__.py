@@ -4,6 +4,7 @@ These are the names that its script uses. docs/api.md describes them.
 """
 
 from common.encoding.freezing import freeze_backbone
+from common.methods.classifier.anomaly import AnomalyDetector, NormalFeatures, logistic_loss
 from common.methods.classifier.auto import choose
 from common.methods.classifier.commands import make_commands
 from common.methods.classifier.data import load
@@ -15,22 +16,27 @@ from common.methods.classifier.linear_probe import (
     on_frozen_features,
 )
 from common.methods.classifier.model import Blend, Classifier, ModelParts, parts_of
+from common.methods.classifier.normal_task import NormalData
 from common.methods.classifier.novelty import add_novelty
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.task import make_batches, make_evaluation, make_export, make_weights
 
 __all__ = [
+    "AnomalyDetector",
     "Blend",
     "Classifier",
     "ClassifierPredictor",
     "InputSettings",
     "LinearProbe",
     "ModelParts",
+    "NormalData",
+    "NormalFeatures",
     "ProbeFeatures",
     "add_novelty",
     "choose",
     "freeze_backbone",
     "load",
+    "logistic_loss",
     "make_batches",
     "make_commands",
     "make_evaluation",

@@ -18,6 +18,7 @@ from common.data.sources.rows_by_split import all_rows, read_source, training_ro
 from common.data.tables.labels import Label, NoWeight
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.model import MAX_SOLVED_CLASSES
+from common.methods.classifier.normal_auto import choose_for_normal
 from common.methods.classifier.options import make_reader_options
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.splitting import (
@@ -58,6 +59,8 @@ OF_THE_SOUND_NETWORK = ("width", "init_from")
 
 def choose(config: InputSettings, given: Collection[str]) -> Choice:
     """Look at the data, and pick the rows of the recipe's defaults that suit it."""
+    if config.labels == "normal":
+        return choose_for_normal(config, given)
     for_kind = {"series": _for_series, "audio": _for_sounds, "images": _for_images}
     return for_kind[modality_name(config)](config, given, training_reading(config))
 

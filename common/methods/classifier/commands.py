@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from typer import Option
 
 from common.core.console import notice
@@ -16,15 +17,16 @@ from common.data.cells import column_key
 from common.data.examples import ExampleSet
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
-from common.embedding.commands import Stride, WindowSize
+from common.embedding.commands import Stride, WindowSize, embed_command
 from common.methods.classifier.audit import audit
 from common.methods.classifier.detect import detect
+from common.methods.classifier.drift import drift_warning
+from common.methods.classifier.embedding import embedder
 from common.methods.classifier.evaluation import evaluate_classifier
 from common.methods.classifier.events import event_metrics
 from common.methods.classifier.explain import explain
 from common.methods.classifier.inference import CANNOT_TELL_UNKNOWN, ClassifierPredictor
 from common.methods.classifier.metrics import runs_of
-from common.methods.classifier.novelty import fitted_novelty
 from common.methods.classifier.options import (
     DataPath,
     DataPaths,
@@ -42,8 +44,9 @@ from common.models.trained_on import not_trained_on
 
 SAMPLE_FILES = (
     "classes.csv", "groups.csv", "mistakes.csv", "confusion.png", "predicted_against_true.png",
-    "worst.png",
+    "scores.png", "worst.png",
 )  # fmt: skip
+FAMILIARITY = ("unknown", "anomaly_score")
 
 
 def predict(
@@ -60,7 +63,7 @@ def predict(
     stride: Stride = None,
     force: Force = False,
 ) -> None:
-    """Write each example's label and probabilities, or its numbers, and whether it is unknown."""
+    """Write each example's label and probabilities, or its numbers, and how unusual it is."""
     output = outputs.file(output, ".csv")
     predictor = ClassifierPredictor(saved)
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
@@ -68,23 +71,28 @@ def predict(
     scheme = predictor.scheme
     examples = read_in_order(predictor.modality, data, options)
     if not force:
-        predictor.modality.check(examples)
+        predictor.check(examples)
     scheme.report_unseen(scheme.spelled(examples), "the examples")
-    if not fitted_novelty(predictor.model):
-        notice(f"The column unknown is empty, since the model {CANNOT_TELL_UNKNOWN}")
+    if not predictor.tells_unknown:
+        notice(f"unknown and anomaly_score are empty, since the model {CANNOT_TELL_UNKNOWN}")
     has_windows = any(example.window for example in examples)
     header = ["name", "start", "end"] if has_windows else ["name"]
     if scheme.mode == "regression":
         header += scheme.classes
-    else:
+    elif scheme.classes:
         header += ["label", *(f"p_{name}" for name in scheme.classes), "confidence"]
-    outputs.write_csv(output, [*header, "unknown"], _predictions(predictor, examples, has_windows))
+    scores: list[float] = []
+    rows = _predictions(predictor, examples, has_windows, scores)
+    outputs.write_csv(output, [*header, *FAMILIARITY], rows)
     notice(f"Wrote {len(examples):,} predictions to {output}.")
+    if warning := drift_warning(np.array(scores), predictor.usual_scores):
+        notice(warning)
 
 
 def _predictions(
-    predictor: ClassifierPredictor, examples: ExampleSet, has_windows: bool
+    predictor: ClassifierPredictor, examples: ExampleSet, has_windows: bool, scores: list[float]
 ) -> Iterator[list[object]]:
+    """Yield each example's row, and add its anomaly score to `scores`."""
     scheme = predictor.scheme
     for run in runs_of(scheme, examples):
         some = examples.take(run)
@@ -95,9 +103,10 @@ def _predictions(
             answer = scheme.answer(row, novelty)
             if scheme.mode == "regression":
                 cells += [*row]
-            else:
+            elif scheme.classes:
                 cells += [answer["label"], *row, answer["confidence"]]
-            yield [*cells, "" if answer["unknown"] is None else answer["unknown"]]
+            scores.append(novelty)
+            yield [*cells, *("" if answer[name] is None else answer[name] for name in FAMILIARITY)]
 
 
 def evaluate(
@@ -130,11 +139,11 @@ def evaluate(
     reading.refuse_unused_options()
     new = examples.take(not_trained_on(saved, [example.digest for example in examples]))
     if not force:
-        predictor.modality.check(new)
+        predictor.check(new)
     report = evaluate_classifier(
         modality, scheme, predictor.model, predictor.evaluator, new, by_group=True
     )
-    if examples[0].window and scheme.mode != "regression":
+    if examples[0].window and scheme.mode not in ("regression", "normal"):
         counts, scored = (Counter(example.name for example in part) for part in (examples, new))
         names = {name for name in counts if counts[name] == scored[name]}  # with no window learned
         report |= Report(event_metrics(predictor, data, options, names))
@@ -145,4 +154,12 @@ def evaluate(
 
 def make_commands(settings: type[InputSettings]) -> tuple[Callable[..., None], ...]:
     """Return the commands of a script with these settings."""
-    return predict, evaluate, audit, suggest_command(settings), detect, explain
+    return (
+        predict,
+        evaluate,
+        audit,
+        suggest_command(settings),
+        detect,
+        explain,
+        embed_command(embedder),
+    )

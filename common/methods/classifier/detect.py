@@ -17,7 +17,7 @@ from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
 from common.embedding.commands import Stride, WindowSize
 from common.encoding.modality import LongRecording
-from common.methods.classifier.events import Detected, Timeline, coverage, detected
+from common.methods.classifier.events import Detected, Timeline, coverage, detected, long_recordings
 from common.methods.classifier.inference import ClassifierPredictor
 from common.methods.classifier.options import (
     DataPaths,
@@ -66,7 +66,7 @@ def detect(
     predictor = ClassifierPredictor(saved)
     is_sound = predictor.modality.is_sound
     if not predictor.modality.has_events or predictor.scheme.mode == "regression":
-        raise UserError("detect needs a model that knows classes of sounds or series. Use predict.")
+        raise UserError("detect needs a model of sounds or series, and no numbers. Use predict.")
     if not is_sound and (audacity or raven or silence_db is not None):
         raise UserError("--audacity, --raven and --silence-db are for sounds. Leave them out.")
     output = outputs.file(output, ".csv")
@@ -78,7 +78,7 @@ def detect(
     recordings = [
         replace(recording, name=prefix + recording.name)
         for source, prefix in each_source(data)
-        for recording in predictor.modality.long_recordings(source, options, silence_db, force)
+        for recording in long_recordings(predictor, source, options, silence_db, force)
     ]
     reading.refuse_unused_options()
     for folder, ending in ((audacity, AUDACITY_ENDING), (raven, RAVEN_ENDING)):

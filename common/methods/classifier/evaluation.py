@@ -19,6 +19,8 @@ from common.data.cache.features import FrozenFeatures
 from common.data.examples import ExampleSet
 from common.encoding.modality import Modality
 from common.methods.classifier import metrics as scoring
+from common.methods.classifier.anomaly import AnomalyDetector
+from common.methods.classifier.anomaly_metrics import score_anomalies
 from common.methods.classifier.charts import PredictedAgainstTrue, regression_metrics
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.metrics import is_too_large, score_groups, score_in_parts
@@ -57,6 +59,10 @@ def predict_with_novelty(
     examples: ExampleSet,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return those, and each example's novelty, which is NaN where the model cannot tell it."""
+    if isinstance(model, AnomalyDetector):
+        scores = predict_logits(modality, model, evaluator, examples).numpy()
+        evaluator.check_finite(scores, [example.title for example in examples])
+        return np.zeros((len(examples), 0)), scores
     if not (novelty := fitted_novelty(model)):
         predicted = predict_probabilities(modality, scheme, model, evaluator, examples)
         return predicted, np.full(len(examples), np.nan)
@@ -168,6 +174,9 @@ def evaluate_classifier(
     by_group: bool = False,
 ) -> Report:
     """Return metrics and samples. A label that training never saw counts as a mistake."""
+    if isinstance(model, AnomalyDetector):
+        scores = predict_with_novelty(modality, scheme, model, evaluator, examples)[1]
+        return score_anomalies(modality, scheme, examples, scores)
     predict = partial(predict_probabilities, modality, scheme, model, evaluator)
     if is_too_large(scheme, examples):
         with quietly():

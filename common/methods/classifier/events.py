@@ -12,6 +12,7 @@ from common.core.console import quietly
 from common.core.progress import progress
 from common.core.samples import new_figure, to_png
 from common.data.examples import Example, ExampleSet
+from common.data.files.listing import File
 from common.data.layout.segments import BACKGROUND
 from common.data.reader_options import ReaderOptions
 from common.encoding.modality import LongRecording, Scan
@@ -213,6 +214,20 @@ WINDOW_BATCH_SIZE = 32
 FAR = 1e6
 
 
+def long_recordings(
+    predictor: ClassifierPredictor,
+    source: str | File,
+    options: ReaderOptions,
+    silence_db: float | None,
+    force: bool,
+) -> Iterator[LongRecording]:
+    """Open recordings to be scanned. Where only the normal is known, silence is unusual too."""
+    if predictor.scheme.mode == "normal":
+        silence_db = -np.inf if silence_db is None else silence_db
+        force = True
+    return predictor.modality.long_recordings(source, options, silence_db, force)
+
+
 def find_events(predictor: ClassifierPredictor, scan: Scan) -> list[Event]:
     """Classify a recording's windows, and join them into events."""
     total = sum(map(len, scan.runs))
@@ -239,6 +254,8 @@ def _most_familiar(
     predictor: ClassifierPredictor, windows: Sequence[Sequence[tuple[Example, float]]]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Answer for each window by the way of presenting it that is most like the training data."""
+    if predictor.scheme.mode == "normal":  # whose threshold needs no margin, and no second try
+        windows = [[(ways[0][0], 0.0)] for ways in windows]
     with quietly():
         probabilities, novelty = predictor.answers_of(
             ExampleSet(i for ways in windows for i, _ in ways)

@@ -16,6 +16,9 @@ from common.data.examples import ExampleSet
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
+from common.methods.classifier.anomaly import AnomalyDetector
+from common.methods.classifier.anomaly_metrics import score_anomalies
+from common.methods.classifier.embedding import embedder
 from common.methods.classifier.evaluation import (
     logits_and_features,
     predict_with_novelty,
@@ -23,6 +26,7 @@ from common.methods.classifier.evaluation import (
 )
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.model import Blend, parts_of
+from common.methods.classifier.normal_labels import NORMAL
 from common.methods.classifier.novelty import fitted_novelty, head_inputs, subsampled
 from common.methods.classifier.options import reader_options_for_new_data
 from common.methods.classifier.settings import InputSettings
@@ -47,6 +51,7 @@ class ClassifierPredictor:
     """
 
     def __init__(self, saved: Exported[InputSettings]) -> None:
+        self._saved = saved
         self.model = saved.model
         self.config = saved.config
         self.assets = saved.assets
@@ -58,7 +63,12 @@ class ClassifierPredictor:
         """The classes or, for regression, the names of the numbers."""
 
     def predict(self, inputs: Any, force: bool = False) -> Any:
-        """Return a list of labels, where several are joined by `;`, or an array of numbers."""
+        """Return a list of labels, where several are joined by `;`, or an array of numbers.
+
+        After `--labels normal`, a label is `normal` or `unknown`.
+        """
+        if self.scheme.mode == "normal":
+            return np.where(self.unknown(inputs, force), "unknown", NORMAL).tolist()
         outputs = self.outputs_for(inputs, force)
         if self.scheme.mode == "regression":
             return outputs[:, 0] if len(self.classes) == 1 else outputs
@@ -68,17 +78,43 @@ class ClassifierPredictor:
         """Return (inputs, classes) probabilities, in the order of `classes`."""
         if self.scheme.mode == "regression":
             raise WrongInput("This model predicts numbers, and no probabilities. Call predict.")
+        if self.scheme.mode == "normal":
+            raise WrongInput("This model has no classes. Call anomaly_score or unknown.")
         return self.outputs_for(inputs, force)
 
-    def novelty(self, inputs: Any, force: bool = False) -> np.ndarray:
+    def anomaly_score(self, inputs: Any, force: bool = False) -> np.ndarray:
         """Return how unlike the training data each input is. Above 0 it is unknown."""
-        if not fitted_novelty(self.model):
+        if not self.tells_unknown:
             raise WrongInput(f"This model {CANNOT_TELL_UNKNOWN}")
         return self._answers_for(inputs, force)[1]
 
+    novelty = anomaly_score
+
     def unknown(self, inputs: Any, force: bool = False) -> np.ndarray:
         """Return for each input whether it is unlike all that was learned."""
-        return self.novelty(inputs, force) > 0
+        return self.anomaly_score(inputs, force) > 0
+
+    def embed(self, inputs: Any) -> np.ndarray:
+        """Return (inputs, features) of length 1, in which like inputs lie close together."""
+        return self._saved.once(embedder).embed(inputs)
+
+    @property
+    def tells_unknown(self) -> bool:
+        """Whether the model gives anomaly scores."""
+        return self.scheme.mode == "normal" or bool(fitted_novelty(self.model))
+
+    @property
+    def usual_scores(self) -> np.ndarray:
+        """The sorted anomaly scores of held-out examples. A model may have kept none."""
+        if isinstance(self.model, AnomalyDetector):
+            return self.model.usual_scores
+        novelty = fitted_novelty(self.model)
+        return novelty.held_out_scores.values if novelty else np.zeros(0)
+
+    def check(self, examples: ExampleSet) -> None:
+        """Refuse input at another scale than training's, unless the model is to find that."""
+        if self.scheme.mode != "normal":
+            self.modality.check(examples)
 
     def cached_logits(self, examples: ExampleSet) -> tuple[Tensor, Tensor]:
         """Return the logits and the subsampled features. A probe's go through the cache."""
@@ -115,7 +151,7 @@ class ClassifierPredictor:
         with silently():
             for examples in filter(None, self.modality.read_inputs(inputs, options)):
                 if not force:
-                    self.modality.check(examples)
+                    self.check(examples)
                 parts.append(self.answers_of(examples))
         outputs, novelty = zip(*parts, strict=True)
         return np.concatenate(outputs), np.concatenate(novelty)
@@ -124,6 +160,7 @@ class ClassifierPredictor:
 # A classifier as one graph, from pixels, a wave or a series to probabilities or numbers.
 
 METRICS = ("accuracy", "brier", "mean_average_precision", "mae", "rmse", "r2")
+NORMAL_METRICS = ("auroc", "detection_rate", "false_alarm_rate")
 
 
 class WholeClassifier(nn.Module):
@@ -159,10 +196,12 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
         "stride": predictor.config.stride,
         **inputs.about,
     }
+    is_normal = scheme.mode == "normal"
 
     def expected(sample: Tensor) -> np.ndarray:
         assert inputs.as_inputs
-        return predictor.outputs_for(inputs.as_inputs(sample))
+        answer = predictor.anomaly_score if is_normal else predictor.outputs_for
+        return answer(inputs.as_inputs(sample))
 
     def score(script: ModuleType, data: str) -> dict[str, float]:
         keeping_files = replace(reading, is_inspected=True)
@@ -171,8 +210,27 @@ def portable(saved: Exported[InputSettings], reading: Reading) -> Portable:
         outputs = np.concatenate(
             [script.all_outputs(inputs.of_example(example))[0] for example in examples]
         )
-        metrics = score_predictions(modality, scheme, examples, outputs.astype(float)).metrics
-        return {name: metrics[name] for name in METRICS if name in metrics}
+        scored = score_anomalies if is_normal else score_predictions
+        metrics = scored(modality, scheme, examples, outputs.astype(float)).metrics
+        return {
+            name: metrics[name]
+            for name in (NORMAL_METRICS if is_normal else METRICS)
+            if name in metrics
+        }
+
+    if is_normal:
+        graph = Graph(
+            name="model",
+            module=nn.Sequential(inputs.front, model),
+            free_axes={inputs.name: inputs.free_axes},
+            output="anomaly_score",
+            samples=inputs.samples,
+            expected=expected if inputs.as_inputs else None,
+            is_traced=inputs.has_many_operations,
+        )
+        script = printing_script(inputs.reader, "describe_anomaly")
+        precise = [*inputs.precise, *model.prototypes.buffers()]
+        return Portable([graph], script, about | {"profile": None}, score, precise)
 
     module = WholeClassifier(inputs.front, model, scheme)
     has_probe = isinstance(model, Blend)

@@ -91,7 +91,7 @@ def _name_classes(counts: dict[str, int], reading: Reading) -> bool:
 
 # From labels as they were written to what the network learns.
 
-LabelKind = Literal["hard", "soft", "multi", "regression"]
+LabelKind = Literal["hard", "soft", "multi", "regression", "normal"]
 
 ONE = "one class"
 DISTRIBUTION = "a distribution"

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.core.devices import full_precision
+from common.methods.classifier.drift import HeldOutScores
 from common.methods.classifier.settings import InputSettings
 
 FLAGGED = 0.05
@@ -57,6 +58,7 @@ class Novelty(nn.Module):
             shapes | {"usual": [2], "inverse_spread": [2], "threshold": []}
         ).items():
             self.register_buffer(name, torch.zeros(shape))
+        self.held_out_scores = HeldOutScores()
 
     @property
     def is_fitted(self) -> bool:
@@ -65,10 +67,15 @@ class Novelty(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return self.joined(self.ood_scores(features)) - self.threshold
 
+    def embed(self, features: Tensor) -> Tensor:
+        """Return the features, whitened within the classes."""
+        with full_precision(features.device):
+            return self._whitened((features.to(self.mean.dtype) - self.mean) * self.scale)
+
     def ood_scores(self, features: Tensor) -> Tensor:
         """Return (batch, 2): the log of the least squared distance, and 1 less the best cosine."""
+        x = self.embed(features)
         with full_precision(features.device):
-            x = self._whitened((features.to(self.mean.dtype) - self.mean) * self.scale)
             products = x @ self.centres.T
         squared_norms = x.square().sum(1, keepdim=True)
         centre_norms = self.centres.square().sum(1)
@@ -110,8 +117,8 @@ class Novelty(nn.Module):
         spread = (ood_scores.quantile(0.9, dim=0) - self.usual).clamp(min=1e-3)
         self.inverse_spread.copy_(torch.tensor([1, ANGLE_WEIGHT]).to(spread) / spread)
         scores = self.joined(ood_scores)
-        rank = min(len(scores), math.ceil((len(scores) + 1) * (1 - FLAGGED)))
-        self.threshold.copy_(scores.sort().values[rank - 1])
+        self.threshold.copy_(conformal_threshold(scores))
+        self.held_out_scores.keep(scores - self.threshold)
         return (scores - self.threshold).cpu()
 
     def _centre_numbers(self, features: Tensor, classes: Sequence[int]) -> Tensor:
@@ -147,6 +154,12 @@ class Novelty(nn.Module):
             self.axes[:kept] = (vectors * (removed / values[:kept]).sqrt()).T.to(x) @ residuals
             repeated = torch.arange(len(self.centres), device=x.device) % classes
             self.centres.copy_(self._whitened(means * self.scale)[repeated])
+
+
+def conformal_threshold(scores: Tensor) -> Tensor:
+    """Return the held-out score that new ordinary inputs exceed at a rate of at most `FLAGGED`."""
+    rank = min(len(scores), math.ceil((len(scores) + 1) * (1 - FLAGGED)))
+    return scores.sort().values[rank - 1]
 
 
 def stratified_group_folds(folds: np.ndarray, classes: Sequence[int], parts: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from common.data.files.listing import File
 from common.data.reader_options import ReaderOptions
 from common.data.reading import ReadingFlags, reading_like_run
 from common.data.service import MAX_SHOWN, Answer, Card, Field, Medium, Uploads
-from common.methods.classifier.events import Timeline, detected
+from common.methods.classifier.events import Timeline, detected, long_recordings
 from common.methods.classifier.explain import explanation_of
 from common.methods.classifier.inference import ClassifierPredictor
 from common.models.answers import time_as_number
@@ -33,11 +33,13 @@ class ClassifierService:
         self.fields = (Field("file", self.modality.upload_title, self.modality.is_sound),)
         verb = "Estimates" if self.scheme.mode == "regression" else "Knows"
         self.about = f"{verb} {first_few(predictor.classes, 12)}."
+        if self.scheme.mode == "normal":
+            self.about = "Tells whether an input is like the normal ones that it has learned."
 
     def read(self, uploads: Uploads) -> list[Example]:
         examples = ExampleSet(example for file in uploads.files for example in self._examples(file))
         if not uploads.force:
-            self.modality.check(examples)
+            self.predictor.check(examples)
         return examples
 
     def _reader_options(self) -> ReaderOptions:
@@ -70,7 +72,7 @@ class ClassifierService:
                 cards += self._events(file, sound, uploads.force)
                 continue
             if not uploads.force:
-                self.modality.check(examples)
+                self.predictor.check(examples)
             answers = self.answer(examples)
             if len(examples) > MAX_SHOWN:
                 cards.append(_listing(file.name, examples, answers))
@@ -80,7 +82,7 @@ class ClassifierService:
         return cards
 
     def _events(self, file: File, sound: Sequence[Medium], force: bool) -> Iterator[Card]:
-        recordings = self.modality.long_recordings(file, self._reader_options(), force=force)
+        recordings = long_recordings(self.predictor, file, self._reader_options(), None, force)
         for _, recording in zip(range(MAX_SHOWN), recordings, strict=False):
             found = detected(self.predictor, recording)
             rows = [(*found.times(e), e.label, f"{e.confidence:.0%}") for e in found.events]
@@ -97,7 +99,7 @@ class ClassifierService:
             picture = explanation_of(self.predictor, example).render(is_titled=False)
             media.append(Medium("image/png", picture, self.modality.saliency_legend))
         likeliest = sorted(answer.get("probabilities", {}).items(), key=lambda pair: -pair[1])
-        warning = UNKNOWN if answer["unknown"] else ""
+        warning = UNKNOWN if answer["unknown"] and self.scheme.classes else ""
         return Card(example.title, _in_words(answer), warning, dict(likeliest[:MAX_BARS]), media)
 
 
@@ -119,6 +121,9 @@ def _listing(name: str, examples: ExampleSet, answers: Sequence[Answer]) -> Card
 def _in_words(answer: Answer) -> str:
     if "label" in answer:
         return answer["label"] or "None of the classes"
+    if "value" not in answer:
+        verdict = "Unusual" if answer["unknown"] else "Normal"
+        return f"{verdict}, with an anomaly score of {answer['anomaly_score']:.1f}"
     if isinstance(value := answer["value"], dict):
         return ", ".join(f"{name}: {number:.4g}" for name, number in value.items())
     return f"{value:.4g}"

@@ -14,8 +14,8 @@ from common.vision.settings import is_pretrained
 class InputSettings(ModalitySettings):
     title = "Inputs and labels"
 
-    labels: Literal["auto", "hard", "soft", "multi", "regression"] = "auto"
-    """Learn the most likely class, a distribution, each class by itself, or numbers."""
+    labels: Literal["auto", "hard", "soft", "multi", "regression", "normal"] = "auto"
+    """Learn the likeliest class, a distribution, each class, numbers, or what is normal."""
     label_smoothing: float | None = Field(None, ge=0, lt=1)
     """The fraction of a target that is spread evenly. By default 0.05 for hard labels, else 0."""
     class_weights: tuple[str, ...] = ()
@@ -48,6 +48,8 @@ class InputSettings(ModalitySettings):
 
     @property
     def mode(self) -> Mode:
+        if self.labels == "normal":
+            return "probe"
         if self.network == "blend":
             return "ensemble"
         if self.network in FIXED_NETWORKS:

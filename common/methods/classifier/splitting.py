@@ -42,6 +42,7 @@ from common.methods.classifier.labels import (
     lie_in_folders,
     tidied,
 )
+from common.methods.classifier.normal_labels import Normal
 from common.methods.classifier.options import make_reader_options
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.targets import Regression, scheme_of
@@ -158,6 +159,10 @@ def read_labelled(
     if config.classes or config.teacher:
         parts["train"] = _without_other_folders(parts["train"], config, reading)
     parts = _with_groups_settled(parts, reading)
+    if config.labels == "normal":
+        source = config.data_sources[0] if config.data else ""
+        normal = Normal.of(parts["train"], source, reading.report.label_name)
+        return parts | {"train": normal.normal_ones(parts["train"])}, normal
     return parts, reading.once("label scheme", lambda: _scheme_for(config, parts["train"], reading))
 
 
@@ -179,7 +184,7 @@ def teacher_scheme(config: InputSettings) -> LabelScheme:
     )
     assets = about.get("assets", {})
     scheme = scheme_of(assets) if "classes" in assets else None
-    if not scheme or scheme.mode == "regression" or assets.get("modality") != "images":
+    if not scheme or scheme.mode in ("regression", "normal") or assets.get("modality") != "images":
         raise UserError(f"--teacher {config.teacher} must be a run that sorts images into classes.")
     return replace(scheme, are_votes=False)
 
@@ -302,7 +307,9 @@ def load_labelled(
             return list(range(len(examples))), []
         fraction = config.val_fraction
         is_cut = bool(examples[0].window)
-        validates_itself = may_leave_one_out and can_leave_one_out(examples, scheme)
+        validates_itself = scheme.mode == "normal" or (
+            may_leave_one_out and can_leave_one_out(examples, scheme)
+        )
         if fraction is None and (validates_itself or has_one_of_each_class(examples, scheme)):
             fraction = 0.0
         elif fraction is None and is_cut and not _spans_groups(examples, scheme):
@@ -316,7 +323,7 @@ def load_labelled(
             if config.val_fraction:
                 raise UserError(f"{problem} Add groups, or use --val-fraction 0.")
             notice(f"{problem} So nothing is validated.")
-        return _without_overlaps(examples, kept, held) if is_cut else kept, held
+        return without_overlaps(examples, kept, held) if is_cut else kept, held
 
     def describe(examples: ExampleSet, is_demo: bool) -> Listing:
         has_classes = scheme.mode != "regression"
@@ -432,7 +439,7 @@ def families_of_items(
     )
 
 
-def _without_overlaps(examples: ExampleSet, kept: list[int], held: list[int]) -> list[int]:
+def without_overlaps(examples: ExampleSet, kept: list[int], held: list[int]) -> list[int]:
     """Drop the training windows that share a row with a held-out one."""
     rows: dict[str, set[int]] = defaultdict(set)
     for taken in filter(None, (examples[i].window for i in held)):

@@ -142,6 +142,11 @@ def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
             raise UserError(f"{name} has no effect with RUN, which has its own. Leave it out.")
         if saved:
             predictor = ClassifierPredictor(saved)
+            if predictor.scheme.mode == "normal":
+                raise UserError(
+                    "This run has no classes to be unsure of. Leave RUN out, or label the "
+                    "examples to which `predict` gives the highest anomaly_score."
+                )
             examples = read_in_order(
                 predictor.modality, data, predictor.reader_options(reading, **named, **cutting)
             )

@@ -16,6 +16,7 @@ from common.data.examples import Example, ExampleSet
 from common.data.tables.labels import Unlabelled
 from common.data.tables.spellings import NO_LABEL, NO_NUMBER
 from common.methods.classifier.labels import LabelKind, LabelScheme
+from common.methods.classifier.normal_labels import Normal
 
 # Numbers as targets, which the network learns at a mean of 0 and a std of 1.
 
@@ -113,6 +114,8 @@ class Regression(LabelScheme):
 
 def scheme_of(assets: Mapping[str, Any]) -> LabelScheme:
     """Return the scheme that `assets_of` has stored."""
+    if assets["labels"] == "normal":
+        return Normal([], "normal", assets["normal_labels"])
     if assets["labels"] == "regression":
         return Regression(assets["classes"], "regression", assets["mean"], assets["std"])
     return LabelScheme(assets["classes"], assets["labels"], favour=assets.get("favour", ()))
@@ -121,6 +124,8 @@ def scheme_of(assets: Mapping[str, Any]) -> LabelScheme:
 def assets_of(scheme: LabelScheme) -> dict[str, Any]:
     """Return what an export keeps of the labels, for `scheme_of`."""
     assets: dict[str, Any] = {"classes": scheme.classes, "labels": scheme.mode}
+    if isinstance(scheme, Normal):
+        assets["normal_labels"] = scheme.normal_labels
     if isinstance(scheme, Regression):
         assets |= {"mean": scheme.mean, "std": scheme.std}
     return assets | {"favour": scheme.favour} if scheme.favour else assets

@@ -131,7 +131,9 @@ def model_card(config: Config, about: Mapping[str, Any], results: Mapping[str, A
         "## Data",
         f"It was trained on {size} examples{kind}.",
     ]
-    if isinstance(classes := assets.get("classes"), list):
+    if assets.get("labels") == "normal":
+        blocks.append("All were normal. It scores how unlike them an input is.")
+    elif isinstance(classes := assets.get("classes"), list):
         noun = "numbers" if assets.get("labels") == "regression" else "classes"
         listed = json.dumps(classes[:MAX_CLASSES], ensure_ascii=False)
         blocks += [f"It predicts {len(classes):,} {noun}:", _fenced(listed, "json")]
