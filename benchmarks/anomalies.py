@@ -10,9 +10,7 @@ other than those of `series` influenced the design.
 import io
 import os
 import shutil
-import tempfile
 import time
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -20,44 +18,30 @@ import numpy as np
 import pandas as pd
 import torch
 from PIL import Image, ImageEnhance, ImageFilter
-from running import choose, data, print_row
+from running import call_here, choose, data, new_folder, print_row, train_here, unpacked
 from sklearn.ensemble import IsolationForest
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 from torch.nn import functional as F
 
-import common
+from common import load_predictor
 from common.core.console import quietly
 from common.data.cache.features import FrozenFeatures
 from common.data.reading import Reading
 from common.methods.classifier.drift import has_drifted, share_above
+from recipes.classifier import recipe
 
 UCR_SETS = "Adiac", "CricketX", "Earthquakes", "MedicalImages", "WordSynonyms"
-CLASSES_OF_A_SET = 5
 MIN_NORMAL = 10
 TRAINING_ROWS = 400
 """Of each of SKAB's files, by its own protocol."""
 DRAWS = 200
 
 
-def new_folder() -> Path:
-    Path("runs").mkdir(exist_ok=True)
-    return Path(tempfile.mkdtemp(dir="runs")).absolute()
-
-
 def fit(*flags: object) -> Any:
     """Train in this process, and return the predictor."""
-    run = new_folder() / "run"
-    words = [str(word) for word in (*flags, "--output", run, "--tracker", "none")]
-    with quietly():
-        common.load_recipe("classifier").main(words)
-    return common.load_predictor(run)
-
-
-def unpacked(*parts: str) -> Path:
-    zipfile.ZipFile(data(*parts)).extractall(folder := new_folder())
-    return folder
+    return load_predictor(train_here(recipe, *flags)[0])
 
 
 def surfaces() -> None:
@@ -138,8 +122,8 @@ HEADER = "Lockstep", "Its false alarms", "Nearest neighbour", "Standardised", "I
 
 def sounds() -> None:
     """Each class of ESC-10 is the normal one in turn. The baselines get the same features."""
-    learned = unpacked("esc10", "train.zip")
-    tested = sorted(unpacked("esc10", "test.zip").glob("*/*"))
+    learned = unpacked(data("esc10", "train.zip"))
+    tested = sorted(unpacked(data("esc10", "test.zip")).glob("*/*"))
     rows = []
     for folder in sorted(path for path in learned.iterdir() if path.is_dir()):
         predictor = fit("--data", folder, "--labels", "normal")
@@ -148,13 +132,13 @@ def sounds() -> None:
         with torch.no_grad():
             scores = predictor.model.scores(torch.from_numpy(features[1])).numpy()
         own = roc_auc_score(truth, scores), (scores[~truth] > 0).mean()
-        rows.append([*own, *baselines(*features, truth)])
+        rows.append([*own, *baselines(features[0], features[1], truth)])
     print_row("Data", *HEADER)
     print_row("ESC-10", *np.mean(rows, axis=0).tolist())
 
 
 def ucr(name: str) -> list[np.ndarray]:
-    folder = unpacked("ucr", f"{name}.zip")
+    folder = unpacked(data("ucr", f"{name}.zip"))
     return [np.loadtxt(next(folder.rglob(f"*_{split}.tsv"))) for split in ("TRAIN", "TEST")]
 
 
@@ -179,7 +163,9 @@ def series() -> None:
             with torch.no_grad():
                 scores = predictor.model.scores(torch.from_numpy(features[1])).numpy()
             own = roc_auc_score(truth, scores), (scores[~truth] > 0).mean()
-            others = baselines(*features, truth) + baselines(normal, tested[:, 1:], truth)
+            others = baselines(features[0], features[1], truth) + baselines(
+                normal, tested[:, 1:], truth
+            )
             rows.append([*own, *others])
         mean = np.mean(rows, axis=0)
         means.append([*mean[:2], *np.maximum(mean[2:5], mean[5:])])
@@ -196,10 +182,9 @@ def pump() -> None:
         folder = new_folder()
         sensors[:TRAINING_ROWS].to_csv(folder / "normal.csv", index=False)
         sensors[TRAINING_ROWS:].to_csv(folder / "later.csv", index=False)
-        run = fit("--data", folder / "normal.csv", "--labels", "normal").folder
-        words = "detect", run, "--data", folder / "later.csv", "--output", folder / "events.csv"
-        with quietly():
-            common.load_recipe("classifier").main(list(map(str, words)))
+        run, _ = train_here(recipe, "--data", folder / "normal.csv", "--labels", "normal")
+        flags = "--data", folder / "later.csv", "--output", folder / "events.csv"
+        call_here(recipe, "detect", run, *flags)
         times = pd.to_datetime(table.datetime[TRAINING_ROWS:])
         is_flagged = np.zeros(len(times), bool)
         for event in pd.read_csv(folder / "events.csv").itertuples():
@@ -223,7 +208,9 @@ def report_drift(title: str, predictor: Any, inputs: Any, labels: list[str]) -> 
     """Print whether all inputs raise the warning, and how often 50 of them do."""
     examples = predictor.modality.read_inputs(inputs, predictor.reader_options(Reading()))
     with quietly():
-        outputs, scores = map(np.concatenate, zip(*map(predictor.answers_of, examples), strict=True))
+        outputs, scores = map(
+            np.concatenate, zip(*map(predictor.answers_of, examples), strict=True)
+        )
     accuracy = np.mean(np.array(predictor.classes)[outputs.argmax(1)] == labels)
     usual = predictor.usual_scores
     rng = np.random.default_rng(0)
@@ -237,13 +224,13 @@ def drift() -> None:
     """Ordinary test sets, and the same with blurred and darkened pictures or noisy series."""
     print_row("Test set", "Accuracy", "Above a held-out score", "Warned", "Of 50 inputs")
     for name, step in (("eurosat", 4), ("cifar10", 10), ("esc10", 1), ("fsdd", 1)):
-        learned = unpacked(name, "train.zip")
-        (learned / "metadata.csv").unlink(missing_ok=True)
-        files = sorted(learned.glob("*/*"))
+        folder = unpacked(data(name, "train.zip"))
+        (folder / "metadata.csv").unlink(missing_ok=True)
+        files = sorted(folder.glob("*/*"))
         for file in set(files) - set(files[:: 1 + len(files) // 500]):
             file.unlink()
-        predictor = fit("--data", learned, "--effort", "quick", "--views", 0)
-        files = sorted(unpacked(name, "test.zip").glob("*/*"))
+        predictor = fit("--data", folder, "--effort", "quick", "--views", 0)
+        files = sorted(unpacked(data(name, "test.zip")).glob("*/*"))
         files = files[:: 1 + len(files) // 300]
         labels = [file.parent.name for file in files]
         report_drift(name, predictor, files, labels)

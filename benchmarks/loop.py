@@ -6,8 +6,6 @@ python benchmarks/loop.py audit|audit_fifth|wrong_labels|soft|suggest|unknown|fi
 """
 
 import csv
-import json
-import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,7 +14,18 @@ from typing import Any
 
 import numpy as np
 import soundfile
-from running import choose, command, data, print_row, train, zips
+from running import (
+    call_here,
+    choose,
+    command,
+    data,
+    new_folder,
+    print_row,
+    train,
+    train_here,
+    unpacked,
+    zips,
+)
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, cross_val_predict
@@ -38,22 +47,12 @@ RATE, FIELD_SECONDS, HISS = 16_000, 600, 10 ** (-55 / 20)
 ACTIVITIES = {"walking", "walking_upstairs", "walking_downstairs", "sitting", "standing", "laying"}
 
 
-def new_folder() -> Path:
-    Path("runs").mkdir(exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix="loop-", dir="runs"))
+def fit(*flags: object) -> tuple[Path, dict[str, Any]]:
+    return train_here(recipe, *flags)
 
 
 def call(*words: object) -> None:
-    """Run a command in this process, which saves its start."""
-    try:
-        recipe.main(list(map(str, words)))
-    except SystemExit as end:
-        assert not end.code
-
-
-def fit(*flags: object) -> tuple[Path, dict[str, Any]]:
-    call(*flags, "--output", run := new_folder())
-    return run, json.loads((run / "results.json").read_text())
+    call_here(recipe, *words)
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
@@ -65,11 +64,6 @@ def new_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Path:
     with (path := new_folder() / "labels.csv").open("w", newline="") as file:
         csv.writer(file).writerows([header, *rows])
     return path
-
-
-def unpacked(archive: Path) -> Path:
-    zipfile.ZipFile(archive).extractall(folder := new_folder())
-    return folder
 
 
 def cifar10n(*columns: str, stride: int = 1) -> list[object]:

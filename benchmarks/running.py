@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,30 @@ def train(recipe: str, name: str, *flags: object) -> tuple[Path, dict[str, Any]]
     subprocess.run([str(word) for word in words], check=True)
     seconds = round(time.monotonic() - started)
     return run, json.loads((run / "results.json").read_text()) | {"seconds": seconds}
+
+
+def new_folder() -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="benchmark-", dir="runs"))
+
+
+def unpacked(archive: Path) -> Path:
+    zipfile.ZipFile(archive).extractall(folder := new_folder())
+    return folder
+
+
+def call_here(recipe: Any, *words: object) -> None:
+    """Run a command in this process, which saves its start."""
+    try:
+        recipe.main(list(map(str, words)))
+    except SystemExit as end:
+        assert not end.code
+
+
+def train_here(recipe: Any, *flags: object) -> tuple[Path, dict[str, Any]]:
+    """Train in this process. Return the run's folder and its results."""
+    call_here(recipe, *flags, "--output", run := new_folder())
+    return run, json.loads((run / "results.json").read_text())
 
 
 def command(recipe: str, *words: object) -> str:

@@ -1,8 +1,8 @@
-"""Audio captioning: a sentence about a recording.
+"""Captioning: a sentence about a recording or a picture.
 
-An encoder turns the spectrogram into frames, a bridge pools those into a few vectors, and a
-language model writes the caption after that prefix. Each end is small and new, or pretrained.
-By default the encoder is a frozen Whisper. It hears each clip once, and the steps see its features.
+An encoder turns the input into features, a bridge makes a few vectors of those, and a language
+model writes the caption after that prefix. Each end is small and new, or pretrained. By default
+the encoder is a frozen Whisper or SigLIP. It gets each input once, and the steps see its features.
 """
 
 from collections.abc import Collection
@@ -32,7 +32,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         encoder_layers="several", length_pool=16, mixup=0.4,
         sentence_model="sentence-transformers/all-MiniLM-L6-v2",
     ),
-    "sounds at --effort best": dict(decoder="openai-community/gpt2", freeze_decoder=False),
+    "pictures": dict(
+        backbone="google/siglip2-base-patch16-224", second_backbone="facebook/dinov2-small",
+        mixup=0.4, batch_size=32, eval_every=500,
+        sentence_model="sentence-transformers/all-MiniLM-L6-v2",
+    ),
+    "--effort best": dict(decoder="openai-community/gpt2", freeze_decoder=False),
     # What suits each part.
     "a pretrained encoder": dict(freeze_encoder=True, distortion=0),
     "a frozen encoder": dict(spec_augment=0),
@@ -50,21 +55,21 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class Settings(captioning.TrainingSettings):
-    """Train a model that describes a sound in words."""
+    """Train a model that describes a sound or a picture in words."""
 
     title = "Loss"
     recipe = "captioning"
     presets = {"demo": DEMO, "paper": PAPER}  # noqa: RUF012
     defaults = DEFAULTS
     help_example = "--data clotho/ --output runs/captions"
-    help_settings = ("caption_column", "encoder", "decoder")
+    help_settings = ("caption_column", "encoder", "backbone", "decoder")
     card_example = 'print(predictor.caption(["sound.wav"]))'
 
     keyword_weight: float = Field(4.0, ge=0)
-    """A head guesses the caption's words from the sound alone. For a small decoder."""
+    """A head guesses the caption's words from the input alone. For a small decoder."""
 
     val_fraction: float | None = Field(None, ge=0, lt=1)  # type: ignore[assignment]
-    """The fraction of --data to hold out. By default a tenth, if there are 300 clips or more."""
+    """The fraction of --data to hold out. By default a tenth, if there are 300 files or more."""
     steps: int | None = Field(None, gt=0)
     """Optimizer updates. --effort best takes four times the epochs, and quick limits them."""
     lr: float = 2e-3
@@ -74,7 +79,7 @@ class Settings(captioning.TrainingSettings):
 
     def cases(self, given: Collection[str]) -> list[str]:
         """Name the rows of `DEFAULTS`. A pretrained part is frozen unless a flag says otherwise."""
-        parts = [p for p in ("encoder", "decoder") if getattr(self, p) != captioning.SMALL]
+        parts = self.pretrained_ends
         tuned = [p for p in parts if f"freeze_{p}" in given and not getattr(self, f"freeze_{p}")]
         cases = [f"a pretrained {part}" for part in parts]
         if "encoder" in parts and "encoder" not in tuned:
@@ -104,18 +109,18 @@ def make_model(config: Settings, encoder: Any, decoder: Any) -> captioning.Capti
 
 def build(config: Settings) -> Task:
     """Read the data, make the model, and say how it trains."""
-    encoder = captioning.make_audio_encoder(config)
-    data = captioning.load(config, encoder)
+    inputs = captioning.open_inputs(config)
+    data = captioning.load(config, inputs)
     decoder, vocabulary = captioning.make_decoder(config, data.texts)
-    model = make_model(config, encoder, decoder)
+    model = make_model(config, inputs.encoder, decoder)
     if config.uses_keywords:
-        model.add_module("keywords", nn.Linear(2 * encoder.features, len(vocabulary)))
+        model.add_module("keywords", nn.Linear(model.bridge.features, len(vocabulary)))
     train = captioning.TrainingSet(config, data, model, vocabulary)
 
     def forward(model: Any, batch: dict[str, Any], step: int) -> TensorDict:
         """Return sums over the real tokens. The logits are (batch, tokens, vocabulary)."""
-        # Where `encoded` is set, `sound` holds a frozen encoder's features, and no spectrograms.
-        logits, summary = model(batch["sound"], batch["mask"], batch["tokens"], batch["encoded"])
+        # Where `encoded` is set, `values` are a frozen encoder's features.
+        logits, summary = model(batch["values"], batch["mask"], batch["tokens"], batch["encoded"])
         targets = batch["targets"]
         smoothing = config.label_smoothing
         parts = captioning.token_losses(logits, targets, smoothing)  # smoothed cross-entropy
@@ -140,7 +145,7 @@ def build(config: Settings) -> Task:
 
 def restore(saved: Exported[Settings]) -> captioning.Captioner:
     """Make a trained run's model again, without its data."""
-    encoder = captioning.make_audio_encoder(saved.config, saved.assets)
+    encoder = captioning.inputs_of(saved).encoder
     decoder, _ = captioning.make_decoder(saved.config, assets=saved.assets)
     return saved.load_into(make_model(saved.config, encoder, decoder))
 

@@ -63,7 +63,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     ),
     "a new network": dict(steps=Length(4000, epochs=20)),
     # Where a thing is may be a simulator's state, so its frames are neither cropped nor mirrored.
-    "frames": dict(actors=1, passes=8, time_gap=1, view_scale=1, min_crop=1, flip=0, greyscale=0),
+    "frames": dict(
+        actors=1, passes=8, time_gap=1, view_scale=1, min_crop=1, flip=0, greyscale=0,
+        eval_every=100,
+    ),
     "a pretrained network on frames": dict(steps=Length(300, epochs=0)),
     "a new network on frames": dict(steps=Length(1000, epochs=0)),
     # A stream's first step waits for a whole round, and a frozen backbone encodes each image anew.
@@ -241,7 +244,7 @@ def build(config: Settings) -> Task:
         after_step=after_step,
         weights=moco.make_weights(data, model),
         evaluation=moco.make_evaluation(data),
-        start_competes=config.mode != "contrast",  # unless the steps beat it, step 0 is exported
+        start_competes=config.mode != "contrast" or config.best_by_probe,  # step 0 may be exported
         export=moco.make_export(data, model),
         description=data.description,
     )

@@ -237,7 +237,7 @@ def build(config: Settings) -> Task:
         batch_loss=batch_loss,
         weights=retrieval.make_weights(data, model),
         evaluation=retrieval.make_evaluation(data),
-        start_competes=config.mode == "finetune",  # unless the steps beat it, step 0 is exported
+        start_competes=config.mode != "gradient",  # unless the steps beat it, step 0 is exported
         export=retrieval.make_export(data, model),
         description=data.description,
     )

@@ -161,6 +161,10 @@ def describe_caption(*outputs: np.ndarray) -> dict[str, Any]:
     return {"caption": "; ".join(dict.fromkeys(map(sentence, heard)))}
 
 
+def describe_picture(prefix: np.ndarray) -> dict[str, Any]:
+    return {"caption": sentence(prefix)}
+
+
 def sentence(prefix: np.ndarray) -> str:
     """Write the likeliest token again and again, but no run of `no_repeat` tokens twice."""
     tokens: list[int] = []

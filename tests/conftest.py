@@ -148,7 +148,7 @@ def sounds(tmp_path_factory):
     """Twelve generated recordings with a metadata.csv of captions. Copy it before changing it."""
     from harness import write_table
 
-    from common.methods.captioning.data import generated_sounds
+    from common.methods.captioning.demo import generated_sounds
 
     folder, clips = tmp_path_factory.mktemp("sounds"), generated_sounds(12)
     for clip in clips:
@@ -178,8 +178,10 @@ def toys(tiny_model, monkeypatch):
         ("photographs", "backbone"): dinov2,
         ("photographs, where that gains", "second_backbone"): None,
         ("a student of a classifier", "backbone"): str(tiny_model("resnet")),
+        ("pictures", "backbone"): str(tiny_model("siglip")),
+        ("pictures", "second_backbone"): dinov2,
         ("sounds", "encoder"): ByEffort(whisper, ast),
-        ("sounds at --effort best", "decoder"): str(tiny_model("gpt2")),
+        ("--effort best", "decoder"): str(tiny_model("gpt2")),
         ("sentences", "encoder"): whisper,
     }
     monkeypatch.setattr("common.vision.auto.DINOV2", (dinov2,))

@@ -245,3 +245,14 @@ def image_reader(reading=None, **options):
 
     modality = ImageModality(ImageSettings(image_size=16, width=1))
     return ClassReader(modality, reading or Reading(), **options)
+
+
+def served(run, gallery=None):
+    """A client of what `lockstep serve` offers for a run, in this process."""
+    from fastapi.testclient import TestClient
+
+    from common import load_predictor
+    from common.tools.serving.app import make_app
+    from common.tools.serving.serve import service_of
+
+    return TestClient(make_app(service_of(load_predictor(run), gallery), "recipe", 1))

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from tokenizers import ByteLevelBPETokenizer
 
-from common.methods.captioning.data import SOUNDS
+from common.methods.captioning.demo import SOUNDS
 
 LAYERS = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
 TOKENS = dict(vocab_size=300, bos_token_id=0, eos_token_id=0)

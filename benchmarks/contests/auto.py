@@ -19,7 +19,7 @@ from common.cli.catalogue import load_recipe
 from common.core.devices import default_device
 from common.core.outputs import Outputs
 from common.core.storage import write_file
-from common.methods.captioning.data import generated_sounds
+from common.methods.captioning.demo import generated_sounds
 from common.run.history import read_history
 
 

@@ -35,7 +35,7 @@ def untrained_captioner(folder: Path, is_toy: bool) -> list[object]:
     import transformers as hf
     from tokenizers import ByteLevelBPETokenizer
 
-    from common.methods.captioning.data import SOUNDS
+    from common.methods.captioning.demo import SOUNDS
 
     width, layers = (24, 1) if is_toy else (768, 12)
     encoder, decoder = folder / "whisper", folder / "gpt2"

@@ -13,7 +13,7 @@ from common.data.reading import Reading
 from common.data.rows import Row, columns_of
 from common.data.splits.names import default_group_column
 from common.data.tables.corrections import VOTES, is_audit_table, read_correction
-from common.data.tables.labels import Label, LabelColumns
+from common.data.tables.labels import LABEL_COLUMNS, Label, LabelColumns
 from common.data.tables.votes import NOT_AVAILABLE
 
 DEFAULT_SEPARATORS = ";|,"
@@ -27,6 +27,8 @@ class ReaderOptions:
     reading: Reading = field(repr=False)
     input_key: str | None = None
     label_key: str | None = None
+    preferred_label_keys: Sequence[str] = ()
+    """Names that the labels are looked for under before the usual ones."""
     group_column: str | None = None
     separators: str = DEFAULT_SEPARATORS
     channel_axis: str = "auto"
@@ -98,7 +100,11 @@ class ReaderOptions:
     @property
     def target(self) -> Target:
         return self.class_target or Target(
-            named=self.label_key, is_needed=True, may_be_number=True, are_several=self.are_several
+            usual=(*self.preferred_label_keys, *LABEL_COLUMNS),
+            named=self.label_key,
+            is_needed=True,
+            may_be_number=True,
+            are_several=self.are_several,
         )
 
     def label_columns(
@@ -165,7 +171,8 @@ class ReaderOptions:
             )
             there = f"only {first_few(keys, 10)}" if keys else "and no names at all"
             raise UserError(f"{flag} cannot be {named}: {where} has nothing so named, {there}.")
-        return find_column(keys, default_keys)
+        preferred = self.preferred_label_keys if flag == "--label-key" else ()
+        return find_column(keys, [*preferred, *default_keys])
 
 
 @dataclass(frozen=True)

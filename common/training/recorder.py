@@ -346,9 +346,9 @@ class Recorder:
         width = max(map(len, places))
         lines = [f"  {name:<{width}}  {value}" for name, value in places.items()]
         if best == 0:
-            lines.append(
-                "No step beat the start on the validation data, so the model is the start."
-            )
+            advice = self.learner.task.evaluation.advice_if_start_wins
+            verdict = "No step beat the start on the validation data, so the model is the start."
+            lines.append(f"{verdict} {advice}".strip())
         lines += remarks
         if command := self.learner.task.export.next_command:
             command = command.replace("{run}", shell_word(self.run))

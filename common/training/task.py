@@ -138,6 +138,8 @@ class Evaluation:
     """Evaluate before the first step too, so that the results show what training gained."""
     start_competes: bool = False
     """Export the weights that the run started with, unless a validation finds better ones."""
+    advice_if_start_wins: str = ""
+    """What works better, for the closing summary of a run that exports its start."""
     overview: "Callable[[], Sample] | None" = None
     """What `curves.png` shows, where the steps do so little that their curves are only noise."""
     val: Any = None

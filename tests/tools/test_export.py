@@ -1,10 +1,7 @@
 """`lockstep export`: `predict.py` gives the commands' results with only its requirements.txt."""
 
 import errno
-import json
 import re
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -14,6 +11,7 @@ import pandas as pd
 import pytest
 import soundfile
 import soxr
+from exports import by_script, predicted
 from harness import CAPTIONING, CLASSIFIER, ROOT, call, read_csv, tool, train, write_table
 from sklearn.preprocessing import normalize
 
@@ -25,37 +23,6 @@ pytestmark = pytest.mark.slow
 
 STORED = ROOT / "tests/format_1"
 SHORT = "--steps 8 --batch-size 4 --warmup-steps 0"
-WITHOUT = """
-import runpy, sys
-from importlib.metadata import packages_distributions, requires
-from pathlib import Path
-import re
-
-sys.argv.pop(0)
-needed = re.findall(r"^[\\w-]+", Path(sys.argv[0]).with_name("requirements.txt").read_text(), re.M)
-for name in needed:
-    needed += [re.match(r"[\\w-]+", own)[0] for own in requires(name) or () if ";" not in own]
-needed = {name.lower().replace("_", "-") for name in needed}
-for module, names in packages_distributions().items():
-    is_listed = needed & {name.lower().replace("_", "-") for name in names}
-    if not (is_listed or module in sys.stdlib_module_names):
-        sys.modules[module] = None
-sys.modules["common"] = None
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
-
-def predicted(run, *files, flags=""):
-    folder = run.parent / "export"
-    assert tool("export", run, "--output", folder, flags) == 0
-    return by_script(folder, *files)
-
-
-def by_script(folder, *files):
-    command = [sys.executable, "-c", WITHOUT, folder / "predict.py", *files]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def assert_same_classes(rows, run, data):

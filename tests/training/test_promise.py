@@ -54,6 +54,16 @@ SUBJECTS = {
         "retrieval",
         "--data {photos} --table {captions} --captions --backbone {siglip} --val-fraction 0.45",
     ),
+    "retrieval-series": ("retrieval", "--data {series} --per-class 2 --val-fraction 0.2"),
+    "classifier-normal": (
+        "classifier",
+        "--data {photos} --labels normal --backbone {dinov2} --val-fraction 0.2",
+    ),
+    "captioning-pictures": (
+        "captioning",
+        "--data {photos} --table {captions} --backbone {dinov2} --decoder-width 32 "
+        "--decoder-layers 1 --sentence-model none --val-fraction 0.2",
+    ),
     "moco-adapter": ("moco", "--data {photos} --backbone {dinov2} --val-fraction 0.2"),
     "moco-student": (
         "moco",

@@ -3,46 +3,19 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from common.audio.encoders import (
-    AudioEncoder,
-    HubAudioEncoder,
-    LayeredAudioEncoder,
-    SmallAudioEncoder,
-)
-from common.audio.modality import AudioModality
 from common.core.errors import UserError
-from common.data.cache.features import FrozenEncoder
 from common.data.reading import Reading
-from common.methods.captioning.data import ClipReader, Clips, frames_in, sound_batch
 from common.methods.captioning.decoders import HubTextDecoder, SmallTextDecoder, TextDecoder
-from common.methods.captioning.decoding import CaptionWriter, Search
+from common.methods.captioning.decoding import Search
+from common.methods.captioning.inputs import Assets, Inputs
 from common.methods.captioning.metrics import SentenceSimilarity
 from common.methods.captioning.model import Captioner
+from common.methods.captioning.reader import ClipReader
 from common.methods.captioning.settings import SMALL, CaptionerSettings, TrainingSettings
 from common.methods.captioning.vocabulary import Subwords, Vocabulary, Words
+from common.methods.captioning.writer import CaptionWriter
 from common.models import pretrained
 from common.models.pretrained import add_adapters
-
-DEFAULT_SECONDS = 60
-"""A longer recording is captioned in parts, unless training has had longer ones."""
-
-Assets = Mapping[str, Any] | None
-"""An export's assets. With them nothing is downloaded, and the weights are still to load."""
-
-
-def make_audio_encoder(config: CaptionerSettings, assets: Assets = None) -> AudioEncoder:
-    """Make the encoder. With an export's `assets` nothing is downloaded."""
-    if config.encoder == SMALL:
-        return SmallAudioEncoder(config.width)
-    if assets:
-        encoder = HubAudioEncoder.remake(assets["encoder"])
-    else:
-        encoder = HubAudioEncoder.load(pretrained.locate(config.encoder, "--encoder", (SMALL,)))
-        encoder.padded_to(config.pad_seconds)
-    return LayeredAudioEncoder(encoder) if config.encoder_layers == "several" else encoder
 
 
 def make_decoder(
@@ -75,30 +48,24 @@ def freeze_parts(config: CaptionerSettings, model: Captioner) -> None:
         add_adapters(model.get_submodule(part), config.lora_rank)
 
 
-def make_clip_reader(
-    config: CaptionerSettings, encoder: AudioEncoder, reading: Reading
-) -> ClipReader:
-    """Return the reader of captioned recordings that the settings describe."""
-    return ClipReader(
-        AudioModality.of_encoder(encoder), config.caption_column or config.label_column, reading
-    )
+def make_clip_reader(config: CaptionerSettings, inputs: Inputs, reading: Reading) -> ClipReader:
+    """Return the reader of captioned files that the settings describe."""
+    return ClipReader(inputs, config.caption_column or config.label_column, reading)
 
 
 def make_writer(
     config: TrainingSettings,
     vocabulary: Vocabulary,
-    encoder: AudioEncoder,
+    inputs: Inputs,
     limits: Mapping[str, int],
 ) -> CaptionWriter:
-    """Make what searches for captions. `usual` has the limits that suit the training data."""
+    """Make what searches for captions. `limits` are those that suit the training data."""
     no_repeat = limits["no_repeat"] if config.no_repeat is None else config.no_repeat
     max_tokens = config.max_tokens or limits["max_tokens"]
     search = Search(config.beams, max_tokens, no_repeat, config.length_penalty)
     similarity = SentenceSimilarity(config.sentence_model) if config.sentence_model else None
-    max_frames = frames_in(config.max_seconds or DEFAULT_SECONDS, encoder)
-    if not config.max_seconds:
-        max_frames = max(max_frames, limits.get("frames", 0))
-    return CaptionWriter(vocabulary, search, max_frames, config.label_smoothing, similarity)
+    max_frames = inputs.max_length(config.max_seconds, limits.get("frames", 0))
+    return CaptionWriter(inputs, vocabulary, search, max_frames, config.label_smoothing, similarity)
 
 
 def frozen_parts(config: CaptionerSettings) -> list[str]:
@@ -111,20 +78,7 @@ def adapted_parts(config: CaptionerSettings) -> list[str]:
     """Return the names of the parts that have adapters."""
     if not config.lora_rank:
         return []
-    parts: list[str] = [part for part in config.lora_parts if getattr(config, part) != SMALL]
+    parts: list[str] = [part for part in config.lora_parts if part in config.pretrained_ends]
     if not parts:
         raise UserError("--lora-rank needs a pretrained --encoder or --decoder among --lora-parts.")
     return parts
-
-
-def frozen_encoder(model: Captioner, config: CaptionerSettings) -> FrozenEncoder:
-    """Describe `Captioner.encode` to `FrozenFeatures`."""
-
-    def encode(clips: Clips, _: object, device: torch.device) -> list[Tensor]:
-        batch = sound_batch([clip.values for clip in clips])
-        sound, mask = model.encode(batch["sound"].to(device), batch["mask"].to(device))
-        return [frames[is_real] for frames, is_real in zip(sound, mask, strict=True)]
-
-    encoder = model.encoder
-    key = repr(["captioning", encoder.identity, encoder.assets, model.stride, config.max_seconds])
-    return FrozenEncoder(encoder, key, encode)

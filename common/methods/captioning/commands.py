@@ -23,8 +23,9 @@ from common.data.rows import FILE_COLUMNS, file_columns
 from common.data.sources.opening import missing_path_message
 from common.data.sources.rows_by_split import choose_split, each_source
 from common.data.tables.formats import read_any_table
-from common.methods.captioning.decoding import CLIPS_PLAYED
+from common.methods.captioning.data import Clips
 from common.methods.captioning.inference import CaptionPredictor
+from common.methods.captioning.inputs import CLIPS_PLAYED
 from common.methods.captioning.metrics import SENTENCE_MODEL, SentenceSimilarity, caption_metrics
 from common.models.exported import Exported
 from common.models.trained_on import not_trained_on
@@ -101,11 +102,18 @@ def _references(path: Path, reading: Reading) -> dict[str, list[str]]:
 
 # The captioner's commands: `caption`, `score` and `evaluate`.
 
-SAMPLE_FILES = ["captions.csv", *(f"clip-{n}.wav" for n in range(1, CLIPS_PLAYED + 1))]
-DataPaths = Annotated[
-    list[str], Option(help="A recording, or a folder or zip of them. It may be repeated.")
+SAMPLE_FILES = [
+    "captions.csv",
+    "pictures.png",
+    *(f"clip-{n}.wav" for n in range(1, CLIPS_PLAYED + 1)),
 ]
-DataPath = Annotated[str, Option(help="A recording, or a folder or zip of them, as for training.")]
+DataPaths = Annotated[
+    list[str],
+    Option(help="A recording or picture, or a folder or zip of them. It may be repeated."),
+]
+DataPath = Annotated[
+    str, Option(help="A recording or picture, or a folder or zip of them, as for training.")
+]
 Beams = Annotated[int | None, Option(min=1, help="The beam's width. 1 is greedy search.")]
 NoRepeat = Annotated[int | None, Option(min=0, help="No run of so many tokens is said twice.")]
 Seconds = Annotated[float | None, Option(min=0.1, help="A longer clip is captioned in parts.")]
@@ -128,18 +136,19 @@ def caption(
     window: WindowSeconds = None,
     stride: StrideSeconds = None,
 ) -> None:
-    """Write a caption for each recording, in the form that DCASE asks for, or for each window."""
+    """Write a caption for each file, in the form that DCASE asks for, or for each window."""
     check_windows(window, stride)
     sources = each_source(data)
     output = outputs.file(output, ".csv")
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
     predictor = CaptionPredictor(saved, reading, **changes)
-    reader = predictor.reader
-    clips = [
+    clips = Clips(
         replace(clip, name=prefix + clip.name)
         for source, prefix in sources
-        for clip in (reader.windows(source, window, stride) if window else reader.each_once(source))
-    ]
+        for clip in predictor.reader.each_once(source)
+    )
+    if window:
+        clips = predictor.inputs.windows(clips, window, stride)
     reading.refuse_unused_options()
     header = ("file_name", "start", "end") if window else ("file_name",)
     rows = (
@@ -172,7 +181,7 @@ def evaluate(
     samples: Annotated[Path | None, Option(help="A folder for a table of captions.")] = None,
     sentence_model: SentenceModel = SENTENCE_MODEL,
 ) -> None:
-    """Caption the recordings, and print the loss and the caption metrics as JSON."""
+    """Caption the data, and print the loss and the caption metrics as JSON."""
     samples = samples and outputs.folder(samples, "--samples", SAMPLE_FILES, [data])
     changes = {"beams": beams, "no_repeat": no_repeat, "max_seconds": max_seconds}
     caption_column = caption_column or reading.options.label_column

@@ -16,7 +16,8 @@ from common.data.reading import Reading
 from common.data.service import Answer, Card, Field, Uploads
 from common.data.sources.rows_by_split import choose_split
 from common.methods.captioning.build import make_clip_reader, make_writer, vocabulary_of
-from common.methods.captioning.data import Clip, sound_batch
+from common.methods.captioning.data import Clip
+from common.methods.captioning.inputs import inputs_of
 from common.methods.captioning.metrics import caption_metrics
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.settings import TrainingSettings
@@ -29,7 +30,7 @@ from common.models.pretrained import merge_adapters
 
 
 class CaptionPredictor:
-    """Describes sounds in words."""
+    """Describes sounds or pictures in words."""
 
     def __init__(
         self, saved: Exported[TrainingSettings], reading: Reading | None = None, **changes: Any
@@ -39,13 +40,14 @@ class CaptionPredictor:
         self.model: Captioner = saved.model
         merge_adapters(self.model)
         vocabulary = vocabulary_of(saved.assets)
-        self.writer = make_writer(config, vocabulary, self.model.encoder, saved.assets["search"])
-        self.reader = make_clip_reader(config, self.model.encoder, reading or Reading())
-        self.modality = self.reader.modality
+        self.inputs = inputs_of(saved)
+        self.writer = make_writer(config, vocabulary, self.inputs, saved.assets["search"])
+        self.reader = make_clip_reader(config, self.inputs, reading or Reading())
+        self.modality = self.inputs.modality
         self.evaluator = Inference(device_of(self.model))
 
     def caption(self, inputs: Any) -> list[str]:
-        """Return a sentence for each of one sound or many: paths, bytes or `(wave, rate)`."""
+        """Return a caption for each input: a path, bytes, an image or `(wave, rate)`."""
         captions = []
         with silently():
             for examples in self.modality.read_inputs(inputs, ReaderOptions(Reading())):
@@ -74,6 +76,18 @@ class Listener(nn.Module):
         return self.model.bridge(self.model.encode(mels, mask)[0]), mels.amax((1, 2))
 
 
+class Viewer(nn.Module):
+    """(batch, height, width, 3) -> the prefix that the decoder reads."""
+
+    def __init__(self, model: Captioner) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        mask = torch.ones_like(pixels[:, 0, 0, :1], dtype=torch.bool)
+        return self.model.bridge(self.model.encode(pixels, mask)[0])
+
+
 class NextToken(nn.Module):
     """(prefix, tokens so far) -> the probabilities of the next token, (batch, vocabulary)."""
 
@@ -98,10 +112,11 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
     vocabulary = writer.vocabulary
 
     def prefix_of(batch: Tensor) -> np.ndarray:
-        assert inputs.as_inputs
+        if not inputs.as_inputs:
+            return Viewer(model)(batch).numpy()
         (examples,) = modality.read_inputs(inputs.as_inputs(batch), options)
-        sounds = sound_batch([example.values for example in examples])
-        return model.bridge(model.encode(*sounds.values())[0]).numpy()
+        sounds = predictor.inputs.batch(list(map(Clip.of, examples)))
+        return model.bridge(model.encode(**sounds)[0]).numpy()
 
     model.cpu()
     generator = torch.Generator().manual_seed(0)
@@ -113,19 +128,17 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
     graphs = [
         Graph(
             "model",
-            Listener(inputs.front, model),
+            Listener(inputs.front, model) if modality.is_sound else Viewer(model),
             {inputs.name: inputs.free_axes},
             "prefix",
             inputs.samples,
             prefix_of,
-            further_outputs=["loudest"],
+            further_outputs=["loudest"] if modality.is_sound else [],
         ),
         Graph("decoder", NextToken(model), free, "probabilities", texts),
     ]
     about = {
         **inputs.about,
-        "most_frames": writer.max_frames,
-        "silence": silent_level(modality.decode),
         **vocabulary.assets,
         "start": vocabulary.start,
         "end": vocabulary.end,
@@ -133,17 +146,24 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
         "max_tokens": writer.search.max_tokens,
         "no_repeat": writer.search.no_repeat,
     }
+    if modality.is_sound:
+        about |= {"most_frames": writer.max_frames, "silence": silent_level(modality.decode)}
+    describe = "describe_caption" if modality.is_sound else "describe_picture"
+
+    def parts_of(script: ModuleType, clip: Clip) -> list[np.ndarray]:
+        if not modality.is_sound:
+            return list(modality.framing.middle(clip.values[None]))
+        return script.parts_of(decode_audio(clip.file.content(), about["sample_rate"]))
 
     def score(script: ModuleType, data: str) -> dict[str, float]:
         clips = reader.captioned(choose_split(reader.find(data), "test", data), data)
-        waves = (decode_audio(clip.file.content(), about["sample_rate"]) for clip in clips)
-        outputs = (script.outputs_for(script.parts_of(wave)) for wave in waves)
-        found = [script.describe_caption(*output)["caption"] for output in outputs]
+        outputs = (script.outputs_for(parts_of(script, clip)) for clip in clips)
+        found = [getattr(script, describe)(*output)["caption"] for output in outputs]
         metrics = caption_metrics(found, [clip.captions for clip in clips])
         return {name: metrics[name] for name in ("cider_d", "rouge_l")}
 
     packages = ["tokenizers"] if "tokenizer" in about else []
-    script = printing_script(inputs.reader, "describe_caption", *packages)
+    script = printing_script(inputs.reader, describe, *packages)
     return Portable(graphs, script, about, score, inputs.precise)
 
 
@@ -151,13 +171,12 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
 
 
 class CaptionService:
-    """Serves a caption for each uploaded sound."""
-
-    about = "Describes a sound in words."
+    """Serves a caption for each uploaded sound or picture."""
 
     def __init__(self, predictor: CaptionPredictor) -> None:
         self.predictor = predictor
         self.modality = predictor.modality
+        self.about = f"Describes a {self.modality.singular} in words."
         self.fields = (Field("file", self.modality.upload_title, self.modality.is_sound),)
 
     def read(self, uploads: Uploads) -> list[Clip]:

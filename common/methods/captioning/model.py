@@ -1,4 +1,4 @@
-"""Spectrogram -> audio encoder -> bridge -> text decoder, which reads the sound as a prefix."""
+"""Sound or picture -> encoder -> bridge -> text decoder, which reads that as a prefix."""
 
 from itertools import zip_longest
 
@@ -7,37 +7,57 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.audio.encoders import AudioEncoder
+from common.encoding.modality import joined_groups
 from common.methods.captioning.decoders import Cache, TextDecoder
 from common.models.masked import missing_to_multiple, pool_over_time
+from common.vision.encoders import ImageEncoder
 
 
 class Captioner(nn.Module):
     """The whole model. Masks are True where a place is real, and padding comes last."""
 
     def __init__(
-        self, encoder: AudioEncoder, decoder: TextDecoder, bridge_seconds: float, dropout: float
+        self,
+        encoder: AudioEncoder | ImageEncoder,
+        decoder: TextDecoder,
+        bridge_seconds: float,
+        dropout: float,
     ) -> None:
         super().__init__()
-        self.stride = max(1, round(bridge_seconds * encoder.frames_per_second))
         self.encoder = encoder
-        self.bridge = Bridge(2 * encoder.features, decoder.width, dropout)
+        self.bridge: Bridge
+        if isinstance(encoder, ImageEncoder):
+            self.stride = 1
+            self.bridge = PictureBridge(sum(encoder.group_sizes().values()), decoder.width, dropout)
+        else:
+            self.stride = max(1, round(bridge_seconds * encoder.frames_per_second))
+            self.bridge = Bridge(2 * encoder.features, decoder.width, dropout)
         self.decoder = decoder
 
     def forward(
-        self, sound: Tensor, mask: Tensor, tokens: Tensor, encoded: bool = False
+        self, values: Tensor, mask: Tensor, tokens: Tensor, encoded: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return the logits of what follows each token, and each clip's summary.
+        """Return the logits of what follows each token, and each input's summary.
 
-        With `encoded`, `sound` holds the output of `encode` instead of spectrograms.
+        With `encoded`, `values` is the output of `encode` instead of spectrograms or pixels.
         """
-        if encoded:
-            sound = sound.to(self.bridge.norm.weight.dtype)
-        else:
-            sound, mask = self.encode(sound, mask)
-        return self.decode(self.bridge(sound), mask, tokens), sound[:, 0]
+        if not encoded:
+            values, mask = self.encode(values, mask)
+        summary = values if values.ndim == 2 else values[:, 0]
+        return self.decode(*self.prefix(values, mask), tokens), summary
+
+    def prefix(self, features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the decoder reads of the output of `encode`, and its mask."""
+        prefix = self.bridge(features.to(self.bridge.norm.weight.dtype))
+        return prefix, mask.expand(prefix.shape[:2])
 
     def encode(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a summary of the whole clip, then one of each segment of `stride` frames."""
+        """Return a summary of the whole clip, then one of each segment of `stride` frames.
+
+        A picture has only the first, (batch, features), of several layers of its backbone.
+        """
+        if isinstance(self.encoder, ImageEncoder):
+            return joined_groups(self.encoder, values), mask
         frames, real = self.encoder(values, mask)
         longest = self.encoder.frames_in(values.shape[1])
         frames = frames[:, :longest]
@@ -88,14 +108,45 @@ class Captioner(nn.Module):
 class Bridge(nn.Module):
     """Turns the summaries of `Captioner.encode` into vectors that the decoder can read."""
 
+    vectors = 1
+    """How many of them a summary becomes."""
+
     def __init__(self, features: int, width: int, dropout: float) -> None:
         super().__init__()
+        self.features = features
         self.norm = nn.LayerNorm(features)
         self.dropout = nn.Dropout(dropout)
         self.whole = nn.Linear(features, width)
         self.part = nn.Linear(features, width)
-        self.output = nn.Linear(width, width)
+        self.output = nn.Linear(width, self.vectors * width)
 
-    def forward(self, sound: Tensor) -> Tensor:
-        x = self.dropout(self.norm(sound))
+    def forward(self, summaries: Tensor) -> Tensor:
+        x = self.dropout(self.norm(summaries))
         return self.output(F.gelu(torch.cat([self.whole(x[:, :1]), self.part(x[:, 1:])], dim=1)))
+
+
+class PictureBridge(Bridge):
+    """A picture has one summary, which is standardised and becomes several vectors.
+
+    That is the mapping network of ClipCap (Mokady et al. 2021).
+    """
+
+    vectors = 4
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, features: int, width: int, dropout: float) -> None:
+        super().__init__(features, width, dropout)
+        del self.part
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("std", torch.ones(features))
+
+    def adapt(self, summaries: Tensor) -> None:
+        """Take each feature's mean and spread from some training pictures."""
+        std = summaries.std(0, correction=0)
+        self.mean.copy_(summaries.mean(0))
+        self.std.copy_(std + 0.02 * std.mean() + 1e-5)
+
+    def forward(self, summaries: Tensor) -> Tensor:
+        x = self.dropout(self.norm((summaries - self.mean) / self.std))
+        return self.output(F.gelu(self.whole(x))).unflatten(1, (self.vectors, -1))

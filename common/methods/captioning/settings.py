@@ -2,15 +2,20 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from common.audio.settings import PaddingSettings, small_if_asked
 from common.methods.captioning.decoders import HEAD_SIZE
+from common.modalities import modality_name
+from common.models.pretrained import require
 from common.settings.config import Choice
 from common.settings.defaults import EffortSettings, Length
 from common.settings.sections import ADJUSTABLE, INHERITED, Fraction
+from common.vision.auto import backbones_in_words
+from common.vision.backbones import load_pretrained
+from common.vision.settings import ImageSettings, is_pretrained
 
 # The settings that say what a captioner is made of, how it searches, and what it trains on.
 
@@ -27,9 +32,12 @@ class CaptionLength(Length):
         return round(min(4 * self.min_steps, steps))
 
 
-class CaptionerSettings(PaddingSettings, EffortSettings):
+class CaptionerSettings(PaddingSettings, ImageSettings, EffortSettings):
     title = "Model"
+    default_modality: ClassVar[str] = "audio"
 
+    modality: Annotated[Literal["auto", "audio", "images"], ADJUSTABLE] = "auto"
+    """What is captioned. By default the data's files decide."""
     caption_column: Annotated[str | None, ADJUSTABLE] = None
     """The captions' column, or the name before their numbers. By default a usual name."""
     split_characters: Annotated[bool, INHERITED] = True
@@ -37,11 +45,11 @@ class CaptionerSettings(PaddingSettings, EffortSettings):
     max_seconds: float | None = Field(None, gt=0)
     """Train on so much of each clip, and caption longer ones in parts. By default it hears all."""
     encoder: Annotated[str, INHERITED] = SMALL
-    """small, from nothing; or a Whisper's or AST's Hub id or folder."""
+    """For sounds: small, from nothing; or a Whisper's or AST's Hub id or folder."""
     decoder: Annotated[str, INHERITED] = SMALL
     """small, from nothing; or a causal language model's Hub id or folder."""
     freeze_encoder: bool = False
-    """Leave the encoder as it is."""
+    """Leave the encoder, or the backbone of pictures, as it is."""
     freeze_decoder: bool = False
     """Leave the decoder as it is."""
     width: Annotated[int, INHERITED] = Field(32, ge=2)
@@ -75,8 +83,23 @@ class CaptionerSettings(PaddingSettings, EffortSettings):
     """The sentence embeddings that `sentence_similarity` is measured by: a Hub id or folder."""
 
     @property
+    def pretrained_part(self) -> str | None:
+        return self.encoder if self.encoder != SMALL else super().pretrained_part
+
+    @property
+    def pretrained_ends(self) -> list[str]:
+        """Which of `encoder` and `decoder` are pretrained. A backbone is the encoder."""
+        named = {"encoder": self.pretrained_part, "decoder": self.decoder != SMALL}
+        return [part for part in named if named[part]]
+
+    @property
     def sweep_name(self) -> str:
-        return self.recipe if self.encoder == SMALL else f"{self.recipe}-pretrained"
+        return f"{self.recipe}-pretrained" if self.pretrained_part else self.recipe
+
+
+def are_pictures(config: CaptionerSettings) -> bool:
+    """Whether the data is of pictures, and not of sounds."""
+    return modality_name(config) == "images"
 
 
 class TrainingSettings(CaptionerSettings):
@@ -107,16 +130,38 @@ OF_THE_SMALL_ENCODER = ("width", "distortion", "init_from")
 
 def choose(config: CaptionerSettings, given: Collection[str]) -> Choice:
     """Pick the rows of the recipe's defaults that suit the flags."""
-    named = config.encoder if "encoder" in given else None
     if "init_from" in given:
         return Choice.small("--init-from gives the network")
+    choice = (_for_pictures if are_pictures(config) else _for_sounds)(config, given)
+    if "preset" in choice.settings:
+        return choice
+    settings = dict(choice.settings)
+    if config.effort == "best" and not {"decoder", "decoder_width", "decoder_layers"} & set(given):
+        settings |= config.defaults_for("--effort best")
+    decoder = settings.get("decoder", config.decoder)
+    return Choice(settings, f"the {decoder} decoder reads several layers of {choice.reason}.")
+
+
+def _for_sounds(config: CaptionerSettings, given: Collection[str]) -> Choice:
+    named = config.encoder if "encoder" in given else None
     settings = config.defaults_for("sounds")
     if small := small_if_asked(named, given, OF_THE_SMALL_ENCODER, settings["encoder"]):
         return small
     settings["encoder"] = named or settings["encoder"]
     if config.stream:
         settings["length_pool"] = 1
-    if config.effort == "best" and not {"decoder", "decoder_width", "decoder_layers"} & set(given):
-        settings |= config.defaults_for("sounds at --effort best")
-    decoder = settings.get("decoder", config.decoder)
-    return Choice(settings, f"the {decoder} decoder reads several layers of {settings['encoder']}.")
+    return Choice(settings, settings["encoder"])
+
+
+def _for_pictures(config: CaptionerSettings, given: Collection[str]) -> Choice:
+    settings = config.defaults_for("pictures")
+    if "backbone" in given:
+        if not is_pretrained(config.backbone):
+            return Choice.small(f"the backbone is {config.backbone}")
+        settings["backbone"] = config.backbone
+        settings["second_backbone"] = config.second_backbone
+    elif "width" in given:
+        return Choice.small("--width is given")
+    else:
+        require(lambda: load_pretrained(settings["backbone"], None))
+    return Choice(settings, backbones_in_words(config, settings))

@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch.nn import functional as F
 
-from common.audio.augmentation import mixup, spec_augment, vary_sound
-from common.audio.encoders import AudioEncoder, LayeredAudioEncoder
-from common.core.batches import Examples, similar_length_batch
+from common.audio.augmentation import mixup
+from common.audio.encoders import LayeredAudioEncoder
+from common.core.batches import Examples, TensorDict, similar_length_batch
 from common.core.environment import is_compiled
-from common.core.samples import Sample, Spectrograms
+from common.core.evaluation import Evaluator
+from common.core.samples import Sample
 from common.data.cache.features import FrozenFeatures
 from common.data.examples import fingerprints
 from common.data.load import DataSplits
@@ -20,47 +22,42 @@ from common.data.stream.order import stream_order
 from common.encoding.freezing import name_in_words
 from common.methods.captioning.build import (
     adapted_parts,
-    frozen_encoder,
     frozen_parts,
     make_clip_reader,
     make_writer,
 )
-from common.methods.captioning.data import (
-    Clips,
-    as_trained_on,
-    in_few_shapes,
-    load_clips,
-    sound_batch,
-)
+from common.methods.captioning.data import Clips
 from common.methods.captioning.decoding import shortest_unrepeated
-from common.methods.captioning.model import Captioner
+from common.methods.captioning.inputs import Inputs, collate
+from common.methods.captioning.model import Captioner, PictureBridge
+from common.methods.captioning.reader import load_clips
 from common.methods.captioning.settings import SMALL, CaptionerSettings, TrainingSettings
-from common.methods.captioning.vocabulary import Vocabulary, teacher_forced
+from common.methods.captioning.vocabulary import IGNORED, Vocabulary, teacher_forced
 from common.models.masked import unpad_batch
 from common.models.pretrained import blocks_of, frozen_names
 from common.training.optimizers import is_matrix
 from common.training.task import Evaluation, Export, TrainingData, Weights
 
-CLIPS_FOR_STATISTICS = 24
+PICTURES_FOR_STATISTICS = 512
+TOKENS_IN_A_SHAPE = 16
 SOUND_SHAPES = 4
 
 
 @dataclass(frozen=True)
 class CaptionedData:
-    """The splits of captioned recordings."""
+    """The splits of captioned recordings or pictures."""
 
+    inputs: Inputs
     splits: DataSplits[Clips]
     texts: list[str]
     """Every training caption."""
 
 
-def load(config: CaptionerSettings, encoder: AudioEncoder) -> CaptionedData:
-    """Read the clips as the encoder's spectrograms, and give it any statistics that it needs."""
-    splits = load_clips(config, make_clip_reader(config, encoder, training_reading(config)))
-    splits = replace(splits, train=as_trained_on(splits.train, config.max_seconds, encoder))
-    if isinstance(encoder, LayeredAudioEncoder):
-        encoder.adapt([clip.values for clip in splits.train.sample(CLIPS_FOR_STATISTICS)])
-    return CaptionedData(splits, [text for clip in splits.train for text in clip.captions])
+def load(config: CaptionerSettings, inputs: Inputs) -> CaptionedData:
+    """Read the data for the encoder, and give that any statistics that it needs."""
+    splits = load_clips(config, make_clip_reader(config, inputs, training_reading(config)))
+    splits = replace(splits, train=inputs.prepare(config, splits.train))
+    return CaptionedData(inputs, splits, [text for clip in splits.train for text in clip.captions])
 
 
 class TrainingSet:
@@ -74,6 +71,7 @@ class TrainingSet:
         vocabulary: Vocabulary,
     ) -> None:
         self.config = config
+        self.inputs = inputs = data.inputs
         self.model = model
         self.vocabulary = vocabulary
         self.clips = data.splits.train
@@ -84,13 +82,14 @@ class TrainingSet:
         self.captions = [vocabulary.encode(text) for text in data.texts]
         streamed = self.clips.streamed
         self.order = stream_order(streamed and streamed.take(self.owners), config)
-        self.distortion = config.distortion if config.encoder == SMALL else 0
         self.longest_input = max(clip.length for clip in self.clips)
 
         longest = max(map(len, self.captions))
         search = {"no_repeat": shortest_unrepeated(self.captions), "max_tokens": longest}
         search["frames"] = self.longest_input
-        writer = make_writer(config, vocabulary, model.encoder, search)
+        fixed = [part for part in frozen_parts(config) if part not in adapted_parts(config)]
+        is_cached = "encoder" in fixed and not self.order
+        writer = replace(make_writer(config, vocabulary, inputs, search), caches_features=is_cached)
         writer.check_room(model, [*self.clips, *(self.val or ()), *(self.test or ())])
         self.evaluation = Evaluation(
             evaluate=writer.evaluate,
@@ -99,13 +98,15 @@ class TrainingSet:
             best_by="cider_d" if self.val and len(self.val) > 1 else None,
             higher_is_better=True,
         )
-        next_command = "lockstep {recipe} caption {run} --data SOUNDS/ --output captions.csv"
+        next_command = (
+            f"lockstep {{recipe}} caption {{run}} --data {inputs.placeholder} --output captions.csv"
+        )
         if not config.data:
             next_command = "lockstep {recipe} --data SOUNDS/  # with a metadata.csv"
         self.export = Export(
             exported=("encoder.", "bridge.", "decoder."),  # without `keywords`
             assets={
-                "encoder": model.encoder.assets,
+                **inputs.assets,
                 "decoder": model.decoder.assets,
                 "vocabulary": vocabulary.assets,
                 "search": search,
@@ -113,18 +114,18 @@ class TrainingSet:
             next_command=next_command,
         )
 
-        fixed = [part for part in frozen_parts(config) if part not in adapted_parts(config)]
         self.weights = Weights(
             layers=model.layers(),
             decays=is_matrix,
+            start=self._standardise if self._needs_statistics else None,
             skipped_keys=self._skipped_keys,
             required_keys=tuple(f"{part}." for part in fixed),
             frozen=self._frozen(),
             blocks=blocks_of(model.decoder),
         )
         self.features: FrozenFeatures | None = None
-        if "encoder" in fixed and not (config.spec_augment or self.distortion or self.order):
-            self.features = FrozenFeatures(frozen_encoder(model, config), self.clips)
+        if is_cached and not inputs.augments(config):
+            self.features = FrozenFeatures(inputs.frozen_encoder(model), self.clips)
         length = "a small decoder" if config.decoder == SMALL else "a pretrained decoder"
         self.data = TrainingData(
             train_size=len(self.captions),
@@ -141,21 +142,34 @@ class TrainingSet:
     @property
     def description(self) -> str:
         """The encoder and the decoder, in plain words."""
+        config = self.config
+        encoder = " and ".join(map(name_in_words, config.pretrained_parts))
         names = []
-        for part in ("encoder", "decoder"):
-            name = getattr(self.config, part)
-            name = f"a new {part}" if name == SMALL else name_in_words(name)
-            names.append(f"frozen {name}" if part in frozen_parts(self.config) else name)
+        for part, name in (("encoder", encoder), ("decoder", name_in_words(config.decoder))):
+            name = name if part in config.pretrained_ends else f"a new {part}"
+            names.append(f"frozen {name}" if part in frozen_parts(config) else name)
         return f"Captioning by {names[0]} and {names[1]}"
 
     @property
     def _is_encoded(self) -> bool:
         return self.features is not None and self.features.is_filled
 
+    @property
+    def _needs_statistics(self) -> bool:
+        """A new backbone's features change too much, and `--init-from` brings its own."""
+        is_pretrained = bool(self.config.pretrained_part) and not self.config.init_from
+        return is_pretrained and isinstance(self.model.bridge, PictureBridge)
+
+    def _standardise(self, evaluator: Evaluator) -> None:
+        model: Any = self.model
+        some = self.clips.sample(PICTURES_FOR_STATISTICS)
+        FrozenFeatures(self.inputs.frozen_encoder(model), some).solve(evaluator, model.bridge.adapt)
+        model.cpu()
+
     def _frozen(self) -> tuple[str, ...]:
         """The pretrained weights that never change."""
         config = self.config
-        prefixes = [f"{part}." for part in frozen_parts(config) if getattr(config, part) != SMALL]
+        prefixes = [f"{part}." for part in frozen_parts(config) if part in config.pretrained_ends]
         # The statistics depend on the data and on rounding, so a checkpoint must hold them.
         if isinstance(self.model.encoder, LayeredAudioEncoder):
             prefixes = [prefix.replace("encoder.", "encoder.encoder.") for prefix in prefixes]
@@ -167,44 +181,51 @@ class TrainingSet:
         return () if source_assets.get("vocabulary", words) == words else ("decoder.embedding",)
 
     def load(self, examples: Examples) -> dict[str, Any]:
-        """Return `sound`, its `mask`, whether it is `encoded`, the `tokens` and their `targets`."""
+        """Return `values`, their `mask`, whether they are `encoded`, the `tokens` and `targets`."""
         at_hand = self.order(examples.step) if self.order and self.config.mixup else None
         draws = zip(examples.indices, examples.generators(), strict=True)
-        sounds = [self._mixed(self.owners[index], rng, at_hand) for index, rng in draws]
+        arrays = [self._mixed(self.owners[index], rng, at_hand) for index, rng in draws]
         text = teacher_forced(self.vocabulary, [self.captions[i] for i in examples.indices])
-        batch = sound_batch(sounds, coarsely=is_compiled() and self.config.encoder == SMALL) | text
+        batch = collate(arrays, coarsely=is_compiled() and self.config.encoder == SMALL) | text
         if examples.may_defer:
-            encoder = self.model.encoder
+            batch = self._in_few_shapes(batch)
+        return {"encoded": self._is_encoded, **batch}
+
+    def _in_few_shapes(self, batch: TensorDict) -> TensorDict:
+        """Pad the text and any sound further, since a GPU plans by shape."""
+        tokens = -batch["tokens"].shape[1] % TOKENS_IN_A_SHAPE
+        batch["tokens"] = F.pad(batch["tokens"], (0, tokens))
+        batch["targets"] = F.pad(batch["targets"], (0, tokens), value=IGNORED)
+        if self.inputs.modality.is_sound:
             longest = self.longest_input
             if self._is_encoded:
-                inputs_per_frame = encoder.inputs_per_second / encoder.frames_per_second
-                longest //= round(self.model.stride * inputs_per_frame)
-            batch = in_few_shapes(batch, longest // SOUND_SHAPES + 2)
-        return {"encoded": self._is_encoded, **batch}
+                longest = self.inputs.prefix_length(self.model, longest)
+            frames = -batch["values"].shape[1] % (longest // SOUND_SHAPES + 2)
+            batch["values"] = F.pad(batch["values"], (0, 0, 0, frames))
+            batch["mask"] = F.pad(batch["mask"], (0, frames))
+        return batch
 
     def _mixed(
         self, clip: int, rng: np.random.Generator, at_hand: Sequence[int] | None
     ) -> np.ndarray:
         """Mix in another clip. This one keeps the larger weight, and so its caption."""
-        sound = self._sound(clip, rng)
+        values = self._values(clip, rng)
         alpha = self.config.mixup
         if not alpha:
-            return sound
+            return values
         weight = rng.beta(alpha, alpha)
         other = int(rng.integers(len(self.clips)))
         if at_hand:  # a stream has only the step's own clips to mix with
             other = self.owners[at_hand[other % len(at_hand)]]
-        return mixup(sound, self._sound(other, rng), max(weight, 1 - weight))
+        weight = max(weight, 1 - weight)
+        if values.ndim == 2:
+            return mixup(values, self._values(other, rng), weight)
+        return (weight * values + (1 - weight) * self._values(other, rng)).astype(values.dtype)
 
-    def _sound(self, clip: int, rng: np.random.Generator) -> np.ndarray:
+    def _values(self, clip: int, rng: np.random.Generator) -> np.ndarray:
         if self.features and self._is_encoded:
             return self.features.draw(clip, rng)
-        mels = self.clips[clip].values
-        masking = self.config.spec_augment
-        if self.distortion:
-            start = rng.integers(1 + min(16, len(mels) // 20))
-            mels = vary_sound(mels[start:], self.distortion, rng)
-        return spec_augment(mels, masking, rng) if masking else mels
+        return self.inputs.augmented(self.config, self.clips[clip], rng)
 
     def _batches(self) -> Callable[[int], Sequence[int]] | None:
         config = self.config
@@ -218,5 +239,7 @@ class TrainingSet:
         batch = self.load(examples)
         shown = enumerate(examples.indices[:6], start=1)
         titles = (f"{n}. {self.vocabulary.decode(self.captions[i])[:80]}" for n, i in shown)
-        panels = dict(zip(titles, unpad_batch(batch["sound"], batch["mask"]), strict=False))
-        return Spectrograms(panels, self.model.encoder.inputs_per_second)
+        mask = batch["mask"] if self.inputs.modality.is_sound else None
+        return self.inputs.preview(
+            dict(zip(titles, unpad_batch(batch["values"], mask), strict=False))
+        )

@@ -46,7 +46,7 @@ def _none_if_absent(module: nn.Module, weights: dict[str, Tensor], prefix: str, 
 
 def share_above(scores: np.ndarray, held_out: np.ndarray) -> float:
     """Return the chance that one of `scores` is above one of the sorted `held_out` scores."""
-    below, up_to = (np.searchsorted(held_out, scores, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    below, up_to = (np.searchsorted(held_out, scores, side) for side in ("left", "right"))
     return float((below + up_to).mean() / (2 * len(held_out)))
 
 

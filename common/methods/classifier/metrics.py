@@ -182,7 +182,7 @@ def is_too_large(scheme: LabelScheme, examples: ExampleSet) -> bool:
 
 def runs_of(scheme: LabelScheme, examples: ExampleSet) -> list[range]:
     """Cut the examples into runs whose probabilities fit in little memory."""
-    return chunks(len(examples), max(16, CELL_BATCH_SIZE // len(scheme.classes)))
+    return chunks(len(examples), max(16, CELL_BATCH_SIZE // max(1, len(scheme.classes))))
 
 
 class _Part(NamedTuple):

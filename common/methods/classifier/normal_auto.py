@@ -82,17 +82,24 @@ def _for_series(config: InputSettings, given: Collection[str], reading: Reading)
 
 
 def _lengths(config: InputSettings, reading: Reading) -> list[int]:
-    """Return about how many rows each recording has, or nothing if none can be cut."""
-    cutting = config.model_copy(update={"window": SHORTEST_WINDOW})
-    options = make_reader_options(cutting, reading.for_a_look())
-    ends: dict[str, int] = {}
+    """Return about how many rows each recording has, or nothing if none can be cut.
+
+    Any table can be cut, so one with a whole series in each row is looked for first.
+    """
+    lengths = [len(example.values) for example in _look_at(config, reading)]
+    if len(lengths) >= ENOUGH_RECORDINGS and min(lengths) == max(lengths) >= SHORTEST_WINDOW:
+        return lengths
+    windows = _look_at(config.model_copy(update={"window": SHORTEST_WINDOW}), reading).windows
+    return list({window.recording: window.places.stop for window in windows if window}.values())
+
+
+def _look_at(config: InputSettings, reading: Reading) -> ExampleSet:
+    options = make_reader_options(config, reading.for_a_look())
+    examples = ExampleSet()
     with quietly(), suppress(UserError):  # training reports it
         for source in config.data_sources:
-            windows = (
-                open_modality(cutting).read(source, options).get("train", ExampleSet()).windows
-            )
-            ends |= {window.recording: window.places.stop for window in windows if window}
-    return list(ends.values())
+            examples += open_modality(config).read(source, options).get("train", [])
+    return examples
 
 
 def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:

@@ -21,6 +21,10 @@ NORMAL_WORDS = re.compile(
 FAULT_WORDS = re.compile(
     r".*(anomal|abnormal|defect|fault|fail|broken|outlier|attack).*|bad|ng|nok"
 )
+FAULT_COLUMNS = (
+    "anomaly", "is_anomaly", "anomalous", "fault", "is_fault", "faulty", "defect", "is_defect",
+    "defective", "failure", "outlier", "is_outlier", "attack",
+)  # fmt: skip
 NO = ("0", "0.0", "false", "no")
 
 

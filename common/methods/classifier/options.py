@@ -13,6 +13,7 @@ from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
 from common.encoding.modality import Modality
 from common.methods.classifier.labels import LabelScheme
+from common.methods.classifier.normal_labels import FAULT_COLUMNS
 from common.methods.classifier.settings import InputSettings
 
 # The parts that the classifier's settings describe.
@@ -25,6 +26,7 @@ def make_reader_options(
     return replace(
         config.series_options(reading),
         label_key=config.label_key or config.label_column,
+        preferred_label_keys=FAULT_COLUMNS if config.labels == "normal" else (),
         group_column=config.group_column,
         separators=config.label_separators,
         classes=classes,

@@ -1,5 +1,6 @@
 """Judging features that were learned without labels."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -80,6 +81,8 @@ def view_agreement(first: Tensor, second: Tensor, others: Tensor) -> float:
 # How well a simulator's true state can be read from features, by a linear map.
 
 PENALTIES = np.logspace(-3, 4, 15)
+FEW_FRAMES = 32
+DRAWS_OF_FEW = 8
 
 
 def explained(
@@ -95,16 +98,31 @@ def explained(
     return r2_score(truth, ridge.predict((new - mean) / scale), multioutput="raw_values")
 
 
+def varying(states: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Return which numbers of the state are given for the known and the new frames, and vary."""
+    return np.isfinite(truth).all(0) & np.isfinite(states).all(0) & (np.ptp(truth, axis=0) > 0)
+
+
 def state_metrics(
     known: np.ndarray, states: np.ndarray, new: np.ndarray, truth: np.ndarray
 ) -> dict[str, float]:
-    """Name the R² of the numbers that are given and vary, counted from 0."""
-    varies = np.isfinite(truth).all(0) & np.isfinite(states).all(0) & (np.ptp(truth, axis=0) > 0)
-    if not varies.any() or not (np.isfinite(known).all() and np.isfinite(new).all()):
+    """Name the R² of the numbers that are given and vary, counted from 0.
+
+    `state_r2` is their mean, from all known frames and from few. From many, almost any features do.
+    """
+    varies = varying(states, truth)
+    if not varies.any():
         return {}
-    scores = explained(known.astype(float), states[:, varies], new, truth[:, varies])
+    if not (np.isfinite(known).all() and np.isfinite(new).all()):
+        return {"state_r2": math.nan}
+    known, states, truth = known.astype(float), states[:, varies], truth[:, varies]
+    scores = explained(known, states, new, truth)
+    stride = max(1, len(known) // FEW_FRAMES)
+    draws = (slice(first, None, stride) for first in range(min(stride, DRAWS_OF_FEW)))
+    from_few = np.array([explained(known[few], states[few], new, truth) for few in draws])
     pairs = zip(np.flatnonzero(varies), scores.tolist(), strict=True)
-    return {f"state_r2_{number}": score for number, score in pairs}
+    mean = (scores.clip(min=0).mean() + from_few.clip(min=0).mean()) / 2
+    return {f"state_r2_{number}": score for number, score in pairs} | {"state_r2": float(mean)}
 
 
 # Judging features that were learned without labels.

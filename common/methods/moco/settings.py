@@ -53,6 +53,8 @@ class ViewSettings(ImageSettings, ActorConfig, EffortSettings):
     """The length of a query or key."""
     temperature: float = Field(0.1, gt=0)
     """Similarities are divided by this."""
+    best_by_probe: bool = True
+    """Where states or classes are known, they choose the exported weights, and not the loss."""
 
     @property
     def mode(self) -> Literal["contrast", "adapter", "student"]:

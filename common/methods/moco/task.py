@@ -29,6 +29,7 @@ from common.methods.moco.evaluation import (
     match_views,
     probe,
     state_metrics,
+    varying,
     view_agreement,
 )
 from common.methods.moco.settings import ViewSettings
@@ -53,6 +54,14 @@ ROUNDING = 1e-6
 ALL_ALIKE = 0.002
 """Of the pixels' std, since a simulator's frames are much alike to begin with."""
 ADVICE = "Check that the images differ, then lower --lr or raise --key-momentum."
+BETTER_FOR_PICTURES = (
+    "If some pictures have labels, `lockstep classifier --data LABELLED/ --unlabelled-data IMAGES/` "
+    "makes more of the others."
+)
+BETTER_FOR_FRAMES = (
+    "These frames show their state plainly, so this untrained network or a PCA of the pixels will "
+    "do. For a richer scene, try a pretrained --backbone."
+)
 MAX_FITTED = 4000
 ROW_BATCH_SIZE = 512
 
@@ -294,11 +303,16 @@ def make_evaluation(data: ViewData) -> Evaluation:
     mode = data.config.mode
     val = data.source.val
     best_by = "loss" if val and (len(val) > 1 or mode == "student") else None
-    if mode == "adapter" and val:
+    if val and (mode == "adapter" or (mode == "contrast" and data.config.best_by_probe)):
         classes = set(scoring.known.classes)
         labelled = sum(label in classes for label in val.labels)
-        has_labels = len(classes) > 1 and labelled >= MIN_TO_CHOOSE_BY
-        best_by = "knn_accuracy" if has_labels else "view_agreement"
+        if len(classes) > 1 and labelled >= MIN_TO_CHOOSE_BY:
+            best_by = "knn_accuracy"
+        elif mode == "adapter":
+            best_by = "view_agreement"
+        elif id(val) in data.source.walks:
+            walks = (data.source.walks[id(frames)] for frames in (data.source.sample, val))
+            best_by = "state_r2" if varying(*(walk["state"] for walk in walks)).any() else best_by
     return Evaluation(
         evaluate=getattr(scoring, mode),
         evaluate_at_end=partial(scoring.classes, KNN | LINEAR if mode == "student" else LINEAR),
@@ -306,7 +320,8 @@ def make_evaluation(data: ViewData) -> Evaluation:
         val=val,
         test=data.source.test,
         best_by=best_by,
-        higher_is_better=mode == "adapter",
+        higher_is_better=best_by != "loss",
+        advice_if_start_wins=BETTER_FOR_FRAMES if data.config.env else BETTER_FOR_PICTURES,
     )
 
 

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from common.audio.files import decode_audio
 from common.cli.catalogue import load_recipe
 from common.core.samples import Sound
-from common.methods.captioning.build import make_audio_encoder, make_decoder
-from common.methods.captioning.data import sound_batch
+from common.methods.captioning.build import make_decoder
 from common.methods.captioning.decoding import Search, beam_search, shortest_unrepeated
+from common.methods.captioning.inputs import make_audio_encoder, padded
 from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.vocabulary import IGNORED, Subwords, Words, teacher_forced
 from recipes.captioning import make_model
@@ -44,7 +44,7 @@ def noise(seconds):
 
 
 def hear(model, *seconds):
-    batch = sound_batch([model.encoder.spectrogram(noise(length)) for length in seconds])
+    batch = padded([model.encoder.spectrogram(noise(length)) for length in seconds])
     sound, mask = model.encode(**dict(zip(("values", "mask"), batch.values(), strict=True)))
     return model.bridge(sound), mask
 
@@ -127,13 +127,13 @@ def test_encoders_agree_with_transformers(make, tiny_model, kind, seconds):
     theirs = theirs(**inputs).last_hidden_state
     if kind == "ast":
         theirs = theirs[:, 2:].unflatten(1, (2, -1)).mean(1)
-    ours, _ = encoder(*sound_batch([encoder.spectrogram(content)]).values())
+    ours, _ = encoder(*padded([encoder.spectrogram(content)]).values())
     torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=0)
 
 
 def test_whisper_hears_a_short_clip_without_padding(make):
     encoder = make("whisper", "small")[0].encoder
-    frames, _ = encoder(*sound_batch([encoder.spectrogram(noise(0.5))]).values())
+    frames, _ = encoder(*padded([encoder.spectrogram(noise(0.5))]).values())
     assert frames.shape[1] == 25
 
 
