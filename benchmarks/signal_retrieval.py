@@ -22,8 +22,8 @@ from common.data.cache.features import FrozenFeatures
 from common.data.examples import ExampleSet
 from common.data.reading import Reading
 from common.methods.retrieval.metrics import Keys, retrieval_metrics
-from common.methods.retrieval.model import mean_and_scale
 from common.methods.retrieval.search import keys_of
+from common.models.linear_maps import mean_and_scale
 
 HEADER = "Recall@1", "MAP@R"
 UTTERANCES = 20
@@ -36,7 +36,8 @@ def compare(name: str, seen: Path, unseen: Path) -> dict[str, list[float]]:
     run, results = train("retrieval", name, "--data", seen, "--test-data", unseen)
     predictor = load_predictor(run)
     examples = predictor.reader(Reading()).read(str(unseen))
-    encoder = predictor.modality.frozen_encoder(predictor.model.encoder)
+    network = predictor.model.encoder
+    encoder = predictor.modality.frozen_encoder(getattr(network, "fixed", network))
     features = FrozenFeatures(encoder, examples).gather(predictor.evaluator)
     mean, scale = mean_and_scale(features)
     return {

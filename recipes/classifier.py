@@ -140,13 +140,13 @@ def make_model(config: Settings, parts: classifier.ModelParts) -> nn.Module:
     if config.labels == "normal":
         return classifier.AnomalyDetector(parts)
     if config.mode == "gradient":
-        return classifier.add_novelty(config, make_network(config, parts))
+        return classifier.add_novelty(config, make_network(config, parts), parts.modality)
     network = make_network(config, parts) if config.mode == "ensemble" else None
     features = parts.fixed_features()
     blend = classifier.Blend(features, parts.ridge_shape(features), network)
     if config.mode == "finetune":  # examples that the head has learned would mislead the mixer
         blend.mixer.requires_grad_(False)
-    return classifier.add_novelty(config, blend)
+    return classifier.add_novelty(config, blend, parts.modality)
 
 
 def example_losses(logits: Tensor, batch: TensorDict, labels: str) -> Tensor:

@@ -57,7 +57,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         encoder=ByEffort("openai/whisper-base", best="MIT/ast-finetuned-audioset-10-10-0.4593"),
         pooling="layers", freeze_backbone=True, embedding_size=256,
     ),
-    "series": dict(network="fixed", pooling="layers", freeze_backbone=True, embedding_size=128),
+    "series": dict(network="fixed", pooling="layers", freeze_backbone=True, embedding_size=2048),
     "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=8)),
     # What suits each mode.
     "a pretrained network": dict(

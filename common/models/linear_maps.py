@@ -35,6 +35,17 @@ class AffineMap(nn.Module):
             self.bias.copy_(bias)
 
 
+def mean_and_scale(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what standardises (rows, features). One that hardly varies does not then dominate."""
+    std = features.std(0)
+    return features.mean(0), 1 / (std + 0.02 * std.mean() + 1e-5)
+
+
+def tamed(x: Tensor) -> Tensor:
+    """Take the inverse hyperbolic sine, so that a few wild features do not decide a distance."""
+    return x.sign() * (x.abs() + (x.square() + 1).sqrt()).log()
+
+
 # Principal component analysis: exact for few rows, and by a randomised SVD for many.
 
 SPARE_AXES = 16

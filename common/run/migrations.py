@@ -70,6 +70,7 @@ SETTINGS_BEFORE_FORMAT_3 = {
     "text_encoder": None,
     "caption_temperature": 0.05,
     "best_by_probe": False,
+    "unknown_by_ridge": False,
 }
 ADDED_SETTINGS = SETTINGS_BEFORE_FORMAT_2 | SETTINGS_BEFORE_FORMAT_3
 """What a run did before these settings existed. Their defaults would make it another experiment."""

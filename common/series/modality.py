@@ -39,6 +39,7 @@ from common.series.inputs import read_source_of_series, series_items
 from common.series.io.files import SERIES
 from common.series.profile import SeriesProfile
 from common.series.settings import SeriesSettings
+from common.series.sketch import SketchedFeatures
 
 # Random changes to a series.
 
@@ -67,6 +68,7 @@ def distort(values: np.ndarray, strength: float, rng: np.random.Generator) -> np
 
 KNOWN_OF_SERIES = ("length", "channels", "channel_names", "period", "clock", "columns", "offsets")
 EXAMPLES_TO_DRAW_FROM = 512
+EXAMPLES_FOR_STATISTICS = 256
 TIME_CELLS = 24
 MAX_SERIES_CELLS = 240
 CHANNELS_DRAWN = 8
@@ -184,6 +186,15 @@ class SeriesModality(Modality):
             rows = evenly_spaced(len(train), EXAMPLES_TO_DRAW_FROM)
             features.draw([self._level(train[i].values) for i in rows], seed)
         return features
+
+    def sketched_features(self, train: ExampleSet | None, seed: int) -> SketchedFeatures:
+        """Make the fixed features, folded into few."""
+        features: Any = self.fixed_features(train, seed)
+        sketch = SketchedFeatures(features)
+        if train:
+            rows = evenly_spaced(len(train), EXAMPLES_FOR_STATISTICS)
+            sketch.adapt([self._level(train[i].values) for i in rows], seed)
+        return sketch
 
     def networks(self, train: ExampleSet | None) -> tuple[nn.Module, Any]:
         if train:

@@ -236,7 +236,10 @@ def _is_prediction(table: Table) -> bool:
         or (
             columns[:2] == ["name", "label"]
             and len(columns) > 3
-            and all(c[:2] == "p_" or c in ("confidence", "unknown") for c in columns[2:])
+            and all(
+                c[:2] == "p_" or c in ("confidence", "unknown", "anomaly_score")
+                for c in columns[2:]
+            )
         )
     )
     return is_ours or "submission" in name.rpartition("/")[2]

@@ -2,6 +2,7 @@
 
 Two signs are joined, both after whitening within classes: the distance to the nearest class's mean
 (Lee et al. 2018), which tells input of another kind, and the angle to it, which tells a new class.
+Series get a third, the highest output of a ridge classifier, and their signs are added up.
 """
 
 import math
@@ -16,8 +17,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from common.core.devices import full_precision
+from common.encoding.modality import Modality
 from common.methods.classifier.drift import HeldOutScores
 from common.methods.classifier.settings import InputSettings
+from common.models.linear_maps import AffineMap, mean_and_scale
 
 FLAGGED = 0.05
 """The fraction of ordinary inputs that count as unknown."""
@@ -31,6 +34,8 @@ FOLDS = 5
 MINOR_AXES = 400
 """The variance that the main axes leave is taken to be spread over at most so many others."""
 ANGLE_WEIGHT = 2
+RIDGE_PENALTY = 0.1
+"""As a fraction of the examples' mean squared length."""
 
 
 def subsampled(features: Tensor) -> Tensor:
@@ -49,14 +54,15 @@ class Novelty(nn.Module):
     inverse_spread: Tensor
     threshold: Tensor
 
-    def __init__(self, features: int, classes: int) -> None:
+    def __init__(self, features: int, classes: int, has_ridge: bool = False) -> None:
         super().__init__()
         size = subsampled(torch.empty(0, features)).shape[1]
         centres = min(MAX_CENTRES, max(MIN_CENTRES, classes))
         shapes = {"mean": [size], "scale": [size], "axes": [AXES, size], "centres": [centres, size]}
-        for name, shape in (
-            shapes | {"usual": [2], "inverse_spread": [2], "threshold": []}
-        ).items():
+        signs = 3 if has_ridge else 2
+        shapes |= {"usual": [signs], "inverse_spread": [signs], "threshold": []}
+        self.ridge = AffineMap(size, centres, has_bias=True) if has_ridge else None
+        for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape))
         self.held_out_scores = HeldOutScores()
 
@@ -73,7 +79,7 @@ class Novelty(nn.Module):
             return self._whitened((features.to(self.mean.dtype) - self.mean) * self.scale)
 
     def ood_scores(self, features: Tensor) -> Tensor:
-        """Return (batch, 2): the log of the least squared distance, and 1 less the best cosine."""
+        """Return (batch, signs): the log of the least squared distance, and 1 less the best fits."""
         x = self.embed(features)
         with full_precision(features.device):
             products = x @ self.centres.T
@@ -81,11 +87,15 @@ class Novelty(nn.Module):
         centre_norms = self.centres.square().sum(1)
         distances = (squared_norms + centre_norms - 2 * products).amin(1).clamp(min=1e-6)
         cosines = (products / (squared_norms * centre_norms + 1e-12).sqrt()).amax(1)
-        return torch.stack([distances.log(), 1 - cosines], dim=1)
+        signs = [distances.log(), 1 - cosines]
+        if self.ridge:
+            signs.append(1 - self.ridge(features).amax(1).clamp(max=1))
+        return torch.stack(signs, dim=1)
 
     def joined(self, ood_scores: Tensor) -> Tensor:
-        """Take a soft maximum, so that either sign is enough."""
-        return ((ood_scores - self.usual) * self.inverse_spread).logsumexp(1)
+        """Take a soft maximum, so that either of two signs is enough, or the mean of three."""
+        z = (ood_scores - self.usual) * self.inverse_spread
+        return z.mean(1) if self.ridge else z.logsumexp(1)
 
     def _whitened(self, x: Tensor) -> Tensor:
         return x - x @ self.axes.T @ self.axes
@@ -103,7 +113,7 @@ class Novelty(nn.Module):
             self._learn(features, labels)
             ood_scores = self.ood_scores(new.to(self.mean))
         elif len(features) >= MIN_EXAMPLES and len(np.unique(folds)) > 1:
-            ood_scores = features.new_zeros(len(features), 2)
+            ood_scores = features.new_zeros(len(features), len(self.usual))
             parts = torch.from_numpy(stratified_group_folds(folds, classes, FOLDS)).to(
                 features.device
             )
@@ -115,7 +125,8 @@ class Novelty(nn.Module):
             return torch.zeros(len(features))
         self.usual.copy_(ood_scores.median(0).values)
         spread = (ood_scores.quantile(0.9, dim=0) - self.usual).clamp(min=1e-3)
-        self.inverse_spread.copy_(torch.tensor([1, ANGLE_WEIGHT]).to(spread) / spread)
+        weights = [1, 1, 1] if self.ridge else [1, ANGLE_WEIGHT]
+        self.inverse_spread.copy_(torch.tensor(weights).to(spread) / spread)
         scores = self.joined(ood_scores)
         self.threshold.copy_(conformal_threshold(scores))
         self.held_out_scores.keep(scores - self.threshold)
@@ -154,6 +165,18 @@ class Novelty(nn.Module):
             self.axes[:kept] = (vectors * (removed / values[:kept]).sqrt()).T.to(x) @ residuals
             repeated = torch.arange(len(self.centres), device=x.device) % classes
             self.centres.copy_(self._whitened(means * self.scale)[repeated])
+            if self.ridge:
+                _fit_ridge(self.ridge, features, members[:, repeated])
+
+
+def _fit_ridge(ridge: AffineMap, features: Tensor, targets: Tensor) -> None:
+    mean, scale = mean_and_scale(features)
+    x = ((features - mean) * scale).nan_to_num()  # one example has no spread
+    kernel = (x @ x.T).cpu().double()
+    penalty = RIDGE_PENALTY * kernel.diagonal().mean() + 1e-6
+    centred = (targets - targets.mean(0)).cpu().double()
+    duals = torch.linalg.solve(kernel + penalty * torch.eye(len(x)), centred).to(x)
+    ridge.assign(mean, duals.T @ x * scale.nan_to_num(), targets.mean(0))
 
 
 def conformal_threshold(scores: Tensor) -> Tensor:
@@ -169,11 +192,12 @@ def stratified_group_folds(folds: np.ndarray, classes: Sequence[int], parts: int
     return by_class.argsort()[numbers] % parts
 
 
-def add_novelty(config: InputSettings, model: Any) -> Any:
+def add_novelty(config: InputSettings, model: Any, modality: Modality) -> Any:
     """Give a model with a `head` the part that tells unknown inputs. Training fills it in."""
     if config.flag_unknown:
         classes, features = model.head.weight.shape
-        model.novelty = Novelty(features, classes)
+        has_ridge = config.unknown_by_ridge and modality.name == "series"
+        model.novelty = Novelty(features, classes, has_ridge)
     return model
 
 

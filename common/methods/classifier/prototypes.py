@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from common.core.batches import evenly_spaced
 from common.core.devices import full_precision
-from common.models.linear_maps import main_axes
+from common.models.linear_maps import main_axes, tamed
 
 MIN_MEMBERS = 3
 EXAMPLES_FOR_A_PROTOTYPE = 4
@@ -100,9 +100,7 @@ class Prototypes(nn.Module):
             return self._whitened(self._standardised(whole))
 
     def _standardised(self, whole: Tensor) -> Tensor:
-        """The inverse hyperbolic sine keeps a few wild features from deciding alone."""
-        x = (whole - self.mean) * self.scale
-        return x.sign() * (x.abs() + (x.square() + 1).sqrt()).log()
+        return tamed((whole - self.mean) * self.scale)
 
     def _whitened(self, x: Tensor) -> Tensor:
         return x - x @ self.axes.T @ self.axes

@@ -28,6 +28,8 @@ class InputSettings(ModalitySettings):
     """Where labels are doubted, give the true class's probability, and not a written label's."""
     flag_unknown: bool = True
     """Keep in the model what ordinary inputs are like, for `predict`'s column `unknown`."""
+    unknown_by_ridge: Annotated[bool, INHERITED] = True
+    """For series, a ridge classifier's doubt counts in `anomaly_score` too."""
     background: bool = False
     """Learn the unlabelled segments of recordings as the class `background`, for `detect`."""
     unlabelled_data: Annotated[str | None, PATH, ADJUSTABLE] = None

@@ -55,7 +55,7 @@ ALL_ALIKE = 0.002
 """Of the pixels' std, since a simulator's frames are much alike to begin with."""
 ADVICE = "Check that the images differ, then lower --lr or raise --key-momentum."
 BETTER_FOR_PICTURES = (
-    "If some pictures have labels, `lockstep classifier --data LABELLED/ --unlabelled-data IMAGES/` "
+    "With some labels, `lockstep classifier --data LABELLED/ --unlabelled-data IMAGES/` "
     "makes more of the others."
 )
 BETTER_FOR_FRAMES = (

@@ -24,7 +24,6 @@ from common.methods.retrieval.model import (
     CaptionEmbedder,
     Embedder,
     make_encoder,
-    mean_and_scale,
     principal_axes,
     start_at_class_means,
     within_class_whitening,
@@ -41,6 +40,7 @@ from common.methods.retrieval.task import (
 )
 from common.methods.retrieval.text_search import text_space
 from common.modalities import modality_of
+from common.models.linear_maps import mean_and_scale
 
 __all__ = [
     "COMMANDS",

@@ -26,9 +26,9 @@ from common.data.sources.rows_by_split import read_source, read_splits
 from common.data.splits.holding_out import hold_out
 from common.data.tables.labels import Unlabelled
 from common.encoding.freezing import omitted_weights
-from common.methods.retrieval.model import CaptionEmbedder, mean_and_scale
+from common.methods.retrieval.model import CaptionEmbedder
 from common.methods.retrieval.settings import CAPTIONS, EmbeddingSettings
-from common.models.linear_maps import main_axes
+from common.models.linear_maps import main_axes, mean_and_scale
 from common.models.neighbours import nearest
 from common.training.task import Evaluation, Export, TrainingData, Weights
 from common.vision.demo import number_rows

@@ -11,6 +11,7 @@ from common.core.errors import UserError
 from common.data.examples import ExampleSet
 from common.encoding.modality import Modality, joined_groups
 from common.models.linear_maps import AffineMap, exact_main_axes
+from common.series.modality import SeriesModality
 from common.vision.encoders import ImageEncoder
 from common.vision.text import text_columns_of
 
@@ -114,6 +115,8 @@ class Standardised(nn.Module):
 
 def make_encoder(config: Any, modality: Modality, train: ExampleSet | None = None) -> Any:
     """Return the modality's encoder. A new one takes its statistics from `train`."""
+    if config.pooling == "layers" and isinstance(modality, SeriesModality):
+        return modality.sketched_features(train, config.seed)
     if config.pooling == "layers" or config.captions:
         return modality.fixed_features(train, config.seed)
     standardise, network = modality.networks(train)
@@ -187,12 +190,6 @@ class SelfAttention(nn.Module):
 FIRST_SCALE = 12
 
 
-def mean_and_scale(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Return what standardises (rows, features). One that hardly varies does not then dominate."""
-    std = features.std(0)
-    return features.mean(0), 1 / (std + 0.02 * std.mean() + 1e-5)
-
-
 def within_class_whitening(
     x: Tensor, labels: Tensor, shrinkage: float
 ) -> Callable[[Tensor], Tensor]:
@@ -210,6 +207,8 @@ def within_class_whitening(
 
 def principal_axes(x: Tensor, count: int) -> Tensor:
     """Return (count, features). Where the rows give too few, random ones sketch what they miss."""
+    if count >= x.shape[1]:
+        return torch.eye(x.shape[1]).to(x)
     directions = exact_main_axes(x)[1][:count]
     if spare := count - len(directions):
         generator = torch.Generator().manual_seed(0)

@@ -59,7 +59,16 @@ def test_predict_and_evaluate_agree_with_scikit_learn(trained, tmp_path, capsys)
         assert call(CLASSIFIER, "predict", trained, "--data", data, "--output", output) == 0
     rows = read_csv(tmp_path / "b.csv")
     assert rows == read_csv(tmp_path / "a.csv")
-    assert list(rows[0]) == ["name", "label", "p_-1", "p_007", "p_NA", "confidence", "unknown"]
+    assert list(rows[0]) == [
+        "name",
+        "label",
+        "p_-1",
+        "p_007",
+        "p_NA",
+        "confidence",
+        "unknown",
+        "anomaly_score",
+    ]
     assert [row["name"] for row in rows] == [str(number) for number in range(90)]
     p = np.array([[float(row[f"p_{name}"]) for name in NAMES] for row in rows])
     p, said = p / p.sum(1, keepdims=True), [row["label"] for row in rows]

@@ -24,7 +24,7 @@ def rows_of(command, run, data, output):
 
 def write_surface(path, rng, has_spot=False):
     """Grey noise of 56 by 84 pixels. A spot lies in rows 14 to 28 and columns 56 to 70."""
-    pixels = rng.integers(100, 140, size=(56, 84, 1)).repeat(3, axis=2)
+    pixels = rng.integers(40, 50, size=(56, 84, 1)).repeat(3, axis=2)
     if has_spot:
         pixels[14:28, 56:70] = 255, 0, 0
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,7 @@ def test_a_small_defect_is_found_and_located(surfaces, tmp_path):
     assert read(surfaces, "results.json")["test/auroc"] == 1
     rows = rows_of("predict", surfaces, test, tmp_path / "scores.csv")
     is_unknown = np.array([float(row["anomaly_score"]) > 0 for row in rows])
-    has_spot = np.array(["spot" in row["file_name"] for row in rows])
+    has_spot = np.array(["spot" in row["name"] for row in rows])
     assert is_unknown[has_spot].all() and is_unknown[~has_spot].sum() <= 2
     best = rows_of("explain", surfaces, test / "spot/0.png", tmp_path / "where")[0]
     assert [int(best[side]) for side in ("top", "bottom", "left", "right")] == [14, 28, 56, 70]

@@ -69,7 +69,13 @@ def test_several_numbers_of_either_sign_keep_their_names(tmp_path, run):
     )
     assert min(results["test/r2_Pace"], results["test/r2_Offset"]) > 0.8
     assert call(CLASSIFIER, "predict", run, "--data", new, "--output", tmp_path / "p.csv") == 0
-    assert list(read_csv(tmp_path / "p.csv")[0]) == ["name", "Pace", "Offset", "unknown"]
+    assert list(read_csv(tmp_path / "p.csv")[0]) == [
+        "name",
+        "Pace",
+        "Offset",
+        "unknown",
+        "anomaly_score",
+    ]
 
 
 def test_a_label_that_is_no_number_is_named(tmp_path, run, capsys):

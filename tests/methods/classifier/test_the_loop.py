@@ -198,7 +198,7 @@ def test_predict_and_the_export_agree_on_confidence_and_unknown(spots, tmp_path)
     data = shutil.copytree(spots[0] / "red", tmp_path / "new")
     Image.new("RGB", (64, 48)).save(data / "black.png")
     rows = rows_of("predict", data / "predictions.csv", spots[1], "--data", data)
-    assert list(rows[0])[-2:] == ["confidence", "unknown"]
+    assert list(rows[0])[-3:] == ["confidence", "unknown", "anomaly_score"]
     assert all(row["confidence"] == row[f"p_{row['label']}"] for row in rows)
     assert rows_of("predict", data / "predictions.csv", spots[1], "--data", data) == rows
     assert tool("export", spots[1], "--output", tmp_path / "onnx") == 0
@@ -217,7 +217,7 @@ def test_predict_and_the_export_agree_on_confidence_and_unknown(spots, tmp_path)
 def test_a_checkpoint_of_a_network_does_not_pretend_to_know(spots, tmp_path, capsys):
     checkpoint = spots[1] / "checkpoints/step-00000060"
     rows = rows_of("predict", tmp_path / "p.csv", checkpoint, "--data", spots[0] / "red")
-    assert {row["unknown"] for row in rows} == {""} and "is empty" in capsys.readouterr().err
+    assert {row["unknown"] for row in rows} == {""} and "are empty" in capsys.readouterr().err
 
 
 def field_recording(path, seconds, events):
