@@ -55,7 +55,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     ),
     "sounds": dict(
         encoder=ByEffort("openai/whisper-base", best="MIT/ast-finetuned-audioset-10-10-0.4593"),
-        pooling="layers", freeze_backbone=True, embedding_size=256,
+        pooling="layers", freeze_backbone=True, embedding_size=2048, select_features=True,
+        shrinkage=3,
     ),
     "series": dict(network="fixed", pooling="layers", freeze_backbone=True, embedding_size=2048),
     "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=8)),
@@ -96,6 +97,10 @@ class Settings(retrieval.EmbeddingSettings):
     """The fraction of the loss that goes to a classification head. 0.3 is customary."""
     neck: bool = False
     """Standardise a batch's embeddings before that head, which then has no bias."""
+    select_features: bool = False
+    """Before whitening, keep the features that best tell the classes apart, and weigh them so."""
+    shrinkage: float = Field(0.3, gt=0)
+    """The more, the less the embedding is whitened."""
     caption_temperature: float = Field(0.05, gt=0)
     """The cosines of pictures and captions are divided by this."""
 
@@ -203,9 +208,12 @@ def build(config: Settings) -> Task:
         """Shrink what varies within a class, such as pose, and keep the main axes of the rest."""
         assert model.whitening
         mean, scale = retrieval.mean_and_scale(features)
+        size = len(model.whitening.weight)
+        if config.select_features:
+            scale = scale * retrieval.fisher_weights((features - mean) * scale, labels, size)
         standardised = (features - mean) * scale  # (rows, features)
-        whiten = retrieval.within_class_whitening(standardised, labels, shrinkage=0.3)
-        axes = retrieval.principal_axes(whiten(standardised), len(model.whitening.weight))
+        whiten = retrieval.within_class_whitening(standardised, labels, config.shrinkage)
+        axes = retrieval.principal_axes(whiten(standardised), size)
         weight = whiten(axes)
         length = (standardised @ weight.T).norm(dim=1).mean().clamp(min=1e-6)
         model.whitening.assign(mean, weight * scale / length)

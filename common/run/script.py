@@ -17,7 +17,7 @@ RELEASED = {
     "captioning": ("3185321e76fa47bb", "121761a66c76c341", "315dd76ae36e1775"),
     "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "db62df0442b5d8c0"),
     "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "6fc9b95e6e981b93"),
-    "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "f481ef40e3142198"),
+    "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "444f85918c983132"),
     "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "ec1005af1dce6a92"),
 }
 """The digests of each shipped script in every release, and today's last.

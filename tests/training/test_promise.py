@@ -54,7 +54,10 @@ SUBJECTS = {
         "retrieval",
         "--data {photos} --table {captions} --captions --backbone {siglip} --val-fraction 0.45",
     ),
-    "retrieval-series": ("retrieval", "--data {series} --per-class 2 --val-fraction 0.2"),
+    "retrieval-series": (
+        "retrieval",
+        "--data {series} --per-class 2 --embedding-size 16 --val-fraction 0.2",
+    ),
     "classifier-normal": (
         "classifier",
         "--data {photos} --labels normal --backbone {dinov2} --val-fraction 0.2",

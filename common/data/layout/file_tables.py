@@ -232,14 +232,12 @@ def _is_prediction(table: Table) -> bool:
         or "caption_predicted" in columns
         or (columns in (["name"], ["name", "start", "end"]) and not split_of_path(name))
         or columns == ["name", "start", "end", "label", "confidence"]
+        or (columns[:1] == ["name"] and columns[-1] == "anomaly_score")
         or (tuple(columns[:4]) == SUGGEST_COLUMNS and not any(table.values("label")))
         or (
             columns[:2] == ["name", "label"]
             and len(columns) > 3
-            and all(
-                c[:2] == "p_" or c in ("confidence", "unknown", "anomaly_score")
-                for c in columns[2:]
-            )
+            and all(c[:2] == "p_" or c in ("confidence", "unknown") for c in columns[2:])
         )
     )
     return is_ours or "submission" in name.rpartition("/")[2]

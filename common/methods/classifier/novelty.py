@@ -79,7 +79,7 @@ class Novelty(nn.Module):
             return self._whitened((features.to(self.mean.dtype) - self.mean) * self.scale)
 
     def ood_scores(self, features: Tensor) -> Tensor:
-        """Return (batch, signs): the log of the least squared distance, and 1 less the best fits."""
+        """Return (batch, signs): the least log distance, and 1 less the best cosine and output."""
         x = self.embed(features)
         with full_precision(features.device):
             products = x @ self.centres.T

@@ -23,6 +23,7 @@ from common.methods.retrieval.losses import (
 from common.methods.retrieval.model import (
     CaptionEmbedder,
     Embedder,
+    fisher_weights,
     make_encoder,
     principal_axes,
     start_at_class_means,
@@ -55,6 +56,7 @@ __all__ = [
     "choose",
     "class_sampler",
     "contrastive",
+    "fisher_weights",
     "freeze_backbone",
     "l2_penalty",
     "load",

@@ -188,6 +188,24 @@ class SelfAttention(nn.Module):
 # 2019).
 
 FIRST_SCALE = 12
+LEAST_RATIO = 0.1
+"""As a fraction of the mean one. A feature that is of no use now may be for unseen classes."""
+
+
+def _residuals(x: Tensor, labels: Tensor) -> Tensor:
+    members = F.one_hot(labels.unique(return_inverse=True)[1]).to(x)
+    return x - members @ (members.T @ x / members.sum(0)[:, None])
+
+
+def fisher_weights(x: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Weigh standardised features by how well each tells the classes apart. `count` are not 0."""
+    total = x.var(0)
+    freedom = len(x) - len(labels.unique()) + 1
+    within = (_residuals(x, labels).square().sum(0) + total) / freedom + 1e-4
+    ratios = (total / within - 1).clamp(min=0)
+    weights = ((ratios + LEAST_RATIO * ratios.mean() + 1e-3) / within).sqrt()
+    dropped = weights.argsort(descending=True, stable=True)[count:]
+    return weights.index_fill(0, dropped, 0)
 
 
 def within_class_whitening(
@@ -197,8 +215,7 @@ def within_class_whitening(
 
     A direction is shrunk if that variance is large beside `shrinkage` times the mean one.
     """
-    members = F.one_hot(labels.unique(return_inverse=True)[1]).to(x)
-    residuals = x - members @ (members.T @ x / members.sum(0)[:, None])
+    residuals = _residuals(x, labels)
     variances, axes = exact_main_axes(residuals)
     floor = shrinkage * residuals.square().mean().clamp(min=1e-6)
     shrunk = (1 + variances / floor).rsqrt() - 1
@@ -207,8 +224,8 @@ def within_class_whitening(
 
 def principal_axes(x: Tensor, count: int) -> Tensor:
     """Return (count, features). Where the rows give too few, random ones sketch what they miss."""
-    if count >= x.shape[1]:
-        return torch.eye(x.shape[1]).to(x)
+    if (is_used := x.any(0)).sum() <= count:  # nothing need be lost
+        return F.one_hot(is_used.nonzero()[:, 0], x.shape[1]).to(x)
     directions = exact_main_axes(x)[1][:count]
     if spare := count - len(directions):
         generator = torch.Generator().manual_seed(0)
