@@ -103,7 +103,9 @@ def baselines(normal: np.ndarray, tested: np.ndarray, truth: np.ndarray) -> list
         NearestNeighbors(n_neighbors=1).fit(first).kneighbors(second)[0][:, 0]
         for first, second in ((normal, tested), map(scaler.transform, (normal, tested)))
     ]
-    scores.append(-IsolationForest(300, random_state=0).fit(normal).score_samples(tested))
+    scores.append(
+        -IsolationForest(n_estimators=300, random_state=0).fit(normal).score_samples(tested)
+    )
     return [float(roc_auc_score(truth, score)) for score in scores]
 
 

@@ -1,8 +1,11 @@
 """Train the captioning recipe on public sets, and judge what `caption` writes.
 
 python benchmarks/captioning.py scoring|agreement|small|pretrained|sentences|mixtures|clotho
+python benchmarks/captioning.py pictures|pictures_decoder
 
 `clotho` takes the folder that CLOTHO names, or else the 19 clips of the test data.
+`pictures` needs UCM-Captions in the folder that UCM_CAPTIONS names, as for photographs.py. The
+defaults for pictures were chosen on a part of its training pictures.
 """
 
 import csv
@@ -152,10 +155,34 @@ def mixtures() -> None:
     _write_mixtures("train", 800, known, folder / "train")
     _write_mixtures("test", 200, new, folder / "test")
     files = "--data", folder / "train", "--test-data", folder / "test"
-    print_row("Preset", "Whole sentence right", "CIDEr-D", "Seconds")
-    for preset in ("auto", "small"):
-        _, results = train("captioning", "mixtures", *files, "--preset", preset)
-        print_row(preset, results["test/exact_match"], results["test/cider_d"], results["seconds"])
+    print_row("Flags", "Whole sentence right", "CIDEr-D", "Seconds")
+    for flags in ("", "--bridge-dropout 0.5 --consensus --beams 8", "--preset small"):
+        _, results = train("captioning", "mixtures", *files, *flags.split())
+        scores = results["test/exact_match"], results["test/cider_d"]
+        print_row(flags or "None", *scores, results["seconds"])
+
+
+def _on_ucm(title: str, *flags: object) -> Path:
+    """All 210 test pictures are scored, as in the papers, though two are copies of training's."""
+    folder = Path(os.environ["UCM_CAPTIONS"])
+    files = "--data", folder / "train", "--test-data", folder / "test", "--no-group-related"
+    run, results = train("captioning", "ucm", *files, *flags)
+    print_row(title, results["test/cider_d"], results["test/bleu_4"], results["seconds"])
+    return run
+
+
+def pictures() -> None:
+    print_row("Model", "CIDEr-D", "BLEU-4", "Seconds")
+    run = _on_ucm("Lockstep")
+    test = Path(os.environ["UCM_CAPTIONS"], "test")
+    greedy = json.loads(command("captioning", "evaluate", run, "--data", test, "--beams", 1))
+    print_row("With greedy search, as the export has", greedy["cider_d"], greedy["bleu_4"], "")
+
+
+def pictures_decoder() -> None:
+    print_row("Model", "CIDEr-D", "BLEU-4", "Seconds")
+    flags = "--decoder", "distilbert/distilgpt2", "--no-freeze-decoder", "--steps", 500
+    _on_ucm("A fine-tuned DistilGPT2, 500 steps", *flags)
 
 
 def clotho() -> None:
@@ -171,4 +198,14 @@ def clotho() -> None:
 
 
 if __name__ == "__main__":
-    choose(scoring, agreement, small, pretrained, sentences, mixtures, clotho)
+    choose(
+        scoring,
+        agreement,
+        small,
+        pretrained,
+        sentences,
+        mixtures,
+        pictures,
+        pictures_decoder,
+        clotho,
+    )

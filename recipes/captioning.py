@@ -33,8 +33,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         sentence_model="sentence-transformers/all-MiniLM-L6-v2",
     ),
     "pictures": dict(
-        backbone="google/siglip2-base-patch16-224", second_backbone="facebook/dinov2-small",
-        mixup=0.4, batch_size=32, eval_every=500,
+        backbone=ByEffort(
+            "google/siglip2-base-patch16-224", best="google/siglip2-large-patch16-256"
+        ),
+        mixup=0.4, bridge_dropout=0.5, consensus=True, beams=8, length_penalty=0,
+        batch_size=32, eval_every=500,
         sentence_model="sentence-transformers/all-MiniLM-L6-v2",
     ),
     "--effort best": dict(decoder="openai-community/gpt2", freeze_decoder=False),
@@ -42,6 +45,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "a pretrained encoder": dict(freeze_encoder=True, distortion=0),
     "a frozen encoder": dict(spec_augment=0),
     "a small decoder": dict(steps=captioning.CaptionLength(1500, epochs=20, small_data_epochs=250)),
+    "a small decoder on pictures": dict(
+        steps=captioning.CaptionLength(1500, epochs=8, small_data_epochs=250),
+    ),
     "a pretrained decoder": dict(
         freeze_decoder=True, steps=captioning.CaptionLength(300, epochs=20, small_data_epochs=250),
     ),
@@ -102,7 +108,8 @@ class Settings(captioning.TrainingSettings):
 
 def make_model(config: Settings, encoder: Any, decoder: Any) -> captioning.Captioner:
     """Bridge the encoder and the decoder, and freeze what the settings ask for."""
-    model = captioning.Captioner(encoder, decoder, config.bridge_seconds, config.dropout)
+    dropout = config.dropout if config.bridge_dropout is None else config.bridge_dropout
+    model = captioning.Captioner(encoder, decoder, config.bridge_seconds, dropout)
     captioning.freeze_parts(config, model)
     return model
 

@@ -179,7 +179,6 @@ def toys(tiny_model, monkeypatch):
         ("photographs, where that gains", "second_backbone"): None,
         ("a student of a classifier", "backbone"): str(tiny_model("resnet")),
         ("pictures", "backbone"): str(tiny_model("siglip")),
-        ("pictures", "second_backbone"): dinov2,
         ("sounds", "encoder"): ByEffort(whisper, ast),
         ("--effort best", "decoder"): str(tiny_model("gpt2")),
         ("sentences", "encoder"): whisper,

@@ -62,7 +62,7 @@ def make_writer(
     """Make what searches for captions. `limits` are those that suit the training data."""
     no_repeat = limits["no_repeat"] if config.no_repeat is None else config.no_repeat
     max_tokens = config.max_tokens or limits["max_tokens"]
-    search = Search(config.beams, max_tokens, no_repeat, config.length_penalty)
+    search = Search(config.beams, max_tokens, no_repeat, config.length_penalty, config.consensus)
     similarity = SentenceSimilarity(config.sentence_model) if config.sentence_model else None
     max_frames = inputs.max_length(config.max_seconds, limits.get("frames", 0))
     return CaptionWriter(inputs, vocabulary, search, max_frames, config.label_smoothing, similarity)

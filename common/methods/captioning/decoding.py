@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from common.methods.captioning.metrics import overlaps
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.vocabulary import Vocabulary
 
 NO_TOKEN = -1
+CONSENSUS_TEMPERATURE = 2
+"""The finalists stand for many more captions, so the less likely ones get more of a say."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Search:
     """No run of this many tokens occurs twice. 0 allows any."""
     length_penalty: float = 1.0
     """A caption's log-probability is divided by its length to this power."""
+    consensus: bool = False
+    """Whether the caption is the one that the best `beams` agree with most, or else the best."""
 
 
 def shortest_unrepeated(captions: Sequence[Sequence[int]]) -> int:
@@ -41,7 +47,7 @@ def shortest_unrepeated(captions: Sequence[Sequence[int]]) -> int:
 def beam_search(
     model: Captioner, prefix: Tensor, mask: Tensor, vocabulary: Vocabulary, search: Search
 ) -> list[list[int]]:
-    """Return each clip's best caption. A clip drops out once no open beam can beat that.
+    """Return each clip's best caption. A clip drops out once no open beam can be a finalist.
 
     The host reads the device once a token, to learn how many clips are still open.
     """
@@ -49,8 +55,9 @@ def beam_search(
     end = vocabulary.end
     cache = model.decoder.new_cache()
     clips = torch.arange(len(prefix), device=device)
-    best = torch.full((len(clips), search.max_tokens), NO_TOKEN, device=device)
-    best_scores = torch.full((len(clips),), -torch.inf, device=device)
+    places = search.beams if search.consensus else 1
+    finalists = torch.full((len(clips), places, search.max_tokens), NO_TOKEN, device=device)
+    final_scores = torch.full((len(clips), places), -torch.inf, device=device)
     scores = torch.zeros(len(clips), 1, device=device)  # (open clips, beams)
     tokens = torch.full((len(clips), 1), vocabulary.start, device=device)  # a row for each beam
     suppressed = torch.tensor(list(vocabulary.suppressed_tokens), dtype=torch.long).to(device)
@@ -60,7 +67,7 @@ def beam_search(
         log_probs.index_fill_(1, suppressed, -torch.inf)
         _forbid_repeats(log_probs, tokens[:, 1:], search.no_repeat)
         totals = scores[..., None] + log_probs.unflatten(0, scores.shape)
-        ended, ender = totals[..., end].max(1)
+        ended = totals[..., end].clone()
         totals[..., end] = -torch.inf
         width, size = totals.shape[1:]
         scores, picks = totals.flatten(1).topk(min(search.beams, width * size))
@@ -69,14 +76,16 @@ def beam_search(
         # An ending competes for a beam like any other token, but no caption is empty.
         is_last = length > search.max_tokens
         scale = length**search.length_penalty
-        competes = ((ended >= scores[:, -1]) & (length > 1)) | is_last
-        better = competes & (ended / scale > best_scores[clips])
-        best_scores[clips] = torch.where(better, ended / scale, best_scores[clips])
+        competes = ((ended >= scores[:, -1:]) & (length > 1)) | is_last
+        ended = torch.where(competes, ended / scale, -torch.inf)
+        ranked = torch.cat([final_scores[clips], ended], dim=1).sort(descending=True, stable=True)
         padding = 0, search.max_tokens - (length - 1)
-        winners = F.pad(tokens[first_rows + ender, 1:], padding, value=NO_TOKEN)
-        best[clips] = torch.where(better[:, None], winners, best[clips])
+        texts = F.pad(tokens[:, 1:], padding, value=NO_TOKEN).unflatten(0, ended.shape)
+        texts = torch.cat([finalists[clips], texts], dim=1)
+        finalists[clips] = texts.take_along_dim(ranked.indices[:, :places, None], dim=1)
+        final_scores[clips] = ranked.values[:, :places]
 
-        is_open = scores[:, 0] / scale > best_scores[clips]
+        is_open = scores[:, 0] / scale > final_scores[clips, -1]
         if is_last or not (count := int(is_open.sum())):
             break
         kept = is_open.int().argsort(descending=True, stable=True)[:count]
@@ -87,7 +96,21 @@ def beam_search(
         tokens = torch.cat([tokens[rows], (picks % size)[kept].view(-1, 1)], dim=1)
         cache.reorder_cache(rows)
         logits = model.decode_step(mask, tokens, cache)
-    return [[token for token in row if token != NO_TOKEN] for row in best.tolist()]
+    found = zip(finalists.tolist(), final_scores.tolist(), strict=True)
+    return [_winner(rows, row_scores, search.length_penalty) for rows, row_scores in found]
+
+
+def _winner(rows: list[list[int]], scores: list[float], length_penalty: float) -> list[int]:
+    """Return the finalist that is most like the others, each weighed by its probability.
+
+    That is minimum Bayes risk decoding (Kumar and Byrne 2004).
+    """
+    captions = [[token for token in row if token != NO_TOKEN] for row in rows]
+    if len(captions) == 1:
+        return captions[0]
+    log_probs = np.array(scores) * np.array([len(c) + 1 for c in captions]) ** length_penalty
+    weights = np.exp((log_probs - log_probs.max()) / CONSENSUS_TEMPERATURE)
+    return captions[int((overlaps(captions) @ weights).argmax())]
 
 
 def _forbid_repeats(log_probs: Tensor, hypotheses: Tensor, size: int) -> None:

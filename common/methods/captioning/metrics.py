@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -46,7 +47,20 @@ def caption_metrics(
     }
 
 
-def _grams(sentence: Words) -> Grams:
+def overlaps(sentences: Sequence[Sequence[Any]]) -> np.ndarray:
+    """Return how alike each two sentences are: CIDEr-D's cosines, with all n-grams alike."""
+    grams = list(map(_grams, sentences))
+    total = np.zeros((len(sentences), len(sentences)))
+    for counts in zip(*grams, strict=True):
+        found = list({gram: None for count in counts for gram in count})
+        vectors = np.array([[count[gram] for gram in found] for count in counts], float)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1)
+        total += vectors @ vectors.T
+    lengths = np.array(list(map(len, sentences)))
+    return total * np.exp(-((lengths[:, None] - lengths) ** 2) / (2 * CIDER_SIGMA**2))
+
+
+def _grams(sentence: Sequence[Any]) -> Grams:
     return [
         Counter(zip(*(sentence[start:] for start in range(n)), strict=False))
         for n in range(1, ORDERS + 1)

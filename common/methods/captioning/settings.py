@@ -62,8 +62,12 @@ class CaptionerSettings(PaddingSettings, ImageSettings, EffortSettings):
     """The decoder gets one vector for each segment of this length, and one for the whole clip."""
     dropout: Fraction = 0.1
     """In the bridge and the small decoder."""
+    bridge_dropout: Fraction | None = None
+    """Of the features that the bridge reads. By default --dropout."""
     beams: PositiveInt = 3
     """The width of the beam search. 1 is greedy search."""
+    consensus: bool = False
+    """Of the --beams best captions, write the one that is most like the others."""
     no_repeat: int | None = Field(None, ge=0)
     """No run of this many tokens is said twice; 0 allows any. By default as the captions do."""
     length_penalty: float = Field(1.0, ge=0, le=4)
@@ -159,7 +163,6 @@ def _for_pictures(config: CaptionerSettings, given: Collection[str]) -> Choice:
         if not is_pretrained(config.backbone):
             return Choice.small(f"the backbone is {config.backbone}")
         settings["backbone"] = config.backbone
-        settings["second_backbone"] = config.second_backbone
     elif "width" in given:
         return Choice.small("--width is given")
     else:

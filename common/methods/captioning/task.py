@@ -127,6 +127,8 @@ class TrainingSet:
         if is_cached and not inputs.augments(config):
             self.features = FrozenFeatures(inputs.frozen_encoder(model), self.clips)
         length = "a small decoder" if config.decoder == SMALL else "a pretrained decoder"
+        if config.decoder == SMALL and config.pretrained_part and not inputs.modality.is_sound:
+            length += " on pictures"
         self.data = TrainingData(
             train_size=len(self.captions),
             load=self.load,

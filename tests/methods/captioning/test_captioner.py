@@ -13,7 +13,7 @@ from common.audio.files import decode_audio
 from common.cli.catalogue import load_recipe
 from common.core.samples import Sound
 from common.methods.captioning.build import make_decoder
-from common.methods.captioning.decoding import Search, beam_search, shortest_unrepeated
+from common.methods.captioning.decoding import Search, _winner, beam_search, shortest_unrepeated
 from common.methods.captioning.inputs import make_audio_encoder, padded
 from common.methods.captioning.losses import keyword_loss, token_losses
 from common.methods.captioning.vocabulary import IGNORED, Subwords, Words, teacher_forced
@@ -163,3 +163,9 @@ def test_words_keep_their_inner_marks():
     vocabulary = Words.of(['It\'s a "hi-hat", Café.'])
     assert vocabulary.decode(vocabulary.encode("café: it's a HI-HAT")) == "café it's a hi-hat"
     assert vocabulary.encode("unheard") == [Words.UNKNOWN]
+
+
+def test_the_consensus_is_what_most_of_the_probability_agrees_with():
+    alike = [[1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 3, 4, 6]]
+    assert _winner([[7, 8, 9, 10], *alike], [-1.0, -1.2, -1.3, -1.4], 0) == alike[0]
+    assert _winner([[7, 8, 9, 10], *alike], [-1.0, -9.0, -9.0, -9.0], 0) == [7, 8, 9, 10]
