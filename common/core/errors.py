@@ -62,3 +62,7 @@ def first_line(error: BaseException) -> str:
 
 class WrongInput(UserError, ValueError):
     """A predictor was given something that it cannot take."""
+
+
+class UnlikeTraining(WrongInput):
+    """The input differs from the training data so much that only `force` gets an answer."""

@@ -29,6 +29,7 @@ class ReaderOptions:
     label_key: str | None = None
     preferred_label_keys: Sequence[str] = ()
     """Names that the labels are looked for under before the usual ones."""
+    needs_labels: bool = True
     group_column: str | None = None
     separators: str = DEFAULT_SEPARATORS
     channel_axis: str = "auto"
@@ -102,7 +103,7 @@ class ReaderOptions:
         return self.class_target or Target(
             usual=(*self.preferred_label_keys, *LABEL_COLUMNS),
             named=self.label_key,
-            is_needed=True,
+            is_needed=self.needs_labels,
             may_be_number=True,
             are_several=self.are_several,
         )

@@ -106,6 +106,18 @@ class ReadingFlags:
             ) from None
 
 
+@dataclass
+class RowLog:
+    """What became of the rows of a table that the server was sent."""
+
+    places: dict[str, str] = field(default_factory=dict)
+    """The name of a row's series -> its line, such as `line 2`."""
+    are_named: bool = False
+    """Whether the table names its series, which are otherwise numbered from 0."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """How a message names a row -> why it cannot be used."""
+
+
 @dataclass(eq=False)
 class ReadingReport:
     """What the readers have found in the data so far, and what they have left out."""
@@ -178,6 +190,9 @@ class Reading:
     """A source of validation or test data -> its flag, such as `test-data`."""
     patience_seconds: float = 60.0
     """How long a store that fails is tried again."""
+
+    row_log: RowLog | None = None
+    """Given one, a table's row that cannot be read is noted there, and the others are read."""
 
     report: ReadingReport = field(default_factory=ReadingReport)
     _opened: dict[Hashable, Any] = field(default_factory=dict)

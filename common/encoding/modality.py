@@ -188,6 +188,25 @@ class Modality(ABC):
     def read_upload(self, file: File, options: ReaderOptions) -> ExampleSet:
         """Decode a file that the server was sent. Nothing reaches the disk."""
 
+    @property
+    def upload_description(self) -> str:
+        """What the server's page says that a model takes."""
+        return f"{self.singular}s: files, a folder or a zip"
+
+    @property
+    def example_table(self) -> str:
+        """An empty CSV with the columns that a model takes, if it takes tables."""
+        return ""
+
+    @property
+    def time_unit(self) -> str:
+        """What the times of events and windows count."""
+        return "seconds"
+
+    def misfit(self, file: File, options: ReaderOptions) -> str:
+        """Say how an upload's columns differ from those that are wanted, if they do."""
+        return ""
+
     def check(self, examples: ExampleSet) -> None:
         """Refuse new examples that are unlike those of training, where decoding has not."""
         return

@@ -1,8 +1,11 @@
 """What every predictor shares: one input or many, and work that leaves no trace."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from threading import Event
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +24,16 @@ INPUT_BATCH_SIZE = 512
 FILE_COLUMNS = ("file_name", "filename", "file", "path", "file_path", "image", "audio")
 
 
+ABANDONED: ContextVar[Event | None] = ContextVar("abandoned", default=None)
+"""Set by a server for slow work: the event that its client has left."""
+
+
+def stop_if_abandoned() -> None:
+    """End work that nobody waits for any more."""
+    if (event := ABANDONED.get()) and event.is_set():
+        raise CancelledError
+
+
 class Inference(Evaluator):
     """An evaluator for a trained model, which draws no random number and so seeds nothing."""
 
@@ -31,6 +44,7 @@ class Inference(Evaluator):
         results = []
         with torch.no_grad(), progress("Working", len(dataset), transient=True) as show:
             for item in dataset:
+                stop_if_abandoned()
                 results.append(function(item))
                 show(len(results), "")
         return results

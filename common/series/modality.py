@@ -40,6 +40,7 @@ from common.series.io.files import SERIES
 from common.series.profile import SeriesProfile
 from common.series.settings import SeriesSettings
 from common.series.sketch import SketchedFeatures
+from common.series.wanted import WantedTable
 
 # Random changes to a series.
 
@@ -157,6 +158,22 @@ class SeriesModality(Modality):
             )
             for example in examples
         )
+
+    @property
+    def upload_description(self) -> str:
+        return WantedTable.of(self.assets).description
+
+    @property
+    def example_table(self) -> str:
+        return WantedTable.of(self.assets).example
+
+    @property
+    def time_unit(self) -> str:
+        clock = self.assets.get("clock")
+        return f"by the column {clock}" if clock else "time steps from 0"
+
+    def misfit(self, file: File, options: ReaderOptions) -> str:
+        return WantedTable.of(self.assets).misfit(file, options)
 
     def _measure(self, train: ExampleSet) -> None:
         lengths = [len(example.values) for example in train]

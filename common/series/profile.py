@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.core.errors import WrongInput, first_few
+from common.core.errors import UnlikeTraining, first_few
 
 OUTSIDE_FRACTION = 0.05
 """A series is refused if more of its values lie a whole range's width outside the range."""
@@ -50,7 +50,7 @@ class SeriesProfile:
     def check(self, series: Sequence[np.ndarray], names: Sequence[str]) -> None:
         """Refuse series that are unlike those of training."""
         for odd, how in self._problems(series):
-            raise WrongInput(
+            raise UnlikeTraining(
                 f"{len(odd):,} of {len(series):,} series ({first_few([names[n] for n in odd], 3)}) "
                 f"have {how}. The model's answer would be a guess. To get it anyway, give --force, "
                 "or in Python force=True."

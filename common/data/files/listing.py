@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath, PurePosixPath
 from stat import S_ISDIR, S_ISREG
+from typing import BinaryIO
 
 from common.core.errors import UserError
 from common.data.files.archives import (
@@ -76,7 +77,7 @@ def _list_files(path: Path, reading: Reading) -> list[File]:
     if path.is_dir():
         files = list(_walk(path, path, frozenset(), reading))
     elif path.suffix.lower() == ".zip":
-        files = list(_members(path, reading))
+        files = list(zip_members(path, str(path), reading))
     elif is_archive_name(path.name):
         files = list(_tar_files(path, reading))
     else:
@@ -195,12 +196,14 @@ def _walk(folder: Path, root: Path, above: frozenset[Path], reading: Reading) ->
             yield local_file(path, path.relative_to(root).as_posix(), reading.results)
 
 
-def _members(path: Path, reading: Reading) -> Iterator[File]:
+def zip_members(source: Path | BinaryIO, path: str, reading: Reading) -> Iterator[File]:
+    """List a zip, which messages call `path`."""
     try:
-        archive = zipfile.ZipFile(path)  # it stays open for as long as its files are held
+        archive = zipfile.ZipFile(source)  # it stays open for as long as its files are held
     except (OSError, *ZIP_ERRORS) as error:
         raise UserError(f"{path} is not a whole zip file ({error}). Copy it again.") from None
-    check_unpacked_size(archive, path.stat().st_size, str(path))
+    size = source.stat().st_size if isinstance(source, Path) else source.seek(0, os.SEEK_END)
+    check_unpacked_size(archive, size, path)
     names = {_name_of(member) for member in archive.infolist()}
     runs = tuple(
         name.removesuffix("run.json")

@@ -1,4 +1,4 @@
-"""A trained captioner in use: its predictor, its export, and what `lockstep serve` offers."""
+"""A trained captioner in use: its predictor and its export."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -13,7 +13,6 @@ from common.audio.files import decode_audio
 from common.core.devices import device_of
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
-from common.data.service import Answer, Card, Field, Uploads
 from common.data.sources.rows_by_split import choose_split
 from common.methods.captioning.build import make_clip_reader, make_writer, vocabulary_of
 from common.methods.captioning.data import Clip
@@ -165,34 +164,3 @@ def portable(saved: Exported[TrainingSettings], reading: Reading) -> Portable:
     packages = ["tokenizers"] if "tokenizer" in about else []
     script = printing_script(inputs.reader, describe, *packages)
     return Portable(graphs, script, about, score, inputs.precise)
-
-
-# A captioner as `lockstep serve` offers it.
-
-
-class CaptionService:
-    """Serves a caption for each uploaded sound or picture."""
-
-    def __init__(self, predictor: CaptionPredictor) -> None:
-        self.predictor = predictor
-        self.modality = predictor.modality
-        self.about = f"Describes a {self.modality.singular} in words."
-        self.fields = (Field("file", self.modality.upload_title, self.modality.is_sound),)
-
-    def read(self, uploads: Uploads) -> list[Clip]:
-        options = ReaderOptions(Reading())
-        found = (self.modality.read_upload(file, options) for file in uploads.files)
-        return [Clip.of(example) for examples in found for example in examples]
-
-    def answer(self, examples: Sequence[Clip]) -> list[Answer]:
-        pairs = zip(examples, self.predictor.captions_of(examples), strict=True)
-        return [{"name": clip.name, "caption": caption} for clip, caption in pairs]
-
-    def show(self, uploads: Uploads) -> list[Card]:
-        pairs = zip(uploads.files, self.answer(self.read(uploads)), strict=True)
-        return [
-            Card(
-                file.name, answer["caption"] or "Nothing is heard.", media=self.modality.media(file)
-            )
-            for file, answer in pairs
-        ]

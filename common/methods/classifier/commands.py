@@ -37,6 +37,7 @@ from common.methods.classifier.options import (
     TimeColumn,
     read_in_order,
 )
+from common.methods.classifier.result_tables import prediction_header, prediction_row
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.suggest import suggest_command
 from common.models.exported import Exported
@@ -46,7 +47,6 @@ SAMPLE_FILES = (
     "classes.csv", "groups.csv", "mistakes.csv", "confusion.png", "predicted_against_true.png",
     "scores.png", "worst.png",
 )  # fmt: skip
-FAMILIARITY = ("unknown", "anomaly_score")
 
 
 def predict(
@@ -76,14 +76,9 @@ def predict(
     if not predictor.tells_unknown:
         notice(f"unknown and anomaly_score are empty, since the model {CANNOT_TELL_UNKNOWN}")
     has_windows = any(example.window for example in examples)
-    header = ["name", "start", "end"] if has_windows else ["name"]
-    if scheme.mode == "regression":
-        header += scheme.classes
-    elif scheme.classes:
-        header += ["label", *(f"p_{name}" for name in scheme.classes), "confidence"]
     scores: list[float] = []
     rows = _predictions(predictor, examples, has_windows, scores)
-    outputs.write_csv(output, [*header, *FAMILIARITY], rows)
+    outputs.write_csv(output, prediction_header(scheme, has_windows), rows)
     notice(f"Wrote {len(examples):,} predictions to {output}.")
     if warning := drift_warning(np.array(scores), predictor.usual_scores):
         notice(warning)
@@ -97,16 +92,8 @@ def _predictions(
     for run in runs_of(scheme, examples):
         some = examples.take(run)
         for example, row, novelty in zip(some, *predictor.answers_of(some), strict=True):
-            cells: list[object] = [example.name]
-            if has_windows:
-                cells += [example.window.start, example.window.end] if example.window else ["", ""]
-            answer = scheme.answer(row, novelty)
-            if scheme.mode == "regression":
-                cells += [*row]
-            elif scheme.classes:
-                cells += [answer["label"], *row, answer["confidence"]]
             scores.append(novelty)
-            yield [*cells, *("" if answer[name] is None else answer[name] for name in FAMILIARITY)]
+            yield prediction_row(example, scheme.answer(row, novelty), has_windows)
 
 
 def evaluate(

@@ -26,6 +26,7 @@ from common.methods.classifier.options import (
     InputKey,
     TimeColumn,
 )
+from common.methods.classifier.result_tables import EVENT_HEADER, event_rows
 from common.methods.classifier.settings import InputSettings
 from common.models.exported import Exported
 
@@ -87,8 +88,8 @@ def detect(
                 outputs.claim(_track_path(folder, name, ending), name, is_editable=True)
 
     found = _detect_each(predictor, recordings, reading)
-    rows = [(one.name, *one.times(e), e.label, e.confidence) for one in found for e in one.events]
-    outputs.write_csv(output, ("name", "start", "end", "label", "confidence"), rows)
+    rows = [row for one in found for row in event_rows(one)]
+    outputs.write_csv(output, EVENT_HEADER, rows)
     outputs.write(picture, Timeline(found, "dB" if is_sound else "").render())
     highest_hertz = 8000 * saved.assets.get("slow_down", 1)
     for detection in found:

@@ -27,6 +27,7 @@ def make_reader_options(
         config.series_options(reading),
         label_key=config.label_key or config.label_column,
         preferred_label_keys=FAULT_COLUMNS if config.labels == "normal" else (),
+        needs_labels=config.labels != "normal",
         group_column=config.group_column,
         separators=config.label_separators,
         classes=classes,

@@ -245,6 +245,8 @@ def make_export(data: ClassifierData, model: Any) -> Export:
     """Return what goes into `model/`. Nothing of a training example does."""
     assets = data.modality.assets | {"pixel_range": data.splits.reading.report.pixel_range}
     assets |= assets_of(data.scheme)
+    if data.scheme.mode == "regression":
+        assets["label_name"] = data.splits.reading.report.label_name
     exported: tuple[str, ...] = ("",)
     if data.plan:
         assets["features"] = len(model.head.mean)

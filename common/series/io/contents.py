@@ -41,7 +41,7 @@ from common.series.io.resampling import (
 )
 from common.series.io.table import series_of_rows
 from common.series.io.text import read_lines, read_text
-from common.series.io.traces import Trace
+from common.series.io.traces import Trace, check_values
 
 # Joining the sensors of one session, which an app has written into a file each.
 
@@ -312,14 +312,7 @@ def _checked(series: list[S], file: File) -> list[S]:
     if not series:
         raise UserError(f"{file.where} holds no series.")
     for trace in series:
-        if np.isnan(trace.values).all():
-            raise UserError(f"{trace.where} has no values. Remove it.")
-        if (
-            peak := max(-float(np.nanmin(trace.values)), float(np.nanmax(trace.values)))
-        ) > np.finfo(np.float32).max:
-            raise UserError(
-                f"{trace.where} has an infinite value, {peak:.3g}. Write NaN for a missing one."
-            )
+        check_values(trace.values, trace.where)
     return series
 
 

@@ -133,6 +133,9 @@ def _offsets(series: Sequence[np.ndarray]) -> list[float]:
 
 def _without_absurd(found: list[Series], places: Sequence[str], reading: Reading) -> list[Series]:
     absurd = find_outliers([trace.values for trace in found], places)
+    if reading.row_log:
+        reading.row_log.problems |= {places[i]: f"{text}." for i, text in absurd.items()}
+        return [trace for i, trace in enumerate(found) if i not in absurd]
     if absurd and (len(absurd) == len(found) or not reading.options.skip_bad_files):
         raise UserError(
             f"{first_few(list(absurd.values()), 3)}. Write NaN for an overload or a missing value, "

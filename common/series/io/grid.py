@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.core.errors import UserError
-from common.data.cells import Header, as_text, column_key, find_column, is_number
+from common.data.cells import MISSING, Header, as_text, column_key, find_column, is_number
 from common.data.files.listing import File
 from common.data.reader_options import ReaderOptions
-from common.data.reading import Reading
+from common.data.reading import Reading, RowLog
 from common.data.tables.dialect import under_header
 from common.data.tables.labels import LABEL_COLUMNS
 from common.data.tables.large import TIME, Column, Line, Lines
@@ -42,6 +42,7 @@ MAX_CHANNELS = 16
 MIN_TIME_STEPS = 4
 ROWS_SAMPLED = 200
 MAX_CELLS = 20_000_000
+MOST_BAD_CELLS = 0.1
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,28 @@ class Grid:
         for index, name in enumerate(names):
             where = f"The column {Header.typed(name)} of {self.where}"
             mark = decimal_mark(cells[index], where, reading, of_file)
-            values[:, index] = columns[index].numbers(mark, reading, self.place)
+            try:
+                values[:, index] = columns[index].numbers(mark, reading, self.place)
+            except UserError:
+                if not reading.row_log:
+                    raise
+                tidy = self._without_words(columns[index], reading.row_log)
+                values[:, index] = tidy.numbers(mark, reading, self.place)
         return values
+
+    def _without_words(self, column: Column, log: RowLog) -> Column:
+        """Empty a few cells that hold no number, and note them."""
+        cells = column.cells.to_pylist()
+        bad = [
+            row
+            for row, cell in enumerate(cells)
+            if cell and not (is_number(cell) or cell.lower() in MISSING)
+        ]
+        for row in bad if len(bad) <= MOST_BAD_CELLS * len(cells) else ():
+            here = self.place(row)
+            log.problems[here] = f"{here} has {cells[row][:40]!r}, which is taken as missing."
+            cells[row] = ""
+        return Column(pa.array(cells, pa.string()))
 
 
 def open_grid(file: File, options: ReaderOptions) -> Grid | None:

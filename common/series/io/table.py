@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -21,7 +21,15 @@ from common.data.tables.arrow import check_parquet_size, class_names
 from common.data.tables.labels import LABEL_COLUMNS, from_weights
 from common.data.tables.large import cells_of, may_hold_comma
 from common.data.tables.numbers import read_cells, reader_for
-from common.series.io.traces import GROUP_KEYS, INPUT_KEYS, LABEL_KEYS, NAME_KEYS, Trace, stacked
+from common.series.io.traces import (
+    GROUP_KEYS,
+    INPUT_KEYS,
+    LABEL_KEYS,
+    NAME_KEYS,
+    Trace,
+    each_usable,
+    stacked,
+)
 
 # Telling from a header which columns are the time steps of a series, and in what order.
 
@@ -167,7 +175,8 @@ def series_of_rows(
     read = reader_for(((i, cells_of(r, time_steps)) for i, r in rows if may_hold_comma(r)), reading)
     vectors = _label_vectors([row.get(labels.column or "") for row in cells])
     about = [column for column in (*labels.used, group, name) if column]
-    for index, (here, row) in enumerate(rows):
+
+    def trace_of(index: int, here: str, row: Cells) -> Trace:
         parts = [_channel(cells_of(row, channel), here, read) for channel in channels]
         may_turn = len(parts) == 1 and parts[0].ndim == 2
         if not may_turn and any(values.ndim != 1 for values in parts):
@@ -181,7 +190,12 @@ def series_of_rows(
         values = parts[0] if may_turn else stacked(parts)
         split = splits[index] if splits else ""
         names_of_row = text.get(name, ""), text.get(group, "")
-        yield Trace(here, values, label, *names_of_row, split, may_turn, columns=by_stem)
+        return Trace(here, values, label, *names_of_row, split, may_turn, columns=by_stem)
+
+    readers = (
+        (here, partial(trace_of, index, here, row)) for index, (here, row) in enumerate(rows)
+    )
+    yield from each_usable(readers, reading.row_log)
 
 
 def splits_of_rows(

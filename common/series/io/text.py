@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from common.core.errors import UserError
 from common.data.cells import MISSING, column_key, is_number, to_number
 from common.data.reader_options import ReaderOptions
+from common.data.reading import RowLog
 from common.data.tables.body import header_and_body
 from common.data.tables.dialect import decode_text, rows_under
 from common.data.tables.formats import lines_of
@@ -14,7 +16,7 @@ from common.data.tables.labels import Label, from_cell
 from common.data.tables.large import Line, may_hold_comma
 from common.data.tables.numbers import read_cells, reader_for
 from common.series.io.table import series_of_rows
-from common.series.io.traces import LABEL_KEYS, NAME_KEYS, Trace, stacked
+from common.series.io.traces import LABEL_KEYS, NAME_KEYS, Trace, each_usable, stacked
 
 FIRST, LAST = "first", "last"
 """Values of `--label-key`, for a file without a header."""
@@ -53,8 +55,21 @@ def read_lines(
         return _bare_rows(lines, where, options)
     if options.label_key in (FIRST, LAST) and options.label_key not in map(column_key, header):
         options = replace(options, label_key=header[0 if options.label_key == FIRST else -1])
+    if log := options.reading.row_log:
+        lines = list(_fitting(header, lines, where, log))
     rows = rows_under(header, lines, "", where)
     return series_of_rows([(f"{where}, line {n},", row) for n, row in rows], where, options)
+
+
+def _fitting(
+    header: Sequence[str], lines: Sequence[Line], where: str, log: RowLog
+) -> Iterator[Line]:
+    """Empty the lines that have too many cells, and note that."""
+    for number, cells in lines:
+        if is_too_wide := any(cells[len(header) :]):
+            here = f"{where}, line {number},"
+            log.problems[here] = f"{here} has more cells than the header."
+        yield number, [] if is_too_wide else cells
 
 
 def _ts(text: str, where: str, options: ReaderOptions) -> Iterator[Trace]:
@@ -97,14 +112,18 @@ def _bare_rows(lines: Sequence[Line], where: str, options: ReaderOptions) -> Ite
     places = [f"{where}, line {number}," for number, _ in lines]
     unclear = (row for row in zip(rows, places, strict=True) if may_hold_comma(row[0]))
     read = reader_for(((here, cells[values]) for cells, here in unclear), options.reading)
-    for cells, here in zip(rows, places, strict=True):
+
+    def trace_of(cells: Sequence[str], here: str) -> Trace:
         label: Label = {}
         if side:
             name = _class_name(cells[0] if side == FIRST else _last_filled(cells))
             label = from_cell(name, "" if is_number(name) else options.certain_separators)
         if side == LAST:
             cells = cells[: max(i for i, cell in enumerate(cells) if cell) + 1]
-        yield Trace(here, stacked([read_cells(list(cells[values]), here, read)]), label)
+        return Trace(here, stacked([read_cells(list(cells[values]), here, read)]), label)
+
+    readers = (partial(trace_of, *row) for row in zip(rows, places, strict=True))
+    yield from each_usable(zip(places, readers, strict=True), options.reading.row_log)
 
 
 def _last_filled(cells: Sequence[str]) -> str:

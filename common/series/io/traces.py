@@ -1,11 +1,13 @@
 """What every reader of series returns, and the usual names of its arrays and columns."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from common.core.errors import UserError
 from common.data.reader_options import Window
+from common.data.reading import RowLog
 from common.data.tables.labels import LABEL_COLUMNS, Label
 
 INPUT_KEYS = ("x", "signals", "signal", "traces", "trace", "series", "data", "inputs", "values")
@@ -39,3 +41,33 @@ def stacked(channels: Sequence[Sequence[float] | np.ndarray]) -> np.ndarray:
     for row, channel in zip(values, channels, strict=True):
         row[: len(channel)] = channel
     return values
+
+
+def each_usable(
+    rows: Iterable[tuple[str, Callable[[], Trace]]], log: RowLog | None
+) -> Iterator[Trace]:
+    """Read each row, which comes with its place. With a log, the bad ones are passed over."""
+    for number, (here, read) in enumerate(rows):
+        if log is None:
+            yield read()
+            continue
+        try:
+            trace = read()
+            check_values(trace.values, here)
+        except UserError as error:
+            log.problems.setdefault(here, str(error))
+            continue
+        log.are_named |= bool(trace.name)
+        trace = replace(trace, name=trace.name or str(number))
+        log.places[trace.name] = here.rstrip(",").rpartition(", ")[2]
+        yield trace
+
+
+def check_values(values: np.ndarray, where: str) -> None:
+    """Refuse a series without values, or with an infinite one."""
+    if np.isnan(values).all():
+        raise UserError(f"{where} has no values. Remove it.")
+    if (peak := max(-float(np.nanmin(values)), float(np.nanmax(values)))) > np.finfo(
+        np.float32
+    ).max:
+        raise UserError(f"{where} has an infinite value, {peak:.3g}. Write NaN for a missing one.")

@@ -14,13 +14,14 @@ from common.cli.commands import Run
 from common.core.console import notice
 from common.core.errors import UserError, missing_extra
 from common.data.service import Service
-from common.embedding.index import index_of_model
 from common.embedding.inference import EmbeddingPredictor
-from common.embedding.service import EmbeddingService
-from common.methods.captioning.inference import CaptionPredictor, CaptionService
+from common.embedding.service import EmbeddingService, Gallery
+from common.methods.captioning.inference import CaptionPredictor
+from common.methods.captioning.service import CaptionService
 from common.methods.classifier.inference import ClassifierPredictor
 from common.methods.classifier.service import ClassifierService
-from common.methods.vae.inference import VoicePredictor, VoiceService
+from common.methods.vae.inference import VoicePredictor
+from common.methods.vae.service import VoiceService
 
 
 def serve(
@@ -37,7 +38,8 @@ def serve(
 ) -> None:
     """Open a page and an HTTP API on which anyone can try a model."""
     try:
-        from common.tools.serving.app import Limits, make_server
+        from common.tools.serving.app import make_server
+        from common.tools.serving.guard import Limits
     except ImportError as error:
         raise missing_extra("serve", error.name or "FastAPI", "serve") from None
     with _bound(host, port, bool(token)) as listener:
@@ -82,7 +84,7 @@ def service_of(predictor: Any, gallery: Path | None = None) -> Service:
     """Return what serves this predictor."""
     if isinstance(predictor, EmbeddingPredictor):
         digest = vars(predictor)["exported"].digest
-        return EmbeddingService(predictor, index_of_model(gallery, digest) if gallery else None)
+        return EmbeddingService(predictor, Gallery(gallery, digest) if gallery else None)
     if gallery:
         raise UserError("--gallery is for retrieval and moco. Leave it out.")
     if isinstance(predictor, ClassifierPredictor):

@@ -1,99 +1,32 @@
-"""`lockstep serve`: a real server on loopback, asked over HTTP and in a real browser."""
+"""`lockstep serve`: a real server on loopback, asked over HTTP."""
 
 import base64
 import io
 import re
-import shutil
 import signal
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import numpy as np
 import pytest
 import soundfile
-from generated import RATE, beep, logger_file
+from generated import logger_file, write_waves
 from harness import (
     BIN,
-    CAPTIONING,
     CLASSIFIER,
-    LIGHTER,
-    MOCO,
-    RETRIEVAL,
-    TINY_VAE,
-    VAE,
     Job,
     call,
     read_csv,
     tool,
-    train,
     words,
 )
-from playwright.sync_api import expect, sync_playwright
+from servers import MARKUP, long_beeps, post, serving, waves_with
 
 from common import load_predictor
-from common.tools.serving.app import Limits, make_server
-from common.tools.serving.serve import service_of
-
-MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@contextmanager
-def serving(run, gallery=None, token=None, max_bytes=10**7, max_waiting=32, change=None):
-    predictor = load_predictor(run)
-    service = service_of(predictor, gallery)
-    if change:
-        change(service)
-    limits = Limits("127.0.0.1", token, max_bytes, max_waiting)
-    server = make_server(service, predictor.exported, limits)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-def post(client, *paths, **options):
-    files = [("file", (path.name, path.read_bytes())) for path in paths]
-    return client.post("/predict", files=files, **options)
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, photos, pictures, recordings, sounds, tiny_model):
-    """name -> a small run, made when it is first asked for."""
-    folder, rng = tmp_path_factory.mktemp("served"), np.random.default_rng(0)
-    shutil.copytree(photos, folder / "photos")
-    (folder / "photos/red").rename(folder / "photos" / MARKUP)
-    for subject in "abc":
-        logger_file(folder / f"logs/{subject}.csv", [("slow", 160), ("fast", 160)], rng, subject)
-    for name, take in ((name, take) for name in ("low", "high") for take in range(8)):
-        (folder / "beeps" / name).mkdir(parents=True, exist_ok=True)
-        soundfile.write(folder / f"beeps/{name}/{take}.wav", beep(name, rng), RATE)
-    whisper, short = tiny_model("whisper"), "--preset small --steps 2 --batch-size 6"
-    ways = {
-        "photos": (CLASSIFIER, folder / "photos", "--steps 2 --backbone", tiny_model("dinov2")),
-        "logs": (CLASSIFIER, folder / "logs", "--steps 2 --network rocket --window 32"),
-        "beeps": (CLASSIFIER, folder / "beeps", "--steps 2 --no-group-related --encoder", whisper),
-        "retrieval": (RETRIEVAL, pictures, short, LIGHTER["retrieval"]),
-        "moco": (MOCO, pictures, short, LIGHTER["moco"]),
-        "captioning": (CAPTIONING, sounds, short, LIGHTER["captioning"]),
-        "vae": (VAE, recordings, "--preset small --val-fraction 0", TINY_VAE),
-    }
-
-    def run_of(name):
-        script, *flags = ways[name]
-        run = folder / "runs" / name
-        return run if run.exists() else train(script, run, "--data", *flags)
-
-    return run_of
 
 
 @pytest.mark.parametrize("kind", ["photos", "logs", "beeps"])
@@ -206,105 +139,121 @@ def test_the_command_serves_keeps_no_upload_and_stops_on_sigterm(runs, pictures,
     assert [own.name for own in tmp_path.rglob("*") if own.is_file()] == ["log"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    flags = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
-    flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=flags)
+def test_one_bad_file_or_row_costs_no_other_answer(runs, photos, tmp_path):
+    (bad := tmp_path / "bad.png").write_bytes(b"no")
+    with serving(runs("photos")) as client:
+        first, failed, last = post(client, photos / "red/0.png", bad, photos / "blue/0.png").json()
+    assert (first["label"], last["label"], failed["name"]) == (MARKUP, "blue", "bad.png")
+    rows = {
+        "row_3": ["abc"] * 32,
+        "row_6": [1] * 40,
+        "row_8": [""] * 31 + ["nan"],
+        "row_9": [90] * 32,
+    }
+    with serving(runs("waves")) as client:
+        clean = post(client, waves_with(tmp_path / "a.csv")).json()
+        found = post(client, waves_with(tmp_path / "a.csv", **rows)).json()
+    labels = {answer["name"]: answer["label"] for answer in found if "label" in answer}
+    kept = [answer for number, answer in enumerate(clean) if f"row_{number + 2}" not in rows]
+    assert labels == {answer["name"]: answer["label"] for answer in kept}
+    errors = " ".join(answer.get("error", "") for answer in found)
+    assert sorted(re.findall(r"row (\d+)", errors)) == ["3", "6", "8", "9"]
 
 
-@contextmanager
-def page_of(browser, run, gallery=None, path=""):
-    """A page that may ask no other host, open no dialog, and raise no error."""
-    faults = []
-    with serving(run, gallery) as client, browser.new_page() as page:
-        own = (str(client.base_url), "data:", "blob:")
-        page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("pageerror", faults.append)
-        page.goto(f"{client.base_url}{path}")
-        yield page
-    assert faults == []
+def test_a_bad_cell_of_a_recording_is_named_and_taken_as_missing(runs, tmp_path):
+    file = logger_file(tmp_path / "a.csv", [("fast", 160)], np.random.default_rng(0))
+    lines = file.read_text().splitlines()
+    lines[50] = re.sub(",[^,]*", ",broken", lines[50], count=1)
+    file.write_text("\n".join(lines))
+    with serving(runs("logs")) as client:
+        *windows, failed = post(client, file).json()
+    assert {answer["label"] for answer in windows} == {"fast"} and "row 51" in failed["error"]
 
 
-def cards_for(page, **files):
-    for name, file in files.items():
-        page.set_input_files(f"input[name={name}]", file)
-    page.wait_for_selector("article, .error")
-    assert page.inner_text("#status") == ""
-    page.wait_for_function(
-        """() => [...document.images].every(image => image.naturalWidth) &&
-            [...document.querySelectorAll("audio")].every(sound => sound.duration > 0.1)"""
-    )
-    return page.locator("article")
+def test_parameters_are_obeyed_or_refused(runs, recordings, photos):
+    source, target = sorted(recordings.glob("*/*"))[:2]
+    with serving(runs("vae")) as client:
+        (answer,) = post(client, source, target, data={"pitch_shift": "3"}).json()
+        assert post(client, source, target, params={"pitch_shift": "high"}).status_code == 422
+        assert post(client, source, target, params={"pitch_shift": "99"}).status_code == 400
+    shifted, _ = load_predictor(runs("vae")).convert(source, target, pitch_shift=3)
+    served, _ = soundfile.read(io.BytesIO(base64.b64decode(answer["wav"])))
+    np.testing.assert_allclose(served, shifted, atol=1e-3)
+    with serving(runs("photos")) as client:
+        for way in ("data", "params"):
+            response = post(client, photos / "red/0.png", **{way: {"pitch_shift": "3"}})
+            assert response.status_code == 422 and "pitch_shift" in response.json()["detail"]
 
 
-def test_the_page_shows_a_pictures_answer_and_keeps_text_as_text(browser, runs, photos):
-    with page_of(browser, runs("photos")) as page:
-        content = (photos / "red/0.png").read_bytes()
-        card = cards_for(page, file={"name": f"{MARKUP}.png", "mimeType": "", "buffer": content})
-        assert card.locator("h2").inner_text() == MARKUP and MARKUP in page.inner_text(".about")
-        assert (card.locator("progress").count(), card.locator("img").count()) == (4, 1)
-        page.set_input_files("input", {"name": f"{MARKUP}.png", "mimeType": "", "buffer": b"no"})
-        expect(page.locator(".error")).to_contain_text(f"{MARKUP}.png")
-    with page_of(browser, runs("photos"), path="/docs") as page:
-        page.get_by_text("/predict").first.wait_for()
+def test_the_api_gives_events_and_explanations(runs, photos, tmp_path):
+    log = logger_file(tmp_path / "a.csv", [("fast", 160), ("slow", 160)], np.random.default_rng(3))
+    with serving(runs("beeps")) as client:
+        (answer,) = post(client, long_beeps(tmp_path / "a.wav")).json()
+        assert [event["label"] for event in answer["events"]] == ["low", "high"]
+        assert [event["start"] for event in answer["events"]] == pytest.approx([1, 5], abs=0.5)
+    with serving(runs("logs")) as client:
+        (answer,) = post(client, log, params={"events": "true"}).json()
+        assert [event["label"] for event in answer["events"]] == ["fast", "slow"]
+    with serving(runs("photos")) as client:
+        assert "explanation" not in post(client, photos / "red/0.png").json()[0]
+        (answer,) = post(client, photos / "red/0.png", params={"explain": "true"}).json()
+        assert base64.b64decode(answer["explanation"]).startswith(b"\x89PNG")
 
 
-def test_the_page_shows_a_long_recordings_events(browser, runs, tmp_path):
-    rng = np.random.default_rng(3)
-    wave = rng.normal(0, 0.002, 8 * RATE)
-    wave[RATE : 2 * RATE], wave[5 * RATE : 6 * RATE] = beep("low", rng), beep("high", rng)
-    soundfile.write(tmp_path / "a.wav", wave, RATE)
-    logger_file(tmp_path / "a.csv", [("fast", 160), ("slow", 160)], rng)
-    for kind, name, labels in (("beeps", "a.wav", "low high"), ("logs", "a.csv", "fast slow")):
-        with page_of(browser, runs(kind)) as page:
-            card = cards_for(page, file=tmp_path / name)
-            assert card.locator("td:nth-child(3)").all_inner_texts() == labels.split()
+def watch(service, calls, may_go, is_held):
+    """Note each call's items, and hold up those that `is_held`."""
+    answer = service.answer
+
+    def watched(items):
+        calls.append([item.name for item in items])
+        assert not is_held(items) or may_go.wait(60)
+        return answer(items)
+
+    service.answer = watched
 
 
-@pytest.mark.parametrize("script", [MOCO, RETRIEVAL], ids=lambda script: script.stem)
-def test_the_page_shows_the_nearest_pictures(browser, runs, pictures, script, tmp_path):
-    run, file = runs(script.stem), next(pictures.glob("3/*"))
-    assert call(script, "index", run, "--data", pictures, "--output", tmp_path / "index") == 0
-    with page_of(browser, run, tmp_path / "index") as page:
-        card = cards_for(page, file=file)
-        assert card.locator("h2").inner_text() == "Nearest: 3" and card.locator("img").count() == 11
-    with page_of(browser, run) as page:
-        assert "An embedding of" in cards_for(page, file=file).inner_text()
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
-def test_the_page_plays_a_sound_beside_its_caption(browser, runs, sounds):
-    clip = next(sounds.glob("*.wav"))
-    with page_of(browser, runs("captioning")) as page:
-        card = cards_for(page, file=clip)
-        assert [card.locator("h2").inner_text()] == load_predictor(runs("captioning")).caption(clip)
-        assert card.locator("audio").count() == 1
+def test_an_explanation_holds_up_no_answer_and_ends_when_its_client_leaves(runs, photos):
+    calls, may_go = [], threading.Event()
+    change = partial(watch, calls=calls, may_go=may_go, is_held=lambda items: items[0].is_slow)
+    first, second, third = (photos / f"red/{number}.png" for number in range(3))
+    with serving(runs("photos"), change=change) as client:
+        with pytest.raises(httpx.ReadTimeout):
+            post(client, first, second, params={"explain": "true"}, timeout=1)
+        until(lambda: calls)
+        assert post(client, third).json()[0]["label"] == MARKUP
+        may_go.set()
+        assert "explanation" in post(client, third, params={"explain": "true"}).json()[0]
+    assert calls == [["0.png"], ["2.png"], ["2.png"]]
 
 
-def test_the_page_records_a_source_and_offers_its_conversion(browser, runs, recordings):
-    with page_of(browser, runs("vae")) as page:
-        page.get_by_role("button", name="Record").first.click()
-        page.get_by_role("button", name="Stop").wait_for()
-        page.wait_for_timeout(1200)
-        page.get_by_role("button", name="Stop").click()
-        card = cards_for(page, target=next(recordings.glob("*/*")))
-        assert card.locator("audio").count() == 3
-        with page.expect_download() as download:
-            card.get_by_text("Download").click()
-        assert soundfile.info(download.value.path()).duration > 0.5
+def test_a_large_request_lets_others_have_their_turns(runs, tmp_path):
+    calls, may_go = [], threading.Event()
+    large = write_waves(tmp_path / "large.csv", [[]] * 200, header=())
+    small = write_waves(tmp_path / "small.csv", [[]] * 5, header=())
+    change = partial(watch, calls=calls, may_go=may_go, is_held=lambda items: True)
+    with serving(runs("waves"), change=change) as client, ThreadPoolExecutor(2) as pool:
+        many = pool.submit(post, client, large)
+        until(lambda: calls)
+        few = pool.submit(post, client, small)
+        time.sleep(0.5)  # for it to be read
+        may_go.set()
+        assert (len(many.result().json()), len(few.result().json())) == (200, 5)
+    assert "small.csv:0" not in calls[-1] and any("small.csv:0" in names for names in calls)
 
 
-def test_the_page_searches_a_gallery_by_text(browser, photos, tmp_path, run, toy_rival):
-    train("retrieval", run, "--data", photos, "--steps 2 --views 0")
-    assert call("retrieval", "index", run, "--data", photos, "--output", tmp_path / "index") == 0
-    with page_of(browser, run, tmp_path / "index") as page:
-        page.fill("input[name=text]", MARKUP)
-        page.keyboard.press("Enter")
-        card = cards_for(page)
-        assert card.locator(".name").inner_text() == MARKUP and card.locator("img").count() == 10
-        card = cards_for(page, file=photos / "red/0.png")
-        expect(card.locator("h2")).to_have_text("Nearest: red")
+def test_a_stalled_upload_gives_up_its_place(runs, photos):
+    with serving(runs("photos"), max_waiting=1, patience=0.5) as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as stalled:
+            stalled.sendall(
+                b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n"
+                b"Content-Type: multipart/form-data; boundary=b\r\n\r\n--b\r\n"
+            )
+            assert stalled.recv(100).startswith(b"HTTP/1.1 408")
+        assert post(client, photos / "red/0.png").status_code == 200
