@@ -142,7 +142,7 @@ class EmbeddingService(Service):
         if not (hits := answer["hits"]):
             return Card(item.title, "The collection is empty", media=query)
         headline = f"Nearest: {hits[0]['label'] or hits[0]['name']}"
-        text = SIMILARITY + f" Times: {self.modality.time_unit}." * ("start" in hits[0])
+        text = SIMILARITY + f" Times are {self.modality.time_unit}." * ("start" in hits[0])
         return Card(item.title, headline, media=query, hits=list(map(_medium, hits)), text=text)
 
 

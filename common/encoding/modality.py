@@ -200,8 +200,8 @@ class Modality(ABC):
 
     @property
     def time_unit(self) -> str:
-        """What the times of events and windows count."""
-        return "seconds"
+        """How the times of events and windows are counted."""
+        return "in seconds"
 
     def misfit(self, file: File, options: ReaderOptions) -> str:
         """Say how an upload's columns differ from those that are wanted, if they do."""

@@ -170,7 +170,7 @@ class SeriesModality(Modality):
     @property
     def time_unit(self) -> str:
         clock = self.assets.get("clock")
-        return f"by the column {clock}" if clock else "time steps from 0"
+        return f"those of the column {clock}" if clock else "in time steps from 0"
 
     def misfit(self, file: File, options: ReaderOptions) -> str:
         return WantedTable.of(self.assets).misfit(file, options)

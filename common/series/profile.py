@@ -50,10 +50,11 @@ class SeriesProfile:
     def check(self, series: Sequence[np.ndarray], names: Sequence[str]) -> None:
         """Refuse series that are unlike those of training."""
         for odd, how in self._problems(series):
+            listed = first_few([names[n] for n in odd], 3)
+            which = f"{len(odd):,} of {len(series):,} series ({listed}) have"
             raise UnlikeTraining(
-                f"{len(odd):,} of {len(series):,} series ({first_few([names[n] for n in odd], 3)}) "
-                f"have {how}. The model's answer would be a guess. To get it anyway, give --force, "
-                "or in Python force=True."
+                f"{which if len(series) > 1 else f'{listed} has'} {how}. The model's answer would "
+                "be a guess. To get it anyway, give --force, or in Python force=True."
             )
 
     def _problems(self, series: Sequence[np.ndarray]) -> Iterator[tuple[list[int], str]]:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from common.core.errors import first_few
+from common.core.errors import UnlikeTraining, first_few
 from common.core.samples import Table
 from common.data.examples import Example, ExampleSet
 from common.data.files.listing import File
@@ -73,10 +73,14 @@ class Scanned:
     predictor: ClassifierPredictor
     recording: LongRecording
     file: File
+    misfit: Callable[[], str]
 
     @cached_property
     def found(self) -> Detected:
-        return detected(self.predictor, self.recording)
+        try:
+            return detected(self.predictor, self.recording)
+        except UnlikeTraining as error:
+            raise UnlikeTraining(f"{error} {self.misfit()}".strip()) from None
 
 
 class ClassifierService(Service):
@@ -132,8 +136,15 @@ class ClassifierService(Service):
         options = self._reader_options()
         options = replace(options, reading=replace(options.reading, row_log=RowLog()))
         force = uploads.get("force", False)
+        misfit = partial(self.modality.misfit, file, options)
         return [
-            Item(one.name, one.name, Scanned(self.predictor, one, file), uploads, is_slow=True)
+            Item(
+                one.name,
+                one.name,
+                Scanned(self.predictor, one, file, misfit),
+                uploads,
+                is_slow=True,
+            )
             for one in long_recordings(self.predictor, file, options, None, force)
         ]
 
@@ -204,9 +215,12 @@ class ClassifierService(Service):
     def _card_of_events(self, scanned: Scanned) -> Card:
         found = scanned.found
         is_sound = self.modality.is_sound
-        unit = self.modality.time_unit
+        unit = " s" if is_sound else ""
         events = found.events[:MAX_ROWS]
-        rows = [(*found.times(event), event.label, f"{event.confidence:.0%}") for event in events]
+        rows = [
+            (*(time + unit for time in found.times(event)), event.label, f"{event.confidence:.0%}")
+            for event in events
+        ]
         timeline = Timeline([found], "dB" if is_sound else "").render()
         windows = (Window(found.name, event.places, *found.times(event)) for event in events)
         parts = [Example("", {}, "", [], 0, scanned.file, window=window) for window in windows]
@@ -215,8 +229,9 @@ class ClassifierService(Service):
             found.name,
             f"{len(found.events):,} event{'s' * (len(found.events) != 1)}",
             media=[*self.modality.media(scanned.file), Medium("image/png", timeline, "Timeline")],
-            table=Table((f"Start ({unit})", f"End ({unit})", "Label", "Confidence"), rows),
+            table=Table(("Start", "End", "Label", "Confidence"), rows),
             row_sounds=[Medium("audio/ogg", sound) for sound in sounds],
+            text="" if is_sound else f"Times are {self.modality.time_unit}.",
         )
 
     def _in_words(self, answer: Answer) -> str:

@@ -200,7 +200,7 @@ def test_a_long_recordings_events_have_units_and_play(browser, runs, tmp_path):
     with page_of(browser, runs("beeps")) as page:
         card = cards_for(page, file=long_beeps(tmp_path / "a.wav"))
         assert card.locator("td:nth-child(3)").all_inner_texts() == ["low", "high"]
-        assert card.locator("th").first.inner_text() == "Start (seconds)"
+        assert card.locator("td").first.inner_text().endswith(" s")
         card.get_by_text("high").click()
         page.wait_for_function("() => document.querySelectorAll('.event audio')[1].currentTime > 0")
         events = read_csv(downloaded(page, "events.csv", tmp_path))
