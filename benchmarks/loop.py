@@ -1,6 +1,7 @@
 """The commands around the classifier, on public sets.
 
-python benchmarks/loop.py audit|audit_fifth|wrong_labels|soft|suggest|unknown|field|activities
+python benchmarks/loop.py audit|audit_fifth|wrong_labels|soft|suggest|field|activities
+python benchmarks/loop.py unknown|unknown_series
 
 `audit` needs cleanlab, of the extra `bench`.
 """
@@ -194,6 +195,11 @@ def unknown() -> None:
         )
         run, _ = fit("--data", learned, "--views", 0)
         tell_apart(name, run, known, new, others[:: len(others) // 100])
+
+
+def unknown_series() -> None:
+    """The same for series. Their score was chosen with another third of the classes left out."""
+    print_row("Data", "Known, flagged", "Left out", "By probability", "Other set", "By probability")
     for name, other in (("CricketX", "Car"), ("WordSynonyms", "Ham"), ("Adiac", "Strawberry")):
         rows, tested_rows, strange_rows = (
             np.loadtxt(next(unpacked(data("ucr", f"{own}.zip")).rglob(f"*_{split}.tsv")))
@@ -278,4 +284,6 @@ def labelled_stretches(file: Path) -> list[Event]:
 
 
 if __name__ == "__main__":
-    choose(audit, audit_fifth, wrong_labels, soft, suggest, unknown, field, activities)
+    choose(
+        audit, audit_fifth, wrong_labels, soft, suggest, unknown, unknown_series, field, activities
+    )

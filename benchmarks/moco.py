@@ -22,7 +22,8 @@ from common.methods.moco.simulator import Simulator
 from common.vision.auto import DINOV2
 
 POOL = data("eurosat", "unlabelled.zip")
-POSITIONS = {"CartPole-v1": [0, 2], "Pendulum-v1": [0, 1]}
+POSITIONS = {"CartPole-v1": [0, 2], "Pendulum-v1": [0, 1], "Acrobot-v1": [2, 3]}
+"""Acrobot's are the cosine and sine of the angle between its two links, which no pixel shows."""
 
 
 def scratch() -> None:
@@ -122,9 +123,11 @@ def small_student() -> None:
 
 def states() -> None:
     """The mean R² of the positions on new walks, by a linear map from so many known frames."""
-    print_row("Environment", "Known frames", "Trained", "Untrained", "PCA of the pixels")
+    print_row(
+        "Environment", "Exported step", "Known frames", "Exported", "Untrained", "PCA of the pixels"
+    )
     for name, positions in POSITIONS.items():
-        run, _ = train("moco", name, "--env", name)
+        run, results = train("moco", name, "--env", name)
         start, _ = train(
             "moco", name, "--env", name, "--steps", 1, "--lr", 1e-12, "--round-size", 128
         )
@@ -142,7 +145,7 @@ def states() -> None:
                 np.mean([explained(x[at], truth[at], x[1024:], truth[1024:]) for at in draws])
                 for x in features
             ]
-            print_row(name, count, *(f"{score:.4f}" for score in scores))
+            print_row(name, results["model_step"], count, *(f"{score:.4f}" for score in scores))
 
 
 if __name__ == "__main__":

@@ -69,6 +69,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     ),
     "a pretrained network on frames": dict(steps=Length(300, epochs=0)),
     "a new network on frames": dict(steps=Length(1000, epochs=0)),
+    "an adapter or frames, without --steps": dict(patience=4),  # early stopping
     # A stream's first step waits for a whole round, and a frozen backbone encodes each image anew.
     "a stream": dict(round_size=512),
     "an adapter on a stream": dict(steps=Length(300, epochs=1)),
@@ -117,6 +118,8 @@ class Settings(moco.ViewSettings):
         """Name the rows of `DEFAULTS` that suit the mode and the source of the images."""
         cases = ["a stream"] if self.stream else []
         network = "a pretrained network" if self.pretrained_part else "a new network"
+        if (self.mode == "adapter" or self.env) and not {"steps", "epochs"} & set(given):
+            cases.append("an adapter or frames, without --steps")
         if self.mode == "student":
             return [*cases, "a student", f"{network} as student"]
         if self.mode == "adapter":

@@ -16,7 +16,7 @@ from common.settings.config import Config
 RELEASED = {
     "captioning": ("3185321e76fa47bb", "121761a66c76c341", "e5a412b80a414f3b"),
     "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "db62df0442b5d8c0"),
-    "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "6fc9b95e6e981b93"),
+    "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "3db864abdcc9e797"),
     "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "444f85918c983132"),
     "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "ec1005af1dce6a92"),
 }

@@ -97,7 +97,7 @@ def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> T
             )
     if task.train_size < 1:
         raise UserError("There is no example to train on. Check --data and --val-fraction.")
-    is_its_own_choice = config.preset == "auto" and "patience" not in config.model_fields_set
+    is_its_own_choice = "patience" not in config.model_fields_set
     if config.patience and not is_its_own_choice:  # which has no effect without validation
         _check_patience(task)
     elif config.fold is not None:  # weights that the fold had chosen would flatter its score

@@ -27,6 +27,7 @@ QUALITY_METRICS = {
     "map_at_r": True,
     "cider_d": True,
     "knn_accuracy": True,
+    "state_r2": True,
     "target_speaker_accuracy": True,
 }
 """Measures that no setting rescales -> whether higher is better. They rank before any loss."""
