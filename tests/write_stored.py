@@ -48,6 +48,12 @@ RUNS = {
     "--image-size 16 --round-size 8 --optimizer sgd --val-fraction 0.25",
     "mel_vae": "vae --data data/sounds --channels 4 --code-size 2 --segment-frames 8 --pairs 0 "
     "--val-fraction 0",
+    "normal": f"classifier {PHOTOS} --labels normal --image-size 28",
+    "picture_captioner": f"captioning {PHOTOS} --table data/crowd/votes.csv --caption-column "
+    "rater_1 --decoder-width 32 --decoder-layers 1 --sentence-model none",
+    "sketch": "retrieval --data data/series.csv --embedding-size 8 --per-class 2",
+    "sound_search": "retrieval --data data/sounds --encoder models/whisper --embedding-size 8 "
+    "--per-class 2",
 }
 SEARCH = "tune ./prices.py --data data/prices.csv --width 4 --steps 4 --keep 1 --output search"
 
@@ -104,8 +110,12 @@ def predictions(name, run):
     if name == "own":
         return load_model(run)(torch.eye(2)).tolist()
     predictor = load_predictor(run)
-    if name == "captioner":
-        return predictor.caption(sounds)
+    if name.endswith("captioner"):
+        return predictor.caption(sounds if name == "captioner" else photos)
+    if name == "normal":
+        return predictor.anomaly_score(photos).tolist()
+    if name in ("sketch", "sound_search"):
+        return predictor.embed("data/series.csv" if name == "sketch" else sounds)[:, 0].tolist()
     if name.endswith("_vae"):  # the network's envelope, which a conversion then refines
         converter = predictor.converter.in_band
         source, target = (

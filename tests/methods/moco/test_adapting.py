@@ -166,4 +166,15 @@ def test_a_simulators_state_is_probed_before_and_after(run, capsys):
     x = np.random.default_rng(0).normal(size=(200, 5))
     states = np.column_stack([x[:, 0] - x[:, 1], np.roll(x[:, 0], 1), np.ones(200)])
     found = state_metrics(x[:100], states[:100], x[100:], states[100:])
-    assert found == pytest.approx({"state_r2_0": 1, "state_r2_1": 0}, abs=0.1)
+    assert found == pytest.approx({"state_r2_0": 1, "state_r2_1": 0, "state_r2": 0.5}, abs=0.1)
+
+
+def test_a_simulator_run_that_gains_nothing_stops_early_and_exports_its_start(
+    run, tiny_model, capsys
+):
+    flags = "--env Pendulum-v1 --actors 0 --batch-size 8 --round-size 64 --eval-every 2"
+    idle = "--val-fraction 0.5 --lr 1e-30 --backbone", tiny_model("dinov2")
+    results = read(train(MOCO, run, flags, *idle), "results.json")
+    assert (results["model_step"], results["step"]) == (0, 10)
+    assert results["val/state_r2"] == results["untrained/val/state_r2"]
+    assert "PCA of the pixels will do" in capsys.readouterr().err
