@@ -1,8 +1,10 @@
 """Flags, made from settings or a function's signature, and read as people and sweeps type them."""
 
 import inspect
+import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -23,6 +25,7 @@ from common.settings.sections import FALSE, MAIN_SETTINGS, PATH, TRUE
 C = TypeVar("C", bound=Config)
 
 MAIN_SECTION = "Main flags"
+CONFIG_HELP = "A YAML file of settings, such as a run's config.yaml."
 ONE_SOURCE = ("--data", "--val-data", "--test-data", "--query", "--source", "--target")
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's name or file.")]
 TrainingFlags = Annotated[
@@ -70,6 +73,35 @@ def invoke(
         raise UserError(f"{error.format_message()} See `{program} --help`.") from None
 
 
+def short_help(
+    settings: type[Config], program: str, about: str, commands: Mapping[str, str]
+) -> str:
+    """Return a recipe's `--help`: its commands and its usual flags."""
+
+    def rows(entries: Mapping[str, str]) -> Iterator[str]:
+        width = max(map(len, entries)) + 4
+        for name, text in entries.items():
+            first_sentence = " ".join(text.partition("\n\n")[0].split()).partition(". ")[0]
+            yield textwrap.fill(
+                f"{first_sentence.rstrip('.')}.",
+                max(60, min(100, shutil.get_terminal_size().columns)),
+                initial_indent=f"  {name}".ljust(width),
+                subsequent_indent=" " * width,
+            )
+
+    flags = {"--config PATH": CONFIG_HELP}
+    for name in (*MAIN_SETTINGS, *settings.help_settings):
+        if field := settings.model_fields.get(name):
+            value = "" if field.annotation is bool else metavar_of(settings, name)
+            choices = f" ({value.replace('|', ', ')})" if "|" in value else ""
+            meaning = (field.description or "").partition(". ")[0].rstrip(".")
+            flags[f"{flag(name)} {'NAME' if choices else value}"] = meaning + choices
+    lines = [f"Usage: {program} [FLAGS], or {program} COMMAND ...", "", about, ""]
+    lines += ["Commands, each with a --help of its own:", *rows(commands), ""]
+    lines += ["Usual flags for training:", *rows(flags), ""]
+    return "\n".join([*lines, "--help-all lists every flag, with its defaults."])
+
+
 def with_overwrite_flag(function: Callable[..., None]) -> Callable[..., None]:
     """Put the flag `--overwrite` in the place of a function's parameter of the type `Outputs`."""
     signature = inspect.signature(function, eval_str=True)
@@ -115,7 +147,7 @@ def _refuse_repeats(command: Any, arguments: Sequence[str]) -> None:
 def signature_of(settings: type[Config], writes_files: bool = False) -> inspect.Signature:
     """Make a signature with one typer option for each setting. Pydantic checks the values."""
     file = typer.Option(
-        help="A YAML file of settings, such as a run's config.yaml.",
+        help=CONFIG_HELP,
         metavar="PATH",
         rich_help_panel=MAIN_SECTION,
     )

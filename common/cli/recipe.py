@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from common.cli.commands import as_command, own_options, takes_settings
 from common.cli.exit_status import bypass_launchers_pipe, exit_status
-from common.cli.flags import invoke, normalise_flags, parse_settings, signature_of, with_dashes
+from common.cli.flags import (
+    invoke,
+    normalise_flags,
+    parse_settings,
+    short_help,
+    signature_of,
+    with_dashes,
+)
 from common.core.console import is_first_process
 from common.core.errors import UserError, suggest
 from common.core.outputs import Outputs
@@ -159,6 +166,10 @@ class Recipe(Generic[C]):
         train.__annotations__ = {}
         train.__doc__ = about or f"{inspect.cleandoc(self.settings.__doc__ or '')}\n\n{example}"
         others = {name: function.__doc__ or "" for name, function in self.commands.items()}
+        if "--help" in arguments and not about:
+            print(short_help(self.settings, program, train.__doc__, others | BUILT_IN))
+            sys.exit(0)
+        arguments = ["--help" if word == "--help-all" else word for word in arguments]
         arguments = normalise_flags(self.settings, arguments)
         return invoke(train, arguments, program, {} if about else others | BUILT_IN)
 

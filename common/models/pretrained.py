@@ -9,7 +9,6 @@ from json import JSONDecodeError
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
@@ -277,7 +276,8 @@ def pooled_layers(states: Mapping[int, Tensor], mask: Tensor | None = None) -> d
 
 def some_depths(last: int, first: float) -> list[int]:
     """Return evenly spaced depths, from the share `first` of the `last` up to that."""
-    return sorted({round(depth) for depth in np.linspace(first * last, last, POOLED_LAYERS)})
+    step = (last - first * last) / (POOLED_LAYERS - 1)  # without NumPy, which Dynamo would trace
+    return sorted({round(first * last + number * step) for number in range(POOLED_LAYERS)})
 
 
 def some_layers(states: Sequence[Tensor], first: float = 0.25) -> dict[int, Tensor]:

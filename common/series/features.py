@@ -171,6 +171,6 @@ class FixedFeatures(nn.Module):
                 for bank in self.banks[name].children():
                     for pooling, features in bank(view, lengths).items():
                         parts[f"{name}/{pooling}"].append(features)
-            if self.quantiles:
+            if self.quantiles is not None:
                 parts["quantiles"].append(self.quantiles(views["signal"], lengths))
         return {name: torch.cat(part, dim=1) for name, part in parts.items()}

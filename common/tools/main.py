@@ -17,6 +17,13 @@ from common.core.environment import is_launched
 from common.core.errors import UserError, suggest
 from common.core.shipped import recipe_files
 
+PURPOSES = {
+    "captioning": "Describe sounds or pictures in words.",
+    "classifier": "Classify pictures, sounds or series, estimate numbers, or find anomalies.",
+    "moco": "Learn image features without labels, or distil a small encoder.",
+    "retrieval": "Find pictures, sounds or series of the same thing, or pictures by a text.",
+    "vae": "Say one recording's words in another voice.",
+}
 TOOLS = {
     "Before and around training": {
         "new": "Write a recipe of your own, or a copy of a shipped one to change.",
@@ -64,7 +71,12 @@ def main() -> None:
         app.command(name, help=about, rich_help_panel=section)(lambda: run(arguments))
 
     for name in recipe_files():
-        add(name, f"Train recipes/{name}.py.", "Recipes", partial(_run_recipe, name))
+        add(
+            name,
+            PURPOSES.get(name, f"Train recipes/{name}.py."),
+            "Recipes",
+            partial(_run_recipe, name),
+        )
     for section, tools in TOOLS.items():
         for name, about in tools.items():
             add(name, about, section, partial(_run_tool, name))

@@ -263,6 +263,7 @@ class Loop:
             with self._saving_on_failure("Validation"):
                 report = self.validator.validate()
             name = f"val/{self.task.evaluation.best_by}"
+            self._announce_validation(report)
             if self.progress.gives_up(config):
                 notice(f"No clearly better {name} in {step} steps, so the run ends.")
             elif self._is_done() and step < self.steps:
@@ -271,6 +272,20 @@ class Loop:
             is_due = self._is_done() or step % config.log_every == 0
             row = {**(self._training_row() if is_due else {}), **report.metrics}
             self._record(lambda recorder: recorder.log({"step": step, **row}, report.samples))
+
+    def _announce_validation(self, report: Report) -> None:
+        """Print the step, the metric that chooses the exported weights, and its best so far."""
+        progress = self.progress
+        best_by = self.task.evaluation.best_by
+        name = f"val/{best_by}" if best_by else next(iter(report.metrics), None)
+        if name is None:
+            return
+        line = f"Step {progress.step:,}: {name} {report.metrics[name]:.4g}"
+        if best_by and progress.best_step == progress.step:
+            line += ", the best so far"
+        elif best_by and progress.best_step is not None:
+            line += f" (best: {progress.best_metrics[best_by]:.4g} at step {progress.best_step:,})"
+        notice(line)
 
     @contextmanager
     def _saving_on_failure(self, what: str, progress: Progress | None = None) -> Iterator[None]:

@@ -175,7 +175,7 @@ def test_so_does_asking_a_frozen_embedding(recipe, old, new, advice, filled, cap
 
 def test_the_help_the_first_line_and_the_run_follow_the_table_of_defaults(filled, capsys):
     script = edited("classifier", "steps=200, batch_size=64, lr=0.03", "steps=7, lr=0.0123")
-    assert call(script, "--help") == 0
+    assert call(script, "--help-all") == 0
     said = " ".join(re.sub(r"[^\w.,;:/ -]", " ", capsys.readouterr().out).split())
     assert "; 7 for a linear probe;" in said and "0.0123 for a linear probe;" in said
     assert "Default: facebook/dinov2-small" in said

@@ -163,7 +163,7 @@ def test_a_recipes_default_keeps_the_range_the_help_and_the_base_default():
 
 
 def test_help_groups_the_flags_and_lists_the_commands(capsys):
-    assert call("vae", "--help") == 0
+    assert call("vae", "--help-all") == 0
     text = capsys.readouterr().out
     places = [text.index(part) for part in ("─ Data", "--val-data", "─ Batch", "─ W&B", "convert")]
     assert places == sorted(places)

@@ -171,12 +171,21 @@ def test_a_shipped_recipe_is_one_module_however_it_is_reached(name):
 @pytest.mark.parametrize("name", recipe_files())
 def test_help_opens_with_an_example_and_the_main_flags(name, capsys, monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
-    assert call(name, "--help") == 0
+    assert call(name, "--help-all") == 0
     text = capsys.readouterr().out
     example = re.search(r"Example: recipe (.*)", text)
     load_recipe(name)[0].parse(words(example[1]))
     assert example.start() < text.index("─ Main flags") < text.index("--lr ") < text.index("─ Data")
     assert "'{split}/*/{label}/*'" in text  # which is no markup
+
+
+@pytest.mark.parametrize("name", recipe_files())
+def test_the_short_help_fits_a_screen_and_starts_with_the_commands(name, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert call(name, "--help") == 0
+    text = capsys.readouterr().out
+    assert len(text.splitlines()) <= 60
+    assert text.index("  evaluate ") < text.index("  --data PATH") < text.index("--help-all")
 
 
 def test_help_imports_no_library_that_only_training_needs():

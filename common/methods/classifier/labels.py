@@ -207,7 +207,7 @@ class LabelScheme:
             return (bool(label) or keeps_empty) if self.mode == "multi" else any(label.values())
 
         if not (kept := ExampleSet(example for example in examples if is_usable(example.label))):
-            raise Unlabelled(f"No example of {what} has a label. Name them with --label-column.")
+            raise Unlabelled(f"None of {what} has a label. Name them with --label-column.")
         if bare := [example.title for example in examples if not is_usable(example.label)]:
             notice(f"Left out {len(bare):,} of {what} without a label: {first_few(bare)}.")
         self.report_unseen(kept, what)

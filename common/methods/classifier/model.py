@@ -145,7 +145,7 @@ class Blend(nn.Module):
             logits = self.mixer([scores, of_network.detach()])
             if for_stacking is not None:
                 logits = torch.where(for_stacking[:, None], logits, of_network.to(logits.dtype))
-        return self.noise(logits) if self.noise else logits
+        return logits if self.noise is None else self.noise(logits)
 
 
 # What a classifier's model is made from: for new data, or again for a trained run.

@@ -81,7 +81,7 @@ class Regression(LabelScheme):
     def usable(self, examples: ExampleSet, what: str) -> ExampleSet:
         is_whole = ~np.isnan(self.truth(examples)).any(axis=1)
         if not is_whole.any():
-            raise Unlabelled(f"No example of {what} has its numbers. Give --label-column.")
+            raise Unlabelled(f"None of {what} has its numbers. Give --label-column.")
         if bare := [examples[i].title for i in np.flatnonzero(~is_whole)]:
             notice(f"Left out {len(bare):,} of {what} that lack a number: {first_few(bare)}.")
         return examples.take(np.flatnonzero(is_whole).tolist())

@@ -75,18 +75,18 @@ class Embedder(nn.Module):
     ) -> Tensor:
         """Embed a batch of `values`, or the `features` that `encode` has made of them."""
         x = self.encode(values, **mask) if features is None else features
-        if self.whitening and self.kept:
+        if self.whitening is not None and self.kept:
             learned = F.normalize(self.projection(self.whitening(x)))
             return torch.cat(
                 [learned, KEPT_LENGTH * F.normalize(x[:, self.kept]).to(learned)], dim=1
             )
-        if self.whitening:
+        if self.whitening is not None:
             return self.projection(self.whitening(x))
         return self.projection(self._pool(self.attention(x)) if self.attends else x)
 
     def encode(self, values: Tensor | None, **mask: Tensor) -> Tensor:
         """Compute all that depends on the backbone's weights alone."""
-        if self.whitening:
+        if self.whitening is not None:
             return joined_groups(self.encoder, values, **mask)
         if not (self.attends or self.flattens):
             return self.encoder(values, **mask)
