@@ -156,7 +156,7 @@ def mixtures() -> None:
     _write_mixtures("test", 200, new, folder / "test")
     files = "--data", folder / "train", "--test-data", folder / "test"
     print_row("Flags", "Whole sentence right", "CIDEr-D", "Seconds")
-    for flags in ("", "--bridge-dropout 0.5 --consensus --beams 8", "--preset small"):
+    for flags in ("", "--bridge-dropout 0.1 --no-consensus --beams 3", "--preset small"):
         _, results = train("captioning", "mixtures", *files, *flags.split())
         scores = results["test/exact_match"], results["test/cider_d"]
         print_row(flags or "None", *scores, results["seconds"])

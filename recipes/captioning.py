@@ -29,7 +29,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     # What `auto` takes.
     "sounds": dict(
         encoder=ByEffort("openai/whisper-base", best="MIT/ast-finetuned-audioset-10-10-0.4593"),
-        encoder_layers="several", length_pool=16, mixup=0.4,
+        encoder_layers="several", length_pool=16,
+        mixup=0.4, bridge_dropout=0.5, consensus=True, beams=8,
         sentence_model="sentence-transformers/all-MiniLM-L6-v2",
     ),
     "pictures": dict(

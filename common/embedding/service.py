@@ -88,9 +88,9 @@ class EmbeddingService(Service):
         if isinstance(source, str):
             return [Item(source, source, source, uploads)]
         options = self.predictor.options_for_inputs
-        items, failures = read_items(self.modality, source, options, uploads)
+        entries = read_items(self.modality, source, options, uploads)
         misfit = partial(self.modality.misfit, source, options)
-        return [*checked(items, self.modality.check, misfit), *failures]
+        return checked(entries, self.modality.check, misfit)
 
     def answer(self, items: Sequence[Item]) -> list[Answer]:
         uploaded = ExampleSet(item.value for item in items if not isinstance(item.value, str))

@@ -26,25 +26,30 @@ def upload_fields(modality: Modality) -> list[Field]:
 
 def read_items(
     modality: Modality, file: File, options: ReaderOptions, uploads: Uploads
-) -> tuple[list[Item], list[Failure]]:
-    """Decode an upload. A row that cannot be read fails alone."""
+) -> list[Item | Failure]:
+    """Decode an upload. A row that cannot be read fails alone, in its place."""
     log = RowLog()
     options = replace(options, reading=replace(options.reading, row_log=log))
     try:
         examples = modality.read_upload(file, options)
     except UserError as error:
         if not log.problems:
-            return [], [Failure(file.name, f"{error} {modality.misfit(file, options)}".strip())]
+            return [Failure(file.name, f"{error} {modality.misfit(file, options)}".strip())]
         examples = ExampleSet()
-    items = []
+    entries: list[tuple[str, Item | Failure]] = []
     for example in examples:
-        place = log.places.get(example.name.removeprefix(f"{file.name}:"))
-        title = f"{example.name}, {place}" if place and log.are_named else f"{file.name}, {place}"
-        items.append(
-            Item(example.name, _as_rows(title) if place else example.title, example, uploads)
+        place = log.places.get(example.name.removeprefix(f"{file.name}:"), "")
+        title = _as_rows(f"{example.name if log.are_named else file.name}, {place}")
+        entries.append(
+            (place, Item(example.name, title if place else example.title, example, uploads))
         )
-    failures = [Failure(file.name, _as_rows(problem)) for problem in log.problems.values()]
-    return items, failures
+    entries += [(here, Failure(file.name, _as_rows(text))) for here, text in log.problems.items()]
+    return [entry for _, entry in sorted(entries, key=lambda pair: _line_of(pair[0]))]
+
+
+def _line_of(place: str) -> int:
+    found = re.search(r"(\d+),?$", place)
+    return int(found[1]) if found else 0
 
 
 def _as_rows(text: str) -> str:
@@ -53,7 +58,7 @@ def _as_rows(text: str) -> str:
 
 
 def checked(
-    items: list[Item], check: Callable[[ExampleSet], None], misfit: Callable[[], str]
+    entries: list[Item | Failure], check: Callable[[ExampleSet], None], misfit: Callable[[], str]
 ) -> list[Item | Failure]:
     """Put a failure in the place of each item that is unlike the training data."""
 
@@ -64,14 +69,15 @@ def checked(
             return str(error)
         return ""
 
+    items = [entry for entry in entries if isinstance(entry, Item)]
     if not items or items[0].uploads.get("force") or not (of_all := problem(items)):
-        return [*items]
-    problems = [problem([item]) for item in items]
+        return entries
+    problems = [problem([entry]) if isinstance(entry, Item) else "" for entry in entries]
     if all(problems):
         return [Failure(items[0].name, f"{of_all} {misfit()}".strip(), can_force=True)]
     return [
-        Failure(item.name, found, can_force=True) if found else item
-        for item, found in zip(items, problems, strict=True)
+        Failure(entry.name, found, can_force=True) if found else entry
+        for entry, found in zip(entries, problems, strict=True)
     ]
 
 

@@ -70,6 +70,8 @@ SETTINGS_BEFORE_FORMAT_3 = {
     "text_encoder": None,
     "caption_temperature": 0.05,
     "best_by_probe": False,
+    "consensus": False,
+    "bridge_dropout": None,
     "unknown_by_ridge": False,
 }
 ADDED_SETTINGS = SETTINGS_BEFORE_FORMAT_2 | SETTINGS_BEFORE_FORMAT_3

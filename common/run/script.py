@@ -14,7 +14,7 @@ from common.core.shipped import PACKAGE, recipe_files
 from common.settings.config import Config
 
 RELEASED = {
-    "captioning": ("3185321e76fa47bb", "121761a66c76c341", "e5a412b80a414f3b"),
+    "captioning": ("3185321e76fa47bb", "121761a66c76c341", "7304010741a5d919"),
     "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "db62df0442b5d8c0"),
     "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "3db864abdcc9e797"),
     "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "444f85918c983132"),

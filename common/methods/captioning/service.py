@@ -24,11 +24,7 @@ class CaptionService(Service):
         self.answer_fields = {"caption": "The sentence. Silence gets an empty one"}
 
     def reader(self, uploads: Uploads) -> Callable[[File], Sequence[Item | Failure]]:
-        def read(file: File) -> list[Item | Failure]:
-            items, failures = read_items(self.modality, file, ReaderOptions(Reading()), uploads)
-            return [*items, *failures]
-
-        return read
+        return lambda file: read_items(self.modality, file, ReaderOptions(Reading()), uploads)
 
     def answer(self, items: Sequence[Item]) -> list[Answer]:
         captions = self.predictor.captions_of([Clip.of(item.value) for item in items])

@@ -123,14 +123,16 @@ class ClassifierService(Service):
     def _read(self, uploads: Uploads, file: File) -> Sequence[Item | Failure]:
         explains = uploads.get("explain", False)
         options = replace(self._reader_options(), keeps_recordings=explains)
-        items, failures = read_items(self.modality, file, options, uploads)
-        examples = ExampleSet(item.value for item in items)
-        is_long = self.has_events and bool(items) and self.modality.is_long(examples)
+        entries = read_items(self.modality, file, options, uploads)
+        examples = ExampleSet(entry.value for entry in entries if isinstance(entry, Item))
+        is_long = self.has_events and bool(examples) and self.modality.is_long(examples)
         if is_long and uploads.get("events", uploads.is_for_page or not examples[0].window):
+            failures = (entry for entry in entries if isinstance(entry, Failure))
             return [*self._recordings(uploads, file), *failures]
-        items = [replace(item, is_slow=True) for item in items] if explains else items
+        if explains:
+            entries = [replace(e, is_slow=True) if isinstance(e, Item) else e for e in entries]
         misfit = partial(self.modality.misfit, file, options)
-        return [*checked(items, self.predictor.check, misfit), *failures]
+        return checked(entries, self.predictor.check, misfit)
 
     def _recordings(self, uploads: Uploads, file: File) -> list[Item]:
         options = self._reader_options()

@@ -156,8 +156,8 @@ def test_one_bad_file_or_row_costs_no_other_answer(runs, photos, tmp_path):
     labels = {answer["name"]: answer["label"] for answer in found if "label" in answer}
     kept = [answer for number, answer in enumerate(clean) if f"row_{number + 2}" not in rows]
     assert labels == {answer["name"]: answer["label"] for answer in kept}
-    errors = " ".join(answer.get("error", "") for answer in found)
-    assert sorted(re.findall(r"row (\d+)", errors)) == ["3", "6", "8", "9"]
+    errors = {n + 2: answer["error"] for n, answer in enumerate(found) if "error" in answer}
+    assert list(errors) == [3, 6, 8, 9] and all(f"row {n}" in text for n, text in errors.items())
 
 
 def test_a_bad_cell_of_a_recording_is_named_and_taken_as_missing(runs, tmp_path):
