@@ -39,6 +39,8 @@ HEADLINES = [
     ["pretrained.py groceries", "photographs.py names"],
     ["moco.py unlabelled"],
     ["pretrained.py cifar10"],
+    ["anomalies.py surfaces"],
+    ["captioning.py pictures"],
     ["captioning.py mixtures"],
 ]
 PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatch")
