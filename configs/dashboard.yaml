@@ -31,7 +31,6 @@ vae:
 moco:
   quality:
     - val/knn_accuracy
-    - val/state_r2
     - [train/positive_first, val/positive_first]
   losses:
     - [train/loss, val/loss]
@@ -75,7 +74,5 @@ captioning:
     - [train/loss, val/loss]
     - [train/cross_entropy, val/cross_entropy]
     - train/keywords
-  samples:
-    - samples/pictures
   tables:
     - samples/captions

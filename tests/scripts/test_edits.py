@@ -32,7 +32,7 @@ EDITS = [
     ("classifier", "finetune", f"{PHOTOS} --no-freeze-backbone --lr 1e-3", "example_losses", KL),
     ("classifier", "ensemble", f"{SERIES} --network blend --width 2", "example_losses", KL),
     ("classifier", "gradient", f"{SERIES} --preset small --width 2", "example_losses", KL),
-    ("retrieval", "probe", PHOTOS, "fit_whitening", ("shrinkage=0.3", "shrinkage=30")),
+    ("retrieval", "probe", PHOTOS, "fit_whitening", ("config.shrinkage", "30")),
     ("retrieval", "probe", f"{PHOTOS} --lr 1e-2", "metric_loss", METRIC),
     ("retrieval", "finetune", f"{PHOTOS} --no-freeze-backbone --lr 1e-2", "metric_loss", TRIPLET),
     ("retrieval", "gradient", "--data {photos} --preset small --width 2", "metric_loss", METRIC),

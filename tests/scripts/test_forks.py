@@ -96,10 +96,11 @@ def fork(name, tmp_path, monkeypatch):
 @every_recipe
 def test_a_changed_loss_and_its_setting_train_and_resume(name, fork, run, capsys):
     change_loss(fork, name)
-    plain = train(fork, Path("plain"), flags_of(name))
-    unbroken = train(fork, Path("unbroken"), flags_of(name), "--focus 2")
+    flags = flags_of(name), "--no-best-by-probe" * (name == "moco")  # or both export their start
+    plain = train(fork, Path("plain"), *flags)
+    unbroken = train(fork, Path("unbroken"), *flags, "--focus 2")
     assert distance(exported(plain), exported(unbroken)) > 1e-5
-    assert call(fork, flags_of(name), "--focus 2 --stop-at 2 --output", run) == 0
+    assert call(fork, *flags, "--focus 2 --stop-at 2 --output", run) == 0
     assert call(fork, "--output", run) == 0
     assert_identical(run, unbroken)
     assert load_model(run).exported.config.focus == 2

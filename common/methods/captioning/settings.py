@@ -140,6 +140,8 @@ def choose(config: CaptionerSettings, given: Collection[str]) -> Choice:
     if "preset" in choice.settings:
         return choice
     settings = dict(choice.settings)
+    if "dropout" in given:  # which then holds for the bridge too
+        settings.pop("bridge_dropout", None)
     if config.effort == "best" and not {"decoder", "decoder_width", "decoder_layers"} & set(given):
         settings |= config.defaults_for("--effort best")
     decoder = settings.get("decoder", config.decoder)

@@ -110,7 +110,7 @@ def test_captions_teach_the_command_the_index_and_the_server(
         ]["name"]
         == "red0.png"
     )
-    assert client.post("/predict").status_code == 400
+    assert client.post("/predict").status_code == 422
     assert "&lt;b&gt;" in client.post("/cards", data={"text": "<b>a hum"}).text
 
     capsys.readouterr()
