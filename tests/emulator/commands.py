@@ -17,7 +17,7 @@ import torch
 
 from common.cli.catalogue import load_recipe
 from common.core.outputs import Outputs
-from common.methods.captioning import decoding as evaluation
+from common.methods.captioning import writer
 from common.methods.captioning.model import Captioner
 from common.tools.export import export
 from common.training import loader as workers
@@ -61,7 +61,7 @@ def noting_shapes(real):
 
 Captioner.forward = noting_shapes(Captioner.forward)
 counted(turns.Turns, "take", "steps")
-counted(evaluation, "beam_search", "searches")
+counted(writer, "beam_search", "searches")
 Captioner.decode_step = counting_tokens(Captioner.decode_step)
 
 for command in json.loads(Path(sys.argv[1]).read_text()):

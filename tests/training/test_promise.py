@@ -56,7 +56,7 @@ SUBJECTS = {
     ),
     "retrieval-series": (
         "retrieval",
-        "--data {series} --per-class 2 --embedding-size 16 --val-fraction 0.2",
+        "--data {paces} --per-class 2 --embedding-size 16 --val-fraction 0.3",
     ),
     "classifier-normal": (
         "classifier",
@@ -126,6 +126,8 @@ def runs(request, tmp_path_factory, tiny_model, recordings, photos):
     paths = dict(
         speech=recordings, photos=photos, series=series, teacher=teacher, captions=captions
     )
+    paces = [0.2 * (1 + number % 8) for number in range(40)]
+    paths["paces"] = write_waves(folder / "paces.csv", [f"at {p:.1f}" for p in paces], paces)
     is_exhaustive = any(item.get_closest_marker("exhaustive") for item in request.session.items)
     has_others = not all(item.get_closest_marker("exhaustive") for item in request.session.items)
     wanted = dict.fromkeys(TOYS * has_others, "") | dict.fromkeys(IDLE * has_others, OF_IDLE_TOYS)
