@@ -181,8 +181,8 @@ def pictures() -> None:
 
 def pictures_decoder() -> None:
     print_row("Model", "CIDEr-D", "BLEU-4", "Seconds")
-    flags = "--decoder", "distilbert/distilgpt2", "--no-freeze-decoder", "--steps", 500
-    _on_ucm("A fine-tuned DistilGPT2, 500 steps", *flags)
+    flags = "--decoder", "distilbert/distilgpt2", "--no-freeze-decoder", "--steps", 250
+    _on_ucm("A fine-tuned DistilGPT2, 250 steps", *flags)
 
 
 def clotho() -> None:
