@@ -1,7 +1,7 @@
 """The settings that say how sounds are encoded, and when `auto` takes no pretrained encoder."""
 
 from collections.abc import Collection
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -49,3 +49,17 @@ def small_if_asked(
         return Choice.small(f"{flag(names[0])} is given")
     require(lambda: HubAudioEncoder.load(default))
     return None
+
+
+def encoder_of_sounds(
+    config: Any, given: Collection[str], small_settings: Collection[str]
+) -> Choice | tuple[str, dict[str, Any]]:
+    """Return the choice of `small`, or else the pretrained encoder and the defaults for sounds."""
+    named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
+    settings = config.defaults_for("sounds")
+    if small := small_if_asked(named, given, small_settings, settings["encoder"]):
+        return small
+    encoder = named or settings["encoder"]
+    if named:
+        del settings["encoder"]
+    return encoder, settings

@@ -27,7 +27,6 @@ class Captioner(nn.Module):
         self.encoder = encoder
         self.bridge: Bridge
         if isinstance(encoder, ImageEncoder):
-            self.stride = 1
             self.bridge = PictureBridge(sum(encoder.group_sizes().values()), decoder.width, dropout)
         else:
             self.stride = max(1, round(bridge_seconds * encoder.frames_per_second))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from common.audio.files import AUDIO
-from common.audio.settings import small_if_asked
+from common.audio.settings import encoder_of_sounds
 from common.core.console import flag, notice, quietly
 from common.core.evaluation import MIN_TO_CHOOSE_BY
 from common.data.cells import is_number
@@ -244,13 +244,10 @@ def _are_measured(labels: Collection[str]) -> bool:
 def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading) -> Choice:
     if choice := _as_given(config, given):
         return choice
-    named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
-    settings = config.defaults_for("sounds")
-    if small := small_if_asked(named, given, OF_THE_SOUND_NETWORK, settings["encoder"]):
-        return small
-    encoder = named or settings["encoder"]
-    if named:
-        del settings["encoder"]
+    chosen = encoder_of_sounds(config, given, OF_THE_SOUND_NETWORK)
+    if isinstance(chosen, Choice):
+        return chosen
+    encoder, settings = chosen
     if config.reads_only_batches:
         return Choice(
             settings | {"head": "linear"}, f"sounds train a head on the frozen {encoder}."

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from common.audio.settings import small_if_asked
+from common.audio.settings import encoder_of_sounds
 from common.core.console import flag, quietly
 from common.data.cells import find_column
 from common.data.files.listing import File
@@ -112,13 +112,10 @@ def _for_series(config: EmbeddingSettings, given: Collection[str]) -> Choice:
 def _for_sounds(config: EmbeddingSettings, given: Collection[str]) -> Choice:
     if "init_from" in given and config.pooling == "layers":
         return Choice({"freeze_backbone": True}, "the network of --init-from.")
-    named = config.pretrained_part or ("small" if {"encoder", "backbone"} & set(given) else None)
-    settings = config.defaults_for("sounds")
-    if small := small_if_asked(named, given, OF_A_NEW_NETWORK, settings["encoder"]):
-        return small
-    encoder = named or settings["encoder"]
-    if named:
-        del settings["encoder"]
+    chosen = encoder_of_sounds(config, given, OF_A_NEW_NETWORK)
+    if isinstance(chosen, Choice):
+        return chosen
+    encoder, settings = chosen
     return Choice(settings, f"sounds get several layers of {encoder}, whitened by class.")
 
 
