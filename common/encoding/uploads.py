@@ -30,13 +30,13 @@ def read_items(
     """Decode an upload. A row that cannot be read fails alone, in its place."""
     log = RowLog()
     options = replace(options, reading=replace(options.reading, row_log=log))
+    entries: list[tuple[str, Item | Failure]] = []
     try:
         examples = modality.read_upload(file, options)
     except UserError as error:
-        if not log.problems:
-            return [Failure(file.name, f"{error} {modality.misfit(file, options)}".strip())]
+        message = f"{error} {modality.misfit(file, options)}".strip()
+        entries.append(("", Failure(file.name, message)))
         examples = ExampleSet()
-    entries: list[tuple[str, Item | Failure]] = []
     for example in examples:
         place = log.places.get(example.name.removeprefix(f"{file.name}:"), "")
         title = _as_rows(f"{example.name if log.are_named else file.name}, {place}")

@@ -23,6 +23,7 @@ from harness import (
     read_csv,
     tool,
     words,
+    write_table,
 )
 from servers import MARKUP, long_beeps, post, serving, waves_with
 
@@ -168,6 +169,13 @@ def test_a_bad_cell_of_a_recording_is_named_and_taken_as_missing(runs, tmp_path)
     with serving(runs("logs")) as client:
         *windows, failed = post(client, file).json()
     assert {answer["label"] for answer in windows} == {"fast"} and "row 51" in failed["error"]
+
+
+def test_a_bad_cell_does_not_hide_why_its_file_fails(runs, tmp_path):
+    rows = ([n / 10, "broken" if n == 50 else n % 7] for n in range(160))
+    with serving(runs("logs")) as client:
+        response = post(client, write_table(tmp_path / "a.csv", ("time", "x"), *rows))
+    assert response.status_code == 400 and "time, x, y" in response.json()["detail"]
 
 
 def test_parameters_are_obeyed_or_refused(runs, recordings, photos):
