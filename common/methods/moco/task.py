@@ -59,8 +59,8 @@ BETTER_FOR_PICTURES = (
     "makes more of the others."
 )
 BETTER_FOR_FRAMES = (
-    "These frames show their state plainly, so this untrained network or a PCA of the pixels will "
-    "do. For a richer scene, try a pretrained --backbone."
+    "In a simple scene, this untrained network or a PCA of the pixels will do. For a richer one, "
+    "try a pretrained --backbone."
 )
 MAX_FITTED = 4000
 ROW_BATCH_SIZE = 512
