@@ -12,7 +12,7 @@ from pathlib import Path
 
 from running import ROOT
 
-from common.distributed.accelerator import usable_cores
+from common.core.environment import usable_cores
 
 PAGE = ROOT / "docs" / "results.md"
 

@@ -24,11 +24,10 @@ if TYPE_CHECKING:
     from common.folders import load_image_folder, load_sound_folder
     from common.models.exported import Exported
     from common.settings.config import Choice, Config
-    from common.settings.defaults import ByEffort, FromData, Length
+    from common.settings.defaults import ByEffort, FromData, GrowingBatch, Length
     from common.settings.sections import ADJUSTABLE, IN_STEPS, INHERITED, Schedule
     from common.training.dataset_task import dataset_task
     from common.training.fit import fit
-    from common.training.optimizers import is_matrix
     from common.training.task import (
         Evaluation,
         Export,
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
         TrainingData,
         Turn,
         Weights,
+        is_matrix,
     )
 
 __all__ = [
@@ -53,6 +53,7 @@ __all__ = [
     "Export",
     "Exported",
     "FromData",
+    "GrowingBatch",
     "Length",
     "Objective",
     "Outputs",
@@ -105,6 +106,7 @@ _HOMES = {
     "Choice": "settings.config",
     "ByEffort": "settings.defaults",
     "FromData": "settings.defaults",
+    "GrowingBatch": "settings.defaults",
     "Length": "settings.defaults",
     "Schedule": "settings.sections",
     "ADJUSTABLE": "settings.sections",
@@ -112,7 +114,7 @@ _HOMES = {
     "IN_STEPS": "settings.sections",
     "dataset_task": "training.dataset_task",
     "fit": "training.fit",
-    "is_matrix": "training.optimizers",
+    "is_matrix": "training.task",
     "Task": "training.task",
     "TrainingData": "training.task",
     "Evaluation": "training.task",

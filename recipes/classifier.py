@@ -24,6 +24,7 @@ from common import (
     Choice,
     Exported,
     FromData,
+    GrowingBatch,
     Length,
     Recipe,
     Task,
@@ -67,7 +68,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         head="ridge", freeze_backbone=True,
     ),
     "series": dict(network="fixed"),
-    "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=3)),
+    "1,000 or more examples": dict(
+        freeze_backbone=False, steps=Length(100, epochs=3),
+        batch_size=GrowingBatch(32, min_steps=200),
+    ),
     # What suits each mode.
     "a linear probe": dict(steps=200, batch_size=64, lr=0.03, warmup_steps=0, log_every=20),
     "normal examples alone": dict(freeze_backbone=True, image_size=FromData("about 336")),

@@ -20,7 +20,17 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common import ByEffort, Choice, Exported, FromData, Length, Recipe, Task, TensorDict
+from common import (
+    ByEffort,
+    Choice,
+    Exported,
+    FromData,
+    GrowingBatch,
+    Length,
+    Recipe,
+    Task,
+    TensorDict,
+)
 from common.methods import retrieval
 
 Loss = Literal["multi-similarity", "npair", "angular", "npair-angular", "triplet", "contrastive"]
@@ -59,7 +69,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         shrinkage=3,
     ),
     "series": dict(network="fixed", pooling="layers", freeze_backbone=True, embedding_size=2048),
-    "1,000 or more examples": dict(freeze_backbone=False, steps=Length(100, epochs=8)),
+    "1,000 or more examples": dict(
+        freeze_backbone=False, steps=Length(100, epochs=8),
+        batch_size=GrowingBatch(64, min_steps=800),
+    ),
     # What suits each mode.
     "a pretrained network": dict(
         steps=Length(300, epochs=3), min_crop=0.5, warp=0, lr=1e-4, batch_size=64, warmup_steps=20,

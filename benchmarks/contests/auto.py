@@ -23,8 +23,8 @@ from common.methods.captioning.demo import generated_sounds
 from common.run.history import read_history
 
 
-def photographs(count: int, is_toy: bool) -> list[object]:
-    width, layers, side = (24, 1, 28) if is_toy else (384, 12, 224)
+def photographs(count: int, is_toy: bool, toy_layers: int = 1) -> list[object]:
+    width, layers, side = (24, toy_layers, 28) if is_toy else (384, 12, 224)
     config = hf.Dinov2Config(hidden_size=width, num_hidden_layers=layers, num_attention_heads=6)
     hf.Dinov2Model(config).save_pretrained("backbone")
     size = {"shortest_edge": side}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice, pairwise
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
+import scipy
 
 from common.audio.files import own_blocks
 from common.audio.inputs import decode_sound
@@ -54,7 +54,7 @@ def is_above_silence(
 
     A steady sound is none if it is loud, or about as loud as the quietest class in training.
     """
-    smoothed = uniform_filter1d(powers, SMOOTHED_FRAMES, axis=0)
+    smoothed = scipy.ndimage.uniform_filter1d(powers, SMOOTHED_FRAMES, axis=0)
     bands, whole = (10 * np.log10(power.clip(min=1e-14)) for power in (smoothed, smoothed.sum(1)))
     if silence_db is not None or not len(powers):
         return whole > (silence_db or 0)

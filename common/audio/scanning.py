@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
+import scipy
 
 from common.audio.energy import FRAME, band_powers, is_above_silence
 from common.audio.files import cut_stream, stream_audio
@@ -103,7 +103,7 @@ class BadRecording(UserError):
 
 def _core(wave: np.ndarray) -> np.ndarray:
     """Return a wave without its faint ends, or all of it if those are short."""
-    power = uniform_filter1d(np.square(wave), 64)
+    power = scipy.ndimage.uniform_filter1d(np.square(wave), 64)
     loud = np.flatnonzero(power >= CORE_POWER * power.max())
     core = wave[loud[0] : loud[-1] + 1]
     return core if FRAME <= len(core) < 0.95 * len(wave) else wave

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.fft import irfft, rfft
+import scipy
 
 from common.audio.files import LONGEST_HOURS, in_pieces, stream_audio
 
@@ -20,12 +20,14 @@ def hann(size: int, fft_size: int) -> np.ndarray:
 
 def stft(padded: np.ndarray, window: np.ndarray, hop: int) -> np.ndarray:
     """Transform each whole frame. Half a window of padding centres the first on sample 0."""
-    return rfft(np.lib.stride_tricks.sliding_window_view(padded, len(window))[::hop] * window)
+    return scipy.fft.rfft(
+        np.lib.stride_tricks.sliding_window_view(padded, len(window))[::hop] * window
+    )
 
 
 def istft(spectra: np.ndarray, window: np.ndarray, hop: int, samples: int) -> np.ndarray:
     """Return the wave whose centred frames are nearest to these, by least squares."""
-    frames = irfft(spectra, len(window)) * window
+    frames = scipy.fft.irfft(spectra, len(window)) * window
     weights = overlap_add(np.broadcast_to(window**2, frames.shape), hop)
     return (overlap_add(frames, hop) / weights.clip(min=1e-6))[len(window) // 2 :][:samples]
 

@@ -5,10 +5,17 @@ import gc
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from common.cli.commands import as_command, own_options, takes_settings
+from common.cli.commands import (
+    as_command,
+    evaluator_of_launch,
+    own_options,
+    takes_evaluator,
+    takes_settings,
+)
 from common.cli.exit_status import bypass_launchers_pipe, exit_status
 from common.cli.flags import (
     invoke,
@@ -18,7 +25,7 @@ from common.cli.flags import (
     signature_of,
     with_dashes,
 )
-from common.core.console import is_first_process
+from common.core.console import is_first_process, never_silent, notice
 from common.core.errors import UserError, suggest
 from common.core.outputs import Outputs
 from common.data.reading import with_reading
@@ -72,7 +79,8 @@ class Recipe(Generic[C]):
 
         A parameter of the type `Exported` becomes RUN. One of the type `Reading` gets the flags of
         the readers, and one of the type `Outputs` gets `--overwrite`. A function of the settings,
-        and then of any `Outputs`, gets training's flags.
+        and then of any `Outputs`, gets training's flags. With a parameter of the type `Evaluator`,
+        every process runs the function, and only the main one should write.
         """
         self.commands[function.__name__] = function
         return function
@@ -83,40 +91,66 @@ class Recipe(Generic[C]):
         program = program or sys.argv[0]
         atexit.register(gc.freeze)  # or the exit spends a second sweeping torch's objects
         bypass_launchers_pipe()
-        with exit_status():
+        with (
+            exit_status(),
+            never_silent() if self._is_busy_when_silent(arguments) else nullcontext(),
+        ):
             if not self.is_command(arguments):
                 config = self.parse(arguments, program)
+                _announce(config)
                 from common.training.fit import fit
 
                 fit(config, self.build, owns_process=True)
             else:
                 self._run_command(arguments[0], arguments[1:], f"{program} {arguments[0]}")
 
+    def _is_busy_when_silent(self, arguments: Sequence[str]) -> bool:
+        """Whether silence means work. A user's own command may be waiting for input."""
+        command = self.commands.get(arguments[0]) if arguments else None
+        return command is None or command.__module__.startswith("common.")
+
     def _run_command(self, name: str, arguments: Sequence[str], program: str) -> None:
         outputs = Outputs()
         if name == "find-lr":  # which all processes run, as they would train
             config = self.parse(arguments, program, FIND_LR, outputs)
+            _announce(config)
             from common.cli.inspection import find_lr
 
             find_lr(config, self.build, outputs)
-        elif is_first_process() and name in self.commands:
+        elif name in self.commands:
             function = self.commands[name]
+            if not (is_first_process() or takes_evaluator(function)):
+                return
             if takes_settings(function):
-                options = own_options(function)
-                writes = len(inspect.signature(function).parameters) - len(options) > 1
-                about = function.__doc__ or ""
-                config, values = self._parse(
-                    arguments, program, about, outputs if writes else None, options
-                )
-                config = with_reading(config, self.script.program, results=outputs.named)
-                function(config, outputs, **values) if writes else function(config, **values)
+                self._run_with_settings(function, arguments, program)
             else:
                 invoke(as_command(function, self.open), with_dashes(arguments), program)
         elif is_first_process():
             config = self.parse(arguments, program, INSPECT, outputs)
+            _announce(config)
             from common.cli.inspection import inspect_data
 
             inspect_data(config, self.build, outputs)
+
+    def _run_with_settings(
+        self, function: Callable[..., None], arguments: Sequence[str], program: str
+    ) -> None:
+        outputs = Outputs()
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        kinds = [p.annotation for p in parameters if p.kind is not p.KEYWORD_ONLY][1:]
+        about = function.__doc__ or ""
+        config, values = self._parse(
+            arguments, program, about, outputs if Outputs in kinds else None, own_options(function)
+        )
+        _announce(config)
+        config = with_reading(config, self.script.program, results=outputs.named)
+        with evaluator_of_launch() if takes_evaluator(function) else nullcontext() as evaluator:
+            others = [outputs if kind is Outputs else evaluator for kind in kinds]
+            function(config, *others, **values)
+
+    def uses_all_processes(self, command: str) -> bool:
+        """Whether one of the recipe's commands shares its work out over a launch's processes."""
+        return command in self.commands and takes_evaluator(self.commands[command])
 
     def is_command(self, arguments: Sequence[str]) -> bool:
         """Whether the arguments start with a command. An unknown one is refused."""
@@ -181,3 +215,8 @@ class Recipe(Generic[C]):
             return saved.load_into(self.build(saved.config).model)
 
         return read_export(Path(run), self.settings, self.script, self.restore or rebuild)
+
+
+def _announce(config: Config) -> None:
+    sources = ", ".join(config.data_sources)
+    notice(f"Reading {sources}." if sources else f"Starting {config.recipe}.")

@@ -4,10 +4,13 @@ import errno
 import os
 import shlex
 import sys
+import threading
+import time
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -87,12 +90,16 @@ LOST = (errno.EPIPE, errno.EIO, errno.EBADF)
 class ForgivingStream:
     """Passes everything on to a stream, and discards output once nobody is there to read it."""
 
+    written_at = 0.0
+    """When any such stream was last written to."""
+
     def __init__(self, stream: TextIO, holds_results: bool) -> None:
         self._stream = stream
         self._holds_results = holds_results
 
     def write(self, text: str) -> int:
         encoding = self._stream.encoding or "utf-8"
+        ForgivingStream.written_at = time.monotonic()
         with self._forgiving():
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
@@ -132,3 +139,26 @@ def surviving_lost_output() -> Iterator[None]:
         sys.stderr = stderr
         for stream in forgiving:
             stream.flush()
+
+
+MAX_SILENT_SECONDS = 9.5
+
+
+@contextmanager
+def never_silent() -> Iterator[None]:
+    """Say that the work inside goes on, whenever it has printed nothing for long."""
+    started = ForgivingStream.written_at = time.monotonic()
+    is_done = threading.Event()
+
+    def watch() -> None:
+        while not is_done.wait(MAX_SILENT_SECONDS / 20):
+            now = time.monotonic()
+            if now - ForgivingStream.written_at > MAX_SILENT_SECONDS and is_first_process():
+                ForgivingStream.written_at = now
+                say(f"Still working, after {timedelta(seconds=round(now - started))}.")
+
+    threading.Thread(target=watch, name="heartbeat", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()

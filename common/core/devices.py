@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from common.core.environment import is_set
+from common.core.accelerate_config import asked_gpu, asked_precision, asks_for_cpu
 
 # Getting a micro-batch to its device, and working there, without making the host wait.
 
@@ -22,9 +21,10 @@ def default_device() -> torch.device:
     """Return the accelerator, or the CPU if there is none or Accelerate's config asks for it."""
     found = torch.accelerator.current_accelerator(check_available=True)
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if found is None or is_set("ACCELERATE_USE_CPU") or (several and found.type == "mps"):
+    if found is None or asks_for_cpu() or (several and found.type == "mps"):
         return torch.device("cpu")
-    return found
+    number = asked_gpu()
+    return found if number is None else torch.device(found.type, number)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -44,10 +44,38 @@ def batch_factor(device: torch.device) -> int:
 
 def mixed_precision(device: torch.device) -> torch.dtype | None:
     """Return the type that the accelerate config has autocast compute in on this device, if any."""
-    asked = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    asked = asked_precision()
     if asked == "fp16" and device.type != "cpu":
         return torch.float16
     return torch.bfloat16 if asked == "bf16" else None
+
+
+def use_mixed_precision(model: nn.Module, method: str = "forward") -> None:
+    """Have a trained model's method compute in the config's precision, as in its validation."""
+    from accelerate.utils import convert_outputs_to_fp32
+
+    device = device_of(model)
+    if (dtype := mixed_precision(device)) and method not in vars(model):
+        unwrapped = getattr(model, method)
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            with torch.autocast(device.type, dtype):
+                return unwrapped(*arguments, **options)
+
+        setattr(model, method, convert_outputs_to_fp32(call))
+
+
+def has_fast_bf16() -> bool:
+    """Whether the CPU has instructions for bf16, in which it encodes about twice as fast."""
+    described: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(described.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def bf16_advice(device: torch.device) -> str:
+    """Name the setting that would make this device faster, if it is not in use."""
+    if device.type != "cpu" or mixed_precision(device) or not has_fast_bf16():
+        return ""
+    return "This CPU is about twice as fast with `mixed_precision: bf16` in the accelerate config."
 
 
 @contextmanager
@@ -134,16 +162,32 @@ class DeviceTransfer:
 
     def __call__(self, data: Any) -> Any:
         if self._stream is None:
-            return data if self.device.type == "cpu" else send_to_device(data, self.device)
-        pinned = recursively_apply(
-            lambda part: part.pin_memory(), data, test_type=lambda part: hasattr(part, "pin_memory")
-        )
+            return data if self.device.type == "cpu" else moved(data, self.device)
+        from accelerate.utils import recursively_apply
+
+        data = pinned(data)
         with torch.cuda.stream(self._stream):
-            moved = send_to_device(pinned, self.device, non_blocking=True)
+            data = moved(data, self.device, non_blocking=True)
         computing = torch.cuda.current_stream(self.device)
         computing.wait_stream(self._stream)
-        recursively_apply(lambda tensor: tensor.record_stream(computing), moved)
-        return moved
+        recursively_apply(lambda tensor: tensor.record_stream(computing), data)
+        return data
+
+
+def pinned(data: Any) -> Any:
+    """Return nested tensors in pinned memory, from which CUDA copies without the host."""
+    from accelerate.utils import recursively_apply
+
+    return recursively_apply(
+        lambda part: part.pin_memory(), data, test_type=lambda part: hasattr(part, "pin_memory")
+    )
+
+
+def moved(data: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    """Return nested tensors on a device."""
+    from accelerate.utils import send_to_device
+
+    return send_to_device(data, device, non_blocking)
 
 
 def on_device(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:

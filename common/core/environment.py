@@ -2,11 +2,15 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 PARENT_PID = os.getppid()
 SECONDS_FOR_AGENT = 0.5
@@ -22,6 +26,13 @@ def is_compiled() -> bool:
     return os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
 
 
+def replays_cuda_graphs() -> bool:
+    """Whether compiled code writes its results to the same memory at every call."""
+    mode = os.environ.get("ACCELERATE_DYNAMO_MODE")
+    is_backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "").lower() == "cudagraphs"
+    return is_backend or (is_compiled() and mode in ("reduce-overhead", "max-autotune"))
+
+
 def is_first_on_its_machine() -> bool:
     """Whether this process has the local rank 0."""
     return os.environ.get("LOCAL_RANK", "0") == "0"
@@ -30,6 +41,37 @@ def is_first_on_its_machine() -> bool:
 def machine_count() -> int:
     """Return how many machines the launch spans."""
     return int(os.environ.get("GROUP_WORLD_SIZE", 1))
+
+
+def usable_cores() -> int:
+    """Return how many physical cores this process may use."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # a container may see many cores and be allowed few
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
+
+def cores_of_this_process() -> int:
+    """Return this process's share of the machine's cores."""
+    return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def rank_and_count() -> tuple[int, int]:
+    """Return this process's rank, and how many processes were launched."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def own_share_first(jobs: Sequence[T]) -> list[T]:
+    """Order jobs that all processes go through, and whose results meet in the cache.
+
+    Each starts with its own share, and then takes from the other end what nobody has done yet.
+    """
+    rank, count = rank_and_count()
+    others = [job for number, job in enumerate(jobs) if number % count != rank]
+    return [*jobs[rank::count], *reversed(others)]
 
 
 def is_launched() -> bool:

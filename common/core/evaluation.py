@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.core.batches import chunks, shard
+from common.core.batches import chunks
 from common.core.console import notice
 from common.core.devices import Halving
 from common.core.errors import LockstepError, first_few
+from common.core.prefetching import Prefetcher, Rows
 from common.core.progress import progress
 from common.core.randomness import seed_everything
 from common.core.samples import Sample
@@ -119,20 +120,25 @@ class Evaluator:
             return compute(range(len(dataset)))
         results: list[Result] = []
         for run in chunks(len(dataset), ITEMS_BETWEEN_EXCHANGES * processes.count):
-            mine = [run[i] for i in shard(len(run), processes.count, processes.rank)]
-            results += [
-                result for part in processes.each(partial(compute, mine)) for result in part
-            ]
+            parts = processes.each(partial(compute, self.own_share(run)))
+            results += [parts[i % len(parts)][i // len(parts)] for i in range(len(run))]
             if processes.signal:
                 raise Interrupted
         return results
+
+    def own_share(self, items: Sequence[T]) -> Sequence[T]:
+        """Return the items that `map` and `each` give this process."""
+        return items[self._processes.rank :: self._processes.count] if self._processes else items
+
+    def _seed(self, index: int) -> None:
+        seed_everything(self.device, self.seed, "evaluation", index)
 
     def _compute(
         self, function: Callable[[T], Result], dataset: Sequence[T], indices: Sequence[int]
     ) -> list[Result]:
         results = []
         for index in indices:
-            seed_everything(self.device, self.seed, "evaluation", index)
+            self._seed(index)
             results.append(function(dataset[index]))
             self.beat()
         return results
@@ -147,6 +153,24 @@ class Evaluator:
         nested = self.map(partial(self.halving.apply, function), batches)
         return [result for results in nested for result in results]
 
+    def map_loaded(
+        self,
+        function: Callable[[Any, Rows], Result],
+        load: Callable[[Rows], Any],
+        batches: Sequence[Rows],
+    ) -> list[Result]:
+        """Like `map_batches` of `function(load(rows), rows)`, for batches of indices.
+
+        Threads load ahead, and `function` gets the tensors on the device.
+        """
+        with Prefetcher(load, self.own_share(batches), self.device) as loaded:
+            return self.map_batches(lambda rows: function(loaded(rows), rows), batches)
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the model is still being trained."""
+        return self._processes is not None
+
     def check_finite(self, outputs: np.ndarray, names: Sequence[str]) -> None:
         """Refuse a command's outputs unless all are finite. There is a row for each name.
 
@@ -156,7 +180,7 @@ class Evaluator:
         if not len(rows):
             return
         problem = f"not finite for {first_few([names[row] for row in rows.tolist()])}"
-        if self._processes is None:
+        if not self.is_training:
             raise LockstepError(
                 f"The model's output is {problem}. Look there for values unlike those of training."
             )

@@ -16,7 +16,7 @@ from rich.text import Text
 from common.core.console import is_shown, notice, printable
 from common.core.environment import terminal_behind_launcher
 
-PLAIN_PROGRESS_SECONDS = 10.0
+PLAIN_PROGRESS_SECONDS = 8.0
 LINES_FOR_PACE = 3
 """The time left follows the pace over this many of the latest lines."""
 
@@ -41,7 +41,7 @@ def has_terminal() -> bool:
 def progress(
     label: str, total: int, done: int = 0, transient: bool = False
 ) -> Iterator[Callable[[int, str], None]]:
-    """Yield `show(done, detail)`: a live bar on a terminal, else a line every ten seconds."""
+    """Yield `show(done, detail)`: a live bar on a terminal, else a line every few seconds."""
     if not has_terminal():
         yield _plain_progress(label, total, done)
         return

@@ -4,19 +4,23 @@ import atexit
 import ctypes
 import os
 import platform
-from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.utils import patch_environment
 
+from common.core.accelerate_config import asked_gpu, asked_precision
 from common.core.console import notice
 from common.core.devices import default_device
-from common.core.environment import is_compiled, is_set, machine_count, threads_were_chosen
+from common.core.environment import (
+    cores_of_this_process,
+    is_compiled,
+    is_set,
+    machine_count,
+    threads_were_chosen,
+)
 from common.core.errors import UserError, unsupported
 
 UNSUPPORTED = {
@@ -41,7 +45,7 @@ def _refuse_unsupported() -> None:
     for variable, name in UNSUPPORTED.items():
         if is_set(variable):
             raise unsupported(name)
-    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    precision = asked_precision().lower()
     if precision == "fp8":
         raise unsupported("fp8")
     if is_set("ACCELERATE_USE_FSDP"):
@@ -70,7 +74,11 @@ def make_accelerator() -> Accelerator:
     group = InitProcessGroupKwargs("gloo" if on_cpu or lacks_nccl else None, timeout=GROUP_TIMEOUT)
     several = "LOCAL_RANK" in os.environ
     # Accelerate's FSDP wraps the whole model, and on a CPU does nothing. See `sharding`.
-    with patch_environment(accelerate_use_fsdp="false"):
+    environment = {"accelerate_use_fsdp": "false", "accelerate_mixed_precision": asked_precision()}
+    if asked_gpu() is not None and not on_cpu:
+        torch.accelerator.set_device_index(default_device())
+        environment["accelerate_torch_device"] = str(default_device())
+    with patch_environment(**environment):
         accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[group] if several else [])
     atexit.register(accelerator.state.destroy_process_group)
 
@@ -88,13 +96,12 @@ def make_accelerator() -> Accelerator:
 
 def choose_kernels(device: torch.device, exact: bool, deterministic: bool) -> None:
     """Set the thread count, and trade the kernels' speed against repeating their bits."""
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
     if not threads_were_chosen():
         # Rounding depends on the thread count, so --exact must not derive it from the processes.
-        torch.set_num_threads(1 if exact else max(1, usable_cores() // here))
+        torch.set_num_threads(1 if exact else cores_of_this_process())
     if device.type == "cuda":
         torch.backends.cudnn.deterministic = deterministic  # or a resume parts from its run
         torch.backends.cudnn.benchmark = not deterministic
@@ -110,17 +117,6 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 20)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
-
-
-def usable_cores() -> int:
-    """Return how many physical cores this process may use."""
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # a container may see many cores and be allowed few
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, int(quota) // int(period))
-    return max(1, cores)
 
 
 def describe(accelerator: Accelerator) -> dict[str, Any]:

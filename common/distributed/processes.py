@@ -14,14 +14,13 @@ import torch
 from torch import Tensor, distributed
 
 from common.core.devices import is_out_of_memory
-from common.core.environment import threads_were_chosen
+from common.core.environment import threads_were_chosen, usable_cores
 from common.core.errors import LocalError, LockstepError
 from common.core.profiling import phase
 from common.distributed.accelerator import (
     GROUP_TIMEOUT,
     choose_kernels,
     make_accelerator,
-    usable_cores,
     wants_sharding,
 )
 from common.distributed.watchdog import Watchdog, exit_now
@@ -175,6 +174,12 @@ class Processes:
         box: list[T] = []
         self.each(lambda: box.append(function()) if self.is_main else None)
         self.each(lambda: None if self.is_main else box.append(function()))
+        return box[0]
+
+    def all_at_once(self, function: Callable[[], T]) -> T:
+        """Run `function` in every process, and return this one's result. A failure is shared."""
+        box: list[T] = []
+        self.each(lambda: box.append(function()))
         return box[0]
 
     def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor:

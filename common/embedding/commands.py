@@ -1,7 +1,7 @@
 """The commands `embed` and `index`, and the `.npz` files of embeddings."""
 
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,17 +14,19 @@ from typer import Option
 
 from common.core.console import notice
 from common.core.errors import UserError, first_line
+from common.core.evaluation import Evaluator
 from common.core.outputs import Outputs
 from common.core.storage import expand_home
-from common.data.examples import ExampleSet
+from common.data.examples import Example, ExampleSet
 from common.data.reader_options import Window
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import each_source
-from common.embedding.index import ApproximateSearch, editing, is_index
+from common.embedding.index import ApproximateSearch, digests_in, editing, is_index
 from common.embedding.inference import EmbeddingPredictor
 from common.embedding.windows import stored_windows, window_arrays
 from common.encoding.modality import Modality
 from common.models.exported import Exported
+from common.models.prediction import Inference
 
 DataSource = Annotated[str, Option(help="A file, or a folder or zip of them, as for training.")]
 WindowSize = Annotated[
@@ -47,6 +49,7 @@ def embed_command(
         saved: Exported[Any],
         reading: Reading,
         outputs: Outputs,
+        evaluator: Evaluator,
         data: Annotated[
             list[str], Option(help="A file, or a folder or zip of them. It may be repeated.")
         ],
@@ -57,6 +60,7 @@ def embed_command(
         """Write each example's name and embedding."""
         output = outputs.file(output, ".npz")
         predictor = make_predictor(saved)
+        predictor.evaluator = evaluator
         reader = predictor.reader(reading, window=window, stride=stride)
         examples = ExampleSet(
             replace(example, name=prefix + example.name)
@@ -65,7 +69,7 @@ def embed_command(
         )
         reading.refuse_unused_options()
         vectors = predictor.embed_examples(examples)
-        write_embeddings(outputs, output, examples, vectors, saved.digest)
+        evaluator.once(lambda: write_embeddings(outputs, output, examples, vectors, saved.digest))
 
     return embed
 
@@ -89,6 +93,7 @@ def index_command(
         saved: Exported[Any],
         reading: Reading,
         outputs: Outputs,
+        evaluator: Evaluator,
         output: Annotated[
             Path, Option(help="The index: a folder, which is made if it is not there.")
         ],
@@ -114,33 +119,67 @@ def index_command(
             )
         reading = with_groups(saved, reading, group_column)
         predictor = make_predictor(saved)
+        predictor.evaluator = evaluator
         modality = predictor.modality
         reading = replace(reading, is_inspected=modality.is_sound)  # which keeps files to play
         reader = predictor.reader(reading, window=window, stride=stride)
         sources = {str(Path(source)): reader.read_gallery(source) for source in data or ()}
         reading.refuse_unused_options()
-        with editing(expand_home(output), saved.digest, outputs.overwrite) as gallery:
-            news = [
-                f"Removed {gallery.remove(pattern):,} for {pattern}." for pattern in remove or ()
-            ]
-            for source, examples in sources.items():
-                changed, embedded = gallery.add(
-                    examples,
-                    source,
-                    lambda new: F.normalize(predictor.embed_examples(new)),
-                    modality,
-                )
-                news.append(f"Added or updated {changed:,} of {source}, and embedded {embedded:,}.")
-            stays_approximate = gallery.approximate is not None and approximate is None
-            gallery.approximate = None
-            if gallery and (approximate or stays_approximate):
-                gallery.approximate, recall = ApproximateSearch.build(gallery.vectors)
-                news.append(
-                    f"Approximate search has a recall of {recall:.3f} among the exact best ten."
-                )
-        notice("\n".join([*news, f"{output} holds {len(gallery):,} {modality.noun}."]))
+        folder = expand_home(output)
+        embed = _embedding_new_examples(
+            predictor, sources.values(), lambda: digests_in(folder, saved.digest, outputs.overwrite)
+        )
+
+        def edit() -> None:
+            with editing(folder, saved.digest, outputs.overwrite) as gallery:
+                news = [
+                    f"Removed {gallery.remove(pattern):,} for {pattern}."
+                    for pattern in remove or ()
+                ]
+                for source, examples in sources.items():
+                    changed, embedded = gallery.add(examples, source, embed, modality)
+                    news.append(
+                        f"Added or updated {changed:,} of {source}, and embedded {embedded:,}."
+                    )
+                stays_approximate = gallery.approximate is not None and approximate is None
+                gallery.approximate = None
+                if gallery and (approximate or stays_approximate):
+                    gallery.approximate, recall = ApproximateSearch.build(gallery.vectors)
+                    news.append(
+                        f"Approximate search has a recall of {recall:.3f} among the exact best ten."
+                    )
+            notice("\n".join([*news, f"{output} holds {len(gallery):,} {modality.noun}."]))
+
+        evaluator.once(edit)
 
     return index
+
+
+def _embedding_new_examples(
+    predictor: EmbeddingPredictor, sets: Iterable[ExampleSet], indexed: Callable[[], set[str]]
+) -> Callable[[ExampleSet], Tensor]:
+    """Return what embeds examples for the main process, while it holds the index.
+
+    Several processes first share out those whose digests are not `indexed`.
+    """
+    evaluator = predictor.evaluator
+    vectors: dict[str, Tensor] = {}
+
+    def embed_lacking(examples: Iterable[Example]) -> None:
+        if lacking := {e.digest: e for e in examples if e.digest not in vectors}:
+            embedded = F.normalize(predictor.embed_examples(ExampleSet(lacking.values())))
+            vectors.update(zip(lacking, embedded, strict=True))
+
+    def embed(examples: ExampleSet) -> Tensor:
+        embed_lacking(examples)
+        return torch.stack([vectors[digest] for digest in examples.digests()])
+
+    if evaluator.process_count > 1:
+        known = evaluator.once(indexed)
+        for examples in sets:
+            embed_lacking(example for example in examples if example.digest not in known)
+        predictor.evaluator = Inference(evaluator.device)
+    return embed
 
 
 def write_embeddings(

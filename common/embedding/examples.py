@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.core.batches import batches_by_size, evenly_spaced
+from common.core.batches import TensorDict, batches_by_size, evenly_spaced
 from common.core.cache_folder import digest_of
-from common.core.devices import batch_factor, on_device
+from common.core.devices import batch_factor
 from common.core.evaluation import Evaluator
 from common.data.cells import column_key
 from common.data.examples import ExampleSet
@@ -127,15 +127,15 @@ def embed_examples(
 ) -> Tensor:
     """Return the network's output for plain examples, (examples, features), on the CPU."""
 
-    def embed(indices: Sequence[int]) -> np.ndarray:
-        batch = on_device(modality.batch(examples.take(indices), None), evaluator.device)
+    def embed(batch: TensorDict, _: Sequence[int]) -> np.ndarray:
         return network(batch.pop("values"), **batch).cpu().numpy()
 
     sizes = [example.size for example in examples]
     factor = batch_factor(evaluator.device)
     count = factor * max(8, VALUE_BATCH_SIZE // min(sizes))
     batches = batches_by_size(sizes, count, factor * MAX_VALUES)
-    features = np.concatenate(evaluator.map_batches(embed, batches))
+    load = partial(modality.plain_batch, examples)
+    features = np.concatenate(evaluator.map_loaded(embed, load, batches))
     features = features[np.concatenate(batches).argsort()]
     evaluator.check_finite(features, examples.names)
     return torch.from_numpy(features)

@@ -381,25 +381,38 @@ def editing(folder: Path, model: str, overwrite: bool = False) -> Iterator[Index
 
     With `overwrite`, the folder may hold other files, and another model's index is started anew.
     """
-    others = [p for p in folder.glob("[!.]*") if p.name != FILE] if folder.is_dir() else []
-    if folder.is_file() or (others and not (is_index(folder) or overwrite)):
-        raise UserError(
-            f"--output {folder} holds something other than an index. Give a new folder."
-        )
+    _check_folder(folder, overwrite)
     with writing(folder, UserError):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / ".lock").open("ab").close()
     with FileLock(folder / ".lock"):
         remove_partials(folder)
-        index = Index(model)
-        if is_index(folder):
-            try:
-                index = index_of_model(folder, model)
-            except UserError:
-                if not overwrite:
-                    raise
+        index = _to_edit(folder, model, overwrite)
         yield index
         index.save(folder)
+
+
+def digests_in(folder: Path, model: str, overwrite: bool) -> set[str]:
+    """Return the digests of the examples that `editing` would start from."""
+    _check_folder(folder, overwrite)
+    return {entry.digest for entry in _to_edit(folder, model, overwrite).entries.values()}
+
+
+def _check_folder(folder: Path, overwrite: bool) -> None:
+    others = [p for p in folder.glob("[!.]*") if p.name != FILE] if folder.is_dir() else []
+    if folder.is_file() or (others and not (is_index(folder) or overwrite)):
+        raise UserError(
+            f"--output {folder} holds something other than an index. Give a new folder."
+        )
+
+
+def _to_edit(folder: Path, model: str, overwrite: bool) -> Index:
+    try:
+        return index_of_model(folder, model) if is_index(folder) else Index(model)
+    except UserError:
+        if overwrite:
+            return Index(model)
+        raise
 
 
 def _as_bytes(content: bytes) -> np.ndarray:

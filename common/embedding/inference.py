@@ -13,8 +13,9 @@ from torch.nn import functional as F
 
 from common.audio.windows import check_windows
 from common.core.batches import chunks
-from common.core.devices import device_of
+from common.core.devices import device_of, use_mixed_precision
 from common.core.errors import UserError, WrongInput
+from common.core.evaluation import Evaluator
 from common.data.examples import ExampleSet
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
@@ -50,12 +51,13 @@ class EmbeddingPredictor:
     def __init__(self, saved: Exported[Any], modality: Modality, has_unit_length: bool) -> None:
         model = saved.model
         merge_adapters(model)
+        use_mixed_precision(model)
         self.model = model
         self.modality = modality
         self._label_column = saved.config.label_column
         self._text_model = getattr(saved.config, "text_encoder", None) or modality.text_model
         self.network = UnitLength(model) if has_unit_length else model
-        self.evaluator = Inference(device_of(model))
+        self.evaluator: Evaluator = Inference(device_of(model))
 
     def embed(self, inputs: Any) -> np.ndarray:
         """Return (inputs, features) for one input or many, of the kind that it was trained on."""

@@ -9,7 +9,7 @@ from torch import nn
 from common.core.errors import UserError
 from common.models import pretrained
 from common.models.pretrained import add_adapters
-from common.settings.defaults import EffortSettings
+from common.settings.defaults import MANY_EXAMPLES, EffortSettings
 from common.settings.sections import INHERITED, EncoderSettings
 
 Mode = Literal["gradient", "probe", "finetune", "ensemble"]
@@ -35,6 +35,11 @@ class FreezingSettings(EncoderSettings, EffortSettings):
         `finetune` goes on to train the encoder beneath it. `ensemble` trains a network beside it.
         """
         return "gradient"
+
+    @property
+    def max_cpu_micro_batch_size(self) -> int | None:
+        batch = self.defaults.get(MANY_EXAMPLES, {}).get("batch_size")
+        return batch.smallest if batch and self.mode == "finetune" else None
 
     @property
     def trains_backbone(self) -> bool:

@@ -12,7 +12,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from common.core.batches import TensorDict, chunks
-from common.core.devices import on_device
 from common.core.samples import Sample
 from common.data.cache.decoded import Decode
 from common.data.cache.features import FrozenEncoder, Generators
@@ -227,6 +226,10 @@ class Modality(ABC):
     ) -> TensorDict:
         """Return an encoder's `values` and any `mask`. With `generators` they are augmented."""
 
+    def plain_batch(self, examples: ExampleSet, rows: Sequence[int]) -> TensorDict:
+        """Return these rows of the examples without augmentation, for `Evaluator.map_loaded`."""
+        return self.batch(examples.take(rows), None)
+
     @abstractmethod
     def augments(self, train: ExampleSet) -> bool:
         """Whether an example may look different each time."""
@@ -239,14 +242,14 @@ class Modality(ABC):
         Its features are its `groups` side by side, or else `features_of` a batch, under `name`.
         """
 
-        def encode(examples: ExampleSet, generators: Generators, device: torch.device) -> Tensor:
-            batch = on_device(self.batch(examples, generators), device)
+        def encode(batch: TensorDict) -> Tensor:
             return (features_of or partial(joined_groups, module))(batch.pop("values"), **batch)
 
         return FrozenEncoder(
             module,
             repr([name or "groups", self.identity]),
             encode,
+            self.batch,
             self.augmentation_identity,
             self.feature_batch_size,
             is_cached=self.caches_features,

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -128,25 +128,27 @@ def reranker(queries: Tensor, gallery: Tensor, are_same: bool) -> Rescore:
     return rescore
 
 
-def _first(found: np.ndarray, count: int) -> sparse.csr_array:
+def _first(found: np.ndarray, count: int) -> "scipy.sparse.csr_array":
     """Return the table that is 1 for each image and its nearest, `count` in all."""
     columns = found[:, :count]
     starts = np.arange(len(found) + 1) * columns.shape[1]
-    return sparse.csr_array((np.ones(columns.size), columns.flatten(), starts), (len(found),) * 2)
+    return scipy.sparse.csr_array(
+        (np.ones(columns.size), columns.flatten(), starts), (len(found),) * 2
+    )
 
 
-def _expanded_neighbours(found: np.ndarray) -> sparse.csr_array:
+def _expanded_neighbours(found: np.ndarray) -> "scipy.sparse.csr_array":
     """Add to each image's reciprocal neighbours theirs, where two thirds of those are its own."""
     tables = _first(found, NEIGHBOURS + 1), _first(found, NEIGHBOURS // 2 + 1)
     wide, narrow = (table * table.T for table in tables)
-    agreement = (wide @ narrow.T) * wide @ sparse.diags_array(1 / narrow.sum(1))
+    agreement = (wide @ narrow.T) * wide @ scipy.sparse.diags_array(1 / narrow.sum(1))
     return wide + (agreement > 2 / 3 + 1e-9) @ narrow
 
 
-def _weighted(neighbours: sparse.csr_array, vectors: Tensor) -> sparse.csr_array:
+def _weighted(neighbours: "scipy.sparse.csr_array", vectors: Tensor) -> "scipy.sparse.csr_array":
     """Weigh each image's neighbours by their nearness, to a sum of 1."""
     rows, columns = neighbours.nonzero()
     pairs = torch.from_numpy(np.c_[rows, columns]).split(PAIR_BATCH_SIZE)
     nearness = torch.cat([vectors[pair].prod(1).sum(1) - 1 for pair in pairs]).exp().numpy()
     nearness /= np.bincount(rows, nearness)[rows]
-    return sparse.csr_array((nearness, (rows, columns)), neighbours.shape)
+    return scipy.sparse.csr_array((nearness, (rows, columns)), neighbours.shape)

@@ -12,7 +12,7 @@ import torch
 
 from common.core.console import quietly
 from common.core.errors import WrongInput
-from common.core.evaluation import Evaluator
+from common.core.evaluation import Evaluator, ProcessGroup
 from common.core.progress import progress
 from common.core.storage import expand_home
 
@@ -37,17 +37,29 @@ def stop_if_abandoned() -> None:
 class Inference(Evaluator):
     """An evaluator for a trained model, which draws no random number and so seeds nothing."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device, seed=0)
+    def __init__(self, device: torch.device, processes: ProcessGroup | None = None) -> None:
+        super().__init__(device, 0, processes)
+
+    @property
+    def is_training(self) -> bool:
+        return False
+
+    def _seed(self, index: int) -> None:
+        return
 
     def map(self, function: Callable[[T], Result], dataset: Sequence[T]) -> list[Result]:
-        results = []
+        done = 0
+
+        def work(item: T) -> Result:
+            nonlocal done
+            stop_if_abandoned()
+            result = function(item)
+            done = min(len(dataset), done + self.process_count)
+            show(done, "")
+            return result
+
         with torch.no_grad(), progress("Working", len(dataset), transient=True) as show:
-            for item in dataset:
-                stop_if_abandoned()
-                results.append(function(item))
-                show(len(results), "")
-        return results
+            return self.each(work, dataset)
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -109,6 +108,8 @@ def loading(name: str, flag: str) -> Iterator[ModuleType]:
 
 def _remedy(name: str, error: BaseException) -> str:
     """Tell a broken install, a gated model and a cut file from a failed download."""
+    from huggingface_hub.errors import GatedRepoError
+
     causes = [error]
     while cause := causes[-1].__cause__ or causes[-1].__context__:
         causes.append(cause)
@@ -259,18 +260,28 @@ def require(load: Callable[[], object]) -> None:
         ) from None
 
 
+def of_one_shape(states: Mapping[int, Tensor]) -> list[Mapping[int, Tensor]]:
+    """Keep a transformer's layers together, to pool them in few kernel launches. Part others."""
+    first, *others = states.values()
+    if all(state.shape == first.shape for state in others):
+        return [states]
+    return [{depth: state} for depth, state in states.items()]
+
+
 def pooled_layers(states: Mapping[int, Tensor], mask: Tensor | None = None) -> dict[str, Tensor]:
     """Return the mean and the spread of each layer's (batch, places, features) over its places."""
     groups: dict[str, Tensor] = {}
-    for depth, state in states.items():
-        weights = torch.ones_like(state[..., :1]) if mask is None else mask[..., None].to(state)
+    for layers in of_one_shape(states):
+        stacked = torch.stack(list(layers.values()))
+        weights = torch.ones_like(stacked[0, ..., :1]) if mask is None else mask[..., None]
+        weights = weights.to(stacked)
         weights = weights / weights.sum(1, keepdim=True)
-        mean = (state * weights).sum(1, keepdim=True)
-        variance = ((state - mean).square() * weights).sum(1)
-        groups |= {
-            f"layer {depth}/mean": mean[:, 0],
-            f"layer {depth}/std": (variance + 1e-6).sqrt(),
-        }
+        means = (stacked * weights).sum(2)
+        variances = ((stacked - means[:, :, None]).square() * weights).sum(2)
+        for depth, mean, std in zip(
+            layers, means.unbind(), (variances + 1e-6).sqrt().unbind(), strict=True
+        ):
+            groups |= {f"layer {depth}/mean": mean, f"layer {depth}/std": std}
     return groups
 
 

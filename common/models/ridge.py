@@ -241,24 +241,35 @@ def _best_penalty(
     values, targets, count = values.clamp(min=0), targets.to(vectors), len(targets)
     projected = vectors.T @ targets
     squares = vectors.square()
-    members = [] if folds is None else folds.argsort().split(folds.bincount().tolist())
-    members = [rows for rows in members if 1 < len(rows) < count]
+    folds_by_size = [] if folds is None else _folds_by_size(folds)
 
     def solve(penalty: Tensor) -> tuple[Tensor, Tensor]:
         kept = values / (values + penalty)
         fitted_residuals = targets - vectors @ (kept[:, None] * projected)
         # 1 / count is the bias's part in the fit: it has no penalty, and is refitted too.
         residuals = fitted_residuals / (1 - 1 / count - squares @ kept)[:, None]
-        for rows in members:
-            block = -(vectors[rows] * kept @ vectors[rows].T + 1 / count)
-            block.diagonal().add_(1)
-            residuals[rows] = torch.linalg.solve(block, fitted_residuals[rows])
+        for rows in folds_by_size:  # (folds, size)
+            blocks = -(vectors[rows] * kept @ vectors[rows].mT + 1 / count)
+            blocks.diagonal(dim1=1, dim2=2).add_(1)
+            residuals[rows] = torch.linalg.solve_ex(blocks, fitted_residuals[rows]).result
         return penalty, residuals
 
     unit = (values.sum() / count).clamp(min=1e-6)
     solutions = (solve(penalty * unit) for penalty in PENALTIES)
-    penalty, residuals = min(solutions, key=lambda solution: float(solution[1].square().sum()))
+    penalty, residuals = min(
+        solutions, key=lambda solution: float(solution[1].square().sum().nan_to_num(torch.inf))
+    )
     return penalty, residuals.double()
+
+
+def _folds_by_size(folds: Tensor) -> list[Tensor]:
+    """Stack the rows of equally large folds, to solve them at once. A lone row needs no solve."""
+    numbers = folds.cpu()
+    by_size: dict[int, list[Tensor]] = {}
+    for rows in numbers.argsort(stable=True).split(numbers.bincount().tolist()):
+        if 1 < len(rows) < len(folds):
+            by_size.setdefault(len(rows), []).append(rows)
+    return [torch.stack(members).to(folds.device) for members in by_size.values()]
 
 
 # A ridge solution on any number of examples, from sums that the processes add up.

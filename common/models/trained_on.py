@@ -12,9 +12,9 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import yaml
-from huggingface_hub import try_to_load_from_cache
 
 from common.core.cache_folder import digest_of_set
 from common.core.console import notice
@@ -197,7 +197,7 @@ def was_hub_id(folder: Path, name: str) -> bool:
         return False
     if (card := folder / "README.md").is_file():
         return name in card.read_text(encoding="utf-8", errors="replace")
-    return isinstance(try_to_load_from_cache(name, "config.json"), str)
+    return isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str)
 
 
 def _numbers(digests: Sequence[str]) -> np.ndarray:

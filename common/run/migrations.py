@@ -73,6 +73,7 @@ SETTINGS_BEFORE_FORMAT_3 = {
     "consensus": False,
     "bridge_dropout": None,
     "unknown_by_ridge": False,
+    "fast_jpeg": False,
 }
 ADDED_SETTINGS = SETTINGS_BEFORE_FORMAT_2 | SETTINGS_BEFORE_FORMAT_3
 """What a run did before these settings existed. Their defaults would make it another experiment."""

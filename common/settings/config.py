@@ -135,6 +135,11 @@ class Config(
     """A line of Python that uses the `predictor`, for the model card."""
     learns_labels: ClassVar[bool] = True
     """Whether it learns its examples' labels. A run that starts from it then never scores those."""
+    reads_in_parallel: ClassVar[bool] = False
+    """Whether all processes may run `choose` and `build` at once, and so share the decoding.
+
+    Otherwise the main one goes first, which suits a `build` that downloads or writes files.
+    """
     usual_groups: ClassVar[tuple[str, ...]] = (
         "patient", "subject", "participant", "person", "user", "donor", "animal", "mouse",
         "specimen", "cell", "group", "session",
@@ -213,6 +218,11 @@ class Config(
     def sweep_name(self) -> str:
         """The file in `sweeps/` that searches the settings of this kind of model."""
         return self.recipe
+
+    @property
+    def max_cpu_micro_batch_size(self) -> int | None:
+        """The most that a CPU takes in one pass, unasked. It gets no warning as memory runs out."""
+        return None
 
     @property
     def seed_of_split(self) -> int:

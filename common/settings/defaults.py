@@ -14,6 +14,9 @@ VALIDATIONS = 8
 PATIENCE = 4
 MANY_EXAMPLES = "1,000 or more examples"
 """The row of a table of defaults for data on which `auto` fine-tunes."""
+LARGEST_BATCH = 512
+"""It gives each of eight GPUs 64 examples."""
+LAYER_GROUPS = 4
 SAY_WHAT_LEARNS = {"freeze_backbone", "lora_rank", "tune_blocks"}
 
 
@@ -69,12 +72,32 @@ class Length:
         return f"{epochs} epoch{'s' * (epochs != '1')} but at least {self.min_steps:,}"
 
 
+@dataclass(frozen=True)
+class GrowingBatch:
+    """A default for `--batch-size`, which doubles while that leaves the run `min_steps`."""
+
+    smallest: int
+    min_steps: int
+
+    def size(self, examples_seen: int) -> int:
+        """Return the batch size of a run that sees so many examples in all."""
+        size = self.smallest
+        while size < LARGEST_BATCH and examples_seen >= 2 * size * self.min_steps:
+            size *= 2
+        return size
+
+    def __str__(self) -> str:
+        return f"{self.smallest}, doubled up to {LARGEST_BATCH} while {self.min_steps} steps remain"
+
+
 class EffortSettings(Config):
     """The settings of a recipe that has a table of defaults."""
 
     title = "Length"
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Each case in words -> its defaults. `--help` and the manual are made from this table."""
+
+    reads_in_parallel = True
 
     effort: Literal["quick", "standard", "best"] = "standard"
     """`quick` takes minutes on any data, `standard` grows with it, `best` is a GPU's night."""
@@ -95,7 +118,7 @@ class EffortSettings(Config):
             for name, value in self.defaults[case].items():
                 if isinstance(value, ByEffort):
                     values[name] = value.best if self.effort == "best" else value.standard
-                elif not isinstance(value, FromData | Length):
+                elif not isinstance(value, FromData | Length | GrowingBatch):
                     values[name] = value
         return values
 
@@ -113,6 +136,28 @@ class EffortSettings(Config):
             return False
         fraction = 0.1 if self.val_data or self.val_fraction is None else self.val_fraction
         return fraction * examples >= MIN_TO_VALIDATE
+
+    def fine_tuning_plan(self, examples: int) -> dict[str, Any]:
+        """Return the batch size, rate and length of fine-tuning on so many examples.
+
+        The rate grows as the batch's square root, which suits Adam (Malladi et al. 2022). `best`
+        always takes the largest batch, but only a rate that its data bears.
+        """
+        batch = self.defaults[MANY_EXAMPLES]["batch_size"]
+        if "batch_size" in self.model_fields_set:
+            return self.fine_tuning_schedule(self.default_steps(MANY_EXAMPLES, examples))
+        smallest = self.model_copy(update={"batch_size": batch.smallest})
+        steps = smallest.default_steps(MANY_EXAMPLES, examples)
+        examples_seen = steps * batch.smallest
+        size = batch.size(examples_seen)
+        rate = self.defaults["fine-tuning"]["lr"] * math.sqrt(size / batch.smallest)
+        if self.effort == "best":
+            size = LARGEST_BATCH
+        if size == batch.smallest or "steps" in self.model_fields_set:
+            return self.fine_tuning_schedule(steps)
+        steps = max(min(steps, batch.min_steps), math.ceil(examples_seen / size))
+        grown = {"batch_size": size, "lr": float(f"{rate:.2g}"), "layer_groups": LAYER_GROUPS}
+        return grown | self.fine_tuning_schedule(steps)
 
     def fine_tuning_schedule(self, steps: int) -> dict[str, Any]:
         """Return the length of a fine-tuning that ends early once it no longer gains."""

@@ -254,6 +254,8 @@ class OptimizerSettings(Section):
     """Weight decay, as the chosen optimizer defines it."""
     layer_decay: float = Field(1.0, gt=0, le=1)
     """Each layer's learning rate is this times that of the layer after it."""
+    layer_groups: int = Field(0, ge=0)
+    """Neighbouring layers share a rate in this many groups, for fewer kernel launches. 0 is off."""
     clip_norm: float = Field(0.0, ge=0)
     """Scale the gradient down to this norm. 0 turns clipping off."""
     ema: Fraction = 0.0

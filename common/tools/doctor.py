@@ -23,15 +23,19 @@ ConfigFile = Annotated[Path | None, Option(help="By default, that of `accelerate
 
 def doctor(config_file: ConfigFile = None) -> None:
     """Print the processes, devices, precision, threads and W&B mode that a run would get."""
+    import torch
     from accelerate.commands.config import default_config_file
 
-    from common.cli.launch import read_config
+    from common.cli.launch import can_start_several, check_processes, on_this_machine, read_config
 
     config = read_config(config_file)
     machines = config.num_machines if config else 1
     if machines > 1 and config.num_processes % machines:
         raise UserError(f"{config.num_processes} processes do not divide over {machines} machines.")
-    found = _probe(config_file, config.num_processes // machines if machines > 1 else None)
+    check_processes(config)
+    alone = ["--num_processes=1"] if not can_start_several() else []
+    found = _probe(config_file, on_this_machine(config) + alone)
+    found["gpus"] = max(found["gpus"], torch.accelerator.device_count())  # gpu_ids hides some
     online = _wandb_mode()
     processes = str(found["processes"])
     precision = found["precision"]
@@ -57,14 +61,12 @@ def doctor(config_file: ConfigFile = None) -> None:
     print(printable("\n" + ("\n".join(f"Warning: {text}" for text in warnings) or "No warnings.")))
 
 
-def _probe(file: Path | None, processes_here: int | None) -> dict[str, Any]:
+def _probe(file: Path | None, flags: list[str]) -> dict[str, Any]:
     """Launch the config once and return what it got. Of several machines only this one starts."""
     notice("Launching the config once, to see what it gives.")
     command = [sys.executable, "-m", "accelerate.commands.launch"]
     command += ["--config_file", str(file)] if file else []
-    if processes_here:
-        command += ["--num_machines", "1", "--machine_rank", "0", "--main_process_port", "0"]
-        command += ["--main_process_ip", "127.0.0.1", "--num_processes", str(processes_here)]
+    command += flags
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "answer.json")
         command += ["-m", "common.tools.probe", str(answer)]
@@ -102,7 +104,8 @@ def _about_config(config: Any, found: dict[str, Any]) -> Iterator[str]:
         return
     kind = config.distributed_type.value
     on_cpu = found["device"] == "cpu"
-    if config.num_processes // config.num_machines > found["processes"]:
+    is_counted = isinstance(config.num_processes, int)
+    if is_counted and config.num_processes // config.num_machines > found["processes"]:
         why = "MULTI_CPU needs MPI" if kind == "MULTI_CPU" else "of its distributed_type or use_cpu"
         yield (
             f"The config asks for {config.num_processes} processes and gets {found['processes']} "
@@ -112,8 +115,10 @@ def _about_config(config: Any, found: dict[str, Any]) -> Iterator[str]:
         yield "The config is for GPUs, and none is in sight, so its processes run on the CPU."
     if on_cpu and config.mixed_precision == "fp16":
         yield "A CPU has no fp16 mode, so a run is in fp32."
-    if on_cpu and (found["precision"] == "bf16" or found["compilation"] != "none"):
-        yield "On most CPUs neither bf16 nor compiling is faster. Time a few steps without."
+    if on_cpu and found["precision"] == "bf16" and not found["has_fast_bf16"]:
+        yield "This CPU has no instructions for bf16, which is then slower than fp32."
+    if on_cpu and found["compilation"] != "none":
+        yield "On most CPUs compiling is no faster. Time a few steps without."
     if kind == "FSDP" and not found["sharded"] and config.num_machines == 1:
         yield "FSDP has nothing to share out in one process."
     if kind == "FSDP" and on_cpu:
@@ -133,6 +138,13 @@ def _about_surroundings(found: dict[str, Any]) -> Iterator[str]:
         yield f"Only {used} of {cores} cores will work. Unset OMP_NUM_THREADS to use all."
     if found["device"] == "cpu" and found["gpus"]:
         yield "This machine has a GPU, and the config leaves it idle."
+    if found["device"] != "cpu" and (idle := found["gpus"] - found["processes"]) > 0:
+        yield (
+            f"{idle} of {found['gpus']} GPUs stay idle. multi_gpu.yaml of `lockstep configs` uses "
+            "them all."
+        )
+    if found["bf16_advice"]:
+        yield found["bf16_advice"]
     if (passes := found["accumulation"]) > 1:
         yield (
             f"ACCELERATE_GRADIENT_ACCUMULATION_STEPS is {passes}. That cuts --batch-size into "

@@ -58,7 +58,8 @@ def export(
     require_onnx()
     saved = recipe.open(run)
     reading = reading_like_run(ReadingFlags(), saved.config, saved.assets)
-    with patch_environment(accelerate_use_cpu="true"):  # where the graphs are traced and checked
+    # The graphs are traced and checked on the CPU, in fp32.
+    with patch_environment(accelerate_use_cpu="true", accelerate_mixed_precision="no"):
         portable = recipe.portable(saved, reading)
     texts = script_files(portable) | {
         CARD: card_of(saved).partition("## Use")[0] + USE + portable.script.usage,

@@ -3,8 +3,10 @@
 A sub-command's module is imported only when it is used, so that the command starts without torch.
 """
 
+import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib import import_module, metadata
 from typing import Annotated
@@ -12,7 +14,7 @@ from typing import Annotated
 import typer
 
 from common.cli.exit_status import exit_status
-from common.core.console import quietly
+from common.core.console import never_silent, quietly
 from common.core.environment import is_launched
 from common.core.errors import UserError, suggest
 from common.core.shipped import recipe_files
@@ -57,6 +59,8 @@ MODULES = {
 }
 """Where a tool's function lies, if not in a module of its name."""
 TAKE_TRAINING_FLAGS = ("verify", "tune", "crossval")
+SPEAK_FOR_THEMSELVES = ("serve", "tune", "crossval")
+"""A server waits in silence, and the others' runs print from processes of their own."""
 
 
 def main() -> None:
@@ -117,7 +121,8 @@ def load_tool(name: str) -> Callable[..., None]:
 def _run_tool(name: str, arguments: Sequence[str]) -> None:
     from common.cli.flags import invoke, with_dashes, with_overwrite_flag
 
-    tool = load_tool(name)
+    with _without_garbage_collection():
+        tool = load_tool(name)
     if name == "pack":
         from common.cli.commands import as_command
 
@@ -125,21 +130,36 @@ def _run_tool(name: str, arguments: Sequence[str]) -> None:
     else:
         tool = with_overwrite_flag(tool)
     program = f"lockstep {name}"
-    invoke(tool, with_dashes(arguments), program, passes_flags_on=name in TAKE_TRAINING_FLAGS)
+    with nullcontext() if name in SPEAK_FOR_THEMSELVES else never_silent():
+        invoke(tool, with_dashes(arguments), program, passes_flags_on=name in TAKE_TRAINING_FLAGS)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Imports make many objects and no garbage, and sweeping them takes a fifth of the start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _run_recipe(name: str, arguments: Sequence[str]) -> None:
-    from common.cli.catalogue import load_recipe
+    with _without_garbage_collection():
+        from common.cli.catalogue import load_recipe
+        from common.cli.launch import flags_for_a_command, launch, needs_launcher
 
+        recipe, file = load_recipe(name)
     program = f"lockstep {name}"
-    recipe, file = load_recipe(name)
-    if not (recipe.is_command(arguments) or is_launched()):
-        with quietly():
-            recipe.parse(arguments, program)  # a wrong value need not wait for the launcher
-        from common.cli.launch import launch, needs_launcher
-
-        if needs_launcher():
-            return launch(file, arguments)
+    if not (is_launched() or {"--help", "--help-all"} & set(arguments)):
+        if not recipe.is_command(arguments):
+            with quietly():
+                recipe.parse(arguments, program)  # a wrong value need not wait for the launcher
+            if needs_launcher():
+                return launch(file, arguments)
+        elif recipe.uses_all_processes(arguments[0]) and (flags := flags_for_a_command()):
+            return launch(file, arguments, flags)
     recipe.main(arguments, program)
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 
 from common.cli.exit_status import exit_status
+from common.core.devices import bf16_advice, has_fast_bf16
+from common.core.environment import usable_cores
 from common.core.storage import write_json
-from common.distributed.accelerator import describe, usable_cores
+from common.distributed.accelerator import describe
 from common.distributed.processes import Processes
 from common.settings.config import Config
 
@@ -22,6 +24,8 @@ def main() -> None:
         "processes": int(joined),
         "cores": usable_cores(),
         "gpus": torch.accelerator.device_count(),
+        "has_fast_bf16": has_fast_bf16(),
+        "bf16_advice": bf16_advice(processes.device),
         "compilation": "none" if backend == "no" else f"torch.compile with {backend}",
         "accumulation": int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)),
         "elastic": "TORCHELASTIC_RUN_ID" in os.environ,

@@ -18,7 +18,7 @@ from accelerate.commands.config import default_config_file
 
 from common.cli.catalogue import load_recipe
 from common.cli.flags import RecipeName, TrainingFlags
-from common.cli.launch import read_config
+from common.cli.launch import can_start_several, check_processes, processes_here, read_config
 from common.core.console import notice, printable
 from common.core.devices import default_device
 from common.core.errors import LockstepError, UserError
@@ -34,6 +34,8 @@ from common.training.micro_batch import asked_micro_batch_size, with_micro_batch
 from common.training.optimizers import ONLY_SETTINGS
 
 STEPS = 6
+REPEAT_THEIR_BITS = ("cpu",)
+"""The devices whose kernels give the same bits every time."""
 TIMINGS = ("train/examples_per_second", "train/data_wait")
 # Adam divides by the gradient's size, which blows rounding noise up until it hides real faults.
 PLAIN_SGD: dict[str, Any] = {
@@ -57,13 +59,18 @@ class Setup:
     processes: int
     reduced_precision: bool
 
+    @property
+    def tolerance(self) -> float:
+        """What rounding may change."""
+        return 1e-3 if self.reduced_precision else 1e-5
+
 
 def verify(name: RecipeName, flags: TrainingFlags = None) -> None:
     """Train a few steps in several ways, and compare the weights after every step.
 
     It sets one process against several, an unbroken run against a resumed one and, without dropout,
     noise or BatchNorm, two micro-batch sizes. It exits with 1 if they differ by more than rounding,
-    or after a resume by a single bit.
+    or on a CPU after a resume by a single bit.
     """
     recipe, file = load_recipe(name)
     config = recipe.parse(flags or [], f"lockstep verify {name}")
@@ -89,7 +96,7 @@ def promise_holds(file: Path, config: Config) -> bool:
         }
     )
     plain = config if config.exact else config.model_copy(update=PLAIN_SGD)
-    tolerance = 0.0 if config.exact else 1e-3 if setup.reduced_precision else 1e-5
+    tolerance = 0.0 if config.exact else setup.tolerance
 
     with tempfile.TemporaryDirectory(prefix="lockstep-verify-") as scratch:
         unbroken, resumed, one, several = (Path(scratch, name) for name in "abcd")
@@ -100,18 +107,21 @@ def promise_holds(file: Path, config: Config) -> bool:
             one = unbroken
         else:
             _train(f"one process with {plain.optimizer}", file, plain, one, setup, 1)
-        _train(f"{setup.processes} processes", file, plain, several, setup, setup.processes)
+        is_alone = not can_start_several()
+        if is_alone:
+            print("Several processes are not compared, since torch cannot start them on Windows.")
+        else:
+            _train(f"{setup.processes} processes", file, plain, several, setup, setup.processes)
         how = f"{plain.optimizer}, micro-batches of {plain.micro_batch_size}"
         how += "" if users_config is setup else ", on the CPU"
         title = f"1 process against {setup.processes} ({how})"
         hardware = read_json(unbroken / "run.json")["hardware"]
         print(f"Device: {hardware['device']} ({hardware['device_name']}), {hardware['precision']}")
-        held = {
-            "processes": _compare(title, one, several, tolerance),
-            "resume": _compare(
-                f"Unbroken against resumed ({config.optimizer})", unbroken, resumed, 0.0
-            ),
-        }
+        held = {"processes": is_alone or _compare(title, one, several, tolerance)}
+        title = f"Unbroken against resumed ({config.optimizer})"
+        held["resume"] = _compare(title, unbroken, resumed, 0.0)
+        if not held["resume"] and hardware["device"] not in REPEAT_THEIR_BITS:
+            held["resume"] = _resumes_within_rounding(file, config, Path(scratch), users_config)
         if obstacle := _obstacle_to_sizes(file, config):
             print(f"Micro-batch sizes are not compared, since {obstacle}.")
         else:
@@ -119,13 +129,27 @@ def promise_holds(file: Path, config: Config) -> bool:
             held["size"] = _compare_sizes(file, config, first, Path(scratch), users_config)
     if not (holds := all(held.values())):
         print(f"Likely cause: {_likely_cause(held)}.")
-    if users_config is not setup:
+    if users_config is not setup and not is_alone:
         print(
             f"There is one {hardware['device']} device, so several processes ran only on the CPU."
         )
     print("The promise holds." if holds else "The promise is broken.")
     if holds and "size" not in held:
         print(f"That is for one micro-batch size. {_verdict_on_loss(file, config)}")
+    return holds
+
+
+def _resumes_within_rounding(file: Path, config: Config, scratch: Path, setup: Setup) -> bool:
+    """Tell kernels that sum in any order from state that a checkpoint lacks."""
+    print("Some of this device's kernels may not repeat their last bits, so SGD is tried.")
+    plain = config.model_copy(update=PLAIN_SGD)
+    unbroken, resumed = scratch / "g", scratch / "h"
+    _train("an unbroken run with SGD", file, plain, unbroken, setup, 1)
+    _cut_short(unbroken, resumed)
+    _train("its second half again", file, plain, resumed, setup, 1)
+    holds = _compare("Unbroken against resumed (sgd)", unbroken, resumed, setup.tolerance)
+    if holds:
+        print("A resume differs only by the kernels' rounding. --exact avoids most such kernels.")
     return holds
 
 
@@ -170,8 +194,7 @@ def _compare_sizes(
         setup,
         1,
     )
-    tolerance = 1e-3 if setup.reduced_precision else 1e-5
-    return _compare(f"Micro-batches of {size} against {other}", one, scratch / "f", tolerance)
+    return _compare(f"Micro-batches of {size} against {other}", one, scratch / "f", setup.tolerance)
 
 
 def _likely_cause(held: dict[str, bool]) -> str:
@@ -199,18 +222,20 @@ def _cut_short(run: Path, copy: Path) -> None:
 def _setups() -> tuple[Setup, Setup]:
     """Return the set-up of the user's own device, and the one that compares process counts."""
     users_config = read_config()
-    has_several = (
-        users_config
-        and users_config.distributed_type not in ("NO", "MULTI_CPU")
-        and users_config.num_processes > 1
-    )
+    check_processes(users_config)
+    has_several = users_config and processes_here(users_config) > 1
     precision = (users_config and users_config.mixed_precision) or "no"
     if has_several and users_config.num_machines == 1:
         flags = ["--config_file", str(default_config_file)]
-        setup = Setup(flags, {}, users_config.num_processes, precision != "no")
+        setup = Setup(flags, {}, processes_here(users_config), precision != "no")
         return setup, setup
     flags = ["--multi_gpu", "--num_machines=1", "--dynamo_backend=no"]
-    on_cpu = Setup([*flags, "--mixed_precision=no"], {"ACCELERATE_USE_CPU": "true"}, 2, False)
+    on_cpu = Setup(
+        [*flags, "--mixed_precision=no"],
+        {"ACCELERATE_USE_CPU": "true", "ACCELERATE_MIXED_PRECISION": "no"},
+        2,
+        False,
+    )
     if default_device().type == "cpu" or (users_config and users_config.use_cpu):
         return on_cpu, on_cpu
     environment = {"ACCELERATE_MIXED_PRECISION": precision}

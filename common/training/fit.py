@@ -80,6 +80,8 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         )
         with explaining_earlier_readers(record, output):
             omitted = load_weights(task, state["model"])
+        if owns_process and processes.device.type == "cpu":
+            keep_freed_memory()
         if "optimizer" not in state:  # which is from no checkpoint
             solve_start(task, config, processes, omitted)
         if not (progress.step or folder.script.is_shipped):
@@ -89,8 +91,6 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
         if progress.step:
             learner.restore(state)
         del state
-        if owns_process and processes.device.type == "cpu":
-            keep_freed_memory()
         with processes.stopping_gently():
             Loop(learner, progress, folder, started).run()
     return output

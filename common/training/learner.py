@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from common.core.batches import TensorDict
 from common.core.devices import DeviceTransfer
+from common.core.environment import replays_cuda_graphs
 from common.core.errors import UserError
 from common.core.profiling import phase
 from common.core.randomness import seed_everything
@@ -64,6 +65,7 @@ class Learner:
         self.scaler: torch.GradScaler = accelerator.scaler or torch.GradScaler("cpu", enabled=False)
         # A scaler sets itself up on first use, which a process without a micro-batch never makes.
         self.scaler.scale(torch.zeros((), device=processes.device))
+        self._replays_graphs = replays_cuda_graphs()
         self._to_device = DeviceTransfer(processes.device)
         self._whole_optimizer: dict[str, Any] | None = None
 
@@ -153,11 +155,21 @@ class Learner:
         turn = self.active.turn
         stream = f"noise of {turn.name}" if turn.name else "noise"
         seed_everything(self.processes.device, self.config.seed, stream, step, micro_batch.number)
+        if self._replays_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with phase("forward"), _explaining_batch_norm():
             outputs = turn.forward(self.model, data, step)
         if not self.task.objective.batch_loss:
             outputs = self._as_losses(outputs)
+        if self._replays_graphs:
+            outputs = {name: output.clone() for name, output in outputs.items()}
         return outputs if micro_batch.size else {name: 0 * t for name, t in outputs.items()}
+
+    def keep_gradients(self) -> None:
+        """Copy gradients out of a CUDA graph's memory, which the next forward pass overwrites."""
+        for parameter in self.parameters if self._replays_graphs else ():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
 
     def _as_losses(self, outputs: Any) -> TensorDict:
         """Accept a constant loss, such as 0 for a micro-batch with nothing to learn from."""

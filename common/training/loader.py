@@ -21,9 +21,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from common.core.batches import Examples, chunks, shard, shuffled_batch
 from common.core.console import notice
+from common.core.environment import cores_of_this_process
 from common.core.errors import LocalError, LockstepError
+from common.core.prefetching import MAX_LOADERS
 from common.core.randomness import seed_everything
-from common.distributed.accelerator import usable_cores
 from common.distributed.child_processes import (
     NotPicklable,
     become_helper,
@@ -161,7 +162,7 @@ def _on_child_exit(handler: Callable[..., None] | signal.Handlers) -> Iterator[N
 CPU = torch.device("cpu")
 WARM_UP_STEPS = 3
 MEASURED_STEPS = 5
-NEGLIGIBLE_FRACTION, SHORTEST_WAIT_SECONDS, MAX_WORKERS = 0.05, 10.0, 12
+NEGLIGIBLE_FRACTION, SHORTEST_WAIT_SECONDS = 0.05, 10.0
 """Workers are started unless loading takes under this fraction of a step, or this long in all."""
 
 
@@ -300,5 +301,5 @@ def useful_workers(timings: Sequence[tuple[float, float]], steps_left: int) -> i
     loading, working = map(median, zip(*timings, strict=True))
     if loading < NEGLIGIBLE_FRACTION * working or loading * steps_left < SHORTEST_WAIT_SECONDS:
         return 0
-    spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
-    return max(0, min(math.ceil(1.5 * loading / max(working, 1e-6)), spare, MAX_WORKERS))
+    spare = cores_of_this_process() - 1
+    return max(0, min(math.ceil(1.5 * loading / max(working, 1e-6)), spare, MAX_LOADERS))

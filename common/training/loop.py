@@ -10,7 +10,7 @@ from statistics import median
 from typing import TypeVar
 
 from common.core.console import notice
-from common.core.devices import is_out_of_memory
+from common.core.devices import bf16_advice, default_device, is_out_of_memory
 from common.core.errors import LocalError, LockstepError, Stopped
 from common.core.evaluation import Evaluator, Interrupted, Report, evaluating
 from common.core.profiling import Profile, phase
@@ -60,7 +60,9 @@ class Forecast:
             message = f"At this pace the other {self.steps - step:,} steps take {_worded(minutes)}."
             if minutes > LONG_MINUTES and self.could_be_quicker:
                 message += " For a result in minutes, give --effort quick and another --output."
-            notice(message)
+            if minutes > LONG_MINUTES:
+                message += f" {bf16_advice(default_device())}"
+            notice(message.strip())
 
 
 def _worded(minutes: float) -> str:

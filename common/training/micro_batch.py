@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from common.core.console import notice
+from common.core.devices import default_device
 from common.run.checkpoint import Progress
 from common.settings.config import Config
 
@@ -35,7 +36,10 @@ def first_micro_batch_size(
     if asked and config.micro_batch_size:
         return asked
     parts = EXACT_MICRO_BATCHES if config.exact else process_count
-    size = asked or stored or math.ceil(config.batch_size / parts)
+    size = math.ceil(config.batch_size / parts)
+    if config.exact or default_device().type == "cpu":
+        size = min(size, config.max_cpu_micro_batch_size or size)
+    size = asked or stored or size
     if any(isinstance(part, nn.BatchNorm1d) and part.training for part in model.modules()):
         while size < config.batch_size and 1 in (size, config.batch_size % size):
             size += 1  # it has no statistics of one example

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from common.core.batches import shard
 from common.core.console import flag, notice
 from common.core.errors import UserError, suggest
 from common.settings.config import Config
@@ -113,11 +114,6 @@ def optimizer_class(name: str) -> type[Optimizer]:
     return known[name.lower()]
 
 
-def is_matrix(parameter: nn.Parameter) -> bool:
-    """Whether a parameter has several axes, unlike a bias or a gain. It suits `Weights.decays`."""
-    return parameter.ndim > 1
-
-
 def make_optimizer(
     config: Config,
     model: nn.Module,
@@ -126,9 +122,12 @@ def make_optimizer(
 ) -> Optimizer:
     """Make the optimizer. The step multiplies the scheduled rate by each group's `lr_scale`."""
     layers = layers or list(model.children())
+    count = config.layer_groups or len(layers)
+    tiers = [shard(len(layers), count, number) for number in range(count)]
+    depths = [tier[len(tier) // 2] for tier in tiers for _ in tier]
     scales = {
         parameter: config.layer_decay**depth
-        for depth, layer in enumerate(reversed(layers))
+        for depth, layer in zip(depths, reversed(layers), strict=True)
         for parameter in layer.parameters()
     }
     members: dict[tuple[float, bool], list[nn.Parameter]] = {}

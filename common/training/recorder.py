@@ -82,6 +82,7 @@ def resume_command(output: Path) -> str:
 
 # All that a run writes down and tells its user. Only the main process has a recorder.
 
+MIN_FOR_A_GPU = 32
 SECONDS_BEFORE_FIRST_DRAWING = 10.0
 SECONDS_BETWEEN_DRAWINGS = 60.0
 
@@ -128,6 +129,12 @@ class Recorder:
         )
         if (idle := count - math.ceil(config.batch_size / size)) > 0:
             notice(f"That leaves {idle} without work. A smaller --micro-batch-size would use all.")
+        each = config.batch_size // count
+        if hardware["device"] == "cuda" and count > 1 and each < MIN_FOR_A_GPU:
+            notice(
+                f"This run is small for {count} GPUs: each gets {each} examples of a step, so "
+                "fewer would be about as fast. `lockstep tune` can give each GPU a run of its own."
+            )
 
     def _open_tracker(self) -> Tracker:
         return open_tracker(self.folder, self._config(), self.progress)

@@ -133,7 +133,7 @@ def range_test(config: C, build: Callable[[C], Task]) -> RangeTest:
     processes = Processes(config)
     with closing(processes.watchdog):
         config = with_reading(config, Script.of(type(config), build).program)
-        config = with_layers(config, processes.on_main(lambda: open_layers(config)))
+        config = with_layers(config, open_layers(config, None, processes))
         with folding(config):
             task = build_task(config, build, processes)
         config = with_steps(config, task)

@@ -26,7 +26,12 @@ from common.run.earlier_run import initialise_from
 from common.run.folder import RunFolder
 from common.run.migrations import settled_reading
 from common.settings.config import Config
-from common.training.complete_settings import open_layers, with_changes, with_layers
+from common.training.complete_settings import (
+    open_layers,
+    reads_in_parallel,
+    with_changes,
+    with_layers,
+)
 from common.training.dataset_task import fingerprint_of_files
 from common.training.dry_run import materialise_lazy_layers
 from common.training.learner import load_weights, on_cpu
@@ -56,7 +61,7 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
                 "the same machine first."
             )
     config = with_reading(config, folder.script.program)
-    layers = processes.on_main_with_all_cores(lambda: open_layers(config, folder))
+    layers = open_layers(config, folder, processes)
     folder.choice = layers["chosen"]
     config = with_layers(config, layers)
     if config.fit_minutes:  # a run that exists has measured its pace
@@ -72,7 +77,8 @@ def claim(folder: RunFolder, config: C, processes: Processes) -> C:
 def build_task(config: C, build: Callable[[C], Task], processes: Processes) -> Task:
     """Build the task in every process, and check that all have the same data."""
     seed_everything(processes.device, config.seed, "build")
-    task = processes.main_first(lambda: build(config))
+    in_turn = processes.all_at_once if reads_in_parallel(config) else processes.main_first
+    task = in_turn(lambda: build(config))
     if config.preset == "auto" and task.data.reading not in (None, training_reading(config)):
         raise UserError(
             "This task was built before `auto` had chosen its settings. Give `fit` the function "

@@ -196,6 +196,8 @@ def _collect(learner: Learner, local_batch: LocalBatch, micro_batch: MicroBatch)
     """Add a micro-batch's gradient, and its change to BatchNorm's statistics, to the step's."""
     learner.statistics.set_aside(micro_batch.size / local_batch.batch_size)
     learner.gradients.add(micro_batch.number)
+    if micro_batch is not local_batch.micro_batches[-1]:
+        learner.keep_gradients()
 
 
 def _to_floats(parts: list[TensorDict]) -> list[dict[str, float]]:

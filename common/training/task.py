@@ -90,6 +90,11 @@ class Objective:
     """The method in plain words, for the line that announces the run."""
 
 
+def is_matrix(parameter: nn.Parameter) -> bool:
+    """Whether a parameter has several axes, unlike a bias or a gain. It suits `Weights.decays`."""
+    return parameter.ndim > 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class Weights:
     """How the model's weights are started, optimised and sharded."""

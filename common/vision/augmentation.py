@@ -82,7 +82,7 @@ class Augmentation:
             x[blurred] = _blur(x[blurred], taps.float())
         if boxes:
             x = _erase(x, boxes[0].float())
-        return x.round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).contiguous()
+        return torch.stack(x.round_().clamp_(0, 255).byte().unbind(1), dim=3)
 
     def _crops(self, draws: np.ndarray) -> np.ndarray:
         """(batch, 3, 3) maps from a view's coordinates to its image's, both from -1 to 1."""

@@ -154,6 +154,8 @@ def make_image_encoder(
         elif config.bands != "all" and list(known.numbers) != bands.numbers:
             raise UserError(f"--backbone {config.backbone} has its own bands. Leave out --bands.")
     framing = encoder.framing.fitted(config.image_fit, width)
+    if config.fast_jpeg:
+        framing = replace(framing, jpeg_margin=1)
     encoder.frame(replace(framing, drops_bands=config.bands == "rgb"))
     if width:
         try:

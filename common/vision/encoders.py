@@ -78,7 +78,7 @@ class ImageEncoder(nn.Module):
 
     def group_sizes(self) -> dict[str, int]:
         """Return how many features each of `groups` has."""
-        blank = torch.zeros(1, *self.framing.shape, dtype=torch.uint8)
+        blank = torch.zeros(1, *self.framing.shape, dtype=torch.uint8, device=self.mean.device)
         with evaluating(self):
             return {name: group.shape[1] for name, group in self.groups(blank).items()}
 
@@ -109,11 +109,15 @@ class ImageEncoder(nn.Module):
         self.train()
 
 
-def pooled_with_middle(depth: int, state: Tensor, rows: int) -> dict[str, Tensor]:
-    """Take a mean of all places, and the mean and spread of the middle, where a subject is."""
-    down, across = (_arch(count, state) for count in (rows, int(state.shape[1]) // rows))
-    middle = pooled_layers({depth: state}, (down[:, None] * across).view(1, -1))
-    return middle | {f"layer {depth}/whole": pooled_layers({depth: state})[f"layer {depth}/mean"]}
+def pooled_with_middle(states: Mapping[int, Tensor], rows: int) -> dict[str, Tensor]:
+    """Take a mean of all places, and the mean and spread of the middle, where a subject is.
+
+    The layers have one shape.
+    """
+    first = next(iter(states.values()))
+    down, across = (_arch(count, first) for count in (rows, int(first.shape[1]) // rows))
+    middle = pooled_layers(states, (down[:, None] * across).view(1, -1))
+    return middle | {f"layer {depth}/whole": state.mean(1) for depth, state in states.items()}
 
 
 def _arch(count: int, like: Tensor) -> Tensor:

@@ -84,6 +84,8 @@ class Framing:
     """For pictures that are more than red, green and blue."""
     drops_bands: bool = False
     """Whether every TIFF is taken for a photograph, as with `--bands rgb`."""
+    jpeg_margin: int = 4
+    """A large JPEG is decoded at no less than this many times the stored size."""
 
     @classmethod
     def of(cls, about: Mapping[str, Any]) -> "Framing":
@@ -160,7 +162,7 @@ class Framing:
 
 def decode_image(content: bytes, framing: Framing, pixel_range: Range | None = None) -> np.ndarray:
     """Decode an image file as uint8 RGB, resized for a network."""
-    at_least = 4 * max(framing.side, framing.width or 0)
+    at_least = framing.jpeg_margin * max(framing.side, framing.width or 0)
     if framing.bands:
         return framing.prepare_bands(open_raster(content, at_least))
     as_photograph = first_colours if framing.drops_bands else _all_colours

@@ -272,13 +272,18 @@ class HubImageEncoder(ImageEncoder):
         return {"class": tokens[:, 0]}, tokens[:, leading:]
 
     def _pooled(self, patches: Mapping[int, Tensor]) -> dict[str, Tensor]:
-        groups = pretrained.pooled_layers(patches)
         (height, width, _) = self.framing.shape
-        for depth, state in patches.items() if self.tokens.favours_centre else ():
-            rows = round(math.sqrt(int(state.shape[1]) * height / width))
-            if state.shape[1] % rows == 0 and (height != width or rows**2 == state.shape[1]):
-                groups |= pooled_with_middle(depth, state, rows)
-        return groups
+        groups = {}
+        for states in pretrained.of_one_shape(patches):
+            count = int(next(iter(states.values())).shape[1])
+            rows = round(math.sqrt(count * height / width))
+            is_grid = count % rows == 0 and (height != width or rows**2 == count)
+            if self.tokens.favours_centre and is_grid:
+                groups |= pooled_with_middle(states, rows)
+            else:
+                groups |= pretrained.pooled_layers(states)
+        wholes = {name: group for name, group in groups.items() if name.endswith("/whole")}
+        return {name: group for name, group in groups.items() if name not in wholes} | wholes
 
     def pool(self, places: Tensor) -> Tensor:
         if family_pooling := FAMILY_POOLING.get(self.tokens.pooling):

@@ -16,9 +16,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from common.core.batches import evenly_spaced
-from common.core.evaluation import evaluating
+from common.core.devices import default_device
+from common.core.evaluation import Evaluator
 from common.core.randomness import generator
+from common.data.cache.features import FrozenEncoder, FrozenFeatures
 from common.data.cells import to_number
+from common.data.examples import ExampleSet
 from common.data.files.listing import File, Unreadable
 from common.data.tables.labels import Label, are_measurements
 from common.models.ridge import solve_ridge
@@ -29,6 +32,7 @@ from common.vision.files import Framing, decode_image, open_image
 OFF = {"flip": 0.0, "jitter": 0.0, "min_crop": 1.0, "warp": 0.0}
 MIN_IMAGES = 160
 MAX_IMAGES = 400
+BATCH_SIZE = 16
 OF_A_CLASS = 5
 LEAST_EVIDENCE = 0.05
 """Below this mean R², the images show nothing of what their labels survive."""
@@ -72,9 +76,7 @@ def label_changing_views(
     def features(pixels: Tensor) -> list[Tensor]:
         if encoder is None:
             return [F.adaptive_avg_pool2d(pixels.permute(0, 3, 1, 2).float(), 4).flatten(1)]
-        with evaluating(encoder):
-            batches = [encoder.groups(batch).values() for batch in pixels.split(32)]
-        return [torch.cat(group) for group in zip(*batches, strict=True)]
+        return _encoded(encoder, pixels)
 
     plain = features(torch.from_numpy(stored))
     before = _explained([plain], targets)
@@ -87,6 +89,20 @@ def label_changing_views(
         if harms_one or lost.mean() > MEAN_LOSS * before.mean() + 0.02:
             harmful.append(name)
     return harmful
+
+
+def _encoded(encoder: ImageEncoder, pixels: Tensor) -> list[Tensor]:
+    """Return the encoder's groups of features. Processes share the work through the cache."""
+    frozen = FrozenEncoder(
+        encoder,
+        repr(["views", encoder.assets, pixels.shape[1:]]),
+        encoder.joined_groups,
+        lambda examples, *_: torch.from_numpy(examples.stacked()),
+        batch_size=BATCH_SIZE,
+    )
+    examples = ExampleSet.of_arrays(pixels.numpy())
+    features = FrozenFeatures(frozen, examples).gather(Evaluator(default_device(), 0))
+    return list(features.split(list(encoder.group_sizes().values()), dim=1))
 
 
 def is_one_of_each(labels: Sequence[Label]) -> bool:

@@ -5,8 +5,8 @@ It is written out here because timm needs a torchvision of the same build as tor
 
 from pathlib import Path
 
+import huggingface_hub
 import torch
-from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 from common.models import pretrained
@@ -86,7 +86,7 @@ class MobileNet(ImageEncoder):
     @classmethod
     def load(cls, size: int | None) -> "MobileNet":
         with pretrained.loading(SOURCE, "--backbone"):
-            timm_weights = read_weights(Path(hf_hub_download(SOURCE, WEIGHTS)))
+            timm_weights = read_weights(Path(huggingface_hub.hf_hub_download(SOURCE, WEIGHTS)))
         encoder = cls(size)
         pairs = zip(encoder.state_dict(), _in_order_of_use(timm_weights), strict=True)
         encoder.load_state_dict(dict(pairs))
@@ -106,7 +106,7 @@ class MobileNet(ImageEncoder):
         groups: dict[str, Tensor] = {}
         for depth, state in enumerate(self._states(self.normalised(pixels))[1:], start=1):
             places = state.flatten(2).transpose(1, 2).to(torch.get_default_dtype())
-            groups |= pooled_with_middle(depth, places, int(state.shape[2]))
+            groups |= pooled_with_middle({depth: places}, int(state.shape[2]))
         return groups
 
     def layers(self) -> list[nn.Module]:

@@ -28,6 +28,8 @@ class ImageSettings(EncoderSettings, ReadingSettings):
     """A pretrained backbone's BatchNorm keeps its own. Those of other images spoil its features."""
     follow_processor: Annotated[bool, INHERITED] = True
     """Give a pretrained backbone its own processor's pixels, and pool its tokens as it does."""
+    fast_jpeg: bool = True
+    """Decode a large JPEG at about the size that is needed, and not at four times that."""
     image_size: Annotated[int | None, INHERITED] = Field(None, ge=16, le=4096)
     """Images become squares of this side. By default 32 for `small`, else the backbone's own."""
     min_crop: float = Field(1.0, gt=0, le=1)

@@ -64,9 +64,7 @@ class TextEncoder(nn.Module):
 
     def cached(self, texts: Sequence[str]) -> FrozenFeatures:
         """Return the texts' features, which are encoded once for all runs and processes."""
-        encoder = FrozenEncoder(
-            self, "texts", lambda some, *_: self(some), batch_size=TEXT_BATCH_SIZE
-        )
+        encoder = FrozenEncoder(self, "texts", self, batch_size=TEXT_BATCH_SIZE)
         return FrozenFeatures(encoder, _Texts(map(_Text, texts)))
 
 

@@ -1,7 +1,9 @@
 """What reaches the terminal."""
 
+import time
 from types import SimpleNamespace
 
+from common.core.console import never_silent
 from common.core.errors import first_line
 from common.core.progress import progress
 
@@ -18,3 +20,12 @@ def test_the_time_left_follows_the_recent_pace(monkeypatch, capsys):
             clock.now += 10
             show(done, "")
     assert capsys.readouterr().err.splitlines()[-1].endswith("0:01:01 left")
+
+
+def test_work_that_prints_nothing_is_said_to_go_on(monkeypatch, capsys):
+    monkeypatch.setattr("common.core.console.MAX_SILENT_SECONDS", 0.05)
+    deadline = time.monotonic() + 30
+    with never_silent():
+        while "Still working" not in capsys.readouterr().err:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)

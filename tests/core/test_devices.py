@@ -88,17 +88,6 @@ def test_a_step_number_or_loss_weight_causes_no_recompiling(task):
     assert len(graphs) == 1
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("regional", ["", "--dynamo_use_regional_compilation"])
-def test_fine_tuning_compiles(tmp_path, photos, tiny_model, regional):
-    flags = f"--data {photos} --backbone {tiny_model('dinov2')} --no-freeze-backbone --views 0"
-    flags += " --steps 3 --batch-size 4 --val-fraction 0.2"
-    jobs = [(name, tmp_path / name, flags, False) for name in ("classifier", "retrieval")]
-    how = "cpu.yaml", f"--dynamo_backend eager {regional}"
-    assert "TRACED GRAPH" in launch_many(1, jobs, tmp_path, *how, TORCH_LOGS="graph_code")
-
-
 @pytest.mark.parametrize("name", ["classifier", "captioning"])
 def test_under_compilation_batches_have_few_lengths_and_the_same_loss(name, monkeypatch):
     lengths, losses = {}, {}

@@ -15,7 +15,7 @@ from harness import (
     weights,
 )
 
-from common.distributed.accelerator import usable_cores
+from common.core.environment import usable_cores
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 

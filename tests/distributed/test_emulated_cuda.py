@@ -175,6 +175,10 @@ def test_a_step_waits_for_the_device_at_most_three_times(emulated, subjects):
     assert {name: step["where"] for name, step in steps.items() if step["syncs"] > 3} == {}
 
 
+def test_a_probe_on_views_is_solved_with_few_waits(emulated):
+    assert emulated[1]["classifier-hub"]["probes"][0]["syncs"] < 200
+
+
 def test_no_tensor_is_used_on_a_stream_that_does_not_know_of_it(emulated):
     notes = [note for cost in emulated[1].values() for note in cost["notes"]]
     assert not [note for note in notes if "record_stream" in note]

@@ -19,6 +19,7 @@ from common.cli.catalogue import load_recipe
 from common.core.outputs import Outputs
 from common.methods.captioning import writer
 from common.methods.captioning.model import Captioner
+from common.methods.classifier import linear_probe
 from common.tools.export import export
 from common.training import loader as workers
 from common.training import recorder
@@ -61,6 +62,7 @@ def noting_shapes(real):
 
 Captioner.forward = noting_shapes(Captioner.forward)
 counted(turns.Turns, "take", "steps")
+counted(linear_probe, "_start", "probes")
 counted(writer, "beam_search", "searches")
 Captioner.decode_step = counting_tokens(Captioner.decode_step)
 
@@ -70,10 +72,12 @@ for command in json.loads(Path(sys.argv[1]).read_text()):
     costs.append({"command": command})
     torch.set_float32_matmul_precision("highest")  # as in a new process
     torch.use_deterministic_algorithms(False)
+    before = cuda.counts.copy()
     if recipe == "export":
         export(Path(arguments[0]), Path(arguments[1]), Outputs())
     else:
         load_recipe(recipe)[0].main(arguments, "lockstep")
+    costs[-1]["total"] = cuda.counts - before
     costs[-1]["notes"] = dict(+cuda.notes)
 if os.environ.get("RANK", "0") == "0":
     Path(sys.argv[2]).write_text(json.dumps(costs, indent=1))

@@ -338,7 +338,7 @@ def test_the_watchdog_hears_of_each_layer_that_encodes(encoded):
     encoder, evaluator = torch.nn.Identity(), Evaluator(torch.device("cpu"), 0)
     evaluator.beat = Mock(return_value=None)
 
-    def encode(examples, generators, device):
+    def encode(examples):
         return [encoder(torch.ones(1)) for _ in range(50)][:1]
 
     examples = ExampleSet.of_arrays([np.ones(1)])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from harness import (
     CLASSIFIER,
@@ -19,12 +20,13 @@ from harness import (
 )
 from PIL import Image
 
-from common import load_predictor
+from common import Config, load_predictor
 from common.cli.catalogue import load_recipe
 from common.data.reading import with_reading
 from common.settings.defaults import Length
 from common.training.complete_settings import completed
 from common.training.loop import Forecast
+from common.training.optimizers import make_optimizer
 
 NO_VIEWS = "--flip 0 --jitter 0 --min-crop 1"
 
@@ -155,3 +157,29 @@ def test_the_pace_is_told_once(flags, seconds, said, capsys):
 def test_a_run_tells_its_pace(run, capsys):
     train(TOY, run, "--steps 25")
     assert "At this pace the other 5 steps take" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "examples", "batch_size", "lr", "steps"),
+    [
+        ("", 2000, None, None, 188),
+        ("", 10_000, 128, 3e-5, 235),
+        ("", 50_000, 512, 6e-5, 293),
+        ("", 1_000_000, 512, 6e-5, 5860),
+        ("--effort best", 1000, 512, 2.1e-5, 200),
+        ("--batch-size 16", 50_000, None, None, 9375),
+    ],
+)
+def test_the_batch_and_the_rate_grow_with_the_data(flags, examples, batch_size, lr, steps):
+    plan = load_recipe("classifier")[0].parse(flags.split()).fine_tuning_plan(examples)
+    assert (plan.get("batch_size"), plan.get("lr"), plan["steps"]) == (batch_size, lr, steps)
+
+
+def test_layers_share_their_rates_in_groups():
+    layers = [torch.nn.Linear(2, 2) for _ in range(6)]
+    config = Config(layer_decay=0.5, layer_groups=2)
+    groups = make_optimizer(config, torch.nn.Sequential(*layers), layers).param_groups
+    assert [(group["lr_scale"], len(group["params"])) for group in groups] == [
+        (1 / 16, 6),
+        (0.5, 6),
+    ]

@@ -13,10 +13,13 @@ from PIL import Image
 from common.core.randomness import generator
 from common.data.cache.decoded import Texts
 from common.data.files.listing import Unreadable
+from common.run.migrations import earlier_defaults
 from common.vision.augmentation import Augmentation
+from common.vision.backbones import make_image_encoder
 from common.vision.encoders import ResNet
 from common.vision.files import Framing, decode_image, open_image
 from common.vision.hub_encoder import HubImageEncoder
+from common.vision.settings import ImageSettings
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (9, 20, 20, 3), dtype=np.uint8)
 
@@ -138,3 +141,14 @@ def test_a_tall_frame_keeps_proportions_and_its_views_have_one_grey_box():
     assert np.array_equal(views[~is_grey], stored[~is_grey])
     assert 15 < is_grey.any((1, 2)).sum() < 35
     assert np.array_equal(is_grey, is_grey.any(2)[:, :, None] & is_grey.any(1)[:, None])
+
+
+def test_a_large_jpeg_is_decoded_small_and_looks_the_same():
+    blotches = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype=np.uint8)
+    Image.fromarray(blotches).resize((1600, 1200)).save(file := io.BytesIO(), "JPEG", quality=95)
+    fast, stored = (
+        decode_image(file.getvalue(), make_image_encoder(settings).framing).astype(int)
+        for settings in (ImageSettings(image_size=224, fast_jpeg=f) for f in (True, False))
+    )
+    assert 0 < np.abs(fast - stored).mean() < 2
+    assert earlier_defaults(ImageSettings, [])["fast_jpeg"] is False

@@ -17,9 +17,7 @@ def test_it_computes_timms_features_from_timms_weights(tmp_path, monkeypatch):
         for _ in range(30):  # so that each BatchNorm has statistics of its own
             reference(normalised)
         safetensors.torch.save_file(reference.state_dict(), tmp_path / "weights")
-        monkeypatch.setattr(
-            "common.vision.mobilenet.hf_hub_download", lambda *_: tmp_path / "weights"
-        )
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: tmp_path / "weights")
         expected = reference.eval().forward_features(normalised).flatten(2).transpose(1, 2)
         assert expected.std() > 0.01
         torch.testing.assert_close(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import rfft, rfftfreq
+import scipy
 
 RATE, HOP = 16_000, 160
 """Speech is analysed at this rate, in frames that lie this many samples apart."""
@@ -64,17 +64,17 @@ def _correlations(wave: np.ndarray, octaves: np.ndarray) -> tuple[np.ndarray, np
     (Tolonen and Karjalainen 2000).
     """
     window = np.hanning(WINDOW).astype(np.float32)
-    hertz = rfftfreq(FFT_SIZE, 1 / RATE)
+    hertz = scipy.fft.rfftfreq(FFT_SIZE, 1 / RATE)
     hertz = hertz[hertz < 2500]
     cosines = np.cos(2 * np.pi * hertz[:, None] / 2**octaves)
     frames = frames_of(wave, WINDOW)
     frames = (frames - frames.mean(1, keepdims=True)) * window
-    magnitude = np.abs(rfft(frames, FFT_SIZE)[:, : len(hertz)])
+    magnitude = np.abs(scipy.fft.rfft(frames, FFT_SIZE)[:, : len(hertz)])
     magnitude *= np.interp(hertz, (40, 80, 1000, 2500), (0, 1, 1, 0))
     background = np.quantile(magnitude, 0.1, axis=0)  # the hum of the mains has a pitch too
     magnitude = np.maximum(magnitude - 1.3 * background, 0.1 * magnitude)
     compressed = magnitude**1.2
-    window_power = np.abs(rfft(window, FFT_SIZE)[: len(hertz)]) ** 2
+    window_power = np.abs(scipy.fft.rfft(window, FFT_SIZE)[: len(hertz)]) ** 2
     window_power[0] /= 2
     taper = (window_power @ cosines / window_power.sum()).clip(
         min=0.5

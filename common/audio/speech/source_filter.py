@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import dct, idct, irfft, rfft, rfftfreq
+import scipy
 
 from common.audio.spectrogram import hann, overlap_add
 from common.audio.speech.f0 import HOP, RATE, frames_of, track_f0
@@ -23,7 +23,7 @@ UNVOICED_HERTZ = 220.0
 NOISE_HERTZ = np.array([0, 500, 1000, 2000, 3000, 4500, 6000, 8000])
 """The frequencies at which the share of noise in voiced sound is kept."""
 
-_HERTZ = rfftfreq(FFT_SIZE, 1 / RATE).astype(np.float32)
+_HERTZ = scipy.fft.rfftfreq(FFT_SIZE, 1 / RATE).astype(np.float32)
 
 
 class Frames(NamedTuple):
@@ -83,7 +83,7 @@ def _noise(wave: np.ndarray, hertz: np.ndarray) -> np.ndarray:
     hertz = hertz[:, None].astype(np.float32)
     window = _periods_window(hertz, 4)
     power, window_power = (
-        np.abs(rfft(x)) ** 2 for x in (frames_of(wave, FFT_SIZE) * window, window)
+        np.abs(scipy.fft.rfft(x)) ** 2 for x in (frames_of(wave, FFT_SIZE) * window, window)
     )
     window_power[:, 0] /= 2
     window_power /= window_power.sum(1, keepdims=True)
@@ -115,7 +115,8 @@ def _source_spectra(frames: Frames) -> np.ndarray:
     noise = np.random.default_rng(0).standard_normal(len(index))
     window = hann(2 * HOP, 2 * HOP)
     pulses, noise = (
-        rfft(frames_of(x.astype(np.float32), 2 * HOP) * window, FFT_SIZE) for x in (pulses, noise)
+        scipy.fft.rfft(frames_of(x.astype(np.float32), 2 * HOP) * window, FFT_SIZE)
+        for x in (pulses, noise)
     )
     share = np.exp((log_share * voiced[:, None]).astype(np.float32) @ _spreading(NOISE_HERTZ))
     source = pulses * np.sqrt((1 - share).clip(min=0)) + noise * np.sqrt(share.clip(max=1))
@@ -126,17 +127,19 @@ def _filtered(source: np.ndarray, envelope: np.ndarray, samples: int) -> np.ndar
     """Send a source through the minimum-phase filter of each frame's envelope."""
     envelope = np.concatenate([envelope, envelope[-1:]]).astype(np.float32)
     gain, phase = (envelope @ matrix for matrix in _minimum_phase())
-    pieces = irfft(source * np.exp(gain) * (np.cos(phase) + 1j * np.sin(phase)))
+    pieces = scipy.fft.irfft(source * np.exp(gain) * (np.cos(phase) + 1j * np.sin(phase)))
     return overlap_add(pieces, HOP)[HOP : HOP + samples]
 
 
 @cache
 def _minimum_phase() -> tuple[np.ndarray, np.ndarray]:
     """Return the matrices from an envelope to its filter's log gain and phase."""
-    cepstra = irfft(interpolation(band_hertz(), _HERTZ))
+    cepstra = scipy.fft.irfft(interpolation(band_hertz(), _HERTZ))
     cepstra[:, 1 : FFT_SIZE // 2] *= 2
     cepstra[:, FFT_SIZE // 2 + 1 :] = 0
-    return rfft(cepstra).real.astype(np.float32), rfft(cepstra).imag.astype(np.float32)
+    return scipy.fft.rfft(cepstra).real.astype(np.float32), scipy.fft.rfft(cepstra).imag.astype(
+        np.float32
+    )
 
 
 def _pulses(hertz: np.ndarray) -> np.ndarray:
@@ -162,12 +165,14 @@ def _cheap_trick(hertz: np.ndarray, voiced: np.ndarray) -> Callable[[np.ndarray]
     def envelope_of(wave: np.ndarray) -> np.ndarray:
         frames = frames_of(wave, FFT_SIZE) * window
         frames -= window * (frames.sum(1, keepdims=True) / window.sum(1, keepdims=True))
-        power = np.abs(rfft(frames)) ** 2
+        power = np.abs(scipy.fft.rfft(frames)) ** 2
         power[:, : mirror.shape[1]] += np.take_along_axis(power, mirror.clip(0), 1) * (mirror > 0)
         # A spectrum of power spans more than single precision does.
-        smooth = dct(idct(power.astype(np.float64), 1) * averaging, 1).astype(np.float32)
+        smooth = scipy.fft.dct(scipy.fft.idct(power.astype(np.float64), 1) * averaging, 1).astype(
+            np.float32
+        )
         floor = 1e-9 * smooth.max(1, keepdims=True) + math.exp(2 * FLOOR - 1)
-        cepstra = idct(np.log(np.maximum(smooth, floor)), 1) * lifter
+        cepstra = scipy.fft.idct(np.log(np.maximum(smooth, floor)), 1) * lifter
         return (0.5 * cepstra @ _cepstra_to_bands()).clip(min=FLOOR)
 
     return envelope_of
@@ -176,7 +181,7 @@ def _cheap_trick(hertz: np.ndarray, voiced: np.ndarray) -> Callable[[np.ndarray]
 @cache
 def _cepstra_to_bands() -> np.ndarray:
     weights = interpolation(band_hertz(), _HERTZ).T
-    return (dct(np.eye(len(_HERTZ)), 1) @ (weights / weights.sum(0))).astype(np.float32)
+    return (scipy.fft.dct(np.eye(len(_HERTZ)), 1) @ (weights / weights.sum(0))).astype(np.float32)
 
 
 def _spreading(known: np.ndarray) -> np.ndarray:

@@ -4,8 +4,9 @@ On a CPU, and with `--exact`, an example's features do not depend on the example
 cache that was lost, or filled bit by bit, has the same bits as one that was filled at once.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
@@ -28,7 +29,9 @@ from common.core.devices import (
     rounding,
     solving_device,
 )
+from common.core.environment import own_share_first, rank_and_count
 from common.core.evaluation import Evaluator, evaluating
+from common.core.prefetching import Prefetcher, Rows, may_defer
 from common.core.progress import progress
 from common.core.randomness import generator
 from common.core.storage import remove_partials
@@ -77,19 +80,28 @@ EXAMPLE_BATCH_SIZE = 64
 VALUE_BATCH_SIZE = 1 << 21
 UNCACHED_BATCH_SIZE = 256
 UNCACHED_VALUE_BATCH_SIZE = 1 << 17
+BATCHES_IN_A_TURN = 4
+TENSORS_IN_A_COPY = 64
 MIN_IN_A_FILE, MAX_FILES = 64, 64
 """An interrupted fill keeps its finished files, and each open file takes a descriptor."""
 
 Generators = Sequence[np.random.Generator] | None
 """One for each example that is to be augmented, and None for plain examples."""
+Encode = Callable[[list[int]], list[np.ndarray]]
+"""Rows of the examples -> their features."""
 Result = TypeVar("Result")
 
 
 def digest_of_weights(tensors: Iterable[Tensor]) -> str:
     """Return a digest of these tensors' bits."""
     digest = sha256()
-    for tensor in tensors:
-        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    as_bytes = [tensor.flatten().contiguous().view(torch.uint8) for tensor in tensors]
+    for run in chunks(len(as_bytes), TENSORS_IN_A_COPY):
+        parts = as_bytes[run.start : run.stop]
+        if all(part.device == parts[0].device and not part.is_cpu for part in parts):
+            parts = [torch.cat(parts)]  # for one wait in place of many
+        for part in parts:
+            digest.update(part.cpu().numpy().data)
     return digest.hexdigest()[:16]
 
 
@@ -100,8 +112,10 @@ class FrozenEncoder:
     module: nn.Module
     key: str
     """Names all that the features depend on, besides the weights and the examples."""
-    encode: Callable[[Any, Generators, torch.device], Iterable[Tensor]]
-    """(examples, the generators of an augmented view, device) -> each example's features."""
+    encode: Callable[[Any], Iterable[Tensor]]
+    """What `load` gives, on the device, or without it the examples -> each example's features."""
+    load: Callable[[Any, Generators, bool], Any] | None = None
+    """(examples, the generators of an augmented view, `may_defer`) -> a batch's CPU tensors."""
     augmentation_key: str = ""
     """Names all that an augmented view depends on."""
     batch_size: int | None = 1
@@ -181,13 +195,18 @@ class FrozenFeatures:
 
         return evaluator.once(fit_in_full_precision)
 
-    def encoded(
-        self, rows: list[int], device: torch.device, tell: Callable[[int], None]
-    ) -> list[np.ndarray]:
-        """Return plain examples' features, and store nothing. `tell` hears how many are done."""
+    @contextmanager
+    def encoding(
+        self, plan: Sequence[list[int]], device: torch.device, tell: Callable[[int], None]
+    ) -> Iterator[Encode]:
+        """Yield what encodes plain examples and stores nothing. `plan` says which are to come."""
         *others, last = (views[0] for views in self._parts)
-        found = [other.encoded(rows, device, lambda _: None) for other in others]
-        return list(map(_side_by_side, zip(*found, last.encoded(rows, device, tell), strict=True)))
+        with ExitStack() as stack:
+            encoders = [stack.enter_context(other.encoding(plan, device)) for other in others]
+            encoders.append(stack.enter_context(last.encoding(plan, device, tell)))
+            yield lambda rows: [
+                _side_by_side(parts) for parts in zip(*(e(rows) for e in encoders), strict=True)
+            ]
 
 
 def _side_by_side(parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -221,24 +240,38 @@ class _ViewCache:
         table, row = self._places[index].tolist()
         return self._tables[table][row]
 
-    def _encode(self, rows: list[int], device: torch.device) -> Any:
-        """Draw a view by the example's content and not by the seed, so that all runs share it."""
-        generators = None
-        if self.view:
-            generators = [generator(0, f"view of {self.digests[row]}", self.view) for row in rows]
-        return self.encoder.encode(self.examples.take(rows), generators, device)
+    @contextmanager
+    def _loading(self, batches: Sequence[Rows], device: torch.device) -> Iterator[Any]:
+        """Yield rows -> what the encoder takes, with these batches loaded ahead."""
+        load = self.encoder.load
+        if load is None:
+            yield self.examples.take
+            return
+
+        def load_view(rows: Rows) -> Any:
+            generators = None
+            if self.view:  # by the example's content and not by the seed, so that all runs share it
+                generators = [generator(0, f"view of {self.digests[i]}", self.view) for i in rows]
+            return load(self.examples.take(rows), generators, may_defer(device))
+
+        with Prefetcher(load_view, batches, device) as loaded:
+            yield loaded
 
     def computed(self, evaluator: Evaluator) -> Tensor:
         """Encode all examples past the cache. The main process gets their features."""
 
         def encode(rows: list[int]) -> np.ndarray:
-            return self._encode(rows, evaluator.device).cpu().numpy()
+            features: Any = self.encoder.encode(loaded(rows))
+            return features.cpu().numpy()
 
         batches = batches_by_size(self.sizes, UNCACHED_BATCH_SIZE, UNCACHED_VALUE_BATCH_SIZE)
         features = torch.empty(0)
         done = 0
-        with progress("Encoding", len(self.sizes), transient=True) as show:
-            for turn in chunks(len(batches), evaluator.process_count):
+        with (
+            self._loading(evaluator.own_share(batches), evaluator.device) as loaded,
+            progress("Encoding", len(self.sizes), transient=True) as show,
+        ):
+            for turn in chunks(len(batches), BATCHES_IN_A_TURN * evaluator.process_count):
                 some = batches[turn.start : turn.stop]
                 found = evaluator.each(partial(evaluator.halving.apply, encode), some)
                 for rows, parts in zip(some, found, strict=True) if evaluator.is_main else ():
@@ -249,22 +282,26 @@ class _ViewCache:
                 show(done, "")
         return features
 
-    def _lacking(self, held: Iterable[Iterable[str]]) -> list[list[int]]:
+    def _lacking(self, held: Iterable[Iterable[str]], device: torch.device) -> list[list[int]]:
         """Return the examples that no table has, in runs that each make a new table."""
         known = {digest for table_digests in held for digest in table_digests}
         rows = list({d: i for i, d in enumerate(self.digests) if d not in known}.values())
-        size = MIN_IN_A_FILE * max(1, -(-len(rows) // (MIN_IN_A_FILE * MAX_FILES)))
+        least = MIN_IN_A_FILE * math.isqrt(batch_factor(device))
+        size = least * max(1, math.ceil(len(rows) / (least * MAX_FILES)))
         return [rows[run.start : run.stop] for run in chunks(len(rows), size)]
 
-    def _table(
-        self, identity: str, rows: list[int], device: torch.device, tell: Callable[[int], None]
-    ) -> Arrays:
+    def _table(self, identity: str, rows: list[int], encode: Encode) -> Arrays:
         digests = [self.digests[row] for row in rows]
-        return computed_arrays(identity, digests, lambda: self.encoded(rows, device, tell))
+        return computed_arrays(identity, digests, lambda: encode(rows))
 
     def _open(self, identity: str, device: torch.device) -> None:
         """Open the tables. A machine with a cache of its own encodes what the others have."""
-        encoded = partial(self._table, identity, device=device, tell=lambda _: None)
+
+        def encode(rows: list[int]) -> list[np.ndarray]:
+            with self.encoding([rows], device) as encode_planned:
+                return encode_planned(rows)
+
+        encoded = partial(self._table, identity, encode=encode)
         row_of = {digest: row for row, digest in enumerate(self.digests)}
 
         def remade(digests: list[str]) -> Arrays | None:
@@ -274,7 +311,7 @@ class _ViewCache:
         self._tables = [
             Arrays(path, partial(remade, table_digests)) for path, table_digests in stored.items()
         ]
-        self._tables += map(encoded, self._lacking(stored.values()))
+        self._tables += map(encoded, self._lacking(stored.values(), device))
         places = {
             digest: (number, row)
             for number, table in enumerate(self._tables)
@@ -282,25 +319,37 @@ class _ViewCache:
         }
         self._places = np.array([places[digest] for digest in self.digests])
 
-    def encoded(
-        self, rows: list[int], device: torch.device, tell: Callable[[int], None]
-    ) -> list[np.ndarray]:
-        """Return features without storing them. `tell` hears how many more are done."""
+    @contextmanager
+    def encoding(
+        self,
+        plan: Sequence[list[int]],
+        device: torch.device,
+        tell: Callable[[int], None] = lambda _: None,
+    ) -> Iterator[Encode]:
+        """Yield what encodes without storing. `tell` hears how many more are done."""
         precision = mixed_precision(device)
         dtype = self.encoder.dtype or torch.get_default_dtype()
 
-        def encode(some: list[int]) -> dict[int, np.ndarray]:
+        def encode_batch(rows: list[int]) -> dict[int, np.ndarray]:
+            batch = loaded(rows)
             with torch.no_grad(), torch.autocast(device.type, precision, enabled=bool(precision)):
-                features = self._encode(some, device)
+                features = self.encoder.encode(batch)
+            if isinstance(features, Tensor):  # one copy, and one wait for the device
+                features = features.cpu()
             arrays = (feature.cpu().to(dtype).numpy() for feature in features)
-            return dict(zip(some, arrays, strict=True))
+            return dict(zip(rows, arrays, strict=True))
 
-        found: dict[int, np.ndarray] = {}
-        for batch in self._batches(rows, device):
-            for part in self._halving.apply(encode, batch):
-                found |= part
-            tell(len(set(batch)))
-        return [found[row] for row in rows]
+        def encode(rows: list[int]) -> list[np.ndarray]:
+            found: dict[int, np.ndarray] = {}
+            for batch in self._batches(rows, device):
+                for part in self._halving.apply(encode_batch, batch):
+                    found |= part
+                tell(len(set(batch)))
+            return [found[row] for row in rows]
+
+        batches = [batch for rows in plan for batch in self._batches(rows, device)]
+        with self._loading(batches, device) as loaded:
+            yield encode
 
     def _batches(self, rows: list[int], device: torch.device) -> list[list[int]]:
         size = self.encoder.batch_size
@@ -319,27 +368,37 @@ def _fill(caches: Sequence[_ViewCache], evaluator: Evaluator) -> None:
     weights = digest_of_weights(caches[0].encoder.module.state_dict().values())
     identities = [repr([2, cache.key, weights, rounding(device)]) for cache in caches]
 
-    def list_jobs() -> list[tuple[int, list[int]]]:
+    def list_jobs() -> list[list[list[int]]]:
         held = map(stored_tables, identities, (cache.digests for cache in caches))
-        runs = (cache._lacking(tables.values()) for cache, tables in zip(caches, held, strict=True))
-        return [(number, rows) for number, run in enumerate(runs) for rows in run]
+        return [
+            cache._lacking(tables.values(), device)
+            for cache, tables in zip(caches, held, strict=True)
+        ]
 
-    jobs = evaluator.once(list_jobs)
+    jobs_by_view = evaluator.once(list_jobs)
     done = 0
-    total = sum(len(rows) for _, rows in jobs)
+    total = sum(len(rows) for jobs in jobs_by_view for rows in jobs)
 
     def tell(count: int) -> None:
         nonlocal done
-        done = min(total, done + count * evaluator.process_count)
+        done = min(total, done + count * rank_and_count()[1])
         show(done, "")
 
-    def work(job: tuple[int, list[int]]) -> None:
-        caches[job[0]]._table(identities[job[0]], job[1], device, tell)
+    def fill(cache: _ViewCache, identity: str, jobs: list[list[int]]) -> None:
+        if evaluator.process_count == 1:  # as in `auto`, where only the cache joins the processes
+            jobs = own_share_first(jobs)
+
+        def work(rows: list[int]) -> None:
+            cache._table(identity, rows, encode)
+
+        with cache.encoding(evaluator.own_share(jobs), device, tell) as encode:
+            for turn in chunks(len(jobs), evaluator.process_count):  # a signal waits for one
+                evaluator.each(work, jobs[turn.start : turn.stop])
 
     # One long recording may take longer than the watchdog waits, and one layer does not.
     with register_module_forward_hook(lambda *_: evaluator.beat()):
         with progress("Encoding", total, transient=True) as show:
-            for turn in chunks(len(jobs), evaluator.process_count):  # a signal waits for one
-                evaluator.each(work, jobs[turn.start : turn.stop])
+            for view in zip(caches, identities, jobs_by_view, strict=True):
+                fill(*view)
         for cache, identity in zip(caches, identities, strict=True):
             cache._open(identity, device)

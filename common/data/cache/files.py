@@ -17,6 +17,7 @@ import numpy as np
 from common.core.batches import chunks
 from common.core.cache_folder import cache_folder, digest_of, locked, use
 from common.core.console import notice, say
+from common.core.environment import own_share_first, rank_and_count
 from common.core.errors import LocalError
 from common.core.progress import progress
 from common.core.storage import remove_partials
@@ -251,12 +252,17 @@ def cached_files(files: Sequence[File], decode: Decode, settings: str, max_bytes
     Once `max_bytes` of them are stored, further files on disk are only checked.
     """
     preparation = _Preparation(files, decode, Catalogue(settings), max_bytes)
+    count = rank_and_count()[1]
+    if count > 1 and len(preparation.find_missing()) > count * FILE_BATCH_SIZE:
+        for share in own_share_first(range(count)):
+            with preparation.holding(share, count) as writer_id:
+                missing = [index for index in preparation.find_missing() if index % count == share]
+                preparation.room /= count  # the others fill the cache at the same time
+                with adding(preparation.catalogue, writer_id) as additions:
+                    preparation.add(missing, additions)
+        preparation.problems.clear()  # they are found again below, in the same order by all
     if preparation.find_missing():
-        writer_id = int(digest_of(preparation.stamps.tobytes())[:8], 16)
-        stem = preparation.catalogue.path(writer_id << 32).stem[:-8]
-        with locked(lock := preparation.catalogue.path(0).with_name(stem)):
-            preparation.catalogue.reload()  # another command may have been at it while we waited
-            remove_partials(lock.parent, stem)
+        with preparation.holding() as writer_id:
             with adding(preparation.catalogue, writer_id) as additions:
                 preparation.add(preparation.find_missing(), additions)
             with adding(preparation.catalogue, writer_id) as additions:
@@ -287,6 +293,16 @@ class _Preparation:
         self.room = max_bytes
         self.stamps = _stamps(files)
         self.problems: dict[str, str] = {}
+
+    @contextmanager
+    def holding(self, *share: int) -> Iterator[int]:
+        """Keep other processes from decoding these files, or this share. Yield the writer's id."""
+        writer_id = int(digest_of(self.stamps.tobytes(), *share)[:8], 16)
+        stem = self.catalogue.path(writer_id << 32).stem[:-8]
+        with locked(lock := self.catalogue.path(0).with_name(stem)):
+            self.catalogue.reload()  # another process may have been at it while we waited
+            remove_partials(lock.parent, stem)
+            yield writer_id
 
     def find_missing(self) -> list[int]:
         """Look the files up by their stamps, and return the places of those that need work."""

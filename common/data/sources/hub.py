@@ -10,9 +10,9 @@ from pathlib import Path
 from posixpath import commonpath
 from typing import Any
 
+import huggingface_hub
 import pyarrow as pa
-from huggingface_hub import constants, dataset_info, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import constants
 
 from common.core.cache_folder import CACHE_REMEDY, cache_folder, use
 from common.core.errors import UserError, first_few, first_line
@@ -72,7 +72,7 @@ def read_hub(name: str, kind: Kind, missing: str, reading: Reading) -> Splits | 
     repository, _, revision = name.partition("@")
     choice: dict[str, Any] = {"revision": revision or None}
     try:  # one quick question, since a mistyped path looks like a Hub id and retries take a minute
-        info = dataset_info(repository, timeout=10, **choice)
+        info = huggingface_hub.dataset_info(repository, timeout=10, **choice)
     except Exception as error:
         try:
             return _downloaded_before(name, kind, reading)
@@ -98,16 +98,20 @@ def read_hub(name: str, kind: Kind, missing: str, reading: Reading) -> Splits | 
         return _splits(loaded, kind, name, Path(), "", reading)
     inside = _folder_of(config, configs.get(config or "", {}), names)
     wanted = [f"{inside}/*"] if inside else None
-    download = partial(snapshot_download, repository, repo_type="dataset", allow_patterns=wanted)
+    download = partial(
+        huggingface_hub.snapshot_download, repository, repo_type="dataset", allow_patterns=wanted
+    )
     return Path(_load(partial(download, **choice), failure), inside)
 
 
 def _not_found(name: str, missing: str, error: Exception) -> UserError:
-    if isinstance(error, GatedRepoError):
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
         return UserError(f"{name} is a gated data set. {ACCESS}")
-    if isinstance(error, RevisionNotFoundError):
+    if isinstance(error, errors.RevisionNotFoundError):
         return UserError(f"The Hub data set {name} has no such revision. Check what follows the @.")
-    if isinstance(error, RepositoryNotFoundError):
+    if isinstance(error, errors.RepositoryNotFoundError):
         return UserError(
             f"{missing} The Hub has no such data set either, or it is private: then log in with "
             "`hf auth login`."
@@ -155,7 +159,9 @@ def _downloaded_before(name: str, kind: Kind, reading: Reading) -> Splits | Path
     reading.report.used.add("data_config")
     with suppress(OSError):
         folder = Path(
-            snapshot_download(repository, repo_type="dataset", local_files_only=True, **choice),
+            huggingface_hub.snapshot_download(
+                repository, repo_type="dataset", local_files_only=True, **choice
+            ),
             config or "",
         )
         if _are_loose([file.name for file in list_files(folder, Reading())], kind):

@@ -9,10 +9,9 @@ from functools import cache
 from itertools import product
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image
-from scipy import fft
-from scipy.ndimage import gaussian_filter, uniform_filter1d
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -199,7 +198,7 @@ def _points() -> Tensor:
 
 @cache
 def _blur(sigma: float) -> Tensor:
-    return torch.from_numpy(gaussian_filter(np.eye(SIDE), (sigma, 0)))
+    return torch.from_numpy(scipy.ndimage.gaussian_filter(np.eye(SIDE), (sigma, 0)))
 
 
 def _sampled(pictures: Tensor, maps: Tensor) -> Tensor:
@@ -229,16 +228,18 @@ class SequenceAligner:
         self.lengths = np.array([len(detail) for detail in details])
         self.details = details
         self.columns = min(detail.shape[1] for detail in details)
-        size = fft.next_fast_len(int(np.median(self.lengths)) + 1)
+        size = scipy.fft.next_fast_len(int(np.median(self.lengths)) + 1)
         spectra = np.stack([self._spectrum(detail, size) for detail in details])
         spectra = spectra / (spectra.mean(0) + 1e-12) - 1
-        spectra -= uniform_filter1d(spectra, TREND, axis=1)  # which a whole class shares
+        spectra -= scipy.ndimage.uniform_filter1d(
+            spectra, TREND, axis=1
+        )  # which a whole class shares
         described = _unit(torch.from_numpy(spectra).flatten(1))
         self.descriptors = (DESCRIPTOR_NORM * described).round().float().numpy()
 
     def _spectrum(self, detail: np.ndarray, size: int) -> np.ndarray:
         """Return the magnitudes in a few bands, which neither shifting nor reversing changes."""
-        magnitudes = np.abs(fft.rfft(detail[:, : self.columns], size, axis=0))
+        magnitudes = np.abs(scipy.fft.rfft(detail[:, : self.columns], size, axis=0))
         bands = min(len(magnitudes), max(64, DESCRIPTOR_VALUES // self.columns))
         sums = np.add.reduceat(magnitudes, np.arange(bands) * len(magnitudes) // bands)
         return sums / (sums.mean() + 1e-12)
@@ -256,7 +257,7 @@ class SequenceAligner:
 
     def _distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         longest = int(max(self.lengths[first].max(), self.lengths[second].max()))
-        size = fft.next_fast_len(2 * longest)
+        size = scipy.fft.next_fast_len(2 * longest)
         lags = np.arange(1 - longest, longest)
         spectra, energies = self._transformed(first, longest, size)
         lengths = self.lengths[first, None], self.lengths[second, None]
@@ -266,7 +267,9 @@ class SequenceAligner:
         best = np.zeros(len(first))
         for direction in (1, -1):
             other_spectra, other_energies = self._transformed(second, longest, size, direction)
-            products = np.abs(fft.irfft((spectra * other_spectra.conj()).sum(2), size)[:, lags])
+            products = np.abs(
+                scipy.fft.irfft((spectra * other_spectra.conj()).sum(2), size)[:, lags]
+            )
             shared = [
                 np.take_along_axis(sums, stops - shift, 1)
                 - np.take_along_axis(sums, starts - shift, 1)
@@ -289,7 +292,7 @@ class SequenceAligner:
         for row, index in zip(padded, distinct, strict=True):
             row[: self.lengths[index]] = self.details[index][::direction, : self.columns]
         energies = np.pad(np.square(padded).sum(2).cumsum(1), ((0, 0), (1, 0)))
-        return fft.rfft(padded, size, axis=1)[inverse], energies[inverse]
+        return scipy.fft.rfft(padded, size, axis=1)[inverse], energies[inverse]
 
 
 def _sequence_detail(values: np.ndarray) -> np.ndarray:

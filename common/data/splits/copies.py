@@ -9,8 +9,7 @@ Levina and Bickel 2004).
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 SKETCH_VALUES = 256
 SKETCH_COLUMNS = 8
@@ -78,8 +77,10 @@ def united(*partitions: np.ndarray) -> np.ndarray:
 
 def connected(links: np.ndarray, count: int) -> np.ndarray:
     """Return for each of `count` rows the first that the (2, pairs) links connect it to."""
-    graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
-    return first_alike(connected_components(graph, directed=False)[1].tolist())
+    graph = scipy.sparse.coo_array(
+        (np.ones(links.shape[1], bool), tuple(links)), shape=(count, count)
+    )
+    return first_alike(scipy.sparse.csgraph.connected_components(graph, directed=False)[1].tolist())
 
 
 def _near_pairs(sketches: np.ndarray, classes: np.ndarray) -> Iterator[np.ndarray]:

@@ -9,6 +9,7 @@ from typer import Option
 
 from common.audio.windows import check_windows
 from common.core.console import notice
+from common.core.devices import default_device
 from common.core.errors import UserError, first_few
 from common.core.evaluation import Report, print_metrics
 from common.core.outputs import Outputs
@@ -53,7 +54,10 @@ def score_files(
     if problems:
         raise UserError(f"{' '.join(problems)} Both files must list the same clips.")
     texts = list(hypotheses.values()), [expected[name] for name in hypotheses]
-    return Report(caption_metrics(*texts) | SentenceSimilarity(sentence_model).metrics(*texts))
+    return Report(
+        caption_metrics(*texts)
+        | SentenceSimilarity(sentence_model).metrics(*texts, default_device())
+    )
 
 
 def _table(path: Path, reading: Reading) -> list[dict[str, str]]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from common.audio.energy import silent_level
 from common.audio.files import decode_audio
-from common.core.devices import device_of
+from common.core.devices import device_of, use_mixed_precision
 from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
@@ -38,6 +38,7 @@ class CaptionPredictor:
         config = saved.config.model_copy(update={n: v for n, v in changes.items() if v is not None})
         self.model: Captioner = saved.model
         merge_adapters(self.model)
+        use_mixed_precision(self.model, "encode")
         vocabulary = vocabulary_of(saved.assets)
         self.inputs = inputs_of(saved)
         self.writer = make_writer(config, vocabulary, self.inputs, saved.assets["search"])

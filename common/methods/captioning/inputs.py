@@ -228,13 +228,12 @@ class Sounds(Inputs):
         return spec_augment(mels, config.spec_augment, rng) if config.spec_augment else mels
 
     def frozen_encoder(self, model: Captioner) -> FrozenEncoder:
-        def encode(clips: Clips, _: object, device: torch.device) -> list[Tensor]:
-            batch = self.batch(clips)
-            features, mask = model.encode(batch["values"].to(device), batch["mask"].to(device))
+        def encode(batch: TensorDict) -> list[Tensor]:
+            features, mask = (part.cpu() for part in model.encode(batch["values"], batch["mask"]))
             return [frames[is_real] for frames, is_real in zip(features, mask, strict=True)]
 
         key = repr(["captioning", self.encoder.identity, self.encoder.assets, model.stride])
-        return FrozenEncoder(model.encoder, key, encode)
+        return FrozenEncoder(model.encoder, key, encode, lambda clips, *_: self.batch(clips))
 
     def batch(self, clips: Sequence[Clip]) -> TensorDict:
         return padded([clip.values for clip in clips])

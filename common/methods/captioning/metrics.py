@@ -180,10 +180,10 @@ class SentenceSimilarity:
                 truncation=True,
                 max_length=MAX_TOKENS,
                 return_tensors="pt",
-            )
+            ).to(model.device)
             states = model(**batch).last_hidden_state
             sums.append((states * batch["attention_mask"][..., None]).sum(1))
-        return F.normalize(torch.cat(sums))
+        return F.normalize(torch.cat(sums)).cpu()
 
     def each(self, captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
         """Return each caption's mean cosine to its references."""
@@ -197,11 +197,12 @@ class SentenceSimilarity:
         ]
 
     def metrics(
-        self, captions: Sequence[str], references: Sequence[Sequence[str]]
+        self, captions: Sequence[str], references: Sequence[Sequence[str]], device: torch.device
     ) -> dict[str, float]:
         """Return `sentence_similarity`, or nothing where there is no model to measure it by."""
         if self.name.lower() == "none" or not self._parts:
             return {}
+        self._parts[1].to(device)
         return {"sentence_similarity": fmean(self.each(captions, references))}
 
 

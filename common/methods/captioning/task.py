@@ -35,8 +35,7 @@ from common.methods.captioning.settings import SMALL, CaptionerSettings, Trainin
 from common.methods.captioning.vocabulary import IGNORED, Vocabulary, teacher_forced
 from common.models.masked import unpad_batch
 from common.models.pretrained import blocks_of, frozen_names
-from common.training.optimizers import is_matrix
-from common.training.task import Evaluation, Export, TrainingData, Weights
+from common.training.task import Evaluation, Export, TrainingData, Weights, is_matrix
 
 PICTURES_FOR_STATISTICS = 512
 TOKENS_IN_A_SHAPE = 16

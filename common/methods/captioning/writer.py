@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, zip_longest
 from statistics import fmean
 
 from torch import Tensor
 
-from common.core.batches import batches_by_size, chunks
-from common.core.devices import Halving, batch_factor, on_device
+from common.core.batches import TensorDict, batches_by_size, chunks
+from common.core.devices import Halving, batch_factor
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table
@@ -72,7 +73,9 @@ class CaptionWriter:
         pairs = list(zip(clips, hypotheses, strict=True))
         metrics |= caption_metrics(hypotheses, [clip.captions for clip in clips])
         if self.similarity:
-            metrics |= self.similarity.metrics(hypotheses, [clip.captions for clip in clips])
+            references = [clip.captions for clip in clips]
+            judge = partial(self.similarity.metrics, hypotheses, references, evaluator.device)
+            metrics |= evaluator.once(judge)
         if len(clips) == 1:
             del metrics["cider_d"]  # it weighs words by their rarity among clips, so it would be 0
         metrics["exact_match"] = fmean(
@@ -105,15 +108,16 @@ class CaptionWriter:
             cached = FrozenFeatures(self.inputs.frozen_encoder(model), Clips(clips))
             cached.fill(evaluator)
 
-        def encoded(indices: list[int]) -> tuple[Tensor, Tensor]:
+        def load(indices: Sequence[int]) -> TensorDict:
             if cached:
-                batch = on_device(collate([cached[index] for index in indices]), evaluator.device)
-                return batch["values"], batch["mask"]
-            batch = self.inputs.batch([clips[index] for index in indices])
-            return model.encode(**on_device(batch, evaluator.device))
+                return collate([cached[index] for index in indices])
+            return self.inputs.batch([clips[index] for index in indices])
 
-        def work(indices: list[int]) -> tuple[dict[int, str], list[dict[str, float]]]:
-            prefix, mask = model.prefix(*encoded(indices))
+        def work(
+            batch: TensorDict, indices: Sequence[int]
+        ) -> tuple[dict[int, str], list[dict[str, float]]]:
+            encoded = (batch["values"], batch["mask"]) if cached else model.encode(**batch)
+            prefix, mask = model.prefix(*encoded)
             names = [clips[index].name for index in indices]
             evaluator.check_finite(prefix.float().sum((1, 2)).cpu().numpy(), names)
             hypotheses = beam_search(model, prefix, mask, self.vocabulary, self.search)
@@ -125,7 +129,7 @@ class CaptionWriter:
         sizes = [clip.size for clip in clips]
         factor = math.isqrt(batch_factor(evaluator.device))
         batches = batches_by_size(sizes, factor * CLIP_BATCH_SIZE, factor * VALUE_BATCH_SIZE)
-        results = evaluator.map_batches(work, batches)
+        results = evaluator.map_loaded(work, load, batches)
         hypotheses = {index: text for texts, _ in results for index, text in texts.items()}
         return [hypotheses[i] for i in range(len(clips))], [s for _, sums in results for s in sums]
 

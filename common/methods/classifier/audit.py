@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import expit
 from torch import Tensor
 from torch.nn import functional as F
 
 from common.core.console import notice, quietly
-from common.core.devices import default_device
 from common.core.errors import UserError
 from common.core.evaluation import Evaluator
 from common.core.outputs import Outputs
@@ -157,7 +156,13 @@ VIEWS = 2
 """The features of enlarged images are noisy, and cheap, so they are averaged over more views."""
 
 
-def audit(config: InputSettings, outputs: Outputs, *, label_studio: LabelStudioFile = None) -> None:
+def audit(
+    config: InputSettings,
+    outputs: Outputs,
+    evaluator: Evaluator,
+    *,
+    label_studio: LabelStudioFile = None,
+) -> None:
     """Rank the labels by how likely they are wrong, and list near-copies and outliers.
 
     It takes training's flags. --output names a folder.
@@ -168,7 +173,7 @@ def audit(config: InputSettings, outputs: Outputs, *, label_studio: LabelStudioF
     label_studio = tasks_file(label_studio, outputs)
     config = with_changed_reading(config, is_inspected=True)  # sounds keep their files, to play
     reading = training_reading(config)
-    config = with_frozen_encoder(config)
+    config = with_frozen_encoder(config, evaluator)
     modality = open_modality(config)
     if label_studio:
         check_has_files(modality)
@@ -191,7 +196,9 @@ def audit(config: InputSettings, outputs: Outputs, *, label_studio: LabelStudioF
         scheme = replace(scheme, classes=[*scheme.classes, *scheme.unseen(examples)])
     _refuse_learned_examples(config, examples)
     targets = Targets.of(examples, scheme, ())
-    held_out, novelty = _leave_out(config, modality, scheme, examples, targets)
+    held_out, novelty = _leave_out(config, modality, scheme, examples, targets, evaluator)
+    if not evaluator.is_main:
+        return
     review = Review(modality, examples, _labels_as_text(scheme, examples))
     files = review.copies(config) | review.outliers(novelty)
     suspicion = suspect(scheme, targets, held_out)
@@ -205,7 +212,7 @@ def audit(config: InputSettings, outputs: Outputs, *, label_studio: LabelStudioF
         order = np.argsort(-suspicion.log_odds, kind="stable")
         flagged = order[suspicion.log_odds[order] > 0].tolist()
         guesses = [suspicion.suggested[row] for row in flagged]
-        chances = expit(suspicion.log_odds[flagged]).tolist()
+        chances = scipy.special.expit(suspicion.log_odds[flagged]).tolist()
         outputs.write(label_studio, tasks_of(modality, examples.take(flagged), guesses, chances))
     notice(
         f"{np.sum(suspicion.log_odds > 0):,} of {len(examples):,} labels are likely wrong. "
@@ -264,6 +271,7 @@ def _leave_out(
     scheme: LabelScheme,
     examples: ExampleSet,
     targets: Targets,
+    evaluator: Evaluator,
 ) -> tuple[Tensor, np.ndarray]:
     """Return each example's scores and novelty, by models that saw neither it nor its relatives.
 
@@ -285,21 +293,20 @@ def _leave_out(
     embedded = None
     if modality.text_model and config.use_names and scheme.mode != "regression":
         descriptions = named_classes(config, training_reading(config))
-        evaluator = Evaluator(default_device(), config.seed)
         embedded = embed_classes(modality.text_model, scheme.classes, descriptions, evaluator)
     views = VIEWS if has_views else 0
     for part in np.unique(parts):
         rows = np.flatnonzero(parts == part).tolist()
-        features = encoder(examples.take(rows), views)
+        features = encoder(examples.take(rows), views, evaluator)
+        if not evaluator.is_main:
+            continue
         values = targets.batch(rows)["targets"]
         teller = Novelty(features.shape[1], len(scheme.classes))
         novelty[rows] = teller.fit(subsampled(features), strata[rows].tolist(), folds[rows])
         labels = values, folds[rows], targets.known_at(rows)
         problem = ProbeFeatures.of(encoder.model, modality, examples, features, *labels)
         if embedded is not None and problem.known is None:
-            problem.names = name_scores(
-                embedded, features, text_columns_of(encoder.model.cpu().encoder)
-            )
+            problem.names = name_scores(embedded, features, text_columns_of(encoder.model.encoder))
         with quietly():
             probe = LinearProbe(problem, values)
             if problem.names:
@@ -337,7 +344,10 @@ class Review:
     ) -> dict[str, Sample]:
         """Return the table of labels, the most suspect first, and its sheets."""
         order = np.argsort(-log_odds, kind="stable").tolist()
-        cells = [(suggested[i], float(expit(log_odds[i])), int(log_odds[i] > 0)) for i in order]
+        cells = [
+            (suggested[i], float(scipy.special.expit(log_odds[i])), int(log_odds[i] > 0))
+            for i in order
+        ]
         notes = [f"{self.texts[i]}, or {suggested[i]}?" for i in order]
         return self._files("labels", order, AUDIT_COLUMNS[2:], cells, notes, further)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from common.audio.files import AUDIO
 from common.audio.settings import encoder_of_sounds
 from common.core.console import flag, notice, quietly
-from common.core.evaluation import MIN_TO_CHOOSE_BY
+from common.core.evaluation import MIN_TO_CHOOSE_BY, Evaluator
 from common.data.cells import is_number
 from common.data.examples import ExampleSet
 from common.data.reader_options import ReaderOptions, row_labels
@@ -218,7 +219,7 @@ def _for_photographs(
     fine_tuned = f"{reason}, which is then fine-tuned while that gains on the validation data."
     if fine_tunes:
         settings |= vision.fine_tuned_backbone(config, given, images)
-        schedule = _fine_tuning_schedule(config, images.count)
+        schedule = config.fine_tuning_plan(images.count)
         return Choice(settings | schedule, fine_tuned + backbones.remark)
     is_many = config.effort == "quick" and images.count >= MIN_AT_QUICK
     if is_asked:
@@ -231,10 +232,6 @@ def _for_photographs(
     return Choice(
         settings | config.defaults_for(MANY_EXAMPLES) | {"views": 0, "steps": steps}, fine_tuned
     )
-
-
-def _fine_tuning_schedule(config: InputSettings, count: int) -> dict[str, Any]:
-    return config.fine_tuning_schedule(config.default_steps(MANY_EXAMPLES, count))
 
 
 def _are_measured(labels: Collection[str]) -> bool:
@@ -260,11 +257,11 @@ def _for_sounds(config: InputSettings, given: Collection[str], reading: Reading)
         return Choice(
             settings, f"{reason}, which is then fine-tuned." if is_asked else f"{reason}."
         )
-    settings |= config.defaults_for(MANY_EXAMPLES) | _fine_tuning_schedule(config, count)
+    settings |= config.defaults_for(MANY_EXAMPLES) | config.fine_tuning_plan(count)
     return Choice(settings, f"{reason}, which is then fine-tuned while that gains.")
 
 
-def with_frozen_encoder(config: InputSettings) -> InputSettings:
+def with_frozen_encoder(config: InputSettings, evaluator: Evaluator | None = None) -> InputSettings:
     """Return the settings of the probe that `auto` starts from, for a command without a run."""
     kind = modality_name(config)
     chosen: dict[str, Any] = {"head": "ridge", "freeze_backbone": True}
@@ -287,4 +284,6 @@ def with_frozen_encoder(config: InputSettings) -> InputSettings:
         notice(
             f"auto: the encoder is {vision.backbones_in_words(config, chosen)}.{backbones.remark}"
         )
+    if evaluator:  # processes on other hardware might differ in a close choice
+        chosen = evaluator.once(partial(dict, chosen))
     return config.model_copy(update=chosen | {"views": 0, **PLAIN_CROPS})

@@ -1,6 +1,6 @@
 """The classifier's commands, and of those `predict` and `evaluate`."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from typer import Option
 
 from common.core.console import notice
-from common.core.evaluation import Report, print_metrics
+from common.core.evaluation import Evaluator, Report, print_metrics
 from common.core.outputs import Outputs
 from common.core.samples import write_samples
 from common.data.cells import column_key
@@ -53,6 +53,7 @@ def predict(
     saved: Exported[InputSettings],
     reading: Reading,
     outputs: Outputs,
+    evaluator: Evaluator,
     data: DataPaths,
     output: Annotated[Path, Option(help="A .csv file.")],
     input_key: InputKey = None,
@@ -66,6 +67,7 @@ def predict(
     """Write each example's label and probabilities, or its numbers, and how unusual it is."""
     output = outputs.file(output, ".csv")
     predictor = ClassifierPredictor(saved)
+    predictor.evaluator = evaluator
     cutting = dict(id_column=id_column, time_column=time_column, window=window, stride=stride)
     options = predictor.reader_options(reading, input_key=input_key, label_key=label_key, **cutting)
     scheme = predictor.scheme
@@ -78,6 +80,9 @@ def predict(
     has_windows = any(example.window for example in examples)
     scores: list[float] = []
     rows = _predictions(predictor, examples, has_windows, scores)
+    if not evaluator.is_main:
+        deque(rows, maxlen=0)  # which computes this process's share
+        return
     outputs.write_csv(output, prediction_header(scheme, has_windows), rows)
     notice(f"Wrote {len(examples):,} predictions to {output}.")
     if warning := drift_warning(np.array(scores), predictor.usual_scores):

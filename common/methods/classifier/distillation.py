@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import csr_array
 from torch import nn
 
 from common.core.console import notice, quietly
@@ -58,7 +58,9 @@ class Teacher:
     def targets(self, train: ExampleSet, scheme: LabelScheme) -> Targets:
         """Return the soft labels, drawn towards any label that an example has."""
         shares = LABEL_SHARE * np.array([[bool(example.label)] for example in train])
-        values = csr_array(shares * scheme.truth(train) + (1 - shares) * self.probabilities(train))
+        values = scipy.sparse.csr_array(
+            shares * scheme.truth(train) + (1 - shares) * self.probabilities(train)
+        )
         weights = torch.ones(len(train)), torch.ones(len(scheme.classes))
         return Targets(scheme.mode, values, *weights, None, values)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from common.core.batches import TensorDict, batches_by_size
 from common.core.console import quietly
-from common.core.devices import batch_factor, on_device
+from common.core.devices import batch_factor
 from common.core.errors import first_few
 from common.core.evaluation import Evaluator, Report
 from common.core.samples import Sample, Table, new_figure, to_png
@@ -109,11 +109,11 @@ def _outputs(
     factor = batch_factor(evaluator.device)
     batches = batches_by_size(sizes, factor * EXAMPLE_BATCH_SIZE, factor * VALUE_BATCH_SIZE)
 
-    def predict(rows: list[int]) -> np.ndarray:
-        batch = on_device(modality.batch(examples.take(rows), None), evaluator.device)
-        return compute(batch, rows).cpu().double().numpy()
+    def predict(batch: TensorDict, rows: Sequence[int]) -> np.ndarray:
+        return compute(batch, list(rows)).cpu().double().numpy()
 
-    by_size = np.concatenate(evaluator.map_batches(predict, batches))
+    load = partial(modality.plain_batch, examples)
+    by_size = np.concatenate(evaluator.map_loaded(predict, load, batches))
     return torch.from_numpy(by_size[np.argsort(np.concatenate(batches))])
 
 

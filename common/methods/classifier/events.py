@@ -6,7 +6,7 @@ from itertools import groupby, islice, pairwise, zip_longest
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from common.core.console import quietly
 from common.core.progress import progress
@@ -49,7 +49,7 @@ def events_in(
     middles = [(window.start + window.stop) // 2 for window in windows]
     edges = [windows[0].start, *((a + b) // 2 for a, b in pairwise(middles)), windows[-1].stop]
     overlap = sum(map(len, windows)) / (edges[-1] - edges[0])
-    unknown = np.nan_to_num(expit(2 * novelty))[:, None]
+    unknown = np.nan_to_num(scipy.special.expit(2 * novelty))[:, None]
     known_probabilities = scheme.favoured(probabilities) * (1 - unknown)
     change_cost = CHANGE_COST * overlap
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from common.core.batches import chunks
-from common.core.devices import device_of
+from common.core.devices import device_of, use_mixed_precision
 from common.core.errors import WrongInput
+from common.core.evaluation import Evaluator
 from common.data.cache.features import FrozenFeatures
 from common.data.examples import ExampleSet
 from common.data.reader_options import ReaderOptions
@@ -56,9 +57,10 @@ class ClassifierPredictor:
         self.config = saved.config
         self.assets = saved.assets
         merge_adapters(self.model)
+        use_mixed_precision(self.model)
         self.modality = parts_of(saved).modality
         self.scheme = parts_of(saved).scheme
-        self.evaluator = Inference(device_of(self.model))
+        self.evaluator: Evaluator = Inference(device_of(self.model))
         self.classes = list(self.scheme.classes)
         """The classes or, for regression, the names of the numbers."""
 

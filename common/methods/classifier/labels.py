@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 from torch import Tensor
 
 from common.core.console import notice
@@ -255,7 +255,9 @@ class LabelScheme:
         """Return (examples, classes) distributions, or for sigmoids each class's probability."""
         return self.sparse_truth(examples, extra).toarray()
 
-    def sparse_weights(self, examples: ExampleSet, extra: Sequence[str] = ()) -> csr_array:
+    def sparse_weights(
+        self, examples: ExampleSet, extra: Sequence[str] = ()
+    ) -> "scipy.sparse.csr_array":
         """Return (examples, classes) weights, as they are written."""
         column = {name: number for number, name in enumerate([*self.classes, *extra])}
         columns = array("q")
@@ -265,11 +267,13 @@ class LabelScheme:
             columns.extend(column[name] for name, weight in example.label.items() if weight)
             weights.extend(filter(None, example.label.values()))
             ends.append(len(columns))
-        table = csr_array((weights, columns, ends), shape=(len(examples), len(column)))
+        table = scipy.sparse.csr_array((weights, columns, ends), shape=(len(examples), len(column)))
         table.sort_indices()
         return table
 
-    def sparse_truth(self, examples: ExampleSet, extra: Sequence[str] = ()) -> csr_array:
+    def sparse_truth(
+        self, examples: ExampleSet, extra: Sequence[str] = ()
+    ) -> "scipy.sparse.csr_array":
         """Return `truth` as a sparse table."""
         truth = self.sparse_weights(examples, extra)
         if self.mode == "multi":
@@ -282,13 +286,15 @@ class LabelScheme:
         """Return what the model should give, (examples, classes)."""
         return self.sparse_targets(examples).toarray()
 
-    def sparse_targets(self, examples: ExampleSet) -> csr_array:
+    def sparse_targets(self, examples: ExampleSet) -> "scipy.sparse.csr_array":
         """Return `targets` as a sparse table."""
         truth = self.sparse_truth(examples)
         count = len(examples)
         if self.mode != "hard":
             return truth
-        return csr_array((np.ones(count), _largest(truth), np.arange(count + 1)), truth.shape)
+        return scipy.sparse.csr_array(
+            (np.ones(count), _largest(truth), np.arange(count + 1)), truth.shape
+        )
 
     def strata(self, examples: ExampleSet) -> list[int]:
         """Return each example's class, for a split. One of several counts for its rarest."""
@@ -298,7 +304,10 @@ class LabelScheme:
         return _largest(truth).tolist()
 
     def class_weights(
-        self, asked: Sequence[str], targets: np.ndarray | csr_array, known: np.ndarray | None = None
+        self,
+        asked: Sequence[str],
+        targets: "np.ndarray | scipy.sparse.csr_array",
+        known: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return each class's weight, from `balanced` or from `NAME=WEIGHT` entries."""
         if list(asked) == ["balanced"]:
@@ -382,7 +391,7 @@ def _list_all(examples: ExampleSet) -> bool:
     )
 
 
-def _largest(table: csr_array) -> np.ndarray:
+def _largest(table: "scipy.sparse.csr_array") -> np.ndarray:
     """Return the column of each row's first largest value, or 0 for an empty row."""
     rows = np.repeat(np.arange(table.shape[0]), np.diff(table.indptr))
     order = np.lexsort((-table.data, rows))

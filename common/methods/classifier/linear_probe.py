@@ -305,7 +305,7 @@ class LinearProbe:
         ridge = self.ridge
         scheme = data.scheme
         known = self.features.known
-        model.cpu().head.assign(ridge.mean, ridge.weight, ridge.bias)
+        model.head.assign(ridge.mean, ridge.weight, ridge.bias)
         model.held_out.copy_(ridge.loo_scores)
         noise = self._find_noise(model.held_out) if hasattr(model, "trust") else None
         batch = data.targets.batch(data.plan.rows, data.smoothing)
@@ -366,7 +366,10 @@ def _start(
     config = data.config
     modality = data.modality
     examples = data.train.take(plan.rows)
-    encoder = modality.frozen_encoder(model.to(evaluator.device).encoder)
+    for name, part in model.named_children():
+        if name in ("encoder", "novelty"):  # the head is set on the CPU
+            part.to(evaluator.device, non_blocking=True)
+    encoder = modality.frozen_encoder(model.encoder)
     values = FrozenFeatures(encoder, examples, config.views if encoder.is_cached else 0).gather(
         evaluator
     )
@@ -396,7 +399,7 @@ def _start(
         if data.is_zero_shot:
             features.targets = torch.from_numpy(data.scheme.truth(examples)).to(targets)
         if embedded is not None and not features.is_sample and known is None:
-            columns = text_columns_of(model.cpu().encoder)
+            columns = text_columns_of(model.encoder)
             features.names = name_scores(embedded, values[: len(examples)], columns)
         probe = fit_probe(features)
         return probe.ridge if features.is_sample else None
@@ -428,15 +431,21 @@ def _solve_on_all(data: ClassifierData, model: Blend, sample: Ridge, evaluator: 
             stream.fetch_ahead(order[run.start : run.stop + 4 * size])
             rows = list(filter(stream.is_usable, rows))
         if rows:
-            features = torch.from_numpy(np.stack(encoder.encoded(rows, device, tell)))
+            features = torch.from_numpy(np.stack(encode(rows)))
             sums.add(features, data.targets.batch(rows)["targets"])
 
-    with evaluating(model.to(device)), progress("Summing", len(examples), transient=True) as show:
-        evaluator.each(add, list(chunks(len(examples), size)))
+    runs = chunks(len(examples), size)
+    plan = [order[run.start : run.stop].tolist() for run in evaluator.own_share(runs)]
+    with (
+        evaluating(model),
+        encoder.encoding(plan, device, tell) as encode,
+        progress("Summing", len(examples), transient=True) as show,
+    ):
+        evaluator.each(add, runs)
     evaluator.add_up(sums.products)
 
     def solve() -> None:
-        model.cpu().head.load_state_dict(sums.solve(sample.penalty))
+        model.head.load_state_dict(sums.solve(sample.penalty))
         notice(f"Solved it again on all {len(examples):,} examples.")
 
     evaluator.once(solve)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.special import rel_entr
+import scipy
 
 from common.core.batches import chunks
 from common.core.evaluation import Report
@@ -42,7 +41,7 @@ def exclusive_metrics(
     return found | {
         "auroc": _mean(_ranking(metrics.roc_auc_score, _top(truth), predicted)[:known]),
         "log_loss": _mean(-(p * np.log(q)).sum(1)),
-        "kl": _mean(rel_entr(p, q).sum(1)),
+        "kl": _mean(scipy.special.rel_entr(p, q).sum(1)),
         "brier": float(np.square(truth - predicted).sum(1).mean()),
         "calibration_error": calibration_error(
             predicted.max(1), truth[range(len(truth)), predicted.argmax(1)]
@@ -263,7 +262,9 @@ def score_in_parts(
     return Report({name: float(value) for name, value in metrics.items()}, samples)
 
 
-def _exclusive(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) -> _Part:
+def _exclusive(
+    truth: "scipy.sparse.csr_array", predicted: np.ndarray, favoured: np.ndarray
+) -> _Part:
     """Work on the few cells in which the truth is not 0."""
     count, known = predicted.shape
     rows = (cells := truth.tocoo()).row
@@ -276,7 +277,11 @@ def _exclusive(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) ->
     is_seen = np.bincount(rows, columns >= known, count) == 0
     p = weights[is_seen[rows]]
     q = given[is_seen[rows]].clip(FLOOR)
-    sums = {"log_loss": -p @ np.log(q), "kl": rel_entr(p, q).sum(), "counted": is_seen.sum()}
+    sums = {
+        "log_loss": -p @ np.log(q),
+        "kl": scipy.special.rel_entr(p, q).sum(),
+        "counted": is_seen.sum(),
+    }
     errors = np.einsum("ij,ij->i", predicted, predicted)
     errors += np.bincount(rows, weights * (weights - 2 * given), count)
     right = np.bincount(rows, weights * (columns == tops[rows]), count)
@@ -284,7 +289,9 @@ def _exclusive(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) ->
     return _Part(sums, labels != guesses, errors, bins, labels, guesses, labels[labels == guesses])
 
 
-def _independent(truth: csr_array, predicted: np.ndarray, favoured: np.ndarray) -> _Part:
+def _independent(
+    truth: "scipy.sparse.csr_array", predicted: np.ndarray, favoured: np.ndarray
+) -> _Part:
     known = predicted.shape[1]
     dense = truth.toarray()
     p = dense[:, :known]

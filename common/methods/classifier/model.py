@@ -223,9 +223,16 @@ class ProbeEncoder:
         encoder = parts.fixed_features()
         self.model = Blend(encoder, parts.ridge_shape(encoder), None)
 
-    def __call__(self, examples: ExampleSet, views: int = 0) -> Tensor:
-        """Return each example's features, as their mean over it and so many further views."""
-        evaluator = Evaluator(default_device(), self.config.seed)
+    def __call__(
+        self, examples: ExampleSet, views: int = 0, evaluator: Evaluator | None = None
+    ) -> Tensor:
+        """Return each example's features, as their mean over it and so many further views.
+
+        Of an evaluator's processes, only the main one gets them.
+        """
+        evaluator = evaluator or Evaluator(default_device(), self.config.seed)
         encoder = self.modality.frozen_encoder(self.model.encoder)
         features = FrozenFeatures(encoder, examples, views).gather(evaluator)
-        return features.unflatten(0, (1 + views, -1)).mean(0) if views else features
+        return (
+            features.unflatten(0, (1 + views, -1)).mean(0) if len(features) and views else features
+        )

@@ -7,8 +7,8 @@ labels of the next solve (Iscen et al. 2019). Held-out examples decide how much 
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -39,7 +39,7 @@ class Pool:
     """Unlabelled examples along their main axes."""
 
     points: Tensor
-    graph: sparse.csr_array
+    graph: "scipy.sparse.csr_array"
     """Each row averages an example's neighbours."""
     mode: str
 
@@ -88,14 +88,14 @@ def _solved(points: Tensor, targets: Tensor, counts: Tensor, penalty: float) -> 
     return torch.cat([weights, (bias - mean @ weights)[None]])
 
 
-def _graph(points: Tensor) -> sparse.csr_array:
+def _graph(points: Tensor) -> "scipy.sparse.csr_array":
     count = len(points)
     similarities, others = nearest(points, points, NEIGHBOURS, torch.arange(count))
     places = np.arange(count).repeat(others.shape[1]), others.flatten().numpy()
     strengths = similarities.clamp(min=1e-3).pow(3).flatten().numpy()
-    edges = sparse.csr_array((strengths, places), shape=(count, count))
+    edges = scipy.sparse.csr_array((strengths, places), shape=(count, count))
     edges = edges + edges.T
-    return sparse.csr_array(edges / edges.sum(1)[:, None])
+    return scipy.sparse.csr_array(edges / edges.sum(1)[:, None])
 
 
 def self_trained(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from common.core.console import notice
@@ -75,8 +75,8 @@ class Regression(LabelScheme):
     def targets(self, examples: ExampleSet) -> np.ndarray:
         return (self.truth(examples) - self.mean) / self.std
 
-    def sparse_targets(self, examples: ExampleSet) -> csr_array:
-        return csr_array(self.targets(examples))
+    def sparse_targets(self, examples: ExampleSet) -> "scipy.sparse.csr_array":
+        return scipy.sparse.csr_array(self.targets(examples))
 
     def usable(self, examples: ExampleSet, what: str) -> ExampleSet:
         is_whole = ~np.isnan(self.truth(examples)).any(axis=1)
@@ -98,7 +98,10 @@ class Regression(LabelScheme):
         return (ranks * 10 // len(examples)).tolist()
 
     def class_weights(
-        self, asked: Sequence[str], targets: np.ndarray | csr_array, known: np.ndarray | None = None
+        self,
+        asked: Sequence[str],
+        targets: "np.ndarray | scipy.sparse.csr_array",
+        known: np.ndarray | None = None,
     ) -> np.ndarray:
         if asked:
             raise UserError("--class-weights needs classes, and the labels are numbers.")
@@ -139,13 +142,13 @@ class Targets:
     """The training examples' targets and weights."""
 
     mode: LabelKind
-    values: csr_array
+    values: "scipy.sparse.csr_array"
     """(examples, classes)."""
     weights: Tensor
     class_weights: Tensor
     known: np.ndarray | None
     """(examples, classes), where some cells of several labels are not filled in."""
-    votes: csr_array
+    votes: "scipy.sparse.csr_array"
     """How many people chose each class. A single label is one vote."""
 
     @classmethod

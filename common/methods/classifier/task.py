@@ -31,8 +31,7 @@ from common.methods.classifier.probe_plan import EnsembleBatches, ProbePlan
 from common.methods.classifier.splitting import leave_out_folds
 from common.methods.classifier.targets import assets_of
 from common.models.masked import unpad_batch
-from common.training.optimizers import is_matrix
-from common.training.task import Evaluation, Export, TrainingData, Weights
+from common.training.task import Evaluation, Export, TrainingData, Weights, is_matrix
 
 
 def make_batches(data: ClassifierData, model: Any) -> TrainingData:

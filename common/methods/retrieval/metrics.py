@@ -4,16 +4,27 @@ A query's copies are no hits, nor are the images of its class in its own group. 
 of the ranking, as Market-1501 does with those of the same camera (Zheng et al. 2015).
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from common.core.batches import chunks
+from common.core.devices import batch_factor, full_precision, solving_device
 from common.core.errors import UserError
-from common.models.neighbours import Rescore, nearest_in_chunks, refine, reranker
+from common.core.evaluation import Evaluator
+from common.models.neighbours import SIMILARITY_BATCH_SIZE, Rescore, refine, reranker
+from common.models.prediction import Inference
 
 RANKS = (1, 2, 4, 8)
+METRICS = (
+    *(f"recall_at_{rank}" for rank in RANKS),
+    "mean_average_precision",
+    "map_at_r",
+    "r_precision",
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,9 @@ class Keys:
     def __getitem__(self, index: Tensor | slice | tuple[slice, None]) -> "Keys":
         return Keys(self.labels[index], self.families[index], self.groups[index])
 
+    def to(self, device: torch.device) -> "Keys":
+        return Keys(self.labels.to(device), self.families.to(device), self.groups.to(device))
+
 
 def retrieval_metrics(
     embeddings: Tensor,
@@ -35,13 +49,14 @@ def retrieval_metrics(
     dba: int = 0,
     qe: int = 0,
     rerank: bool = False,
+    evaluator: Evaluator | None = None,
 ) -> dict[str, float]:
     """Let every image search all the others."""
     queries, gallery = refine(
         embeddings, embeddings, centre, dba, qe, torch.arange(len(embeddings))
     )
     rescore = reranker(queries, gallery, are_same=True) if rerank else None
-    return gallery_metrics(queries, keys, gallery, keys, rescore)
+    return gallery_metrics(queries, keys, gallery, keys, rescore, evaluator)
 
 
 def right_answers(asked: Keys, known: Keys) -> Tensor:
@@ -63,29 +78,54 @@ def _matches(asked: Keys, known: Keys, *names: str) -> Tensor:
 
 
 def gallery_metrics(
-    queries: Tensor, asked: Keys, gallery: Tensor, known: Keys, rescore: Rescore | None = None
+    queries: Tensor,
+    asked: Keys,
+    gallery: Tensor,
+    known: Keys,
+    rescore: Rescore | None = None,
+    evaluator: Evaluator | None = None,
 ) -> dict[str, float]:
-    """Let each query search the gallery. One that has nothing to find there is not scored."""
+    """Let each query search the gallery. One that has nothing to find there is not scored.
+
+    An `evaluator` shares the queries out over its processes, and ranks on its device.
+    """
     relevant = right_answers(asked, known)
     if not relevant.any():
         raise UserError(
             "No query has an example of its class to find, other than its own copies and those of "
             "its own group. Give other examples of the same things."
         )
-    sums: dict[str, float] = defaultdict(float)
-    for rows, _, found in nearest_in_chunks(queries, gallery, len(gallery), rescore=rescore):
-        query = asked[rows, None]
-        hits = known[found]
-        right = hits.labels == query.labels
-        counts = (hits.families != query.families) & ~(right & (hits.groups == query.groups))
-        right &= counts
-        # From here on there is one entry for each right answer, in the order of its query's hits.
-        r = relevant[rows, None].expand_as(right)[right].double()
-        ranks = counts.cumsum(1)[right].double()
-        nth = right.cumsum(1)[right]
-        for rank in RANKS:
-            sums[f"recall_at_{rank}"] += ((nth == 1) & (ranks <= rank)).sum().item()
-        sums["mean_average_precision"] += (nth / ranks / r).sum().item()
-        sums["map_at_r"] += (nth / ranks / r)[ranks <= r].sum().item()
-        sums["r_precision"] += (1 / r)[ranks <= r].sum().item()
-    return {name: total / int(relevant.count_nonzero()) for name, total in sums.items()}
+    evaluator = evaluator or Inference(torch.device("cpu"))
+    device = torch.device("cpu") if rescore else solving_device(evaluator.device)
+    scored = int(relevant.count_nonzero())
+    queries, gallery, relevant = (x.to(device) for x in (queries, F.normalize(gallery), relevant))
+    asked = asked.to(device)
+    known = known.to(device)
+
+    def sums_of(run: range) -> list[float]:
+        rows = slice(run.start, run.stop)
+        with full_precision(device):
+            similarities = F.normalize(queries[rows]) @ gallery.T
+        if rescore:
+            similarities = rescore(rows, similarities)
+        hits = known[similarities.topk(len(gallery)).indices]
+        return _metric_sums(asked[rows, None], hits, relevant[rows]).tolist()
+
+    size = max(1, batch_factor(device) * SIMILARITY_BATCH_SIZE // len(gallery))
+    sums = np.sum(evaluator.each(sums_of, chunks(len(queries), size)), axis=0)
+    return dict(zip(METRICS, (sums / scored).tolist(), strict=True))
+
+
+def _metric_sums(query: Keys, hits: Keys, relevant: Tensor) -> Tensor:
+    """Sum `METRICS` over some queries. `hits` has the whole gallery for each, the nearest first."""
+    right = hits.labels == query.labels
+    counts = (hits.families != query.families) & ~(right & (hits.groups == query.groups))
+    right &= counts
+    # From here on there is one entry for each right answer, in the order of its query's hits.
+    answers = right.nonzero(as_tuple=True)
+    r = relevant[answers[0]].double()
+    ranks = counts.cumsum(1)[answers].double()
+    nth = right.cumsum(1)[answers]
+    recalls = [((nth == 1) & (ranks <= rank)).double() for rank in RANKS]
+    precisions = nth / ranks / r
+    return torch.stack([*recalls, precisions, precisions * (ranks <= r), (ranks <= r) / r]).sum(1)

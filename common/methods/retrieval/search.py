@@ -116,17 +116,20 @@ def evaluate_retrieval(
     how: Refinement | None = None,
 ) -> Report:
     """Embed the examples, and let each search the others."""
-    return score_embeddings(
-        modality, examples, embed_examples(model, modality, examples, evaluator), how
-    )
+    embeddings = embed_examples(model, modality, examples, evaluator)
+    return score_embeddings(modality, evaluator, examples, embeddings, how)
 
 
 def score_embeddings(
-    modality: Modality, examples: ExampleSet, embeddings: Tensor, how: Refinement | None = None
+    modality: Modality,
+    evaluator: Evaluator,
+    examples: ExampleSet,
+    embeddings: Tensor,
+    how: Refinement | None = None,
 ) -> Report:
     """Let each embedding search the others, and return the metrics and a sheet."""
     keys = keys_of(examples.labels, examples.families, examples.groups)
-    metrics = retrieval_metrics(embeddings, keys, **vars(how or Refinement()))
+    metrics = retrieval_metrics(embeddings, keys, **vars(how or Refinement()), evaluator=evaluator)
     return Report(metrics, {"neighbours": neighbour_sheet(modality, examples, embeddings)})
 
 
@@ -254,7 +257,10 @@ class Searcher:
             [*(asked.groups or [""] * len(asked)), *known.groups],
         )
         count = len(asked)
-        return Report(gallery_metrics(queries, keys[:count], vectors, keys[count:], rescore))
+        metrics = gallery_metrics(
+            queries, keys[:count], vectors, keys[count:], rescore, self.evaluator
+        )
+        return Report(metrics)
 
     def open(self, sources: str | Sequence[str], is_gallery: bool = False) -> Collection:
         """Open each source, and join them. Vectors are computed only when they are asked for.

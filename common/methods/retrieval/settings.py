@@ -23,8 +23,7 @@ from common.modalities import ModalitySettings, modality_name
 from common.models.pretrained import require
 from common.series.settings import FIXED_NETWORKS
 from common.settings.config import Choice, Config
-from common.settings.defaults import MANY_EXAMPLES, SAY_WHAT_LEARNS
-from common.settings.files import make_config
+from common.settings.defaults import SAY_WHAT_LEARNS
 from common.settings.sections import INHERITED
 from common.vision import auto as vision
 from common.vision.backbones import bands_of_data, load_pretrained, make_image_encoder
@@ -215,8 +214,5 @@ def _model(
         ending = vision.views_in_words(config, given, settings)
         return Choice(settings, reason + ending + backbones.remark)
     settings |= vision.fine_tuned_backbone(config, given, images)
-    chosen = {name: value for name, value in settings.items() if name not in given}
-    draft = make_config(type(config), config.given_values, chosen=chosen)  # for its batch size
-    steps = draft.default_steps(MANY_EXAMPLES, images.count)
-    settings |= config.fine_tuning_schedule(steps)
+    settings |= config.fine_tuning_plan(images.count)
     return Choice(settings, f"{reason}. It is then fine-tuned while that gains.{backbones.remark}")

@@ -218,7 +218,7 @@ def make_evaluation(data: RetrievalData) -> Evaluation:
         features.fill(evaluator)
         batches = map(features.stacked, chunks(len(examples), EMBEDDING_BATCH_SIZE))
         embeddings = [model(features=batch.to(evaluator.device)).cpu() for batch in batches]
-        return score_embeddings(data.modality, examples, torch.cat(embeddings))
+        return score_embeddings(data.modality, evaluator, examples, torch.cat(embeddings))
 
     evaluate = partial(evaluate_retrieval, data.modality)
     return Evaluation(

@@ -105,7 +105,7 @@ def _repeated(rows: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
     return rows[np.arange(steps) % len(rows)], np.arange(2 * steps) < 2 * len(rows)
 
 
-def _encode(model: EnvelopeVAE, speech: Speech, _: object, device: torch.device) -> list[Tensor]:
+def _encode(model: EnvelopeVAE, speech: Speech) -> list[Tensor]:
     def rows_of(piece: np.ndarray, described: Utterance) -> Tensor:
         frames = torch.from_numpy(described.pack()).view(-1, 2 * COLUMNS)
         features = model.features(*map(torch.tensor, for_encoder(piece, described)))[0]

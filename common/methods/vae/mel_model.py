@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy.fft import dct
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -48,7 +48,9 @@ class FeatureSpace(nn.Module):
 
     def fit(self, recordings: Iterable[np.ndarray]) -> None:
         """Take the mean and the scales from the training log-mels."""
-        basis = dct(np.eye(self.size), norm="ortho") if self.cepstra else np.eye(self.size)
+        basis = (
+            scipy.fft.dct(np.eye(self.size), norm="ortho") if self.cepstra else np.eye(self.size)
+        )
         count = 0
         total = np.zeros(self.size)
         squares = np.zeros(self.size)

@@ -11,8 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import irfft, next_fast_len, rfft, rfftfreq
-from scipy.ndimage import gaussian_filter1d, uniform_filter1d
+import scipy
 
 from common.audio.spectrogram import hann, hertz_between, istft, stft
 from common.audio.speech.source_filter import interpolation
@@ -88,7 +87,10 @@ class HighBand:
         high = target.nearest(_below_loud(low))
         if np.isnan(high[:, self._high_hertz < self.rate / 2]).any():
             high = np.where(np.isnan(high), self.levels(source).high, high)
-        high = gaussian_filter1d(np.nan_to_num(high, nan=2 * EMPTY_DB), 0.7, axis=0) + low[:, -1:]
+        high = (
+            scipy.ndimage.gaussian_filter1d(np.nan_to_num(high, nan=2 * EMPTY_DB), 0.7, axis=0)
+            + low[:, -1:]
+        )
         wanted = 10 ** (high @ self._spread / 10).astype(np.float32)
         is_above = np.interp(self._hertz, self._edge * np.array([PASSBAND, 1]), (0, 1))
         is_above *= np.interp(self._hertz, HIGHEST_HERTZ * np.array([PASSBAND, 1]), (1, 0))
@@ -99,7 +101,9 @@ class HighBand:
     def _noise(self, wave: np.ndarray) -> np.ndarray:
         """Return noise of unit power that pulses with the wave, as breath does with the voice."""
         power = np.square(np.diff(wave, 2, prepend=0, append=0), dtype=np.float64)
-        quick, slow = (uniform_filter1d(power, round(s * self.rate)) for s in (0.002, 0.016))
+        quick, slow = (
+            scipy.ndimage.uniform_filter1d(power, round(s * self.rate)) for s in (0.002, 0.016)
+        )
         pulses = np.sqrt(quick.clip(min=0) / slow.clip(min=1e-14)).astype(np.float32)
         return pulses * np.random.default_rng(0).standard_normal(len(wave), np.float32)
 
@@ -120,12 +124,12 @@ class HighBand:
 
     @cached_property
     def _window(self) -> np.ndarray:
-        size = 2 * next_fast_len(round(WINDOW_SECONDS * self.rate / 2), real=True)
+        size = 2 * scipy.fft.next_fast_len(round(WINDOW_SECONDS * self.rate / 2), real=True)
         return hann(size, size)
 
     @cached_property
     def _hertz(self) -> np.ndarray:
-        return rfftfreq(len(self._window), 1 / self.rate)
+        return scipy.fft.rfftfreq(len(self._window), 1 / self.rate)
 
     @cached_property
     def _high_hertz(self) -> np.ndarray:
@@ -160,8 +164,8 @@ def band_edge(wave: np.ndarray, rate: int) -> float:
     """Return the frequency at which a recording's sound is cut off, or half its rate."""
     window = hann(512, 512)
     power = np.square(np.abs(stft(np.pad(wave, 512), window, 256))).mean(0)
-    decibels = uniform_filter1d(10 * np.log10(power + 1e-20), 3)
-    hertz = rfftfreq(len(window), 1 / rate)
+    decibels = scipy.ndimage.uniform_filter1d(10 * np.log10(power + 1e-20), 3)
+    hertz = scipy.fft.rfftfreq(len(window), 1 / rate)
     loudest_above = np.maximum.accumulate(decibels[::-1])[::-1]
     step = hertz.searchsorted(CLIFF_HERTZ)
     is_cliff = (decibels[:-step] - loudest_above[step:] > CLIFF_DB) & (
@@ -173,7 +177,7 @@ def band_edge(wave: np.ndarray, rate: int) -> float:
 
 def with_source_above(output: np.ndarray, source: np.ndarray, rate: int, edge: float) -> np.ndarray:
     """Give a conversion the source's own sound above `edge`, where the target shows nothing."""
-    size = next_fast_len(len(output) + 512, real=True)
-    is_above = np.interp(rfftfreq(size, 1 / rate), (edge, edge + CLIFF_HERTZ / 2), (0, 1))
-    change = irfft(rfft(source - output, size) * is_above, size)[: len(output)]
+    size = scipy.fft.next_fast_len(len(output) + 512, real=True)
+    is_above = np.interp(scipy.fft.rfftfreq(size, 1 / rate), (edge, edge + CLIFF_HERTZ / 2), (0, 1))
+    change = scipy.fft.irfft(scipy.fft.rfft(source - output, size) * is_above, size)[: len(output)]
     return output + change.astype(output.dtype)

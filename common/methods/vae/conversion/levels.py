@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import dct, idct
-from scipy.ndimage import maximum_filter1d, uniform_filter1d
+import scipy
 
 # Bringing a conversion's long-term spectrum to the target's, where both are long enough to say.
 #
@@ -34,7 +33,7 @@ class Timbre(NamedTuple):
         """Measure the long-term spectrum of the speech in some log-mels."""
         level = np.nan_to_num(mels).max(axis=1)
         speech = mels[level > np.quantile(level, 0.95) - 1.5]  # within 30 dB of the loud frames
-        cepstra = dct(speech.astype(np.float64), norm="ortho")
+        cepstra = scipy.fft.dct(speech.astype(np.float64), norm="ortho")
         return cls(np.stack([(cepstra**power).sum(axis=0) for power in range(3)]))
 
     @property
@@ -55,9 +54,9 @@ def match_timbre(mels: np.ndarray, target: Timbre, frames_per_second: float) -> 
     (wanted_mean, wanted_std) = target.mean_and_std()
     gain = share * (wanted_std / std).clip(0.7, 1.6) + (1 - share) * TYPICAL_GAIN
     gain[0] = 1  # the rise and fall of loudness belongs to the words
-    change = share * (wanted_mean - mean) + (gain - 1) * (dct(mels, norm="ortho") - mean)
+    change = share * (wanted_mean - mean) + (gain - 1) * (scipy.fft.dct(mels, norm="ortho") - mean)
     change[:, round(ENVELOPE_SHARE * mels.shape[1]) :] = 0
-    return mels + idct(change, norm="ortho")
+    return mels + scipy.fft.idct(change, norm="ortho")
 
 
 # Keeping the source's loudness.
@@ -68,8 +67,8 @@ RAMP_SAMPLES = 161
 
 def as_loud_as(wave: np.ndarray, source: np.ndarray) -> np.ndarray:
     """Give a wave the source's power and its digital silence."""
-    is_sound = maximum_filter1d(source != 0, RAMP_SAMPLES)
-    wave = wave * uniform_filter1d(is_sound.astype(np.float32), RAMP_SAMPLES)
+    is_sound = scipy.ndimage.maximum_filter1d(source != 0, RAMP_SAMPLES)
+    wave = wave * scipy.ndimage.uniform_filter1d(is_sound.astype(np.float32), RAMP_SAMPLES)
     return (wave * (source.std() / (np.sqrt(np.square(wave).mean()) + 1e-12))).astype(np.float32)
 
 
@@ -78,5 +77,5 @@ def without_clipping(wave: np.ndarray, rate: int) -> np.ndarray:
     if np.abs(wave).max() <= HIGHEST_PEAK:
         return wave
     ramp = rate // 100 | 1
-    excess = maximum_filter1d(np.abs(wave) / HIGHEST_PEAK, ramp).clip(min=1)
-    return wave / uniform_filter1d(excess, ramp)
+    excess = scipy.ndimage.maximum_filter1d(np.abs(wave) / HIGHEST_PEAK, ramp).clip(min=1)
+    return wave / scipy.ndimage.uniform_filter1d(excess, ramp)

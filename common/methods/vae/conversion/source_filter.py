@@ -10,7 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d, maximum_filter1d
+import scipy
 
 from common.audio.spectrogram import LogMel
 from common.audio.speech.f0 import RATE
@@ -152,7 +152,7 @@ class EnvelopeConverter:
         detail = self._unexplained(source) @ interpolation(band_hertz(), origins)
         envelope = self._in_voice(moved, voice) + self.envelopes.detail_share * detail
 
-        speaking = gaussian_filter1d(speech.is_speech, 2)
+        speaking = scipy.ndimage.gaussian_filter1d(speech.is_speech, 2)
         freedom = np.interp(speaking, (0, 1), (PAUSE_FREEDOM, self.envelopes.level_freedom))
         wanted = log_level(envelope).clip(level - freedom, level + freedom)
         wanted += _of_phrases(speech.level) - _of_phrases(wanted)
@@ -165,10 +165,12 @@ class EnvelopeConverter:
         breathiness = voice.habits.breathiness
         noise = np.where(voiced[:, None], speech.noise - statistics.breathiness, 0) + breathiness
         edges = _edges_of_vowels(envelope, voiced)
-        noise = gaussian_filter1d(noise, 1.5, axis=0)
+        noise = scipy.ndimage.gaussian_filter1d(noise, 1.5, axis=0)
         noise[edges] = breathiness * VOICED_AT_EDGES
         # The tracker's jitter is no part of the melody.
-        octaves = gaussian_filter1d(speech.octaves if control.keeps_melody else octaves, 0.8)
+        octaves = scipy.ndimage.gaussian_filter1d(
+            speech.octaves if control.keeps_melody else octaves, 0.8
+        )
         return Frames(envelope, octaves + control.semitones / 12, voiced | edges, noise)
 
     def _in_voice(self, source: Encoded, voice: AdaptedVoice) -> np.ndarray:
@@ -188,12 +190,12 @@ class EnvelopeConverter:
 
     def _for_each_frame(self, regression: Regression, keys: np.ndarray) -> np.ndarray:
         frames = regression.predict(self.envelopes.kernel, keys).repeat(2, 0)
-        return gaussian_filter1d(frames, 1, axis=0)  # which hides the steps
+        return scipy.ndimage.gaussian_filter1d(frames, 1, axis=0)  # which hides the steps
 
 
 def _of_phrases(level: np.ndarray) -> np.ndarray:
     """Return the level over a few seconds, which belongs to what is said and not to the voice."""
-    return 0.5 * np.log(gaussian_filter1d(np.exp(2 * level), FRAMES_PER_SECOND))
+    return 0.5 * np.log(scipy.ndimage.gaussian_filter1d(np.exp(2 * level), FRAMES_PER_SECOND))
 
 
 def _flat_below_high_notes(
@@ -208,14 +210,18 @@ def _flat_below_high_notes(
         np.arange(len(envelope)), bands.searchsorted(hertz).clip(max=len(bands) - 1)
     ]
     excess = (envelope - at_pitch[:, None]).clip(min=0) * (bands < hertz[:, None])
-    is_high = np.interp(hertz, HIGH_NOTES, (0, 1)) * maximum_filter1d(source.voiced, 9)
+    is_high = np.interp(hertz, HIGH_NOTES, (0, 1)) * scipy.ndimage.maximum_filter1d(
+        source.voiced, 9
+    )
     return envelope - is_high[:, None] * excess
 
 
 def _with_quiet_pauses(envelope: np.ndarray, source: Utterance) -> np.ndarray:
     """Let no band of a pause be louder than the source's, whatever room the target was in."""
-    is_pause = 1 - gaussian_filter1d(maximum_filter1d(source.is_speech, 5), 2)
-    excess = envelope - gaussian_filter1d(source.envelope, 2, axis=0)
+    is_pause = 1 - scipy.ndimage.gaussian_filter1d(
+        scipy.ndimage.maximum_filter1d(source.is_speech, 5), 2
+    )
+    excess = envelope - scipy.ndimage.gaussian_filter1d(source.envelope, 2, axis=0)
     return envelope - is_pause[:, None] * excess.clip(min=0)
 
 
@@ -228,4 +234,4 @@ def _edges_of_vowels(envelope: np.ndarray, voiced: np.ndarray) -> np.ndarray:
     low = power[:, (hertz > 80) & (hertz < 900)].mean(1)
     high = power[:, hertz > 2000].mean(1)
     is_loud = low > np.median(low[voiced]) / 150
-    return ~voiced & maximum_filter1d(voiced, 9) & is_loud & (low > 7 * high)
+    return ~voiced & scipy.ndimage.maximum_filter1d(voiced, 9) & is_loud & (low > 7 * high)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d, morphological_gradient, uniform_filter1d
+import scipy
 
 from common.methods.vae.conversion.levels import TYPICAL_GAIN, trust
 from common.methods.vae.conversion.utterance import (
@@ -54,8 +54,8 @@ class SpeakerStatistics(NamedTuple):
                 > MIN_FRAMES
             ):
                 levels[voiced] = np.quantile(frame_levels, LEVEL_QUANTILES)
-        level = uniform_filter1d(speech.level, 3)
-        swings = morphological_gradient(level, FRAMES_PER_SECOND)
+        level = scipy.ndimage.uniform_filter1d(speech.level, 3)
+        swings = scipy.ndimage.morphological_gradient(level, FRAMES_PER_SECOND)
         return cls(
             float(is_speech.sum() / FRAMES_PER_SECOND),
             _covariance(speech.envelope[is_speech] @ cepstral_basis()),
@@ -75,9 +75,9 @@ def with_dynamics(
             levels = speech.level[speech.voiced == voiced]
             points = np.r_[known[0] - 1, known], np.r_[0, wanted - known]
             shifts[speech.voiced == voiced] = np.interp(levels, *points)
-    return speech.level + trust(min(source.seconds, target.seconds)) * gaussian_filter1d(
-        shifts, 1.5
-    )
+    return speech.level + trust(
+        min(source.seconds, target.seconds)
+    ) * scipy.ndimage.gaussian_filter1d(shifts, 1.5)
 
 
 def sharpened(envelope: np.ndarray, is_speech: np.ndarray, target: SpeakerStatistics) -> np.ndarray:
@@ -98,7 +98,7 @@ def sharpened(envelope: np.ndarray, is_speech: np.ndarray, target: SpeakerStatis
     cepstra[:, FORMANTS] @= _power(transport, 0.5 * trust(seconds / 2))
 
     ratios = np.sqrt(target.covariance.diagonal() / _covariance(cepstra[is_speech]).diagonal())
-    measured = np.exp(gaussian_filter1d(np.log(ratios), 1.5).clip(-0.1, 0.6))
+    measured = np.exp(scipy.ndimage.gaussian_filter1d(np.log(ratios), 1.5).clip(-0.1, 0.6))
     gain = trust(seconds) * measured + (1 - trust(seconds)) * TYPICAL_GAIN
     gain[:2] = 1  # the level and the tilt belong to the words
     return (mean + cepstra * gain) @ cepstral_basis().T
@@ -150,4 +150,4 @@ class TargetFrames(NamedTuple):
         count = min(NEIGHBOURS, len(self.keys))
         nearest = in_context.argpartition(-count, axis=1)[:, -count:]
         detail = self.detail[nearest].mean(1, dtype=np.float32).repeat(2, axis=0)
-        return gaussian_filter1d(detail, SMOOTHING_FRAMES, axis=0)
+        return scipy.ndimage.gaussian_filter1d(detail, SMOOTHING_FRAMES, axis=0)

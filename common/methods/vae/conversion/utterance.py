@@ -5,8 +5,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.fft import dct
-from scipy.ndimage import maximum_filter1d
+import scipy
 
 from common.audio.speech.f0 import HOP, RATE
 from common.audio.speech.source_filter import BANDS, NOISE_HERTZ, analyse, log_level
@@ -107,7 +106,7 @@ def without_long_pauses(wave: np.ndarray) -> np.ndarray:
         return wave[:0]
     loud = np.sort(level)[-min(10, len(level))]
     threshold = min(max(loud / 30, 2.5 * np.quantile(level[is_sound], 0.1)), loud / 3)
-    return wave[maximum_filter1d(level > threshold, 31).repeat(2 * HOP)[: len(wave)]]
+    return wave[scipy.ndimage.maximum_filter1d(level > threshold, 31).repeat(2 * HOP)[: len(wave)]]
 
 
 def warp_origins(hertz: Array, factor: Array) -> Array:
@@ -118,7 +117,7 @@ def warp_origins(hertz: Array, factor: Array) -> Array:
 @cache
 def cepstral_basis() -> np.ndarray:
     """Return the orthonormal matrix that turns envelopes into cepstra, from the right."""
-    return dct(np.eye(BANDS), norm="ortho")
+    return scipy.fft.dct(np.eye(BANDS), norm="ortho")
 
 
 def weighted_mean(values: Array, weights: Array) -> Array:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+import scipy
 
 from common.audio.speech.f0 import HOP
 from common.audio.speech.source_filter import NOISE_HERTZ, Frames, band_hertz, log_level, synthesise
@@ -174,7 +174,9 @@ def say(voice: Voice, sentence: str) -> np.ndarray:
     ]
 
     def track(values: object, smoothing: float) -> np.ndarray:
-        return gaussian_filter1d(np.repeat(np.array(values, float), counts, 0), smoothing, axis=0)
+        return scipy.ndimage.gaussian_filter1d(
+            np.repeat(np.array(values, float), counts, 0), smoothing, axis=0
+        )
 
     hertz = band_hertz() / voice.formant_scale
     formants = track([(*phone.formants, 3400, 4300, 5500, 6500) for phone in _settled(phones)], 2.2)

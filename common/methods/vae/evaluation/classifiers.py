@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import soxr
-from scipy.fft import dct
 
 from common.audio.spectrogram import SILENCE, LogMel
 from common.core.evaluation import Evaluator
@@ -220,7 +220,7 @@ _VOICE = slice(2 * _CEPSTRA)
 
 def _statistics(mels: np.ndarray) -> np.ndarray:
     """Return cepstral means and deviations, which tell the voice, and four quarters' means."""
-    cepstra = dct(mels.astype(np.float32), n=max(_CEPSTRA, mels.shape[1]), norm="ortho")[
+    cepstra = scipy.fft.dct(mels.astype(np.float32), n=max(_CEPSTRA, mels.shape[1]), norm="ortho")[
         :, :_CEPSTRA
     ]
     quarters = np.array_split(cepstra.repeat(4, axis=0)[:, :13], 4)

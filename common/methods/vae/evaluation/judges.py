@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import scipy
 import soxr
 import torch
-from scipy.ndimage import maximum_filter1d
 from torch import nn
 from torch.nn import functional as F
 
@@ -116,7 +116,7 @@ class Ge2eEncoder(nn.Module):
         levelled = _padded(0.05 * wave / (wave.std() + 1e-9))
         mels = np.abs(self.FEATURES.stft(levelled)) ** 2 @ self.FEATURES.filters.T
         energy = mels.sum(1)
-        is_speech = maximum_filter1d(energy >= 0.003 * np.quantile(energy, 0.95), 19)
+        is_speech = scipy.ndimage.maximum_filter1d(energy >= 0.003 * np.quantile(energy, 0.95), 19)
         power = torch.from_numpy(mels[is_speech]).float()
         power = F.pad(power, (0, 0, 0, max(0, self.WINDOW - len(power))))
         _, (hidden, _) = self.lstm(power.unfold(0, self.WINDOW, self.STRIDE).mT)
