@@ -48,7 +48,7 @@ def compare(name: str, seen: Path, unseen: Path) -> dict[str, list[float]]:
 
 
 def figures(examples: ExampleSet, embeddings: Tensor) -> list[float]:
-    metrics = retrieval_metrics(embeddings, keys_of(examples.labels, examples.families, ()))
+    metrics = retrieval_metrics(embeddings, keys_of(examples.labels, examples.families, ())).metrics
     return [metrics["recall_at_1"], metrics["map_at_r"]]
 
 
@@ -78,7 +78,7 @@ def by_resemblyzer(folder: Path) -> list[float]:
     vectors = np.stack([encoder.embed_utterance(preprocess_wav(file)) for file in files])
     labels = torch.tensor([int(file.parent.name) for file in files])
     apart = torch.arange(len(files))
-    metrics = retrieval_metrics(torch.from_numpy(vectors), Keys(labels, apart, apart))
+    metrics = retrieval_metrics(torch.from_numpy(vectors), Keys(labels, apart, apart)).metrics
     return [metrics["recall_at_1"], metrics["map_at_r"]]
 
 

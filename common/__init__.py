@@ -14,15 +14,18 @@ if TYPE_CHECKING:
     from common.core.console import notice
     from common.core.errors import UserError
     from common.core.evaluation import Evaluator, Report
+    from common.core.headline import Headline
     from common.core.outputs import Outputs
+    from common.core.samples import Picture, Sound, Table
     from common.data.numbers import load_table, table_fingerprint
     from common.data.reading import Reading
     from common.data.splits import hold_out
     from common.data.texts import load_texts
     from common.data.torch_datasets import DatasetLoader
     from common.embedding.index import load_index
-    from common.folders import load_image_folder, load_sound_folder
+    from common.folders import load_image_folder, load_sound_folder, read_image
     from common.models.exported import Exported
+    from common.models.own_network import file_predictor
     from common.settings.config import Choice, Config
     from common.settings.defaults import ByEffort, FromData, GrowingBatch, Length
     from common.settings.sections import ADJUSTABLE, IN_STEPS, INHERITED, Schedule
@@ -54,13 +57,17 @@ __all__ = [
     "Exported",
     "FromData",
     "GrowingBatch",
+    "Headline",
     "Length",
     "Objective",
     "Outputs",
+    "Picture",
     "Reading",
     "Recipe",
     "Report",
     "Schedule",
+    "Sound",
+    "Table",
     "Task",
     "TensorDict",
     "TrainingData",
@@ -68,6 +75,7 @@ __all__ = [
     "UserError",
     "Weights",
     "dataset_task",
+    "file_predictor",
     "fit",
     "hold_out",
     "is_matrix",
@@ -79,6 +87,7 @@ __all__ = [
     "load_table",
     "load_texts",
     "notice",
+    "read_image",
     "table_fingerprint",
 ]
 
@@ -89,6 +98,12 @@ _HOMES = {
     "Recipe": "cli.recipe",
     "Examples": "core.batches",
     "TensorDict": "core.batches",
+    "Picture": "core.samples",
+    "Sound": "core.samples",
+    "Table": "core.samples",
+    "Headline": "core.headline",
+    "file_predictor": "models.own_network",
+    "read_image": "folders",
     "notice": "core.console",
     "UserError": "core.errors",
     "Evaluator": "core.evaluation",

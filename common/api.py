@@ -6,7 +6,6 @@ from typing import Any
 from common.cli.catalogue import recipe_of_run
 from common.cli.recipe import Recipe
 from common.core.console import quietly
-from common.core.errors import UserError
 from common.core.randomness import preserved_random_state
 
 
@@ -29,11 +28,6 @@ def load_predictor(run: str | Path, recipe: Recipe[Any] | str | Path | None = No
     """
     with quietly(), preserved_random_state():  # a new network draws its first weights
         recipe = recipe_of_run(run, recipe)
-        if recipe.predictor is None:
-            raise UserError(
-                f"The {recipe.settings.recipe} recipe has no predictor. Give Recipe one, or call "
-                "load_model for the bare network."
-            )
         saved = recipe.open(run)
         predictor = recipe.predictor(saved)
     if hasattr(predictor, "__dict__"):

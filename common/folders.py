@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from common.data.torch_datasets import LabelledFiles, Transform, load_labelled_f
 from common.settings.config import Config
 from common.vision.backbones import bands_of_data
 from common.vision.demo import digit_rows
-from common.vision.files import IMAGES, Framing
+from common.vision.files import IMAGES, Framing, decode_image
 from common.vision.inputs import image_decoder
 
 # Images as torch data sets, read as the shipped recipes read them.
@@ -51,6 +52,12 @@ def load_image_folder(
         return image_decoder(framing, [row.file for row in rows], reading)
 
     return load_labelled_files(config, IMAGES, decoder, digit_rows, Image.fromarray, transform)
+
+
+def read_image(file: BinaryIO, size: int) -> Tensor:
+    """Read one image file as `load_image_folder` does by default."""
+    framing = Framing(size, size, "crop").fitted("whole")
+    return to_tensor(Image.fromarray(decode_image(file.read(), framing)))
 
 
 # Sounds as torch data sets, read as the shipped recipes read them.

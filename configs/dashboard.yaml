@@ -1,4 +1,5 @@
 # The panels of `lockstep dashboard`. A line is a panel, and metrics in brackets share one.
+# `test` has bars, for the figures that are taken once at the end.
 # `samples` holds pictures and sounds, and the `tables` are shown with them.
 every recipe:
   speed:
@@ -14,6 +15,9 @@ vae:
     - [val/target_speaker_accuracy, val/source_speaker_accuracy, val/real_speaker_accuracy]
     - [val/words_accuracy, val/real_words_accuracy]
     - [val/content_speaker_accuracy, val/chance_speaker_accuracy]
+  test:
+    - [test/target_speaker_accuracy, test/source_speaker_accuracy]
+    - [test/word_errors, test/speaker_similarity]
   losses:
     - [train/loss, val/loss]
     - [train/reconstruction, val/reconstruction]
@@ -32,6 +36,8 @@ moco:
   quality:
     - val/knn_accuracy
     - [train/positive_first, val/positive_first]
+  test:
+    - [test/knn_accuracy, test/linear_accuracy]
   losses:
     - [train/loss, val/loss]
   samples:
@@ -45,6 +51,8 @@ retrieval:
     - val/map_at_r
     - [val/recall_at_1, val/recall_at_2, val/recall_at_4, val/recall_at_8]
     - val/r_precision
+  test:
+    - [test/recall_at_1, test/map_at_r]
   losses:
     - train/loss
   samples:
@@ -55,21 +63,34 @@ classifier:
     - [val/accuracy, val/balanced_accuracy, val/macro_f1]
     - val/auroc
     - [val/brier, val/calibration_error]
+    - val/r2
+    - [val/mae, val/rmse]
+  test:
+    - [test/accuracy, test/balanced_accuracy, test/macro_f1]
+    - test/auroc
+    - test/r2
+    - [test/mae, test/rmse]
   losses:
     - train/loss
     - [val/log_loss, val/kl]
   samples:
     - samples/confusion
+    - samples/predicted_against_true
     - samples/worst
+    - samples/test-confusion
   tables:
     - samples/classes
     - samples/mistakes
+    - samples/test-mistakes
 
 captioning:
   quality:
     - val/cider_d
     - [val/bleu_1, val/bleu_4, val/rouge_l]
     - [train/token_accuracy, val/token_accuracy]
+  test:
+    - test/cider_d
+    - [test/bleu_1, test/bleu_4, test/rouge_l]
   losses:
     - [train/loss, val/loss]
     - [train/cross_entropy, val/cross_entropy]

@@ -10,7 +10,16 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from common import Config, Exported, Recipe, Task, dataset_task, load_image_folder
+from common import (
+    Config,
+    Exported,
+    Recipe,
+    Task,
+    dataset_task,
+    file_predictor,
+    load_image_folder,
+    read_image,
+)
 
 
 class Settings(Config):
@@ -84,7 +93,17 @@ def restore(saved: Exported[Settings]) -> nn.Module:
     return saved.load_into(make_model(saved.config.width, len(saved.assets["classes"])))
 
 
-recipe = Recipe(Settings, build, restore)
+def read(file: Any, saved: Exported[Settings]) -> Tensor:
+    """With `describe`, this gives the recipe its predictor and the page of `lockstep serve`."""
+    return read_image(file, saved.config.size)
+
+
+def describe(logits: Tensor, image: Tensor, saved: Exported[Settings]) -> dict[str, Any]:
+    confidence, number = logits.softmax(0).max(0)
+    return {"label": saved.assets["classes"][number], "confidence": confidence, "image": image}
+
+
+recipe = Recipe(Settings, build, restore, file_predictor(read, describe))
 
 if __name__ == "__main__":
     recipe.main()

@@ -29,6 +29,7 @@ from common.core.console import is_first_process, never_silent, notice
 from common.core.errors import UserError, suggest
 from common.core.outputs import Outputs
 from common.data.reading import with_reading
+from common.models.own_network import FilePredictor, portable_network
 from common.run.script import Script
 from common.settings.config import Config
 
@@ -54,7 +55,8 @@ class Recipe(Generic[C]):
 
     With no command it trains. `restore` makes the trained network from an export, without the
     data, for `load_model`. `predictor` makes what `load_predictor` returns, and `portable` what
-    `lockstep export` writes. `commands` are functions such as `command` takes.
+    `lockstep export` writes; by default both take the network's own tensors. `commands` are
+    functions such as `command` takes.
     """
 
     def __init__(
@@ -66,8 +68,8 @@ class Recipe(Generic[C]):
         portable: "Callable[[Exported[C], Reading], Portable] | None" = None,
         commands: Sequence[Callable[..., None]] = (),
     ) -> None:
-        self.predictor = predictor
-        self.portable = portable
+        self.predictor: Callable[[Exported[C]], Any] = predictor or FilePredictor
+        self.portable = portable or portable_network
         self.settings = settings
         self.build = build
         self.restore = restore

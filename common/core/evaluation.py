@@ -16,10 +16,10 @@ from common.core.batches import chunks
 from common.core.console import notice
 from common.core.devices import Halving
 from common.core.errors import LockstepError, first_few
+from common.core.headline import Headline
 from common.core.prefetching import Prefetcher, Rows
 from common.core.progress import progress
 from common.core.randomness import seed_everything
-from common.core.samples import Sample
 from common.core.storage import json_numbers
 
 T = TypeVar("T")
@@ -34,15 +34,19 @@ MIN_TO_CHOOSE_BY = 50
 class Report:
     """What an evaluation gives: numbers to log, and samples to look at."""
 
-    metrics: Mapping[str, float]
-    samples: Mapping[str, Sample] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    samples: Mapping[str, Any] = field(default_factory=dict)
+    """Each is a `Sample`, or what `as_sample` makes one of."""
     remarks: Sequence[str] = ()
     """Sentences for the run's closing summary, on what the metrics would hide."""
+    headline: Headline | None = None
 
     def __or__(self, other: "Report") -> "Report":
         metrics = {**self.metrics, **other.metrics}
         samples = {**self.samples, **other.samples}
-        return Report(metrics, samples, [*self.remarks, *other.remarks])
+        return Report(
+            metrics, samples, [*self.remarks, *other.remarks], other.headline or self.headline
+        )
 
 
 class Interrupted(Exception):
@@ -203,5 +207,7 @@ def print_metrics(report: Report) -> None:
     if not math.isfinite(report.metrics.get("loss", 0.0)):
         raise LockstepError("The loss is not finite. Look for values unlike those of training.")
     print(json.dumps(json_numbers(report.metrics), indent=2))
+    if report.headline:
+        notice(report.headline.estimate().sentence())
     for remark in report.remarks:
         notice(remark)

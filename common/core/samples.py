@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 
 MAX_CHANNELS_NAMED = 10
 """There are no more colours."""
+MIN_PICTURE_SIDE = 512
+"""A smaller picture is enlarged by a whole factor."""
+CHANNELS = (1, 3, 4)
+IN_A_TABLE = "mistake-"
+"""How the names begin of the pictures and sounds in a table of mistakes."""
 
 
 class Sample(Protocol):
@@ -31,11 +37,96 @@ class Sample(Protocol):
     def render(self) -> bytes: ...
 
 
+def _as_array(values: Any) -> np.ndarray:
+    if not hasattr(values, "detach"):
+        return np.asarray(values)
+    values = values.detach().cpu()
+    return (values.float() if values.is_floating_point() else values).numpy()
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A picture, or several in a grid, which is written as a PNG file."""
+
+    images: Any
+    """A PIL image, or an array or a tensor with any channels first or last; or several of those.
+
+    Floats are taken to run from 0 to 1, else from -1 to 1, and else from their least to their most.
+    """
+    columns: int | None = None
+    """By default the grid is about square."""
+    suffix: ClassVar[str] = ".png"
+
+    def render(self) -> bytes:
+        from PIL import Image
+
+        tiles = self._tiles()
+        columns = min(len(tiles), self.columns or math.ceil(math.sqrt(len(tiles))))
+        gap = int(len(tiles) > 1)
+        height, width = (max(tile.shape[axis] for tile in tiles) + gap for axis in (0, 1))
+        size = columns * width - gap, math.ceil(len(tiles) / columns) * height - gap
+        grid = Image.new("RGB", size, "grey")
+        for number, tile in enumerate(tiles):
+            row, column = divmod(number, columns)
+            grid.paste(Image.fromarray(tile), (column * width, row * height))
+        if (zoom := MIN_PICTURE_SIDE // max(size)) > 1:
+            grid = grid.resize((zoom * size[0], zoom * size[1]), Image.Resampling.NEAREST)
+        grid.save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    def _tiles(self) -> list[np.ndarray]:
+        """Return each picture as uint8 (height, width, 3). All floats share one scale."""
+        images = self.images
+        shape = list(getattr(images, "shape", ()))
+        are_grey_ones = len(shape) == 3 and not {shape[0], shape[2]} & {*CHANNELS}
+        if not (isinstance(images, list | tuple) or len(shape) == 4 or are_grey_ones):
+            images = [images]
+        arrays = [_channels_last(image) for image in images]
+        floats = [np.nan_to_num(array) for array in arrays if array.dtype != np.uint8]
+        low = min((float(array.min()) for array in floats), default=0)
+        high = max((float(array.max()) for array in floats), default=1)
+        if low >= -1 and high <= 1:
+            low, high = (0, 1) if low >= 0 else (-1, 1)
+
+        def scaled(array: np.ndarray) -> np.ndarray:
+            shares = (np.nan_to_num(array).astype(float) - low) / max(high - low, 1e-12)
+            return (255 * shares).round().astype(np.uint8)
+
+        return [array if array.dtype == np.uint8 else scaled(array) for array in arrays]
+
+
+def _channels_last(image: Any) -> np.ndarray:
+    array = np.asarray(image.convert("RGB")) if hasattr(image, "convert") else _as_array(image)
+    if array.ndim == 3 and array.shape[2] not in CHANNELS:
+        array = array.transpose(1, 2, 0)
+    if array.ndim not in (2, 3) or np.atleast_3d(array).shape[2] not in CHANNELS:
+        raise ValueError(
+            f"an array of the shape {array.shape} is no picture. Give a wave as (wave, sample rate)"
+        )
+    array = np.atleast_3d(array)
+    return array.repeat(3, axis=2) if array.shape[2] == 1 else array[..., :3]
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A matplotlib figure, which is written as a PNG file."""
+
+    figure: "Figure"
+    suffix: ClassVar[str] = ".png"
+
+    def render(self) -> bytes:
+        content = to_png(self.figure)
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close(self.figure)  # or it would keep the figure of every validation
+        return content
+
+
 @dataclass(frozen=True)
 class Sound:
     """A wave to listen to, which is written as a WAV file."""
 
-    wave: np.ndarray
+    wave: Any
+    """An array or a tensor from -1 to 1: (samples,), or with channels on either axis."""
     sample_rate: int
     comment: str = ""
     """For the file's metadata."""
@@ -45,7 +136,9 @@ class Sound:
         import soundfile
 
         file = io.BytesIO()
-        wave = np.nan_to_num(self.wave).clip(-1, 1)
+        wave = np.nan_to_num(_as_array(self.wave)).clip(-1, 1)
+        if wave.ndim > 1 and wave.shape[0] < wave.shape[1]:
+            wave = wave.T
         channels = wave.shape[1] if wave.ndim > 1 else 1
         with soundfile.SoundFile(
             file, "w", self.sample_rate, channels, "PCM_16", format="WAV"
@@ -156,16 +249,46 @@ class Table:
     suffix: ClassVar[str] = ".csv"
 
     def render(self) -> bytes:
-        return to_csv(self.header, self.rows).encode(errors="backslashreplace")
+        rows = ([_plain(cell) for cell in row] for row in self.rows)
+        return to_csv(self.header, rows).encode(errors="backslashreplace")
+
+
+def _plain(cell: Any) -> object:
+    """Take the number out of a tensor that has only one."""
+    return cell.item() if hasattr(cell, "detach") and cell.numel() == 1 else cell
+
+
+def as_sample(value: Any) -> Sample:
+    """Take a sample as people have it.
+
+    That is a picture as `Picture` takes it, `(wave, sample rate)`, a matplotlib figure, a data
+    frame, a list of dicts, or a text.
+    """
+    if hasattr(value, "render"):
+        return value
+    if hasattr(value, "savefig"):
+        return Plot(value)
+    if hasattr(value, "itertuples"):
+        return Table(list(value.columns), list(value.itertuples(index=False)))
+    if isinstance(value, str):
+        return Table(["text"], [[value]])
+    if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int):
+        return Sound(*value)
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        header = list({name: None for row in value for name in row})
+        return Table(header, [[row.get(name, "") for name in header] for row in value])
+    return Picture(value)
 
 
 def write_samples(
-    folder: Path, samples: Mapping[str, Sample], write: Callable[[Path, bytes], None] = write_file
+    folder: Path, samples: Mapping[str, Any], write: Callable[[Path, bytes], None] = write_file
 ) -> dict[str, Path]:
     """Write each sample, and return the files. One that cannot be rendered is left out."""
     files = {}
-    for title, sample in samples.items():
+    for name, value in samples.items():
+        title = name.replace("/", "-")
         try:
+            sample = as_sample(value)
             content = sample.render()
         except Exception as error:
             notice(f"Warning: the sample {title} could not be made: {first_line(error)}.")

@@ -104,7 +104,7 @@ class Example(DecodedExample):
     _arrays: Decoded | Sequence[np.ndarray]
     _index: int
     file: File | None = None
-    """Held only for `inspect`."""
+    """Held only for `inspect`, and for a sound, to play it."""
     window: Window | None = None
     first_label: Label | None = None
     """The label as first written, where `label` follows a suggestion of `audit`."""

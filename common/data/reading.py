@@ -135,6 +135,8 @@ class ReadingReport:
 
     known_classes: set[str] = field(default_factory=set)
     """The classes of the training data, by which other data's folders are recognised."""
+    label_columns: set[str] = field(default_factory=set)
+    """All columns that labels were read from."""
     label_name: str = ""
     """The column of the labels, once one is found."""
     has_labellers: bool = False

@@ -32,7 +32,10 @@ def announce(listings: Mapping[str, Listing], is_users: bool, reading: Reading) 
         reading.report.listings.update(listings)
         return
     for split, listing in listings.items():
-        notice(f"{split}: {listing.summary}")
+        left_out = reading.report.left_out.get(split)
+        notice(
+            f"{split}: {listing.summary}" + (f", less {left_out:,} left out" if left_out else "")
+        )
     for reason, places in _by_reason(reading.report.ignored).items():
         notice(f"Ignored {reason} ({len(places):,}): {first_few(places, 3)}.")
     if not is_users:

@@ -168,11 +168,10 @@ class Modality(ABC):
             rows = sorted(rows, key=lambda row: first_position(row.columns, row.place))
             rows, arrays = decode_usable(rows, lambda row: row.file, decode, identity, reading)
             about = [(row.listed_name, *label_and_group(row)) for row in rows]
+        keeps_files = reading.is_inspected or (self.is_sound and not reading.options.stream)
         examples = ExampleSet()
         for index, row in enumerate(rows):
-            example = Example(
-                *about[index], arrays, index, row.file if reading.is_inspected else None
-            )
+            example = Example(*about[index], arrays, index, row.file if keeps_files else None)
             if not target and is_audit_table(row.columns):
                 of_folder = {row.folder: 1.0} if row.folder else None
                 example = example.corrected(read_correction(row.columns, of_folder))

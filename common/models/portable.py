@@ -47,6 +47,10 @@ class Graph:
     further_outputs: Sequence[str] = ()
     """Their names, where the module returns a tuple. Only the first output is checked."""
 
+    @property
+    def smallest_sample(self) -> Sequence[Tensor]:
+        return min(self.samples, key=lambda tensors: len(tensors[0]))
+
 
 @dataclass(frozen=True)
 class Script:

@@ -1,5 +1,6 @@
 """Shared models: on the Hugging Face Hub, or as artifacts of W&B."""
 
+import configparser
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -30,6 +31,17 @@ def release_service(exit_code: int | None = None) -> None:
 
     if wandb.run is None:
         wandb.teardown(exit_code)
+
+
+def default_project() -> dict[str, str]:
+    """Return the `project` and any `entity` that `wandb init` has set, or else our own project."""
+    users = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
+    here = Path(os.environ.get("WANDB_DIR") or ".")
+    settings = configparser.ConfigParser(interpolation=None)
+    with suppress(configparser.Error):  # which W&B reports
+        settings.read([folder / "settings" for folder in (users, here / "wandb", here / ".wandb")])
+    found = {name: settings.get("default", name, fallback="") for name in ("project", "entity")}
+    return {"project": "lockstep"} | {name: value for name, value in found.items() if value}
 
 
 def is_online() -> bool:

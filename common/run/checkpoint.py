@@ -38,6 +38,8 @@ class Progress:
     best_step: int | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
     best_remarks: list[str] = field(default_factory=list)
+    best_estimate: str = ""
+    """The best validation's headline, as JSON."""
     validations_since_best: int = 0
     best_behind_start: float | None = None
     """The best score of training while the start leads, with higher as better."""

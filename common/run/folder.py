@@ -50,6 +50,8 @@ class RunFolder:
         self.record: dict[str, Any] = {}
         """The content of run.json; empty for a new run."""
         self.stored: Config | None = None
+        self.inputs: list[dict[str, Any]] = []
+        """What a recipe of the user's own calls its network with."""
         self.skipped_files: dict[str, str] = {}
         self.choice: Mapping[str, Any] = {}
         """The defaults that the `auto` preset chose."""
@@ -215,6 +217,7 @@ class RunFolder:
             **launch,
             data_fingerprint=dict(fingerprint),
             skipped_files=self.skipped_files,
+            **({"inputs": self.inputs} if self.inputs else {}),
             **self._choices(config),
             **self.ancestry.record,
             launches=[*self.record.get("launches", []), launch],

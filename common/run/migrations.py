@@ -74,6 +74,7 @@ SETTINGS_BEFORE_FORMAT_3 = {
     "bridge_dropout": None,
     "unknown_by_ridge": False,
     "fast_jpeg": False,
+    "layer_groups": 0,
 }
 ADDED_SETTINGS = SETTINGS_BEFORE_FORMAT_2 | SETTINGS_BEFORE_FORMAT_3
 """What a run did before these settings existed. Their defaults would make it another experiment."""

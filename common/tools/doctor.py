@@ -84,10 +84,13 @@ def _probe(file: Path | None, flags: list[str]) -> dict[str, Any]:
 
 
 def _wandb_mode() -> str:
-    from common.models.sharing import is_online
+    from common.models.sharing import default_project, is_online
 
     os.environ.setdefault("WANDB_SILENT", "true")
-    project = [os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_PROJECT", "lockstep")]
+    project = [
+        os.environ.get(f"WANDB_{name.upper()}") or default_project().get(name)
+        for name in ("entity", "project")
+    ]
     if is_online():
         return f"online, to {'/'.join(filter(None, project))} (the key has not been tried)"
     if (mode := os.environ.get("WANDB_MODE")) in ("offline", "dryrun", "disabled"):

@@ -3,18 +3,20 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from accelerate.utils import patch_environment
 from typer import Option
 
 from common.cli.catalogue import RecipeFile, recipe_of_run
 from common.cli.commands import Run
+from common.cli.recipe import Recipe
 from common.core.console import notice, shell_word
 from common.core.errors import LockstepError, UserError
 from common.core.outputs import Outputs
 from common.core.storage import expand_home, partial_name, write_file, writing
 from common.data.reading import ReadingFlags, reading_like_run
+from common.models.exported import Exported
 from common.models.portable import Portable
 from common.run.export.card import CARD
 from common.run.export.model_folder import card_of
@@ -47,20 +49,13 @@ def export(
     """Write a model as ONNX, with a card, requirements.txt and a short predict.py."""
     output = expand_home(output)
     recipe = recipe_of_run(run, script)
-    if recipe.portable is None:
-        raise UserError(
-            f"A model of the {recipe.settings.recipe} recipe cannot be exported. Use Python."
-        )
     is_export = (output / "about.json").is_file() and (output / "model.onnx").is_file()
     others = [path for path in output.glob("[!.]*") if path.name != "lost+found"]
     if output.is_file() or (others and not (is_export or outputs.overwrite)):
         raise UserError(f"--output {output} holds something else. Give a new folder.")
     require_onnx()
     saved = recipe.open(run)
-    reading = reading_like_run(ReadingFlags(), saved.config, saved.assets)
-    # The graphs are traced and checked on the CPU, in fp32.
-    with patch_environment(accelerate_use_cpu="true", accelerate_mixed_precision="no"):
-        portable = recipe.portable(saved, reading)
+    portable = portable_of(recipe, saved)
     texts = script_files(portable) | {
         CARD: card_of(saved).partition("## Use")[0] + USE + portable.script.usage,
         "about.json": json.dumps(dict(portable.about), indent=2) + "\n",
@@ -85,6 +80,13 @@ def export(
         if is_new and output.is_dir() and not any(output.iterdir()):
             output.rmdir()
     notice(f"Wrote {output}. Try:\n  python {shell_word(output / 'predict.py')} --help")
+
+
+def portable_of(recipe: Recipe[Any], saved: Exported[Any]) -> Portable:
+    """Return a run's graphs on the CPU and in fp32, where they are traced, checked and timed."""
+    reading = reading_like_run(ReadingFlags(), saved.config, saved.assets)
+    with patch_environment(accelerate_use_cpu="true", accelerate_mixed_precision="no"):
+        return recipe.portable(saved, reading)
 
 
 def _write_graphs(portable: Portable, folder: Path) -> None:

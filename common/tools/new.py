@@ -18,10 +18,19 @@ from common.core.storage import expand_home
 
 # `lockstep new`: a recipe of one's own to start from.
 
-TEMPLATES = {"table": "my_recipe", "dataset": "dataset", "text": "text", "gan": "gan"}
+TEMPLATES = {
+    "table": "my_recipe",
+    "dataset": "dataset",
+    "text": "text",
+    "gan": "gan",
+    "segmentation": "segmentation",
+    "diffusion": "diffusion",
+}
+GOALS = {"gan": ("energy_distance", "minimize"), "segmentation": ("dice", "maximize")}
 TEMPLATE_HELP = (
     "table: a CSV of numbers. dataset: a torch Dataset of images. text: LoRA on a language model. "
-    "gan: two optimizers that take turns. A shipped recipe's name: a copy of that recipe."
+    "gan: two optimizers that take turns. segmentation: a U-Net with masks. diffusion: images "
+    "from noise. A shipped recipe's name: a copy of that recipe."
 )
 SWEEP = """\
 # What `lockstep tune ./{name}.py --output runs/search` searches. `wandb sweep` reads it too.
@@ -29,7 +38,7 @@ program: {name}.py
 command: ["${{env}}", accelerate, launch, "${{program}}", "${{args}}"]
 method: bayes
 run_cap: 20
-metric: {{name: val/{metric}, goal: minimize}}
+metric: {{name: val/{metric}, goal: {goal}}}
 parameters:
   lr: {{distribution: log_uniform_values, min: 0.0001, max: 0.03}}
 """
@@ -68,8 +77,8 @@ def _from_template(name: str, template: str) -> tuple[str, str]:
     """Return the text of the new script, and that of its search space."""
     if template in TEMPLATES:
         script = (shipped("templates") / f"{TEMPLATES[template]}.py").read_text(encoding="utf-8")
-        metric = "energy_distance" if template == "gan" else "loss"
-        return script.replace("my_recipe", name), SWEEP.format(name=name, metric=metric)
+        metric, goal = GOALS.get(template, ("loss", "minimize"))
+        return script.replace("my_recipe", name), SWEEP.format(name=name, metric=metric, goal=goal)
     if template not in recipe_files():
         known = ", ".join([*TEMPLATES, *recipe_files()])
         raise UserError(f"--template cannot be {template}: it must be one of {known}.")

@@ -1,16 +1,22 @@
 """`lockstep runs`, `compare` and `report`: results from run folders, without an account."""
 
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 from typer import Argument, Option
 
-from common.core.console import notice, printable
-from common.core.errors import UserError, suggest
+from common.cli.catalogue import recipe_of_run
+from common.core.console import notice, printable, quietly
+from common.core.errors import LockstepError, UserError, suggest
 from common.core.outputs import Outputs
 from common.core.progress import print_table
 from common.core.storage import expand_home
 from common.run import history as curves
+from common.run.export.onnx import median_milliseconds
 from common.run.reports.page import report_page
 from common.run.reports.ranking import comparison_key, rankings
 from common.run.reports.summary import (
@@ -24,6 +30,7 @@ from common.run.reports.summary import (
     runs_below,
     side_by_side,
 )
+from common.tools.export import portable_of
 
 # `lockstep runs`: a folder's runs, ranked.
 
@@ -109,22 +116,50 @@ __all__ = ["ABSENT", "Summary", "compare"]
 
 
 CURVES = Path("runs/compare.png")
+MAX_TIMED = 6
+"""Of each ranking. Every model has to be loaded for that."""
+
+Timing = Annotated[bool, Option(help="Load the best models, and time one input through each.")]
+
+
+def _read(paths: list[Path], is_timed: bool) -> dict[str, Summary]:
+    found = read_summaries(paths)
+    for ranking in rankings(found) if is_timed else ():
+        for label, run in islice(ranking.runs.items(), MAX_TIMED):
+            found[label] = replace(run, milliseconds=_milliseconds(run.path))
+    return found
+
+
+def _milliseconds(run: Path) -> float | None:
+    """Time a run's network here, if its script is at hand and one pass gives an answer."""
+    with suppress(LockstepError, RuntimeError), quietly(), torch.no_grad():
+        recipe = recipe_of_run(run)
+        if recipe.restore is None:  # it would read the data again
+            return None
+        graph, *others = portable_of(recipe, recipe.open(run)).graphs
+        if not others:
+            sample = graph.smallest_sample
+            return median_milliseconds(lambda: graph.module.eval()(*sample)) / len(sample[0])
+    return None
 
 
 def compare(
     runs: Annotated[list[Path], Argument(help="Runs, finished or not, or folders of runs.")],
     outputs: Outputs,
     output: Annotated[Path | None, Option(help=f"A .png file. By default {CURVES}.")] = None,
+    timing: Timing = True,
 ) -> None:
     """Print the settings that differ beside the results, and draw the curves together."""
     output = outputs.file(output, ".png") if output else outputs.claim(CURVES)
-    found = read_summaries(runs)
+    found = _read(runs, timing)
     settings = [["Setting", *found], *differing_settings(found.values())]
     results = side_by_side([run.results for run in found.values()], "{:.4g}")
     blank = [""] * len(found)
     print_table([*settings, ["", *blank], ["Result", *blank], *results])
     for ranking in rankings(found):
-        print(printable(f"{ranking.verdict} {ranking.caveat}".strip()))
+        print()
+        print_table(ranking.table)
+        print(printable(f"{ranking.verdict} {ranking.remarks}".strip()))
     if panels := panels_of(found):
         outputs.write(output, curves.draw(panels))
         notice(f"\nThe curves are in {output}.")
@@ -139,8 +174,9 @@ def report(
     runs: Annotated[list[Path], Argument(help="Runs, finished or not, or folders of runs.")],
     outputs: Outputs,
     output: Annotated[Path | None, Option(help=f"An .html file. By default {PAGE}.")] = None,
+    timing: Timing = True,
 ) -> None:
     """Write results, curves, settings, pictures and sounds into a page that needs no network."""
     output = outputs.file(output, ".html") if output else outputs.claim(PAGE)
-    outputs.write(output, report_page(read_summaries(runs)))
+    outputs.write(output, report_page(_read(runs, timing)))
     notice(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")

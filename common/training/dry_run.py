@@ -18,6 +18,7 @@ from common.core.devices import DeviceTransfer, full_precision
 from common.core.errors import UserError
 from common.core.evaluation import evaluating
 from common.core.randomness import preserved_random_state, seed_everything
+from common.models.own_network import describe_inputs
 from common.settings.config import Config
 from common.training.loader import batch_of
 from common.training.task import Task
@@ -46,6 +47,29 @@ def materialise_lazy_layers(task: Task, config: Config) -> None:
     if any(map(is_lazy, chain(task.model.parameters(), task.model.buffers()))):
         with evaluating(task.model):
             _forward(task, config, task.model, list(batch_of(task, config, 1))[:2], CPU)
+
+
+class _Called(Exception):
+    """Ends a forward pass at its first call of the model."""
+
+
+def network_inputs(task: Task, config: Config, device: torch.device) -> list[dict[str, Any]]:
+    """Describe what the task calls its model with, for an export. Return nothing if it does not."""
+
+    def stop(_: nn.Module, arguments: Any, options: Any) -> None:
+        raise _Called(describe_inputs(arguments, options))
+
+    if task.data.rounds:
+        return []
+    try:
+        with _stand_in(task, device) as model, torch.no_grad():
+            model.register_forward_pre_hook(stop, with_kwargs=True)
+            _forward(task, config, model, list(batch_of(task, config, 1))[:2], device)
+    except _Called as call:
+        return call.args[0]
+    except Exception:  # a fault of the task's own shows in its first real step
+        return []
+    return []
 
 
 def check_loss(task: Task, config: Config, device: torch.device) -> bool:

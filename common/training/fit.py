@@ -20,7 +20,7 @@ from common.run.trackers.local import check_installed
 from common.run.trackers.wandb_copy import complete_finished_run
 from common.settings.config import Config
 from common.training.complete_settings import with_changes
-from common.training.dry_run import check_loss
+from common.training.dry_run import check_loss, network_inputs
 from common.training.learner import Learner, load_weights
 from common.training.loop import Loop
 from common.training.micro_batch import with_micro_batch_size
@@ -86,6 +86,9 @@ def fit(config: C, build: Callable[[C], Task], owns_process: bool = False) -> Pa
             solve_start(task, config, processes, omitted)
         if not (progress.step or folder.script.is_shipped):
             processes.on_main(lambda: check_loss(task, config, processes.device))
+            folder.inputs = processes.on_main(
+                lambda: network_inputs(task, config, processes.device)
+            )
         # The learner's settings hold no micro-batch size, which would go stale at a halving.
         learner = Learner(with_micro_batch_size(config, None), task, processes, omitted)
         if progress.step:

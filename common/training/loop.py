@@ -246,7 +246,8 @@ class Loop:
         progress = self.progress
         step = self.progress.step
         is_due = step in (self.steps, config.give_up_at) or step % config.eval_every == 0
-        validates = is_due and self.task.evaluation.val is not None
+        evaluation = self.task.evaluation
+        validates = is_due and (evaluation.val is not None or evaluation.samples is not None)
         if validates or self._is_done() or step % config.log_every == 0:
             self._log(validates)
         progress.reported_step = step
@@ -280,7 +281,7 @@ class Loop:
         progress = self.progress
         best_by = self.task.evaluation.best_by
         name = f"val/{best_by}" if best_by else next(iter(report.metrics), None)
-        if name is None:
+        if name is None or not report.metrics:
             return
         line = f"Step {progress.step:,}: {name} {report.metrics[name]:.4g}"
         if best_by and progress.best_step == progress.step:
@@ -381,10 +382,10 @@ class Loop:
             with self._saving_on_failure("The export"):
                 model_step = self._export(is_final=True)
             with self._saving_on_failure("The final evaluation"):
-                report = self.validator.results(model_step)
+                report, estimates = self.validator.results(model_step)
         self._check_finite(report)
-        self._record(lambda recorder: recorder.finish(dict(report.metrics), report.samples))
-        self._record(lambda recorder: recorder.announce_end(report.metrics, report.remarks))
+        self._record(lambda recorder: recorder.finish(report, estimates))
+        self._record(lambda recorder: recorder.announce_end(report, estimates))
 
     def _check_finite(self, report: Report) -> None:
         """Refuse to call a run a success whose main results are not numbers."""

@@ -4,7 +4,7 @@ import math
 import re
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from pathlib import Path
@@ -14,11 +14,14 @@ from common.core.cache_folder import digest_of
 from common.core.console import notice, shell_command, shell_word
 from common.core.environment import TYPED_COMMAND
 from common.core.errors import LockstepError, first_line
-from common.core.samples import Sample, write_samples
+from common.core.evaluation import Report
+from common.core.headline import Estimate
+from common.core.samples import IN_A_TABLE, Sample, write_samples
 from common.core.storage import json_numbers, read_json, write_file, write_json, writing
 from common.models import trained_on
 from common.models.trained_on import pretrained_parts
 from common.run.checkpoint import Checkpoints, Progress
+from common.run.estimates import read_estimates, write_estimates
 from common.run.export.card import CARD, NEW_CARD, model_card, without_private
 from common.run.export.model_folder import UNFINISHED, export, exported_weights, write_model
 from common.run.folder import RunFolder
@@ -38,6 +41,7 @@ from common.training.learner import Learner, on_cpu
 from common.training.micro_batch import with_micro_batch_size
 from common.training.start import fingerprint_of_test
 from common.training.validation import prefixed
+from common.training.verdict import Verdict
 
 # Keeping the samples of a long run to a number that does not grow.
 
@@ -205,13 +209,15 @@ class Recorder:
         task = self.learner.task
         config = self._config()
         ancestry = self.folder.ancestry
+        trained_on_digests = task.data.reading.report.trained_on if task.data.reading else ()
         return {
             "script": self.folder.script.entry,
-            "examples": task.train_size,
+            "examples": len(trained_on_digests) or task.train_size,
             "exported": list(task.export.exported),
             "chooses_best": bool(task.evaluation.best_by),
             "learns_labels": config.learns_labels,
             "data_digest": task.data.reading.report.data_digest if task.data.reading else "",
+            **({"inputs": inputs} if (inputs := self.folder.record.get("inputs")) else {}),
             "has_init_from": bool(config.init_from),
             **ancestry.record,
             "pretrained": pretrained_parts(dict(config), task.export.assets, ancestry),
@@ -293,20 +299,24 @@ class Recorder:
             f"To go on:\n  {resume_command(self.run)}"
         )
 
-    def finish(self, results: dict[str, float], test_samples: Mapping[str, Sample]) -> None:
-        """Write the results and the test samples."""
-        self._write_samples(self.run / "samples" / "test", test_samples)
+    def finish(self, report: Report, estimates: Mapping[str, Estimate]) -> None:
+        """Write the results, their intervals and the test samples."""
+        self._write_samples(self.run / "samples" / "test", report.samples)
         self.draw()
-        results = results | {f"untrained/{n}": v for n, v in self.history.untrained().items()}
+        results = dict(report.metrics) | {
+            f"untrained/{n}": v for n, v in self.history.untrained().items()
+        }
         path = self.run / "results.json"
         task = self.learner.task
         earlier = read_json(path) if path.exists() else {}
         is_same_model = earlier.get("model_step") == results["model_step"]
         if task.evaluation.test is None and is_same_model:  # only exported again
+            estimates = read_estimates(self.run) | dict(estimates)
             write_json(path, earlier | json_numbers(results))
         else:
             write_json(path, json_numbers(results))
             self.folder.note(test_fingerprint=fingerprint_of_test(task, self.learner.config))
+        write_estimates(self.run, estimates)
         self._write_card(read_json(path))
         self.store_model(int(results["model_step"]))
         if self.checkpoints.pinned:
@@ -333,32 +343,30 @@ class Recorder:
             self.tracker.finish(exit_status, status, is_hurried)
         note_delivery(self.folder, self.tracker)
 
-    def announce_end(self, results: Mapping[str, float], remarks: Sequence[str]) -> None:
-        """Print the closing summary."""
+    def announce_end(self, report: Report, estimates: Mapping[str, Estimate]) -> None:
+        """Print the closing summary: a verdict, the main figures, and where everything lies."""
+        task = self.learner.task
         best = self.progress.best_step
-        samples = self.run / "samples" / "test" if best is None else samples_folder(self.run, best)
-        places = {name: f"{value:.4g}" for name, value in results.items() if "/" in name}
-        for name, value in self.history.untrained().items():
-            if name in places:
-                places[name] += f" (untrained: {value:.4g})"
-        places["Model"] = f"{self.run / 'model'} (step {results['model_step']})"
+        verdict = Verdict(
+            report.metrics, self.history.untrained(), estimates, task.evaluation, self.progress
+        )
+        places = verdict.figures()
+        if verdict.hides_figures:
+            places["All figures"] = str(self.run / "results.json")
+        places["Model"] = f"{self.run / 'model'} (step {report.metrics['model_step']})"
         places["Curves"] = str(self.run / "samples" / "curves.png")
+        samples = self.run / "samples" / "test" if best is None else samples_folder(self.run, best)
         if samples.is_dir():
-            places["Samples"] = (
-                f"{samples}/ ({', '.join(sorted(p.name for p in samples.iterdir()))})"
-            )
+            names = sorted(p.name for p in samples.iterdir() if not p.name.startswith(IN_A_TABLE))
+            places["Samples"] = f"{samples}/ ({', '.join(names)})"
         if self.tracker.where:
             places["W&B"] = self.tracker.where
         places |= {title: copy.where for title, copy in self.local_trackers.copies.items()}
         width = max(map(len, places))
-        lines = [f"  {name:<{width}}  {value}" for name, value in places.items()]
-        if best == 0:
-            advice = self.learner.task.evaluation.advice_if_start_wins
-            verdict = "No step beat the start on the validation data, so the model is the start."
-            lines.append(f"{verdict} {advice}".strip())
-        lines += remarks
-        if command := self.learner.task.export.next_command:
+        lines = [f"Finished at step {self.progress.step}.", *verdict.sentences(), *report.remarks]
+        lines += [f"  {name:<{width}}  {value}" for name, value in places.items()]
+        if (command := task.export.next_command) and not verdict.is_like_chance:
             command = command.replace("{run}", shell_word(self.run))
             command = command.replace("{recipe}", shell_word(self.folder.script.program))
             lines += ["Try next:", f"  {command}"]
-        notice("\n".join([f"Finished at step {self.progress.step}.", *lines]))
+        notice("\n".join(lines))

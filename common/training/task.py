@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import nn
 
 from common.core.batches import Examples, TensorDict
@@ -137,6 +138,8 @@ class Evaluation:
 
     evaluate: "Callable[[Any, Evaluator, Any], Report] | None" = None
     """(model, evaluator, `val` or `test`) -> metrics and samples."""
+    samples: Callable[[Any, torch.device], Mapping[str, Any]] | None = None
+    """(model, device) -> named samples, made at each validation, with or without `val` data."""
     evaluate_at_end: "Callable[[Any, Evaluator, Any], Report] | None" = None
     """Like `evaluate`, for metrics too slow to repeat: taken once, with the exported weights."""
     evaluate_untrained: bool = False

@@ -1,8 +1,10 @@
 """Evaluating a run on its splits, and keeping track of its best step."""
 
+import json
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import Tensor
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.core.evaluation import Evaluator, Report, evaluating
+from common.core.headline import Estimate
 from common.core.randomness import seed_everything
 from common.run.checkpoint import Checkpoints, Damaged, Progress
 from common.run.export.model_folder import exported_weights
@@ -47,10 +50,14 @@ class Validator:
 
     def validate(self) -> Report:
         """Evaluate on the validation data, and note whether this step is the best so far."""
+        evaluation = self.task.evaluation
+        report = Report()
         with self.learner.whole(), self.learner.averaged():
-            report = self._evaluate(self.task.evaluation.evaluate, self.task.evaluation.val)
+            if evaluation.val is not None:
+                report = self._evaluate(evaluation.evaluate, evaluation.val)
+            report |= Report(samples=self._samples())
         progress = self.progress
-        name = self.task.evaluation.best_by
+        name = evaluation.best_by if report.metrics else None
         if name is not None and name not in report.metrics:
             raise UserError(
                 f"The task's best_by is {name}, and its evaluate gives only "
@@ -66,12 +73,24 @@ class Validator:
             progress.best_step = progress.step
             progress.best_metrics = dict(report.metrics)
             progress.best_remarks = list(report.remarks)
+            progress.best_estimate = report.headline.estimate().to_json() if report.headline else ""
             progress.validations_since_best = 0
         elif progress.best_step == 0 and self._catches_up(sign * report.metrics[name]):
             progress.validations_since_best = 0
         else:
             progress.validations_since_best += 1
         return Report(prefixed("val", report.metrics), report.samples)
+
+    def _samples(self) -> Mapping[str, Any]:
+        """Make the task's own samples in the main process, from the same noise every time."""
+        make = self.task.evaluation.samples
+        processes = self.learner.processes
+        samples: dict[str, Any] = {}
+        if make:
+            seed_everything(processes.device, self.learner.config.seed, "samples")
+            with evaluating(self.task.model):
+                processes.on_main(lambda: samples.update(make(self.task.model, processes.device)))
+        return samples
 
     def _catches_up(self, score: float) -> bool:
         """Note whether training has a best of its own. At a high rate it first falls behind."""
@@ -85,7 +104,8 @@ class Validator:
         best = self.progress.best_step
         with self.learner.averaged():
             last = self.learner.weights()
-        if not self.task.evaluation.best_by or best in (None, self.progress.step):
+        is_ranked = self.task.evaluation.best_by in self.progress.best_metrics
+        if not is_ranked or best in (None, self.progress.step):
             return last, self.progress.step
         assert best is not None
         try:
@@ -113,13 +133,16 @@ class Validator:
         scores = {row["step"]: row[name] for row in rows if row.get(name) is not None}
         return sorted(scores, key=scores.__getitem__, reverse=evaluation.higher_is_better)
 
-    def results(self, model_step: int) -> Report:
-        """Return the final results, once the model holds the exported weights."""
+    def results(self, model_step: int) -> tuple[Report, dict[str, Estimate]]:
+        """Return the results and each split's headline, once the model has the exported weights."""
         task = self.task
         progress = self.progress
         results: dict[str, float] = {"step": progress.step, "model_step": model_step}
+        estimates: dict[str, Estimate] = {}
         if model_step == progress.best_step:
             results |= prefixed("val", progress.best_metrics)
+            if progress.best_estimate:
+                estimates["val"] = Estimate(**json.loads(progress.best_estimate))
         test = (
             Report({})
             if task.evaluation.test is None
@@ -130,10 +153,15 @@ class Validator:
             results |= {
                 f"{name}/left_out": n for name, n in task.data.reading.report.left_out.items()
             }
-        if task.evaluation.evaluate_at_end:
-            results |= self._metrics(task.evaluation.evaluate_at_end, self.splits)
+        if test.headline:
+            estimates["test"] = test.headline.estimate()
+        for name, split in self.splits.items() if task.evaluation.evaluate_at_end else ():
+            at_end = self._evaluate(task.evaluation.evaluate_at_end, split)
+            results |= prefixed(name, at_end.metrics)
+            if at_end.headline:
+                estimates[name] = at_end.headline.estimate()
         remarks = test.remarks if "test" in self.splits else progress.best_remarks
-        return Report(results, test.samples, remarks)
+        return Report(results, test.samples, remarks), estimates
 
     def _metrics(self, evaluate: Any, splits: Mapping[str, Any]) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -150,7 +178,7 @@ class Validator:
         with evaluating(model):
             report = evaluate(model, Evaluator(processes.device, seed, processes), split)
         metrics = processes.on_main(lambda: {n: float(v) for n, v in report.metrics.items()})
-        return Report(metrics, report.samples, report.remarks)
+        return replace(report, metrics=metrics)
 
 
 def prefixed(split: str, metrics: Mapping[str, float]) -> dict[str, float]:

@@ -142,6 +142,8 @@ def small_if_better(config: Any, given: Collection[str], images: ImageStatistics
     if not getattr(config, "lora_rank", 0):
         if config.image_size and config.image_size < SIZES[0]:
             return Choice.small(f"--image-size {config.image_size} is too small for {backbone}")
+        if not images.side:  # reading them says what is wrong
+            return Choice.small("no file can be read as a picture")
         if images.side < SMALLEST_SIDE:
             return Choice.small(f"images of {images.side} pixels are too small for {backbone}")
         if images.are_drawings:
@@ -247,7 +249,8 @@ def with_label_preserving_views(
     if not (harmful := label_changing_views(views, files, labels, encoder)):
         return choice
     flags = " ".join(f"{flag(name)} {OFF[name]:g}" for name in harmful)
-    reason = f"{choice.reason} The labels are not seen to survive such changes, so: {flags}."
+    remark = f" The labels are not seen to survive such changes, so: {flags}."
+    reason = choice.reason + remark if any(labels) else choice.reason
     return Choice({**choice.settings, **{name: OFF[name] for name in harmful}}, reason)
 
 

@@ -273,7 +273,7 @@ class HubImageEncoder(ImageEncoder):
 
     def _pooled(self, patches: Mapping[int, Tensor]) -> dict[str, Tensor]:
         (height, width, _) = self.framing.shape
-        groups = {}
+        groups: dict[str, Tensor] = {}
         for states in pretrained.of_one_shape(patches):
             count = int(next(iter(states.values())).shape[1])
             rows = round(math.sqrt(count * height / width))

@@ -75,7 +75,7 @@ def test_the_predictor_computes_in_the_configs_precision(photos, tiny_model, run
     train("classifier", run, "--data", photos, "--backbone", tiny_model("dinov2"), "--steps 2")
     files = sorted(photos.rglob("*.png"))
     exact = load_predictor(run).predict_proba(files)
-    configured("single_gpu.yaml")
+    configured("multi_gpu.yaml")
     difference = np.abs(load_predictor(run).predict_proba(files) - exact).max()
     assert 0 < difference < 0.05
 

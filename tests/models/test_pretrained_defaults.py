@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from contextlib import contextmanager
 from unittest.mock import Mock
 
 import numpy as np
@@ -53,12 +54,14 @@ SMALL_DECODER = "--decoder-width 32 --decoder-layers 1 --sentence-model none"
 def encoded(monkeypatch, tmp_path):
     """The examples that are encoded during the test, which has a cache of its own."""
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
-    seen, encode = [], _ViewCache.encoded
-    monkeypatch.setattr(
-        _ViewCache,
-        "encoded",
-        lambda self, run, *rest: seen.extend(run) or encode(self, run, *rest),
-    )
+    seen, encoding = [], _ViewCache.encoding
+
+    @contextmanager
+    def noting(*arguments):
+        with encoding(*arguments) as encode:
+            yield lambda rows: seen.extend(rows) or encode(rows)
+
+    monkeypatch.setattr(_ViewCache, "encoding", noting)
     return seen
 
 
@@ -239,7 +242,7 @@ def test_whitening_ignores_what_varies_within_classes_also_for_new_ones():
     x = torch.randn(40, 30, generator=generator)[labels] + nuisance + noise
     whitening = within_class_whitening(x[:200], labels[:200], shrinkage=0.3)
     plain, whitened = (
-        retrieval_metrics(z[200:], plain_keys(labels[200:])) for z in (x, whitening(x))
+        retrieval_metrics(z[200:], plain_keys(labels[200:])).metrics for z in (x, whitening(x))
     )
     assert plain["map_at_r"] < 0.5 and whitened["map_at_r"] > 0.9
 

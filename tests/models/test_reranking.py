@@ -22,7 +22,7 @@ def test_mean_average_precision_is_scikit_learns():
         average_precision_score(LABELS[own] == label, row[own])
         for label, row, own in zip(LABELS, cosines, others, strict=True)
     ]
-    found = retrieval_metrics(VECTORS, plain_keys(LABELS))["mean_average_precision"]
+    found = retrieval_metrics(VECTORS, plain_keys(LABELS)).metrics["mean_average_precision"]
     assert found == pytest.approx(np.mean(expected), abs=1e-5)
 
 
@@ -48,10 +48,15 @@ def test_the_scores_are_those_of_the_papers_sets():
 
 
 def test_it_finds_more_of_a_class():
-    plain, again = (retrieval_metrics(VECTORS, plain_keys(LABELS), rerank=r) for r in (False, True))
+    plain, again = (
+        retrieval_metrics(VECTORS, plain_keys(LABELS), rerank=r).metrics for r in (False, True)
+    )
     assert again["mean_average_precision"] > plain["mean_average_precision"] + 0.05
 
 
 def test_it_takes_fewer_images_than_it_has_neighbours():
     labels = LABELS[18:22]
-    assert retrieval_metrics(CENTRES[labels], plain_keys(labels), rerank=True)["recall_at_1"] == 1
+    assert (
+        retrieval_metrics(CENTRES[labels], plain_keys(labels), rerank=True).metrics["recall_at_1"]
+        == 1
+    )

@@ -164,6 +164,8 @@ def build(config):
             exhausted.append(True)
         if fault == "nan-gradient":
             outputs["loss"] = outputs["loss"] + (model.temperature * 0).sqrt()
+        if fault == "last-bits":  # as a kernel that sums in any order
+            outputs["loss"] = outputs["loss"] * (1 + 1e-6 * (time.time_ns() % 9973) / 9973)
         if fault == "unkeyed":
             outputs["loss"] = (
                 outputs["loss"] + model.last.bias.sum() * (time.time_ns() % 9973) / 9973

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 from accelerate.commands.config import load_config_from_file
-from harness import BIN, ROOT, TINY_VAE, TOY, VAE, call, finish, history, launch, read, words
+from harness import BIN, ROOT, TINY_VAE, TOY, VAE, call, finish, history, launch, read, tool, words
 
 pytestmark = pytest.mark.slow
 
@@ -109,3 +109,14 @@ def test_listing_the_recipes_does_not_import_torch():
     code = "import sys, common.tools.main as m; m.main(); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "vae" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_verify_blames_no_recipe_for_a_device_that_does_not_repeat_its_bits(monkeypatch, capsys):
+    monkeypatch.setattr("common.tools.verify.REPEAT_THEIR_BITS", ())
+    monkeypatch.setattr("common.tools.verify.can_start_several", lambda: False)
+    assert tool("verify", TOY, "--fault forward:last-bits --fault-steps 4 5 6") == 0
+    output = capsys.readouterr().out
+    assert "resumed (sgd): DIFFERENT" in output and "only by the kernels' rounding" in output
+    assert "Several processes are not compared" in output

@@ -75,7 +75,7 @@ def test_one_backbone_reuses_the_features_of_both(
         "--second-backbone",
         toy_rival,
     )
-    monkeypatch.setattr(features._ViewCache, "encoded", lambda *_: pytest.fail("It encodes again."))
+    monkeypatch.setattr(features._ViewCache, "_table", lambda *_: pytest.fail("It encodes again."))
     train(CLASSIFIER, tmp_path / "b", *flags, "--backbone", toy_rival)
 
 

@@ -149,6 +149,7 @@ def name_target(
         columns = list(names)
     if columns:
         reading.report.label_name = reading.report.label_name or columns[0]
+        reading.report.label_columns.update(columns)
         spelled = first_few([Header.typed(column) for column in columns], 3)
         kind = "column" if len(columns) == 1 else "columns"
         reading.note(
@@ -284,7 +285,7 @@ def _note_unused_columns(
         *map(column_key, taken),
         *target.columns_in(columns),
         *SPLIT_COLUMNS,
-        reading.report.label_name,
+        *reading.report.label_columns,
     }
     if unused := [Header.typed(column) for column in columns if column and column not in used]:
         reading.note(f"Not used: the columns {first_few(unused, 12)}.")

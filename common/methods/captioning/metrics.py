@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from common.core.batches import chunks
 from common.core.console import notice
 from common.core.errors import UserError
+from common.core.headline import Headline
 from common.core.randomness import preserved_random_state
 from common.methods.captioning.vocabulary import split_words
 from common.models import pretrained
@@ -43,8 +44,30 @@ def caption_metrics(
     return {
         **{f"bleu_{n}": score for n, score in enumerate(_bleu(*grams), start=1)},
         "rouge_l": fmean(map(_rouge_l, candidate_words, reference_words)),
-        "cider_d": _cider_d(*grams),
+        "cider_d": fmean(_cider_d(*grams)),
     }
+
+
+def caption_headline(
+    candidates: Sequence[str], references: Sequence[Sequence[str]], names: Sequence[str]
+) -> Headline:
+    """Return CIDEr-D, beside that of the same captions when they are given to other clips."""
+    grams = [_grams(split_words(text)) for text in candidates]
+    known = [[_grams(split_words(text)) for text in texts] for texts in references]
+    shuffled = [grams[i] for i in np.random.default_rng(0).permutation(len(grams))]
+    return Headline(
+        "cider_d",
+        "CIDEr-D",
+        _cider_d(grams, known),
+        names=names,
+        is_share=False,
+        chance=fmean(_cider_d(shuffled, known)),
+        chance_meaning="for the same captions in a random order",
+        beside={
+            "bleu_4": "the share of its word sequences that a reference has",
+            "sentence_similarity": "how near its meaning is to the references'",
+        },
+    )
 
 
 def overlaps(sentences: Sequence[Sequence[Any]]) -> np.ndarray:
@@ -106,8 +129,8 @@ def _longest_common(first: Words, second: Words) -> int:
     return row[-1]
 
 
-def _cider_d(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]]) -> float:
-    """Return CIDEr-D (Vedantam et al. 2015), which weighs an n-gram by its rarity."""
+def _cider_d(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]]) -> list[float]:
+    """Return each clip's CIDEr-D (Vedantam et al. 2015), which weighs an n-gram by its rarity."""
     clips = Counter(
         gram
         for reference in references
@@ -138,7 +161,7 @@ def _cider_d(candidates: Sequence[Grams], references: Sequence[Sequence[Grams]])
                 penalty * sum(map(clipped_cosine, candidate_vectors, vectors(reference))) / ORDERS
             )
         scores.append(10 * total / len(clip_references))
-    return fmean(scores)
+    return scores
 
 
 # How near a caption's meaning is to its references', by sentence embeddings.

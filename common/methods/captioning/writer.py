@@ -19,7 +19,7 @@ from common.methods.captioning.data import Clip, Clips
 from common.methods.captioning.decoding import Search, beam_search
 from common.methods.captioning.inputs import Inputs, collate
 from common.methods.captioning.losses import token_losses
-from common.methods.captioning.metrics import SentenceSimilarity, caption_metrics
+from common.methods.captioning.metrics import SentenceSimilarity, caption_headline, caption_metrics
 from common.methods.captioning.model import Captioner
 from common.methods.captioning.vocabulary import IGNORED, Vocabulary, split_words, teacher_forced
 
@@ -71,17 +71,21 @@ class CaptionWriter:
         names = ("loss", "cross_entropy", "token_accuracy")
         metrics = {name: sum(part[name] for part in sums) / tokens for name in names}
         pairs = list(zip(clips, hypotheses, strict=True))
-        metrics |= caption_metrics(hypotheses, [clip.captions for clip in clips])
+        references = [clip.captions for clip in clips]
+        metrics |= caption_metrics(hypotheses, references)
         if self.similarity:
-            references = [clip.captions for clip in clips]
             judge = partial(self.similarity.metrics, hypotheses, references, evaluator.device)
             metrics |= evaluator.once(judge)
-        if len(clips) == 1:
+        headline = None
+        if len(clips) > 1:
+            names_of_clips = [clip.name for clip in clips]
+            headline = caption_headline(hypotheses, references, names_of_clips)
+        else:
             del metrics["cider_d"]  # it weighs words by their rarity among clips, so it would be 0
         metrics["exact_match"] = fmean(
             split_words(text) in map(split_words, c.captions) for c, text in pairs
         )
-        return Report(metrics, self._samples(pairs))
+        return Report(metrics, self._samples(pairs), headline=headline)
 
     def _work(
         self, model: Captioner, evaluator: Evaluator, clips: Sequence[Clip], with_losses: bool

@@ -6,12 +6,13 @@ from typing import ClassVar
 import numpy as np
 
 from common.core.evaluation import Report
-from common.core.samples import Sample, Table, new_figure, to_png
+from common.core.samples import Sample, new_figure, to_png
 from common.data.examples import ExampleSet
 from common.encoding.modality import Modality
+from common.methods.classifier import headlines
 from common.methods.classifier.labels import LabelScheme
+from common.methods.classifier.mistakes import MISTAKES_LISTED, table_of_mistakes
 
-MISTAKES_LISTED = 50
 MISTAKES_SHOWN = 8
 
 
@@ -39,13 +40,16 @@ def score_anomalies(
     ]
     samples: dict[str, Sample] = {
         "scores": ScoreHistogram(scores[~is_anomaly], scores[is_anomaly]),
-        "mistakes": Table(("name", "mistake", "anomaly_score"), mistakes),
+        **table_of_mistakes(
+            modality, examples.take(wrong), ("name", "mistake", "anomaly_score"), mistakes
+        ),
     }
     if titles := [f"{kind}, at {score:.1f} ({name})" for name, kind, score in mistakes]:
         samples["worst"] = modality.show(
             examples.take(wrong[:MISTAKES_SHOWN]), titles[:MISTAKES_SHOWN]
         )
-    return Report({name: float(value) for name, value in metrics.items()}, samples)
+    headline = headlines.of_anomalies(examples, is_anomaly, scores)
+    return Report({name: float(value) for name, value in metrics.items()}, samples, (), headline)
 
 
 @dataclass(frozen=True)

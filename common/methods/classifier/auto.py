@@ -151,7 +151,10 @@ def _for_student(
     if not is_pretrained(student := settings.get("backbone", config.backbone)):
         return Choice.small(f"--backbone is {student}")
     require(lambda: load_pretrained(student, None))
-    reason = f"{count:,} photographs teach {student} what {config.teacher} says of them"
+    pool = f" and {count - images.count:,} unlabelled ones" if count > images.count else ""
+    reason = (
+        f"{images.count:,} photographs{pool} teach {student} what {config.teacher} says of them"
+    )
     has_much = count - labelled >= MIN_UNLABELLED or config.fine_tunes(given, count)
     if not has_much or config.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
         return Choice(settings, reason + vision.views_in_words(config, given, settings))

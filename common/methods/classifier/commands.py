@@ -18,6 +18,7 @@ from common.data.examples import ExampleSet
 from common.data.reading import Reading
 from common.data.sources.rows_by_split import choose_split
 from common.embedding.commands import Stride, WindowSize, embed_command
+from common.methods.classifier import mistakes
 from common.methods.classifier.audit import audit
 from common.methods.classifier.detect import detect
 from common.methods.classifier.drift import drift_warning
@@ -45,7 +46,7 @@ from common.models.trained_on import not_trained_on
 
 SAMPLE_FILES = (
     "classes.csv", "groups.csv", "mistakes.csv", "confusion.png", "predicted_against_true.png",
-    "scores.png", "worst.png",
+    "scores.png", "worst.png", *mistakes.FILES,
 )  # fmt: skip
 
 
@@ -133,7 +134,7 @@ def evaluate(
     if not force:
         predictor.check(new)
     report = evaluate_classifier(
-        modality, scheme, predictor.model, predictor.evaluator, new, by_group=True
+        modality, scheme, predictor.model, predictor.evaluator, new, in_detail=True
     )
     if examples[0].window and scheme.mode not in ("regression", "normal"):
         counts, scored = (Counter(example.name for example in part) for part in (examples, new))

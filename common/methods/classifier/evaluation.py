@@ -1,5 +1,6 @@
 """A classifier's predictions, its metrics, and the pictures and tables that explain them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,18 +19,19 @@ from common.core.samples import Sample, Table, new_figure, to_png
 from common.data.cache.features import FrozenFeatures
 from common.data.examples import ExampleSet
 from common.encoding.modality import Modality
+from common.methods.classifier import headlines
 from common.methods.classifier import metrics as scoring
 from common.methods.classifier.anomaly import AnomalyDetector
 from common.methods.classifier.anomaly_metrics import score_anomalies
 from common.methods.classifier.charts import PredictedAgainstTrue, regression_metrics
 from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.metrics import is_too_large, score_groups, score_in_parts
+from common.methods.classifier.mistakes import MISTAKES_LISTED, table_of_mistakes
 from common.methods.classifier.model import Blend
 from common.methods.classifier.novelty import fitted_novelty, head_inputs
 
 VALUE_BATCH_SIZE = 1 << 19
 EXAMPLE_BATCH_SIZE = 64
-MISTAKES_LISTED = 50
 MISTAKES_SHOWN = 8
 MAX_CLASSES_NAMED = 40
 MAX_CLASSES_DRAWN = 1000
@@ -171,9 +173,12 @@ def evaluate_classifier(
     model: nn.Module,
     evaluator: Evaluator,
     examples: ExampleSet,
-    by_group: bool = False,
+    in_detail: bool = False,
 ) -> Report:
-    """Return metrics and samples. A label that training never saw counts as a mistake."""
+    """Return metrics and samples. A label that training never saw counts as a mistake.
+
+    `in_detail` adds each group's figure, and how far the confidence can be trusted.
+    """
     if isinstance(model, AnomalyDetector):
         scores = predict_with_novelty(modality, scheme, model, evaluator, examples)[1]
         return score_anomalies(modality, scheme, examples, scores)
@@ -185,11 +190,15 @@ def evaluate_classifier(
             )
     predicted = predict(examples)
     report = score_predictions(modality, scheme, examples, predicted)
-    return (
-        report | score_groups(scheme, as_first_written(scheme, examples), predicted)
-        if by_group
-        else report
-    )
+    if not in_detail:
+        return report
+    examples = as_first_written(scheme, examples)
+    report |= score_groups(scheme, examples, predicted)
+    if scheme.mode == "regression":
+        return report
+    confidence = np.array([scheme.answer(row, math.nan)["confidence"] for row in predicted])
+    is_right = scoring.are_right(scheme, examples, predicted)
+    return report | headlines.confidence_thresholds(confidence, is_right)
 
 
 def score_predictions(
@@ -234,10 +243,13 @@ def _score_numbers(
     ]
     samples: dict[str, Sample] = {
         "predicted_against_true": PredictedAgainstTrue(scheme.classes, truth, predicted),
-        "mistakes": Table(("name", "value", "predicted"), rows),
+        **table_of_mistakes(
+            modality, examples.take(worst.tolist()), ("name", "value", "predicted"), rows
+        ),
         "worst": modality.show(examples.take(worst[:MISTAKES_SHOWN].tolist()), titles),
     }
-    return Report(regression_metrics(scheme.classes, truth, predicted), samples)
+    metrics = regression_metrics(scheme.classes, truth, predicted)
+    return Report(metrics, samples, headline=headlines.of_numbers(examples, truth, predicted))
 
 
 def _score_classes(
@@ -286,11 +298,17 @@ def _score_classes(
         )
         for i in wrong[:MISTAKES_LISTED]
     ]
-    samples["mistakes"] = Table(("name", "label", "predicted", "squared_error"), rows)
+    header = "name", "label", "predicted", "squared_error"
+    samples |= table_of_mistakes(modality, examples.take(wrong[:MISTAKES_LISTED]), header, rows)
     if titles := [f"{label}, taken for {guess or 'none'} ({n})" for n, label, guess, _ in rows]:
         titles = [f"{rank}. {title}" for rank, title in enumerate(titles[:MISTAKES_SHOWN], start=1)]
         samples["worst"] = modality.show(examples.take(wrong[:MISTAKES_SHOWN]), titles)
-    return Report(metrics, samples, _classes_missed(scheme.classes, is_true, is_predicted))
+    if independent:
+        headline = headlines.of_several_labels(examples, is_true, is_predicted)
+    else:
+        headline = headlines.of_classes(examples, names, is_true.argmax(1), is_predicted.argmax(1))
+    remarks = _classes_missed(scheme.classes, is_true, is_predicted)
+    return Report(metrics, samples, remarks, headline)
 
 
 def _classes_missed(names: Sequence[str], has: np.ndarray, says: np.ndarray) -> list[str]:

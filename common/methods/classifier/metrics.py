@@ -12,7 +12,9 @@ from common.core.batches import chunks
 from common.core.evaluation import Report
 from common.core.samples import Sample, Table
 from common.data.examples import ExampleSet
+from common.methods.classifier import headlines
 from common.methods.classifier.labels import LabelScheme
+from common.methods.classifier.mistakes import MISTAKES_LISTED
 
 # How good predicted probabilities are. `truth` and `predicted` are (examples, classes).
 
@@ -147,7 +149,7 @@ def score_groups(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarra
         values = np.abs(predicted - scheme.truth(examples)).mean(1)
     else:
         metric = "accuracy"
-        values = _are_right(scheme, examples, predicted)
+        values = are_right(scheme, examples, predicted)
     rows = [
         (name, int(np.sum(groups == name)), float(values[groups == name].mean())) for name in names
     ]
@@ -156,7 +158,8 @@ def score_groups(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarra
     return Report(metrics, {"groups": Table(("group", "examples", metric), rows)})
 
 
-def _are_right(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray) -> np.ndarray:
+def are_right(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray) -> np.ndarray:
+    """Return for each example whether all of its answer is right."""
     unseen = scheme.unseen(examples)
     is_multi = scheme.mode == "multi"
     favoured = np.pad(scheme.favoured(predicted), ((0, 0), (0, len(unseen))))
@@ -170,7 +173,6 @@ def _are_right(scheme: LabelScheme, examples: ExampleSet, predicted: np.ndarray)
 
 MAX_CELLS = 1 << 26
 CELL_BATCH_SIZE = 1 << 22
-MISTAKES_LISTED = 50
 
 
 def is_too_large(scheme: LabelScheme, examples: ExampleSet) -> bool:
@@ -259,7 +261,10 @@ def score_in_parts(
         "classes": Table(PER_CLASS[:5], [row for row in rows if row[1]]),
         "mistakes": Table(("name", "label", "predicted", "squared_error"), mistakes),
     }
-    return Report({name: float(value) for name, value in metrics.items()}, samples)
+    headline = (
+        None if scheme.mode == "multi" else headlines.of_classes(examples, names, *classes[:2])
+    )
+    return Report({name: float(value) for name, value in metrics.items()}, samples, (), headline)
 
 
 def _exclusive(

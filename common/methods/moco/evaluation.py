@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from common.core.batches import chunks, evenly_spaced
 from common.core.evaluation import Evaluator, Report
+from common.core.headline import Headline, scores_of_share
 from common.core.randomness import generator
 from common.data.examples import ExampleSet
 from common.embedding.examples import neighbour_sheet
@@ -153,6 +154,7 @@ def probe(
     """Classify `images` from `known` ones, where the two share classes."""
     features = embed(images)
     metrics = {}
+    headline = None
     if len(images) > 1:
         metrics["feature_spread"] = dispersion(F.normalize(features)).item()
     if len(known.classes) > 1 and set(known.classes) & set(images.classes):
@@ -162,7 +164,22 @@ def probe(
         if len(known.classes) > MAX_CLASSES_FITTED:
             probes = {name: probe for name, probe in probes.items() if name not in LINEAR}
         metrics |= {n: f(vectors, known.labels, features[asked], labels) for n, f in probes.items()}
-    return Report(metrics, {"neighbours": neighbour_sheet(modality, images, features)})
+        if "knn_accuracy" in metrics:
+            headline = Headline(
+                "knn_accuracy",
+                "the accuracy of a vote among the nearest neighbours",
+                scores_of_share(metrics["knn_accuracy"], len(labels)),
+                noun="images",
+                chance=max(Counter(labels).values()) / len(labels),
+                chance_meaning="for always answering the commonest class",
+                beside={
+                    "linear_accuracy": "of a linear probe",
+                    "state_r2": "",
+                    "teacher_cosine": "",
+                },
+            )
+    samples = {"neighbours": neighbour_sheet(modality, images, features)}
+    return Report(metrics, samples, headline=headline)
 
 
 def match_views(

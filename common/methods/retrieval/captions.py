@@ -15,6 +15,7 @@ from common.core.batches import Examples
 from common.core.console import notice
 from common.core.errors import UserError, first_few
 from common.core.evaluation import Evaluator, Report
+from common.core.headline import Headline
 from common.core.samples import Sample
 from common.data.cache.features import FrozenFeatures
 from common.data.examples import Example, ExampleSet, decode_usable, fingerprints
@@ -220,7 +221,7 @@ def caption_evaluation(data: CaptionData) -> Evaluation:
             texts.fill(evaluator)
             return model.text(texts.stacked().to(evaluator.device))
 
-        return Report(caption_recalls(examples, pictures, embed_texts))
+        return caption_recalls(examples, pictures, embed_texts)
 
     return Evaluation(
         evaluate=evaluate,
@@ -235,7 +236,7 @@ def caption_evaluation(data: CaptionData) -> Evaluation:
 
 def caption_recalls(
     examples: ExampleSet, pictures: Tensor, embed_texts: Callable[[Sequence[str]], Tensor]
-) -> dict[str, float]:
+) -> Report:
     """Return the recall at 1, 5 and 10 in both directions, and their mean (Karpathy and Li 2015).
 
     Only a caption's own picture is right for it, even where another has the same words.
@@ -268,7 +269,18 @@ def caption_recalls(
         for direction, found in hits.items()
         for rank in RANKS
     }
-    return {"mean_recall": float(np.mean(list(recalls.values()))), **recalls}
+    headline = Headline(
+        "text_to_image_recall_at_1",
+        "the share whose own picture is the first hit",
+        hits["text_to_image"][:, 0].numpy(),
+        groups=list(map(str, owners.tolist())),
+        noun="captions",
+        chance=1 / len(examples),
+        beside={"mean_recall": "at 1, 5 and 10 hits, in both directions"},
+    )
+    return Report(
+        {"mean_recall": float(np.mean(list(recalls.values()))), **recalls}, headline=headline
+    )
 
 
 def caption_export(data: CaptionData) -> Export:

@@ -11,7 +11,7 @@ from typer import Option
 from common.core.console import notice
 from common.core.devices import default_device
 from common.core.errors import UserError
-from common.core.evaluation import Report, print_metrics
+from common.core.evaluation import print_metrics
 from common.core.outputs import Outputs
 from common.data.layout.captions import caption_target, captions_of
 from common.data.reading import Reading
@@ -167,7 +167,7 @@ def evaluate(
                 predictor.embed_examples(examples),
                 lambda texts: torch.from_numpy(predictor.embed_text(texts)),
             )
-            return print_metrics(Report(recalls))
+            return print_metrics(recalls)
     opened = make_searcher(saved, make_predictor(saved), reading, label_column=label_column)
     examples = opened.reader.read(data)
     examples = examples.take(not_trained_on(saved, examples.digests()))

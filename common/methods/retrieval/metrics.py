@@ -14,11 +14,14 @@ from torch.nn import functional as F
 from common.core.batches import chunks
 from common.core.devices import batch_factor, full_precision, solving_device
 from common.core.errors import UserError
-from common.core.evaluation import Evaluator
+from common.core.evaluation import Evaluator, Report
+from common.core.headline import Headline
 from common.models.neighbours import SIMILARITY_BATCH_SIZE, Rescore, refine, reranker
 from common.models.prediction import Inference
 
 RANKS = (1, 2, 4, 8)
+MIN_CLASSES_AS_GROUPS = 10
+"""A class's queries succeed or fail together, so an interval is by classes."""
 METRICS = (
     *(f"recall_at_{rank}" for rank in RANKS),
     "mean_average_precision",
@@ -50,7 +53,7 @@ def retrieval_metrics(
     qe: int = 0,
     rerank: bool = False,
     evaluator: Evaluator | None = None,
-) -> dict[str, float]:
+) -> Report:
     """Let every image search all the others."""
     queries, gallery = refine(
         embeddings, embeddings, centre, dba, qe, torch.arange(len(embeddings))
@@ -84,7 +87,7 @@ def gallery_metrics(
     known: Keys,
     rescore: Rescore | None = None,
     evaluator: Evaluator | None = None,
-) -> dict[str, float]:
+) -> Report:
     """Let each query search the gallery. One that has nothing to find there is not scored.
 
     An `evaluator` shares the queries out over its processes, and ranks on its device.
@@ -102,30 +105,49 @@ def gallery_metrics(
     asked = asked.to(device)
     known = known.to(device)
 
-    def sums_of(run: range) -> list[float]:
+    def score(run: range) -> tuple[list[float], list[bool]]:
         rows = slice(run.start, run.stop)
         with full_precision(device):
             similarities = F.normalize(queries[rows]) @ gallery.T
         if rescore:
             similarities = rescore(rows, similarities)
         hits = known[similarities.topk(len(gallery)).indices]
-        return _metric_sums(asked[rows, None], hits, relevant[rows]).tolist()
+        sums, is_first_right = _metric_sums(asked[rows, None], hits, relevant[rows])
+        return sums.tolist(), is_first_right.tolist()
 
     size = max(1, batch_factor(device) * SIMILARITY_BATCH_SIZE // len(gallery))
-    sums = np.sum(evaluator.each(sums_of, chunks(len(queries), size)), axis=0)
-    return dict(zip(METRICS, (sums / scored).tolist(), strict=True))
+    sums, firsts = zip(*evaluator.each(score, chunks(len(queries), size)), strict=True)
+    is_scored = (relevant > 0).cpu().numpy()
+    classes = asked.labels.cpu().numpy()[is_scored]
+    headline = Headline(
+        "recall_at_1",
+        "the share whose first hit is right",
+        np.concatenate(firsts)[is_scored],
+        groups=list(map(str, classes)) if len(set(classes)) >= MIN_CLASSES_AS_GROUPS else (),
+        noun="queries",
+        chance=float(relevant.sum()) / scored / len(gallery),
+        advice="More classes, with a few examples of each, would most likely help.",
+        beside={"map_at_r": "how well all the right answers are ranked"},
+    )
+    means = (np.sum(sums, axis=0) / scored).tolist()
+    return Report(dict(zip(METRICS, means, strict=True)), headline=headline)
 
 
-def _metric_sums(query: Keys, hits: Keys, relevant: Tensor) -> Tensor:
-    """Sum `METRICS` over some queries. `hits` has the whole gallery for each, the nearest first."""
+def _metric_sums(query: Keys, hits: Keys, relevant: Tensor) -> tuple[Tensor, Tensor]:
+    """Sum `METRICS` over some queries, and say whose first hit is right.
+
+    `hits` has the whole gallery for each, the nearest first.
+    """
     right = hits.labels == query.labels
     counts = (hits.families != query.families) & ~(right & (hits.groups == query.groups))
     right &= counts
     # From here on there is one entry for each right answer, in the order of its query's hits.
     answers = right.nonzero(as_tuple=True)
     r = relevant[answers[0]].double()
-    ranks = counts.cumsum(1)[answers].double()
+    places = counts.cumsum(1)
+    ranks = places[answers].double()
     nth = right.cumsum(1)[answers]
     recalls = [((nth == 1) & (ranks <= rank)).double() for rank in RANKS]
     precisions = nth / ranks / r
-    return torch.stack([*recalls, precisions, precisions * (ranks <= r), (ranks <= r) / r]).sum(1)
+    terms = [*recalls, precisions, precisions * (ranks <= r), (ranks <= r) / r]
+    return torch.stack(terms).sum(1), (right & (places == 1)).any(1)

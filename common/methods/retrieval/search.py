@@ -129,8 +129,11 @@ def score_embeddings(
 ) -> Report:
     """Let each embedding search the others, and return the metrics and a sheet."""
     keys = keys_of(examples.labels, examples.families, examples.groups)
-    metrics = retrieval_metrics(embeddings, keys, **vars(how or Refinement()), evaluator=evaluator)
-    return Report(metrics, {"neighbours": neighbour_sheet(modality, examples, embeddings)})
+    report = retrieval_metrics(embeddings, keys, **vars(how or Refinement()), evaluator=evaluator)
+    assert report.headline
+    if len(report.headline.scores) == len(examples):
+        report = replace(report, headline=replace(report.headline, names=examples.digests()))
+    return report | Report(samples={"neighbours": neighbour_sheet(modality, examples, embeddings)})
 
 
 @dataclass(frozen=True)
@@ -257,10 +260,9 @@ class Searcher:
             [*(asked.groups or [""] * len(asked)), *known.groups],
         )
         count = len(asked)
-        metrics = gallery_metrics(
+        return gallery_metrics(
             queries, keys[:count], vectors, keys[count:], rescore, self.evaluator
         )
-        return Report(metrics)
 
     def open(self, sources: str | Sequence[str], is_gallery: bool = False) -> Collection:
         """Open each source, and join them. Vectors are computed only when they are asked for.

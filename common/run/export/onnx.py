@@ -1,12 +1,13 @@
 """An ONNX export's parts: its graphs, checked against torch, and its predict.py."""
 
 import ast
+import inspect
 import io
 import logging
 import re
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import ModuleType
@@ -72,7 +73,7 @@ def _export(graph: Graph, file: Path) -> None:
         tuple(graph.samples[0]),
         input_names=list(graph.free_axes),
         output_names=[graph.output, *graph.further_outputs],
-        dynamic_shapes=tuple(shapes),
+        dynamic_shapes=(tuple(shapes),) if _takes_any_number(graph.module) else tuple(shapes),
         verbose=False,
     )
     assert program
@@ -84,6 +85,11 @@ def _export(graph: Graph, file: Path) -> None:
         node.metadata_props.clear()  # which holds stack traces, with this machine's paths
     model.graph.metadata_props.clear()
     program.save(file)
+
+
+def _takes_any_number(module: torch.nn.Module) -> bool:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
 
 
 def _trace(graph: Graph, file: Path) -> None:
@@ -129,14 +135,19 @@ def milliseconds(graph: Graph, file: Path) -> float:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(file, options)
-    sample = min(graph.samples, key=lambda tensors: len(tensors[0]))
+    sample = graph.smallest_sample
     feed = {name: tensor.numpy() for name, tensor in zip(graph.free_axes, sample, strict=True)}
+    return median_milliseconds(lambda: session.run(None, feed)) / len(sample[0])
+
+
+def median_milliseconds(call: Callable[[], object]) -> float:
+    """Time a call again and again, for about a second."""
     seconds: list[float] = []
     while len(seconds) < 3 or (len(seconds) < MAX_TIMINGS and sum(seconds) < 1):
         started = time.perf_counter()
-        session.run(None, feed)
+        call()
         seconds.append(time.perf_counter() - started)
-    return 1000 * float(np.median(seconds)) / len(sample[0])
+    return 1000 * float(np.median(seconds))
 
 
 def quantise(file: Path, precise: Sequence[Tensor]) -> None:

@@ -16,7 +16,7 @@ from common.run.reports.ranking import rankings
 from common.run.reports.summary import Summary, differing_settings, panels_of, side_by_side
 
 MAX_ROWS = 50
-MEDIA = {".wav": "audio/wav", ".png": "image/png"}
+MEDIA = {".wav": "audio/wav", ".ogg": "audio/ogg", ".png": "image/png"}
 
 
 @dataclass(frozen=True)

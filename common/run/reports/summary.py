@@ -1,8 +1,10 @@
 """What a run folder says of its run, read without its recipe and without changing it."""
 
+import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,13 @@ from filelock import FileLock, Timeout
 
 from common.core.console import notice
 from common.core.errors import UserError, first_line
+from common.core.headline import Estimate
 from common.core.storage import expand_home, read_json
+from common.models.exported import WEIGHTS
 from common.run import history as curves
 from common.run.checkpoint import Checkpoints
+from common.run.estimates import read_estimates
+from common.run.export.model_folder import UNFINISHED
 from common.run.folder import HOLDER, LOCK
 from common.run.history import read_history
 from common.run.migrations import read_record
@@ -61,6 +67,15 @@ class Summary:
     commands: str = ""
     validation_data: str = ""
     """A digest of what `metric` was measured on."""
+    task: str = ""
+    """What it has learned to tell: the kind of data and of label, and the classes."""
+    data: str = ""
+    """A digest of all of `--data`, whatever was held out of it."""
+    test_data: str = ""
+    estimates: Mapping[str, Estimate] = field(default_factory=dict)
+    megabytes: float | None = None
+    milliseconds: float | None = None
+    """For one input, where that has been timed."""
 
     @property
     def best(self) -> float | None:
@@ -129,7 +144,26 @@ def read_summary(run: Path) -> Summary:
         bool(record.get("has_overview")),
         " ".join(str(launch.get("command", "")) for launch in record["launches"]),
         _validation_data(record["data_fingerprint"]),
+        _task(about := _about_model(run)),
+        str(about.get("data_digest") or ""),
+        str(record.get("test_fingerprint") or ""),
+        read_estimates(run) if is_finished else {},
+        weights.stat().st_size / 1e6 if (weights := run / "model" / WEIGHTS).is_file() else None,
     )
+
+
+def _about_model(run: Path) -> dict[str, Any]:
+    for name in ("model", UNFINISHED):
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((run / name / "model.json").read_bytes()))
+    return {}
+
+
+def _task(about: Mapping[str, Any]) -> str:
+    assets = about.get("assets") or {}
+    labels = assets.get("labels")
+    kind = "classes" if labels in ("hard", "soft") else labels
+    return repr([assets.get("modality"), kind, assets.get("classes"), assets.get("label_name")])
 
 
 def _validation_data(fingerprint: Mapping[str, str]) -> str:

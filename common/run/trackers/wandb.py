@@ -5,12 +5,14 @@ lacks, and never a step that it has. So a resume, even after a kill, loses and d
 """
 
 import csv
+import json
 import os
 import queue
+import re
 import shutil
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,9 +23,10 @@ from accelerate.tracking import WandBTracker
 from common.core.console import notice, shell_word
 from common.core.csv_output import unescape_cell
 from common.core.errors import first_line
-from common.models.sharing import is_online, log_model, release_service
+from common.models.sharing import default_project, is_online, log_model, release_service
 from common.settings.config import Config
 
+PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[+-]\d\d)?", re.ASCII)
 PATIENCE_SECONDS = 30.0
 UPLOAD_BYTES = 100_000
 """A service that has sent this much more is making progress, and not only trying again."""
@@ -47,6 +50,8 @@ class Tracker:
         self._is_finishing = False
         self._tracker: Any = None
         self._services: list[psutil.Process] = []
+        self._own_services: list[psutil.Process] = []
+        """Those that this tracker has started. Others serve an agent or a notebook too."""
         self._sockets: set[Path] = set()
         self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
@@ -58,7 +63,8 @@ class Tracker:
         self._calls.put(lambda: self._start(config, run, record))
         self._thread.start()
         self._started.wait(3 * PATIENCE_SECONDS)
-        self._services = [child for child in psutil.Process().children() if child not in before]
+        self._own_services = [child for child in psutil.Process().children() if child not in before]
+        self._services = self._own_services or _inherited_services()
         with suppress(psutil.Error, ValueError):  # Windows has no such sockets
             ends = (end for child in self._services for end in child.net_connections("unix"))
             self._sockets = {Path(str(end.laddr)) for end in ends if str(end.laddr).startswith("/")}
@@ -137,7 +143,7 @@ class Tracker:
             self._calls.put(None)
         self._wait(is_hurried)
         self.lost_its_service = not (self.is_delivered or self._is_served() or self.is_on)
-        for service in self._services:  # one that is stuck would hold up the interpreter's exit
+        for service in self._own_services:  # one that is stuck would hold up the interpreter's exit
             with suppress(psutil.Error):
                 service.kill()
         if self.lost_its_service:
@@ -238,12 +244,22 @@ class Tracker:
         self._tracker.run.define_metric("*", step_metric="step")
 
 
+def _inherited_services() -> list[psutil.Process]:
+    """Return the service that WANDB_SERVICE names, as it does in a sweep's trial."""
+    if owner := re.match(r"\d+-(\d+)-", os.environ.get("WANDB_SERVICE", "")):
+        with suppress(psutil.Error):
+            children = psutil.Process(int(owner[1])).children()
+            return [child for child in children if child.name().startswith("wandb-core")]
+    return []
+
+
 def _forget_service() -> None:
     """Have the library drop its connection to a dead service, so that it starts a new one."""
     import wandb
 
     with suppress(Exception, SystemExit):  # it exits with the service's status
         wandb.teardown()
+    os.environ.pop("WANDB_SERVICE", None)
     wandb.run = None  # which could not be finished, and would keep the library from logging in
 
 
@@ -260,7 +276,7 @@ def _identity(config: Config, run: Path, record: Mapping[str, Any]) -> dict[str,
         "name": config.wandb_name or variable("WANDB_NAME"),
         "tags": list(tags),
     }
-    defaults = {"id": record["id"], "project": "lockstep", "name": run.absolute().name}
+    defaults = {"id": record["id"], "name": run.absolute().name, **default_project()}
     return {name: value or last.get(name) or defaults.get(name) for name, value in asked.items()}
 
 
@@ -281,7 +297,7 @@ def _media(files: Mapping[str, Path]) -> dict[str, Any]:
     """Make W&B's objects for sample files. One that a table shows is not logged twice."""
     import wandb
 
-    kinds: dict[str, Any] = {".wav": wandb.Audio, ".png": wandb.Image}
+    kinds: dict[str, Any] = {".wav": wandb.Audio, ".ogg": wandb.Audio, ".png": wandb.Image}
     shown = {p.name: kinds[p.suffix](str(p)) for p in files.values() if p.suffix in kinds}
     tables = {}
     in_tables = set()
@@ -290,7 +306,16 @@ def _media(files: Mapping[str, Path]) -> dict[str, Any]:
             with path.open(encoding="utf-8", newline="") as file:
                 header, *rows = csv.reader(file)
             in_tables |= {cell for row in rows for cell in row}
-            cells = [[shown.get(cell) or unescape_cell(cell) for cell in row] for row in rows]
+            columns = [_typed(column, shown) for column in zip(*rows, strict=False)]
+            cells = list(map(list, zip(*columns, strict=True)))
             tables[name] = wandb.Table(list[Any](header), cells, allow_mixed_types=True)
     alone = shown.keys() - in_tables
     return tables | {name: shown[path.name] for name, path in files.items() if path.name in alone}
+
+
+def _typed(column: Sequence[str], shown: Mapping[str, Any]) -> list[Any]:
+    """Return a CSV's column as numbers, if that loses nothing, as it would of the label 007."""
+    filled = [cell for cell in column if cell not in ("", "nan")]
+    if filled and all(PLAIN_NUMBER.fullmatch(cell) for cell in filled):
+        return [json.loads(cell) if cell not in ("", "nan") else None for cell in column]
+    return [shown.get(cell) or unescape_cell(cell) for cell in column]

@@ -22,6 +22,8 @@ from common.methods.classifier.inference import ClassifierPredictor
 from common.methods.classifier.service import ClassifierService
 from common.methods.vae.inference import VoicePredictor
 from common.methods.vae.service import VoiceService
+from common.models.own_network import FilePredictor
+from common.tools.serving.own_recipe import OwnService
 
 
 def serve(
@@ -93,4 +95,6 @@ def service_of(predictor: Any, gallery: Path | None = None) -> Service:
         return CaptionService(predictor)
     if isinstance(predictor, VoicePredictor):
         return VoiceService(predictor)
-    raise UserError("serve knows the five shipped recipes and their copies, and this is none.")
+    if isinstance(predictor, FilePredictor):
+        return OwnService(predictor)
+    raise UserError("serve does not know this predictor. Make the recipe's with `file_predictor`.")

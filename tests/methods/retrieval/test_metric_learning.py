@@ -134,7 +134,7 @@ def test_metrics_agree_with_pytorch_metric_learning_in_any_chunks(monkeypatch):
     search = CustomKNN(distances.CosineSimilarity())
     theirs = AccuracyCalculator(names, k="max_bin_count", knn_func=search).get_accuracy(z, labels)
     monkeypatch.setattr(neighbours, "SIMILARITY_BATCH_SIZE", 1000)
-    ours = retrieval_metrics(z, plain_keys(labels))
+    ours = retrieval_metrics(z, plain_keys(labels)).metrics
     found = ours["recall_at_1"], ours["map_at_r"], ours["r_precision"]
     assert found == pytest.approx([theirs[name] for name in names])
     order = (F.normalize(z) @ F.normalize(z).T).argsort(descending=True)[:150, 1:]

@@ -28,7 +28,7 @@ def test_the_metrics_are_those_of_a_ranking_without_the_relatives(seed):
         if r := sum(hits):
             firsts.append(hits[0])
             averages.append(sum(sum(hits[: n + 1]) / (n + 1) for n in range(r) if hits[n]) / r)
-    found = gallery_metrics(z[:10], keys[:10], z, keys)
+    found = gallery_metrics(z[:10], keys[:10], z, keys).metrics
     assert found["recall_at_1"] == pytest.approx(np.mean(firsts))
     assert found["map_at_r"] == pytest.approx(np.mean(averages))
 

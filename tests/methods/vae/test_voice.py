@@ -246,7 +246,7 @@ def test_the_judge_tells_a_copy_of_the_source_from_a_copy_of_the_target(gives):
     speech = load_speech(Config(val_fraction=0), SpeechReader(LogMel(), Reading())).train
     metrics = conversion_metrics(
         Converter(Copier(), ""), Evaluator(torch.device("cpu"), 0), speech, 60
-    )
+    ).metrics
     kept = ["source_speaker_accuracy", "words_accuracy", "content_speaker_accuracy"]
     high, low = (kept, ["target_speaker_accuracy"])[:: 1 if gives == "source" else -1]
     assert min(metrics[name] for name in [*high, "real_speaker_accuracy"]) > 0.85

@@ -1,12 +1,14 @@
 """Real W&B: offline runs read back, a closed port on loopback, and a service that dies."""
 
 import json
+import os
 import re
 import shlex
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,6 +22,8 @@ from harness import (
     history,
     launch,
     read,
+    read_csv,
+    scored_on_itself,
     tool,
     train,
     words,
@@ -83,14 +87,20 @@ def test_a_killed_and_resumed_run_is_one_offline_run_with_every_step_once(run, m
 
 
 @pytest.mark.parametrize("name", recipe_files())
-def test_every_panel_names_a_metric_that_a_run_logs(run, name, monkeypatch, capsys):
+def test_every_panel_names_a_metric_that_a_run_logs(run, name, pictures, monkeypatch, capsys):
     monkeypatch.setenv("WANDB_MODE", "offline")
     tiny = TINY_VAE if name == "vae" else "--width 4 --batch-size 8 --steps 2 --val-fraction 0.2"
     train(name, run, tiny, "--lambda-adversary 1" if name == "vae" else "")
     logged = set(read_back(run, "summary")["summary"])
+    if name == "classifier":
+        data = scored_on_itself(pictures)
+        for labels in ("hard", "regression"):
+            other = train(name, run.with_name(labels), tiny, *data, "--labels", labels)
+            logged |= set(read_back(other, "summary")["summary"])
     assert tool("dashboard --dry-run") == 0
     (view,) = (text for text in capsys.readouterr().out.split("\n\n") if f"== '{name}'" in text)
-    shown = set(re.findall(r"\b(?:train|val|samples)/\w+", view))
+    splits = "train|val|samples|test" if name == "classifier" else "train|val|samples"
+    shown = set(re.findall(rf"\b(?:{splits})/[\w-]+", view))
     assert len(shown) > 10
     assert shown - logged == set()
 
@@ -135,3 +145,35 @@ def test_the_hint_to_sync_names_the_folder_in_a_shell(tmp_path, monkeypatch, cap
     run = train(TOY, tmp_path / "my run")
     _, _, folder = shlex.split(re.search(r"`(wandb sync .*)`", capsys.readouterr().err)[1])
     assert [folder] == [str(path) for path in run.glob("wandb/offline-run-*")]
+
+
+@pytest.mark.parametrize(
+    ("data", "medium"), [("pictures", "image-file"), ("recordings", "audio-file")]
+)
+def test_a_table_has_numbers_and_shows_each_mistake(run, data, medium, monkeypatch, request):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    flags = "--preset small --width 4 --steps 1 --lr 1e-9 --val-fraction 0.3"
+    train("classifier", run, flags, "--data", request.getfixturevalue(data))
+    (file,) = run.glob("wandb/offline-run-*/files/media/table/samples/mistakes*.json")
+    assert {type(row[-2]) for row in json.loads(file.read_text())["data"]} == {float}
+    types = read_back(run, "summary")["summary"]
+    assert types["samples/mistakes"]["nrows"] == len(
+        read_csv(run / "samples/step-00000001/mistakes.csv")
+    )
+    (staged,) = (
+        table
+        for path in Path(os.environ["WANDB_DATA_DIR"]).glob("artifacts/staging/*")
+        if f'"{medium}"'.encode() in path.read_bytes()[:100_000]
+        and (table := json.loads(path.read_text()))["data"][0][0]
+        == json.loads(file.read_text())["data"][0][0]
+    )
+    assert {row[-1]["_type"] for row in staged["data"]} == {medium}
+
+
+def test_the_project_of_wandb_init_is_obeyed(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb/settings").write_text("[default]\nentity = team\nproject = voices\n")
+    source = read_back(train(TOY, run), "history --keys val/loss")["source"]
+    assert (source["entity"], source["project"]) == ("team", "voices")

@@ -1,6 +1,7 @@
 """The real W&B client and agent against a stand-in for the service."""
 
 import json
+import signal
 import sys
 
 import pytest
@@ -237,3 +238,21 @@ def test_a_trial_is_queued_again_only_if_its_agent_did_not_stop_it(service, tmp_
     logged = service.runs["one"]
     assert logged["summary"]["status"] == ("preempted" if is_preempted else "stopped")
     assert ("preempting" in logged["endings"]) == is_preempted
+
+
+def test_a_trial_notices_that_its_inherited_service_has_ended(service, tmp_path):
+    sweep = {"method": "grid", "command": [sys.executable, "${program}", "${args}"]}
+    service.sweep = yaml.safe_dump(sweep)
+    values = {"steps": {"value": 1000000}}
+    service.trials.append({"type": "run", "run_id": "one", "program": str(TOY), "args": values})
+    run = tmp_path / "runs/toy-s/one"
+    with Job(words(BIN / "wandb", "agent --count 1 team/p/s"), tmp_path / "log", tmp_path) as job:
+        job.until_step(run, 8)
+        (trial,) = (process for process in job.processes() if str(TOY) in process.cmdline())
+        assert not trial.children()
+        (inherited,) = (process for process in job.processes() if "wandb-core" in process.name())
+        inherited.kill()
+        trial.send_signal(signal.SIGUSR1)
+        job.wait()
+    assert service.runs["one"]["summary"]["status"] == "preempted"
+    assert metrics(service.runs["one"]["history"]) == metrics(history(run))

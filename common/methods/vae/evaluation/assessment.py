@@ -44,12 +44,12 @@ def assess(
     frames = sum(part.pop("frames") for part in parts)
     means = {name: sum(part[name] for part in parts) / frames for name in parts[0]}
     converter = architecture(config).converter(model, BEST if speech[0].has_sound else GRIFFIN_LIM)
-    metrics = conversion_metrics(converter, evaluator, speech, config.pairs)
+    conversions = conversion_metrics(converter, evaluator, speech, config.pairs)
     if config.data:
         samples = optional_samples(lambda: conversion_samples(converter, speech, config.seed))
     else:
         samples = optional_samples(lambda: demo_samples(converter))
-    return Report(means | metrics, samples)
+    return Report(means, samples) | conversions
 
 
 def judge(config: ConversionSettings, model: Any, evaluator: Evaluator, speech: Speech) -> Report:

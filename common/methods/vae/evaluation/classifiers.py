@@ -10,7 +10,8 @@ import scipy
 import soxr
 
 from common.audio.spectrogram import SILENCE, LogMel
-from common.core.evaluation import Evaluator
+from common.core.evaluation import Evaluator, Report
+from common.core.headline import Headline, scores_of_share
 from common.core.randomness import generator
 from common.core.samples import Sample, Sound, Spectrograms
 from common.methods.vae.conversion.converter import PLAIN, SYNTHETIC, Converter, Voice
@@ -59,6 +60,16 @@ def convert_wave(converter: Converter, source: np.ndarray, target: np.ndarray) -
     return np.concatenate(list(converter.stream([source], converter.rate, voice)))
 
 
+MEANINGS = {
+    "source_speaker_accuracy": "are still taken for the source, so 0 is best",
+    "words_accuracy": "still have their words",
+    "word_errors": "of the words are changed",
+    "real_word_errors": "the same for real speech with faint noise",
+    "speaker_similarity": "how like the target's voice it is",
+    "real_speaker_similarity": "the same for the target's own speech",
+}
+
+
 def _converted(converter: Converter, source: Clip, target: Clip) -> np.ndarray:
     model = converter.in_band
     if isinstance(model, EnvelopeConverter):
@@ -79,13 +90,13 @@ def _code(converter: Converter, clip: Clip) -> np.ndarray:
 
 def conversion_metrics(
     converter: Converter, evaluator: Evaluator, speech: Speech, pairs: int
-) -> dict[str, float]:
+) -> Report:
     """Convert `pairs` clips and classify the results. It needs two or more speakers."""
     rng = generator(evaluator.seed, "judging")
     known, tried = _clips(speech, int(CLIP_SECONDS * converter.features.frames_per_second), rng)
     speakers = [clip.speaker for clip in known]
     if len(set(speakers)) < 2 or not pairs:
-        return {}
+        return Report()
     trials = _pairs(tried, pairs, rng)
     sources, targets = zip(*trials, strict=True)
 
@@ -121,7 +132,15 @@ def conversion_metrics(
         words_judge = _Classifier(fitted, words)
         metrics["words_accuracy"] = words_judge.score(converted, source_words)
         metrics["real_words_accuracy"] = words_judge.score(real, source_words)
-    return metrics
+    headline = Headline(
+        "target_speaker_accuracy",
+        "the share that a speaker classifier takes for the target",
+        scores_of_share(metrics["target_speaker_accuracy"], len(trials)),
+        noun="conversions",
+        chance=metrics["chance_speaker_accuracy"],
+        beside=MEANINGS,
+    )
+    return Report(metrics, headline=headline)
 
 
 def conversion_samples(converter: Converter, speech: Speech, seed: int) -> dict[str, Sample]:
