@@ -1,12 +1,14 @@
-"""All that has to be seen on a GPU, within ten minutes and without data or downloads.
+"""All that has to be seen on a GPU, in parts of under ten minutes, without data or downloads.
 
-    python benchmarks/gpu.py [--output gpu.json]
+    python benchmarks/gpu.py [PART...] [--output gpu.json]
 
-It runs the tests marked `gpu`, and times each `paper` preset beside a plain loop, eager and
-compiled. The plain loop has the same model, one batch that stays on the device, a fused optimizer,
-and no check or log. It also times each path of `auto`, and how busy that keeps the device.
+`tests` runs the tests marked `gpu`. `auto` times each path of `auto`, and how busy it keeps the
+device. `paper` times each `paper` preset beside a plain loop, which has the same model, one batch
+that stays on the device, a fused optimizer, and no check or log. `auto_compiled` and
+`paper_compiled` do the same under inductor, and `auto_graphs` with CUDA graphs too.
 
-The file is written after every result. What does not fit the time says so.
+It needs no install, and neither wandb nor datasets. The file gains a result at a time, also over
+several calls. What does not fit the time says so.
 """
 
 import json
@@ -15,17 +17,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import psutil
 import typer
-from running import ROOT
 
-RECIPES = ("vae", "moco", "retrieval", "classifier", "captioning")
-AUTO_PATHS = {"classifier": ["photographs", "series", "sounds"], "moco": []}
-SECONDS, SECONDS_FOR_TESTS, SECONDS_FOR_A_RACE = 555, 200, 60
+ROOT = Path(__file__).resolve().parent.parent
+
+RECIPES = ("classifier", "retrieval", "vae", "moco", "captioning")
+AUTO_PATHS = {"classifier": ["photographs", "series", "sounds"]}
+PARTS = ("tests", "auto", "auto_compiled", "auto_graphs", "paper", "paper_compiled")
+SECONDS_FOR_A_PART = 555
 
 
 class Job:
@@ -57,67 +62,71 @@ class Job:
         return found | {"status": {0: "done", None: "out of time"}.get(status, "failed")}
 
 
+def jobs_of(
+    part: str, recipes: Sequence[str], scratch: Path, rehearse: bool
+) -> dict[str, list[object]]:
+    """Return each of a part's jobs by its name, as arguments of Python."""
+    if part == "tests":
+        marks = "not gpu" if rehearse else "gpu"
+        tests = ROOT / "tests/distributed/test_gpu.py"
+        return {"tests": ["-m", "pytest", "-v", "-o", "addopts=", "-m", marks, tests]}
+    if part.startswith("paper"):
+        steps = 2 if rehearse else 30
+        return {
+            f"{recipe}, {part}": ["-m", "contests.paper", recipe, steps, scratch, int(rehearse)]
+            for recipe in recipes
+        }
+    paths = [path for recipe in recipes for path in AUTO_PATHS.get(recipe, [recipe])]
+    return {f"{path}, {part}": ["-m", "contests.auto", path, int(rehearse)] for path in paths}
+
+
+def environment_of(part: str, scratch: Path, precision: str, rehearse: bool) -> dict[str, str]:
+    environment = {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+        "WANDB_MODE": "disabled",
+        "HF_HUB_OFFLINE": "1",
+        "LOCKSTEP_CACHE": str(scratch / part),
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
+        "ACCELERATE_MIXED_PRECISION": precision,
+        "ACCELERATE_USE_CPU": str(rehearse),
+    }
+    if part.endswith(("compiled", "graphs")):
+        environment["ACCELERATE_DYNAMO_BACKEND"] = "eager" if rehearse else "inductor"
+    if part.endswith("graphs") and not rehearse:
+        environment["ACCELERATE_DYNAMO_MODE"] = "reduce-overhead"
+    return environment
+
+
 def main(
+    parts: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(PARTS)}.")] = None,
     output: Annotated[Path, typer.Option(help="Where the results go.")] = Path("gpu.json"),
     recipes: Annotated[list[str] | None, typer.Option("--recipe", help="Only these.")] = None,
     rehearse: Annotated[bool, typer.Option(help="Try this script on a CPU, at toy sizes.")] = False,
 ) -> None:
-    deadline = time.monotonic() + SECONDS
     import torch
 
+    if not set(parts or ()) <= set(PARTS):
+        raise SystemExit(f"Choose from {', '.join(PARTS)}.")
     if not (torch.cuda.is_available() or rehearse):
         raise SystemExit("There is no CUDA device here. --rehearse tries the script itself.")
     device = "a CPU, at toy sizes" if rehearse else torch.cuda.get_device_name()
     precision = "bf16" if not rehearse and torch.cuda.is_bf16_supported() else "no"
-    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "precision": precision}
-
-    def note(name: str, value: dict[str, Any]) -> None:
-        report[name] = value
-        output.write_text(json.dumps(report, indent=2) + "\n")
-        print(
-            name, json.dumps({key: own for key, own in value.items() if key != "log"}), flush=True
-        )
-
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        os.environ.update(WANDB_MODE="disabled", HF_HUB_OFFLINE="1", LOCKSTEP_CACHE=name)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
-
-        def contest(backend: str, *words: object) -> Job:
-            return Job(
-                scratch,
-                *("-m", *words, int(rehearse)),
-                PYTHONPATH=os.pathsep.join([str(ROOT / "benchmarks"), *sys.path]),
-                ACCELERATE_MIXED_PRECISION=precision,
-                ACCELERATE_DYNAMO_BACKEND=backend,
-                ACCELERATE_USE_CPU=str(rehearse),
-            )
-
-        def race(recipe: str, backend: str, steps: int) -> Job:
-            return contest(backend, "contests.paper", recipe, steps, scratch)
-
-        def time_all(title: str, backend: str) -> None:
-            for recipe in recipes or RECIPES:
-                job = race(recipe, backend, 2 if rehearse else 30)
-                limit = min(deadline, time.monotonic() + SECONDS_FOR_A_RACE)
-                note(f"{recipe}, {title}", job.outcome(limit))
-
-        time_all("eager", "no")
-        for recipe in recipes or RECIPES:
-            for path in AUTO_PATHS.get(recipe, [recipe]):
-                limit = min(deadline, time.monotonic() + SECONDS_FOR_A_RACE)
-                note(f"{path}, auto", contest("no", "contests.auto", path).outcome(limit))
-        # The tests are not timed, so the compiler fills its cache beside them.
-        backend = "eager" if rehearse else "inductor"
-        limit = min(deadline, time.monotonic() + SECONDS_FOR_TESTS)
-        warming = [] if rehearse else [race(recipe, backend, 1) for recipe in recipes or RECIPES]
-        tests = ROOT / "tests/distributed/test_gpu.py"
-        note("tests", Job(scratch, "-m", "pytest", "-v", "-m", "gpu", "-n0", tests).outcome(limit))
-        for job in warming:
-            job.outcome(limit)
-        time_all("compiled", backend)
-    statuses = [value["status"] for value in report.values() if isinstance(value, dict)]
-    raise typer.Exit(int(set(statuses) != {"done"}))
+    report: dict[str, Any] = json.loads(output.read_text()) if output.exists() else {}
+    report |= {"device": device, "torch": torch.__version__, "precision": precision}
+    statuses = set()
+    with tempfile.TemporaryDirectory() as folder:
+        for part in parts or PARTS:
+            deadline = time.monotonic() + SECONDS_FOR_A_PART
+            jobs = jobs_of(part, recipes or RECIPES, Path(folder), rehearse)
+            environment = environment_of(part, Path(folder), precision, rehearse)
+            for done, (name, words) in enumerate(jobs.items()):
+                fair_share = (deadline - time.monotonic()) / (len(jobs) - done)
+                limit = min(deadline, time.monotonic() + 2 * fair_share)
+                report[name] = found = Job(Path(folder), *words, **environment).outcome(limit)
+                output.write_text(json.dumps(report, indent=2) + "\n")
+                print(name, json.dumps({k: v for k, v in found.items() if k != "log"}), flush=True)
+                statuses.add(found["status"])
+    raise typer.Exit(int(statuses != {"done"}))
 
 
 if __name__ == "__main__":

@@ -118,6 +118,7 @@ def test_every_template_keeps_the_promise_outside_the_checkout(installed, tmp_pa
         "dataset": "--width 4",
         "text": f"--model {tiny_model('gpt2')}",
         "gan": "",
+        "diffusion": "--channels 8 --sampling-steps 2",
     }
     common = "--steps 8 --batch-size 11 --micro-batch-size 3 --log-every 2 --val-fraction 0.02"
     for template in flags:

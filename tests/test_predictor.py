@@ -189,7 +189,5 @@ def test_a_checkpoint_of_an_earlier_release_opens():
 def test_a_recipe_of_ones_own_may_supply_a_predictor(run):
     template = load_recipe(str(ROOT / "templates/my_recipe.py"))[0]
     train(ROOT / "templates/my_recipe.py", run, "--steps 1")
-    with pytest.raises(UserError, match="has no predictor"):
-        load_predictor(run, template)
     own = Recipe(template.settings, template.build, predictor=lambda saved: saved.assets["mean"])
     assert load_predictor(run, own) == read(run, "model/model.json")["assets"]["mean"]

@@ -65,6 +65,7 @@ PATHS = {
     "series": ("classifier", series, 3000, []),
     "sounds": ("classifier", sounds, 300, []),
     "retrieval": ("retrieval", photographs, 1200, []),
+    "moco": ("moco", photographs, 1200, []),
     "captioning": ("captioning", sounds, 300, ["--sentence-model", "none"]),
     "vae": ("vae", sounds, 100, NO_JUDGES),
 }

@@ -1,6 +1,7 @@
 """A run ends with plain sentences, and runs are compared with their noise in mind."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -63,7 +64,7 @@ def test_runs_on_the_same_data_share_a_table_and_other_tasks_do_not(tmp_path, ca
     train("classifier", tmp_path / "runs/numbers", *data, "--labels regression")
     capsys.readouterr()
     assert tool("compare", tmp_path / "runs", "--output", tmp_path / "curves.png") == 0
-    *_, classes, numbers = capsys.readouterr().out.split("\n\n")
+    classes, numbers = capsys.readouterr().out.split("\n\n")[2:]
     header, *rows, verdict = classes.splitlines()
     assert [row.split()[0] for row in rows] in (
         ["a", "b", "unvalidated"],
@@ -76,10 +77,13 @@ def test_runs_on_the_same_data_share_a_table_and_other_tasks_do_not(tmp_path, ca
 
 
 def test_columns_of_several_labels_are_not_called_unused(photos, tmp_path, capsys):
-    names = [file.relative_to(photos) for file in sorted(photos.rglob("*.png"))]
+    names = [f"{number}.png" for number in range(24)]
+    (flat := tmp_path / "flat").mkdir()
+    for name, file in zip(names, photos.rglob("*.png"), strict=True):
+        shutil.copy(file, flat / name)
     rows = ([name, i % 2, int(i % 3 == 0), int(i % 5 == 0)] for i, name in enumerate(names))
-    table = write_table(tmp_path / "labels.csv", ["file_name", "cat", "dog", "owl"], *rows)
-    flags = "--preset small --data", photos, "--table", table, "--output", tmp_path / "seen.png"
+    write_table(flat / "metadata.csv", ["file_name", "cat", "dog", "owl"], *rows)
+    flags = "--preset small --data", flat, "--output", tmp_path / "seen.png"
     assert call("classifier", "inspect", *flags) == 0
     output = "".join(capsys.readouterr())
     assert "cat, dog, owl" in output and "Not used" not in output

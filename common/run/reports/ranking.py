@@ -26,12 +26,11 @@ def rescales(setting: str, metric: str) -> bool:
 
 def comparison_key(run: Summary) -> tuple[str, ...]:
     """Return what runs must share to be ranked by validation: task, scale, metric and its data."""
-    return *_kind(run), run.metric, run.validation_data
+    return run.settings["recipe"], run.task, _scale(run), run.metric, run.validation_data
 
 
-def _kind(run: Summary) -> tuple[str, str, str]:
-    scale = {name: value for name, value in run.settings.items() if rescales(name, run.metric)}
-    return run.settings["recipe"], run.task, repr(sorted(scale.items()))
+def _scale(run: Summary) -> str:
+    return repr(sorted(pair for pair in run.settings.items() if rescales(pair[0], run.metric)))
 
 
 @dataclass(frozen=True)
@@ -139,8 +138,10 @@ def _listed(names: Sequence[str]) -> str:
 def rankings(runs: Mapping[str, Summary]) -> list[Ranking]:
     """Sort runs into those of one task on the same data, and rank each such group."""
     groups: list[dict[str, Summary]] = []
-    for label, run in runs.items():
+    for label, run in sorted(runs.items(), key=lambda pair: pair[1].best is None):
         joined = [g for g in groups if any(_belong_together(run, other) for other in g.values())]
+        if run.best is None:  # it has no scale, and must not join those that have different ones
+            joined = joined[:1]
         groups = [group for group in groups if group not in joined]
         groups.append(
             {name: other for group in joined for name, other in group.items()} | {label: run}
@@ -157,7 +158,8 @@ def rankings(runs: Mapping[str, Summary]) -> list[Ranking]:
 def _belong_together(run: Summary, other: Summary) -> bool:
     is_same_data = bool(run.data) and run.data == other.data
     is_same_data |= run.validation_data == other.validation_data
-    return is_same_data and _kind(run) == _kind(other)
+    is_same_task = (run.settings["recipe"], run.task) == (other.settings["recipe"], other.task)
+    return is_same_data and is_same_task and (run.best is None or _scale(run) == _scale(other))
 
 
 def _ranked(runs: Mapping[str, Summary]) -> Ranking:

@@ -1,14 +1,12 @@
 """Real W&B: offline runs read back, a closed port on loopback, and a service that dies."""
 
 import json
-import os
 import re
 import shlex
 import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -147,27 +145,16 @@ def test_the_hint_to_sync_names_the_folder_in_a_shell(tmp_path, monkeypatch, cap
     assert [folder] == [str(path) for path in run.glob("wandb/offline-run-*")]
 
 
-@pytest.mark.parametrize(
-    ("data", "medium"), [("pictures", "image-file"), ("recordings", "audio-file")]
-)
+@pytest.mark.parametrize(("data", "medium"), [("pictures", "Image"), ("recordings", "Audio")])
 def test_a_table_has_numbers_and_shows_each_mistake(run, data, medium, monkeypatch, request):
     monkeypatch.setenv("WANDB_MODE", "offline")
     flags = "--preset small --width 4 --steps 1 --lr 1e-9 --val-fraction 0.3"
     train("classifier", run, flags, "--data", request.getfixturevalue(data))
     (file,) = run.glob("wandb/offline-run-*/files/media/table/samples/mistakes*.json")
-    assert {type(row[-2]) for row in json.loads(file.read_text())["data"]} == {float}
-    types = read_back(run, "summary")["summary"]
-    assert types["samples/mistakes"]["nrows"] == len(
-        read_csv(run / "samples/step-00000001/mistakes.csv")
-    )
-    (staged,) = (
-        table
-        for path in Path(os.environ["WANDB_DATA_DIR"]).glob("artifacts/staging/*")
-        if f'"{medium}"'.encode() in path.read_bytes()[:100_000]
-        and (table := json.loads(path.read_text()))["data"][0][0]
-        == json.loads(file.read_text())["data"][0][0]
-    )
-    assert {row[-1]["_type"] for row in staged["data"]} == {medium}
+    rows = json.loads(file.read_text())["data"]
+    written = read_csv(run / "samples/step-00000001/mistakes.csv")
+    assert [row[-2] for row in rows] == [float(row["squared_error"]) for row in written] != []
+    assert {row[-1] for row in rows} == {medium}
 
 
 def test_the_project_of_wandb_init_is_obeyed(run, tmp_path, monkeypatch):

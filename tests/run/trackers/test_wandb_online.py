@@ -240,19 +240,17 @@ def test_a_trial_is_queued_again_only_if_its_agent_did_not_stop_it(service, tmp_
     assert ("preempting" in logged["endings"]) == is_preempted
 
 
-def test_a_trial_notices_that_its_inherited_service_has_ended(service, tmp_path):
-    sweep = {"method": "grid", "command": [sys.executable, "${program}", "${args}"]}
-    service.sweep = yaml.safe_dump(sweep)
-    values = {"steps": {"value": 1000000}}
-    service.trials.append({"type": "run", "run_id": "one", "program": str(TOY), "args": values})
-    run = tmp_path / "runs/toy-s/one"
-    with Job(words(BIN / "wandb", "agent --count 1 team/p/s"), tmp_path / "log", tmp_path) as job:
+def test_a_trial_notices_that_its_inherited_service_has_ended(service, run):
+    agent = "import subprocess, sys, wandb; wandb.setup(); subprocess.run(sys.argv[1:])"
+    command = [sys.executable, *words(TOY, "--steps 1000000 --output", run)]
+    with Job([sys.executable, "-c", agent, *command], run.parent / "log") as job:
         job.until_step(run, 8)
-        (trial,) = (process for process in job.processes() if str(TOY) in process.cmdline())
+        (trial,) = (process for process in job.processes() if process.cmdline() == command)
         assert not trial.children()
         (inherited,) = (process for process in job.processes() if "wandb-core" in process.name())
         inherited.kill()
         trial.send_signal(signal.SIGUSR1)
         job.wait()
-    assert service.runs["one"]["summary"]["status"] == "preempted"
-    assert metrics(service.runs["one"]["history"]) == metrics(history(run))
+    (logged,) = service.runs.values()
+    assert logged["summary"]["status"] == "preempted"
+    assert metrics(logged["history"]) == metrics(history(run))
