@@ -27,7 +27,7 @@ from common.cli.launch import read_config
 from common.core.shipped import recipe_files
 from common.training.task import GROUP_OF
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 RESULTS = ROOT / "docs/results.md"
 # The benchmarks behind each row of the README's results.
 HEADLINES = [
