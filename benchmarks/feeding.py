@@ -1,9 +1,10 @@
 """What the host can feed to a device, and what each path asks of the device. It needs no GPU.
 
-    python benchmarks/feeding.py views|jpegs|launches|first_step|predict|start
+    python benchmarks/feeding.py views|jpegs|launches|predict|start
 
 `views` and `jpegs` replace the model by one that costs nothing. `launches` counts on the emulated
 CUDA device of the tests, with random weights. The others are wall-clock times, so run them alone.
+`scale.py first_step` times the start on two processes.
 """
 
 import json
@@ -155,7 +156,7 @@ def launches() -> None:
         print_row(title, step["launches"], step["syncs"], f"{step['launches'] / pictures:.1f}")
 
 
-def seconds_of(*words: object, processes: int = 1, until: str = "") -> float:
+def seconds_of(*words: object, processes: int = 1) -> float:
     """Time a command, under a config of so many processes with a thread each, on an empty cache."""
     config = ROOT / "accelerate_configs" / ("multi_cpu.yaml" if processes > 1 else "cpu.yaml")
     home = new_folder().absolute()
@@ -164,38 +165,16 @@ def seconds_of(*words: object, processes: int = 1, until: str = "") -> float:
     environment = {"HF_HOME": home, "HF_HUB_CACHE": HF_HUB_CACHE, "OMP_NUM_THREADS": 1}
     environment["LOCKSTEP_CACHE"] = home / "cache"
     started = time.monotonic()
-    with subprocess.Popen(
+    subprocess.run(
         [sys.executable, "-m", "common.tools.main", *map(str, words)],
         env=os.environ | {name: str(value) for name, value in environment.items()},
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        assert process.stderr
-        times = [time.monotonic() for line in process.stderr if until and until in line]
-    assert process.returncode == 0
-    return (times[0] if until else time.monotonic()) - started
-
-
-def print_two_against_one(title: str, seconds: Callable[[int], float]) -> None:
-    one, two = seconds(1), seconds(2)
-    print_row("Work", "One process, s", "Two, s", "Gain")
-    print_row(title, f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}")
-
-
-def first_step() -> None:
-    y = np.arange(5000) % 4
-    x = np.random.default_rng(0).normal(size=(5000, 500)).cumsum(1) + y[:, None]
-    np.savez(file := new_folder() / "series.npz", x=x, y=y)
-
-    def seconds(processes: int) -> float:
-        flags = "--data", file, "--steps", 1, "--output", new_folder()
-        return seconds_of("classifier", *flags, processes=processes, until="classifier (auto)")
-
-    print_two_against_one("Until the first step, for 5,000 generated series of 500 values", seconds)
+        check=True,
+    )
+    return time.monotonic() - started
 
 
 def predict() -> None:
-    run, pictures = new_folder(), photographs(2000)
+    run, pictures = new_folder(), unpacked(data("eurosat", "test.zip"))
     quick = "--effort=quick", "--views=0", "--image-size=112"
     seconds_of("classifier", "--data", photographs(250), *quick, "--output", run)
     tables = {count: new_folder() / "predictions.csv" for count in (1, 2)}
@@ -204,7 +183,10 @@ def predict() -> None:
         flags = "--data", pictures, "--output", tables[processes]
         return seconds_of("classifier", "predict", run, *flags, processes=processes)
 
-    print_two_against_one("`predict` of 2,000 photographs, at 112 pixels", seconds)
+    one, two = seconds(1), seconds(2)
+    print_row("Work", "One process, s", "Two, s", "Gain")
+    title = "`predict` of 2,000 photographs, at 112 pixels"
+    print_row(title, f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}")
     assert tables[1].read_bytes() == tables[2].read_bytes()
 
 
@@ -239,4 +221,4 @@ def start() -> None:
 
 
 if __name__ == "__main__":
-    choose(views, jpegs, launches, first_step, predict, start)
+    choose(views, jpegs, launches, predict, start)

@@ -28,7 +28,7 @@ import typer
 ROOT = Path(__file__).resolve().parent.parent
 
 RECIPES = ("classifier", "retrieval", "vae", "moco", "captioning")
-AUTO_PATHS = {"classifier": ["photographs", "series", "sounds"]}
+AUTO_PATHS = {"classifier": ["photographs", "fine_tuning", "series", "sounds"]}
 PARTS = ("tests", "auto", "auto_compiled", "auto_graphs", "paper", "paper_compiled")
 SECONDS_FOR_A_PART = 555
 

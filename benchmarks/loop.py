@@ -1,6 +1,6 @@
 """The commands around the classifier, on public sets.
 
-python benchmarks/loop.py audit|audit_fifth|wrong_labels|soft|suggest|field|activities
+python benchmarks/loop.py audit|audit_fifth|wrong_labels|suggest|field|activities
 python benchmarks/loop.py unknown|unknown_series
 
 `audit` needs cleanlab, of the extra `bench`.
@@ -125,13 +125,6 @@ def wrong_labels() -> None:
     for title, flags in cases.items():
         _, results = fit(*flags, *zips("cifar10")[2:], *FROZEN)
         print_row(title, results["test/accuracy"], results["test/kl"])
-
-
-def soft() -> None:
-    print_row("Trained on", "Test KL", "Accuracy")
-    for title, labels in (("Distributions", "soft"), ("Their likeliest class", "hard")):
-        _, results = fit(*zips("cifar10h"), *FROZEN, "--labels", labels)
-        print_row(title, results["test/kl"], results["test/accuracy"])
 
 
 def suggest() -> None:
@@ -284,6 +277,4 @@ def labelled_stretches(file: Path) -> list[Event]:
 
 
 if __name__ == "__main__":
-    choose(
-        audit, audit_fifth, wrong_labels, soft, suggest, unknown, unknown_series, field, activities
-    )
+    choose(audit, audit_fifth, wrong_labels, suggest, unknown, unknown_series, field, activities)

@@ -1,6 +1,6 @@
 """What images without labels are good for.
 
-python benchmarks/moco.py scratch|unlabelled|adapted|cifar10|groceries|student|small_student|states
+python benchmarks/moco.py scratch|unlabelled|adapted|cifar10|groceries|student|states
 """
 
 import shutil
@@ -117,10 +117,6 @@ def student() -> None:
     distil(POOL, *zips("eurosat"))
 
 
-def small_student() -> None:
-    distil(data("groceries", "train.zip"), *zips("groceries"), "--views", 0)
-
-
 def states() -> None:
     """The mean R² of the positions on new walks, by a linear map from so many known frames."""
     print_row(
@@ -149,4 +145,4 @@ def states() -> None:
 
 
 if __name__ == "__main__":
-    choose(scratch, unlabelled, adapted, cifar10, groceries, student, small_student, states)
+    choose(scratch, unlabelled, adapted, cifar10, groceries, student, states)

@@ -1,6 +1,6 @@
 """Train the retrieval recipe on public sets, and print the test figures.
 
-python benchmarks/retrieval.py default|losses|pretrained|memory|gallery|market_250|market
+python benchmarks/retrieval.py default|pretrained|memory|gallery|market_250|market
 
 The last two need Market-1501 (Zheng et al. 2015), in the folder that MARKET_1501 names.
 """
@@ -11,12 +11,9 @@ import shutil
 import sys
 import time
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 from running import ROOT, choose, command, data, peak_megabytes, print_row, train, zips
-
-from recipes.retrieval import Loss
 
 SCRIPT = sys.executable, ROOT / "recipes/retrieval.py"
 REFINEMENTS = (["--dba", 10], ["--qe", 5], ["--dba", 10, "--qe", 5])
@@ -26,22 +23,6 @@ def default() -> None:
     _, results = train("retrieval", "omniglot", *zips("omniglot"))
     print_row("Recall@1", "MAP@R", "Seconds")
     print_row(results["test/recall_at_1"], results["test/map_at_r"], results["seconds"])
-
-
-def losses() -> None:
-    """Shorter runs than the default. A cell holds Recall@1 / MAP@R."""
-
-    def cell(found: dict[str, float], prefix: str = "") -> str:
-        return " / ".join(f"{found[prefix + name]:.3f}" for name in ("recall_at_1", "map_at_r"))
-
-    print_row("--loss", "Plain", "--dba 10", "--qe 5", "Both", "Untrained", "Seconds")
-    for loss in get_args(Loss):
-        flags = *zips("omniglot"), "--loss", loss, "--steps", 2000
-        run, results = train("retrieval", f"omniglot-{loss}", *flags)
-        evaluate = "retrieval", "evaluate", run, "--data", data("omniglot", "test.zip")
-        refined = [cell(json.loads(command(*evaluate, *flags))) for flags in REFINEMENTS]
-        untrained = cell(results, "untrained/test/")
-        print_row(loss, cell(results, "test/"), *refined, untrained, results["seconds"])
 
 
 def pretrained() -> None:
@@ -112,4 +93,4 @@ def market() -> None:
 
 
 if __name__ == "__main__":
-    choose(default, losses, pretrained, memory, gallery, market_250, market)
+    choose(default, pretrained, memory, gallery, market_250, market)

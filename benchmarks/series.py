@@ -1,6 +1,6 @@
 """The classifier on series: its accuracy, its time beside aeon's, and where a network pays.
 
-python benchmarks/series.py accuracy|speed|growth
+python benchmarks/series.py accuracy|speed
 """
 
 import csv
@@ -24,9 +24,7 @@ from common.data.reader_options import ReaderOptions
 from common.data.reading import Reading, with_reading
 from common.methods.classifier import load
 from common.methods.classifier.evaluation import predict_probabilities
-from common.series.demo import generated_traces
 from common.series.inputs import read_series
-from common.series.io.traces import stacked
 from recipes import classifier
 
 SEEDS = (0, 1, 2)
@@ -121,24 +119,5 @@ def speed() -> None:
         print_row(title, f"{score:.4f}", f"{sum(results['seconds'] for results in runs):.1f}")
 
 
-def growth() -> None:
-    """Generated traces, each with up to three of twelve events."""
-    traces = generated_traces(22_000, max_events=3)
-    x = stacked([item.values[:, 0] for item in traces]).astype(np.float32)
-    x += np.random.default_rng(0).normal(0, 0.25, x.shape)
-    y = np.array([";".join(item.label) for item in traces])
-    networks = ("fixed", "residual", "blend")
-    print_row("Examples", *networks)
-    with tempfile.TemporaryDirectory() as folder:
-        for count in (200, 2000, 20_000):
-            source = Path(folder, f"{count}.npz")
-            np.savez(
-                source, x_train=x[:count], y_train=y[:count], x_test=x[-2000:], y_test=y[-2000:]
-            )
-            runs = [run(source, "--network", network) for network in networks]
-            cells = (f"{r['test/mean_average_precision']:.3f} ({r['seconds']:.0f} s)" for r in runs)
-            print_row(count, *cells)
-
-
 if __name__ == "__main__":
-    choose(accuracy, speed, growth)
+    choose(accuracy, speed)

@@ -22,20 +22,21 @@ from running import ROOT, print_row
 if TYPE_CHECKING:
     from contests.timing import Row
 
-CONTESTS = "engine vae moco losses series captioning processes startup costs".split()  # noqa: SIM905
+CONTESTS = "engine vae moco losses series captioning processes costs".split()  # noqa: SIM905
 
 
 def print_table(rows: "list[Row]") -> None:
-    print_row("Work", "Against", "Lockstep", "Peer", "Ratio (range)", "Target", "Note")
-    print_row(*["---"] * 7)
+    print_row("Work", "Against", "Lockstep", "Peer", "Ratio (range)", "Note")
+    print_row(*["---"] * 6)
     for row in rows:
-        ratio, target = "", ""
+        ratio = ""
         if row.ratios:
             middle, low, high = (pick(row.ratios) for pick in (median, min, max))
             ratio = f"{middle:.2f} ({low:.2f} to {high:.2f})"
-        if row.target:
-            target = f"{row.target:g}" + ", missed" * row.is_missed
-        print_row(row.work, row.against, row.ours, row.theirs, ratio, target, row.note)
+        print_row(row.work, row.against, row.ours, row.theirs, ratio, row.note)
+    for row in rows:
+        if row.is_missed:
+            print(f"{row.work} is below its target of {row.target:g} against {row.against}.")
 
 
 def main(

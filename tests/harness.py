@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -47,7 +48,8 @@ def words(*parts):
 
 def launcher(processes, config=None, *flags):
     config = ROOT / "accelerate_configs" / (config or ("cpu.yaml", "multi_cpu.yaml")[processes > 1])
-    start = words(BIN / "accelerate", "launch --config_file", config)
+    program = shutil.which("accelerate", path=BIN) or shutil.which("accelerate")
+    start = words(Path(program), "launch --config_file", config)
     return start + words("--num_processes", processes, *flags)
 
 

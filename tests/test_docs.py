@@ -27,7 +27,12 @@ from common.cli.launch import read_config
 from common.core.shipped import recipe_files
 from common.training.task import GROUP_OF
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 RESULTS = ROOT / "docs/results.md"
 # The benchmarks behind each row of the README's results.
 HEADLINES = [
@@ -217,10 +222,8 @@ def test_each_result_names_its_benchmark_and_can_be_recorded_again(monkeypatch):
         script, *parts = command.split()
         source = (ROOT / "benchmarks" / script).read_text()
         assert all(part.strip("-") in source for part in parts if not part.isdigit()), command
-    changed = record["with_output"](page, "link.py", "noise\n| A | B |\n| 1 | 2 |")
-    assert (
-        "<!-- link.py -->\n| A | B |\n| --- | --- |\n| 1 | 2 |\n\n*`benchmarks/link.py`" in changed
-    )
+    changed = record["with_output"](page, "chaos.py --kills 24", "noise\n| A | B |\n| 1 | 2 |")
+    assert "24 -->\n| A | B |\n| --- | --- |\n| 1 | 2 |\n\n*`benchmarks/chaos.py" in changed
     assert changed.count("<!--") == len(commands)
 
 

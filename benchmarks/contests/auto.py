@@ -60,8 +60,11 @@ def series(count: int, is_toy: bool) -> list[object]:
 
 
 NO_JUDGES = ["--word-judge", "off", "--speaker-judge", "off"]
+LARGE_BATCH = ["--no-freeze-backbone", "--views", "0", "--batch-size", "512", "--layer-groups", "4"]
+"""What `auto` takes for a large set."""
 PATHS = {
     "photographs": ("classifier", photographs, 1200, []),
+    "fine_tuning": ("classifier", photographs, 1200, LARGE_BATCH),
     "series": ("classifier", series, 3000, []),
     "sounds": ("classifier", sounds, 300, []),
     "retrieval": ("retrieval", photographs, 1200, []),

@@ -96,6 +96,8 @@ def main(recipe: str, steps: int, shared: Path, is_toy: bool) -> None:
     flags: list[object] = ["--preset", "paper", "--val-fraction", 0, "--log-every", 10]
     if recipe == "captioning":
         flags += untrained_captioner(shared, is_toy)
+    if recipe == "retrieval":  # the preset's network, without its download
+        flags += ["--backbone", "resnet50"]
     if is_toy:
         flags += [*TOY_SIZES[recipe].split(), "--batch-size", 4, "--log-every", 1]
     warm_up, result = 1 if is_toy else WARM_UP_STEPS, Path("result.json")
