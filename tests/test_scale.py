@@ -49,7 +49,7 @@ def test_scoring_in_parts_gives_the_metrics_of_the_whole_table(mode, monkeypatch
     parts = many_classes.score_in_parts(scheme, items, lambda run: predicted[run.start : run.stop])
     assert whole.metrics.keys() - parts.metrics.keys() <= {"auroc", "mean_average_precision"}
     assert parts.metrics == pytest.approx({name: whole.metrics[name] for name in parts.metrics})
-    assert [r[:3] for r in parts.samples["mistakes"].rows] == [
+    assert [list(r[:3]) for r in parts.samples["mistakes"].rows] == [
         r[:3] for r in whole.samples["mistakes"].rows
     ]
 

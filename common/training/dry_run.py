@@ -62,8 +62,11 @@ def network_inputs(task: Task, config: Config, device: torch.device) -> list[dic
     if task.data.rounds:
         return []
     try:
-        with _stand_in(task, device) as model, torch.no_grad():
-            model.register_forward_pre_hook(stop, with_kwargs=True)
+        with (
+            _stand_in(task, device) as model,
+            model.register_forward_pre_hook(stop, with_kwargs=True),
+            torch.no_grad(),
+        ):
             _forward(task, config, model, list(batch_of(task, config, 1))[:2], device)
     except _Called as call:
         return call.args[0]

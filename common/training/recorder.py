@@ -209,10 +209,9 @@ class Recorder:
         task = self.learner.task
         config = self._config()
         ancestry = self.folder.ancestry
-        trained_on_digests = task.data.reading.report.trained_on if task.data.reading else ()
         return {
             "script": self.folder.script.entry,
-            "examples": len(trained_on_digests) or task.train_size,
+            "examples": task.data.example_count or task.train_size,
             "exported": list(task.export.exported),
             "chooses_best": bool(task.evaluation.best_by),
             "learns_labels": config.learns_labels,
@@ -365,7 +364,8 @@ class Recorder:
         width = max(map(len, places))
         lines = [f"Finished at step {self.progress.step}.", *verdict.sentences(), *report.remarks]
         lines += [f"  {name:<{width}}  {value}" for name, value in places.items()]
-        if (command := task.export.next_command) and not verdict.is_like_chance:
+        command = task.export.next_command
+        if command and not (verdict.is_like_chance and "{run}" in command):
             command = command.replace("{run}", shell_word(self.run))
             command = command.replace("{recipe}", shell_word(self.folder.script.program))
             lines += ["Try next:", f"  {command}"]

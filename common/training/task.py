@@ -29,6 +29,8 @@ class TrainingData:
     load: Callable[[Examples], Any] | None = None
     steps: int | None = None
     """As the fields of `Task`, which may be left out where these are given."""
+    example_count: int | None = None
+    """The user's examples, for the model card, where `train_size` counts segments or a sample."""
     batches: Callable[[int], Sequence[int]] | None = None
     """step -> the examples of its whole batch. By default, shuffled epochs."""
     rounds: "Rounds | None" = None

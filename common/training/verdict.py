@@ -8,6 +8,7 @@ from common.run.checkpoint import Progress
 from common.training.task import Evaluation
 
 SPLITS = {"test": "test", "val": "validation"}
+START_WINS = "No step beat the start on the validation data, so the model is the start."
 WIDE_INTERVAL = 0.2
 """As a fraction of the figure."""
 
@@ -60,13 +61,14 @@ class Verdict:
         progress = self.progress
         if self.is_like_chance:
             return (
-                "That is no better than chance, as far as so many can tell. Check with `inspect` "
-                "that the data is read as you mean it, and then try more examples or steps."
+                "That is no better than chance, as far as so many can tell. "
+                + (f"{START_WINS} " if progress.best_step == 0 else "")
+                + "Check with `inspect` that the data is read as you mean it, and then try more "
+                "examples or steps."
             )
         if progress.best_step == 0:
-            verdict = "No step beat the start on the validation data, so the model is the start."
             advice = self.evaluation.advice_if_start_wins or (estimate.advice if estimate else "")
-            return f"{verdict} {advice}".strip()
+            return f"{START_WINS} {advice}".strip()
         was_chosen = self.evaluation.best_by in progress.best_metrics
         if was_chosen and progress.best_step == progress.step:
             return "The last validation was the best, so more --steps would most likely help."

@@ -241,12 +241,12 @@ def with_label_preserving_views(
         size = SIZES[0] if backbone in DINOV2 else draft.image_size
         judge = {"backbone": backbone, "second_backbone": None, "image_size": size}
         encoder = make_image_encoder(draft.model_copy(update=judge | {"image_width": None}))
-    if getattr(config, "stream", False):  # of which only a few blocks are fetched
+    if config.stream:  # of which only a few blocks are fetched
         near = set(map(id, sample_files(files, MAX_IMAGES)))
         labels = [
             label if id(file) in near else {} for file, label in zip(files, labels, strict=True)
         ]
-    if not (harmful := label_changing_views(views, files, labels, encoder)):
+    if not (harmful := label_changing_views(views, files, labels, encoder, not config.stream)):
         return choice
     flags = " ".join(f"{flag(name)} {OFF[name]:g}" for name in harmful)
     remark = f" The labels are not seen to survive such changes, so: {flags}."

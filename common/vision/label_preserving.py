@@ -47,6 +47,7 @@ def label_changing_views(
     files: Sequence[File],
     labels: Sequence[Label],
     encoder: ImageEncoder | None,
+    may_cache: bool = True,
 ) -> list[str]:
     """Name the `views`, of those in `OFF`, that the labels are not seen to survive.
 
@@ -76,7 +77,7 @@ def label_changing_views(
     def features(pixels: Tensor) -> list[Tensor]:
         if encoder is None:
             return [F.adaptive_avg_pool2d(pixels.permute(0, 3, 1, 2).float(), 4).flatten(1)]
-        return _encoded(encoder, pixels)
+        return _encoded(encoder, pixels, may_cache)
 
     plain = features(torch.from_numpy(stored))
     before = _explained([plain], targets)
@@ -91,7 +92,7 @@ def label_changing_views(
     return harmful
 
 
-def _encoded(encoder: ImageEncoder, pixels: Tensor) -> list[Tensor]:
+def _encoded(encoder: ImageEncoder, pixels: Tensor, may_cache: bool) -> list[Tensor]:
     """Return the encoder's groups of features. Processes share the work through the cache."""
     frozen = FrozenEncoder(
         encoder,
@@ -99,6 +100,7 @@ def _encoded(encoder: ImageEncoder, pixels: Tensor) -> list[Tensor]:
         encoder.joined_groups,
         lambda examples, *_: torch.from_numpy(examples.stacked()),
         batch_size=BATCH_SIZE,
+        is_cached=may_cache,
     )
     examples = ExampleSet.of_arrays(pixels.numpy())
     features = FrozenFeatures(frozen, examples).gather(Evaluator(default_device(), 0))

@@ -99,7 +99,7 @@ def test_workers_go_on_when_shared_memory_is_full(run, monkeypatch):
 def test_workers_follow_the_loading_time_and_the_cores(
     monkeypatch, loading, working, steps, workers
 ):
-    monkeypatch.setattr("common.training.loader.cores_of_this_process", lambda: 16)
+    monkeypatch.setattr("common.core.environment.usable_cores", lambda: 16)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert useful_workers([(loading, working)] * 3, steps) == workers
 

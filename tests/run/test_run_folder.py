@@ -307,7 +307,11 @@ def test_a_full_disk_is_a_clear_error_that_harms_no_checkpoint(unbroken, run):
 def test_a_place_that_cannot_be_written_is_refused_before_training(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert call(TOY, "--output", tmp_path / "file/run") == 2
-    assert capsys.readouterr().err.startswith(f"Error: Cannot write {tmp_path}/file/run")
+    assert (
+        capsys.readouterr()
+        .err.splitlines()[1]
+        .startswith(f"Error: Cannot write {tmp_path}/file/run")
+    )
 
 
 def test_skipped_updates_are_counted_and_several_in_a_row_stop_the_run(run):

@@ -92,7 +92,7 @@ def test_an_unsupported_config_is_refused_before_it_is_launched(
     tmp_path, monkeypatch, capsys, kind, name
 ):
     file = config_file(tmp_path, "multi_gpu.yaml", distributed_type=kind)
-    monkeypatch.setattr("common.cli.launch.default_config_file", str(file))
+    monkeypatch.setattr("accelerate.commands.config.default_config_file", str(file))
     assert (tool("doctor"), tool(TOY), tool("verify", TOY)) == (2, 2, 2)
     assert capsys.readouterr().err.count(f"Error: {name} is not supported") == 3
 

@@ -64,6 +64,7 @@ def make_batches(data: ClassifierData, model: Any) -> TrainingData:
         absent = dict.fromkeys(("inputs", "values", "pixels"), reason)
     return TrainingData(
         train_size=len(batches.examples),
+        example_count=len(data.train),
         load=batches.load,
         steps=config.default_steps(
             "a pretrained network" if config.pretrained_part else length, len(data.train)

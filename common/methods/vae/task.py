@@ -46,6 +46,7 @@ class TrainingSet:
         rate = kind.features.frames_per_second
         self.data = TrainingData(
             train_size=len(segments),
+            example_count=len(splits.train),
             load=self.load,
             steps=config.default_steps(length, len(segments)),
             batches=stream_order(segments.streamed, config),

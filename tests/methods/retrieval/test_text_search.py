@@ -126,7 +126,7 @@ def test_recall_counts_a_captions_own_picture_in_both_directions():
         examples,
         torch.eye(3),
         lambda texts: F.normalize(torch.tensor([vectors[t] for t in texts]).float()),
-    )
+    ).metrics
     assert recalls["text_to_image_recall_at_1"] == 3 / 4
     assert recalls["image_to_text_recall_at_1"] == pytest.approx(2 / 3)
     assert recalls["mean_recall"] == pytest.approx((3 / 4 + 2 / 3 + 4) / 6)

@@ -204,7 +204,7 @@ def test_bad_data_gets_one_message_and_status_2(
     (folder / "bass/[b]page.wav").write_text("<!DOCTYPE html>")
     pq.write_table(pa.table({"x": [1]}), tmp_path / "numbers.parquet")
     assert call("vae", "--data", name) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    _, line = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "runs").exists()
 
