@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import yaml
 from accelerate.commands.launch import launch_command_parser
-from harness import LIGHTER, ROOT, TINY_VAE, build, call, tool, write_table
+from harness import LIGHTER, ROOT, TINY_VAE, build, call, served, tool, write_table
 from PIL import Image
 from wandb_stand_in import StandIn
 
@@ -117,6 +117,9 @@ def run_command(program, *arguments):
             return train_or_use(parsed.training_script, *parsed.training_script_args)
         case "lockstep", "verify", recipe, *flags:
             load_recipe(recipe)[0].parse(flags)
+        case "lockstep", "serve", run, *_:
+            photo = {"file": ("photo.jpg", Path("photo.jpg").read_bytes())}
+            assert served(run).post("/predict", files=photo).json()[0]["label"]
         case "lockstep", name, *rest if name in recipe_files():
             return train_or_use(name, *rest)
         case "lockstep", *rest:
@@ -150,7 +153,18 @@ def run_command(program, *arguments):
     [pytest.param(page, marks=[pytest.mark.exhaustive] * (page != PAGES[0])) for page in PAGES],
     ids=lambda page: page.stem,
 )
-def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
+def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys, request):
+    if page.stem == "tutorial-photographs":
+        request.getfixturevalue("toys")
+        Path("photos").symlink_to(request.getfixturevalue("photos"))
+        for file in Path("photos").glob("*/*"):
+            (folder := Path("new_photos", file.parent.name)).mkdir(parents=True, exist_ok=True)
+            noise = np.random.default_rng(int(file.stem)).integers(60, size=(1, 36, 3))
+            pixels = np.asarray(Image.open(file)).mean(1, keepdims=True) + noise
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / file.name)
+    if page.stem == "tutorial-porting":  # which writes its own
+        for name in ("accelerate_configs", "configs"):
+            Path(name).unlink()
     if page.stem == "classifier":
         assert train_or_use("classifier", "--data", "other.npz", "--output", "runs/ecg") == 0
     if page.stem == "loop":
@@ -165,7 +179,9 @@ def test_what_a_page_shows_works(page, workplace, monkeypatch, capsys):
     names = {}
     with StandIn() as service:
         for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M):
-            if language == "python":
+            if script := re.match(r"# (\w+\.py)\n", block):
+                Path(script[1]).write_text(block)
+            elif language == "python":
                 exec(block, names)
             for line in [] if language else block.replace(" && ", "\n").splitlines():
                 if line.partition(" ")[0] in PROGRAMS:
