@@ -4,9 +4,11 @@ python benchmarks/own_model.py trainer      # the text template against the Hugg
 python benchmarks/own_model.py rates        # find-lr against a grid of whole runs, on the demos
 python benchmarks/own_model.py real_rates   # and on public data
 python benchmarks/own_model.py search       # twelve trials, killed once
+python benchmarks/own_model.py segmentation # that template, on the folder that KOLEKTOR_SDD names
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,7 +20,7 @@ from typing import Any
 
 import psutil
 from contests.timing import Clock, alone, in_turns, recipe_task, timed_fit
-from running import ROOT, choose, data, print_row
+from running import ROOT, choose, data, print_row, train_here
 
 from common import fit
 from common.cli.catalogue import load_recipe
@@ -167,5 +169,13 @@ def search() -> None:
         print_row(len(trials), states.count("pruned"), repr(best), repr(repeated))
 
 
+def segmentation() -> None:
+    recipe, _ = load_recipe(str(ROOT / "templates/segmentation.py"))
+    flags = "--mask-suffix", "_label", "--height", 256, "--width", 96
+    _, results = train_here(recipe, "--data", os.environ["KOLEKTOR_SDD"], *flags)
+    print_row("Model", "Dice")
+    print_row("The template", results["val/dice"])
+
+
 if __name__ == "__main__":
-    choose(trainer, rates, real_rates, search)
+    choose(trainer, rates, real_rates, search, segmentation)

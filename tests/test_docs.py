@@ -36,17 +36,16 @@ PAGES = [
 RESULTS = ROOT / "docs/results.md"
 # The benchmarks behind each row of the README's results.
 HEADLINES = [
-    ["voice.py target_speech"],
-    ["moco.py adapted cifar10 groceries", "moco.py student"],
-    ["photographs.py products"],
-    ["retrieval.py market"],
+    ["pretrained.py groceries"],
+    ["photographs.py trainer"],
+    ["photographs.py names"],
     ["series.py accuracy"],
-    ["pretrained.py groceries", "photographs.py names"],
-    ["moco.py unlabelled"],
-    ["pretrained.py cifar10"],
     ["anomalies.py surfaces"],
+    ["photographs.py products"],
+    ["photographs.py captions"],
     ["captioning.py pictures"],
-    ["captioning.py mixtures"],
+    ["voice.py target_speech"],
+    ["moco.py states"],
 ]
 PROGRAMS = ("accelerate", "lockstep", "python", "pip", "pytest", "wandb", "sbatch")
 SHORT = "--steps 2 --batch-size 4"
@@ -257,6 +256,6 @@ def test_each_figure_of_the_readme_is_in_the_table_of_its_own_benchmark():
     assert len(rows) == len(HEADLINES)
     for row, commands in zip(rows, HEADLINES, strict=True):
         measured = [number for command in commands for number in cells_of(command)]
-        for figure, is_percent in re.findall(r"(\d+\.\d+)( %)?", row.split(" | ")[2]):
+        for figure, is_percent in re.findall(r"(\d+\.\d+)( %)?", " ".join(row.split(" | ")[2:])):
             written = (f"{100 * n:.1f}" if is_percent else f"{n:.3f}" for n in measured)
             assert figure in written, (figure, commands)

@@ -57,6 +57,7 @@ class Section(BaseModel):
     """Settings that `--help` shows together, under `title`."""
 
     model_config = ConfigDict(
+        defer_build=True,
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
