@@ -44,13 +44,10 @@ class Headline:
     def estimate(self) -> "Estimate":
         """Work out the interval, with whole groups as the units where there are some."""
         scores = np.asarray(self.scores, float)
-        keys = np.array(self.names or range(len(scores)), str)
-        has_groups = len(set(self.groups) - {""}) >= MIN_GROUPS and len(set(self.groups)) < len(
-            keys
-        )
-        units = (
-            np.array([g or f" {i}" for i, g in enumerate(self.groups)], str) if has_groups else keys
-        )
+        keys = np.array(self.names if len(self.names) else range(len(scores)), str)
+        groups = np.asarray(self.groups).astype(str).tolist()
+        has_groups = len(set(groups) - {""}) >= MIN_GROUPS and len(set(groups)) < len(keys)
+        units = np.array([g or f" {i}" for i, g in enumerate(groups)]) if has_groups else keys
         order = np.argsort(keys, kind="stable")
         _, numbers = np.unique(units[order], return_inverse=True)
         if not has_groups:
@@ -59,7 +56,7 @@ class Headline:
         sizes = np.bincount(numbers)
         low, high = interval(sums, sizes, self.is_share, self.max_count)
         identity = sha256(repr([keys[order].tolist(), numbers.tolist()]).encode()).hexdigest()[:16]
-        is_kept = bool(self.names) and len(sums) <= MAX_PAIRED
+        is_kept = len(self.names) > 0 and len(sums) <= MAX_PAIRED
         return Estimate(
             metric=self.metric,
             meaning=self.meaning,
@@ -73,7 +70,7 @@ class Headline:
             chance_meaning=self.chance_meaning,
             advice=self.advice,
             beside=dict(self.beside),
-            examples=identity if self.names else "",
+            examples=identity if len(self.names) else "",
             sums=sums.round(5).tolist() if is_kept else [],
             sizes=sizes.tolist() if is_kept and has_groups else [],
         )

@@ -137,7 +137,7 @@ class Recorder:
         if hardware["device"] == "cuda" and count > 1 and each < MIN_FOR_A_GPU:
             notice(
                 f"This run is small for {count} GPUs: each gets {each} examples of a step, so "
-                "fewer would be about as fast. `lockstep tune` can give each GPU a run of its own."
+                "fewer would be about as fast. Lower the launcher's --num_processes."
             )
 
     def _open_tracker(self) -> Tracker:

@@ -80,6 +80,17 @@ def test_the_predictor_computes_in_the_configs_precision(photos, tiny_model, run
     assert 0 < difference < 0.05
 
 
+@pytest.mark.parametrize("labels", ["hard", "normal"])
+def test_bf16_never_reaches_the_features_of_series(labels, run, tmp_path, configured):
+    x = np.random.default_rng(0).normal(size=(24, 30))
+    np.savez(tmp_path / "x.npz", x=x, **{"y": np.arange(24) % 2} if labels == "hard" else {})
+    train("classifier", run, "--data", tmp_path / "x.npz", "--steps 2 --labels", labels)
+    new = list(x[:4, ::-1, None].copy())
+    exact = load_predictor(run).anomaly_score(new)
+    configured("multi_gpu.yaml")
+    np.testing.assert_allclose(load_predictor(run).anomaly_score(new), exact, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "device"),
     [

@@ -31,7 +31,7 @@ def test_another_mean_gets_students():
 
 def test_only_an_interval_by_groups_covers_the_truth_where_groups_differ():
     rng = np.random.default_rng(0)
-    groups = [str(group) for group in np.arange(400) // 20]
+    groups = (np.arange(400) // 20).tolist()
     covered = {(): 0, tuple(groups): 0}
     for _ in range(200):
         scores = rng.random(400) < rng.beta(4, 1, 20).repeat(20)
