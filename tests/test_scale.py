@@ -75,6 +75,7 @@ def test_the_targets_of_many_classes_take_little_memory():
     assert peak < 20e6 and batch["targets"].argmax(1).tolist() == [1, 9999]
 
 
+@pytest.mark.exhaustive
 def test_auto_trains_a_network_on_many_classes(tmp_path, run):
     values = np.random.default_rng(0).normal(size=(3 * 8200, 8))
     np.savez(tmp_path / "many.npz", x=values, y=np.arange(len(values)) // 3)

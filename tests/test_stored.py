@@ -89,7 +89,7 @@ def test_an_index_is_searched_and_added_to(expected):
     assert len(load_index("index")) == 16
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_search_goes_on(expected):
     before = read(Path("search"), "trials.json")["trials"]
     assert tool(SEARCH, "--trials 3") == 0

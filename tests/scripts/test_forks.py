@@ -93,6 +93,7 @@ def fork(name, tmp_path, monkeypatch):
     return Path("mine.py")
 
 
+@pytest.mark.exhaustive
 @every_recipe
 def test_a_changed_loss_and_its_setting_train_and_resume(name, fork, run, capsys):
     change_loss(fork, name)

@@ -53,6 +53,7 @@ def test_series_of_any_length(tmp_path, run, flags):
         pytest.param("format_1/vae", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_converter_makes_the_predictors_sound(tmp_path, model):
     run, script = ROOT / "tests" / model, tmp_path / "export"
     source, target, word = (tmp_path / f"{name}.wav" for name in ("source", "target", "word"))

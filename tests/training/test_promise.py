@@ -77,6 +77,12 @@ SUBJECTS = {
 IDLE = ["tokens-idle", "coupled-idle"]
 TOYS = ["tokens", "coupled"]
 RECIPES = [subject for subject in SUBJECTS if subject not in TOYS + IDLE]
+# A recipe's other methods, such as `classifier-finetune`, are left to the exhaustive tests.
+OTHER_METHODS = [subject for subject in RECIPES if subject not in recipe_files()]
+EVERY_SUBJECT = [
+    pytest.param(subject, marks=[pytest.mark.exhaustive] * (subject in OTHER_METHODS))
+    for subject in SUBJECTS
+]
 COUNTS = [(precision, count) for precision in ("fp32", "fp64") for count in (2, 3)]
 
 # The ways in which each kind of subject is trained, by how their names start.
@@ -133,6 +139,7 @@ def runs(request, tmp_path_factory, tiny_model, recordings, photos):
     wanted = dict.fromkeys(TOYS * has_others, "") | dict.fromkeys(IDLE * has_others, OF_IDLE_TOYS)
     starts = OF_RECIPES * has_others + OF_RECIPES_EXHAUSTIVELY * is_exhaustive
     wanted |= dict.fromkeys(RECIPES, starts)
+    wanted |= dict.fromkeys(OTHER_METHODS, (OF_RECIPES + OF_RECIPES_EXHAUSTIVELY) * is_exhaustive)
 
     def path(subject, way, processes=""):
         return folder / f"{subject}-{way}{processes}"
@@ -165,7 +172,7 @@ def test_process_count_changes_no_weight(runs, subject, precision, processes):
     assert distance(weights(one), weights(several)) <= tolerance
 
 
-@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize("subject", EVERY_SUBJECT)
 def test_the_compared_runs_really_train(runs, subject):
     run = runs(subject, "moved-exact")
     assert distance(weights(run, 14), weights(run, 20)) > 1e-4
@@ -207,7 +214,7 @@ def test_a_run_moved_from_1_to_3_to_2_processes_is_the_same_run(runs, subject):
     assert distance(weights(runs(subject, "moved")), weights(runs(subject, "fp32", 1))) <= 1e-5
 
 
-@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize("subject", EVERY_SUBJECT)
 def test_an_exact_run_moved_from_1_to_3_to_2_processes_has_the_same_bits(runs, subject):
     assert process_counts(runs(subject, "moved-exact")) == [1, 3, 2]
     assert_identical(runs(subject, "moved-exact"), runs(subject, "exact", 1))

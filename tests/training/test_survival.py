@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from accelerate.utils import compare_versions
 from harness import (
     BIN,
     TOY,
@@ -74,12 +75,14 @@ def test_a_signal_to_the_launcher_saves_and_leaves_no_process(run, processes, na
 
 
 def test_ctrl_c_in_a_terminal_reaches_the_whole_group_and_counts_once(run):
+    # Before Accelerate 1.16, its launcher dies of the signal, with a traceback of its own.
+    is_launcher_quiet = compare_versions("accelerate", ">=", "1.16")
     with start(1, run, ENDLESS, "--workers 2") as job:
         job.until_step(run, 8)
         os.killpg(job.process.pid, signal.SIGINT)
-        assert job.wait() == 130
+        assert job.wait() == (130 if is_launcher_quiet else -signal.SIGINT)
     assert f"at step {checkpoints(run)[-1]} of" in job.output
-    assert "Traceback" not in job.output
+    assert job.output.count("Traceback") == (0 if is_launcher_quiet else 1)
     assert_resumes_identically(run, 1)
 
 

@@ -85,7 +85,7 @@ def hub(files, about=None, revision="main"):
     return ThreadingHTTPServer(("127.0.0.1", 0), Handler)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", ["parquet", "folders"])
 def test_a_hub_dataset_equals_the_folder_and_is_kept_for_when_the_hub_is_gone(
     recordings, tmp_path, form

@@ -16,6 +16,7 @@ def save(path, count, shift, seed, several=False):
     return path
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("several", [False, True])
 def test_it_is_found_more_often_and_no_probability_changes(tmp_path, several):
     known, new = (save(tmp_path / f"{n}.npz", n, 2.5, n, several) for n in (1000, 2000))

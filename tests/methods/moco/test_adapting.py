@@ -119,7 +119,7 @@ def test_a_tuned_or_small_run_is_a_backbone_and_others_are_refused(
 
 def test_a_student_comes_nearer_its_teacher_and_resumes(adapted, photos, tmp_path):
     flags = "--data", photos, "--teacher", adapted, "--backbone small --width 4 --image-size 16"
-    flags = *flags, SHORT, "--steps 150 --eval-every 75 --val-fraction 0.3"
+    flags = *flags, SHORT, "--steps 150 --eval-every 25 --val-fraction 0.15"
     run = train(MOCO, tmp_path / "whole", *flags)
     results = read(run, "results.json")
     assert results["val/teacher_cosine"] > max(0.7, results["untrained/val/teacher_cosine"])

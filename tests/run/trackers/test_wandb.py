@@ -84,6 +84,7 @@ def test_a_killed_and_resumed_run_is_one_offline_run_with_every_step_once(run, m
     assert (summary["best/step"], summary["status"]) == (best["step"], "finished")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", recipe_files())
 def test_every_panel_names_a_metric_that_a_run_logs(run, name, pictures, monkeypatch, capsys):
     monkeypatch.setenv("WANDB_MODE", "offline")

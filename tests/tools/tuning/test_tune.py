@@ -119,7 +119,7 @@ def test_the_space_is_that_of_the_model_that_auto_chooses(tmp_path, monkeypatch)
     assert list(choose_space(None, recipe, flags, None)[0].searched) == ["lr"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_first_trial_is_the_default_run_and_changed_data_is_refused(tmp_path, run, capsys):
     flags = "--data", templates(tmp_path / "a.npz"), "--network rocket --steps 2"
     search = tmp_path / "search"
