@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 
 import numpy as np
@@ -15,6 +16,7 @@ from common.data.tables.dialect import LINES_SAMPLED, find_header
 from common.data.tables.large import Column, Line, Lines
 
 CELLS_LOOKED_AT = 50
+CELLS_SUMMED = 6
 MAX_LINES_OF_UNITS = 3
 TOTAL = r"^((sub|grand)[ -]?)?totals?\b|\btotal:?$"
 SUMMARY = re.compile(
@@ -103,7 +105,7 @@ def _below_preamble(
 
 def _ends(lines: Sequence[Line]) -> Iterator[Line]:
     """Keep the first cells of each line, by which those that are no data are found."""
-    return ((number, cells[:6]) for number, cells in lines)
+    return ((number, cells[:CELLS_SUMMED]) for number, cells in lines)
 
 
 def _repeats(
@@ -126,13 +128,19 @@ def _summaries(body: Sequence[Line], table: Lines) -> Iterator[int]:
         end -= 1
         yield end
     totals = {end - 1} if end > 3 else set()
-    for place in range(3):
+    places = range(min(CELLS_SUMMED, table.widths.max(initial=0)))
+    for place in places[:3]:
         is_total = pc.match_substring_regex(table.column(place)[:end], TOTAL, ignore_case=True)
         totals.update(np.flatnonzero(is_total).tolist())
-    numbers = [Column(table.column(place)).any_numbers() for place in range(6) if totals]
+
+    @cache
+    def numbers_at(place: int) -> np.ndarray:
+        """Read a column only when it is asked for: the first rules out nearly any line."""
+        return Column(table.column(place)).any_numbers()
+
     start = 0
     for index in sorted(totals):
-        if _is_sum(numbers, start, index, body[index][1]):
+        if _is_sum(map(numbers_at, places), start, index, body[index][1]):
             start = index + 1
             yield index
 
@@ -145,15 +153,17 @@ def _is_named_summary(cells: Sequence[str], table: Lines) -> bool:
     )
 
 
-def _is_sum(columns: Sequence[np.ndarray], start: int, index: int, cells: Sequence[str]) -> bool:
+def _is_sum(columns: Iterable[np.ndarray], start: int, index: int, cells: Sequence[str]) -> bool:
     """Whether a line has a name or a blank, and otherwise the sums of the lines from `start`."""
-    matches = []
+    sums = 0
     for column in columns:
         above = np.nan_to_num(column[start:index], posinf=0, neginf=0)
         if np.isfinite(column[index]) and np.count_nonzero(above) > 1:
-            matches.append(abs(above.sum() - column[index]) <= 2e-3 * np.linalg.norm(above))
-    has_text = any(not cell or not is_number(cell) for cell in islice(cells, 6))
-    return bool(matches) and all(matches) and len(matches) + has_text > 1
+            if abs(above.sum() - column[index]) > 2e-3 * np.linalg.norm(above):
+                return False
+            sums += 1
+    has_text = any(not cell or not is_number(cell) for cell in islice(cells, CELLS_SUMMED))
+    return sums > 1 or (sums == 1 and has_text)
 
 
 def _without(lines: Sequence[Line], dropped: Collection[int]) -> Sequence[Line]:

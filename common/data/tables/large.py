@@ -102,12 +102,13 @@ class Lines(Sequence[Line]):
 
     def column(self, place: int) -> pa.Array:
         """Return each line's cell at a place, which is empty where the line is shorter."""
-        parts = [pa.array([], pa.string())]
+        parts = []
         for chunk in self.cells.chunks:
             offsets = chunk.offsets.to_numpy()
             places = offsets[:-1] + place
-            parts.append(chunk.values.take(pa.array(places, mask=places >= offsets[1:])))
-        return pa.concat_arrays(parts).fill_null("")
+            cells = chunk.values.take(pa.array(places, mask=places >= offsets[1:]))
+            parts.append(cells.fill_null("") if cells.null_count else cells)
+        return pa.concat_arrays(parts) if parts else pa.array([], pa.string())
 
 
 class WideRow(Mapping[str, str]):

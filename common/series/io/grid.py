@@ -235,6 +235,8 @@ def is_long_format(grid: Grid, options: ReaderOptions, is_one_example: bool) -> 
         is_numbered = stem == "" and count == len(named)
         return is_numbered and _is_one_recording(grid, options, is_one_example)
     labels = grid.columns.get(find_column(columns, TIME_STEP_LABELS) or "")
+    if len(columns) <= 2 and not (labels or count):  # too few to be a series in each row
+        return True
     has_one_label = is_one_example and (not labels or labels.distinct < 2)
     is_steady = any(_is_steady(grid.columns[column]) for column in time_columns(grid, options))
     is_steady = is_steady or any(starmap(_may_be_clock, grid.columns.items()))

@@ -74,6 +74,19 @@ def test_a_file_for_each_recording(tmp_path, form, has_table):
     assert found(tmp_path) == EXPECTED
 
 
+@pytest.mark.parametrize("channels", [["value"], ["left", "right"]])
+def test_files_of_a_channel_or_two_need_neither_a_clock_nor_a_label(tmp_path, channels):
+    values = np.random.default_rng(0).integers(100, size=(5, 30, len(channels)))
+    for number, rows in enumerate(values):
+        write_table(tmp_path / f"{number}.csv", channels, *rows)
+    assert (
+        call(CLASSIFIER, "suggest --count 5 --data", tmp_path, "--output", tmp_path / "o/n.csv")
+        == 0
+    )
+    named = [row["name"] for row in read_csv(tmp_path / "o/n.csv")]
+    assert sorted(named) == [f"{number}.csv" for number in range(5)]
+
+
 def test_a_long_table_in_any_order_and_as_parquet(tmp_path):
     rows = long_rows()
     np.random.default_rng(0).shuffle(rows)
