@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +77,22 @@ def command(recipe: str, *words: object) -> str:
     return subprocess.run(
         list(map(str, line)), check=True, stdout=subprocess.PIPE, text=True
     ).stdout
+
+
+@contextmanager
+def serve(run: Path | str) -> Iterator[tuple[Any, psutil.Popen]]:
+    """Yield an HTTP client of `lockstep serve` on loopback, and its process of one thread."""
+    import httpx
+
+    line = [sys.executable, "-m", "common.tools.main", "serve", str(run), "--port", "0"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    server = psutil.Popen(line, stderr=subprocess.PIPE, text=True, env=environment)
+    try:
+        addresses = (re.search(r"http://\S+", printed) for printed in server.stderr)
+        address = next(filter(None, addresses))[0]
+        yield httpx.Client(base_url=address, timeout=600, trust_env=False), server
+    finally:
+        server.terminate()
 
 
 def peak_megabytes(*line: object) -> int:

@@ -17,8 +17,8 @@ RATE = 22_050
 MAX_SECONDS = 180
 EXCERPT_RATE = 16_000
 EXCERPT_SECONDS = 10
-EXCERPT_COMPRESSION = 0.97
-"""Of libsndfile's scale. It gives about 1.7 kB a second."""
+EXCERPT_COMPRESSION = 1.0
+"""Of libsndfile's scale. It gives about 2.3 kB a second."""
 
 
 def playable(file: File, title: str = "") -> Medium:
@@ -53,7 +53,7 @@ def in_a_row(examples: Sequence[Example]) -> Sound:
 
 
 def compressed_excerpts(examples: Sequence[Example], slow_down: int) -> Iterator[bytes]:
-    """Yield the start of each example, which has kept its file, as Opus and as it is heard."""
+    """Yield the start of each example, which has kept its file, as Ogg and as it is heard."""
     rate = EXCERPT_RATE * slow_down
     longest = EXCERPT_SECONDS * EXCERPT_RATE
 
@@ -68,12 +68,13 @@ def compressed_excerpts(examples: Sequence[Example], slow_down: int) -> Iterator
         spans = list(map(samples_of, parts))
         in_order = sorted(set(spans), key=lambda span: span.start)
         waves = cut_stream(stream_audio(parts[0].file.content(), rate), in_order)
-        excerpts = dict(zip(in_order, map(_as_opus, waves), strict=True))
+        excerpts = dict(zip(in_order, map(_as_ogg, waves), strict=True))
         yield from (excerpts[span] for span in spans)
 
 
-def _as_opus(wave: np.ndarray) -> bytes:
+def _as_ogg(wave: np.ndarray) -> bytes:
+    """Encode as Vorbis, since Opus takes twenty times as long for about the same size."""
     file = io.BytesIO()
     options = {"format": "OGG", "compression_level": EXCERPT_COMPRESSION}
-    soundfile.write(file, wave.clip(-1, 1), EXCERPT_RATE, "OPUS", **options)
+    soundfile.write(file, wave.clip(-1, 1), EXCERPT_RATE, "VORBIS", **options)
     return file.getvalue()

@@ -136,7 +136,7 @@ class IndexEntry(NamedTuple):
     window: Window | None = None
     """Where it lies in a longer recording."""
     sound: bytes = b""
-    """A small Opus file, so that hits can be heard."""
+    """A small Ogg file, so that hits can be heard."""
 
 
 @dataclass

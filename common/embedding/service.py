@@ -76,7 +76,7 @@ class EmbeddingService(Service):
             self.about = f"It takes {modality.upload_description}, and searches a collection."
             self.answer_fields["hits"] = (
                 "The nearest, each with `name`, `score` (the cosine), `label`, any `start` and "
-                "`end`, and with `media` a JPEG `thumbnail` or an Opus `sound` in base64"
+                "`end`, and with `media` a JPEG `thumbnail` or an Ogg `sound` in base64"
             )
             fields.append(MEDIA)
         self.fields = fields
