@@ -2,9 +2,11 @@
 
 import atexit
 import ctypes
+import gc
 import os
 import platform
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -78,8 +80,14 @@ def make_accelerator() -> Accelerator:
     if asked_gpu() is not None and not on_cpu:
         torch.accelerator.set_device_index(default_device())
         environment["accelerate_torch_device"] = str(default_device())
+    if several:
+        # Imported later, it would keep the process group in its functions' defaults. The group's
+        # threads would then outlive the interpreter, and now and then abort a run that has ended.
+        import_module("torch.distributed.nn")
     with patch_environment(**environment):
         accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=[group] if several else [])
+    if several:
+        atexit.register(gc.collect)  # which runs after the next, since a cycle may hold the group
     atexit.register(accelerator.state.destroy_process_group)
 
     if accelerator.distributed_type == DistributedType.XLA:

@@ -197,8 +197,10 @@ class Processes:
 
     def gather_into(self, everyone: Tensor, tensor: Tensor) -> None:
         """Fill a row of `everyone` with each process's tensor. It needs no other memory."""
+        # torch 2.13 renamed it, and warns of the old name.
+        gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
         with self.talking():
-            distributed.all_gather_into_tensor(everyone.view(-1), tensor.view(-1))
+            gather(everyone.view(-1), tensor.view(-1))
 
     def _gather(self, message: Any) -> list[Any]:
         messages = [None] * self.count

@@ -100,6 +100,30 @@ def test_a_signal_to_one_rank_stops_all_at_that_step(run, two_process_config, na
     assert "Traceback" not in output
 
 
+THREADS_AT_THE_EXIT = """
+import atexit, pathlib, runpy
+
+def name_threads():
+    files = pathlib.Path("/proc/self/task").glob("*/comm")
+    print("threads:", *(file.read_text().strip() for file in files))
+
+atexit.register(name_threads)
+runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_thread_of_the_process_group_outlives_the_interpreter(run, tmp_path):
+    """Such a thread aborts the process, if it frees a tensor while Python shuts down."""
+    script = tmp_path / "watched.py"
+    script.write_text(THREADS_AT_THE_EXIT.format(script=str(TOY)))
+    output = launch(2, script, run, "--steps 4 --exact")
+    assert output.count("threads:") == 2
+    assert "gloo_runloop" not in output
+    assert "Warning" not in output
+
+
 def test_a_signal_during_validation_leaves_that_validation_to_the_resume(run, tmp_path):
     with start(0, run, "--fault evaluate:SIGTERM") as job:
         assert job.wait() == 143

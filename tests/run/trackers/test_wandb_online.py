@@ -144,7 +144,14 @@ def test_the_dashboard_is_created_once(service, capsys):
     view = service.views["nw-lockstepvae-v"]
     assert (view["entityName"], view["projectName"]) == ("team", "p")
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
-    assert [s["name"] for s in sections] == ["Quality", "Losses", "Samples", "Speed", "Health"]
+    assert [s["name"] for s in sections] == [
+        "Quality",
+        "Test",
+        "Losses",
+        "Samples",
+        "Speed",
+        "Health",
+    ]
     plots = [panel["config"] for panel in sections[0]["panels"]]
     assert [plot["metrics"] for plot in plots] == layouts()["vae"]["quality"]
     assert {plot["xAxis"] for plot in plots} == {"step"}
