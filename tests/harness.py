@@ -5,11 +5,12 @@ import json
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -125,7 +126,30 @@ def launch(processes, script, run, *flags, **environment):
     return output
 
 
-def launch_many(processes, jobs, folder, *how, **environment):
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def finish_as_machines(start, rest, folder, count, **environment):
+    """Like `finish`, with a launcher for each process, as if each had a machine to itself.
+
+    NCCL refuses two processes on one GPU, unless it takes them for two hosts.
+    """
+    meeting = words("--num_machines", count, "--main_process_port", free_port(), "--same_network")
+    environment |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+    with ExitStack() as stack:
+        jobs = []
+        for rank in range(count):
+            command = start + meeting + words("--machine_rank", rank) + rest
+            log = folder / f"{uuid.uuid4().hex}.log"
+            job = Job(command, log, folder, NCCL_HOSTID=f"machine-{rank}", **environment)
+            jobs.append(stack.enter_context(job))
+        return max(abs(job.wait(900)) for job in jobs), "".join(job.output for job in jobs)
+
+
+def launch_many(processes, jobs, folder, *how, as_machines=False, **environment):
     """`jobs` is a list of (recipe, run, flags, whether in fp64). `how` goes to `launcher`."""
     plan = folder / f"{uuid.uuid4().hex}.json"
     entries = [
@@ -133,8 +157,11 @@ def launch_many(processes, jobs, folder, *how, **environment):
         for recipe, run, flags, double in jobs
     ]
     plan.write_text(json.dumps(entries))
-    command = launcher(processes, *how) + words(ROOT / "tests/programs/many.py", plan)
-    status, output = finish(command, folder, seconds=900, **environment)
+    start, rest = launcher(processes, *how), words(ROOT / "tests/programs/many.py", plan)
+    if as_machines:
+        status, output = finish_as_machines(start, rest, folder, processes, **environment)
+    else:
+        status, output = finish(start + rest, folder, seconds=900, **environment)
     assert status == 0, output
     assert [process_counts(run)[-1] for _, run, _, _ in jobs] == [processes] * len(jobs)
     return output

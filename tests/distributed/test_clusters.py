@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import socket
 from contextlib import ExitStack
 
 import pytest
@@ -19,6 +18,7 @@ from harness import (
     checkpoints,
     distance,
     exported,
+    free_port,
     history,
     launch_many,
     launcher,
@@ -40,12 +40,6 @@ SLURM = {
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "scontrol $*"; fi',
     "scancel": 'echo "scancel $*"',
 }
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def test_two_machines_under_slurm_are_requeued_and_match_one_process(run, tmp_path):

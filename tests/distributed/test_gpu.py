@@ -1,7 +1,7 @@
 """The promise, resuming, fp16 overflow and running out of memory, on CUDA.
 
 `pytest -m gpu` runs them. Each also runs on the CPU as far as a CPU can, without the mark, so that
-the tests themselves are known to work.
+the tests themselves are known to work. Where there is one GPU, two processes share it over NCCL.
 """
 
 import pytest
@@ -27,12 +27,17 @@ class Rig:
 
     def train(self, jobs, processes=1, precision="no", config=None):
         """`jobs` is a list of (run's name, recipe, flags)."""
-        if processes > self.count:
-            pytest.skip(f"it needs {processes} GPUs")
         config = config or ("single_gpu.yaml" if processes == 1 else "multi_gpu.yaml")
         jobs = [(file, self.folder / name, flags, False) for name, file, flags in jobs]
         how = config, "--mixed_precision", precision
-        output = launch_many(processes, jobs, self.folder, *how, **self.environment)
+        output = launch_many(
+            processes,
+            jobs,
+            self.folder,
+            *how,
+            as_machines=processes > self.count,
+            **self.environment,
+        )
         assert {read(run, "run.json")["hardware"]["device"] for _, run, _, _ in jobs} == {
             self.device
         }
@@ -51,7 +56,7 @@ class Rig:
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def rig(request, tmp_path_factory):
-    found = request.getfixturevalue("on_gpus") if request.param == "cuda" else ({}, 2)
+    found = request.getfixturevalue("on_gpus") if request.param == "cuda" else ({}, 1)
     made = Rig(request.param, *found, tmp_path_factory.mktemp(request.param))
     memory = "--micro-batch-size 11 --fault forward:memory --fault-steps 1"
     made.output = made.train(
