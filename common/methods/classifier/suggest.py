@@ -160,7 +160,12 @@ def suggest_command(settings: type[InputSettings]) -> Callable[..., None]:
                 settings, data, reading, {**named, "backbone": backbone, "classes": classes}
             )
             modality = open_modality(config)
-            options = replace(make_reader_options(config, reading), window=window, stride=stride)
+            options = replace(
+                make_reader_options(config, reading),
+                needs_labels=False,
+                window=window,
+                stride=stride,
+            )
             check_windows(window, stride)
             examples = read_in_order(modality, data, options)
             pool = _open_examples(examples, np.zeros(len(examples), bool), count)

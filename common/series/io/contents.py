@@ -251,12 +251,14 @@ def _have_time_steps(
     """Whether most files have a row for each time step. One that is very short has no say."""
     # A folder with a file or two may as well hold all the series of its class.
     are_many = files > 2 * classes or files == classes > MAX_CHANNELS
+    is_pool = files > 2 and not (options.needs_labels or options.is_trained)
     filled = [grid for grid in grids if grid.shape[0]]
     votes = []
     for grid in [grid for grid in filled if grid.shape[0] >= MIN_TIME_STEPS] or filled:
         is_narrow = grid.shape[1] <= MAX_CHANNELS < grid.shape[0]
+        is_one_example = (are_many or is_narrow) if classes > 1 else (is_pool and is_narrow)
         with suppress(UserError) if files > 1 else nullcontext():
-            votes.append(is_long_format(grid, options, classes > 1 and (are_many or is_narrow)))
+            votes.append(is_long_format(grid, options, is_one_example))
     return 2 * sum(votes) >= len(votes) > 0
 
 

@@ -74,8 +74,9 @@ def test_a_file_for_each_recording(tmp_path, form, has_table):
     assert found(tmp_path) == EXPECTED
 
 
-@pytest.mark.parametrize("channels", [["value"], ["left", "right"]])
-def test_files_of_a_channel_or_two_need_neither_a_clock_nor_a_label(tmp_path, channels):
+@pytest.mark.parametrize("header", ["value", "left,right", "x,y,z", "ch1,ch2,ch3", "5,7,2,4"])
+def test_a_pool_of_recordings_needs_neither_a_clock_nor_a_label(tmp_path, header):
+    channels = header.split(",")
     values = np.random.default_rng(0).integers(100, size=(5, 30, len(channels)))
     for number, rows in enumerate(values):
         write_table(tmp_path / f"{number}.csv", channels, *rows)
