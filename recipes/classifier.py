@@ -8,7 +8,8 @@ An encoder sums an example up, and a linear head scores each class. `config.mode
 - `ensemble`: for series, the steps train a network beside the probe, and how to weigh the two.
 - `gradient`: there is no probe, and the steps train the encoder and the head.
 
-With `--teacher`, the targets are that classifier's soft labels, and all else is the same.
+With `--teacher`, the targets are that classifier's soft labels. Given many pictures, the steps
+train a copy of the student's encoder, and `refit` solves the probe again half way towards it.
 With `--labels normal` there are no classes, and `build_on_normal` learns what is usual instead.
 """
 
@@ -22,6 +23,7 @@ from torch.nn import functional as F
 from common import (
     ByEffort,
     Choice,
+    Evaluator,
     Exported,
     FromData,
     GrowingBatch,
@@ -57,7 +59,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         backbone="mobilenet", image_size=FromData("84 to 288"), doubt_labels=False,
     ),
     "a student with many pictures": dict(
-        freeze_backbone=False, steps=Length(300, epochs=6), lr=1e-4,
+        freeze_backbone=False, wise_ft=0.5, views=0, steps=Length(300, epochs=6), lr=5e-4,
+        layer_decay=1, eval_every=1000,
     ),
     "one photograph of each class": dict(
         views=FromData("up to 8"), min_crop=0.15, jitter=0.3, warp=1.0, blur=0.25,
@@ -150,6 +153,8 @@ def make_model(config: Settings, parts: classifier.ModelParts) -> nn.Module:
     blend = classifier.Blend(features, parts.ridge_shape(features), network)
     if config.mode == "finetune":  # examples that the head has learned would mislead the mixer
         blend.mixer.requires_grad_(False)
+    if config.wise_ft and parts.train:
+        blend.tuned = classifier.TunedCopy(features, parts.outputs)
     return classifier.add_novelty(config, blend, parts.modality)
 
 
@@ -198,7 +203,7 @@ def build(config: Settings) -> Task:
     if config.labels == "normal":
         return build_on_normal(config)
     data = classifier.load(config, load_predictor(config.teacher) if config.teacher else None)
-    model = make_model(config, data.parts)
+    model: Any = make_model(config, data.parts)
 
     def loss(logits: Tensor, batch: TensorDict) -> Tensor:
         # Where many labels look wrong, a target is the true class's posterior, and not the label.
@@ -223,12 +228,20 @@ def build(config: Settings) -> Task:
         probe.set_head(model, data, loss)  # the loss chooses only the temperature
         return probe
 
+    start: Any = classifier.on_frozen_features(data, model, fit_probe)
+
+    def refit(evaluator: Evaluator) -> None:
+        """Average the pretrained and the fine-tuned weights (WiSE-FT, Wortsman et al. 2022)."""
+        classifier.solve_again(model, model.tuned.interpolated(config.wise_ft), start, evaluator)
+
     def forward(model: nn.Module, batch: dict[str, Any], step: int) -> TensorDict:
         if config.mode == "probe":  # `probe_rows` pick the examples' leave-one-out scores
             logits = model(probe_rows=batch["probe_rows"])
         elif config.mode == "ensemble":  # a few examples teach the stacking, and not the network
             rows = {"probe_rows": batch["probe_rows"], "for_stacking": batch["for_stacking"]}
             logits = model(**batch["inputs"], **rows)
+        elif config.wise_ft:
+            logits = model(**batch["inputs"], by_tuned_copy=True)
         else:  # `values` are pixels, log-mels or series. Unequal lengths come with a `mask`.
             logits = model(**batch["inputs"])
         return {"loss": loss(logits, batch)}
@@ -236,12 +249,12 @@ def build(config: Settings) -> Task:
     return Task(
         model=model,
         data=classifier.make_batches(data, model),
-        start=classifier.on_frozen_features(data, model, fit_probe),
+        start=start,
         forward=forward,
         reduction="sum",
         weight=lambda batch: batch["weights"].sum().item(),
         weights=classifier.make_weights(data, model),
-        evaluation=classifier.make_evaluation(data, model),
+        evaluation=classifier.make_evaluation(data, model, refit),
         start_competes=config.start_competes,  # unless the steps beat the probe, it is exported
         export=classifier.make_export(data, model),
         description=data.description,

@@ -75,6 +75,7 @@ SETTINGS_BEFORE_FORMAT_3 = {
     "unknown_by_ridge": False,
     "fast_jpeg": False,
     "layer_groups": 0,
+    "wise_ft": 0.0,
 }
 ADDED_SETTINGS = SETTINGS_BEFORE_FORMAT_2 | SETTINGS_BEFORE_FORMAT_3
 """What a run did before these settings existed. Their defaults would make it another experiment."""

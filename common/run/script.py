@@ -15,7 +15,7 @@ from common.settings.config import Config
 
 RELEASED = {
     "captioning": ("3185321e76fa47bb", "121761a66c76c341", "7304010741a5d919"),
-    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "5d9896318940056f"),
+    "classifier": ("b6335793b33130d1", "8b2150cb6ae3d720", "3c5c389ee3ae3200"),
     "moco": ("140f9c27ab703d72", "3efc442c987b3ae6", "3db864abdcc9e797"),
     "retrieval": ("eaecdfaf090a22c3", "961aa4ef3bf4a0ec", "4922d1e07e830afb"),
     "vae": ("22bb8c9dc58a73dd", "fe2825bc2c062595", "ec1005af1dce6a92"),

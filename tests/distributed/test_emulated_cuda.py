@@ -114,6 +114,11 @@ def emulated(tmp_path_factory, subjects, recordings, pictures, photos, sounds, s
         "rank": ("retrieval evaluate retrieval-hub --gallery index --data", photos),
         "inspect": (subjects["classifier-hub"][0], "inspect", *subjects["classifier-hub"][1:]),
         "student": ("moco --teacher moco-hub --backbone small --width 4 --data", photos, SGD),
+        "tuned student": (
+            *subjects["classifier-hub"],
+            SGD,
+            "--teacher classifier-hub --no-freeze-backbone --wise-ft 0.5",
+        ),
         "unlabelled": (*subjects["classifier-hub"], SGD, "--unlabelled-data", pictures),
         "tuned": (*subjects["classifier-hub"], SGD, TUNED),
         "tuned exactly": (*subjects["classifier-hub"], SGD, TUNED, "--exact"),

@@ -50,6 +50,10 @@ SUBJECTS = {
         "--data {photos} --teacher {teacher} --backbone {dinov2} --second-backbone {siglip} "
         "--no-freeze-backbone --views 1",
     ),
+    "classifier-tuned-student": (
+        "classifier",
+        "--data {photos} --teacher {teacher} --backbone {dinov2} --wise-ft 0.5",
+    ),
     "retrieval-captions": (
         "retrieval",
         "--data {photos} --table {captions} --captions --backbone {siglip} --val-fraction 0.45",

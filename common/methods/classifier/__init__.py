@@ -20,6 +20,7 @@ from common.methods.classifier.normal_task import NormalData
 from common.methods.classifier.novelty import add_novelty
 from common.methods.classifier.settings import InputSettings
 from common.methods.classifier.task import make_batches, make_evaluation, make_export, make_weights
+from common.methods.classifier.wise_ft import TunedCopy, solve_again
 
 __all__ = [
     "AnomalyDetector",
@@ -32,6 +33,7 @@ __all__ = [
     "NormalData",
     "NormalFeatures",
     "ProbeFeatures",
+    "TunedCopy",
     "add_novelty",
     "choose",
     "freeze_backbone",
@@ -45,5 +47,6 @@ __all__ = [
     "on_frozen_features",
     "parts_of",
     "portable",
+    "solve_again",
     "with_label_posterior",
 ]

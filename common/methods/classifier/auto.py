@@ -21,7 +21,7 @@ from common.methods.classifier.labels import LabelScheme
 from common.methods.classifier.model import MAX_SOLVED_CLASSES
 from common.methods.classifier.normal_auto import choose_for_normal
 from common.methods.classifier.options import make_reader_options
-from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.settings import NOT_WITH_WISE_FT, InputSettings
 from common.methods.classifier.splitting import (
     can_leave_one_out,
     lacks_labels,
@@ -47,7 +47,9 @@ PLAIN_CROPS = {"min_crop": 0.7, "flip": 0, "jitter": 0, "warp": 0}
 """Views that leave nearly any label as it is."""
 STUDENT = "a student of a classifier"
 TAUGHT_MUCH = "a student with many pictures"
-MIN_UNLABELLED = 400
+MIN_TO_TUNE_A_STUDENT = 300
+RATE_OF_OTHER_STUDENTS = 1e-4
+"""A transformer does not bear MobileNet's learning rate."""
 STUDENT_SIZE = 288
 """MobileNet gains from this even on pictures of 224 pixels, and is still fast."""
 MIN_FOR_A_NETWORK = 150
@@ -138,9 +140,9 @@ def _can_judge_a_network(
 
 
 def _for_student(
-    config: InputSettings, given: Collection[str], images: vision.ImageStatistics, labelled: int
+    config: InputSettings, given: Collection[str], images: vision.ImageStatistics
 ) -> Choice:
-    """Fine-tune where the teacher has much to tell. A probe fits a few labelled pictures."""
+    """Take a linear probe, and fine-tune where there are pictures enough to tell if that gains."""
     count = images.count + _pool_size(config)
     settings: dict[str, Any] = vision.frozen_backbone(config, given, replace(images, count=count))
     settings |= config.defaults_for(STUDENT)
@@ -155,12 +157,16 @@ def _for_student(
     reason = (
         f"{images.count:,} photographs{pool} teach {student} what {config.teacher} says of them"
     )
-    has_much = count - labelled >= MIN_UNLABELLED or config.fine_tunes(given, count)
-    if not has_much or config.effort == "quick" or SAY_WHAT_LEARNS.intersection(given):
+    tunes = count >= MIN_TO_TUNE_A_STUDENT and config.effort != "quick" and config.val_fraction != 0
+    tunes &= not SAY_WHAT_LEARNS.union(NOT_WITH_WISE_FT).intersection(given)
+    if not (config.wise_ft if "wise_ft" in given else tunes):
         return Choice(settings, reason + vision.views_in_words(config, given, settings))
     settings |= config.defaults_for(TAUGHT_MUCH)
-    settings |= config.fine_tuning_schedule(config.default_steps(TAUGHT_MUCH, count))
-    return Choice(settings, f"{reason}. It is fine-tuned while it follows that better.")
+    if "backbone" in given:
+        settings["lr"] = RATE_OF_OTHER_STUDENTS
+    if not {"steps", "epochs"}.intersection(given):
+        settings["steps"] = config.default_steps(TAUGHT_MUCH, count)
+    return Choice(settings, f"{reason}. It is fine-tuned, and kept so if it follows that better.")
 
 
 def _pool_size(config: InputSettings) -> int:
@@ -180,7 +186,7 @@ def _for_photographs(
     files = [row.file for row in rows]
     images = vision.image_statistics(files)
     if config.teacher:
-        return _for_student(config, given, images, sum(map(bool, labels)))
+        return _for_student(config, given, images)
     if not config.classes and (small := vision.small_if_better(config, given, images)):
         return small
     classes = {row.columns.get("label", row.folder) for row in rows}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from common.core.batches import evenly_spaced
-from common.core.console import notice
+from common.core.console import flag, notice
 from common.core.errors import UserError, first_few
 from common.data.examples import Example, ExampleSet
 from common.data.load import DataSplits
@@ -18,7 +18,7 @@ from common.methods.classifier.labels import LabelKind, LabelScheme
 from common.methods.classifier.model import ModelParts
 from common.methods.classifier.options import reader_options_for_new_data
 from common.methods.classifier.probe_plan import ProbePlan, in_fixed_order, pool_limit
-from common.methods.classifier.settings import InputSettings
+from common.methods.classifier.settings import NOT_WITH_WISE_FT, InputSettings
 from common.methods.classifier.splitting import (
     families_of_items,
     lacks_labels,
@@ -189,6 +189,8 @@ class ClassifierData:
         }[config.mode]
         if self.is_zero_shot:
             method = f"Zero-shot classification and self-training on {encoder}"
+        if config.wise_ft:
+            method = f"Fine-tuning of {encoder}, weight averaging and a linear probe"
         if config.teacher:
             method = f"Distillation of {config.teacher}: {method[0].lower()}{method[1:]}"
         if self.labels == "regression":
@@ -201,6 +203,8 @@ def load(config: InputSettings, teacher: Any = None) -> ClassifierData:
 
     `teacher` is the predictor of any `--teacher`.
     """
+    if config.wise_ft:
+        _check_wise_ft(config)
     reading = training_reading(config)
     modality = open_modality(config)
     found, scheme = read_labelled(config, modality, reading)
@@ -250,6 +254,13 @@ def load(config: InputSettings, teacher: Any = None) -> ClassifierData:
         raise UserError("--unlabelled-data needs labels without empty cells. Fill them in.")
     named = named_classes(config, reading)
     return ClassifierData(config, modality, scheme, splits, targets, plan, pool, withheld, named)
+
+
+def _check_wise_ft(config: InputSettings) -> None:
+    if not config.teacher or config.mode != "finetune":
+        raise UserError("--wise-ft needs --teacher, --head ridge and --no-freeze-backbone.")
+    if others := [name for name in NOT_WITH_WISE_FT if getattr(config, name)]:
+        raise UserError(f"--wise-ft does not go with {flag(others[0])}. Leave one of them out.")
 
 
 def _load_with_pool(
@@ -307,6 +318,8 @@ def _load_for_student(
     teacher = Teacher(predictor, config, reading)
     if not splits.val and config.mode != "probe" and config.val_fraction != 0:
         splits = hold_out_for_agreement(splits, scheme, config)
+    if config.wise_ft and not splits.val:
+        raise UserError("--wise-ft needs pictures to validate on. Give --val-data, or --wise-ft 0.")
     plan = None
     if config.mode != "gradient":
         plan = ProbePlan(config, modality, scheme, splits, ())

@@ -109,6 +109,8 @@ class Blend(nn.Module):
         self.noise = NoisyLabels(shape.outputs) if shape.has_label_noise else None
         self.encoder = encoder
         self.network = network
+        self.tuned: nn.Module | None = None
+        """With `--wise-ft`, the `TunedCopy` that learns. A trained run's model has none."""
         self.head = AffineMap(shape.features, shape.outputs, has_bias=True)
         self.mixer = Stacking(2 if network else 1, shape.outputs, shape.is_exclusive)
         if shape.examples:
@@ -127,6 +129,7 @@ class Blend(nn.Module):
         scores: Tensor | None = None,
         probe_rows: Tensor | None = None,
         for_stacking: Tensor | None = None,
+        by_tuned_copy: bool = False,
         **mask: Tensor,
     ) -> Tensor:
         """Return (batch, outputs) logits.
@@ -134,6 +137,9 @@ class Blend(nn.Module):
         Given the head's `scores`, or the `probe_rows` of leave-one-out scores, no features are
         computed. Rows that are not `for_stacking` get the network's logits, which alone teach it.
         """
+        if by_tuned_copy:
+            assert self.tuned
+            return self.tuned(values)
         if probe_rows is not None:
             scores = self.held_out[probe_rows]
         if scores is None:

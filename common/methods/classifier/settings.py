@@ -10,6 +10,8 @@ from common.series.settings import FIXED_NETWORKS
 from common.settings.sections import ADJUSTABLE, INHERITED, PATH
 from common.vision.settings import is_pretrained
 
+NOT_WITH_WISE_FT = ("ema", "init_from", "lora_rank", "second_backbone", "tune_blocks")
+
 
 class InputSettings(ModalitySettings):
     title = "Inputs and labels"
@@ -40,6 +42,8 @@ class InputSettings(ModalitySettings):
     """With a SigLIP backbone, let the classes' names count as far as the labels bear them out."""
     teacher: str | None = None
     """Distil this run's classifier into --backbone, which by default is then a small, fast one."""
+    wise_ft: float = Field(0, ge=0, le=1)
+    """How far a student's backbone moves to a fine-tuned copy, before its probe is solved."""
     label_key: Annotated[str | None, ADJUSTABLE] = None
     """The array or column of the labels; or A,B,C, a column for each class; or `first` or `last`.
     """

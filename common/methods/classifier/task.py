@@ -102,7 +102,8 @@ class _Batches:
         rows = list(examples.indices)
         if plan and self.mode == "probe":
             rows = [plan.rows[index] for index in rows]
-        batch: dict[str, Any] = data.targets.batch(rows, data.smoothing)
+        smoothing = data.network_smoothing if data.config.wise_ft else data.smoothing
+        batch: dict[str, Any] = data.targets.batch(rows, smoothing)
         if self.has_votes:
             batch["votes"] = data.targets.votes_at(rows)
         if self.features and self.features.is_filled:
@@ -149,6 +150,8 @@ def make_weights(data: ClassifierData, model: Any) -> Weights:
     layers: Sequence[nn.Module] = ()
     if config.mode == "gradient":
         layers = [*model.encoder.layers(), model.head]
+    elif config.wise_ft:
+        layers = [*model.tuned.encoder.layers(), model.tuned.head]
     elif config.mode != "probe":
         layers = (model.network or model).encoder.layers()
     learns_features = config.mode in ("gradient", "finetune")
@@ -192,13 +195,24 @@ def _fit_novelty(data: ClassifierData, model: Any, evaluator: Evaluator) -> None
         evaluator.once(lambda: novelty.fit(features, data.scheme.strata(train), folds, new))
 
 
-def make_evaluation(data: ClassifierData, model: Any) -> Evaluation:
-    """Return how the model is scored. Leave-one-out scores may stand in for validation data."""
+def make_evaluation(
+    data: ClassifierData, model: Any, refit: Callable[[Evaluator], None] | None = None
+) -> Evaluation:
+    """Return how the model is scored. Leave-one-out scores may stand in for validation data.
+
+    With `--wise-ft`, `refit` comes before each validation, so a checkpoint holds what was scored.
+    """
     config = data.config
     plan = data.plan
-    if data.teacher:
+    if teacher := data.teacher:
+
+        def evaluate_student(model: Any, evaluator: Evaluator, examples: ExampleSet) -> Report:
+            if refit and config.wise_ft and examples is data.splits.val and model.tuned.has_learned:
+                refit(evaluator)
+            return teacher.evaluate(data.modality, data.scheme, model, evaluator, examples)
+
         return Evaluation(
-            evaluate=partial(data.teacher.evaluate, data.modality, data.scheme),
+            evaluate=evaluate_student,
             val=data.splits.val,
             test=data.splits.test,
             best_by=None if config.mode == "probe" else "teacher_brier",
@@ -250,7 +264,7 @@ def make_export(data: ClassifierData, model: Any) -> Export:
     exported: tuple[str, ...] = ("",)
     if data.plan:
         assets["features"] = len(model.head.mean)
-        exported = tuple(f"{name}." for name, _ in model.named_children())
+        exported = tuple(f"{name}." for name, _ in model.named_children() if name != "tuned")
     next_command = "lockstep {recipe} predict {run} --data NEW_DATA --output predictions.csv"
     if data.is_zero_shot:
         pool = shell_word(data.config.data_sources[0]).replace("{", "{{").replace("}", "}}")

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from generated import write_blotches
-from harness import CLASSIFIER, read, train
+from harness import CLASSIFIER, assert_identical, exported, history, read, train, weights
 
 from common import UserError, load_predictor
 from common.cli.catalogue import load_recipe
@@ -47,7 +47,7 @@ def test_the_targets_are_the_teachers_probabilities_drawn_towards_any_label(teac
     assert data.targets.values.toarray() == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("flags", ["", "--no-freeze-backbone --steps 4"])
+@pytest.mark.parametrize("flags", ["", "--no-freeze-backbone --steps 4", "--wise-ft 0.5 --steps 4"])
 def test_a_student_needs_no_label_and_says_what_it_loses(
     teacher, pool, tmp_path, run, flags, capsys
 ):
@@ -72,6 +72,46 @@ def test_a_student_needs_no_label_and_says_what_it_loses(
     printed = capsys.readouterr()
     assert "it loses 0.0 points" in " ".join((printed.out + printed.err).split())
     assert load_predictor(run).classes == load_predictor(teacher).classes
+
+
+WISE = "--wise-ft 0.25 --steps 6 --eval-every 3 --lr 0.01 --keep 9"
+
+
+def test_a_tuned_student_is_a_probe_between_the_pretrained_and_the_tuned_weights(
+    teacher, pool, run
+):
+    train(CLASSIFIER, run, "--data", pool, "--teacher", teacher, WISE)
+    first, last = weights(run, 0), weights(run, 6)
+    names = [n for n, t in first.items() if n.startswith("encoder.") and t.is_floating_point()]
+    assert any(not first[name].equal(last[f"tuned.{name}"]) for name in names)
+    for name in names:
+        expected = 0.75 * first[name] + 0.25 * last[f"tuned.{name}"]
+        assert last[name].numpy() == pytest.approx(expected.numpy(), abs=1e-5)
+    assert not first["head.weight"].equal(last["head.weight"])
+    assert not any(name.startswith("tuned.") for name in exported(run))
+
+
+@pytest.mark.parametrize("stop", [3, 4])
+def test_a_paused_student_exports_what_was_validated_and_resumes_to_the_bit(
+    teacher, pool, run, tmp_path, stop
+):
+    flags = "--data", pool, "--teacher", teacher, WISE
+    train(CLASSIFIER, run, *flags, "--stop-at", stop)
+    scores = {row["step"]: row["val/teacher_brier"] for row in history(run)}
+    best = weights(run, min(scores, key=scores.get))
+    for name in ("head.weight", next(name for name in best if name.startswith("encoder."))):
+        assert exported(run)[name].equal(best[name])
+    train(CLASSIFIER, run, *flags)
+    assert_identical(run, train(CLASSIFIER, tmp_path / "whole", *flags))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--ema 0.9", "does not go with --ema"), ("--val-fraction 0", "needs pictures to validate")],
+)
+def test_what_wise_ft_cannot_do_is_refused(teacher, pool, run, flags, message):
+    with pytest.raises(UserError, match=message):
+        train(CLASSIFIER, run, "--data", pool, "--teacher", teacher, WISE, flags)
 
 
 def test_what_the_teacher_learned_does_not_test_the_student(teacher, photos, pool, run):
