@@ -1,6 +1,6 @@
 """The commands around the classifier, on public sets.
 
-python benchmarks/loop.py audit|audit_fifth|wrong_labels|suggest|field|activities
+python benchmarks/loop.py audit|wrong_labels|suggest|field|activities
 python benchmarks/loop.py unknown|unknown_series
 
 `audit` needs cleanlab, of the extra `bench`.
@@ -67,13 +67,10 @@ def new_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Path:
     return path
 
 
-def cifar10n(*columns: str, stride: int = 1) -> list[object]:
+def cifar10n(*columns: str) -> list[object]:
     """Return the flags for CIFAR-10 with these labellers' labels, or with their majority."""
-    votes = read_rows(data("cifar10n", "votes.csv"))[::stride]
+    votes = read_rows(data("cifar10n", "votes.csv"))
     pictures = data("cifar10", "train.zip")
-    if stride > 1:
-        with zipfile.ZipFile(pictures) as archive:
-            archive.extractall(pictures := new_folder(), [row["file_name"] for row in votes])
     for row in votes:
         row["majority"] = Counter(row[name] for name in LABELLERS).most_common(1)[0][0]
     header = ["file_name", *(columns if len(columns) > 1 else ["label"])]
@@ -81,15 +78,10 @@ def cifar10n(*columns: str, stride: int = 1) -> list[object]:
     return ["--data", pictures, "--table", table]
 
 
-def audit_fifth() -> None:
-    """On every fifth picture, which takes a fifth of the hour and more that all take."""
-    audit(stride=5)
-
-
-def audit(stride: int = 1) -> None:
+def audit() -> None:
     from cleanlab.rank import get_label_quality_scores
 
-    flags, output = cifar10n("labeller_1", stride=stride), new_folder()
+    flags, output = cifar10n("labeller_1"), new_folder()
     call("audit", *flags, "--output", output)
     rows = read_rows(output / "labels.csv")
     ours = np.array([not row["name"].startswith(f"{row['label']}/") for row in rows])
@@ -277,4 +269,4 @@ def labelled_stretches(file: Path) -> list[Event]:
 
 
 if __name__ == "__main__":
-    choose(audit, audit_fifth, wrong_labels, suggest, unknown, unknown_series, field, activities)
+    choose(audit, wrong_labels, suggest, unknown, unknown_series, field, activities)
