@@ -50,7 +50,8 @@ def runs(tmp_path_factory, photos, pictures, recordings, sounds, tiny_model):
             "--steps 2 --labels normal --encoder",
             whisper,
         ),
-        "retrieval": (RETRIEVAL, pictures, short, LIGHTER["retrieval"]),
+        # After two steps, all its embeddings would be alike to rounding.
+        "retrieval": (RETRIEVAL, pictures, short, LIGHTER["retrieval"], "--steps 60"),
         "moco": (MOCO, pictures, short, LIGHTER["moco"]),
         "captioning": (CAPTIONING, sounds, short, LIGHTER["captioning"]),
         "vae": (VAE, recordings, "--preset small --val-fraction 0", TINY_VAE),
