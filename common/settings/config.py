@@ -220,6 +220,14 @@ class Config(
         return self.recipe
 
     @property
+    def solved_during_training(self) -> tuple[str, ...]:
+        """Name prefixes of the tensors that a closed form derives from the trained weights.
+
+        It magnifies their rounding, so `verify` compares these only where it expects the same bits.
+        """
+        return ()
+
+    @property
     def max_cpu_micro_batch_size(self) -> int | None:
         """The most that a CPU takes in one pass, unasked. It gets no warning as memory runs out."""
         return None

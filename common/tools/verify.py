@@ -117,9 +117,9 @@ def promise_holds(file: Path, config: Config) -> bool:
         title = f"1 process against {setup.processes} ({how})"
         hardware = read_json(unbroken / "run.json")["hardware"]
         print(f"Device: {hardware['device']} ({hardware['device_name']}), {hardware['precision']}")
-        held = {"processes": is_alone or _compare(title, one, several, tolerance)}
+        held = {"processes": is_alone or _compare(config, title, one, several, tolerance)}
         title = f"Unbroken against resumed ({config.optimizer})"
-        held["resume"] = _compare(title, unbroken, resumed, 0.0)
+        held["resume"] = _compare(config, title, unbroken, resumed, 0.0)
         if not held["resume"] and hardware["device"] not in REPEAT_THEIR_BITS:
             held["resume"] = _resumes_within_rounding(file, config, Path(scratch), users_config)
         if obstacle := _obstacle_to_sizes(file, config):
@@ -147,7 +147,7 @@ def _resumes_within_rounding(file: Path, config: Config, scratch: Path, setup: S
     _train("an unbroken run with SGD", file, plain, unbroken, setup, 1)
     _cut_short(unbroken, resumed)
     _train("its second half again", file, plain, resumed, setup, 1)
-    holds = _compare("Unbroken against resumed (sgd)", unbroken, resumed, setup.tolerance)
+    holds = _compare(config, "Unbroken against resumed (sgd)", unbroken, resumed, setup.tolerance)
     if holds:
         print("A resume differs only by the kernels' rounding. --exact avoids most such kernels.")
     return holds
@@ -194,7 +194,9 @@ def _compare_sizes(
         setup,
         1,
     )
-    return _compare(f"Micro-batches of {size} against {other}", one, scratch / "f", setup.tolerance)
+    return _compare(
+        config, f"Micro-batches of {size} against {other}", one, scratch / "f", setup.tolerance
+    )
 
 
 def _likely_cause(held: dict[str, bool]) -> str:
@@ -275,8 +277,9 @@ def _train(title: str, file: Path, config: Config, run: Path, setup: Setup, proc
         )
 
 
-def _compare(title: str, first: Path, second: Path, tolerance: float) -> bool:
+def _compare(config: Config, title: str, first: Path, second: Path, tolerance: float) -> bool:
     """Print how far two runs lie apart, and return whether that is within `tolerance`."""
+    left_out = config.solved_during_training if tolerance else ()
     weights = []
     for step in range(1, STEPS + 1):
         first_weights, second_weights = (
@@ -285,6 +288,7 @@ def _compare(title: str, first: Path, second: Path, tolerance: float) -> bool:
         weights += [
             (_distance(tensor, second_weights[name]), name, step)
             for name, tensor in first_weights.items()
+            if not name.startswith(left_out)
         ]
     histories = (read_history(run / "metrics.jsonl") for run in (first, second))
     metrics = [

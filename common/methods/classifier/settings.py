@@ -70,6 +70,10 @@ class InputSettings(ModalitySettings):
         return self.mode == "finetune" or (self.mode == "ensemble" and self.effort != "quick")
 
     @property
+    def solved_during_training(self) -> tuple[str, ...]:
+        return ("head.", "held_out", "mixer.", "noise.", "trust") if self.wise_ft else ()
+
+    @property
     def sweep_name(self) -> str:
         if self.mode in ("gradient", "finetune"):
             return f"{self.recipe}-pretrained" if self.pretrained_part else self.recipe

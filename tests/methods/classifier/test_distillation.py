@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from generated import write_blotches
-from harness import CLASSIFIER, assert_identical, exported, history, read, train, weights
+from harness import CLASSIFIER, assert_identical, exported, history, read, tool, train, weights
 
 from common import UserError, load_predictor
 from common.cli.catalogue import load_recipe
@@ -112,6 +112,16 @@ def test_a_paused_student_exports_what_was_validated_and_resumes_to_the_bit(
 def test_what_wise_ft_cannot_do_is_refused(teacher, pool, run, flags, message):
     with pytest.raises(UserError, match=message):
         train(CLASSIFIER, run, "--data", pool, "--teacher", teacher, WISE, flags)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_verify_does_not_blame_a_tuned_student_for_the_rounding_of_its_probe(
+    teacher, photos, tiny_model, capsys
+):
+    flags = "--data", photos, "--teacher", teacher, "--backbone", tiny_model("dinov2")
+    assert tool("verify classifier", *flags, "--wise-ft 0.5") == 0
+    assert "The promise holds." in capsys.readouterr().out
 
 
 def test_what_the_teacher_learned_does_not_test_the_student(teacher, photos, pool, run):
