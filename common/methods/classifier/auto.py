@@ -166,7 +166,7 @@ def _for_student(
         settings["lr"] = RATE_OF_OTHER_STUDENTS
     if not {"steps", "epochs"}.intersection(given):
         settings["steps"] = config.default_steps(TAUGHT_MUCH, count)
-    return Choice(settings, f"{reason}. It is fine-tuned, and kept so if it follows that better.")
+    return Choice(settings, f"{reason}. It is fine-tuned, if that brings it closer to its teacher.")
 
 
 def _pool_size(config: InputSettings) -> int:

@@ -43,7 +43,7 @@ class InputSettings(ModalitySettings):
     teacher: str | None = None
     """Distil this run's classifier into --backbone, which by default is then a small, fast one."""
     wise_ft: float = Field(0, ge=0, le=1)
-    """How far a student's backbone moves to a fine-tuned copy, before its probe is solved."""
+    """The share of fine-tuned weights in a student's backbone (WiSE-FT). 0 turns it off."""
     label_key: Annotated[str | None, ADJUSTABLE] = None
     """The array or column of the labels; or A,B,C, a column for each class; or `first` or `last`.
     """
